@@ -1,0 +1,42 @@
+# Paths here are relative, so that the checkout's own may hold spaces.
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --constraint envs/constraints.txt
+CORES ?= 2
+
+.PHONY: install demo test test-all lint format
+
+install: .venv/installed
+
+# The stamp is written last, so an interrupted install starts again from nothing.
+.venv/installed: pyproject.toml envs/constraints.txt
+	@python=$$(PYTHON="$(PYTHON)" sh envs/find-python.sh) || exit 1; \
+	if [ -f $@ ]; then rm $@; else echo "Making .venv with $$python"; "$$python" -m venv --clear .venv; fi
+	$(PIP) --editable ".[dev,slurm]"
+	@touch $@
+
+.venv/installed-all: .venv/installed
+	$(PIP) --editable ".[test-all]"
+	@touch $@
+
+demo: install
+	@$(BIN)/snakemake --cores $(CORES) --quiet rules host reason
+	@echo
+	@$(BIN)/voxmill leaderboard
+
+test: install
+	$(BIN)/python -m pytest -m "not slow"
+
+test-all: .venv/installed-all
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/snakefmt --check Snakefile workflow
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/snakefmt Snakefile workflow

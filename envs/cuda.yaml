@@ -1,0 +1,21 @@
+# What jobs import, for `--software-deployment-method conda`. They take voxmill itself from where Snakemake runs.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python >=3.11,<3.14
+  - pytorch-gpu >=2.6
+  - h5py >=3.11
+  - imagecodecs >=2024.6
+  - jinja2 >=3.1
+  - matplotlib-base >=3.9
+  - numpy >=2
+  - pydantic >=2.11,<3
+  - pyyaml >=6
+  - scikit-image >=0.25
+  - scipy >=1.14
+  - tifffile >=2025.5.21
+  - zarr >=3.1,<4
+  - pip
+  - pip:
+      - mwatershed >=0.6

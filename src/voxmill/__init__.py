@@ -1,0 +1,1 @@
+"""Train, compare and apply neural networks on scientific images."""

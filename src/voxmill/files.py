@@ -1,0 +1,79 @@
+"""Writing that a crash cannot leave half done, and locks that die with their holder."""
+
+import fcntl
+import json
+import os
+import shutil
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from voxmill.errors import UserError
+
+
+def shortened(path: Path) -> str:
+    """For messages: from the working directory, if the path is in it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a hidden path to write a file or folder at; it becomes `path` only when it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    try:
+        yield partial
+        if partial.is_file():
+            with partial.open("rb") as written:
+                os.fsync(written.fileno())
+        elif path.exists():
+            # A folder cannot replace another in one step, but it can be absent rather than half deleted.
+            old = path.rename(partial.with_name(f"{partial.name}.old"))
+            remove(old)
+        partial.replace(path)
+    finally:
+        remove(partial)
+
+
+def remove_partials(path: Path) -> None:
+    """Remove what killed writers of `path`, or of anything in that folder, left. Hold its lock first."""
+    for partial in [*path.parent.glob(f".partial-*-{path.name}"), *path.glob(".partial-*")]:
+        remove(partial)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+@contextmanager
+def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
+    """Hold the lock at `path`. Wait for it, or with a `refusal` raise that at once and name the holder."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
+        except BlockingIOError:
+            raise UserError(f"{refusal} ({path.read_text()}). Wait for it, or stop it.") from None
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}")
+        file.flush()
+        yield
