@@ -1,0 +1,33 @@
+"""Where the voxels of an array lie in the world."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+# An axis is thick once its voxels are this many times as long as the finest axis's.
+THICK = 2
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """`axes` is "zyx" or "yx". A channel axis has no geometry: an array that has one has it first."""
+
+    axes: str
+    voxel_size: tuple[float, ...]
+    offset: tuple[float, ...]
+    unit: str | None = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    def moved(self, voxels: Sequence[int]) -> "Geometry":
+        offset = tuple(o + n * size for o, n, size in zip(self.offset, voxels, self.voxel_size))
+        return replace(self, offset=offset)
+
+
+def fine_axes(voxel_size: Sequence[float]) -> tuple[bool, ...]:
+    """
+    >>> fine_axes((40, 4, 4))
+    (False, True, True)
+    """
+    return tuple(size < THICK * min(voxel_size) for size in voxel_size)

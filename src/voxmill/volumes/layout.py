@@ -1,0 +1,88 @@
+"""From a file's order of axes to voxmill's: channels, if there are several, and then (z,) y, x."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from voxmill.errors import UserError, by
+from voxmill.volumes.box import Box, Point
+
+# An unnamed axis this short could be colours as well as sections.
+MOST_COLOURS = 4
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An array's axes and shape as stored. Axes of length 1, but for y and x, are dropped on reading."""
+
+    stored_axes: str
+    stored_shape: Point
+
+    def __post_init__(self) -> None:
+        axes, shape = self.stored_axes, self.stored_shape
+        if len(axes) != len(shape):
+            raise UserError(f'"{axes}" does not fit the shape {by(shape)}. Give `axes` one letter for each axis.')
+        if not set("yx") <= set(axes) <= set("tczyx") or len(set(axes)) < len(axes):
+            raise UserError(f'"{axes}" are no axes of an image. Give `axes` with y and x, and perhaps z and c.')
+        if self.length("t") > 1:
+            raise UserError(f'its axes "{axes}" include time, which no task takes. If that is z, say so in `axes`.')
+
+    def length(self, axis: str) -> int:
+        return dict(zip(self.stored_axes, self.stored_shape)).get(axis, 1)
+
+    @property
+    def axes(self) -> str:
+        return "zyx" if self.length("z") > 1 else "yx"
+
+    @property
+    def shape(self) -> Point:
+        return tuple(map(self.length, self.axes))
+
+    @property
+    def channel_shape(self) -> Point:
+        return (self.length("c"),) if self.length("c") > 1 else ()
+
+    def ordered(self, values: Sequence[float]) -> tuple[float, ...]:
+        """A value for each spatial axis, from the stored order to voxmill's."""
+        space = [axis for axis in self.stored_axes if axis in "zyx"]
+        for axes in (space, [axis for axis in space if axis in self.axes], self.stored_axes):
+            if len(axes) == len(values):
+                return tuple(dict(zip(axes, values))[axis] for axis in self.axes)
+        raise UserError(f"{by(values)} does not fit the data. Give one number each for {', '.join(space)}.")
+
+    def read(self, data: Any, box: Box) -> np.ndarray:
+        spans = dict(zip(self.axes, box.index[1:])) | ({"c": slice(None)} if self.channel_shape else {})
+        values = np.asarray(data[tuple(spans.get(axis, 0) for axis in self.stored_axes)])
+        kept = [axis for axis in self.stored_axes if axis in spans]
+        return values.transpose([kept.index(axis) for axis in "czyx" if axis in kept])
+
+
+def name_axes(shape: Point, stated: str | None, ndim: int | None) -> str:
+    """Name the axes that a file does not, where its shape leaves one reading.
+
+    `stated` has "?" for an unnamed axis, and `ndim` is the number of spatial axes, if that is known.
+
+    >>> name_axes((40, 64, 64), None, None), name_axes((64, 64, 3), None, 2), name_axes((9, 8, 8, 3), "?yxc", None)
+    ('zyx', 'yxc', 'zyxc')
+    """
+    stated = stated or "?" * len(shape)
+    if "?" not in stated:
+        return stated
+
+    def fits(axes: str) -> bool:
+        lengths = dict(zip(axes, shape))
+        return (
+            len(axes) == len(shape)
+            and all(known in ("?", axis) for known, axis in zip(stated, axes))
+            and ndim in (None, len(axes.replace("c", "")))
+            and (lengths.get("c", 1) <= MOST_COLOURS or "c" in stated or (ndim is not None and axes[0] == "c"))
+        )
+
+    readings = [axes for axes in ("yx", "zyx", "cyx", "yxc", "czyx", "zyxc", "zcyx") if fits(axes)]
+    # Readings that differ only in the name of an axis of length 1 give the same array.
+    if len({tuple(axis for axis, n in zip(axes, shape) if n > 1) for axes in readings}) == 1:
+        return readings[0]
+    choices = " or ".join(f"`axes: {axes}`" for axes in readings) or "`axes`, with z, y, x, and c for channels"
+    raise UserError(f"the file does not say what the axes of its shape {by(shape)} are. Give {choices}.")

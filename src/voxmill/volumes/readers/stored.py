@@ -1,0 +1,74 @@
+"""What the readers share."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from voxmill.errors import UserError, by
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An array as its file has it. Sizes and offsets are for its spatial axes, in their stored order."""
+
+    data: Any
+    name: str = ""
+    axes: str | None = None
+    voxel_size: tuple[float, ...] | None = None
+    offset: tuple[float, ...] | None = None
+    unit: str | None = None
+    content: tuple[Path, ...] = ()
+    """The files and folders that hold its values."""
+
+
+@contextmanager
+def decoding(file: Path) -> Iterator[None]:
+    """Blame the file for what a format's library raises; each has exceptions of its own."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        raise UserError(f"{file} cannot be read ({error}). Is it whole, and what its name says?") from None
+
+
+def choose(file: Path, arrays: Mapping[str, Any], wanted: str) -> str:
+    """The name of the wanted array, or of the only one."""
+    if wanted in arrays:
+        return wanted
+    if not wanted and len(arrays) == 1:
+        return next(iter(arrays))
+    if not arrays:
+        raise UserError(f"{file} holds no array. Name another file.")
+    listed = ", ".join(f"{name} ({by(array.shape)}, {array.dtype})" for name, array in list(arrays.items())[:12])
+    cause = f'has no array "{wanted}"' if wanted else "has several arrays"
+    example = file / next(iter(arrays))
+    raise UserError(f"{file} {cause}. It holds: {listed}. Write {example}{', say' if len(arrays) > 1 else ''}.")
+
+
+def from_attributes(data: Any, name: str, attributes: Mapping[str, Any]) -> Stored:
+    """Read the attributes of gunpowder, funlib, CREMI, ilastik and Fiji."""
+
+    def first(*keys: str) -> list[Any]:
+        values = next((np.ravel(attributes[key]).tolist() for key in keys if key in attributes), [])
+        return [value.decode() if isinstance(value, bytes) else value for value in values]
+
+    size, units = first("voxel_size", "resolution"), {unit for unit in first("units", "unit") if unit}
+    if not size and (size := first("element_size_um")[-len(data.shape) :]):
+        units = {"um"}
+    if len(units) > 1:
+        raise UserError(f"its axes have different units ({', '.join(sorted(units))}). Save it with one.")
+    names = first("axis_names", "axes")
+    axes = "".join(names if len(names) == 1 else ["c" if "^" in axis else axis[:1] for axis in names]).lower()
+    return Stored(
+        data,
+        name,
+        axes if len(axes) == len(data.shape) else None,
+        tuple(map(float, size)) or None,
+        tuple(map(float, first("offset"))) or None,
+        next(iter(units), None),
+    )

@@ -1,0 +1,74 @@
+"""TIFF, with the geometry of ImageJ or OME."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+
+from voxmill.volumes.readers.stored import Stored, choose, decoding
+from voxmill.volumes.units import convert, parse_unit
+
+# tifffile's other letters, such as Q and I, say that it does not know.
+_LETTERS = {"Z": "z", "Y": "y", "X": "x", "C": "c", "S": "c", "T": "t"}
+
+
+class _Pixels:
+    """A series that is decoded at its first use, into a temporary file rather than into memory."""
+
+    def __init__(self, series: tifffile.TiffPageSeries) -> None:
+        self.series, self.shape, self.dtype = series, series.shape, series.dtype
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        return self.series.asarray(out="memmap")
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self._values[index]
+
+
+@contextmanager
+def open_array(file: Path, array: str) -> Iterator[Stored]:
+    with ExitStack() as stack:
+        with decoding(file):
+            tiff = stack.enter_context(tifffile.TiffFile(file))
+            _check_whole(tiff)
+            name = choose(file, {str(number): series for number, series in enumerate(tiff.series)}, array)
+            series = tiff.series[int(name)]
+            axes = "".join(_LETTERS.get(letter, "?") for letter in series.axes)
+            sizes, unit = _ome_sizes(tiff, int(name)) if tiff.is_ome else _imagej_sizes(tiff)
+            space = [axis for axis in axes if axis not in "ct"]
+            size = tuple(sizes[axis] for axis in space) if all(axis in sizes for axis in space) else None
+            pages = series.pages if series.is_multifile else []
+            content = sorted({Path(page.parent.filehandle.path) for page in pages if page}) or [file]
+        yield Stored(_Pixels(series), name, axes, size, None, unit if size else None, tuple(content))
+
+
+def _check_whole(tiff: tifffile.TiffFile) -> None:
+    """tifffile reads what is left of a truncated stack, and only logs the loss."""
+    last: Any = tiff.pages[-1]
+    tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
+    ends_there = not any(tiff.filehandle.read(tiff.tiff.offsetsize) or b"?")
+    if not ends_there or max(np.add(last.dataoffsets, last.databytecounts)) > tiff.filehandle.size:
+        raise ValueError("it is cut short")
+
+
+def _imagej_sizes(tiff: tifffile.TiffFile) -> tuple[dict[str, float], str | None]:
+    found = tiff.imagej_metadata or {}
+    if not (unit := parse_unit(found.get("unit"))):
+        return {}, None
+    x, y = tiff.pages.first.resolution
+    # ImageJ leaves out a spacing of 1, and names an axis's unit only where it differs.
+    sizes = {"x": 1 / x, "y": 1 / y, "z": found.get("spacing", 1)}
+    return {a: convert([n], parse_unit(found.get(f"{a}unit", unit)), unit)[0] for a, n in sizes.items()}, unit
+
+
+def _ome_sizes(tiff: tifffile.TiffFile, series: int) -> tuple[dict[str, float], str | None]:
+    images = tifffile.xml2dict(tiff.ome_metadata or "")["OME"]["Image"]
+    pixels = (images[series] if isinstance(images, list) else images)["Pixels"]
+    units = {axis: parse_unit(pixels.get(f"PhysicalSize{axis}Unit", "µm")) for axis in "ZYX"}
+    stated = {axis: pixels[key] for axis in "ZYX" if (key := f"PhysicalSize{axis}") in pixels}
+    return {a.lower(): convert([size], units[a], units["X"])[0] for a, size in stated.items()}, units["X"]

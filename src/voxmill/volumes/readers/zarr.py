@@ -1,0 +1,75 @@
+"""Zarr 2 and 3, plain or as an OME-Zarr image."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from voxmill.errors import UserError
+from voxmill.volumes.readers.stored import Stored, choose, decoding, from_attributes
+
+
+@contextmanager
+def open_array(file: Path, array: str) -> Iterator[Stored]:
+    with decoding(file):
+        name = _find(file, array)
+        data = zarr.open_array(file / name, mode="r")
+        stored = _as_scale(file, name, data) or from_attributes(data, name, _attributes(data))
+    yield replace(stored, content=(file / name,))
+
+
+def _find(file: Path, wanted: str) -> str:
+    """The array that is named, the finest scale of the image that is named, or the store's only array."""
+    node = _open(file / wanted)
+    if isinstance(node, zarr.Array):
+        return wanted
+    if scales := _multiscales(node):
+        return str(Path(wanted, scales["datasets"][0]["path"]))
+    root = _open(file)
+    members = root.members(max_depth=None) if isinstance(root, zarr.Group) else ()
+    return choose(file, {name: node for name, node in sorted(members) if isinstance(node, zarr.Array)}, wanted)
+
+
+def _open(path: Path) -> zarr.Array | zarr.Group | None:
+    try:
+        return zarr.open(path, mode="r")
+    except FileNotFoundError:
+        return None
+
+
+def _attributes(data: zarr.Array) -> dict[str, Any]:
+    names = getattr(data.metadata, "dimension_names", None)
+    return ({"axes": names} if names and all(names) else {}) | dict(data.attrs)
+
+
+def _multiscales(node: Any) -> dict[str, Any] | None:
+    attributes = dict(node.attrs) if node is not None else {}
+    return next(iter(attributes.get("ome", attributes).get("multiscales", [])), None)
+
+
+def _as_scale(file: Path, name: str, data: zarr.Array) -> Stored | None:
+    """The array with the geometry that an OME-Zarr image above it gives it."""
+    for image in Path(name).parents:
+        scales = _multiscales(_open(file / image)) or {"datasets": []}
+        for level in scales["datasets"]:
+            if image / level["path"] == Path(name) and "coordinateTransformations" in level:
+                transforms = level["coordinateTransformations"] + scales.get("coordinateTransformations", [])
+                return _placed(data, name, scales["axes"], transforms)
+    return None
+
+
+def _placed(data: zarr.Array, name: str, axes: list[dict[str, str]], transforms: list[Any]) -> Stored:
+    size, offset = np.ones(data.ndim), np.zeros(data.ndim)
+    for transform in transforms:
+        size = size * transform.get("scale", 1)
+        offset = offset * transform.get("scale", 1) + transform.get("translation", 0)
+    letters = [{"channel": "c", "time": "t"}.get(axis.get("type", ""), axis["name"][0].lower()) for axis in axes]
+    space = [index for index, letter in enumerate(letters) if letter not in "ct"]
+    units = {axes[index].get("unit") for index in space if data.shape[index] > 1} or {None}
+    if len(units) > 1:
+        raise UserError(f"its axes have different units ({', '.join(sorted(map(str, units)))}). Save it with one.")
+    return Stored(data, name, "".join(letters), tuple(size[space]), tuple(offset[space]), units.pop())

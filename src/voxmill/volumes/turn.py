@@ -1,0 +1,53 @@
+"""Mirrors and axis swaps: the turns that take a voxel grid onto itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from voxmill.volumes.box import Point
+
+AxisGroups = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Axis `i` of the result is axis `order[i]` of the original, reversed where `mirrored[i]`."""
+
+    order: tuple[int, ...]
+    mirrored: tuple[bool, ...]
+
+    @staticmethod
+    def identity(ndim: int) -> "Turn":
+        return Turn(tuple(range(ndim)), (False,) * ndim)
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        """Turn the last axes like an image; leading axes are channels."""
+        lead = array.ndim - len(self.order)
+        swapped = array.transpose(*range(lead), *(lead + axis for axis in self.order))
+        return np.flip(swapped, [lead + axis for axis, flip in enumerate(self.mirrored) if flip])
+
+    def source_vector(self, vector: Sequence[int]) -> Point:
+        """The vector in the original that the turn takes to this one.
+
+        >>> Turn(order=(1, 0), mirrored=(True, False)).source_vector((4, 1))
+        (1, -4)
+        """
+        source = [0] * len(self.order)
+        for axis, flip, length in zip(self.order, self.mirrored, vector):
+            source[axis] = -length if flip else length
+        return tuple(source)
+
+    def source_shape(self, shape: Sequence[int]) -> Point:
+        return tuple(map(abs, self.source_vector(shape)))
+
+
+def swappable_axes(voxel_size: Sequence[float]) -> list[list[int]]:
+    """
+    >>> swappable_axes((40, 4, 4))
+    [[0], [1, 2]]
+    """
+    groups: dict[float, list[int]] = {}
+    for axis, size in enumerate(voxel_size):
+        groups.setdefault(size, []).append(axis)
+    return list(groups.values())

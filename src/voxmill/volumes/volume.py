@@ -1,0 +1,78 @@
+"""An array, in memory or on disk, with its geometry."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from voxmill.volumes.box import Box, Point
+from voxmill.volumes.geometry import Geometry
+
+
+@dataclass(frozen=True)
+class Volume:
+    """A window onto `data`. Boxes and the geometry count from the window's corner."""
+
+    data: Any
+    geometry: Geometry
+    window: Box
+
+    @staticmethod
+    def of(data: Any, geometry: Geometry) -> "Volume":
+        return Volume(data, geometry, Box.of(data.shape[-geometry.ndim :]))
+
+    @property
+    def shape(self) -> Point:
+        return self.window.shape
+
+    @property
+    def box(self) -> Box:
+        return Box.of(self.shape)
+
+    @property
+    def channel_shape(self) -> Point:
+        """`(channels,)`, or `()` where there is no channel axis."""
+        return tuple(self.data.shape[: -self.geometry.ndim])
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.channel_shape) * self.window.size * self.data.dtype.itemsize
+
+    def crop(self, box: Box) -> "Volume":
+        return Volume(self.data, self.geometry.moved(box.start), box.shift(self.window.start))
+
+    def in_memory(self) -> "Volume":
+        """The window alone: what lies around it is no longer there to read."""
+        return replace(self, data=self.read(), window=self.box)
+
+    def read(self, box: Box | None = None) -> np.ndarray:
+        """A copy of the box, with zeros outside the window."""
+        box = box or self.box
+        values = np.zeros(self.channel_shape + box.shape, self.data.dtype)
+        inside = box & self.box
+        if inside.size:
+            values[inside.relative_to(box).index] = self.data[inside.shift(self.window.start).index]
+        return values
+
+    def read_mirrored(self, box: Box) -> np.ndarray:
+        """The box, with the window's mirror image outside the window."""
+        places = [_mirrored(np.arange(a, b), side) for a, b, side in zip(box.start, box.stop, self.shape)]
+        needed = Box(tuple(int(p.min()) for p in places), tuple(int(p.max()) + 1 for p in places))
+        values = self.read(needed)
+        if needed != box:
+            for axis, place in enumerate(places, start=-len(places)):
+                values = values.take(place - place.min(), axis)
+        return values
+
+    def read_with_context(self, box: Box) -> np.ndarray:
+        """The box, continued past the window by the data around it, and past the data by their mirror image."""
+        return Volume.of(self.data, self.geometry).read_mirrored(box.shift(self.window.start))
+
+    def write(self, box: Box, values: np.ndarray) -> None:
+        self.data[box.shift(self.window.start).index] = values
+
+
+def _mirrored(places: np.ndarray, side: int) -> np.ndarray:
+    places = places % (2 * side)
+    return np.minimum(places, 2 * side - 1 - places)
