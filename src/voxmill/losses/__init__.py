@@ -1,0 +1,5 @@
+"""Losses: pure torch. The trainer binds their arguments by name."""
+
+from voxmill.losses.affinities import AffinityLoss
+
+__all__ = ["AffinityLoss"]

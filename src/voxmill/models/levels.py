@@ -1,0 +1,57 @@
+"""The shape of a U-Net as plain numbers, so that a plan can be checked without importing torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from voxmill.volumes.box import Point
+from voxmill.volumes.geometry import fine_axes
+
+CONVOLUTIONS_PER_LEVEL = 2
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The kernel of each level, from the top, and the pooling from each level to the next."""
+
+    kernels: tuple[Point, ...]
+    pooling: tuple[Point, ...]
+
+    @staticmethod
+    def of(voxel_size: Sequence[float], pooling: Sequence[Sequence[int]]) -> "Levels":
+        """Kernels are flat across thick sections, but for the last two levels: edges cross sections too."""
+        sizes = [scale * voxel_size for scale in _scales(len(voxel_size), pooling)]
+        kernels = [tuple(3 if fine else 1 for fine in fine_axes(size)) for size in sizes[:-2]]
+        kernels += [(3,) * len(voxel_size)] * len(sizes[-2:])
+        return Levels(tuple(kernels), tuple(map(tuple, pooling)))
+
+    @property
+    def step(self) -> Point:
+        """Inputs are multiples of this, and the output moves with the input when that moves by this."""
+        return tuple(_scales(len(self.kernels[0]), self.pooling)[-1].tolist())
+
+    @property
+    def context(self) -> Point:
+        """How far, in voxels, an output can be from an input that it depends on."""
+        scales = _scales(len(self.kernels[0]), self.pooling)
+        reach = [CONVOLUTIONS_PER_LEVEL * scale * (np.array(k) // 2) for scale, k in zip(scales, self.kernels)]
+        down, up = sum(reach), sum(reach[:-1])
+        return tuple((down + up + scales[-1] - 1).tolist())
+
+
+def isotropic_pooling(voxel_size: Sequence[float], depth: int) -> list[list[int]]:
+    """Pool only the fine axes, so that voxels come closer to cubes with each level.
+
+    >>> isotropic_pooling((16, 4, 4), depth=4)
+    [[1, 2, 2], [1, 2, 2], [2, 2, 2]]
+    """
+    pooling = []
+    for _ in range(depth - 1):
+        pooling.append([2 if fine else 1 for fine in fine_axes(voxel_size)])
+        voxel_size = [size * factor for size, factor in zip(voxel_size, pooling[-1])]
+    return pooling
+
+
+def _scales(ndim: int, pooling: Sequence[Sequence[int]]) -> np.ndarray:
+    return np.cumprod([[1] * ndim, *pooling], axis=0)

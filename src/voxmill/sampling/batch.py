@@ -1,0 +1,26 @@
+"""What a source of samples gives the trainer."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from voxmill.volumes.geometry import Geometry
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a sample came from."""
+
+    dataset: str
+    geometry: Geometry
+
+    def __str__(self) -> str:
+        return f"{self.dataset} at {list(self.geometry.offset)}"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Named arrays, each with the samples along its first axis."""
+
+    arrays: dict[str, np.ndarray]
+    places: list[Place]

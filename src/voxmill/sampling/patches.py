@@ -1,0 +1,85 @@
+"""Patches of labelled volumes, with their precomputed targets."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from voxmill.sampling.augment import Augmentation
+from voxmill.sampling.batch import Batch, Place
+from voxmill.sampling.item import Item
+from voxmill.sampling.normalisation import Normalisation
+from voxmill.volumes.box import Box, Point
+from voxmill.volumes.turn import Turn
+from voxmill.volumes.volume import Volume
+
+
+@dataclass(frozen=True)
+class Example:
+    dataset: str
+    raw: Volume
+    item: Item
+
+    def in_memory(self) -> "Example":
+        return replace(self, raw=self.raw.in_memory(), item=self.item.in_memory())
+
+
+Sample = tuple[dict[str, np.ndarray], Place]
+
+
+@dataclass(frozen=True)
+class Patches:
+    """Cuts `raw`, `gt`, `mask`, `target` and `weight`. What lies past an item is masked."""
+
+    examples: Sequence[Example]
+    shape: Point
+    normalisation: Normalisation
+    target: Callable[[Item, Box, Turn], tuple[np.ndarray, np.ndarray]]
+    weigh: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+    def cut(self, example: Example, box: Box, turn: Turn) -> Sample:
+        raw = self.normalisation.apply(example.raw.read_mirrored(box), len(self.shape))
+        labels, mask = example.item.read_labels(box)
+        arrays = {"raw": turn.apply(raw), "gt": turn.apply(labels), "mask": turn.apply(mask)}
+        arrays["target"], arrays["known"] = self.target(example.item, box, turn)
+        return arrays, Place(example.dataset, example.raw.geometry.moved(box.start))
+
+    def stack(self, samples: Sequence[Sample]) -> Batch:
+        arrays = {name: np.array([sample[name] for sample, _ in samples]) for name in samples[0][0]}
+        arrays["weight"] = self.weigh(arrays["target"], arrays.pop("known"))
+        return Batch(arrays, [place for _, place in samples])
+
+    def tiling(self, batch_size: int, most: int) -> list[Batch]:
+        """The unchanged patches that tile the items, or a fixed choice of `most` of those with labels."""
+        tiles = [(example, box) for example in self.examples for box in example.raw.box.blocks(self.shape)]
+        samples: list[Sample] = []
+        for index in np.random.default_rng(0).permutation(len(tiles)):
+            example, tile = tiles[index]
+            if len(samples) < most and example.item.mask.read(tile).any():
+                start = [max(stop - side, 0) for stop, side in zip(tile.stop, self.shape)]
+                samples.append(self.cut(example, Box.of(self.shape).shift(start), Turn.identity(len(start))))
+        return [self.stack(samples[first : first + batch_size]) for first in range(0, len(samples), batch_size)]
+
+
+@dataclass(frozen=True)
+class RandomPatches:
+    """`source[iteration]` is that iteration's batch. Items are drawn in proportion to their size."""
+
+    patches: Patches
+    augmentation: Augmentation
+    batch_size: int
+    seed: int
+
+    def __getitem__(self, iteration: int) -> Batch:
+        generators = (np.random.default_rng([self.seed, iteration, n]) for n in range(self.batch_size))
+        return self.patches.stack([self._draw(rng) for rng in generators])
+
+    def _draw(self, rng: np.random.Generator) -> Sample:
+        sizes = np.array([example.raw.box.size for example in self.patches.examples])
+        example = self.patches.examples[rng.choice(len(sizes), p=sizes / sizes.sum())]
+        turn = self.augmentation.draw_turn(len(self.patches.shape), rng)
+        shape = turn.source_shape(self.patches.shape)
+        room = np.subtract(example.raw.shape, shape)
+        start = rng.integers(np.minimum(room, 0), np.maximum(room, 0), endpoint=True)
+        arrays, place = self.patches.cut(example, Box.of(shape).shift(start.tolist()), turn)
+        return arrays | {"raw": self.augmentation.change_intensity(arrays["raw"], rng)}, place

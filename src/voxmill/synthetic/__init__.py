@@ -1,0 +1,1 @@
+"""Phantoms for the quick start and the tests."""

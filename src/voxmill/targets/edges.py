@@ -1,0 +1,34 @@
+"""Affinities: for each voxel and offset, whether the edge between the two stays within one object."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from voxmill.targets.labels import edge_ends, single_channel
+
+Offsets = Sequence[Sequence[int]]
+
+
+def affinities(labels: np.ndarray, offsets: Offsets, foreground: np.ndarray | None = None) -> np.ndarray:
+    """1 at `p` for offset `o` where `labels[p] == labels[p + o]` and both are foreground, else 0.
+
+    The result is uint8, of shape `(offsets, *shape)`. An edge that leaves the array is 0.
+    `foreground` is where the labels are not 0, unless it is given.
+
+    >>> affinities(np.array([[1, 1, 0, 0, 2, 2]]), [(0, 1), (0, -1)])[:, 0]
+    array([[1, 0, 0, 0, 1, 0],
+           [0, 1, 0, 0, 0, 1]], dtype=uint8)
+    """
+    labels = single_channel(labels, len(offsets[0]))
+    if foreground is None:
+        foreground = labels != 0
+    result = np.zeros((len(offsets), *labels.shape), np.uint8)
+    for channel, offset in zip(result, offsets):
+        here, there = edge_ends(labels.shape, offset)
+        channel[here] = (labels[here] == labels[there]) & foreground[here] & foreground[there]
+    return result
+
+
+def known_edges(mask: np.ndarray, offsets: Offsets) -> np.ndarray:
+    """1 for the edges that have both ends inside the mask and the array."""
+    return affinities(mask, offsets)

@@ -1,0 +1,36 @@
+"""What all targets do with labels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def single_channel(labels: np.ndarray, ndim: int) -> np.ndarray:
+    labels = np.asarray(labels)
+    if labels.ndim == ndim + 1 and len(labels) == 1:
+        return labels[0]
+    if labels.ndim != ndim:
+        raise ValueError(f"Labels need {ndim} axes and one channel, but have the shape {labels.shape}.")
+    return labels
+
+
+def edge_ends(shape: Sequence[int], offset: Sequence[int]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """The voxels `p`, and `p + offset`, of all edges that have both ends inside the shape."""
+    spans = [(max(-o, 0), max(o, 0), max(side - abs(o), 0)) for side, o in zip(shape, offset, strict=True)]
+    return tuple(slice(a, a + n) for a, _, n in spans), tuple(slice(b, b + n) for _, b, n in spans)
+
+
+def interior(labels: np.ndarray, mask: np.ndarray, steps: int, axes: Sequence[bool]) -> np.ndarray:
+    """The voxels in the mask that are more than `steps` steps along the given axes from another label.
+
+    Nothing is known outside the mask and the array, so objects do not shrink away from there.
+    """
+    inside = mask.copy()
+    neighbours = [edge_ends(labels.shape, step) for step in np.eye(labels.ndim, dtype=int)[list(axes)]]
+    for _ in range(steps):
+        before = inside.copy()
+        for here, there in neighbours:
+            differ = labels[here] != labels[there]
+            inside[here] &= ~(mask[there] & (differ | ~before[there]))
+            inside[there] &= ~(mask[here] & (differ | ~before[here]))
+    return inside
