@@ -1,0 +1,35 @@
+"""Settings by their dotted keys, such as `training.optimizer.lr`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from voxmill.config.schema import Experiment
+from voxmill.config.validation import validate
+
+
+def as_data(experiment: Experiment) -> dict[str, Any]:
+    """Every setting, in a form that reads back as the same experiment."""
+    return experiment.model_dump(mode="json")
+
+
+def with_values(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
+    settings = as_data(experiment)
+    for key, value in values.items():
+        section, name = _locate(settings, key)
+        section[name] = value
+    return validate(settings)
+
+
+def value_of(experiment: Experiment, key: str) -> Any:
+    section, name = _locate(as_data(experiment), key)
+    return section.get(name)
+
+
+def _locate(section: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """The innermost section, made if it is absent, and the name in it. Datasets may have dots in their names."""
+    if key in section or "." not in key:
+        return section, key
+    head = max((name for name in section if key.startswith(f"{name}.")), key=len, default=key.split(".")[0])
+    inner = section.get(head)
+    section[head] = dict(inner) if isinstance(inner, dict) else {}
+    return _locate(section[head], key.removeprefix(f"{head}."))

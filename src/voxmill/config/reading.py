@@ -1,0 +1,68 @@
+"""YAML files to plain data."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from voxmill.errors import UserError
+
+_KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to read: to YAML, `1e-4` is text, `010` is 8 and `no` is false."""
+
+    yaml_implicit_resolvers = {
+        first: [resolver for resolver in resolvers if resolver[0] in _KEPT_TAGS]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in lines:
+                    cause = f'"{key.value}" was given on line {lines[key.value]} already. Keep one of them'
+                    raise yaml.MarkedYAMLError(problem=cause, problem_mark=key.start_mark)
+                lines[key.value] = key.start_mark.line + 1
+        return node
+
+
+def read_config(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The files merged in order, and then the overrides, as Snakemake merges them."""
+    settings: dict[str, Any] = {}
+    for layer in [*map(_read, files), overrides or {}]:
+        settings = merged(settings, layer)
+    return settings
+
+
+def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    """
+    >>> merged({"a": {"b": 1, "c": 2}}, {"a": {"c": 3}})
+    {'a': {'b': 1, 'c': 3}}
+    """
+    result = dict(base)
+    for key, value in top.items():
+        both_sections = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if both_sections else value
+    return result
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.load(file.read_bytes(), _TextLoader)
+    except OSError as error:
+        raise UserError(f"{file}: {error.strerror}. Name the experiment's YAML file.") from None
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"{file}: byte {error.position} is not valid text. Save the file as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        assert error.problem_mark
+        way_out = "Indent with spaces." if "\\t" in str(error.problem) else ""
+        place = f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}"
+        raise UserError(f"{file}: {place}: {error.problem}. {way_out}".strip()) from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{file}: this holds no settings. An experiment needs `name`, `datasets` and `task`.")
+    return settings

@@ -1,0 +1,209 @@
+"""Every setting of an experiment. A task's settings are in its own file."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
+
+from voxmill.errors import UserError
+from voxmill.settings import Auto, Count, Length, Positive, Section, Share, Unkeyed, problem
+from voxmill.tasks import Task, task_class
+from voxmill.volumes.units import parse_unit
+
+SHARED_FOLDERS = ("data", "targets", "downloads", "mlartifacts", "mlflow.db")
+
+
+def _folder_name(name: str) -> str:
+    if not re.fullmatch(r"\w([\w .-]{0,62}\w)?", name) or ".." in name:
+        raise problem(
+            f'"{name}" cannot name a folder. Use up to 64 letters, digits and underscores, '
+            "with spaces, dots or hyphens only between them."
+        )
+    return name
+
+
+Name = Annotated[str, AfterValidator(_folder_name)]
+Sides = Annotated[list[Positive], Field(min_length=2, max_length=3)]
+
+
+class Source(Section):
+    """An array in a file, or in a download. Plain text in its place is its `path`."""
+
+    path: str | None = None
+    """FILE or FILE/ARRAY."""
+    url: str | None = None
+    sha256: str | None = None
+    array: str | None = None
+    """The array in a download that holds several."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, given: Any) -> Any:
+        if isinstance(given, list):
+            raise problem("this is a list. Give one file here, and each further file a dataset of its own.")
+        return {"path": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.path and "://" in self.path:
+            raise problem("a download needs its checksum. Write {url: ..., sha256: ...}.")
+        if bool(self.path) == bool(self.url) or bool(self.url) != bool(self.sha256):
+            raise problem("give a path, or {url: ..., sha256: ...}.")
+        if self.sha256 and not re.fullmatch("[0-9a-fA-F]{64}", self.sha256):
+            raise problem("this is not 64 hexadecimal digits. `shasum -a 256 FILE` prints it.", key="sha256")
+        return self
+
+
+class Phantom(Section):
+    shape: Sides
+    """Voxels along (z,) y, x."""
+    seed: Count = 0
+
+
+class Dataset(Section):
+    split: Literal["train", "validation", "test", "predict"] = "train"
+    raw: Source | None = None
+    labels: Source | None = None
+    """An id for each object, and 0 for none."""
+    mask: Source | None = None
+    """Not 0 where the labels are known."""
+    phantom: Phantom | None = None
+    """Generated tissue, in place of `raw` and `labels`."""
+    axes: str | None = None
+    """The axes of `raw` as it is stored, such as zyx, czyx or yxc."""
+    voxel_size: Annotated[list[Length], Field(min_length=2, max_length=3)] | None = None
+    """In the order of `axes`, without the channels."""
+    offset: list[float] | None = None
+    """The first voxel's place in world units, in the same order."""
+    unit: str | None = None
+    region: dict[Literal["z", "y", "x"], tuple[Count, Count]] = {}
+    """Use only the voxels from `start` up to, but without, `stop`: {x: [0, 160]}."""
+
+    @field_validator("unit")
+    @classmethod
+    def _known_unit(cls, unit: str) -> str | None:
+        try:
+            return parse_unit(unit)
+        except UserError as error:
+            raise problem(str(error)) from None
+
+    @model_validator(mode="after")
+    def _has_its_arrays(self) -> Self:
+        if self.phantom:
+            if self.raw or self.labels:
+                raise problem("a phantom brings its own raw and labels. Remove either it or them.")
+        elif not self.raw:
+            raise problem("this is missing. Name the file that holds the image.", key="raw")
+        elif not self.labels and self.split != "predict":
+            raise problem("this is missing. Name the file, or write `split: predict`.", key="labels")
+        if self.split == "predict" and (self.labels or self.mask):
+            raise problem("`split: predict` uses no labels or mask. Remove them, or write `split: test`.")
+        return self
+
+
+class Model(Section):
+    kind: Literal["unet"] = "unet"
+    width: Annotated[Positive, Field(le=1024)] = 8
+    """Feature maps at the top level; they double with each level."""
+    depth: Auto[Annotated[Positive, Field(le=8)]] = None
+    """The number of levels."""
+    pooling: Auto[Annotated[list[Sides], Field(max_length=7)]] = None
+    """The factor along each axis from each level to the next."""
+
+
+class Optimizer(Section):
+    """AdamW."""
+
+    lr: Length = 5e-3
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+
+
+class Augment(Section):
+    mirror: bool = True
+    swap: bool = True
+    """Swap axes of equal voxel size."""
+    intensity_scale: Share = 0.2
+    """Contrast changes by up to this share."""
+    intensity_shift: Annotated[float, Field(ge=0)] = 0.2
+    """Brightness changes by up to this many standard deviations."""
+
+
+class Training(Section):
+    iterations: Annotated[Positive, Unkeyed] = 2000
+    """Raising it continues a run."""
+    batch_size: Annotated[Positive, Field(le=65536)] = 2
+    patch: Auto[Sides] = None
+    """Voxels along (z,) y, x."""
+    seed: Count = 0
+    optimizer: Optimizer = Optimizer()
+    schedule: Literal["constant", "one_cycle"] = "constant"
+    """`one_cycle` depends on `iterations`, so raising those starts a new run."""
+    warmup: Count = 50
+    """Iterations over which the learning rate rises."""
+    augment: Augment = Augment()
+    validate_every: Positive = 100
+    checkpoint_every: Annotated[Positive, Unkeyed] = 500
+    snapshot_every: Annotated[Positive, Unkeyed] = 500
+    device: Annotated[Literal["auto", "cpu", "cuda"], Unkeyed] = "auto"
+    """For prediction too."""
+    threads: Annotated[Positive, Unkeyed] = 8
+    """At most; `--cores` limits it too."""
+    workers: Annotated[Auto[Count], Unkeyed] = None
+    """Processes that cut patches: none on the CPU, and all threads but one beside a GPU."""
+
+
+class Prediction(Section):
+    block: Auto[Sides] = None
+    """Voxels predicted at once. It changes memory and speed, not the result."""
+
+
+class Sweep(Section):
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    """Values for any settings, by dotted key. Each combination is a run."""
+
+
+class Tracking(Section):
+    uri: str | None = None
+    """Any MLflow tracking URI; by default the SQLite file `mlflow.db` among the results."""
+
+
+class Experiment(Section):
+    name: Annotated[Name, Unkeyed]
+    """The experiment's folder among the results, and its name in MLflow."""
+    datasets: Annotated[dict[Name, Dataset], Field(min_length=1), Unkeyed]
+    """Keys hold the data themselves, not their names and paths."""
+    task: SerializeAsAny[Task]
+    model: Model = Model()
+    training: Training = Training()
+    prediction: Annotated[Prediction, Unkeyed] = Prediction()
+    sweep: Annotated[Sweep, Unkeyed] = Sweep()
+    results: Annotated[str, Unkeyed] = "results"
+    tracking: Annotated[Tracking, Unkeyed] = Tracking()
+    environment: Annotated[str, Unkeyed] = "cpu"
+    """With conda deployment: `cpu`, `cuda`, or the path of your own environment file."""
+
+    @field_validator("name")
+    @classmethod
+    def _not_a_shared_folder(cls, name: str) -> str:
+        if name.lower() in SHARED_FOLDERS:
+            raise problem(f'the results keep "{name}" for what experiments share. Choose another name.')
+        return name
+
+    @field_validator("results")
+    @classmethod
+    def _no_wildcards(cls, path: str) -> str:
+        if not path or "{" in path or "}" in path:
+            raise problem("give a folder whose path has no braces: Snakemake reads those as wildcards.")
+        return path
+
+    @field_validator("task", mode="before")
+    @classmethod
+    def _of_its_kind(cls, given: Any) -> Task:
+        if isinstance(given, Task):
+            return given
+        if not isinstance(given, dict) or not given.get("kind"):
+            raise problem("this is missing. Write `task: {kind: affinities}`.", key="kind")
+        try:
+            return task_class(str(given["kind"])).model_validate(given)
+        except UserError as error:
+            raise problem(str(error), key="kind") from None

@@ -1,0 +1,54 @@
+"""Plain data to a checked experiment, or to one message that says what to mend."""
+
+import json
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from voxmill.config.schema import Experiment
+from voxmill.errors import UserError
+
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "text",
+    "list": "a list in [brackets]",
+    "tuple": "a list in [brackets]",
+    "dict": "keys with values",
+    "model": "keys with values",
+}
+
+
+def validate(settings: dict[str, Any]) -> Experiment:
+    try:
+        return Experiment.model_validate(settings)
+    except ValidationError as error:
+        raise UserError(_message(error.errors()[0])) from None
+
+
+def _message(error: ErrorDetails) -> str:
+    context, kind = error.get("ctx", {}), error["type"]
+    parts = [*error["loc"], context.get("key", "")]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts if part not in ("", "[key]"))
+    given = _as_typed(error["input"])
+    if kind == "voxmill":
+        cause = context["message"]
+    elif kind == "missing":
+        cause = "this is missing. Add it."
+    elif kind in ("too_short", "too_long"):
+        bound = f"at least {context['min_length']}" if kind == "too_short" else f"at most {context['max_length']}"
+        cause = f"{given} has the wrong length. Give {bound} entries."
+    elif expected := _EXPECTED.get(kind.split("_")[0]):
+        cause = f"{given} has the wrong type. Give {expected}."
+    else:
+        cause = f"{given} is not allowed. {error['msg'].replace('Input should', 'It must')}."
+    return f"{key.removeprefix('.')}: {cause}"
+
+
+def _as_typed(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    text = text if isinstance(value, str) else text.replace('"', "")
+    return text if len(text) <= 60 else text[:57] + "..."

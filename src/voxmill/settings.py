@@ -1,0 +1,105 @@
+"""What every section of a config is made of."""
+
+from collections.abc import Iterator
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from voxmill.errors import suggest
+
+T = TypeVar("T")
+
+
+class Unkeyed:
+    """Marks a setting that is left out of a run's key, so that changing it starts no new run."""
+
+
+class Derived(NamedTuple):
+    """The value of a setting that was left to the data."""
+
+    value: Any
+    reason: str
+
+
+def problem(message: str, key: str = "") -> PydanticCustomError:
+    """A validator's complaint, in voxmill's own words, about its section or that key in it."""
+    return PydanticCustomError("voxmill", "{message}", {"key": key, "message": message})
+
+
+def _scientific(value: Any) -> Any:
+    """Let `1e4` be a whole number."""
+    try:
+        number = Decimal(value) if isinstance(value, str) else None
+    except InvalidOperation:
+        return value
+    if number is None or not number.is_finite():
+        return value
+    if number.adjusted() > 15:
+        raise problem(f"{value} is too large.")
+    return int(number) if number == number.to_integral_value() else value
+
+
+Whole = Annotated[int, BeforeValidator(_scientific)]
+Count = Annotated[Whole, Field(ge=0)]
+Positive = Annotated[Whole, Field(gt=0)]
+Length = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Auto = Annotated[T | None, BeforeValidator(lambda value: None if value == "auto" else value)]
+OneOrMore = Annotated[
+    list[T], Field(min_length=1), BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+]
+
+
+class Section(BaseModel):
+    """Settings that refuse unknown keys. A setting that is `None` is absent or derived from the data."""
+
+    model_config = ConfigDict(
+        frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for key in given:
+            if key not in cls.model_fields:
+                raise problem(f"unknown key. {suggest(str(key), cls.model_fields)}", key=str(key))
+        return {key: value for key, value in given.items() if value is not None}
+
+    def keyed(self) -> dict[str, Any]:
+        """The settings that go into a key.
+
+        Defaults stay out, so that a setting that a new version adds retrains nothing.
+        """
+        found = {}
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            if Unkeyed in field.metadata or value == field.default:
+                continue
+            if not isinstance(value, Section):
+                found[name] = value
+            elif (inner := value.keyed()) or field.default is None:
+                found[name] = inner
+        return found
+
+    def unkeyed(self, prefix: str = "") -> Iterator[str]:
+        """The dotted names of the settings that are marked `Unkeyed`."""
+        for name, field in type(self).model_fields.items():
+            if Unkeyed in field.metadata:
+                yield prefix + name
+            elif isinstance(value := getattr(self, name), Section):
+                yield from value.unkeyed(f"{prefix}{name}.")
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """
+    >>> flatten({"training": {"optimizer": {"lr": 0.1}, "patch": [8, 8]}})
+    {'training.optimizer.lr': 0.1, 'training.patch': [8, 8]}
+    """
+    flat = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

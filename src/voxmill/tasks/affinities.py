@@ -1,0 +1,226 @@
+"""Instance segmentation by affinities, with local shape descriptors as an auxiliary target."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field
+
+from voxmill.errors import UserError
+from voxmill.metrics.instances import Overlaps, instance_scores
+from voxmill.sampling.item import Item
+from voxmill.settings import Auto, Count, Derived, Length, OneOrMore, Section, Share, Unkeyed, Whole
+from voxmill.targets import descriptors
+from voxmill.targets.edges import affinities, known_edges
+from voxmill.targets.labels import interior
+from voxmill.targets.weights import class_counts, class_weights
+from voxmill.tasks._task import Task, reach
+from voxmill.volumes.box import Box
+from voxmill.volumes.geometry import Geometry, fine_axes
+from voxmill.volumes.turn import AxisGroups, Turn
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+LONG_RANGE = 4
+LONGEST_REACH = 256
+MOST_EDGES = 250_000_000
+# Even, so that 0.5 is stored exactly and a mirror's `1 − value` commutes with the rounding.
+LSD_LEVELS = 254
+
+
+class Descriptors(Section):
+    sigma: Length
+    """The window's standard deviation, in world units."""
+    weight: Annotated[float, Field(ge=0)] = 1.0
+    """The factor on their term of the loss."""
+    per_section: bool = False
+    """Describe each section in 2D, for thick sections."""
+
+
+class Decoder(Section):
+    """Each setting is one value or several candidates; validation data choose among all combinations."""
+
+    short_bias: OneOrMore[Share] = [0.3, 0.5, 0.7]
+    """Edges between touching voxels attract above this affinity and repel below it."""
+    long_bias: OneOrMore[Share] = [0.3, 0.5, 0.7]
+    """The same for all longer edges."""
+    min_size: OneOrMore[Count] = [25, 100]
+    """Segments of fewer voxels are shared out among their neighbours."""
+
+
+class Affinities(Task):
+    offsets: Auto[Annotated[list[list[Whole]], Field(min_length=1, max_length=64)]] = None
+    """The edges to predict, in voxels along z, y, x."""
+    lsds: Descriptors | None = None
+    """Also learn local shape descriptors."""
+    shrink: Annotated[Count, Field(le=32)] = 0
+    """Shrink objects by this many voxels first; within sections only, where those are thick."""
+    background_is_object: bool = False
+    """Treat label 0 as one more object."""
+    balance: Literal["dataset", "batch", "none"] = "dataset"
+    """Where the shares of 0 and 1 are counted that the loss weights even out."""
+    decoder: Annotated[Decoder, Unkeyed] = Decoder()
+
+    version = 1
+    ranking = "voi"
+
+    @property
+    def edges(self) -> list[tuple[int, ...]]:
+        assert self.offsets, "derive() comes first"
+        return [tuple(offset) for offset in self.offsets]
+
+    def check(self, geometry: Geometry) -> None:
+        for number, offset in enumerate(self.offsets or []):
+            if len(offset) != geometry.ndim:
+                axes = ", ".join(geometry.axes)
+                raise UserError(f"task.offsets: {offset} does not fit the data. Give one length each for {axes}.")
+            if not any(offset) or offset in (self.offsets or [])[:number]:
+                cause = "occurs twice" if any(offset) else "joins a voxel to itself"
+                raise UserError(f"task.offsets: {offset} {cause}. Remove it.")
+            if max(map(abs, offset)) > LONGEST_REACH:
+                raise UserError(f"task.offsets: {offset} is too long. Give at most {LONGEST_REACH} voxels.")
+        if self.lsds and not 1 <= max(self._window(geometry)) <= LONGEST_REACH:
+            raise UserError(
+                f"task.lsds.sigma: {self.lsds.sigma:g} is {self.lsds.sigma / min(geometry.voxel_size):.3g} "
+                f"voxels. It is in world units: about {8 * min(geometry.voxel_size):g} suits this voxel size."
+            )
+
+    def derive(self, geometry: Geometry) -> dict[str, Derived]:
+        if self.offsets:
+            return {}
+        short = np.eye(geometry.ndim, dtype=int)
+        offsets = [*short.tolist(), *(LONG_RANGE * short[list(fine_axes(geometry.voxel_size))]).tolist()]
+        reason = f"the next voxel along each axis, and {LONG_RANGE} voxels on along the fine axes"
+        return {"offsets": Derived(offsets, reason)}
+
+    def target_settings(self) -> dict[str, Any]:
+        settings = self.keyed()
+        settings.pop("balance", None)
+        settings.get("lsds", {}).pop("weight", None)
+        return settings
+
+    def channels(self, geometry: Geometry) -> list[str]:
+        names = [f"affinity {offset}" for offset in self.edges]
+        return names + (descriptors.descriptor_names(geometry.axes[-self._lsd_ndim(geometry) :]) if self.lsds else [])
+
+    def targets(self, item: Item, box: Box) -> dict[str, np.ndarray]:
+        values, known = self._compute_edges(item, box, self.edges)
+        return {"affinities": values, "known": known} | ({"lsds": self._compute_lsds(item, box)} if self.lsds else {})
+
+    def count(self, stored: dict[str, np.ndarray]) -> np.ndarray:
+        return class_counts(stored["affinities"], stored["known"])
+
+    def swappable(self, geometry: Geometry) -> AxisGroups:
+        groups = super().swappable(geometry)
+        if self.lsds and self._lsd_ndim(geometry) < geometry.ndim:
+            return [[0], *([axis for axis in group if axis != 0] for group in groups)]
+        return groups
+
+    def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+        sources = [turn.source_vector(offset) for offset in self.edges]
+        target, known = map(turn.apply, self._read_edges(item, box, sources))
+        if not self.lsds:
+            return target.astype(np.float32), known
+        lsds = turn.apply(item.targets["lsds"].read(box)) / np.float32(LSD_LEVELS)
+        flat = item.geometry.ndim - self._lsd_ndim(item.geometry)
+        lsds = descriptors.turn_channels(lsds, Turn(tuple(a - flat for a in turn.order[flat:]), turn.mirrored[flat:]))
+        mask = np.broadcast_to(turn.apply(item.mask.read(box)), lsds.shape)
+        return np.concatenate([target, lsds]), np.concatenate([known, mask])
+
+    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
+        weights = known.astype(np.float32)
+        if self.balance == "none":
+            return weights
+        if self.balance == "batch":
+            counts = class_counts(*(array[:, : len(self.edges)].swapaxes(0, 1) for array in (target, known)))
+        else:
+            counts = self._exchanged(geometry) @ counts
+        for channel, (apart, together) in enumerate(class_weights(counts).astype(np.float32)):
+            weights[:, channel] *= apart + (together - apart) * target[:, channel]
+        return weights
+
+    def loss(self) -> "nn.Module":
+        from voxmill.losses import AffinityLoss
+
+        return AffinityLoss(len(self.edges), self.lsds.weight if self.lsds else 0)
+
+    def activate(self, output: "Tensor") -> "Tensor":
+        return output.sigmoid()
+
+    def largest_decodable(self) -> int:
+        return MOST_EDGES // len(self.edges)
+
+    def decode(self, prediction: np.ndarray) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+        from voxmill.decoding.mutex import absorb_fragments, mutex_watershed
+
+        edges = prediction[: len(self.edges)]
+        for short, long in itertools.product(self.decoder.short_bias, self.decoder.long_bias):
+            fragments = mutex_watershed(edges, self.edges, short, long)
+            for size in self.decoder.min_size:
+                candidate = {"short_bias": short, "long_bias": long, "min_size": size}
+                yield candidate, absorb_fragments(fragments, edges, self.edges, size)
+
+    def with_decoder(self, chosen: dict[str, Any]) -> Self:
+        return self.model_copy(update={"decoder": Decoder(**chosen)})
+
+    def score(self, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
+        return instance_scores(Overlaps.merge(itertools.starmap(Overlaps.of, blocks)))
+
+    def _compute_edges(self, item: Item, box: Box, offsets: Sequence[Sequence[int]]) -> np.ndarray:
+        """Affinities and where they are known, stacked, from the labels."""
+        around = box.grow([length + self.shrink for length in reach(offsets)])
+        labels, mask = item.read_labels(around)
+        foreground = interior(labels, mask, self.shrink, fine_axes(item.geometry.voxel_size))
+        if not self.background_is_object:
+            foreground &= labels != 0
+        both = np.stack([affinities(labels, offsets, foreground), known_edges(mask, offsets)])
+        return both[box.relative_to(around).index]
+
+    def _read_edges(self, item: Item, box: Box, offsets: Sequence[tuple[int, ...]]) -> np.ndarray:
+        """What `_compute_edges` gives, from the stored channels wherever an offset or its reverse is one."""
+        edges, around = self.edges, box.grow(reach(self.edges))
+        stored = np.stack([item.targets[name].read(around) for name in ("affinities", "known")])
+        channels = []
+        for offset in offsets:
+            reverse = tuple(-length for length in offset)
+            if offset in edges:
+                channels.append(stored[:, edges.index(offset)][box.relative_to(around).index])
+            elif reverse in edges:
+                channels.append(stored[:, edges.index(reverse)][box.shift(offset).relative_to(around).index])
+            else:
+                channels.append(self._compute_edges(item, box, [offset])[:, 0])
+        return np.stack(channels, axis=1)
+
+    def _exchanged(self, geometry: Geometry) -> np.ndarray:
+        """Which channels the allowed turns exchange with which: they must share their weights."""
+        groups = self.swappable(geometry)
+        kinds = [[sorted(abs(offset[axis]) for axis in group) for group in groups] for offset in self.edges]
+        return np.array([[one == other for other in kinds] for one in kinds], np.int64)
+
+    def _lsd_ndim(self, geometry: Geometry) -> int:
+        return 2 if self.lsds and self.lsds.per_section else geometry.ndim
+
+    def _window(self, geometry: Geometry) -> list[int]:
+        assert self.lsds
+        radii = [descriptors.window_radius(self.lsds.sigma / size) for size in geometry.voxel_size]
+        flat = geometry.ndim - self._lsd_ndim(geometry)
+        return [0] * flat + radii[flat:]
+
+    def _compute_lsds(self, item: Item, box: Box) -> np.ndarray:
+        assert self.lsds
+        around = box.grow(self._window(item.geometry)) & item.labels.box
+        labels, ndim = item.read_labels(around)[0], self._lsd_ndim(item.geometry)
+        parts = [
+            descriptors.local_shape_descriptors(part, self.lsds.sigma, item.geometry.voxel_size[-ndim:])
+            for part in labels.reshape(-1, *labels.shape[-ndim:])
+        ]
+        inner = box.relative_to(around).index
+        stored = np.rint(np.stack(parts, axis=1).reshape(-1, *labels.shape)[inner] * LSD_LEVELS).astype(np.uint8)
+        # Mirrors tell foreground by its mass, which must not round to nothing.
+        stored[-1] = np.maximum(stored[-1], labels[inner] != 0)
+        return stored
+
+
+TASK = Affinities
