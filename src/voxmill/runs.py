@@ -1,0 +1,101 @@
+"""A run's folder: the record of one training. MLflow and the report only mirror it."""
+
+import csv
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from voxmill.errors import check_format
+from voxmill.files import read_json, write_json, write_text
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def history_file(self) -> Path:
+        return self.path / "history.csv"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model_file(self) -> Path:
+        return self.path / "model.pt"
+
+    @property
+    def snapshots(self) -> Path:
+        return self.path / "snapshots.zarr"
+
+    @property
+    def pictures(self) -> Path:
+        return self.path / "snapshots"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.json"
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def decoder_file(self) -> Path:
+        return self.path / "decoder.json"
+
+    def result(self, dataset: str, item: str, kind: str) -> Path:
+        return self.path / "predictions" / f"{dataset}.zarr" / item / kind
+
+    def overlay(self, dataset: str) -> Path:
+        return self.path / "overlays" / f"{dataset}.png"
+
+    def record(self) -> dict[str, Any]:
+        """The run's `id`, `state` and the like; empty before it has started."""
+        if not self.record_file.exists():
+            return {}
+        record = read_json(self.record_file)
+        check_format(record["format"], FORMAT, self.record_file)
+        return record
+
+    def update_record(self, **values: Any) -> None:
+        write_json(self.record_file, {"format": FORMAT} | self.record() | values)
+
+    @property
+    def diverged(self) -> bool:
+        return self.record().get("state") == "diverged"
+
+    def config(self) -> dict[str, Any]:
+        return yaml.safe_load(self.config_file.read_bytes())
+
+    def write_config(self, settings: dict[str, Any]) -> None:
+        write_text(self.config_file, yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True))
+
+    def history(self) -> list[dict[str, float]]:
+        """The whole rows so far, without their empty cells. The trainer may be in the middle of one."""
+        text = self.history_file.read_text() if self.history_file.exists() else ""
+        rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
+        return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
+
+
+def by_iteration(folder: Path, suffix: str = "") -> dict[int, Path]:
+    """The entries of a folder that are named after an iteration, in order."""
+    found = {path.name.removesuffix(suffix): path for path in folder.glob(f"*{suffix}")}
+    return dict(sorted((int(name), path) for name, path in found.items() if name.isdecimal()))
+
+
+class _Dumper(yaml.SafeDumper):
+    """Sections as blocks and lists on one line, as people write them."""
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
+        return super().represent_sequence(tag, sequence, flow_style=True)
