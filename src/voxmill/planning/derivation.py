@@ -1,0 +1,76 @@
+"""Values for the settings that a config leaves `auto`. They follow from the data, never from the machine."""
+
+import math
+
+from voxmill.config.schema import Experiment
+from voxmill.errors import UserError, by
+from voxmill.models.levels import Levels, isotropic_pooling
+from voxmill.planning.plan import PlannedItem
+from voxmill.settings import Derived
+from voxmill.volumes.box import round_up
+from voxmill.volumes.geometry import Geometry, fine_axes
+
+DEPTH = {2: 4, 3: 3}
+THICK_SIDE = 8
+LARGEST_BATCH = 2**28
+
+
+def derive(settings: Experiment, training: list[PlannedItem]) -> dict[str, Derived]:
+    """The values by dotted key. Raises a `UserError` for settings that do not fit the data or each other."""
+    geometry, model = training[0].geometry, settings.model
+    settings.task.check(geometry)
+    _check_axes(settings, geometry)
+    derived = {f"task.{name}": value for name, value in settings.task.derive(geometry).items()}
+
+    pooling = model.pooling
+    if pooling is None:
+        pooling = isotropic_pooling(geometry.voxel_size, model.depth or DEPTH[geometry.ndim])
+        derived["model.pooling"] = Derived(pooling, "each level halves the axes whose voxels are finest")
+    if model.depth is None:
+        reason = f"the default in {geometry.ndim}D" if model.pooling is None else "one more than the poolings"
+        derived["model.depth"] = Derived(len(pooling) + 1, reason)
+    elif model.depth != len(pooling) + 1:
+        raise UserError(f"model.depth: {len(pooling)} poolings make {len(pooling) + 1} levels. Leave it out.")
+
+    step = Levels.of(geometry.voxel_size, pooling).step
+    patch = settings.training.patch
+    if patch is None:
+        largest = [max(sides) for sides in zip(*(item.region.shape for item in training))]
+        patch = list(round_up(list(map(min, _default_patch(geometry), largest)), step))
+        derived["training.patch"] = Derived(
+            patch, "the default for this voxel size, fitted to the data and the network"
+        )
+    _check_patch(patch, step, settings.training.batch_size)
+    return derived
+
+
+def _default_patch(geometry: Geometry) -> list[int]:
+    fine = fine_axes(geometry.voxel_size)
+    side = 128 if geometry.ndim == 2 else 32 if all(fine) else 64
+    return [side if is_fine else THICK_SIDE for is_fine in fine]
+
+
+def _check_axes(settings: Experiment, geometry: Geometry) -> None:
+    lists = [("training.patch", settings.training.patch), ("prediction.block", settings.prediction.block)]
+    for name, sides in lists + [("model.pooling", factors) for factors in settings.model.pooling or []]:
+        if sides and len(sides) != geometry.ndim:
+            raise UserError(
+                f"{name}: {sides} does not fit the data. Give one number each for {', '.join(geometry.axes)}."
+            )
+
+
+def _check_patch(patch: list[int], step: tuple[int, ...], batch_size: int) -> None:
+    if tuple(patch) != round_up(patch, step):
+        raise UserError(
+            f"training.patch: {patch} does not fit the network, which pools by {by(step)} in all. "
+            f"Give multiples of that, such as {list(round_up(patch, step))}, or a lower model.depth."
+        )
+    if batch_size == 1 and tuple(patch) == step:
+        raise UserError(
+            f"training.patch: {patch} leaves one voxel at the lowest level, too few to normalise. "
+            "Give a larger patch or batch, or a lower model.depth."
+        )
+    if batch_size * math.prod(patch) > LARGEST_BATCH:
+        raise UserError(
+            f"training.patch: {batch_size} of {patch} exceed {LARGEST_BATCH:,} voxels. Give fewer or smaller."
+        )

@@ -1,0 +1,37 @@
+"""Inputs given by URL and checksum.
+
+They are fetched while planning: their headers are checked like any other, and compute nodes need no network.
+"""
+
+import os
+import sys
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from voxmill.errors import UserError
+from voxmill.planning.identity import Identities
+
+
+def fetch(url: str, sha256: str, downloads: Path, identities: Identities) -> Path:
+    """The file: from `VOXMILL_DATA` or a folder in it, from an earlier download, or from the URL."""
+    name, sha256 = Path(unquote(urlsplit(url).path)).name or "download", sha256.lower()
+    kept = downloads / sha256[:16] / name
+    data = Path(os.environ.get("VOXMILL_DATA", downloads))
+    for file in [data / name, *(folder / name for folder in sorted(data.glob("*"))), kept]:
+        if file.is_file() and identities.sha256(file) == sha256:
+            return file
+
+    import pooch
+
+    print(f"Downloading {url}", file=sys.stderr)
+    pooch.get_logger().setLevel("WARNING")
+    try:
+        pooch.retrieve(url, f"sha256:{sha256}", name, kept.parent)
+    except OSError as error:
+        raise UserError(
+            f"{url} could not be downloaded ({type(error).__name__}). Check the address and the network, "
+            f"or put {name} in the folder that the variable VOXMILL_DATA names."
+        ) from None
+    except ValueError as error:
+        raise UserError(f"{url}: {error} Check `url` and `sha256`.") from None
+    return kept

@@ -1,0 +1,31 @@
+"""A result is named by what made it."""
+
+import hashlib
+import json
+from typing import Any
+
+# Raise a stage's version when the same settings and inputs give another result, as after a changed default.
+# `auto` is the version of the rules that derive settings from the data.
+VERSIONS = {
+    "prepare": 1,
+    "statistics": 1,
+    "configure": 1,
+    "targets": 1,
+    "train": 1,
+    "snapshots": 1,
+    "predict": 1,
+    "tune": 1,
+    "segment": 1,
+    "score": 1,
+    "report": 1,
+    "auto": 1,
+    "phantom": 1,
+}
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def key(stage: str, *depends_on: Any) -> str:
+    return digest(stage, VERSIONS[stage], *depends_on)

@@ -1,0 +1,51 @@
+"""Markers: the only outputs that Snakemake knows of, because it deletes outputs when a job starts or fails.
+
+A shared result is done when its path exists. The other results of a run have fixed paths, so their
+marker, which is named by key, says which version lies there; it also lists them.
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from voxmill.files import read_json, write_json
+from voxmill.planning.paths import Paths
+from voxmill.planning.plan import Job, Plan
+
+
+def find_done(jobs: dict[str, Job], paths: Paths) -> list[str]:
+    done: dict[str, None] = {}
+    for job in jobs.values():
+        if job.shared:
+            whole = job.shared.exists()
+        else:
+            # What a run makes anew, all that it derived from that is made anew too.
+            whole = is_marked(job, paths) and all(need in done or jobs[need].shared for need in job.needs)
+        if whole:
+            done[job.id] = None
+    return list(done)
+
+
+def is_marked(job: Job, paths: Paths) -> bool:
+    marker = paths.marker(job.id)
+    return marker.exists() and all((paths.root / result).exists() for result in read_json(marker))
+
+
+def reconcile(plan: Plan) -> None:
+    """Let Snakemake see what the plan found: results that were deleted, or made by another experiment."""
+    done = set(plan.done)
+    for job in plan.jobs.values():
+        marker = plan.paths.marker(job.id)
+        if job.id not in done:
+            marker.unlink(missing_ok=True)
+        elif job.shared and not marker.exists():
+            mark(job, plan.paths, [job.shared])
+
+
+def mark(job: Job, paths: Paths, results: Iterable[Path]) -> None:
+    write_json(paths.marker(job.id), [result.relative_to(paths.root).as_posix() for result in results])
+
+
+def unmark_versions(job: Job, paths: Paths) -> None:
+    """Before a job replaces a result: else a setting that is changed back would find its old marker."""
+    for marker in paths.marker(job.id).parent.glob("*.json"):
+        marker.unlink(missing_ok=True)

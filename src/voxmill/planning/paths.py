@@ -1,0 +1,66 @@
+"""Where results go."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from voxmill.config.schema import Experiment
+from voxmill.runs import RunFolder
+
+
+@dataclass(frozen=True)
+class Paths:
+    root: Path
+    name: str
+
+    @staticmethod
+    def of(settings: Experiment) -> "Paths":
+        return Paths(Path(settings.results).expanduser(), settings.name)
+
+    def prepared(self, role: str, key: str) -> Path:
+        return self.root / "data" / f"{role}-{key}.zarr"
+
+    def statistics(self, key: str) -> Path:
+        return self.root / "data" / f"statistics-{key}.json"
+
+    def configuration(self, key: str) -> Path:
+        return self.root / "data" / f"configuration-{key}.json"
+
+    def targets(self, key: str) -> Path:
+        return self.root / "targets" / f"{key}.zarr"
+
+    @property
+    def downloads(self) -> Path:
+        return self.root / "downloads"
+
+    @property
+    def shared_state(self) -> Path:
+        return self.root / ".state"
+
+    @property
+    def experiment(self) -> Path:
+        return self.root / self.name
+
+    @property
+    def runs(self) -> Path:
+        return self.experiment / "runs"
+
+    def run(self, name: str) -> RunFolder:
+        return RunFolder(self.runs / name)
+
+    @property
+    def leaderboard(self) -> Path:
+        return self.experiment / "leaderboard.csv"
+
+    @property
+    def report(self) -> Path:
+        return self.experiment / "report.html"
+
+    @property
+    def state(self) -> Path:
+        return self.experiment / ".state"
+
+    def marker(self, job: str) -> Path:
+        return self.state / f"{job}.json"
+
+    def log(self, job: str) -> Path:
+        return self.experiment / "logs" / f"{job}.log"

@@ -1,0 +1,127 @@
+"""Makes the plan. Whatever the config and the files' headers can show to be wrong is refused here."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from voxmill.config.dotted import with_values
+from voxmill.config.reading import read_config
+from voxmill.config.schema import Dataset, Experiment
+from voxmill.config.validation import validate
+from voxmill.errors import UserError, about
+from voxmill.files import shortened
+from voxmill.planning import inputs, markers, sweep
+from voxmill.planning.datasets import plan_datasets
+from voxmill.planning.derivation import derive
+from voxmill.planning.identity import Identities
+from voxmill.planning.jobs import plan_jobs
+from voxmill.planning.keys import VERSIONS, digest, key
+from voxmill.planning.paths import Paths
+from voxmill.planning.plan import Input, Plan, PlannedDataset, PlannedRun
+from voxmill.project import conda_environment
+from voxmill.runs import by_iteration
+
+SHORT_KEY = 8
+
+
+def read_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Experiment:
+    data = read_config(files, overrides)
+    with about(_subject(files, overrides)):
+        return validate(data)
+
+
+def make_plan(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Plan:
+    """Writes nothing but downloads and, once there are results, the hashes of inputs."""
+    experiment = read_settings(files, overrides)
+    paths = Paths.of(experiment)
+    identities = Identities(paths.shared_state / "identities.json")
+    with about(_subject(files, overrides)):
+        conda_environment(experiment.environment)
+        _check_results(paths.root)
+        runs, notes = _plan_runs(experiment, paths, identities)
+    if paths.root.exists():
+        identities.save()
+    jobs = plan_jobs(runs, paths, notes)
+    return Plan(experiment, runs, jobs, notes, markers.find_done(jobs, paths))
+
+
+def _subject(files: Sequence[Path], overrides: Mapping[str, Any] | None) -> str:
+    return " and ".join([*map(shortened, files), *(["--config"] if overrides else [])])
+
+
+def _check_results(root: Path) -> None:
+    existing = next(path for path in [root, *root.parents] if path.exists())
+    if not existing.is_dir():
+        raise UserError(f"results: {existing} is a file. Name a folder.")
+
+
+def _plan_runs(experiment: Experiment, paths: Paths, identities: Identities) -> tuple[dict[str, PlannedRun], list[str]]:
+    @cache
+    def inspect_once(name: str, section: str) -> dict[str, Input]:
+        return inputs.inspect(name, Dataset.model_validate_json(section), paths.downloads, identities)
+
+    existing = {folder.name[-SHORT_KEY:]: folder.name for folder in paths.runs.glob("*")}
+    runs: dict[str, PlannedRun] = {}
+    notes: list[str] = []
+    for swept, settings in sweep.expand(experiment):
+        datasets, held_back = plan_datasets(settings.datasets, lambda n, d: inspect_once(n, d.model_dump_json()))
+        run = _plan_run(settings, swept, datasets, existing, paths)
+        if twin := runs.get(run.key):
+            raise UserError(
+                f"sweep.grid: {sweep.as_text(twin.swept)} and {sweep.as_text(swept)} are the same run. Remove one."
+            )
+        runs[run.key] = run
+        notes += held_back + _notes_on(run)
+    return {run.name: run for run in runs.values()}, list(dict.fromkeys(notes))
+
+
+def _plan_run(
+    settings: Experiment,
+    swept: dict[str, Any],
+    datasets: dict[str, PlannedDataset],
+    existing: dict[str, str],
+    paths: Paths,
+) -> PlannedRun:
+    def items(split: str) -> list:
+        return [item for dataset in datasets.values() if dataset.split == split for item in dataset.items]
+
+    derived = derive(settings, items("train"))
+    _check_decodable(with_values(settings, {name: found.value for name, found in derived.items()}), datasets)
+    auto = dict.fromkeys(derived, VERSIONS["auto"])
+    task, training = settings.task, settings.training
+    training_data, validation_data = (sorted(item.key() for item in items(s)) for s in ("train", "validation"))
+
+    # Each point of a sweep is a run of its own, also where its setting is otherwise left out of the key.
+    unkeyed = tuple(f"{name}." for name in settings.unkeyed())
+    also = {name: value for name, value in swept.items() if f"{name}.".startswith(unkeyed)}
+    if training.schedule != "constant":
+        also["training.iterations"] = training.iterations
+    run_key = key("train", settings.keyed(), also, auto, task.version, training_data, validation_data)
+
+    name = existing.get(run_key[:SHORT_KEY], f"{sweep.readable_name(swept)}_{run_key[:SHORT_KEY]}")
+    targets = digest(task.target_settings(), task.version, {k: v for k, v in auto.items() if k.startswith("task.")})
+    configuration = key("configure", training_data, targets, settings.model.keyed(), training.patch, auto)
+    until = max(training.iterations, *by_iteration(paths.run(name).checkpoints, ".pt"), 0)
+    return PlannedRun(name, run_key, settings, swept, datasets, configuration, targets, until)
+
+
+def _check_decodable(settings: Experiment, datasets: dict[str, PlannedDataset]) -> None:
+    largest = settings.task.largest_decodable()
+    for dataset in datasets.values():
+        if dataset.split != "train" and (size := max(item.region.size for item in dataset.items)) > largest:
+            raise UserError(
+                f"datasets.{dataset.name}: it has {size:,} voxels, and this task segments at most {largest:,} "
+                "at once. Give a smaller dataset of this split, with a `region`."
+            )
+
+
+def _notes_on(run: PlannedRun) -> list[str]:
+    training, notes = run.settings.training, []
+    if run.until > training.iterations:
+        notes.append(f"{run.name} has {run.until} iterations already, and keeps them: training is never undone.")
+    if training.schedule != "constant":
+        notes.append(f"The {training.schedule} schedule depends on training.iterations: changing it starts new runs.")
+    if any(name.startswith("task.decoder") for name in run.swept):
+        notes.append("Each swept decoder trains a run of its own. A list under task.decoder is tuned on one run.")
+    return notes

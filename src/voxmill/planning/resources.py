@@ -1,0 +1,26 @@
+"""What a job asks a cluster for. The figures are generous guesses; `--set-resources` overrides them."""
+
+from typing import NamedTuple
+
+from voxmill.planning.plan import PlannedRun
+
+DECODING_BYTES_PER_VOXEL = 600
+DECODED_VOXELS_PER_MINUTE = 1_000_000
+
+
+class Resources(NamedTuple):
+    threads: int
+    mem_mb: int
+    minutes: int
+
+
+def estimate(stage: str, run: PlannedRun | None = None, dataset: str = "") -> Resources:
+    if run and stage in ("train", "predict"):
+        return Resources(run.settings.training.threads, 16_000, 24 * 60 if stage == "train" else 4 * 60)
+    if run and stage == "segment":
+        voxels = [item.region.size for item in run.datasets[dataset].items]
+        mem_mb = 2_000 + max(voxels) * DECODING_BYTES_PER_VOXEL // 2**20
+        return Resources(1, mem_mb, 30 + sum(voxels) // DECODED_VOXELS_PER_MINUTE)
+    if stage in ("prepare", "statistics", "targets", "tune", "score"):
+        return Resources(1, 8_000, 4 * 60)
+    return Resources(1, 2_000, 30)

@@ -1,0 +1,45 @@
+"""The workflow's own files, in a checkout or in the installed wheel, and new projects made from them."""
+
+import shutil
+from pathlib import Path
+
+from voxmill.errors import UserError
+
+_PACKAGE = Path(__file__).resolve().parent
+ROOT = _PACKAGE / "_project" if (_PACKAGE / "_project").is_dir() else _PACKAGE.parents[1]
+SNAKEFILE = str(ROOT / "Snakefile")
+DEFAULT_CONFIG = Path("config/config.yaml")
+
+_INCLUDING_SNAKEFILE = """\
+from voxmill.project import SNAKEFILE
+
+
+include: SNAKEFILE
+
+
+# What a plain `snakemake` makes. Add the outputs of your own rules here.
+rule project:
+    input:
+        rules.all.input,
+"""
+
+
+def create(folder: Path) -> list[Path]:
+    """Write a config, the profiles and a Snakefile that includes the installed workflow."""
+    copied = [DEFAULT_CONFIG, *(file.relative_to(ROOT) for file in sorted(ROOT.glob("profiles/*/*.yaml")))]
+    written = [folder / "Snakefile", *(folder / file for file in copied)]
+    for file in written:
+        if file.exists():
+            raise UserError(f"{file} exists, and nothing was written. Move it, or name another folder.")
+    for file in copied:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(ROOT / file, folder / file)
+    (folder / "Snakefile").write_text(_INCLUDING_SNAKEFILE)
+    return written
+
+
+def conda_environment(name: str) -> str:
+    file = ROOT / "envs" / f"{name}.yaml" if name in ("cpu", "cuda") else Path(name).resolve()
+    if not file.is_file():
+        raise UserError(f"environment: {name} does not exist. Give `cpu`, `cuda` or a conda environment file.")
+    return str(file)
