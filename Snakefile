@@ -1,0 +1,29 @@
+# prepare ▶ statistics ▶ configure ▶ targets ▶ train ▶ predict ▶ tune ▶ segment ▶ score ▶ report
+#                                                └───▶ snapshots ───────────────────────────┘
+#
+# `snakemake --cores N --configfile FILE` runs it all; `snakemake STAGE --cores N ...` stops after that stage.
+
+
+include: "workflow/rules/common.smk"
+include: "workflow/rules/prepare.smk"
+include: "workflow/rules/targets.smk"
+include: "workflow/rules/train.smk"
+include: "workflow/rules/evaluate.smk"
+include: "workflow/rules/report.smk"
+
+
+rule all:
+    input:
+        rules.report.input,
+
+
+onstart:
+    session.start()
+
+
+onsuccess:
+    session.finish()
+
+
+onerror:
+    session.fail()

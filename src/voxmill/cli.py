@@ -1,0 +1,83 @@
+"""The `voxmill` command: what Snakemake cannot do."""
+
+import argparse
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from voxmill import project
+from voxmill.errors import UserError
+from voxmill.planning.planner import make_plan, read_settings
+from voxmill.planning.summary import summarise
+from voxmill.session import messages, outlook
+from voxmill.tracking.store import Store
+
+
+def init(arguments: argparse.Namespace) -> None:
+    """Write a new project: a config, the profiles and a Snakefile."""
+    print(*project.create(arguments.folder), sep="\n")
+    print(f"\nIn {arguments.folder}, run `snakemake --cores 2`. Then name your own data in {project.DEFAULT_CONFIG}.")
+
+
+def check(arguments: argparse.Namespace) -> None:
+    """Check a config and its files' headers, and list the datasets and runs that it would make."""
+    print(summarise(make_plan(_files(arguments))))
+
+
+def leaderboard(arguments: argparse.Namespace) -> None:
+    """Print an experiment's runs, best first."""
+    print(outlook(make_plan(_files(arguments)), arguments.files))
+
+
+def sync(arguments: argparse.Namespace) -> None:
+    """Copy to MLflow what it lacks, as after an outage or a change of `tracking.uri`."""
+    _sync(Store.of(read_settings(_files(arguments))))
+
+
+def ui(arguments: argparse.Namespace) -> None:
+    """Bring MLflow up to date and serve its UI on this machine."""
+    from voxmill.tracking.ui import serve
+
+    store = Store.of(read_settings(_files(arguments)))
+    _sync(store)
+    if store.is_server:
+        print("This experiment is on a server, which has its own UI at the address in tracking.uri.")
+    else:
+        serve(store, arguments.port)
+
+
+def _files(arguments: argparse.Namespace) -> list[Path]:
+    return arguments.files or [project.DEFAULT_CONFIG]
+
+
+def _sync(store: Store) -> None:
+    if not store.paths.root.is_dir():
+        raise UserError(f"There are no results in {store.paths.root}. Run the experiment, or go to where it ran.")
+
+    from voxmill.tracking.follow import describe
+    from voxmill.tracking.sync import Mirror
+
+    try:
+        Mirror(store).sync()
+    except Exception as error:
+        raise UserError(f"tracking.uri: {describe(error)}. The runs are safe in {store.paths.runs}.") from None
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="voxmill", epilog="An experiment runs with: snakemake --cores N --configfile FILE"
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("voxmill"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (init, check, leaderboard, sync, ui):
+        sub = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
+        sub.set_defaults(command=command)
+        if command is init:
+            sub.add_argument("folder", type=Path, metavar="DIR")
+        else:
+            sub.add_argument("files", type=Path, nargs="*", metavar="FILE", help=f"default: {project.DEFAULT_CONFIG}")
+        if command is ui:
+            sub.add_argument("--port", type=int, default=5000)
+    arguments = parser.parse_args(argv)
+    with messages():
+        arguments.command(arguments)

@@ -1,0 +1,1 @@
+"""What people look at: the leaderboard, the pictures and the report."""

@@ -1,0 +1,113 @@
+"""One call of the workflow: its plan as the rules see it, and what happens around its jobs."""
+
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from voxmill import project
+from voxmill.errors import UserError
+from voxmill.files import locked, shortened, write_text
+from voxmill.planning import markers
+from voxmill.planning.keys import digest
+from voxmill.planning.plan import Job, Plan
+from voxmill.planning.planner import make_plan
+from voxmill.report import leaderboard
+
+PLAN_VARIABLE = "VOXMILL_PLAN"
+
+
+class Session:
+    def __init__(self, plan: Plan, plan_file: Path, config_files: Sequence[Path] = ()) -> None:
+        self.plan, self.plan_file, self.config_files = plan, plan_file, config_files
+        self.done = set(plan.done)
+        self.held = ExitStack()
+
+    @staticmethod
+    def begin(config_files: Sequence[Path], overrides: Mapping[str, Any]) -> "Session":
+        """Plan the experiment, or leave with a message. Cluster jobs find the plan through their environment."""
+        default = project.DEFAULT_CONFIG if project.DEFAULT_CONFIG.exists() else project.ROOT / project.DEFAULT_CONFIG
+        with messages():
+            plan = make_plan(config_files or [default], overrides)
+            markers.reconcile(plan)
+            text = plan.to_json()
+            plan_file = plan.paths.state / "plans" / f"{digest(text)}.json"
+            if not plan_file.exists():
+                write_text(plan_file, text)
+        os.environ[PLAN_VARIABLE] = str(plan_file)
+        return Session(plan, plan_file, config_files)
+
+    @staticmethod
+    def rejoin() -> "Session":
+        """In a cluster job: the plan as it was made, whatever has happened to the config since."""
+        plan_file = Path(os.environ[PLAN_VARIABLE])
+        return Session(Plan.load(plan_file), plan_file)
+
+    def job(self, stage: str, name: str) -> Job:
+        return self.plan.jobs[f"{stage}/{name}"]
+
+    def markers(self, stage: str) -> list[str]:
+        return [str(self.plan.paths.marker(job.id)) for job in self.plan.jobs.values() if job.stage == stage]
+
+    def needs(self, job: Job) -> list[str]:
+        """A job that is done needs no shared data: remaking deleted targets must not retrain anything."""
+        needs = [need for need in job.needs if job.id not in self.done or not self.plan.jobs[need].shared]
+        return [str(self.plan.paths.marker(need)) for need in needs]
+
+    def start(self) -> None:
+        with messages():
+            refusal = f"{self.plan.paths.experiment} is in use by another call of snakemake"
+            self.held.enter_context(locked(self.plan.paths.state / "lock", refusal))
+        for note in self.plan.notes:
+            print(note, file=sys.stderr)
+        if any(job.run and not job.shared and job.id not in self.done for job in self.plan.jobs.values()):
+            # In a session of its own, Ctrl-C does not reach it, and it ends with a last sync instead.
+            follower = [sys.executable, "-m", "voxmill.tracking.follow", str(self.plan_file)]
+            self.held.enter_context(subprocess.Popen(follower, stdin=subprocess.PIPE, start_new_session=True))
+
+    def finish(self) -> None:
+        self.held.close()
+        if markers.is_marked(self.plan.report, self.plan.paths):
+            print(f"\n{outlook(self.plan, self.config_files)}\n")
+
+    def fail(self) -> None:
+        """Report whatever there is, since Snakemake runs no rule that depends on a failed job."""
+        from voxmill.report.page import write_report
+
+        with self.held, messages():
+            paths = self.plan.paths
+            if any(paths.run(name).record() for name in self.plan.runs):
+                markers.unmark_versions(self.plan.report, paths)
+                write_report(self.plan)
+                print(f"\n{outlook(self.plan, self.config_files)}\n")
+
+
+def outlook(plan: Plan, config_files: Sequence[Path]) -> str:
+    """The leaderboard, and where to look next."""
+    entries = leaderboard.rank(plan)
+    on_path = Path(sys.executable).parent in map(Path, os.get_exec_path())
+    command = "voxmill" if on_path else shortened(Path(sys.executable).with_name("voxmill"))
+    return "\n".join(
+        [
+            leaderboard.as_table(entries),
+            "",
+            f"Report:   {plan.paths.report}",
+            f"Best run: {entries[0].folder.path if entries[0].state == 'scored' else 'none yet'}",
+            f"MLflow:   {shlex.join([command, 'ui', *map(shortened, config_files)])}",
+        ]
+    )
+
+
+@contextmanager
+def messages() -> Iterator[None]:
+    """Leave with the message alone, where it is one that the user can act on."""
+    try:
+        yield
+    except UserError as error:
+        sys.exit(str(error))
+    except OSError as error:
+        sys.exit(f"{error.filename}: {error.strerror}." if error.filename else str(error))

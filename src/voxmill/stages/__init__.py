@@ -1,0 +1,1 @@
+"""What each rule does. A stage joins files to the numerical code, and returns the paths that it wrote."""

@@ -1,0 +1,30 @@
+"""What follows from the training data: the normalisation, and each setting that was left `auto`."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+
+from voxmill.files import write_json
+from voxmill.planning.derivation import derive
+from voxmill.planning.plan import statistics_key
+from voxmill.sampling.normalisation import Normalisation
+from voxmill.stages.work import JSON_FORMAT, Work, read_versioned
+
+log = logging.getLogger(__name__)
+
+
+def configure(work: Work, result: Path) -> None:
+    items = [item for _, item in work.run.items("train")]
+    parts = (read_versioned(work.plan.paths.statistics(statistics_key(item))) for item in items)
+    normalisation = Normalisation.merge(Normalisation(**part) for part in parts)
+    derived = derive(work.run.settings, items)
+    for name, found in derived.items():
+        log.info("%s is %s: %s.", name, found.value, found.reason)
+    write_json(
+        result,
+        {
+            "format": JSON_FORMAT,
+            "normalisation": asdict(normalisation),
+            "derived": {name: found._asdict() for name, found in derived.items()},
+        },
+    )

@@ -1,0 +1,46 @@
+"""A run's prepared data and targets, as batches for training and validation."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from voxmill.sampling.augment import Augmentation
+from voxmill.sampling.batch import Batch
+from voxmill.sampling.normalisation import Normalisation
+from voxmill.sampling.patches import Example, Patches, RandomPatches
+from voxmill.stages.targets import open_targets
+from voxmill.stages.work import Work
+
+# A patch costs a thirtieth from memory of what it costs from Zarr.
+BYTES_IN_MEMORY = 4 * 2**30
+VALIDATION_PATCHES = 32
+
+
+def open_patches(work: Work) -> tuple[RandomPatches, list[Batch]]:
+    task, training, geometry = work.settings.task, work.settings.training, work.run.geometry
+    assert training.patch
+    examples, counts = _open(work, "train")
+    if sum(example.raw.nbytes + example.item.nbytes for example in examples) <= BYTES_IN_MEMORY:
+        examples = [example.in_memory() for example in examples]
+
+    normalisation = Normalisation(**work.configuration["normalisation"])
+    weigh = partial(task.weights, counts=counts, geometry=geometry)
+    patches = Patches(examples, tuple(training.patch), normalisation, task.patch, weigh)
+    augment = training.augment
+    swappable = task.swappable(geometry) if augment.swap else []
+    augmentation = Augmentation(augment.mirror, swappable, augment.intensity_scale, augment.intensity_shift)
+    validation = replace(patches, examples=_open(work, "validation")[0])
+    return (
+        RandomPatches(patches, augmentation, training.batch_size, training.seed),
+        validation.tiling(training.batch_size, VALIDATION_PATCHES),
+    )
+
+
+def _open(work: Work, split: str) -> tuple[list[Example], np.ndarray]:
+    examples, counts = [], []
+    for dataset, planned in work.run.items(split):
+        item, part = open_targets(work.open_labels(planned), work.plan.paths.targets(work.run.targets_key(planned)))
+        examples.append(Example(dataset, work.open(planned, "raw"), item))
+        counts.append(part)
+    return examples, np.sum(counts, axis=0)

@@ -1,0 +1,24 @@
+"""A run's snapshots, drawn as panels."""
+
+import logging
+from pathlib import Path
+
+from voxmill.report.pictures import draw_snapshot
+from voxmill.runs import by_iteration
+from voxmill.stages.work import Work
+from voxmill.volumes import store
+
+log = logging.getLogger(__name__)
+
+
+def snapshots(work: Work) -> list[Path]:
+    channels = work.settings.task.channels(work.run.geometry)
+    pictures = []
+    for iteration, snapshot in by_iteration(work.folder.snapshots).items():
+        picture = work.folder.pictures / f"{iteration}.png"
+        if not picture.exists() or picture.stat().st_mtime_ns < snapshot.stat().st_mtime_ns:
+            title = f"{work.run.name}, iteration {iteration}"
+            draw_snapshot(picture, store.read_arrays(snapshot / "volumes"), channels, title)
+            log.debug("Drew %s.", picture)
+        pictures.append(picture)
+    return pictures

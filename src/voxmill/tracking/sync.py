@@ -1,0 +1,147 @@
+"""Copy what is new in the runs' folders to MLflow. Calling it again, or after a crash, repeats nothing."""
+
+import os
+import shutil
+import time
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag, ViewType
+
+from voxmill.errors import UserError
+from voxmill.files import locked, read_json, replacing, write_json
+from voxmill.planning.sweep import as_text
+from voxmill.runs import RunFolder
+from voxmill.settings import flatten
+from voxmill.tracking.store import Store
+
+ID_TAG = "voxmill.id"
+PROXIED = "mlflow-artifacts:/"
+ARTIFACTS = ("*.yaml", "*.json", "model.pt", "checkpoints/*.pt", "snapshots/*.png", "overlays/*.png")
+STATUS = {"training": "RUNNING", "trained": "FINISHED", "diverged": "FAILED", "interrupted": "KILLED"}
+# MLflow's limits for one request.
+MOST_METRICS, MOST_PARAMETERS, LONGEST_VALUE = 1000, 100, 5000
+
+
+class Mirror:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.mirrored: dict[Path, Any] = {}
+
+    def sync(self) -> None:
+        folders = [RunFolder(record.parent) for record in sorted(self.store.paths.runs.glob("*/run.json"))]
+        stamps = {folder: _stamps(folder, (*ARTIFACTS, "history.csv")) for folder in folders}
+        # One writer at a time, also across experiments: two that create a SQLite store together both fail.
+        with locked(self.store.paths.shared_state / "locks" / "mlflow"):
+            client = MlflowClient(self.store.uri)
+            experiment = self._experiment(client)
+            for folder in folders:
+                if self.mirrored.get(folder.path) != stamps[folder]:
+                    self._sync_run(client, experiment, folder)
+                    self.mirrored[folder.path] = stamps[folder]
+
+    def _experiment(self, client: MlflowClient) -> str:
+        name = self.store.paths.name
+        if found := client.get_experiment_by_name(name):
+            if found.lifecycle_stage != "active":
+                raise UserError(f'the experiment "{name}" was deleted in MLflow. Restore it there, or run `mlflow gc`')
+            return found.experiment_id
+        location = None if self.store.is_server else f"{PROXIED}runs"
+        # The kind makes the UI open on runs and their curves, and not on traces of language models.
+        return client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
+
+    def _sync_run(self, client: MlflowClient, experiment: str, folder: RunFolder) -> None:
+        record = folder.record()
+        found = client.search_runs([experiment], f"tags.`{ID_TAG}` = '{record['id']}'", ViewType.ALL)
+        run = (
+            found[0] if found else client.create_run(experiment, tags={ID_TAG: record["id"]}, run_name=folder.path.name)
+        )
+        if run.info.lifecycle_stage != "active":
+            return
+        _sync_settings(client, run, folder.config(), record)
+        last = _sync_history(client, run, folder.history())
+        _sync_scores(client, run, folder, last)
+        self._sync_artifacts(client, run, folder)
+        if (status := STATUS[record["state"]]) == "RUNNING":
+            client.update_run(run.info.run_id, status)
+        elif status != run.info.status:
+            client.set_terminated(run.info.run_id, status)
+
+    def _sync_artifacts(self, client: MlflowClient, run: Run, folder: RunFolder) -> None:
+        memory = self.store.artifacts / ".sent" / f"{run.info.run_id}.json"
+        sent = read_json(memory) if memory.exists() else {}
+        for name, stamp in _stamps(folder, ARTIFACTS).items():
+            if sent.get(name) == stamp:
+                continue
+            if run.info.artifact_uri.startswith(PROXIED) and not self.store.is_server:
+                _link(folder.path / name, self.store.artifacts / run.info.artifact_uri.removeprefix(PROXIED) / name)
+            else:
+                client.log_artifact(
+                    run.info.run_id, str(folder.path / name), "/".join(PurePosixPath(name).parts[:-1]) or None
+                )
+            sent[name] = stamp
+            write_json(memory, sent)
+
+
+def _stamps(folder: RunFolder, patterns: tuple[str, ...]) -> dict[str, list[int]]:
+    files = [file for pattern in patterns for file in folder.path.glob(pattern) if not file.name.startswith(".")]
+    return {file.relative_to(folder.path).as_posix(): [(s := file.stat()).st_size, s.st_mtime_ns] for file in files}
+
+
+def _sync_settings(client: MlflowClient, run: Run, config: dict[str, Any], record: dict[str, Any]) -> None:
+    """MLflow refuses to change a parameter, so settings that may change during a run's life are tags."""
+    changeable = tuple(f"{name}." for name in record["changeable"])
+    settings = flatten(config) | record["swept"]
+    is_tag = {name: f"{name}.".startswith(changeable) and name not in record["swept"] for name in settings}
+    parameters = {name: value for name, value in settings.items() if not is_tag[name] and name not in run.data.params}
+    tags = {name: value for name, value in settings.items() if is_tag[name] and value not in (None, {})}
+    tags |= {f"version.{package}": version for package, version in record["versions"].items()}
+    tags |= {f"voxmill.{name}": record[name] for name in ("key", "reason", "best_iteration") if record.get(name)}
+
+    new_parameters = [Param(name, _text(value)) for name, value in parameters.items()]
+    new_tags = [RunTag(name, _text(value)) for name, value in tags.items() if run.data.tags.get(name) != _text(value)]
+    for first in range(0, max(len(new_parameters), len(new_tags)), MOST_PARAMETERS):
+        part = slice(first, first + MOST_PARAMETERS)
+        client.log_batch(run.info.run_id, params=new_parameters[part], tags=new_tags[part])
+
+
+def _text(value: Any) -> str:
+    return as_text(value)[:LONGEST_VALUE]
+
+
+def _sync_history(client: MlflowClient, run: Run, rows: list[dict[str, float]]) -> int:
+    """Send the rows after the last that MLflow holds, and return the last iteration.
+
+    The metric `iteration` goes in the same request as its rows, and so says how far they got.
+    """
+    last = int(run.data.metrics.get("iteration", 0))
+    new = [row for row in rows if row["iteration"] > last]
+    rows_at_once = (MOST_METRICS - 1) // max(map(len, new), default=1)
+    for first in range(0, len(new), rows_at_once):
+        part = new[first : first + rows_at_once]
+        last, now = int(part[-1]["iteration"]), _now()
+        points = [Metric(n, v, now, int(row["iteration"])) for row in part for n, v in row.items() if n != "iteration"]
+        client.log_batch(run.info.run_id, [*points, Metric("iteration", last, now, last)])
+    return last
+
+
+def _sync_scores(client: MlflowClient, run: Run, folder: RunFolder, step: int) -> None:
+    metrics = read_json(folder.metrics_file) if folder.metrics_file.exists() else {}
+    scores = {f"{dataset}/{name}": value for dataset, found in metrics.items() for name, value in found.items()}
+    if new := [
+        Metric(name, value, _now(), step) for name, value in scores.items() if run.data.metrics.get(name) != value
+    ]:
+        client.log_batch(run.info.run_id, new)
+
+
+def _now() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def _link(file: Path, link: Path) -> None:
+    with replacing(link) as partial:
+        try:
+            os.link(file, partial)
+        except OSError:
+            shutil.copyfile(file, partial)

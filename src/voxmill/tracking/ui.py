@@ -1,0 +1,26 @@
+"""MLflow's UI, on this machine alone."""
+
+import os
+import socket
+import sys
+from typing import NoReturn
+
+from voxmill.errors import UserError
+from voxmill.tracking.store import Store
+
+HOST = "127.0.0.1"
+
+
+def serve(store: Store, port: int) -> NoReturn:
+    """Become the server. Left to its defaults, it would start 16 processes and take 2 GB."""
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, port))
+        except (OSError, OverflowError):
+            raise UserError(f"Port {port} is not free. Choose another with --port.") from None
+    print(f"MLflow will be at http://{HOST}:{port} in a few seconds. Ctrl-C stops it.", flush=True)
+    command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
+    command += ["--backend-store-uri", store.uri, "--artifacts-destination", str(store.artifacts.resolve())]
+    command += ["--uvicorn-opts", "--log-level warning"]
+    os.execve(sys.executable, command, os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"})

@@ -1,0 +1,73 @@
+rule prepare:
+    input:
+        session.markers("prepare"),
+
+
+rule prepare_array:
+    """Copy one array into chunked OME-Zarr, with its voxel size and offset."""
+    input:
+        needs("prepare"),
+    output:
+        marker("prepare"),
+    log:
+        log_file("prepare"),
+    conda:
+        ENVIRONMENT
+    threads: planned("prepare", "threads")
+    resources:
+        mem_mb=planned("prepare", "mem_mb"),
+        runtime=planned("prepare", "minutes"),
+    params:
+        plan=PLAN,
+    script:
+        "../scripts/prepare_array.py"
+
+
+rule statistics:
+    input:
+        session.markers("statistics"),
+
+
+rule measure_intensities:
+    """Take the mean and standard deviation of one training item."""
+    input:
+        needs("statistics"),
+    output:
+        marker("statistics"),
+    log:
+        log_file("statistics"),
+    conda:
+        ENVIRONMENT
+    threads: planned("statistics", "threads")
+    resources:
+        mem_mb=planned("statistics", "mem_mb"),
+        runtime=planned("statistics", "minutes"),
+    params:
+        plan=PLAN,
+    script:
+        "../scripts/measure_intensities.py"
+
+
+rule configure:
+    input:
+        session.markers("configure"),
+
+
+rule derive_settings:
+    """Merge the statistics, and fill in the settings that are left to the data."""
+    input:
+        needs("configure"),
+    output:
+        marker("configure"),
+    log:
+        log_file("configure"),
+    conda:
+        ENVIRONMENT
+    threads: planned("configure", "threads")
+    resources:
+        mem_mb=planned("configure", "mem_mb"),
+        runtime=planned("configure", "minutes"),
+    params:
+        plan=PLAN,
+    script:
+        "../scripts/derive_settings.py"

@@ -1,0 +1,23 @@
+rule report:
+    input:
+        session.markers("report"),
+
+
+rule write_report:
+    """Rank the runs, and write the report."""
+    input:
+        needs("report"),
+    output:
+        marker("report"),
+    log:
+        log_file("report"),
+    conda:
+        ENVIRONMENT
+    threads: planned("report", "threads")
+    resources:
+        mem_mb=planned("report", "mem_mb"),
+        runtime=planned("report", "minutes"),
+    params:
+        plan=PLAN,
+    script:
+        "../scripts/write_report.py"
