@@ -5,7 +5,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,9 @@ class Session:
         default = project.DEFAULT_CONFIG if project.DEFAULT_CONFIG.exists() else project.ROOT / project.DEFAULT_CONFIG
         with messages():
             plan = make_plan(config_files or [default], overrides)
-            markers.reconcile(plan)
+            # The markers of an experiment that is running are its own business.
+            with suppress(UserError), _sole_use(plan):
+                markers.reconcile(plan)
             text = plan.to_json()
             plan_file = plan.paths.state / "plans" / f"{digest(text)}.json"
             if not plan_file.exists():
@@ -60,8 +62,7 @@ class Session:
 
     def start(self) -> None:
         with messages():
-            refusal = f"{self.plan.paths.experiment} is in use by another call of snakemake"
-            self.held.enter_context(locked(self.plan.paths.state / "lock", refusal))
+            self.held.enter_context(_sole_use(self.plan))
         for note in self.plan.notes:
             print(note, file=sys.stderr)
         if any(job.run and not job.shared and job.id not in self.done for job in self.plan.jobs.values()):
@@ -84,6 +85,10 @@ class Session:
                 markers.unmark_versions(self.plan.report, paths)
                 write_report(self.plan)
                 print(f"\n{outlook(self.plan, self.config_files)}\n")
+
+
+def _sole_use(plan: Plan) -> AbstractContextManager[None]:
+    return locked(plan.paths.state / "lock", f"{plan.paths.experiment} is in use by another call of snakemake")
 
 
 def outlook(plan: Plan, config_files: Sequence[Path]) -> str:

@@ -99,7 +99,7 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     >>> flatten({"training": {"optimizer": {"lr": 0.1}, "patch": [8, 8]}})
     {'training.optimizer.lr': 0.1, 'training.patch': [8, 8]}
     """
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

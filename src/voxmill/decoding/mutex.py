@@ -17,7 +17,9 @@ def mutex_watershed(affinities: np.ndarray, offsets: Offsets, short_bias: float,
     weights = affinities.astype(np.float64)
     for channel, short in zip(weights, _short(offsets)):
         channel -= short_bias if short else long_bias
-    segments = mwatershed.agglom(weights, [list(offset) for offset in offsets])
+    # An offset as long as the array has no edge, and one that is longer would crash the library.
+    sides = np.array(weights.shape[1:])
+    segments = mwatershed.agglom(weights, np.clip(offsets, -sides, sides).tolist())
     # Voxels that joined nothing come back as 0, but are not one object.
     alone = segments == 0
     segments[alone] = segments.max() + np.arange(1, alone.sum() + 1, dtype=segments.dtype)

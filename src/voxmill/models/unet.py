@@ -1,12 +1,14 @@
 """A U-Net for two or three dimensions (Ronneberger et al., MICCAI 2015)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from voxmill.models.levels import CONVOLUTIONS_PER_LEVEL, Levels
 from voxmill.volumes.box import Point
 
-_LAYERS = {
+_LAYERS: dict[int, tuple[Any, ...]] = {
     2: (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.ConvTranspose2d),
     3: (nn.Conv3d, nn.BatchNorm3d, nn.MaxPool3d, nn.ConvTranspose3d),
 }

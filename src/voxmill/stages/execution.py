@@ -27,6 +27,9 @@ def execute(stage: Stage, plan_file: str, name: str, log_file: str, threads: int
         log.error("%s", error)
         log.debug("It was raised here:", exc_info=True)
         sys.exit(1)
+    except KeyboardInterrupt:
+        log.info("stopped. The same snakemake command carries on.")
+        sys.exit(130)
     except Exception:
         log.exception("This is a fault in voxmill. Please report it, with %s.", log_file)
         sys.exit(1)

@@ -1,6 +1,7 @@
 """Bring one run to its iteration, from its newest checkpoint if it has one."""
 
 import logging
+import math
 import platform
 import sys
 import uuid
@@ -52,7 +53,8 @@ def train(work: Work) -> list[Path]:
     except BaseException:
         folder.update_record(state="interrupted")
         raise
-    if not validation.best_weights:
+    # A run can end on a checkpoint from before its first validation, if `iterations` was lowered to it.
+    if not validation.best_weights and not math.isfinite(validation.measure()):
         return _record_divergence(work, "the validation loss was never finite")
 
     _save_model(work, validation)

@@ -18,17 +18,19 @@ class Validation:
         self.best_loss, self.best_iteration = math.inf, 0
         self.best_weights: dict[str, Tensor] = {}
 
-    @torch.no_grad()
     def __call__(self, step: Step) -> None:
-        if not step.due(self.every):
-            return
+        if step.due(self.every):
+            step.scalars["validation_loss"] = self.measure()
+
+    @torch.no_grad()
+    def measure(self) -> float:
         model = self.trainer.average
         losses = [self.trainer.forward(model, batch)[1]["loss"].item() for batch in self.batches]
         loss = float(np.average(losses, weights=[len(batch.places) for batch in self.batches]))
-        step.scalars["validation_loss"] = loss
         if loss < self.best_loss:
-            self.best_loss, self.best_iteration = loss, step.iteration
+            self.best_loss, self.best_iteration = loss, self.trainer.iteration
             self.best_weights = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
+        return loss
 
     def state_dict(self) -> dict[str, Any]:
         return {

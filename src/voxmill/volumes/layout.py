@@ -71,16 +71,15 @@ def name_axes(shape: Point, stated: str | None, ndim: int | None) -> str:
     if "?" not in stated:
         return stated
 
-    def fits(axes: str) -> bool:
-        lengths = dict(zip(axes, shape))
-        return (
-            len(axes) == len(shape)
-            and all(known in ("?", axis) for known, axis in zip(stated, axes))
-            and ndim in (None, len(axes.replace("c", "")))
-            and (lengths.get("c", 1) <= MOST_COLOURS or "c" in stated or (ndim is not None and axes[0] == "c"))
-        )
-
-    readings = [axes for axes in ("yx", "zyx", "cyx", "yxc", "czyx", "zyxc", "zcyx") if fits(axes)]
+    possible = [
+        axes
+        for axes in ("yx", "zyx", "cyx", "yxc", "czyx", "zyxc", "zcyx")
+        if len(axes) == len(shape)
+        and all(known in ("?", axis) for known, axis in zip(stated, axes))
+        and ndim in (None, len(axes.replace("c", "")))
+    ]
+    few_channels = [axes for axes in possible if dict(zip(axes, shape)).get("c", 1) <= MOST_COLOURS]
+    readings = few_channels or possible
     # Readings that differ only in the name of an axis of length 1 give the same array.
     if len({tuple(axis for axis, n in zip(axes, shape) if n > 1) for axes in readings}) == 1:
         return readings[0]

@@ -54,7 +54,7 @@ def from_attributes(data: Any, name: str, attributes: Mapping[str, Any]) -> Stor
     """Read the attributes of gunpowder, funlib, CREMI, ilastik and Fiji."""
 
     def first(*keys: str) -> list[Any]:
-        values = next((np.ravel(attributes[key]).tolist() for key in keys if key in attributes), [])
+        values: list[Any] = next((np.ravel(attributes[key]).tolist() for key in keys if key in attributes), [])
         return [value.decode() if isinstance(value, bytes) else value for value in values]
 
     size, units = first("voxel_size", "resolution"), {unit for unit in first("units", "unit") if unit}

@@ -1,0 +1,56 @@
+import pytest
+
+from voxmill.config.dotted import as_data, with_values
+from voxmill.config.validation import validate
+from voxmill.errors import UserError
+from voxmill.planning.planner import read_settings
+from voxmill.project import ROOT
+
+TEXT = """\
+name: 1.10
+datasets:
+  no: &größe {raw: é.h5, labels: b.h5, unit: µm}
+  day.2: {<<: *größe, split: test}
+task: {kind: affinities, lsds: }
+training: {iterations: 1e4, seed: 010, optimizer: {lr: 1e-4}, augment: {mirror: no}}
+""".replace("größe", "first")
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_values_mean_what_they_look_like(tmp_path, encoding, newline):
+    (tmp_path / "a.yaml").write_text(TEXT, encoding, newline=newline)
+    settings = read_settings([tmp_path / "a.yaml"])
+    training = settings.training
+    assert (settings.name, list(settings.datasets), settings.task.lsds) == ("1.10", ["no", "day.2"], None)
+    assert (training.iterations, training.seed, training.optimizer.lr, training.augment.mirror) == (
+        10000,
+        10,
+        1e-4,
+        False,
+    )
+    assert (settings.datasets["day.2"].raw.path, settings.datasets["day.2"].unit) == ("é.h5", "um")
+    assert with_values(settings, {"datasets.day.2.split": "validation"}).datasets["day.2"].split == "validation"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"name: a\ntask: b\nname: c\n", 'line 3, column 1: "name" was given on line 1 already.'),
+        (b"task:\n\tkind: a\n", "Indent with spaces."),
+        (b"name: [a\n", "line 2"),
+        ("name: é".encode("cp1252"), "Save the file as UTF-8."),
+        (b"# nothing\n", "this holds no settings."),
+    ],
+)
+def test_a_file_that_is_no_config(tmp_path, content, message):
+    (tmp_path / "a.yaml").write_bytes(content)
+    with pytest.raises(UserError, match=r"a\.yaml: ") as caught:
+        read_settings([tmp_path / "a.yaml"])
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("config/**/*.yaml")), ids=lambda file: file.name)
+def test_the_shipped_configs_are_valid_and_read_back_the_same(file):
+    settings = read_settings([file], {"training": {"seed": "3"}})
+    assert settings.training.seed == 3
+    assert validate(as_data(settings)) == settings

@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from projects import Project
+
+import voxmill.tracking  # noqa: F401  (turns MLflow's telemetry off before any test imports it)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A tiny experiment on files, in the working directory."""
+    monkeypatch.chdir(tmp_path)
+    return Project.create(tmp_path)
+
+
+@pytest.fixture
+def real_data():
+    folder = Path(os.environ.get("VOXMILL_DATA", "")).resolve()
+    if not (folder / "fibsem").is_dir():
+        pytest.skip("needs the folder fibsem in VOXMILL_DATA")
+    return folder

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+
+from voxmill.models.blockwise import predict_blocks
+from voxmill.models.levels import Levels, isotropic_pooling
+from voxmill.models.unet import UNet
+from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.volume import Volume
+
+NETWORKS = [
+    ((4, 4), isotropic_pooling((4, 4), 4)),
+    ((4, 4), [[3, 2], [1, 3]]),
+    ((4, 4), []),
+    ((4, 4, 4), isotropic_pooling((4, 4, 4), 2)),
+    ((40, 4, 4), isotropic_pooling((40, 4, 4), 3)),
+]
+
+
+def network(voxel_size, pooling):
+    """With positive weights, so that no ReLU hides a dependence."""
+    torch.manual_seed(0)
+    unet = UNet(1, 2, 2, Levels.of(voxel_size, pooling)).eval()
+    for weights in unet.parameters():
+        if weights.ndim > 1:
+            weights.data = weights.data.abs() / weights.data[0].abs().sum()
+    return unet
+
+
+@pytest.mark.parametrize(("voxel_size", "pooling"), NETWORKS)
+def test_the_stated_context_is_how_far_an_input_reaches(voxel_size, pooling):
+    unet = network(voxel_size, pooling)
+    for axis, (context, step) in enumerate(zip(unet.context, unet.step)):
+        reaches = []
+        for phase in range(step):
+            shape, place = list(unet.step), (context // step + 2) * step + phase
+            shape[axis] = 2 * (place - phase) + step
+            raw = torch.zeros(1, 1, *shape)
+            raw.select(2 + axis, place).fill_(torch.nan)
+            touched = unet(raw).isnan().movedim(2 + axis, 0).flatten(1).any(1).nonzero()
+            reaches.append((touched - place).abs().max().item())
+        assert max(reaches) == context
+
+
+@pytest.mark.parametrize(("voxel_size", "pooling"), NETWORKS)
+def test_blocks_leave_no_seams(voxel_size, pooling):
+    unet, ndim = network(voxel_size, pooling), len(voxel_size)
+    raw = np.random.default_rng(0).random((7, 23, 18)[-ndim:], np.float32)
+    volume = Volume.of(raw, Geometry("zyx"[-ndim:], voxel_size, (0,) * ndim))
+
+    def predict(block):
+        result = np.full((2, *raw.shape), np.nan)
+        blocks = predict_blocks(
+            lambda x: unet(torch.from_numpy(x)[None, None])[0].detach().numpy(), volume, block, unet.context, unet.step
+        )
+        for box, values in blocks:
+            result[box.index] = values
+        assert np.isfinite(result).all()
+        return result
+
+    np.testing.assert_allclose(predict((4, 9, 7)[-ndim:]), predict(raw.shape), atol=1e-6)
+
+
+def test_thick_sections_are_not_pooled_but_are_looked_across():
+    levels = Levels.of((50, 4.6, 4.6), isotropic_pooling((50, 4.6, 4.6), 3))
+    assert levels.step == (1, 4, 4)
+    assert levels.kernels == ((1, 3, 3), (3, 3, 3), (3, 3, 3))

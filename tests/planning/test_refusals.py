@@ -1,0 +1,126 @@
+"""Bad input is one message that names the key or file, the cause and the way out."""
+
+import numpy as np
+import pytest
+import tifffile
+from projects import write_h5
+
+
+def cells(**settings):
+    return {"datasets": {"cells": settings}}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"trainig": {}}, 'trainig: unknown key. Did you mean "training"?'),
+        (cells(lables="x"), 'datasets.cells.lables: unknown key. Did you mean "labels"?'),
+        ({"task": {"lsds": {"sigmaa": 3}}}, 'task.lsds.sigmaa: unknown key. Did you mean "sigma"?'),
+        ({"task": {"kind": "afinities"}}, 'task.kind: there is no task "afinities". Did you mean "affinities"?'),
+        ({"task": "affinities"}, "task.kind: this is missing. Write `task: {kind: affinities}`."),
+        ({"name": None}, "name: this is missing."),
+        ({"name": "../up"}, 'name: "../up" cannot name a folder.'),
+        ({"name": "targets"}, 'name: the results keep "targets"'),
+        ({"datasets": {"a/b": {"phantom": {"shape": [9, 9]}}}}, 'datasets.a/b: "a/b" cannot name a folder.'),
+        ({"results": "train.h5/here"}, "results: train.h5 is a file."),
+        ({"training": {"iterations": "many"}}, 'training.iterations: "many" has the wrong type. Give a whole number.'),
+        ({"training": {"iterations": True}}, 'training.iterations: "true" has the wrong type.'),
+        ({"training": {"iterations": "1e99999"}}, "training.iterations: 1e99999 is too large."),
+        ({"training": {"iterations": 0}}, 'training.iterations: "0" is not allowed. It must be greater than 0.'),
+        ({"training": {"optimizer": {"lr": "nan"}}}, 'training.optimizer.lr: "nan" has the wrong type.'),
+        ({"training": {"patch": 32}}, 'training.patch: "32" has the wrong type. Give a list in [brackets].'),
+        ({"training": {"patch": [16, 2.5]}}, 'training.patch[1]: "2.5" has the wrong type.'),
+        (
+            {"training": {"patch": [8, 8, 8]}},
+            "training.patch: [8, 8, 8] does not fit the data. Give one number each for y, x.",
+        ),
+        (
+            {"training": {"patch": [15, 16]}},
+            "training.patch: [15, 16] does not fit the network, which pools by 2×2 in all. "
+            "Give multiples of that, such as [16, 16]",
+        ),
+        ({"training": {"patch": [2, 2], "batch_size": 1}}, "leaves one voxel at the lowest level"),
+        ({"model": {"pooling": [[2, 2], [2, 2]]}}, "model.depth: 2 poolings make 3 levels."),
+        ({"task": {"offsets": [[1, 0, 0]]}}, "task.offsets: [1, 0, 0] does not fit the data."),
+        ({"task": {"offsets": [[0, 1], [0, 1]]}}, "task.offsets: [0, 1] occurs twice."),
+        ({"task": {"lsds": {"sigma": 0.08}}}, "task.lsds.sigma: 0.08 is 0.02 voxels. It is in world units"),
+        (cells(raw="trian.h5/raw"), 'datasets.cells.raw: trian.h5 does not exist. Did you mean "train.h5"?'),
+        (
+            cells(raw="train.h5/image"),
+            'train.h5 has no array "image". It holds: raw (45×80, uint8). Write train.h5/raw.',
+        ),
+        (cells(raw="experiment.yaml"), "experiment.yaml is in no format that voxmill reads."),
+        (cells(raw="https://example.org/a.h5"), "datasets.cells.raw: a download needs its checksum."),
+        (cells(labels=None), "datasets.cells.labels: this is missing."),
+        (cells(split="training"), "datasets.cells.split: \"training\" is not allowed. It must be 'train', "),
+        (cells(split="test"), "datasets: none is for training."),
+        (
+            cells(region={"x": [0, 81]}),
+            "datasets.cells.region: x: [0, 81] is no part of the data. Stay within [0, 80].",
+        ),
+        (cells(region={"z": [0, 1]}), "datasets.cells.region: the data have no axis z."),
+        (cells(voxel_size=[4, 4, 4]), "datasets.cells.voxel_size: 4×4×4 does not fit the data."),
+        (cells(voxel_size=[5, 5]), "datasets.unseen: it has the voxel size 4×4 (no unit), but cells has 5×5"),
+        (cells(unit="nanometr"), 'datasets.cells.unit: "nanometr" is no unit'),
+        (cells(raw="test.h5", labels="test-labels.h5"), "datasets.unseen: it shares voxels with cells"),
+        (
+            {"sweep": {"grid": {"training.optimiser.lr": [1]}}},
+            'sweep.grid: training.optimiser: unknown key. Did you mean "optimizer"?',
+        ),
+        ({"sweep": {"grid": {"training.optimizer.lr": ["1e-3", 0.001]}}}, "are the same run."),
+        ({"sweep": {"grid": {"name": ["a"]}}}, "sweep.grid: name belongs to the experiment"),
+        ({"sweep": {"grid": {f"key{n}": [0] * 10 for n in range(9)}}}, "it has 1,000,000,000 combinations"),
+    ],
+)
+def test_a_wrong_setting(project, change, message):
+    said = project.change(**change).refusal()
+    assert said.startswith("experiment.yaml: ")
+    assert message in said
+    assert "\n" not in said
+
+
+@pytest.mark.parametrize(
+    ("role", "shape", "message"),
+    [
+        ("labels", (45, 79), "datasets.cells.labels: odd.h5: it has 45×79 voxels, but raw has 45×80"),
+        ("labels", (45, 80, 3), "datasets.cells.labels: odd.h5: its shape 45×80×3 has 3 channels"),
+        ("labels", (2, 45, 80), "has 2 channels"),
+        ("mask", (80, 45), "datasets.cells.mask: odd.h5: it has 80×45 voxels"),
+        ("raw", (9, 45, 80), "it has 45×80 voxels, but raw has 9×45×80"),
+        ("raw", (7,), "odd.h5/values (7, uint8) is no image."),
+    ],
+)
+def test_a_wrong_shape(project, role, shape, message):
+    write_h5("odd.h5", values=np.ones(shape, np.uint8))
+    assert message in project.change(**cells(**{role: "odd.h5"})).refusal()
+
+
+def test_three_sections_or_three_colours(project):
+    write_h5("odd.h5", raw=np.ones((3, 45, 80)), labels=np.ones((3, 45, 80)))
+    project.change(**cells(raw="odd.h5/raw", labels="odd.h5/labels", voxel_size=None))
+    assert "Give `axes: zyx` or `axes: cyx`." in project.refusal()
+
+
+def test_files_that_disagree_on_their_place(project):
+    write_h5("odd.h5", {"offset": [8, 0]}, labels=np.ones((45, 80)))
+    said = project.change(**cells(labels="odd.h5")).refusal()
+    assert "datasets.cells.offset: the files say 0×0 for raw and 8×0 for labels." in said
+
+
+@pytest.mark.parametrize("name", ["cut.h5", "cut.tif", "pages.tif", "imagej.tif"])
+def test_a_truncated_file(project, name):
+    stack, file = np.ones((9, 45, 80), np.uint8), project.folder / name
+    if name == "cut.h5":
+        write_h5(file, raw=stack)
+    elif name == "pages.tif":
+        for section in stack:
+            tifffile.imwrite(file, section, append=True, metadata=None)
+    else:
+        tifffile.imwrite(file, stack, imagej=name == "imagej.tif", metadata={"axes": "ZYX"})
+    file.write_bytes(file.read_bytes()[:20000])
+    assert f"datasets.cells.raw: {name} cannot be read" in project.change(**cells(raw=name)).refusal()
+
+
+def test_more_than_can_be_segmented_at_once(project, monkeypatch):
+    monkeypatch.setattr("voxmill.tasks.affinities.MOST_EDGES", 4000)
+    assert "datasets.unseen: it has 3,600 voxels, and this task segments at most 1,000" in project.refusal()

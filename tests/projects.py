@@ -1,0 +1,140 @@
+"""A user's project in a folder, and the ways to run it."""
+
+import importlib
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import chdir
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import pytest
+import yaml
+
+from voxmill.config.reading import merged
+from voxmill.errors import UserError
+from voxmill.planning.planner import make_plan
+from voxmill.project import ROOT, SNAKEFILE
+from voxmill.session import Session
+from voxmill.stages.execution import execute
+from voxmill.synthetic.tissue import tissue
+
+TINY = {
+    "name": "tiny",
+    "datasets": {
+        "cells": {"split": "train", "raw": "train.h5/raw", "labels": "train-labels.h5", "voxel_size": [4, 4]},
+        "unseen": {"split": "test", "raw": "test.h5/raw", "labels": "test-labels.h5", "voxel_size": [4, 4]},
+    },
+    "task": {"kind": "affinities", "decoder": {"short_bias": [0.4, 0.6], "long_bias": 0.5, "min_size": 10}},
+    "model": {"width": 4, "depth": 2},
+    "training": {"iterations": 6, "patch": [16, 16], "validate_every": 2, "checkpoint_every": 4, "device": "cpu"},
+}
+
+
+def write_h5(path, attributes=None, **arrays):
+    with h5py.File(path, "w") as file:
+        for name, array in arrays.items():
+            file.create_dataset(name, data=array).attrs.update(attributes or {})
+
+
+@dataclass
+class Project:
+    folder: Path
+
+    @staticmethod
+    def create(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for seed, name in enumerate(["train", "test"]):
+            raw, labels = tissue((45, 80), seed)
+            write_h5(folder / f"{name}.h5", raw=raw)
+            write_h5(folder / f"{name}-labels.h5", labels=labels)
+        project = Project(folder)
+        project.config.write_text(yaml.safe_dump(TINY))
+        return project
+
+    @property
+    def config(self):
+        return self.folder / "experiment.yaml"
+
+    @property
+    def results(self):
+        return self.folder / "results"
+
+    @property
+    def runs(self):
+        return sorted((self.results / "tiny" / "runs").iterdir())
+
+    @property
+    def run(self):
+        (only,) = self.runs
+        return only
+
+    def copy(self, folder):
+        """With new times on all files."""
+        return Project(shutil.copytree(self.folder, folder, copy_function=shutil.copyfile))
+
+    def change(self, **settings):
+        self.config.write_text(yaml.safe_dump(merged(yaml.safe_load(self.config.read_text()), settings)))
+        return self
+
+    def plan(self):
+        with chdir(self.folder):
+            return make_plan([self.config])
+
+    def refusal(self):
+        with pytest.raises(UserError) as caught:
+            self.plan()
+        assert not self.results.exists()
+        return str(caught.value)
+
+    def run_stages(self, until="report"):
+        """Call the pending jobs' stages in this process, which saves their start-up. Counts them by stage."""
+        with chdir(self.folder):
+            session = Session.begin([self.config], {})
+            pending = [job for job in session.plan.jobs.values() if job.id not in session.done]
+            last = max((n for n, job in enumerate(pending) if job.stage == until), default=-1)
+            for job in pending[: last + 1]:
+                stage = getattr(importlib.import_module(f"voxmill.stages.{job.stage}"), job.stage)
+                execute(stage, str(session.plan_file), job.name, str(session.plan.paths.log(job.id)), 1)
+        return Counter(job.stage for job in pending[: last + 1])
+
+    def command(self, *arguments, snakefile=SNAKEFILE):
+        places = ["--snakefile", snakefile, "--directory", self.folder, "--configfile", self.config]
+        return [sys.executable, "-m", "snakemake", *arguments, "--cores", "2", *map(str, places)]
+
+    def snakemake(self, *arguments, check=True, snakefile=SNAKEFILE):
+        return call(self.command(*arguments, snakefile=snakefile), cwd=ROOT.parent, check=check)
+
+
+def call(command, cwd, check=True, **variables):
+    """Standard output and error together are the result's `stdout`."""
+    environment = os.environ | variables
+    done = subprocess.run(
+        command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=1800
+    )
+    assert done.returncode == 0 or not check, done.stdout[-6000:]
+    return done
+
+
+def rules_run(done):
+    """How many jobs of each rule Snakemake says that it finished."""
+    return Counter(re.findall(r"Finished jobid: \d+ \(Rule: (\w+_\w+)\)", done.stdout))
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -1,0 +1,59 @@
+"""Slow, obvious versions of the targets, voxel by voxel, and random inputs for them."""
+
+import itertools
+
+import numpy as np
+from hypothesis import strategies as st
+
+IDS = np.array([0, 1, 7, 2**53 + 1, 2**53 + 2, 2**64 - 1], np.uint64)
+
+
+def edges(labels, offsets, mask=None, foreground=None):
+    """Affinities, and which of them are known."""
+    mask = np.ones(labels.shape, bool) if mask is None else mask
+    foreground = labels != 0 if foreground is None else foreground
+    values, known = np.zeros((2, len(offsets), *labels.shape), int)
+    for (channel, offset), p in itertools.product(enumerate(offsets), np.ndindex(labels.shape)):
+        q = tuple(np.add(p, offset))
+        if all(0 <= place < side for place, side in zip(q, labels.shape)) and mask[p] and mask[q]:
+            known[channel, *p] = 1
+            values[channel, *p] = labels[p] == labels[q] and foreground[p] and foreground[q]
+    return values, known
+
+
+def descriptors(labels, sigma, voxel_size):
+    size, ndim = np.array(voxel_size, float), labels.ndim
+    sigma = np.broadcast_to(sigma, ndim).astype(float)
+    radius = (3 * sigma / size + 0.5).astype(int)
+    total = np.prod([np.exp(-0.5 * (np.arange(-r, r + 1) * v / s) ** 2).sum() for r, v, s in zip(radius, size, sigma)])
+    pairs = list(itertools.combinations(range(ndim), 2))
+    result = np.zeros((2 * ndim + len(pairs) + 1, *labels.shape))
+    for p in map(tuple, np.argwhere(labels != 0)):
+        steps = np.argwhere(labels == labels[p]) - p
+        d = steps[(np.abs(steps) <= radius).all(axis=1)] * size
+        w = np.exp(-0.5 * ((d / sigma) ** 2).sum(axis=1)) / total
+        mean = w @ d / w.sum()
+        covariance = (d - mean).T * w @ (d - mean) / w.sum()
+        v = np.maximum(covariance.diagonal(), 1e-5 * size**2)
+        correlations = [0.5 + 0.5 * covariance[a, b] / np.sqrt(v[a] * v[b]) for a, b in pairs]
+        result[:, *p] = [*(0.5 + 0.5 * mean / sigma), *(v / sigma**2), *correlations, w.sum()]
+    return result.clip(0, 1)
+
+
+def blobs(shape, rng):
+    """Objects of a few voxels across, with specks, and with ids that no float or index survives."""
+    coarse = rng.choice(IDS, [side // 3 + 1 for side in shape])
+    labels = coarse[np.ix_(*(np.arange(side) // 3 for side in shape))]
+    return np.where(rng.random(shape) < 0.1, rng.choice(IDS, shape), labels)
+
+
+generators = st.integers(0, 2**32).map(np.random.default_rng)
+shapes = st.lists(st.integers(1, 9), min_size=2, max_size=3).map(tuple)
+
+
+def offset_lists(ndim):
+    return st.lists(st.tuples(*[st.integers(-4, 4)] * ndim).filter(any), min_size=1, max_size=5, unique=True)
+
+
+def voxel_sizes(ndim):
+    return st.sampled_from([(4.0, 4.0, 4.0), (10.0, 4.0, 4.0), (4.0, 4.0, 5.0)]).map(lambda size: size[-ndim:])

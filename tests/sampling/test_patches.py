@@ -1,0 +1,82 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from references import blobs
+
+from voxmill.sampling.augment import Augmentation
+from voxmill.sampling.item import Item
+from voxmill.sampling.normalisation import Normalisation
+from voxmill.sampling.patches import Example, Patches, RandomPatches
+from voxmill.targets import affinities
+from voxmill.tasks.affinities import Affinities
+from voxmill.training.loading import load
+from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.volume import Volume
+
+GEOMETRY = Geometry("zyx", (8, 4, 4), (0, 0, 100))
+TASK = Affinities(kind="affinities", offsets=[[1, 0, 0], [0, 1, 0], [0, 2, -1]])
+
+
+def unweighted(target, known):
+    return known.astype(np.float32)
+
+
+def source(shape, patch, batch_size=3, intensity=0.0):
+    """Raw is the labels themselves, so that it shows whether the two were turned alike."""
+    labels = blobs(shape, np.random.default_rng(0)) % 5 + 1
+    item = Item.of(Volume.of(labels, GEOMETRY))
+    item = replace(item, targets={n: Volume.of(v, GEOMETRY) for n, v in TASK.targets(item, item.labels.box).items()})
+    patches = Patches([Example("cells", item.labels, item)], patch, Normalisation(1, [0], [1]), TASK.patch, unweighted)
+    return RandomPatches(
+        patches, Augmentation(True, TASK.swappable(GEOMETRY), intensity, intensity), batch_size, seed=3
+    )
+
+
+@pytest.mark.parametrize("shape", [(9, 14, 11), (3, 5, 20)], ids=["larger", "smaller than the patch"])
+def test_raw_labels_and_targets_lie_on_one_another(shape):
+    patches = source(shape, (4, 6, 8))
+    for iteration in range(1, 20):
+        batch = patches[iteration].arrays
+        assert batch["raw"].shape == (3, 1, 4, 6, 8)
+        for raw, gt, mask, target, weight in zip(*(batch[n] for n in ("raw", "gt", "mask", "target", "weight"))):
+            assert mask.sum() in ({4 * 6 * 8} if shape[0] > 4 else {3 * 5 * 8, 3 * 5 * 6})
+            np.testing.assert_array_equal(raw[0] * mask, gt)
+            assert not weight[:, ~mask].any()
+            within = affinities(mask, TASK.offsets) == 1
+            assert weight[within].all()
+            np.testing.assert_array_equal(target[within], affinities(gt, TASK.offsets)[within])
+
+
+def test_a_sample_depends_on_seed_iteration_and_position_alone():
+    three, five = (source((9, 14, 11), (4, 6, 8), size, intensity=0.2) for size in (3, 5))
+    for batch, iteration in zip(load(three, range(7, 10), workers=2), range(7, 10), strict=True):
+        for name, array in batch.arrays.items():
+            np.testing.assert_array_equal(array, five[iteration].arrays[name][:3])
+    raws = [
+        three[7].arrays["raw"][0],
+        three[7].arrays["raw"][1],
+        three[8].arrays["raw"][0],
+        replace(three, seed=4)[7].arrays["raw"][0],
+    ]
+    assert len({raw.tobytes() for raw in raws}) == 4
+
+
+def test_every_allowed_turn_is_drawn_and_no_other():
+    rng = np.random.default_rng(0)
+    turns = {Augmentation(True, TASK.swappable(GEOMETRY), 0, 0).draw_turn(3, rng) for _ in range(300)}
+    assert len(turns) == 16
+    assert {turn.order for turn in turns} == {(0, 1, 2), (0, 2, 1)}
+
+
+def test_validation_patches_cover_the_item_from_within():
+    batches = source((9, 14, 11), (4, 6, 8)).patches.tiling(batch_size=4, most=99)
+    corners = {place.geometry.offset for batch in batches for place in batch.places}
+    assert corners == {(8 * z, 4 * y, 100 + 4 * x) for z in (0, 4, 5) for y in (0, 6, 8) for x in (0, 3)}
+
+
+def test_statistics_of_unequal_parts_add_up():
+    raw = np.random.default_rng(0).normal([[[1e6]], [[3]]], [[[2]], [[0]]], (2, 10, 9))
+    merged = Normalisation.merge(Normalisation.of(part, 2) for part in np.split(raw, [1, 4], axis=1))
+    np.testing.assert_allclose([merged.mean, merged.std], [raw.mean((1, 2)), raw.std((1, 2))], atol=1e-9)
+    assert not merged.apply(raw, 2)[1].any()

@@ -1,0 +1,61 @@
+import json
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+import torch
+import zarr
+from projects import write_h5
+from skimage.metrics import variation_of_information
+
+from voxmill.stages.predict import Predictor
+from voxmill.synthetic.tissue import tissue
+
+
+def result(project, dataset, kind):
+    return zarr.open_array(project.run / f"predictions/{dataset}.zarr/{kind}/0", mode="r")[:]
+
+
+def read(project, name):
+    return json.loads((project.run / name).read_text())
+
+
+def test_scores_are_of_the_stored_segmentation_inside_mask_and_region(project):
+    mask = np.random.default_rng(0).random((45, 80)) < 0.7
+    write_h5("mask.h5", mask=mask * 255)
+    project.change(datasets={"unseen": {"mask": "mask.h5", "region": {"x": [10, 70]}}}, training={"iterations": 60})
+    project.run_stages()
+    truth = (tissue((45, 80), seed=1)[1] * mask)[:, 10:70].astype(int)
+    split, merge = variation_of_information(
+        truth, result(project, "unseen", "segmentation").astype(int), ignore_labels=[0]
+    )
+    scores = read(project, "metrics.json")["unseen"]
+    assert (scores["voi_split"], scores["voi_merge"]) == pytest.approx((split, merge))
+    image = zarr.open_group(project.run / "predictions/unseen.zarr/segmentation", mode="r").attrs["ome"]["multiscales"][
+        0
+    ]
+    assert image["datasets"][0]["coordinateTransformations"][1]["translation"] == [0, 40]
+
+
+def test_the_decoder_is_the_best_on_validation_data(project):
+    project.change(task={"decoder": {"short_bias": [0.99, 0.5, 0.98]}}, training={"iterations": 150}).run_stages()
+    tuned = read(project, "decoder.json")
+    assert tuned["chosen"]["short_bias"] == 0.5
+    assert read(project, "metrics.json")["cells_validation"]["voi"] == pytest.approx(
+        min(c["voi"] for c in tuned["candidates"])
+    )
+
+
+def test_the_model_file_alone_gives_the_runs_results(project, tmp_path):
+    project.change(
+        datasets={"new": {"split": "predict", "raw": "test.h5", "voxel_size": [4, 4]}}, prediction={"block": [10, 14]}
+    )
+    project.run_stages()
+    predictor = Predictor(shutil.copy(project.run / "model.pt", tmp_path), torch.device("cpu"))
+    with h5py.File("test.h5") as file:
+        prediction = predictor(np.pad(file["raw"][:], [(20, 21), (20, 20)], "symmetric"))[:, 20:-21, 20:-20]
+    np.testing.assert_allclose(prediction, result(project, "new", "prediction"), atol=1e-5)
+    ((_, segments),) = predictor.task.decode(result(project, "new", "prediction"))
+    np.testing.assert_array_equal(segments, result(project, "new", "segmentation"))
+    assert set(read(project, "metrics.json")) == {"cells_validation", "unseen"}

@@ -1,0 +1,29 @@
+import pytest
+
+from voxmill.cli import main
+
+
+def test_check_lists_datasets_and_runs_and_writes_nothing(project, capsys):
+    project.change(sweep={"grid": {"model.width": [2, 4]}})
+    main(["check", "experiment.yaml"])
+    said = capsys.readouterr().out
+    assert "cells (train): 45×64 voxels (yx) of 4×4 (no unit), 1 channel" in said
+    assert "labels: train-labels.h5/labels" in said
+    assert "(to train): 6 iterations, model.width: 2" in said
+    assert "2 targets, 2 train" in said
+    assert not project.results.exists()
+
+
+def test_check_leaves_with_the_message_alone(project):
+    project.change(model={"widht": 2})
+    with pytest.raises(SystemExit, match=r'^experiment\.yaml: model\.widht: unknown key\. Did you mean "width"\?$'):
+        main(["check", "experiment.yaml"])
+
+
+def test_init_overwrites_nothing(tmp_path):
+    (tmp_path / "config").mkdir()
+    (tmp_path / "config/config.yaml").write_text("mine")
+    with pytest.raises(SystemExit, match="exists, and nothing was written"):
+        main(["init", str(tmp_path)])
+    assert (tmp_path / "config/config.yaml").read_text() == "mine"
+    assert not (tmp_path / "Snakefile").exists()

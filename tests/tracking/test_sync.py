@@ -1,0 +1,50 @@
+import json
+import socket
+
+import pytest
+from mlflow import MlflowClient
+
+from voxmill.cli import main
+from voxmill.runs import RunFolder
+
+
+def sync(project):
+    main(["sync", str(project.config)])
+    client = MlflowClient(f"sqlite:///{project.results}/mlflow.db")
+    return client, client.search_runs([client.get_experiment_by_name("tiny").experiment_id])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_mlflow_mirrors_a_run_through_its_life(project):
+    project.change(results=str(project.results), sweep={"grid": {"training.optimizer.lr": ["1e-3"]}}).run_stages()
+    sync(project)
+    project.change(training={"iterations": 250}, task={"decoder": {"min_size": 3}}).run_stages()
+    sync(project)
+    client, (run,) = sync(project)
+
+    assert (run.info.run_name, run.info.status) == (project.run.name, "FINISHED")
+    assert run.data.params.items() >= {"training.optimizer.lr": "0.001", "model.pooling": "[[2, 2]]"}.items()
+    assert run.data.tags.items() >= {"training.iterations": "250", "task.decoder.min_size": "[3]"}.items()
+    assert run.data.tags["version.torch"].startswith("2.")
+    history = RunFolder(project.run).history()
+    for name in ("loss", "learning_rate", "fetch_time", "step_time", "validation_loss"):
+        points = sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, name))
+        assert points == [(row["iteration"], row[name]) for row in history if name in row]
+    assert run.data.metrics["unseen/voi"] == json.loads((project.run / "metrics.json").read_text())["unseen"]["voi"]
+    assert [point.step for point in client.get_metric_history(run.info.run_id, "unseen/voi")] == [6, 250]
+
+    artifacts = project.results / "mlartifacts" / run.info.artifact_uri.removeprefix("mlflow-artifacts:/")
+    for name in ("config.yaml", "model.pt", "checkpoints/4.pt", "checkpoints/248.pt", "snapshots/250.png"):
+        assert (artifacts / name).samefile(project.run / name)
+
+    client.delete_run(run.info.run_id)
+    assert not sync(project)[1]
+
+
+def test_a_server_that_is_down_is_a_message(project):
+    project.run_stages(until="train")
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        project.change(tracking={"uri": f"http://127.0.0.1:{reserved.getsockname()[1]}"})
+        with pytest.raises(SystemExit, match=r"tracking\.uri: .* The runs are safe in"):
+            main(["sync", str(project.config)])

@@ -1,0 +1,189 @@
+"""Whole experiments through the real Snakemake, started from another folder."""
+
+import csv
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections import Counter
+
+import h5py
+import pytest
+from mlflow import MlflowClient
+from projects import Project, call, rules_run, wait_for
+
+from voxmill.project import ROOT
+from voxmill.runs import RunFolder
+
+DATA = Counter(prepare_array=4, measure_intensities=1, derive_settings=1, compute_targets=2)
+RUN = Counter(train_run=1, export_snapshots=1, predict_dataset=2, tune_decoder=1, segment_dataset=2, score_run=1)
+REPORT = Counter(write_report=1)
+NOTHING = "Nothing to be done"
+
+pytestmark = pytest.mark.filterwarnings("ignore")  # MLflow's own
+
+
+def sweep(*rates):
+    return {"grid": {"training.optimizer.lr": list(rates)}}
+
+
+def leaderboard(project):
+    return list(csv.DictReader((project.results / "tiny/leaderboard.csv").read_text().splitlines()))
+
+
+def mlflow_runs(project):
+    client = MlflowClient(f"sqlite:///{project.results}/mlflow.db")
+    return client, client.search_runs([client.get_experiment_by_name("tiny").experiment_id])
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    project = Project.create(tmp_path_factory.mktemp("workflow") / "my projéct")
+    project.change(sweep=sweep(1e-9, 1e-2), task={"lsds": {"sigma": 12}}, training={"iterations": 150})
+    project.change(training={"validate_every": 50, "checkpoint_every": 100, "patch": [32, 32]})
+    return project, project.snakemake()
+
+
+@pytest.fixture
+def finished(original, tmp_path):
+    return original[0].copy(tmp_path / "a copy")
+
+
+def test_a_sweep_leaves_what_users_rely_on(original):
+    project, done = original
+    assert rules_run(done) == DATA + RUN + RUN + REPORT
+    for run in project.runs:
+        for name in [
+            *("config.yaml", "history.csv", "model.pt", "metrics.json", "checkpoints/100.pt", "checkpoints/150.pt"),
+            *("snapshots.zarr/1/volumes/gradients", "snapshots/1.png", "snapshots/150.png"),
+            *("predictions/unseen.zarr/prediction/0", "predictions/unseen.zarr/segmentation/0"),
+        ]:
+            assert (run / name).exists()
+        metrics = json.loads((run / "metrics.json").read_text())
+        assert set(metrics["unseen"]) == {"voi_split", "voi_merge", "voi", "adapted_rand_error"}
+    assert all(log.stat().st_size for log in project.results.glob("tiny/logs/train/**/*.log"))
+    assert re.search(r"iteration 150 of 150, .* 0:00:00 left", done.stdout)
+    assert "Report:   results/tiny/report.html" in done.stdout
+
+
+def test_training_beats_an_untrained_network(original):
+    trained, untrained = leaderboard(original[0])
+    assert (trained["training.optimizer.lr"], untrained["training.optimizer.lr"]) == ("0.01", "1e-09")
+    assert float(trained["unseen/voi"]) < float(untrained["unseen/voi"]) / 3
+
+
+def test_mlflow_has_each_run_once(original):
+    project = original[0]
+    client, runs = mlflow_runs(project)
+    assert {run.info.run_name: run.data.metrics["unseen/voi"] for run in runs} == {
+        row["run"]: float(row["unseen/voi"]) for row in leaderboard(project)
+    }
+    assert [len(client.get_metric_history(run.info.run_id, "loss")) for run in runs] == [150, 150]
+
+
+def test_a_second_call_does_nothing(original):
+    assert NOTHING in original[0].snakemake().stdout
+
+
+def test_a_copy_with_changed_scripts_does_nothing(finished, tmp_path):
+    checkout = tmp_path / "check out"
+    for name in ("workflow", "profiles"):
+        shutil.copytree(ROOT / name, checkout / name)
+    for script in checkout.glob("workflow/scripts/*.py"):
+        script.write_text(script.read_text() + "print()\n")
+    assert NOTHING in finished.snakemake(snakefile=shutil.copy(ROOT / "Snakefile", checkout)).stdout
+
+
+def test_one_more_value_is_one_more_run(finished):
+    assert rules_run(finished.change(sweep=sweep(1e-9, 1e-2, 3e-3)).snakemake()) == RUN + REPORT
+    assert len(leaderboard(finished)) == len(mlflow_runs(finished)[1]) == 3
+
+
+def test_changed_test_labels_are_only_scored_again(finished):
+    with h5py.File(finished.folder / "test-labels.h5", "a") as file:
+        file["labels"][:20] = 999
+    before = leaderboard(finished)
+    assert rules_run(finished.snakemake()) == Counter(prepare_array=1, score_run=2) + REPORT
+    assert float(leaderboard(finished)[0]["unseen/voi"]) > float(before[0]["unseen/voi"])
+
+
+def test_deleted_targets_retrain_nothing(finished):
+    shutil.rmtree(finished.results / "targets")
+    assert NOTHING in finished.snakemake().stdout
+    assert rules_run(finished.snakemake("targets", "report")) == Counter(compute_targets=2)
+
+
+def test_a_user_can_stop_after_a_stage(project):
+    assert rules_run(project.snakemake("configure")) == Counter(
+        prepare_array=1, measure_intensities=1, derive_settings=1
+    )
+
+
+def test_a_diverged_run_is_reported_and_the_others_finish(finished):
+    finished.change(sweep=sweep(1e-2, 1e30))
+    for _ in range(2):
+        done = finished.snakemake(check=False)
+        assert done.returncode != 0
+        assert "diverged. All other runs are done" in done.stdout
+        assert [row["state"] for row in leaderboard(finished)] == ["scored", "diverged"]
+    assert "train_run" not in rules_run(done)
+    assert re.search(r"diverged: the loss became \w+ at iteration", (finished.results / "tiny/report.html").read_text())
+    assert sorted(run.info.status for run in mlflow_runs(finished)[1]) == ["FAILED", "FINISHED", "FINISHED"]
+
+
+def test_a_failed_job_still_leaves_a_report(finished):
+    with h5py.File(finished.folder / "test-labels.h5", "a") as file:
+        file["labels"][:] = 0
+    done = finished.snakemake(check=False)
+    assert done.returncode != 0
+    assert "datasets.unseen: no voxel" in done.stdout
+    assert "Traceback" not in done.stdout
+    assert [row["state"] for row in leaderboard(finished)] == ["unfinished"] * 2
+
+
+def test_bad_input_is_one_message_before_any_job(project):
+    done = project.change(training={"patch": [15, 16]}).snakemake(check=False)
+    assert done.returncode != 0
+    assert done.stdout.splitlines()[-1].startswith("experiment.yaml: training.patch: [15, 16] does not fit")
+    assert "Traceback" not in done.stdout
+    assert not project.results.exists()
+
+
+def test_a_second_call_is_refused_and_a_killed_one_carries_on(project):
+    project.change(training={"iterations": 10**6, "checkpoint_every": 20, "validate_every": 20})
+    project.run_stages(until="targets")
+    first = subprocess.Popen(project.command("train"), stderr=subprocess.DEVNULL, start_new_session=True)
+    try:
+        wait_for(lambda: list(project.results.glob("tiny/runs/*/checkpoints/40.pt")))
+        second = project.snakemake("train", check=False)
+        wait_for(lambda: list(project.results.glob("mlartifacts/runs/*/artifacts/checkpoints/40.pt")))
+        client, (live,) = mlflow_runs(project)
+    finally:
+        os.killpg(first.pid, signal.SIGKILL)
+        first.wait()
+    assert f"in use by another call of snakemake (process {first.pid} " in second.stdout
+    assert (live.info.status, "loss" in live.data.metrics) == ("RUNNING", True)
+
+    until = len(RunFolder(project.run).history()) + 10
+    done = project.change(training={"iterations": until}).snakemake("train")
+    assert int(re.search(r"from iteration (\d+)", done.stdout)[1]) >= 40
+    assert [row["iteration"] for row in RunFolder(project.run).history()] == list(range(1, until + 1))
+    steps = sorted(point.step for point in client.get_metric_history(live.info.run_id, "loss"))
+    assert steps == list(range(1, until + 1))
+
+
+def test_on_slurm_only_training_and_prediction_ask_for_a_gpu(project):
+    done = project.snakemake("--profile", str(ROOT / "profiles/slurm"), "--dry-run")
+    resources = dict(re.findall(r"^rule (\w+_\w+):\n(?:    .*\n)*?    resources: (.*)", done.stdout, re.MULTILINE))
+    assert resources.keys() == (DATA + RUN + REPORT).keys()
+    assert {rule for rule, asked in resources.items() if "gpu=1" in asked} == {"train_run", "predict_dataset"}
+    assert all("mem_mb=" in asked and "runtime=" in asked for asked in resources.values())
+
+
+def test_planning_imports_nothing_heavy(project):
+    script = "import sys, voxmill.session as s, pathlib; s.Session.begin([pathlib.Path('experiment.yaml')], {}); print(*sys.modules)"
+    loaded = call([sys.executable, "-c", script], project.folder).stdout.split()
+    assert not {"torch", "mlflow", "matplotlib", "scipy"} & set(loaded)
