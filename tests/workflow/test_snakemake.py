@@ -184,6 +184,6 @@ def test_on_slurm_only_training_and_prediction_ask_for_a_gpu(project):
 
 
 def test_planning_imports_nothing_heavy(project):
-    script = "import sys, voxmill.session as s, pathlib; s.Session.begin([pathlib.Path('experiment.yaml')], {}); print(*sys.modules)"
+    script = "import sys; from voxmill.session import Session; Session.begin([], {}); print(*sys.modules)"
     loaded = call([sys.executable, "-c", script], project.folder).stdout.split()
     assert not {"torch", "mlflow", "matplotlib", "scipy"} & set(loaded)

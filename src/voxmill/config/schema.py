@@ -189,6 +189,12 @@ class Experiment(Section):
             raise problem(f'the results keep "{name}" for what experiments share. Choose another name.')
         return name
 
+    @field_validator("datasets", mode="before")
+    @classmethod
+    def _without_removed(cls, given: Any) -> Any:
+        """`null` takes out a dataset that an earlier config file gave."""
+        return {name: one for name, one in given.items() if one is not None} if isinstance(given, dict) else given
+
     @field_validator("results")
     @classmethod
     def _no_wildcards(cls, path: str) -> str:
