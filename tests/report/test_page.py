@@ -23,7 +23,7 @@ def test_validation_data_rank_the_runs_and_test_data_do_not(project):
 def test_the_report_needs_no_other_file_and_keeps_text_as_text(project):
     name = "=<b>&1.h5"
     shutil.copy("train.h5", name)
-    project.change(sweep={"grid": {"datasets.cells.raw.path": [name]}}).run_stages()
+    project.change(sweep={"grid": {"datasets.cells.raw": [name]}}).run_stages()
     page = (project.results / "tiny/report.html").read_text()
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert len(sources) == 4
@@ -31,7 +31,7 @@ def test_the_report_needs_no_other_file_and_keeps_text_as_text(project):
     assert "<b>" not in page
     assert "=&lt;b&gt;&amp;1.h5" in page
     assert "is held back as cells_validation" in page
-    assert leaderboard(project)[0]["datasets.cells.raw.path"] == f"'{name}"
+    assert leaderboard(project)[0]["datasets.cells.raw"] == f"'{name}"
 
 
 def test_scores_of_other_settings_are_not_shown(project):

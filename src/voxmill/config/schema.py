@@ -114,7 +114,7 @@ class Model(Section):
 class Optimizer(Section):
     """AdamW."""
 
-    lr: Length = 5e-3
+    lr: Length = 3e-3
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
 
 

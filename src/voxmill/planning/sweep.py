@@ -26,7 +26,14 @@ def expand(experiment: Experiment) -> Iterator[tuple[dict[str, Any], Experiment]
     for values in itertools.product(*grid.values()):
         with about("sweep.grid"):
             settings = with_values(experiment, {**dict(zip(grid, values)), "sweep": None})
-        yield {name: value_of(settings, name) for name in grid}, settings
+        yield {name: _as_given(value_of(settings, name), given) for name, given in zip(grid, values)}, settings
+
+
+def _as_given(value: Any, given: Any) -> Any:
+    """A swept section without the defaults that the schema filled in."""
+    if not isinstance(value, dict):
+        return value
+    return {name: _as_given(value.get(name), given[name]) for name in given} if isinstance(given, dict) else given
 
 
 def as_text(value: Any) -> str:

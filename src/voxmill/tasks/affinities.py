@@ -42,9 +42,9 @@ class Descriptors(Section):
 class Decoder(Section):
     """Each setting is one value or several candidates; validation data choose among all combinations."""
 
-    short_bias: OneOrMore[Share] = [0.3, 0.5, 0.7]
+    short_bias: OneOrMore[Share] = [0.4, 0.5]
     """Edges between touching voxels attract above this affinity and repel below it."""
-    long_bias: OneOrMore[Share] = [0.3, 0.5, 0.7]
+    long_bias: OneOrMore[Share] = [0.5, 0.55, 0.6, 0.7]
     """The same for all longer edges."""
     min_size: OneOrMore[Count] = [25, 100]
     """Segments of fewer voxels are shared out among their neighbours."""
