@@ -63,6 +63,8 @@ class Session:
     def start(self) -> None:
         with messages():
             self.held.enter_context(_sole_use(self.plan))
+        for earlier in set(self.plan_file.parent.glob("*.json")) - {self.plan_file}:
+            earlier.unlink(missing_ok=True)
         for note in self.plan.notes:
             print(note, file=sys.stderr)
         if any(job.run and not job.shared and job.id not in self.done for job in self.plan.jobs.values()):

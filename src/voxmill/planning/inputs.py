@@ -113,7 +113,7 @@ def _layout_beside(raw: Layout, header: _Header) -> Layout:
     if layout.channel_shape:
         raise UserError(
             f"its shape {by(shape)} has {layout.length('c')} channels beside raw's {by(raw.shape)} voxels. "
-            "Save it with one channel: one value for each voxel."
+            "Save it with one value for each voxel, or if those are sections, give `axes: zyx`."
         )
     if layout.shape != raw.shape:
         raise UserError(

@@ -1,0 +1,60 @@
+from voxmill.config.dotted import as_data
+from voxmill.config.schema import Dataset
+from voxmill.config.validation import validate
+from voxmill.planning.keys import digest
+from voxmill.project import ROOT
+from voxmill.settings import flatten
+
+MINIMAL = {
+    "name": "minimal",
+    "datasets": {"cells": {"phantom": {"shape": [40, 50]}}},
+    "task": {"kind": "affinities", "lsds": {"sigma": 4}},
+}
+# Keys leave defaults out, so a changed default would pass off old results as new ones.
+# Raise the version of each stage that it affects along with its entry here. A new setting needs no new version.
+KEYED_DEFAULTS = {
+    "task.offsets": None,
+    "task.lsds.weight": 1,
+    "task.lsds.per_section": False,
+    "task.shrink": 0,
+    "task.background_is_object": False,
+    "task.balance": "dataset",
+    "model.kind": "unet",
+    "model.width": 8,
+    "model.depth": None,
+    "model.pooling": None,
+    "training.batch_size": 2,
+    "training.patch": None,
+    "training.seed": 0,
+    "training.optimizer.lr": 0.003,
+    "training.optimizer.weight_decay": 0.01,
+    "training.schedule": "constant",
+    "training.warmup": 50,
+    "training.augment.mirror": True,
+    "training.augment.swap": True,
+    "training.augment.intensity_scale": 0.2,
+    "training.augment.intensity_shift": 0.2,
+    "training.validate_every": 100,
+}
+
+
+def test_no_default_changes_unnoticed():
+    settings = validate(MINIMAL)
+    left_out = tuple(f"{name}." for name in [*settings.unkeyed(), *flatten(MINIMAL)])
+    keyed = {name: value for name, value in flatten(as_data(settings)).items() if not f"{name}.".startswith(left_out)}
+    assert keyed == KEYED_DEFAULTS
+
+
+def test_keys_stay_as_they_are(project):
+    """Else an upgrade retrains what users have."""
+    plan = project.change(datasets=None, task=None).change(**MINIMAL).plan()
+    jobs = sorted(job for job in plan.jobs if not job.startswith("report"))
+    assert (list(plan.runs), digest(jobs)) == (["run_4334f3a6"], "7ae7557641b815fa")
+
+
+def test_the_manual_names_every_setting():
+    manual = (ROOT / "docs/configuration.md").read_text()
+    settings = as_data(validate(MINIMAL))
+    del settings["datasets"]
+    settings["sweep"]["grid"] = None
+    assert not [name for name in [*flatten(settings), *Dataset.model_fields] if f"`{name}`" not in manual]

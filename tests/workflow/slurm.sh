@@ -1,0 +1,52 @@
+#!/bin/sh
+# Run a command beside a one-node Slurm: slurm.sh EMPTY_FOLDER COMMAND...
+# It lives in namespaces of its own, so nothing listens outside and nothing outlives the command.
+set -eu
+if [ $$ != 1 ]; then
+    exec unshare --net --pid --fork --kill-child --mount-proc sh "$0" "$@"
+fi
+home=$1
+shift
+
+ip link set lo up
+# Without a second address, Slurm cannot resolve 127.0.0.1.
+ip address add 127.0.0.2/8 dev lo
+
+mkdir -p "$home/etc" "$home/state" "$home/spool"
+echo CgroupPlugin=cgroup/v1 >"$home/etc/cgroup.conf"
+# Slurm schedules a GPU if it is given any device file for it. Training then finds none and takes the CPU.
+echo "Name=gpu File=/dev/zero" >"$home/etc/gres.conf"
+cat >"$home/etc/slurm.conf" <<END
+ClusterName=test
+SlurmctldHost=$(hostname -s)(127.0.0.1)
+AuthInfo=socket=$home/munge.socket
+StateSaveLocation=$home/state
+SlurmdSpoolDir=$home/spool
+SlurmctldPidFile=$home/slurmctld.pid
+SlurmdPidFile=$home/slurmd.pid
+SlurmctldLogFile=$home/slurmctld.log
+SlurmdLogFile=$home/slurmd.log
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+JobAcctGatherType=jobacct_gather/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0
+MinJobAge=3600
+GresTypes=gpu
+NodeName=$(hostname -s) NodeAddr=127.0.0.1 CPUs=4 RealMemory=64000 Gres=gpu:1
+PartitionName=cpu Nodes=ALL
+PartitionName=gpu Nodes=ALL
+END
+# Jobs do not inherit SLURM_CONF.
+mount --bind "$home/etc" /etc/slurm
+
+mungekey --create --keyfile "$home/munge.key"
+munged --force --key-file "$home/munge.key" --socket "$home/munge.socket" --pid-file "$home/munged.pid" \
+    --log-file "$home/munged.log" --seed-file "$home/munged.seed"
+slurmctld
+slurmd
+
+"$@"
+scontrol --oneliner show jobs >"$home/jobs"
