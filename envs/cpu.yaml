@@ -1,7 +1,6 @@
 # What jobs import, for `--software-deployment-method conda`. They take voxmill itself from where Snakemake runs.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python >=3.11,<3.14
   - pytorch-cpu >=2.6

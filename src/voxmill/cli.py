@@ -39,18 +39,18 @@ def ui(arguments: argparse.Namespace) -> None:
     from voxmill.tracking.ui import serve
 
     store = Store.of(read_settings(_files(arguments)))
-    _sync(store)
+    experiment = _sync(store)
     if store.is_server:
         print("This experiment is on a server, which has its own UI at the address in tracking.uri.")
     else:
-        serve(store, arguments.port)
+        serve(store, experiment, arguments.port)
 
 
 def _files(arguments: argparse.Namespace) -> list[Path]:
     return arguments.files or [project.DEFAULT_CONFIG]
 
 
-def _sync(store: Store) -> None:
+def _sync(store: Store) -> str:
     if not store.paths.root.is_dir():
         raise UserError(f"There are no results in {store.paths.root}. Run the experiment, or go to where it ran.")
 
@@ -58,7 +58,7 @@ def _sync(store: Store) -> None:
     from voxmill.tracking.sync import Mirror
 
     try:
-        Mirror(store).sync()
+        return Mirror(store).sync()
     except Exception as error:
         raise UserError(f"tracking.uri: {describe(error)}. The runs are safe in {store.paths.runs}.") from None
 

@@ -23,7 +23,7 @@ BROWSER = os.environ.get("VOXMILL_BROWSER") or shutil.which("chromium") or shuti
 def ui(project):
     port = free_port()
     command = [Path(sys.executable).with_name("voxmill"), "ui", project.config, "--port", str(port)]
-    server = subprocess.Popen(command, cwd=project.folder, start_new_session=True)
+    server = subprocess.Popen(command, cwd=project.folder, stdout=subprocess.PIPE, text=True, start_new_session=True)
 
     def listening():
         assert server.poll() is None
@@ -32,7 +32,7 @@ def ui(project):
 
     try:
         wait_for(listening)
-        yield f"http://127.0.0.1:{port}"
+        yield f"http://127.0.0.1:{port}", server.stdout.readline().split()[-1]
     finally:
         os.killpg(server.pid, signal.SIGTERM)
         server.wait()
@@ -62,8 +62,8 @@ def moved(tmp_path_factory):
 
 
 def test_runs_can_be_compared_and_their_artifacts_open(moved, page, tmp_path):
-    with ui(moved) as address:
-        page.goto(f"{address}/#/experiments/1/runs")
+    with ui(moved) as (address, link):
+        page.goto(link)
         for run in moved.runs:
             page.get_by_text(run.name).first.wait_for()
         page.locator(".ag-header-select-all:visible input").first.check()
@@ -84,7 +84,7 @@ def test_runs_can_be_compared_and_their_artifacts_open(moved, page, tmp_path):
 
 
 def test_a_tracking_server_gets_runs_and_artifacts(moved, project, tmp_path):
-    with ui(moved) as address:
+    with ui(moved) as (address, _):
         project.change(name="remote", tracking={"uri": address}).snakemake()
         main(["sync", str(project.config)])
         client = MlflowClient(address)

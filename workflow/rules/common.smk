@@ -1,5 +1,7 @@
 """The plan, and how a rule looks itself up in it. The wildcard `job` is a job's name in the plan."""
 
+from pathlib import Path
+
 from voxmill import project
 from voxmill.session import PLAN_VARIABLE, Session
 
@@ -16,12 +18,16 @@ envvars:
     PLAN_VARIABLE,
 
 
+def job_pattern(stage):
+    return Path(stage, "{job}").as_posix()
+
+
 def marker(stage):
-    return str(session.plan.paths.marker(stage + "/{job}"))
+    return str(session.plan.paths.marker(job_pattern(stage)))
 
 
 def log_file(stage):
-    return str(session.plan.paths.log(stage + "/{job}"))
+    return str(session.plan.paths.log(job_pattern(stage)))
 
 
 def needs(stage):

@@ -29,7 +29,8 @@ class Mirror:
         self.store = store
         self.mirrored: dict[Path, Any] = {}
 
-    def sync(self) -> None:
+    def sync(self) -> str:
+        """Returns the experiment's id."""
         folders = [RunFolder(record.parent) for record in sorted(self.store.paths.runs.glob("*/run.json"))]
         stamps = {folder: _stamps(folder, (*ARTIFACTS, "history.csv")) for folder in folders}
         # One writer at a time, also across experiments: two that create a SQLite store together both fail.
@@ -40,6 +41,7 @@ class Mirror:
                 if self.mirrored.get(folder.path) != stamps[folder]:
                     self._sync_run(client, experiment, folder)
                     self.mirrored[folder.path] = stamps[folder]
+        return experiment
 
     def _experiment(self, client: MlflowClient) -> str:
         name = self.store.paths.name
@@ -48,7 +50,7 @@ class Mirror:
                 raise UserError(f'the experiment "{name}" was deleted in MLflow. Restore it there, or run `mlflow gc`')
             return found.experiment_id
         location = None if self.store.is_server else f"{PROXIED}runs"
-        # The kind makes the UI open on runs and their curves, and not on traces of language models.
+        # Without a kind, the UI takes an experiment for one with language models.
         return client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
 
     def _sync_run(self, client: MlflowClient, experiment: str, folder: RunFolder) -> None:

@@ -11,7 +11,7 @@ from voxmill.tracking.store import Store
 HOST = "127.0.0.1"
 
 
-def serve(store: Store, port: int) -> NoReturn:
+def serve(store: Store, experiment: str, port: int) -> NoReturn:
     """Become the server. Left to its defaults, it would start 16 processes and take 2 GB."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -19,7 +19,8 @@ def serve(store: Store, port: int) -> NoReturn:
             probe.bind((HOST, port))
         except (OSError, OverflowError):
             raise UserError(f"Port {port} is not free. Choose another with --port.") from None
-    print(f"MLflow will be at http://{HOST}:{port} in a few seconds. Ctrl-C stops it.", flush=True)
+    link = f"http://{HOST}:{port}/#/experiments/{experiment}/runs?workflowType=machine_learning"
+    print(f"In a few seconds, the runs will be at {link}\nCtrl-C stops the server.", flush=True)
     command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
     command += ["--backend-store-uri", store.uri, "--artifacts-destination", str(store.artifacts.resolve())]
     command += ["--uvicorn-opts", "--log-level warning"]
