@@ -104,12 +104,12 @@ class Project:
                 execute(stage, str(session.plan_file), job.name, str(session.plan.paths.log(job.id)), 1)
         return Counter(job.stage for job in pending[: last + 1])
 
-    def command(self, *arguments, snakefile=SNAKEFILE):
+    def command(self, *arguments, snakefile=SNAKEFILE, python=sys.executable):
         places = ["--snakefile", snakefile, "--directory", self.folder, "--configfile", self.config]
-        return [sys.executable, "-m", "snakemake", *arguments, "--cores", "2", *map(str, places)]
+        return [python, "-m", "snakemake", *arguments, "--cores", "2", *map(str, places)]
 
-    def snakemake(self, *arguments, check=True, snakefile=SNAKEFILE):
-        return call(self.command(*arguments, snakefile=snakefile), cwd=ROOT.parent, check=check)
+    def snakemake(self, *arguments, check=True, **places):
+        return call(self.command(*arguments, **places), cwd=ROOT.parent, check=check)
 
 
 def call(command, cwd, check=True, **variables):

@@ -19,6 +19,7 @@ from voxmill.planning.planner import make_plan
 from voxmill.report import leaderboard
 
 PLAN_VARIABLE = "VOXMILL_PLAN"
+PYTHON = sys.executable
 
 
 class Session:
@@ -69,7 +70,7 @@ class Session:
             print(note, file=sys.stderr)
         if any(job.run and not job.shared and job.id not in self.done for job in self.plan.jobs.values()):
             # In a session of its own, Ctrl-C does not reach it, and it ends with a last sync instead.
-            follower = [sys.executable, "-m", "voxmill.tracking.follow", str(self.plan_file)]
+            follower = [PYTHON, "-m", "voxmill.tracking.follow", str(self.plan_file)]
             self.held.enter_context(subprocess.Popen(follower, stdin=subprocess.PIPE, start_new_session=True))
 
     def finish(self) -> None:
@@ -96,8 +97,8 @@ def _sole_use(plan: Plan) -> AbstractContextManager[None]:
 def outlook(plan: Plan, config_files: Sequence[Path]) -> str:
     """The leaderboard, and where to look next."""
     entries = leaderboard.rank(plan)
-    on_path = Path(sys.executable).parent in map(Path, os.get_exec_path())
-    command = "voxmill" if on_path else shortened(Path(sys.executable).with_name("voxmill"))
+    on_path = Path(PYTHON).parent in map(Path, os.get_exec_path())
+    command = "voxmill" if on_path else shortened(Path(PYTHON).with_name("voxmill"))
     return "\n".join(
         [
             leaderboard.as_table(entries),

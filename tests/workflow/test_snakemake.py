@@ -44,7 +44,9 @@ def original(tmp_path_factory):
     project = Project.create(tmp_path_factory.mktemp("workflow") / "my projéct")
     project.change(sweep=sweep(1e-9, 1e-2), task={"lsds": {"sigma": 12}}, training={"iterations": 150})
     project.change(training={"validate_every": 50, "checkpoint_every": 100, "patch": [32, 32]})
-    return project, project.snakemake()
+    spaced = project.folder.with_name("my environment")
+    spaced.symlink_to(sys.prefix)
+    return project, project.snakemake(python=spaced / os.path.relpath(sys.executable, sys.prefix))
 
 
 @pytest.fixture

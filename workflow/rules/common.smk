@@ -1,9 +1,14 @@
 """The plan, and how a rule looks itself up in it. The wildcard `job` is a job's name in the plan."""
 
+import shlex
+import sys
 from pathlib import Path
 
 from voxmill import project
-from voxmill.session import PLAN_VARIABLE, Session
+from voxmill.session import PLAN_VARIABLE, PYTHON, Session
+
+# Snakemake puts this path into shell commands as it is, and it may hold spaces.
+sys.executable = shlex.quote(PYTHON)
 
 if workflow.is_main_process:
     session = Session.begin(workflow.overwrite_configfiles, workflow.config_settings.config)
