@@ -117,5 +117,7 @@ def messages() -> Iterator[None]:
         yield
     except UserError as error:
         sys.exit(str(error))
+    except UnicodeEncodeError as error:
+        sys.exit(f"This locale ({error.encoding}) cannot write {ascii(error.object[:60])}. Set PYTHONUTF8=1.")
     except OSError as error:
         sys.exit(f"{error.filename}: {error.strerror}." if error.filename else str(error))

@@ -9,11 +9,11 @@ from voxmill.project import ROOT
 TEXT = """\
 name: 1.10
 datasets:
-  no: &größe {raw: é.h5, labels: b.h5, unit: µm}
-  day.2: {<<: *größe, split: test}
+  no: &first {raw: é.h5, labels: b.h5, unit: µm}
+  day.2: {<<: *first, split: test}
 task: {kind: affinities, lsds: }
 training: {iterations: 1e4, seed: 010, optimizer: {lr: 1e-4}, augment: {mirror: no}}
-""".replace("größe", "first")
+"""
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
@@ -37,6 +37,7 @@ def test_values_mean_what_they_look_like(tmp_path, encoding, newline):
     [
         (b"name: a\ntask: b\nname: c\n", 'line 3, column 1: "name" was given on line 1 already.'),
         (b"task:\n\tkind: a\n", "Indent with spaces."),
+        ("task:\N{NO-BREAK SPACE}\n  kind: a\n".encode(), "no-break spaces"),
         (b"name: [a\n", "line 2"),
         ("name: é".encode("cp1252"), "Save the file as UTF-8."),
         (b"# nothing\n", "this holds no settings."),

@@ -58,3 +58,7 @@ def test_the_manual_names_every_setting():
     del settings["datasets"]
     settings["sweep"]["grid"] = None
     assert not [name for name in [*flatten(settings), *Dataset.model_fields] if f"`{name}`" not in manual]
+
+
+def test_an_accent_is_the_same_name_however_it_was_typed():
+    assert validate(MINIMAL | {"name": "Zoe\N{COMBINING DIAERESIS}"}).name == "Zoë"

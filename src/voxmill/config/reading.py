@@ -61,6 +61,8 @@ def _read(file: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         assert error.problem_mark
         way_out = "Indent with spaces." if "\\t" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}".encode() in file.read_bytes():
+            way_out = "The file holds no-break spaces, as from a web page: replace them with plain ones."
         place = f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}"
         raise UserError(f"{file}: {place}: {error.problem}. {way_out}".strip()) from None
     if not isinstance(settings, dict):

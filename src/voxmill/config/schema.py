@@ -1,6 +1,7 @@
 """Every setting of an experiment. A task's settings are in its own file."""
 
 import re
+import unicodedata
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
@@ -14,6 +15,7 @@ SHARED_FOLDERS = ("data", "targets", "downloads", "mlartifacts", "mlflow.db")
 
 
 def _folder_name(name: str) -> str:
+    name = unicodedata.normalize("NFC", name)
     if not re.fullmatch(r"\w([\w .-]{0,62}\w)?", name) or ".." in name:
         raise problem(
             f'"{name}" cannot name a folder. Use up to 64 letters, digits and underscores, '
