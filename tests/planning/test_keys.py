@@ -9,6 +9,7 @@ import pytest
 import zarr
 from projects import Project
 
+from voxmill.errors import UserError
 from voxmill.planning import identity
 from voxmill.synthetic.tissue import tissue
 
@@ -147,3 +148,10 @@ def test_what_was_deleted_is_made_again(finished, deleted, redone):
     shutil.rmtree(path) if path.is_dir() else path.unlink()
     assert finished.run_stages() == redone
     assert path.exists()
+
+
+def test_a_run_without_its_checkpoints_is_never_trained_over(finished):
+    shutil.rmtree(finished.run / "checkpoints")
+    assert pending(finished.change(training={"iterations": 3})) == Counter(report=1)
+    with pytest.raises(UserError, match="was trained to iteration 6, but has no checkpoint"):
+        finished.change(training={"iterations": 8}).plan()

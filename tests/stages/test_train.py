@@ -53,6 +53,7 @@ def test_the_model_has_the_weights_with_the_lowest_validation_loss(project):
 def test_a_run_can_end_on_a_checkpoint_from_before_its_first_validation(project):
     project.change(training={"validate_every": 100}).run_stages(until="train")
     (project.run / "checkpoints/6.pt").unlink()
+    RunFolder(project.run).update_record(state="interrupted", iterations=0)
     project.change(training={"iterations": 4}).run_stages(until="train")
     assert torch.load(project.run / "model.pt", weights_only=True)["iteration"] == 4
 
@@ -106,3 +107,14 @@ def test_asking_for_an_absent_gpu_is_an_error(project, capsys):
     with pytest.raises(SystemExit):
         project.change(training={"device": "cuda"}).run_stages()
     assert "training.device: torch sees no CUDA GPU" in capsys.readouterr().err
+
+
+def test_a_checkpoint_that_cannot_be_read_just_now_is_not_taken_for_damaged(project):
+    project.run_stages(until="train")
+    newest = project.run / "checkpoints/6.pt"
+    newest.unlink()
+    newest.symlink_to(project.folder / "unmounted disk")
+    with pytest.raises(SystemExit):
+        project.change(training={"iterations": 8}).run_stages()
+    assert newest.is_symlink()
+    assert len(losses(project)) == 6

@@ -20,7 +20,7 @@ from voxmill.planning.keys import VERSIONS, digest, key
 from voxmill.planning.paths import Paths
 from voxmill.planning.plan import Input, Plan, PlannedDataset, PlannedRun
 from voxmill.project import conda_environment
-from voxmill.runs import by_iteration
+from voxmill.runs import RunFolder, by_iteration
 
 SHORT_KEY = 8
 
@@ -102,8 +102,19 @@ def _plan_run(
     name = existing.get(run_key[:SHORT_KEY], f"{sweep.readable_name(swept)}_{run_key[:SHORT_KEY]}")
     targets = digest(task.target_settings(), task.version, {k: v for k, v in auto.items() if k.startswith("task.")})
     configuration = key("configure", training_data, targets, settings.model.keyed(), training.patch, auto)
-    until = max(training.iterations, *by_iteration(paths.run(name).checkpoints, ".pt"), 0)
+    until = _until(paths.run(name), training.iterations)
     return PlannedRun(name, run_key, settings, swept, datasets, configuration, targets, until)
+
+
+def _until(folder: RunFolder, wanted: int) -> int:
+    """Training is never undone, and never done again over a finished one."""
+    saved, finished = by_iteration(folder.checkpoints, ".pt"), folder.record().get("iterations", 0)
+    if finished and not saved and (wanted > finished or not folder.model_file.exists()):
+        raise UserError(
+            f"{folder.path} was trained to iteration {finished}, but has no checkpoint to go on from. "
+            "Put one back, or move the folder away to start afresh."
+        )
+    return max(wanted, finished, *saved)
 
 
 def _check_decodable(settings: Experiment, datasets: dict[str, PlannedDataset]) -> None:

@@ -1,5 +1,6 @@
 """Checkpoints: whole or absent, and loaded without running any code from them."""
 
+import io
 import logging
 import pickle
 from collections.abc import Iterable, Sequence
@@ -8,12 +9,16 @@ from typing import Any, Protocol
 
 import torch
 
-from voxmill.errors import check_format
+from voxmill.errors import UserError, check_format
 from voxmill.files import replacing
 from voxmill.training.loop import Step
 
 FORMAT = 1
 log = logging.getLogger(__name__)
+
+
+class Damaged(UserError):
+    pass
 
 
 class Stateful(Protocol):
@@ -28,7 +33,12 @@ def save(path: Path, state: dict[str, Any]) -> None:
 
 
 def load(path: Path) -> dict[str, Any]:
-    state = torch.load(path, map_location="cpu", weights_only=True)
+    """A disk that fails raises `OSError`, which says nothing about the file; a damaged file raises `Damaged`."""
+    content = io.BytesIO(path.read_bytes())
+    try:
+        state = torch.load(content, map_location="cpu", weights_only=True)
+    except (RuntimeError, EOFError, OSError, ValueError, pickle.UnpicklingError):
+        raise Damaged(f"{path} is damaged. Delete it, and it is made again.") from None
     check_format(state["format"], FORMAT, path)
     return state
 
@@ -47,7 +57,7 @@ class Checkpoints:
         for path in newest_first:
             try:
                 state = load(path)
-            except (RuntimeError, EOFError, OSError, pickle.UnpicklingError):
+            except Damaged:
                 log.warning("%s is damaged, and is set aside as %s.", path, path.rename(f"{path}.damaged").name)
                 continue
             for part in self.parts:
