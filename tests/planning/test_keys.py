@@ -155,3 +155,9 @@ def test_a_run_without_its_checkpoints_is_never_trained_over(finished):
     assert pending(finished.change(training={"iterations": 3})) == Counter(report=1)
     with pytest.raises(UserError, match="was trained to iteration 6, but has no checkpoint"):
         finished.change(training={"iterations": 8}).plan()
+
+
+def test_a_change_to_another_array_of_the_same_hdf5_file_is_none(finished):
+    with h5py.File("train.h5", "a") as file:
+        file["notes"] = [1, 2, 3]
+    assert not pending(finished)

@@ -1,15 +1,20 @@
-"""What a file holds, as a hash that is the same wherever and whenever it was copied."""
+"""What an input holds, as a hash that is the same wherever and whenever it was copied."""
 
 import hashlib
+import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from voxmill.errors import UserError
 from voxmill.files import read_json, write_json
 from voxmill.planning.keys import digest
+from voxmill.volumes.box import Box, halve_to_fit
+from voxmill.volumes.readers.stored import Stored
 
 LARGEST_HASHED = 4 * 2**30
+VALUES_AT_ONCE = 2**24
 
 
 class Identities:
@@ -20,20 +25,27 @@ class Identities:
         self.known: dict[str, list] = read_json(memory) if memory.exists() else {}
         self.learned = False
 
-    def of(self, content: Iterable[Path]) -> str:
-        files = list(_files(content))
+    def of(self, stored: Stored) -> str:
+        files, data = list(_files(stored.content)), stored.data
+        if stored.shares_file and math.prod(data.shape) * data.dtype.itemsize <= LARGEST_HASHED:
+            # By its values, so that a change to the array beside it is none to this one.
+            return self._remembered([file for _, file in files], stored.name, lambda: _hash_values(data))
+        # A Zarr array has files of its own; within a file, its name tells it from the others.
+        part = stored.name if stored.content[0].is_file() else ""
         if sum(file.stat().st_size for _, file in files) > LARGEST_HASHED:
-            return digest([(name, *_size_and_time(file)) for name, file in files])
-        return digest([(name, self.sha256(file)) for name, file in files])
+            return digest(part, stamp(stored.content))
+        return digest(part, [(name, self.sha256(file)) for name, file in files])
 
     def sha256(self, file: Path) -> str:
+        return self._remembered([file], "", lambda: _hash_file(file))
+
+    def _remembered(self, files: list[Path], part: str, compute: Callable[[], str]) -> str:
         # The time of the last change of any kind also moves when a tool puts the old modification time back.
-        path, seen = str(file.resolve()), [*_size_and_time(file), file.stat().st_ctime_ns]
-        if self.known.get(path, [])[:-1] != seen:
-            with file.open("rb") as opened:
-                self.known[path] = [*seen, hashlib.file_digest(opened, "sha256").hexdigest()]
+        name, seen = str(files[0].resolve() / part), [[*_size_and_time(f), f.stat().st_ctime_ns] for f in files]
+        if self.known.get(name, [])[:-1] != seen:
+            self.known[name] = [*seen, compute()]
             self.learned = True
-        return self.known[path][-1]
+        return self.known[name][-1]
 
     def save(self) -> None:
         if self.learned:
@@ -43,6 +55,18 @@ class Identities:
 def stamp(content: Iterable[Path]) -> str:
     """Cheap to take again, to see whether an input changed after it was hashed."""
     return digest([(name, *_size_and_time(file)) for name, file in _files(content)])
+
+
+def _hash_file(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def _hash_values(data: Any) -> str:
+    running = hashlib.sha256(data.dtype.str.encode())
+    for box in Box.of(data.shape).blocks(halve_to_fit(data.shape, VALUES_AT_ONCE)):
+        running.update(data[box.index].tobytes())
+    return running.hexdigest()
 
 
 def _size_and_time(file: Path) -> tuple[int, int]:

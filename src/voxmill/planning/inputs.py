@@ -15,7 +15,7 @@ from voxmill.planning.plan import Input
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.layout import MOST_COLOURS, Layout, name_axes
 from voxmill.volumes.readers import locate, open_stored
-from voxmill.volumes.readers.stored import Stored
+from voxmill.volumes.readers.stored import Stored, decoding
 from voxmill.volumes.units import convert, parse_unit
 
 LARGEST_PHANTOM = 2**24
@@ -76,8 +76,8 @@ def _read_header(source: Source, downloads: Path, identities: Identities) -> _He
         shape, dtype = stored.data.shape, stored.data.dtype
         if dtype.kind not in "buif" or len(shape or ()) < 2 or 0 in shape:
             raise UserError(f"{file / stored.name} ({by(shape or ())}, {dtype}) is no image. Name another array.")
-        # A Zarr array has files of its own; within a file, its name tells it from the others.
-        identity = identities.of(stored.content) + (stored.name if file.is_file() else "")
+        with decoding(file):
+            identity = identities.of(stored)
         return _Header(replace(stored, data=np.broadcast_to(np.zeros((), dtype), shape)), identity, file)
 
 

@@ -18,7 +18,7 @@ def open_array(file: Path, array: str) -> Iterator[Stored]:
             root = stack.enter_context(h5py.File(file, "r"))
             name = array if isinstance(root.get(array or "."), h5py.Dataset) else choose(file, _arrays(root), array)
             stored = from_attributes(root[name], name, root[name].attrs)
-            stored = replace(stored, content=_content(root[name]))
+            stored = replace(stored, content=_content(root[name]), shares_file=True)
         yield stored
 
 

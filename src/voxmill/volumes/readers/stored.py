@@ -23,6 +23,8 @@ class Stored:
     unit: str | None = None
     content: tuple[Path, ...] = ()
     """The files and folders that hold its values."""
+    shares_file: bool = False
+    """Whether other arrays may lie in the same file."""
 
 
 @contextmanager
