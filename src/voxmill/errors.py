@@ -33,7 +33,7 @@ def by(sides: Iterable[float]) -> str:
     >>> by((50, 4.6, 4.0))
     '50×4.6×4'
     """
-    return "×".join(f"{side:.10g}" for side in sides)
+    return "×".join(f"{side:.10g}".replace("nan", "?") for side in sides)
 
 
 def check_format(found: int, known: int, what: object) -> None:

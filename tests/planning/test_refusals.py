@@ -124,3 +124,27 @@ def test_a_truncated_file(project, name):
 def test_more_than_can_be_segmented_at_once(project, monkeypatch):
     monkeypatch.setattr("voxmill.tasks.affinities.MOST_EDGES", 4000)
     assert "datasets.unseen: it has 3,600 voxels, and this task segments at most 1,000" in project.refusal()
+
+
+def test_a_mask_on_one_side_does_not_part_test_from_training_data(project):
+    project.change(**cells(raw="test.h5", labels="test-labels.h5", mask="train-labels.h5"))
+    assert "it shares voxels with cells" in project.refusal()
+
+
+def test_a_voxel_size_for_three_axes_is_not_spread_over_a_colour_image(project):
+    tifffile.imwrite("rgb.tif", np.ones((45, 80, 3), np.uint8))
+    assert "40×4×4 does not fit the data" in project.change(**cells(raw="rgb.tif", voxel_size=[40, 4, 4])).refusal()
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "message"),
+    [
+        ("a.ome.tif", {"PhysicalSizeX": 2, "PhysicalSizeY": 2}, "voxel_size: the file says ?×2×2. Give the true size."),
+        ("a.tif", {"unit": "inch"}, 'it measures in "inch", which voxmill cannot use. Give `voxel_size` and `unit`.'),
+    ],
+)
+def test_a_stated_geometry_that_cannot_be_used(project, name, metadata, message):
+    stack = np.ones((9, 45, 80), np.uint8)
+    tifffile.imwrite(name, stack, imagej="ome" not in name, metadata={"axes": "ZYX"} | metadata)
+    write_h5("odd.h5", labels=stack)
+    assert message in project.change(**cells(raw=name, labels="odd.h5", voxel_size=None)).refusal()

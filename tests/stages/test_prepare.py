@@ -1,5 +1,6 @@
 """The same volume, however it was saved, is prepared alike."""
 
+import json
 import os
 
 import h5py
@@ -47,6 +48,18 @@ def hdf5_transposed():
     write_h5("raw.h5", raw=RAW.T)
     write_h5("transposed.h5", labels=LABELS.T)
     return {"raw": "raw.h5", "labels": "transposed.h5", "axes": "xyz", "voxel_size": [4.6, 4.6, 40], "unit": "nm"}
+
+
+def ilastik_hdf5():
+    write_h5("raw.h5", {"axistags": json.dumps({"axes": [{"key": key} for key in "xyzc"]})}, raw=RAW.T[..., None])
+    tifffile.imwrite("labels.tif", LABELS, metadata={"axes": "ZYX"})
+    return {"raw": "raw.h5", "labels": "labels.tif", "voxel_size": [4.6, 4.6, 40], "unit": "nm"}
+
+
+def tiffs_with_wrong_axes_and_unit():
+    tifffile.imwrite("raw.tif", RAW.T, imagej=True, resolution=(72, 72), metadata={"axes": "ZYX", "unit": "inch"})
+    tifffile.imwrite("labels.tif", LABELS.T, metadata={"axes": "ZYX"})
+    return {"raw": "raw.tif", "labels": "labels.tif", "axes": "xyz", "voxel_size": [4.6, 4.6, 40], "unit": "nm"}
 
 
 def plain_tiff():
@@ -97,6 +110,8 @@ def voxmills_own_zarr():
         hdf5,
         hdf5_with_attributes,
         hdf5_transposed,
+        ilastik_hdf5,
+        tiffs_with_wrong_axes_and_unit,
         plain_tiff,
         imagej_tiff,
         ome_tiff,

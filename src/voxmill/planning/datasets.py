@@ -72,8 +72,10 @@ def _check_apart(datasets: dict[str, PlannedDataset]) -> None:
     for test, other in itertools.permutations(datasets.values(), 2):
         if test.split == "test" and other.split in ("train", "validation"):
             for ours, theirs in itertools.product(test.items, other.items):
-                same = {i.key for i in ours.inputs.values()} == {i.key for i in theirs.inputs.values()}
-                if same and (ours.region & theirs.region).size:
+                same = all(ours.inputs[role].key == theirs.inputs[role].key for role in ("raw", "labels"))
+                # Two masks may well part one volume between them, which no header shows.
+                parted = len({item.inputs["mask"].key for item in (ours, theirs) if "mask" in item.inputs}) == 2
+                if same and not parted and (ours.region & theirs.region).size:
                     raise UserError(
                         f"datasets.{test.name}: it shares voxels with {other.name} (split: {other.split}), "
                         "so its scores would flatter. Give each a `region` of its own."

@@ -49,7 +49,7 @@ def inspect(name: str, dataset: Dataset, downloads: Path, identities: Identities
         layouts = {"raw": _raw_layout(dataset, headers)}
     for role in list(headers)[1:]:
         with about(f"datasets.{name}.{role}: {headers[role]}"):
-            layouts[role] = _layout_beside(layouts["raw"], headers[role])
+            layouts[role] = _layout_beside(layouts["raw"], headers["raw"].stored.axes, headers[role])
     geometry = _geometry(name, dataset, headers, layouts)
 
     return {
@@ -101,10 +101,15 @@ def _raw_layout(dataset: Dataset, headers: dict[str, _Header]) -> Layout:
     return Layout(name_axes(raw.shape, raw.stored.axes, ndim), raw.shape)
 
 
-def _layout_beside(raw: Layout, header: _Header) -> Layout:
-    """Labels and masks have the axes that their file states, or else those of raw."""
+def _layout_beside(raw: Layout, raw_stated: str | None, header: _Header) -> Layout:
+    """Labels and masks have the axes that their file states, or else those of raw.
+
+    Where they state what raw's file does, `axes` overrules them just as it overrules that.
+    """
     stated, shape = header.stored.axes or "?", header.shape
     like_raw = [raw.stored_axes.replace("c", ""), raw.stored_axes, raw.axes]
+    if raw_stated and stated in (raw_stated, raw_stated.replace("c", "")):
+        stated = "?"
     if "?" not in stated and {axis for axis, n in zip(stated, shape) if n > 1} <= set(raw.axes):
         axes = stated
     elif not (axes := next((axes for axes in like_raw if len(axes) == len(shape)), "")):
@@ -129,7 +134,13 @@ def _geometry(name: str, dataset: Dataset, headers: dict[str, _Header], layouts:
     for role, header in headers.items():
         with about(f"datasets.{name}.{role}: {header}"):
             overruled = dataset.unit and dataset.voxel_size and (dataset.offset or not header.stored.offset)
-            units[role] = None if overruled else parse_unit(header.stored.unit)
+            try:
+                units[role] = None if overruled else parse_unit(header.stored.unit)
+            except UserError:
+                needed = "`voxel_size`, `offset` and `unit`" if header.stored.offset else "`voxel_size` and `unit`"
+                raise UserError(
+                    f'it measures in "{header.stored.unit}", which voxmill cannot use. Give {needed}.'
+                ) from None
     unit = dataset.unit or next(filter(None, units.values()), None)
 
     def settle(setting: str, default: float, raw_has_default: bool) -> tuple[float, ...]:
@@ -140,7 +151,7 @@ def _geometry(name: str, dataset: Dataset, headers: dict[str, _Header], layouts:
             stated = {"raw": fallback} if raw_has_default else {}
             for role, header in headers.items():
                 if values := getattr(header.stored, setting):
-                    stated[role] = convert(layouts[role].ordered(values), units[role], unit)
+                    stated[role] = convert(layouts[role].ordered(values, from_file=True), units[role], unit)
             if len(set(stated.values())) > 1:
                 listed = " and ".join(f"{by(values)} for {role}" for role, values in stated.items())
                 raise UserError(f"the files say {listed}. If they do lie on one another, give `{setting}`.")

@@ -44,10 +44,10 @@ class Layout:
     def channel_shape(self) -> Point:
         return (self.length("c"),) if self.length("c") > 1 else ()
 
-    def ordered(self, values: Sequence[float]) -> tuple[float, ...]:
-        """A value for each spatial axis, from the stored order to voxmill's."""
+    def ordered(self, values: Sequence[float], from_file: bool = False) -> tuple[float, ...]:
+        """A value for each spatial axis, from the stored order to voxmill's. A file may have one for every axis."""
         space = [axis for axis in self.stored_axes if axis in "zyx"]
-        for axes in (space, [axis for axis in space if axis in self.axes], self.stored_axes):
+        for axes in (space, [axis for axis in space if axis in self.axes], self.stored_axes if from_file else ""):
             if len(axes) == len(values):
                 return tuple(dict(zip(axes, values))[axis] for axis in self.axes)
         raise UserError(f"{by(values)} does not fit the data. Give one number each for {', '.join(space)}.")

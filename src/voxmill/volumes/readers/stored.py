@@ -1,5 +1,6 @@
 """What the readers share."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +14,10 @@ from voxmill.errors import UserError, by
 
 @dataclass(frozen=True)
 class Stored:
-    """An array as its file has it. Sizes and offsets are for its spatial axes, in their stored order."""
+    """An array as its file has it. Sizes and offsets are for its spatial axes, in their stored order.
+
+    A size that it lacks among others is NaN, and `unit` is its own text: the config may yet overrule both.
+    """
 
     data: Any
     name: str = ""
@@ -62,9 +66,9 @@ def from_attributes(data: Any, name: str, attributes: Mapping[str, Any]) -> Stor
     size, units = first("voxel_size", "resolution"), {unit for unit in first("units", "unit") if unit}
     if not size and (size := first("element_size_um")[-len(data.shape) :]):
         units = {"um"}
-    if len(units) > 1:
-        raise UserError(f"its axes have different units ({', '.join(sorted(units))}). Save it with one.")
     names = first("axis_names", "axes")
+    if tags := first("axistags"):
+        names = [axis["key"] for axis in json.loads(tags[0])["axes"]]
     axes = "".join(names if len(names) == 1 else ["c" if "^" in axis else axis[:1] for axis in names]).lower()
     return Stored(
         data,
@@ -72,5 +76,5 @@ def from_attributes(data: Any, name: str, attributes: Mapping[str, Any]) -> Stor
         axes if len(axes) == len(data.shape) else None,
         tuple(map(float, size)) or None,
         tuple(map(float, first("offset"))) or None,
-        next(iter(units), None),
+        " and ".join(sorted(units)) or None,
     )

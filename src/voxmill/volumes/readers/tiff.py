@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tifffile
 
+from voxmill.errors import UserError
 from voxmill.volumes.readers.stored import Stored, choose, decoding
 from voxmill.volumes.units import convert, parse_unit
 
@@ -41,7 +42,7 @@ def open_array(file: Path, array: str) -> Iterator[Stored]:
             axes = "".join(_LETTERS.get(letter, "?") for letter in series.axes)
             sizes, unit = _ome_sizes(tiff, int(name)) if tiff.is_ome else _imagej_sizes(tiff)
             space = [axis for axis in axes if axis not in "ct"]
-            size = tuple(sizes[axis] for axis in space) if all(axis in sizes for axis in space) else None
+            size = tuple(sizes.get(axis, np.nan) for axis in space) if sizes else None
             pages = series.pages if series.is_multifile else []
             content = sorted({Path(page.parent.filehandle.path) for page in pages if page}) or [file]
         yield Stored(_Pixels(series), name, axes, size, None, unit if size else None, tuple(content))
@@ -58,17 +59,24 @@ def _check_whole(tiff: tifffile.TiffFile) -> None:
 
 def _imagej_sizes(tiff: tifffile.TiffFile) -> tuple[dict[str, float], str | None]:
     found = tiff.imagej_metadata or {}
-    if not (unit := parse_unit(found.get("unit"))):
+    if (unit := found.get("unit", "pixel")) in ("pixel", "pixels", ""):
         return {}, None
     x, y = tiff.pages.first.resolution
     # ImageJ leaves out a spacing of 1, and names an axis's unit only where it differs.
     sizes = {"x": 1 / x, "y": 1 / y, "z": found.get("spacing", 1)}
-    return {a: convert([n], parse_unit(found.get(f"{a}unit", unit)), unit)[0] for a, n in sizes.items()}, unit
+    return {axis: _in_unit(size, found.get(f"{axis}unit", unit), unit) for axis, size in sizes.items()}, unit
 
 
 def _ome_sizes(tiff: tifffile.TiffFile, series: int) -> tuple[dict[str, float], str | None]:
     images = tifffile.xml2dict(tiff.ome_metadata or "")["OME"]["Image"]
     pixels = (images[series] if isinstance(images, list) else images)["Pixels"]
-    units = {axis: parse_unit(pixels.get(f"PhysicalSize{axis}Unit", "µm")) for axis in "ZYX"}
+    units = {axis: pixels.get(f"PhysicalSize{axis}Unit", "µm") for axis in "ZYX"}
     stated = {axis: pixels[key] for axis in "ZYX" if (key := f"PhysicalSize{axis}") in pixels}
-    return {a.lower(): convert([size], units[a], units["X"])[0] for a, size in stated.items()}, units["X"]
+    return {axis.lower(): _in_unit(size, units[axis], units["X"]) for axis, size in stated.items()}, units["X"]
+
+
+def _in_unit(size: float, old: str, new: str) -> float:
+    try:
+        return size if old == new else convert([size], parse_unit(old), parse_unit(new))[0]
+    except UserError:
+        return np.nan

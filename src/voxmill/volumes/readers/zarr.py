@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import zarr
 
-from voxmill.errors import UserError
 from voxmill.volumes.readers.stored import Stored, choose, decoding, from_attributes
 
 
@@ -69,7 +68,5 @@ def _placed(data: zarr.Array, name: str, axes: list[dict[str, str]], transforms:
         offset = offset * transform.get("scale", 1) + transform.get("translation", 0)
     letters = [{"channel": "c", "time": "t"}.get(axis.get("type", ""), axis["name"][0].lower()) for axis in axes]
     space = [index for index, letter in enumerate(letters) if letter not in "ct"]
-    units = {axes[index].get("unit") for index in space if data.shape[index] > 1} or {None}
-    if len(units) > 1:
-        raise UserError(f"its axes have different units ({', '.join(sorted(map(str, units)))}). Save it with one.")
-    return Stored(data, name, "".join(letters), tuple(size[space]), tuple(offset[space]), units.pop())
+    units = " and ".join(sorted({axes[index].get("unit", "pixels") for index in space if data.shape[index] > 1}))
+    return Stored(data, name, "".join(letters), tuple(size[space]), tuple(offset[space]), units)
