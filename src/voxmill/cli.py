@@ -1,6 +1,7 @@
 """The `voxmill` command: what Snakemake cannot do."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -31,7 +32,9 @@ def leaderboard(arguments: argparse.Namespace) -> None:
 
 def sync(arguments: argparse.Namespace) -> None:
     """Copy to MLflow what it lacks, as after an outage or a change of `tracking.uri`."""
-    _sync(Store.of(read_settings(_files(arguments))))
+    _, whole = _sync(Store.of(read_settings(_files(arguments))))
+    if not whole:
+        sys.exit(1)
 
 
 def ui(arguments: argparse.Namespace) -> None:
@@ -39,7 +42,7 @@ def ui(arguments: argparse.Namespace) -> None:
     from voxmill.tracking.ui import serve
 
     store = Store.of(read_settings(_files(arguments)))
-    experiment = _sync(store)
+    experiment, _ = _sync(store)
     if store.is_server:
         print("This experiment is on a server, which has its own UI at the address in tracking.uri.")
     else:
@@ -50,17 +53,20 @@ def _files(arguments: argparse.Namespace) -> list[Path]:
     return arguments.files or [project.DEFAULT_CONFIG]
 
 
-def _sync(store: Store) -> str:
+def _sync(store: Store) -> tuple[str, bool]:
+    """The experiment's id in MLflow, and whether all its runs are there."""
     if not store.paths.root.is_dir():
         raise UserError(f"There are no results in {store.paths.root}. Run the experiment, or go to where it ran.")
 
-    from voxmill.tracking.follow import describe
-    from voxmill.tracking.sync import Mirror
+    from voxmill.tracking.sync import Mirror, describe
 
     try:
-        return Mirror(store).sync()
+        experiment, problems = Mirror(store).sync()
     except Exception as error:
         raise UserError(f"tracking.uri: {describe(error)}. The runs are safe in {store.paths.runs}.") from None
+    for problem in problems:
+        print(f"Not copied to MLflow: {problem}.", file=sys.stderr)
+    return experiment, not problems
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -48,3 +48,19 @@ def test_a_server_that_is_down_is_a_message(project):
         project.change(tracking={"uri": f"http://127.0.0.1:{reserved.getsockname()[1]}"})
         with pytest.raises(SystemExit, match=r"tracking\.uri: .* The runs are safe in"):
             main(["sync", str(project.config)])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_folder_as_store_and_a_broken_run_that_holds_up_no_other(project, capsys):
+    uri = (project.folder / "mlruns").as_uri()
+    project.change(tracking={"uri": uri}, sweep={"grid": {"training.seed": [0, 1]}}).run_stages()
+    main(["sync", str(project.config)])
+    project.change(datasets={"unseen": None}).run_stages()
+    (project.runs[0] / "config.yaml").unlink()
+    with pytest.raises(SystemExit):
+        main(["sync", str(project.config)])
+    assert f"Not copied to MLflow: {project.runs[0].name}" in capsys.readouterr().err
+
+    client = MlflowClient(uri)
+    runs = client.search_runs([client.get_experiment_by_name("tiny").experiment_id], order_by=["run_name"])
+    assert ["datasets.unseen.split" in run.data.tags for run in runs] == [True, False]

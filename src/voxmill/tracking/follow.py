@@ -9,33 +9,27 @@ from pathlib import Path
 
 from voxmill.planning.plan import Plan
 from voxmill.tracking.store import Store
-from voxmill.tracking.sync import Mirror
+from voxmill.tracking.sync import Mirror, describe
 
 SECONDS_BETWEEN_SYNCS = 5
 
 
 def follow(plan_file: Path) -> None:
     mirror = Mirror(Store.of(Plan.load(plan_file).settings))
-    failures = 0
-    ending = False
+    failures, ending = 0, False
     while True:
         try:
-            mirror.sync()
-            failures = 0
+            problems = mirror.sync()[1]
         except Exception as error:
             # Nothing that MLflow or its database can raise is a reason to disturb the training.
-            failures += 1
-            if ending or failures == 2:
-                print(
-                    f"MLflow is behind: {describe(error)}. Nothing is lost: `voxmill sync` catches up.", file=sys.stderr
-                )
+            problems = [describe(error)]
+        # One failure may be no more than a file that was replaced while it was read.
+        failures = failures + 1 if problems else 0
+        if problems and (ending or failures == 2):
+            print(f"MLflow is behind: {problems[0]}. Nothing is lost: `voxmill sync` catches up.", file=sys.stderr)
         if ending:
             return
         ending = bool(select.select([sys.stdin], [], [], SECONDS_BETWEEN_SYNCS)[0])
-
-
-def describe(error: Exception) -> str:
-    return str(error).partition("\n")[0][:200].rstrip(".") or type(error).__name__
 
 
 if __name__ == "__main__":

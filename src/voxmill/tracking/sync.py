@@ -29,19 +29,23 @@ class Mirror:
         self.store = store
         self.mirrored: dict[Path, Any] = {}
 
-    def sync(self) -> str:
-        """Returns the experiment's id."""
+    def sync(self) -> tuple[str, list[str]]:
+        """The experiment's id, and what kept any run from being copied. One such run holds up no other."""
         folders = [RunFolder(record.parent) for record in sorted(self.store.paths.runs.glob("*/run.json"))]
         stamps = {folder: _stamps(folder, (*ARTIFACTS, "history.csv")) for folder in folders}
         # One writer at a time, also across experiments: two that create a SQLite store together both fail.
         with locked(self.store.paths.shared_state / "locks" / "mlflow"):
             client = MlflowClient(self.store.uri)
             experiment = self._experiment(client)
+            problems = []
             for folder in folders:
                 if self.mirrored.get(folder.path) != stamps[folder]:
-                    self._sync_run(client, experiment, folder)
-                    self.mirrored[folder.path] = stamps[folder]
-        return experiment
+                    try:
+                        self._sync_run(client, experiment, folder)
+                        self.mirrored[folder.path] = stamps[folder]
+                    except Exception as error:
+                        problems.append(f"{folder.path.name}: {describe(error)}")
+        return experiment, problems
 
     def _experiment(self, client: MlflowClient) -> str:
         name = self.store.paths.name
@@ -86,6 +90,10 @@ class Mirror:
             write_json(memory, sent)
 
 
+def describe(error: Exception) -> str:
+    return str(error).partition("\n")[0][:200].rstrip(".") or type(error).__name__
+
+
 def _stamps(folder: RunFolder, patterns: tuple[str, ...]) -> dict[str, list[int]]:
     files = [file for pattern in patterns for file in folder.path.glob(pattern) if not file.name.startswith(".")]
     return {file.relative_to(folder.path).as_posix(): [(s := file.stat()).st_size, s.st_mtime_ns] for file in files}
@@ -101,6 +109,9 @@ def _sync_settings(client: MlflowClient, run: Run, config: dict[str, Any], recor
     tags |= {f"version.{package}": version for package, version in record["versions"].items()}
     tags |= {f"voxmill.{name}": record[name] for name in ("key", "reason", "best_iteration") if record.get(name)}
 
+    for name in run.data.tags.keys() - tags.keys():
+        if f"{name}.".startswith((*changeable, "voxmill.reason.")):
+            client.delete_tag(run.info.run_id, name)
     new_parameters = [Param(name, _text(value)) for name, value in parameters.items()]
     new_tags = [RunTag(name, _text(value)) for name, value in tags.items() if run.data.tags.get(name) != _text(value)]
     for first in range(0, max(len(new_parameters), len(new_tags)), MOST_PARAMETERS):
