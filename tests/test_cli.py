@@ -1,4 +1,6 @@
+import numpy as np
 import pytest
+from projects import write_h5
 
 from voxmill.cli import main
 
@@ -27,3 +29,19 @@ def test_init_overwrites_nothing(tmp_path):
         main(["init", str(tmp_path)])
     assert (tmp_path / "config/config.yaml").read_text() == "mine"
     assert not (tmp_path / "Snakefile").exists()
+
+
+@pytest.mark.parametrize(
+    ("attributes", "dataset", "note"),
+    [
+        ({}, {}, "no voxel size was found"),
+        ({"element_size_um": [1, 0.2, 0.2]}, {"voxel_size": [0.2, 0.2, 1]}, "0.2×0.2×1 overrules the file's 1×0.2×0.2"),
+    ],
+)
+def test_check_says_what_it_assumed_or_overruled(project, capsys, attributes, dataset, note):
+    write_h5("stack.h5", attributes, values=np.ones((9, 20, 20)))
+    project.change(datasets=None, training=None).change(
+        datasets={"a": {"raw": "stack.h5", "labels": "stack.h5"} | dataset}
+    )
+    main(["check", "experiment.yaml"])
+    assert note in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """Errors that the user can mend. They are shown as one message, without a traceback."""
 
 import difflib
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -39,3 +40,9 @@ def by(sides: Iterable[float]) -> str:
 def check_format(found: int, known: int, what: object) -> None:
     if found > known:
         raise UserError(f"{what} has format {found}, and this voxmill reads up to {known}. Upgrade voxmill.")
+
+
+def as_typed(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    text = text if isinstance(value, str) else text.replace('"', "")
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -88,6 +88,7 @@ class Session:
                 markers.unmark_versions(self.plan.report, paths)
                 write_report(self.plan)
                 print(f"\n{outlook(self.plan, self.config_files)}\n")
+            print(f"Nothing is lost: the same command carries on. Each job's messages are in {paths.logs}.")
 
 
 def _sole_use(plan: Plan) -> AbstractContextManager[None]:
@@ -118,6 +119,6 @@ def messages() -> Iterator[None]:
     except UserError as error:
         sys.exit(str(error))
     except UnicodeEncodeError as error:
-        sys.exit(f"This locale ({error.encoding}) cannot write {ascii(error.object[:60])}. Set PYTHONUTF8=1.")
+        sys.exit(f"This locale ({error.encoding}) cannot write {error.object[:60]!a}. Set PYTHONUTF8=1.")
     except OSError as error:
         sys.exit(f"{error.filename}: {error.strerror}." if error.filename else str(error))

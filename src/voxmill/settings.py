@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from voxmill.errors import suggest
+from voxmill.errors import as_typed, suggest
 
 T = TypeVar("T")
 
@@ -62,12 +62,24 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
+        if isinstance(given, Section):
             return given
+        if not isinstance(given, dict):
+            keys = ", ".join(cls.model_fields)
+            raise problem(f"{as_typed(given)} has the wrong type. Give `key: value` pairs, of {keys}.")
         for key in given:
             if key not in cls.model_fields:
-                raise problem(f"unknown key. {suggest(str(key), cls.model_fields)}", key=str(key))
+                raise problem(f"unknown key. {cls._way_out(str(key))}", key=str(key))
         return {key: value for key, value in given.items() if value is not None}
+
+    @classmethod
+    def _way_out(cls, key: str) -> str:
+        if (head := key.split(".")[0]) in cls.model_fields:
+            return f'Nest it under "{head}". Only a sweep takes dotted keys.'
+        for name, field in cls.model_fields.items():
+            if isinstance(field.default, Section) and key in type(field.default).model_fields:
+                return f'It belongs under "{name}".'
+        return suggest(key, cls.model_fields)
 
     def keyed(self) -> dict[str, Any]:
         """The settings that go into a key.

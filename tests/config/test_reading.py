@@ -39,7 +39,7 @@ def test_values_mean_what_they_look_like(tmp_path, encoding, newline):
         (b"task:\n\tkind: a\n", "Indent with spaces."),
         ("task:\N{NO-BREAK SPACE}\n  kind: a\n".encode(), "no-break spaces"),
         (b"name: [a\n", "line 2"),
-        ("name: é".encode("cp1252"), "Save the file as UTF-8."),
+        ("name: é".encode("cp1252"), "saved as UTF-8."),
         (b"# nothing\n", "this holds no settings."),
     ],
 )

@@ -51,6 +51,11 @@ def cells(**settings):
         ),
         (cells(raw="experiment.yaml"), "experiment.yaml is in no format that voxmill reads."),
         (cells(raw="https://example.org/a.h5"), "datasets.cells.raw: a download needs its checksum."),
+        (cells(raw="*.h5"), "*.h5 is a pattern."),
+        (cells(raw="train.h5:raw"), "Write train.h5/raw."),
+        ({"training.seed": 1}, 'training.seed: unknown key. Nest it under "training".'),
+        ({"training": {"lr": 1}}, 'training.lr: unknown key. It belongs under "optimizer".'),
+        ({"task": {"lsds": True}}, 'task.lsds: "true" has the wrong type. Give `key: value` pairs, of sigma, '),
         (cells(labels=None), "datasets.cells.labels: this is missing."),
         (cells(split="training"), "datasets.cells.split: \"training\" is not allowed. It must be 'train', "),
         (cells(split="test"), "datasets: none is for training."),
@@ -60,7 +65,7 @@ def cells(**settings):
         ),
         (cells(region={"z": [0, 1]}), "datasets.cells.region: the data have no axis z."),
         (cells(voxel_size=[4, 4, 4]), "datasets.cells.voxel_size: 4×4×4 does not fit the data."),
-        (cells(voxel_size=[5, 5]), "datasets.unseen: it has the voxel size 4×4 (no unit), but cells has 5×5"),
+        (cells(voxel_size=[5, 5]), "datasets.unseen: it differs from cells in its voxel size: 4×4 (no unit), not 5×5"),
         (cells(unit="nanometr"), 'datasets.cells.unit: "nanometr" is no unit'),
         (cells(raw="test.h5", labels="test-labels.h5"), "datasets.unseen: it shares voxels with cells"),
         (
@@ -82,11 +87,11 @@ def test_a_wrong_setting(project, change, message):
 @pytest.mark.parametrize(
     ("role", "shape", "message"),
     [
-        ("labels", (45, 79), "datasets.cells.labels: odd.h5: it has 45×79 voxels, but raw has 45×80"),
+        ("labels", (45, 79), "datasets.cells.labels: odd.h5: its 45×79 is read as yx, but raw's 45×80 is read as yx."),
         ("labels", (45, 80, 3), "datasets.cells.labels: odd.h5: its shape 45×80×3 has 3 channels"),
         ("labels", (2, 45, 80), "has 2 channels"),
-        ("mask", (80, 45), "datasets.cells.mask: odd.h5: it has 80×45 voxels"),
-        ("raw", (9, 45, 80), "it has 45×80 voxels, but raw has 9×45×80"),
+        ("mask", (80, 45), "datasets.cells.mask: odd.h5: its 80×45 is read as yx"),
+        ("raw", (9, 45, 80), "raw's 9×45×80 is read as zyx. If raw's first axis is channels, give `axes: cyx`"),
         ("raw", (7,), "odd.h5/values (7, uint8) is no image."),
     ],
 )

@@ -52,7 +52,7 @@ def test_the_model_file_alone_gives_the_runs_results(project, tmp_path):
         datasets={"new": {"split": "predict", "raw": "test.h5", "voxel_size": [4, 4]}}, prediction={"block": [10, 14]}
     )
     project.run_stages()
-    predictor = Predictor(shutil.copy(project.run / "model.pt", tmp_path), torch.device("cpu"))
+    predictor = Predictor(shutil.copy(project.run / "model.pt", tmp_path / "alone.pt"), torch.device("cpu"))
     with h5py.File("test.h5") as file:
         prediction = predictor(np.pad(file["raw"][:], [(20, 21), (20, 20)], "symmetric"))[:, 20:-21, 20:-20]
     np.testing.assert_allclose(prediction, result(project, "new", "prediction"), atol=1e-5)

@@ -62,6 +62,20 @@ def tiffs_with_wrong_axes_and_unit():
     return {"raw": "raw.tif", "labels": "labels.tif", "axes": "xyz", "voxel_size": [4.6, 4.6, 40], "unit": "nm"}
 
 
+def hdf5_with_dimension_labels():
+    with h5py.File("raw.h5", "w") as file:
+        for dimension, name in zip(file.create_dataset("raw", data=RAW.T).dims, "xyz"):
+            dimension.label = name
+    write_h5("transposed.h5", labels=LABELS.T)
+    return {"raw": "raw.h5", "labels": "transposed.h5", "voxel_size": [4.6, 4.6, 40], "unit": "nm"}
+
+
+def tiff_written_by_section():
+    for section in RAW:
+        tifffile.imwrite("raw.tif", section, append=True)
+    return {"raw": "raw.tif"} | STATED
+
+
 def plain_tiff():
     tifffile.imwrite("raw.tif", RAW, compression="lzw")
     return {"raw": "raw.tif"} | STATED
@@ -112,6 +126,8 @@ def voxmills_own_zarr():
         hdf5_transposed,
         ilastik_hdf5,
         tiffs_with_wrong_axes_and_unit,
+        hdf5_with_dimension_labels,
+        tiff_written_by_section,
         plain_tiff,
         imagej_tiff,
         ome_tiff,
@@ -155,6 +171,7 @@ def test_the_store_is_ome_zarr(project):
         ("labels", -1, "-1.0, which is no id"),
         ("labels", 0.5, "0.5, which is no id"),
         ("labels", 0, "no voxel"),
+        ("labels", 255, "hold one object, with the id 255"),
     ],
 )
 def test_wrong_values_are_named(project, capsys, role, value, message):

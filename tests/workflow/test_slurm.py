@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-
 from projects import call
+
 from voxmill.project import ROOT
 
 pytestmark = [

@@ -9,6 +9,13 @@ import yaml
 from voxmill.errors import UserError
 
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+_WAYS_OUT = {
+    "\\t": "Indent with spaces.",
+    "escape": "Write paths with / or in single quotes.",
+    "<block": "Check the indentation of this line and those above it.",
+    "mapping values": "Check the indentation, and quote text that holds a colon.",
+    "expected ','": "Check that each bracket before here is closed.",
+}
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -57,14 +64,19 @@ def _read(file: Path) -> dict[str, Any]:
     except OSError as error:
         raise UserError(f"{file}: {error.strerror}. Name the experiment's YAML file.") from None
     except yaml.reader.ReaderError as error:
-        raise UserError(f"{file}: byte {error.position} is not valid text. Save the file as UTF-8.") from None
+        raise UserError(
+            f"{file}: byte {error.position} is not valid text. Name the YAML config, saved as UTF-8."
+        ) from None
     except yaml.MarkedYAMLError as error:
         assert error.problem_mark
-        way_out = "Indent with spaces." if "\\t" in str(error.problem) else ""
-        if "\N{NO-BREAK SPACE}".encode() in file.read_bytes():
-            way_out = "The file holds no-break spaces, as from a web page: replace them with plain ones."
         place = f"line {error.problem_mark.line + 1}, column {error.problem_mark.column + 1}"
-        raise UserError(f"{file}: {place}: {error.problem}. {way_out}".strip()) from None
+        raise UserError(f"{file}: {place}: {error.problem}. {_way_out(file, str(error.problem))}".strip()) from None
     if not isinstance(settings, dict):
         raise UserError(f"{file}: this holds no settings. An experiment needs `name`, `datasets` and `task`.")
     return settings
+
+
+def _way_out(file: Path, problem: str) -> str:
+    if "\N{NO-BREAK SPACE}".encode() in file.read_bytes():
+        return "The file holds no-break spaces, as from a web page: replace them with plain ones."
+    return next((way_out for sign, way_out in _WAYS_OUT.items() if sign in problem), "")

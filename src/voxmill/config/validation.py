@@ -1,13 +1,12 @@
 """Plain data to a checked experiment, or to one message that says what to mend."""
 
-import json
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from voxmill.config.schema import Experiment
-from voxmill.errors import UserError
+from voxmill.errors import UserError, as_typed
 
 _EXPECTED = {
     "int": "a whole number",
@@ -17,8 +16,7 @@ _EXPECTED = {
     "string": "text",
     "list": "a list in [brackets]",
     "tuple": "a list in [brackets]",
-    "dict": "keys with values",
-    "model": "keys with values",
+    "dict": "`key: value` pairs",
 }
 
 
@@ -33,7 +31,7 @@ def _message(error: ErrorDetails) -> str:
     context, kind = error.get("ctx", {}), error["type"]
     parts = [*error["loc"], context.get("key", "")]
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts if part not in ("", "[key]"))
-    given = _as_typed(error["input"])
+    given = as_typed(error["input"])
     if kind == "voxmill":
         cause = context["message"]
     elif kind == "missing":
@@ -46,9 +44,3 @@ def _message(error: ErrorDetails) -> str:
     else:
         cause = f"{given} is not allowed. {error['msg'].replace('Input should', 'It must')}."
     return f"{key.removeprefix('.')}: {cause}"
-
-
-def _as_typed(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=str)
-    text = text if isinstance(value, str) else text.replace('"', "")
-    return text if len(text) <= 60 else text[:57] + "..."

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from voxmill.config.schema import Dataset
 from voxmill.errors import UserError, about, by
+from voxmill.planning.inputs import Inspection
 from voxmill.planning.plan import Input, PlannedDataset, PlannedItem
 from voxmill.volumes.box import Box
 
@@ -13,21 +14,21 @@ HELD_BACK = 1 / 5
 
 
 def plan_datasets(
-    sections: dict[str, Dataset], inspect: Callable[[str, Dataset], dict[str, Input]]
+    sections: dict[str, Dataset], inspect: Callable[[str, Dataset], Inspection]
 ) -> tuple[dict[str, PlannedDataset], list[str]]:
-    """The datasets, and notes on those that the config did not name."""
+    """The datasets, and notes on what the config left open."""
     if not any(section.split == "train" for section in sections.values()):
         raise UserError("datasets: none is for training. Give one `split: train`.")
-    datasets = {}
+    datasets, notes = {}, []
     for name, section in sections.items():
-        inputs = inspect(name, section)
+        inputs, assumed = inspect(name, section)
+        notes += assumed
         with about(f"datasets.{name}.region"):
             item = PlannedItem(inputs, _region(section, inputs["raw"]))
         datasets[name] = PlannedDataset(name, section.split, [item])
     _check_alike(datasets)
     _check_apart(datasets)
 
-    notes = []
     if not any(dataset.split == "validation" for dataset in datasets.values()):
         for dataset in [dataset for dataset in datasets.values() if dataset.split == "train"]:
             kept, held, note = _hold_back(dataset)
@@ -55,15 +56,15 @@ def _check_alike(datasets: dict[str, PlannedDataset]) -> None:
     def describe(dataset: PlannedDataset) -> dict[str, str]:
         raw = dataset.items[0].inputs["raw"]
         size = f"{by(raw.geometry.voxel_size)} {raw.geometry.unit or '(no unit)'}"
-        return {"axes": raw.geometry.axes, "channels": str(raw.layout.length("c")), "voxel size": size}
+        return {"axes": raw.geometry.axes, "number of channels": str(raw.layout.length("c")), "voxel size": size}
 
     first, *others = datasets.values()
     for other in others:
         for (what, ours), theirs in zip(describe(other).items(), describe(first).values()):
             if ours != theirs:
                 raise UserError(
-                    f"datasets.{other.name}: it has the {what} {ours}, but {first.name} has {theirs}. "
-                    "All datasets must agree: check their `axes`, `voxel_size` and `unit`."
+                    f"datasets.{other.name}: it differs from {first.name} in its {what}: {ours}, not {theirs}. "
+                    "All datasets must agree: if they really do, give them the same `axes`, `voxel_size` and `unit`."
                 )
 
 

@@ -62,5 +62,9 @@ class Paths:
     def marker(self, job: str) -> Path:
         return self.state / f"{job}.json"
 
+    @property
+    def logs(self) -> Path:
+        return self.experiment / "logs"
+
     def log(self, job: str) -> Path:
-        return self.experiment / "logs" / f"{job}.log"
+        return self.logs / f"{job}.log"

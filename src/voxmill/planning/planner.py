@@ -18,7 +18,7 @@ from voxmill.planning.identity import Identities
 from voxmill.planning.jobs import plan_jobs
 from voxmill.planning.keys import VERSIONS, digest, key
 from voxmill.planning.paths import Paths
-from voxmill.planning.plan import Input, Plan, PlannedDataset, PlannedRun
+from voxmill.planning.plan import Plan, PlannedDataset, PlannedRun
 from voxmill.project import conda_environment
 from voxmill.runs import RunFolder, by_iteration
 
@@ -58,21 +58,21 @@ def _check_results(root: Path) -> None:
 
 def _plan_runs(experiment: Experiment, paths: Paths, identities: Identities) -> tuple[dict[str, PlannedRun], list[str]]:
     @cache
-    def inspect_once(name: str, section: str) -> dict[str, Input]:
+    def inspect_once(name: str, section: str) -> inputs.Inspection:
         return inputs.inspect(name, Dataset.model_validate_json(section), paths.downloads, identities)
 
     existing = {folder.name[-SHORT_KEY:]: folder.name for folder in paths.runs.glob("*")}
     runs: dict[str, PlannedRun] = {}
     notes: list[str] = []
     for swept, settings in sweep.expand(experiment):
-        datasets, held_back = plan_datasets(settings.datasets, lambda n, d: inspect_once(n, d.model_dump_json()))
+        datasets, on_datasets = plan_datasets(settings.datasets, lambda n, d: inspect_once(n, d.model_dump_json()))
         run = _plan_run(settings, swept, datasets, existing, paths)
         if twin := runs.get(run.key):
             raise UserError(
                 f"sweep.grid: {sweep.as_text(twin.swept)} and {sweep.as_text(swept)} are the same run. Remove one."
             )
         runs[run.key] = run
-        notes += held_back + _notes_on(run)
+        notes += on_datasets + _notes_on(run)
     return {run.name: run for run in runs.values()}, list(dict.fromkeys(notes))
 
 

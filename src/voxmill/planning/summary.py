@@ -29,7 +29,11 @@ def _describe(dataset: PlannedDataset) -> str:
             f"  {dataset.name} ({dataset.split}): {by(item.region.shape)} voxels ({geometry.axes}) of "
             f"{by(geometry.voxel_size)} {geometry.unit or '(no unit)'}, {channels} channel{'s' * (channels > 1)}"
         )
-        lines += [f"    {role}: {found}" for role, found in item.inputs.items() if found.file]
+        lines += [
+            f"    {role}: {found} ({by(found.layout.stored_shape)}, read as {found.layout.stored_axes})"
+            for role, found in item.inputs.items()
+            if found.file
+        ]
     return "\n".join(lines)
 
 

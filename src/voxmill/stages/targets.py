@@ -42,8 +42,17 @@ def open_targets(item: Item, path: Path) -> tuple[Item, np.ndarray]:
 
 
 def require_labels(item: Item, dataset: str) -> None:
-    if not any(item.read_labels(box)[0].any() for box in item.labels.box.blocks(store.BLOCK[item.geometry.ndim])):
+    ids: set[int] = set()
+    for box in item.labels.box.blocks(store.BLOCK[item.geometry.ndim]):
+        ids |= set(np.unique(item.read_labels(box)[0]).tolist()) - {0}
+        if len(ids) > 1:
+            return
+    if not ids:
         raise UserError(
             f"datasets.{dataset}: no voxel inside its region and mask has a label other than 0. "
             "Check `labels`, `mask` and `region`; if it is a held-back part, add a `split: validation` dataset."
         )
+    raise UserError(
+        f"datasets.{dataset}: its labels hold one object, with the id {ids.pop()}, so merging everything would score "
+        "perfectly. If they are a binary mask, give each object an id of its own; else choose a larger `region`."
+    )

@@ -20,6 +20,10 @@ def locate(path: Path) -> tuple[Path, str]:
     """Split FILE/ARRAY into the file, or the Zarr store, and the array's name in it."""
     for file in [*reversed(path.parents), path]:
         if not file.exists():
+            if "*" in file.name:
+                raise UserError(f"{path} is a pattern. Name one file that holds the whole image or stack.")
+            if ":" in file.name and file.with_name(file.name.split(":")[0] or "_").exists():
+                raise UserError(f"{path} does not exist. Write {str(path).replace(':', '/', 1)}.")
             beside = [other.name for other in file.parent.iterdir() if not other.name.startswith(".")]
             hint = suggest(file.name, beside)
             where = "Check the path." if file.is_absolute() else f"Relative paths start at {Path.cwd()}."

@@ -1,5 +1,6 @@
 """What the readers share."""
 
+import difflib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -52,7 +53,7 @@ def choose(file: Path, arrays: Mapping[str, Any], wanted: str) -> str:
         raise UserError(f"{file} holds no array. Name another file.")
     listed = ", ".join(f"{name} ({by(array.shape)}, {array.dtype})" for name, array in list(arrays.items())[:12])
     cause = f'has no array "{wanted}"' if wanted else "has several arrays"
-    example = file / next(iter(arrays))
+    example = file / difflib.get_close_matches(wanted, arrays, n=1, cutoff=0)[0]
     raise UserError(f"{file} {cause}. It holds: {listed}. Write {example}{', say' if len(arrays) > 1 else ''}.")
 
 
@@ -66,7 +67,7 @@ def from_attributes(data: Any, name: str, attributes: Mapping[str, Any]) -> Stor
     size, units = first("voxel_size", "resolution"), {unit for unit in first("units", "unit") if unit}
     if not size and (size := first("element_size_um")[-len(data.shape) :]):
         units = {"um"}
-    names = first("axis_names", "axes")
+    names = first("axis_names", "axes", "DIMENSION_LABELS")
     if tags := first("axistags"):
         names = [axis["key"] for axis in json.loads(tags[0])["axes"]]
     axes = "".join(names if len(names) == 1 else ["c" if "^" in axis else axis[:1] for axis in names]).lower()

@@ -37,6 +37,8 @@ def open_array(file: Path, array: str) -> Iterator[Stored]:
         with decoding(file):
             tiff = stack.enter_context(tifffile.TiffFile(file))
             _check_whole(tiff)
+            if not array and _written_by_section(tiff):
+                tiff = stack.enter_context(tifffile.TiffFile(file, is_shaped=False))
             name = choose(file, {str(number): series for number, series in enumerate(tiff.series)}, array)
             series = tiff.series[int(name)]
             axes = "".join(_LETTERS.get(letter, "?") for letter in series.axes)
@@ -46,6 +48,12 @@ def open_array(file: Path, array: str) -> Iterator[Stored]:
             pages = series.pages if series.is_multifile else []
             content = sorted({Path(page.parent.filehandle.path) for page in pages if page}) or [file]
         yield Stored(_Pixels(series), name, axes, size, None, unit if size else None, tuple(content))
+
+
+def _written_by_section(tiff: tifffile.TiffFile) -> bool:
+    """tifffile makes a series of each section that is appended."""
+    kinds = {(series.shape, series.dtype, len(series.pages)) for series in tiff.series}
+    return tiff.is_shaped and len(tiff.series) > 1 and len(kinds) == 1 and kinds.pop()[-1] == 1
 
 
 def _check_whole(tiff: tifffile.TiffFile) -> None:
