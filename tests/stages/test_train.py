@@ -118,3 +118,9 @@ def test_a_checkpoint_that_cannot_be_read_just_now_is_not_taken_for_damaged(proj
         project.change(training={"iterations": 8}).run_stages()
     assert newest.is_symlink()
     assert len(losses(project)) == 6
+
+
+def test_narrow_validation_data_are_not_padded_to_a_lower_loss(project):
+    project.change(training={"patch": [44, 64], "iterations": 1}).run_stages(until="train")
+    (row,) = RunFolder(project.run).history()
+    assert row["validation_loss"] == pytest.approx(row["loss"], rel=0.3)

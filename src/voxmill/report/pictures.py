@@ -44,7 +44,8 @@ def draw_overlay(path: Path, raw: Volume, prediction: Volume, found: Volume, tru
     """The middle section of a result, beside the truth if there is one."""
     box = _section(raw)
     grey = _grey(_flat(raw.read(box), box))
-    panels = {"raw": grey, "prediction": _colour(_flat(prediction.read(box), box)[:3])}
+    section = f", section {box.start[0]}" if len(box.start) == 3 else ""
+    panels = {f"raw{section}": grey, "prediction (0–2 as RGB)": _colour(_flat(prediction.read(box), box)[:3])}
     panels["segmentation"] = _paint(grey, _flat(found.read(box), box)[0])
     if truth:
         panels["truth"] = _paint(grey, _flat(truth.read_labels(box)[0], box)[0])
@@ -73,11 +74,12 @@ def _paint(grey: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Tint each object, with hues a golden angle apart."""
     rank = np.searchsorted(np.unique(labels), labels)
     tint = hsv_to_rgb(np.stack([rank * 0.618034 % 1, 0.55 + 0.2 * (rank % 3), np.ones(rank.shape)], axis=-1))
+    grey = grey.mean(axis=-1, keepdims=True)
     return np.where(labels[..., None] != 0, 0.55 * grey + 0.4 * tint, 0.6 * grey)
 
 
 def _save(path: Path, rows: list[Panels], captions: list[str], inches: float, title: str = "") -> None:
-    height, width = rows[0]["raw"].shape[:2]
+    height, width = next(iter(rows[0].values())).shape[:2]
     panel = np.array([max(inches * width / max(height, width), 1.6), inches * height / max(height, width) + 0.3])
     columns = max(map(len, rows))
     size = panel * (columns, len(rows)) + (0.5 * any(captions), 0.3 * bool(title))

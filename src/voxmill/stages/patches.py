@@ -11,13 +11,14 @@ from voxmill.sampling.normalisation import Normalisation
 from voxmill.sampling.patches import Example, Patches, RandomPatches
 from voxmill.stages.targets import open_targets
 from voxmill.stages.work import Work
+from voxmill.volumes.box import Point, round_up
 
 # A patch costs a thirtieth from memory of what it costs from Zarr.
 BYTES_IN_MEMORY = 4 * 2**30
 VALIDATION_PATCHES = 32
 
 
-def open_patches(work: Work) -> tuple[RandomPatches, list[Batch]]:
+def open_patches(work: Work, step: Point) -> tuple[RandomPatches, list[Batch]]:
     task, training, geometry = work.settings.task, work.settings.training, work.run.geometry
     assert training.patch
     examples, counts = _open(work, "train")
@@ -30,7 +31,10 @@ def open_patches(work: Work) -> tuple[RandomPatches, list[Batch]]:
     augment = training.augment
     swappable = task.swappable(geometry) if augment.swap else []
     augmentation = Augmentation(augment.mirror, swappable, augment.intensity_scale, augment.intensity_shift)
-    validation = replace(patches, examples=_open(work, "validation")[0])
+    held_back = _open(work, "validation")[0]
+    # Padding counts in the mean, so patches larger than the data would make the loss look lower than it is.
+    largest = round_up(np.max([example.raw.shape for example in held_back], axis=0).tolist(), step)
+    validation = replace(patches, examples=held_back, shape=tuple(map(min, patches.shape, largest)))
     return (
         RandomPatches(patches, augmentation, training.batch_size, training.seed),
         validation.tiling(training.batch_size, VALIDATION_PATCHES),

@@ -14,6 +14,7 @@ import torch
 
 from voxmill.config.dotted import as_data
 from voxmill.files import remove_partials
+from voxmill.models.unet import UNet
 from voxmill.runs import by_iteration
 from voxmill.stages.execution import execute
 from voxmill.stages.network import build_network, choose_device
@@ -33,8 +34,9 @@ log = logging.getLogger("voxmill.stages.train")
 def train(work: Work) -> list[Path]:
     folder, training, until = work.folder, work.settings.training, work.run.until
     device = choose_device(training.device, work.threads)
-    source, validation_batches = open_patches(work)
-    trainer = _build_trainer(work, device)
+    model = _build_model(work).to(device)
+    source, validation_batches = open_patches(work, model.step)
+    trainer = _build_trainer(work, model, device)
     validation = Validation(trainer, validation_batches, training.validate_every)
     saver = checkpoints.Checkpoints(folder.checkpoints, [trainer, validation], training.checkpoint_every)
     saver.resume(reversed(by_iteration(folder.checkpoints, ".pt").values()))
@@ -62,12 +64,16 @@ def train(work: Work) -> list[Path]:
     return [folder.record_file, folder.model_file]
 
 
-def _build_trainer(work: Work, device: torch.device) -> Trainer:
+def _build_model(work: Work) -> UNet:
     settings, geometry = work.settings, work.run.geometry
-    training, optimizer = settings.training, settings.training.optimizer
-    torch.manual_seed(training.seed)
+    torch.manual_seed(settings.training.seed)
     inputs, outputs = len(work.configuration["normalisation"]["mean"]), len(settings.task.channels(geometry))
-    model = build_network(settings.model, geometry, inputs, outputs).to(device)
+    return build_network(settings.model, geometry, inputs, outputs)
+
+
+def _build_trainer(work: Work, model: UNet, device: torch.device) -> Trainer:
+    settings = work.settings
+    training, optimizer = settings.training, settings.training.optimizer
     schedule = (
         schedules.constant
         if training.schedule == "constant"
