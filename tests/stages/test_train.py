@@ -68,7 +68,7 @@ def test_history_has_a_row_for_each_iteration(project):
 
 @pytest.mark.parametrize("channels", [(), (2,)])
 def test_snapshots_overlay_the_data_in_world_space(project, channels):
-    raw, labels = tissue((5, 30, 40), seed=0)
+    raw, labels = tissue((5, 90, 100), seed=0)
     write_h5("stack.h5", raw=np.broadcast_to(raw, channels + raw.shape), labels=labels)
     dataset = {"raw": "stack.h5/raw", "labels": "stack.h5/labels", "voxel_size": [30, 4, 4], "offset": [60, -8, 100]}
     training = {"patch": [4, 16, 16], "batch_size": 1, "snapshot_every": 4, "augment": {"mirror": False, "swap": False}}

@@ -32,7 +32,7 @@ def score(work: Work) -> list[Path]:
 
 def _score_item(work: Work, dataset: str, planned: PlannedItem) -> dict[str, float]:
     item = work.open_labels(planned)
-    require_labels(item, dataset)
+    require_labels(item, dataset, scored=True)
     found = store.open_image(work.folder.result(dataset, planned.name, "segmentation"))
     blocks = found.box.blocks(store.BLOCK[found.geometry.ndim])
     return work.settings.task.score((item.read_labels(box)[0], found.read(box)) for box in blocks)

@@ -29,7 +29,7 @@ def targets(work: Work, result: Path) -> None:
                 shape = values.shape[: -item.geometry.ndim] + item.labels.shape
                 images[name] = store.create_image(result / name, shape, values.dtype, item.geometry)
             images[name].write(box, values)
-    require_labels(item, work.job.dataset)
+    require_labels(item, work.job.dataset, scored=work.run.datasets[work.job.dataset].split != "train")
     group.attrs["counts"] = np.sum(counts, axis=0).tolist()
     log.debug("Wrote %s of %s to %s.", ", ".join(images), work.job.dataset, work.job.shared)
 
@@ -41,11 +41,11 @@ def open_targets(item: Item, path: Path) -> tuple[Item, np.ndarray]:
     return replace(item, targets=stored), np.array(group.attrs["counts"])
 
 
-def require_labels(item: Item, dataset: str) -> None:
+def require_labels(item: Item, dataset: str, scored: bool) -> None:
     ids: set[int] = set()
     for box in item.labels.box.blocks(store.BLOCK[item.geometry.ndim]):
         ids |= set(np.unique(item.read_labels(box)[0]).tolist()) - {0}
-        if len(ids) > 1:
+        if len(ids) >= (2 if scored else 1):
             return
     if not ids:
         raise UserError(

@@ -47,6 +47,7 @@ def open_array(file: Path, array: str) -> Iterator[Stored]:
             size = tuple(sizes.get(axis, np.nan) for axis in space) if sizes else None
             pages = series.pages if series.is_multifile else []
             content = sorted({Path(page.parent.filehandle.path) for page in pages if page}) or [file]
+        name = name if len(tiff.series) > 1 else ""
         yield Stored(_Pixels(series), name, axes, size, None, unit if size else None, tuple(content))
 
 
