@@ -124,3 +124,13 @@ def test_narrow_validation_data_are_not_padded_to_a_lower_loss(project):
     project.change(training={"patch": [44, 64], "iterations": 1}).run_stages(until="train")
     (row,) = RunFolder(project.run).history()
     assert row["validation_loss"] == pytest.approx(row["loss"], rel=0.3)
+
+
+def test_a_finished_run_whose_checkpoints_are_all_damaged_is_not_trained_over(project, capsys):
+    project.run_stages(until="train")
+    for file in project.run.glob("checkpoints/*.pt"):
+        file.write_bytes(b"")
+    with pytest.raises(SystemExit):
+        project.change(training={"iterations": 8}).run_stages()
+    assert "has no sound checkpoint" in capsys.readouterr().err
+    assert len(losses(project)) == 6

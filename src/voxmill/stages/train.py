@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from voxmill.config.dotted import as_data
+from voxmill.errors import UserError
 from voxmill.files import remove_partials
 from voxmill.models.unet import UNet
 from voxmill.runs import by_iteration
@@ -40,6 +41,8 @@ def train(work: Work) -> list[Path]:
     validation = Validation(trainer, validation_batches, training.validate_every)
     saver = checkpoints.Checkpoints(folder.checkpoints, [trainer, validation], training.checkpoint_every)
     saver.resume(reversed(by_iteration(folder.checkpoints, ".pt").values()))
+    if not trainer.iteration and folder.record().get("iterations"):
+        raise UserError(f"{folder.path} was trained, but has no sound checkpoint. Move it away to start afresh.")
     _record_start(work)
 
     snapshots = Snapshots(folder.snapshots, work.settings.task.activate, training.snapshot_every)
