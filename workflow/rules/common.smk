@@ -1,4 +1,4 @@
-"""The plan, and how a rule looks itself up in it. The wildcard `job` is a job's name in the plan."""
+# The plan, and how a rule looks itself up in it. The wildcard `job` is a job's name in the plan.
 
 import shlex
 import sys
