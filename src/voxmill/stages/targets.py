@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 def targets(work: Work, result: Path) -> None:
     task, item = work.settings.task, work.open_labels(work.item)
+    require_labels(item, work.job.dataset, scored=work.run.datasets[work.job.dataset].split != "train")
     group = store.create_group(result)
     images: dict[str, Volume] = {}
     counts = []
@@ -29,7 +30,6 @@ def targets(work: Work, result: Path) -> None:
                 shape = values.shape[: -item.geometry.ndim] + item.labels.shape
                 images[name] = store.create_image(result / name, shape, values.dtype, item.geometry)
             images[name].write(box, values)
-    require_labels(item, work.job.dataset, scored=work.run.datasets[work.job.dataset].split != "train")
     group.attrs["counts"] = np.sum(counts, axis=0).tolist()
     log.debug("Wrote %s of %s to %s.", ", ".join(images), work.job.dataset, work.job.shared)
 
