@@ -81,6 +81,11 @@ class RunFolder:
     def write_config(self, settings: dict[str, Any]) -> None:
         write_text(self.config_file, yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True))
 
+    def scores(self) -> dict[str, float]:
+        """By "<dataset>/<metric>"; empty before the run is scored."""
+        metrics = read_json(self.metrics_file) if self.metrics_file.exists() else {}
+        return {f"{dataset}/{name}": value for dataset, found in metrics.items() for name, value in found.items()}
+
     def history(self) -> list[dict[str, float]]:
         """The whole rows so far, without their empty cells. The trainer may be in the middle of one."""
         text = self.history_file.read_text() if self.history_file.exists() else ""

@@ -7,7 +7,6 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from voxmill.files import read_json
 from voxmill.planning import markers
 from voxmill.planning.plan import Plan, PlannedRun
 from voxmill.planning.sweep import as_text
@@ -43,8 +42,7 @@ def rank(plan: Plan) -> list[Entry]:
     for run in plan.runs.values():
         folder = plan.paths.run(run.name)
         state = "diverged" if folder.diverged else "scored" if run.name in scored else "unfinished"
-        metrics = read_json(folder.metrics_file) if state == "scored" else {}
-        scores = {f"{dataset}/{name}": value for dataset, found in metrics.items() for name, value in found.items()}
+        scores = folder.scores() if state == "scored" else {}
         entries.append(Entry(run, folder, state, scores))
     return sorted(entries, key=lambda entry: statistics.fmean(entry.headline("validation").values() or [math.inf]))
 

@@ -140,8 +140,7 @@ def _sync_history(client: MlflowClient, run: Run, rows: list[dict[str, float]]) 
 
 
 def _sync_scores(client: MlflowClient, run: Run, folder: RunFolder, step: int) -> None:
-    metrics = read_json(folder.metrics_file) if folder.metrics_file.exists() else {}
-    scores = {f"{dataset}/{name}": value for dataset, found in metrics.items() for name, value in found.items()}
+    scores = folder.scores()
     if new := [
         Metric(name, value, _now(), step) for name, value in scores.items() if run.data.metrics.get(name) != value
     ]:
