@@ -7,5 +7,5 @@ datasets:
 training: {iterations: 2000, threads: 1}
 sweep:
   grid:
-    training.schedule: [constant, one_cycle]
+    training.schedule: [constant, cosine]
     training.seed: [0, 1, 2]

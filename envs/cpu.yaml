@@ -9,6 +9,7 @@ dependencies:
   - jinja2 >=3.1
   - matplotlib-base >=3.9
   - numpy >=2
+  - psutil >=5.9
   - pydantic >=2.11,<3
   - pyyaml >=6
   - scikit-image >=0.25

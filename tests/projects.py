@@ -15,12 +15,14 @@ from pathlib import Path
 
 import h5py
 import pytest
+import torch
 import yaml
 
 from voxmill.config.reading import merged
 from voxmill.errors import UserError
 from voxmill.planning.planner import make_plan
 from voxmill.project import ROOT, SNAKEFILE
+from voxmill.runs import RunFolder, by_iteration
 from voxmill.session import Session
 from voxmill.stages.execution import execute
 from voxmill.synthetic.tissue import tissue
@@ -83,6 +85,25 @@ class Project:
         self.config.write_text(yaml.safe_dump(merged(yaml.safe_load(self.config.read_text()), settings)))
         return self
 
+    def with_own_code(self, model="Noisy", **args):
+        shutil.copyfile(Path(__file__).with_name("own_nets.py"), self.folder / "nets.py")
+        return self.change(model=None).change(model={"kind": f"nets.py:{model}", "args": args})
+
+    def checkpoint(self, iteration):
+        return torch.load(self.run / f"checkpoints/{iteration}.pt", weights_only=True)
+
+    @property
+    def checkpoints(self):
+        return list(by_iteration(self.run / "checkpoints", ".pt"))
+
+    @property
+    def history(self):
+        return RunFolder(self.run).history() if (self.results / "tiny/runs").exists() and self.runs else []
+
+    @property
+    def record(self):
+        return RunFolder(self.run).record()
+
     def plan(self):
         with chdir(self.folder):
             return make_plan([self.config])
@@ -104,6 +125,39 @@ class Project:
                 execute(stage, str(session.plan_file), job.name, str(session.plan.paths.log(job.id)), 1)
         return Counter(job.stage for job in pending[: last + 1])
 
+    def train(self):
+        self.run_stages(until="train")
+        return self
+
+    def failure(self, capsys):
+        """What training says as it fails."""
+        with pytest.raises(SystemExit) as left:
+            self.train()
+        said = capsys.readouterr().err
+        assert left.value.code
+        assert "Traceback" not in said
+        return said
+
+    def trainer(self, **variables):
+        """The train job as a process, in a group of its own. What it says goes to `said`."""
+        self.run_stages(until="targets")
+        with chdir(self.folder):
+            session = Session.begin([self.config], {})
+        job = next(job for job in session.plan.jobs.values() if job.stage == "train")
+        arguments = [session.plan_file, job.name, session.plan.paths.log(job.id), 1]
+        with (self.folder / "said.txt").open("a") as said:
+            return subprocess.Popen(
+                [sys.executable, "-m", "voxmill.stages.train", *map(str, arguments)],
+                cwd=self.folder,
+                env=os.environ | variables,
+                stderr=said,
+                start_new_session=True,
+            )
+
+    @property
+    def said(self):
+        return (self.folder / "said.txt").read_text()
+
     def command(self, *arguments, snakefile=SNAKEFILE, python=sys.executable):
         places = ["--snakefile", snakefile, "--directory", self.folder, "--configfile", self.config]
         return [python, "-m", "snakemake", *arguments, "--cores", "2", *map(str, places)]
@@ -120,6 +174,15 @@ def call(command, cwd, check=True, **variables):
     )
     assert done.returncode == 0 or not check, done.stdout[-6000:]
     return done
+
+
+def assert_same_training(one, other):
+    """Bit for bit."""
+    ours, theirs = ([{n: v for n, v in row.items() if "time" not in n} for row in p.history] for p in (one, other))
+    assert ours == theirs
+    last = int(ours[-1]["iteration"])
+    for part in ("model_state_dict", "loss_state_dict", "average_state_dict", "best_state_dict"):
+        torch.testing.assert_close(one.checkpoint(last)[part], other.checkpoint(last)[part], rtol=0, atol=0)
 
 
 def rules_run(done):

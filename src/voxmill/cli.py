@@ -7,10 +7,11 @@ from importlib import metadata
 from pathlib import Path
 
 from voxmill import project
-from voxmill.errors import UserError
+from voxmill.errors import UserError, suggest
+from voxmill.planning.paths import Paths
 from voxmill.planning.planner import make_plan, read_settings
 from voxmill.planning.summary import summarise
-from voxmill.session import messages, outlook
+from voxmill.session import messages, outlook, sole_use
 from voxmill.tracking.store import Store
 
 
@@ -28,6 +29,19 @@ def check(arguments: argparse.Namespace) -> None:
 def leaderboard(arguments: argparse.Namespace) -> None:
     """Print an experiment's runs, best first."""
     print(outlook(make_plan(_files(arguments)), arguments.files))
+
+
+def set_aside(arguments: argparse.Namespace) -> None:
+    """Move runs out of the way, so that the next call of snakemake trains them afresh."""
+    paths = Paths.of(read_settings(_files(arguments)))
+    present = sorted(folder.name for folder in paths.runs.glob("*/"))
+    if not present:
+        raise UserError(f"There are no runs in {paths.runs}.")
+    for name in set(arguments.run) - set(present):
+        raise UserError(f'There is no run "{name}" in {paths.runs}. {suggest(name, present)}')
+    with sole_use(paths):
+        for name in present if arguments.all else dict.fromkeys(arguments.run):
+            print(f"{name} is now {paths.run(name).set_aside(paths.set_aside)}")
 
 
 def sync(arguments: argparse.Namespace) -> None:
@@ -75,13 +89,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--version", action="version", version=metadata.version("voxmill"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (init, check, leaderboard, sync, ui):
-        sub = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
+    for command in (init, check, leaderboard, set_aside, sync, ui):
+        sub = commands.add_parser(command.__name__.replace("_", "-"), help=command.__doc__, description=command.__doc__)
         sub.set_defaults(command=command)
         if command is init:
             sub.add_argument("folder", type=Path, metavar="DIR")
         else:
             sub.add_argument("files", type=Path, nargs="*", metavar="FILE", help=f"default: {project.DEFAULT_CONFIG}")
+        if command is set_aside:
+            which = sub.add_mutually_exclusive_group(required=True)
+            which.add_argument("--run", action="append", default=[], metavar="NAME", help="may be given several times")
+            which.add_argument("--all", action="store_true")
         if command is ui:
             sub.add_argument("--port", type=int, default=5000)
     arguments = parser.parse_args(argv)

@@ -2,12 +2,25 @@
 
 import difflib
 import json
+import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+_LIBRARIES = (str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<")
 
 
 class UserError(Exception):
     """The message names the key or file, the cause and the way out."""
+
+
+class Interrupted(Exception):
+    """A signal has ended a job at a safe point."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number
 
 
 @contextmanager
@@ -16,7 +29,20 @@ def about(subject: object) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{subject}: {error}") from None
+        raise UserError(f"{subject}: {error}") from error.__cause__
+
+
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Around code that may be the user's: what it raises becomes a message, with the line in their file."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        theirs = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARIES)]
+        lines = "".join(f"\n  {Path(f.filename).name}, line {f.lineno}: {f.line}" for f in theirs[-3:])
+        raise UserError(f"{subject} raised {type(error).__name__}: {str(error).strip()}{lines}") from error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -9,9 +9,15 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from voxmill.errors import UserError
+
+_held: set[IO[str]] = set()
+
+
+class Busy(UserError):
+    """Another process holds the lock."""
 
 
 def shortened(path: Path) -> str:
@@ -41,6 +47,11 @@ def replacing(path: Path) -> Iterator[Path]:
             old = path.rename(partial.with_name(f"{partial.name}.old"))
             remove(old)
         partial.replace(path)
+    except OSError as error:
+        # A failed write, as to a full disk, names no file, and the hidden name would mean nothing to the user.
+        if error.errno and (error.filename is None or partial.name in str(error.filename)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
         remove(partial)
 
@@ -72,8 +83,21 @@ def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
         except BlockingIOError:
-            raise UserError(f"{refusal} ({path.read_text()}). Wait for it, or stop it.") from None
+            raise Busy(f"{refusal} ({path.read_text()}). Wait for it, or stop it.") from None
+        job = f", Slurm job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
         file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}")
-        file.flush()
-        yield
+        os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}{job}".encode())
+        _held.add(file)
+        try:
+            yield
+        finally:
+            _held.remove(file)
+
+
+def _let_go() -> None:
+    """A forked data worker would share its parent's locks, and keep them if the parent were killed."""
+    for file in _held:
+        file.close()
+
+
+os.register_at_fork(after_in_child=_let_go)

@@ -2,6 +2,8 @@
 
 import csv
 import io
+import itertools
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 import yaml
 
 from voxmill.errors import check_format
-from voxmill.files import read_json, write_json, write_text
+from voxmill.files import Busy, locked, read_json, write_json, write_text
 
 FORMAT = 1
 
@@ -54,6 +56,24 @@ class RunFolder:
     def decoder_file(self) -> Path:
         return self.path / "decoder.json"
 
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "train.log"
+
+    @property
+    def summaries(self) -> Path:
+        return self.path / "tensorboard"
+
+    def timing_file(self, dataset: str = "") -> Path:
+        return self.path / "timing" / (f"prediction-{dataset}.json" if dataset else "training.json")
+
+    def sole_writer(self) -> AbstractContextManager[None]:
+        return locked(self.path / ".lock", f"{self.path} is being trained")
+
     def result(self, dataset: str, item: str, kind: str) -> Path:
         return self.path / "predictions" / f"{dataset}.zarr" / item / kind
 
@@ -71,6 +91,19 @@ class RunFolder:
     def update_record(self, **values: Any) -> None:
         write_json(self.record_file, {"format": FORMAT} | self.record() | values)
 
+    def set_aside(self, parent: Path) -> Path:
+        parent.mkdir(exist_ok=True)
+        places = (parent / f"{self.path.name}.{number}" for number in itertools.count(1))
+        with self.sole_writer():
+            return self.path.rename(next(place for place in places if not place.exists()))
+
+    def note_if_killed(self) -> None:
+        """A trainer that was killed could not say so itself."""
+        if self.record().get("state") == "training":
+            with suppress(Busy), self.sole_writer():
+                if self.record()["state"] == "training":
+                    self.update_record(state="interrupted", reason="its trainer was killed")
+
     @property
     def diverged(self) -> bool:
         return self.record().get("state") == "diverged"
@@ -86,9 +119,14 @@ class RunFolder:
         metrics = read_json(self.metrics_file) if self.metrics_file.exists() else {}
         return {f"{dataset}/{name}": value for dataset, found in metrics.items() for name, value in found.items()}
 
+    def timing(self) -> dict[str, dict[str, float]]:
+        """By "training", "validation" and "prediction/<dataset>"."""
+        files = sorted(self.path.glob("timing/[!.]*.json"), key=lambda file: (file != self.timing_file(), file))
+        return {name: found for file in files for name, found in read_json(file).items()}
+
     def history(self) -> list[dict[str, float]]:
         """The whole rows so far, without their empty cells. The trainer may be in the middle of one."""
-        text = self.history_file.read_text() if self.history_file.exists() else ""
+        text = self.history_file.read_text(encoding="utf-8") if self.history_file.exists() else ""
         rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
         return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
 

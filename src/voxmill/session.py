@@ -2,18 +2,22 @@
 
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from voxmill import project
+from voxmill.caller import Caller
 from voxmill.errors import UserError
 from voxmill.files import locked, shortened, write_text
 from voxmill.planning import markers
 from voxmill.planning.keys import digest
+from voxmill.planning.paths import Paths
 from voxmill.planning.plan import Job, Plan
 from voxmill.planning.planner import make_plan
 from voxmill.report import leaderboard
@@ -27,6 +31,7 @@ class Session:
         self.plan, self.plan_file, self.config_files = plan, plan_file, config_files
         self.done = set(plan.done)
         self.held = ExitStack()
+        self.caller: Caller | None = None
 
     @staticmethod
     def begin(config_files: Sequence[Path], overrides: Mapping[str, Any]) -> "Session":
@@ -35,14 +40,16 @@ class Session:
         with messages():
             plan = make_plan(config_files or [default], overrides)
             # The markers of an experiment that is running are its own business.
-            with suppress(UserError), _sole_use(plan):
+            with suppress(UserError), sole_use(plan.paths):
                 markers.reconcile(plan)
             text = plan.to_json()
             plan_file = plan.paths.state / "plans" / f"{digest(text)}.json"
             if not plan_file.exists():
                 write_text(plan_file, text)
         os.environ[PLAN_VARIABLE] = str(plan_file)
-        return Session(plan, plan_file, config_files)
+        session = Session(plan, plan_file, config_files)
+        session.caller = Caller.announce(plan.paths.state)
+        return session
 
     @staticmethod
     def rejoin() -> "Session":
@@ -63,15 +70,30 @@ class Session:
 
     def start(self) -> None:
         with messages():
-            self.held.enter_context(_sole_use(self.plan))
-        for earlier in set(self.plan_file.parent.glob("*.json")) - {self.plan_file}:
+            self.held.enter_context(sole_use(self.plan.paths))
+        for earlier in {*self.plan_file.parent.glob("*.json"), *self.plan.paths.state.glob("stop-*")} - {
+            self.plan_file
+        }:
             earlier.unlink(missing_ok=True)
+        self._pass_on_termination()
         for note in self.plan.notes:
             print(note, file=sys.stderr)
         if any(job.run and not job.shared and job.id not in self.done for job in self.plan.jobs.values()):
             # In a session of its own, Ctrl-C does not reach it, and it ends with a last sync instead.
             follower = [PYTHON, "-m", "voxmill.tracking.follow", str(self.plan_file)]
             self.held.enter_context(subprocess.Popen(follower, stdin=subprocess.PIPE, start_new_session=True))
+
+    def _pass_on_termination(self) -> None:
+        """On SIGTERM, Snakemake only waits for its jobs, and a training may take days."""
+        its_own, caller = signal.getsignal(signal.SIGTERM), self.caller
+        if not caller or not callable(its_own):
+            return
+
+        def terminate(number: int, frame: FrameType | None) -> None:
+            its_own(number, frame)
+            caller.stop_jobs()
+
+        signal.signal(signal.SIGTERM, terminate)
 
     def finish(self) -> None:
         self.held.close()
@@ -84,6 +106,8 @@ class Session:
 
         with self.held, messages():
             paths = self.plan.paths
+            for name in self.plan.runs:
+                paths.run(name).note_if_killed()
             if any(paths.run(name).record() for name in self.plan.runs):
                 markers.unmark_versions(self.plan.report, paths)
                 write_report(self.plan)
@@ -91,8 +115,8 @@ class Session:
             print(f"Nothing is lost: the same command carries on. Each job's messages are in {paths.logs}.")
 
 
-def _sole_use(plan: Plan) -> AbstractContextManager[None]:
-    return locked(plan.paths.state / "lock", f"{plan.paths.experiment} is in use by another call of snakemake")
+def sole_use(paths: Paths) -> AbstractContextManager[None]:
+    return locked(paths.state / "lock", f"{paths.experiment} is in use by another call of snakemake")
 
 
 def outlook(plan: Plan, config_files: Sequence[Path]) -> str:

@@ -1,8 +1,8 @@
 """What every section of a config is made of."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
@@ -46,6 +46,7 @@ Count = Annotated[Whole, Field(ge=0)]
 Positive = Annotated[Whole, Field(gt=0)]
 Length = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Sides = Annotated[list[Positive], Field(min_length=2, max_length=3)]
 Auto = Annotated[T | None, BeforeValidator(lambda value: None if value == "auto" else value)]
 OneOrMore = Annotated[
     list[T], Field(min_length=1), BeforeValidator(lambda value: value if isinstance(value, list) else [value])
@@ -59,11 +60,16 @@ class Section(BaseModel):
         frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
 
+    shorthand: ClassVar[str | None] = None
+    """The key that plain text in place of the section stands for."""
+
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
         if isinstance(given, Section):
             return given
+        if cls.shorthand and isinstance(given, str):
+            return {cls.shorthand: given}
         if not isinstance(given, dict):
             keys = ", ".join(cls.model_fields)
             raise problem(f"{as_typed(given)} has the wrong type. Give `key: value` pairs, of {keys}.")
@@ -104,6 +110,14 @@ class Section(BaseModel):
                 yield prefix + name
             elif isinstance(value := getattr(self, name), Section):
                 yield from value.unkeyed(f"{prefix}{name}.")
+
+
+def lies_under(key: str, sections: Iterable[str]) -> bool:
+    """
+    >>> lies_under("task.decoder.min_size", ["task.decoder"]), lies_under("training.devices", ["training.device"])
+    (True, False)
+    """
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -41,7 +41,8 @@ def pending(project):
     [
         ({}, {}),
         ({"training": {"workers": 3, "device": "auto", "threads": 1, "snapshot_every": 2, "checkpoint_every": 1}}, {}),
-        ({"training": {"seed": 0, "optimizer": {"weight_decay": "1e-2"}}, "model": {"pooling": "auto"}}, {}),
+        ({"training": {"seed": 0, "optimizer": {"lr": "3e-3"}}, "model": {"pooling": "auto"}}, {}),
+        ({"training": {"devices": 2, "keep_last": 1, "checkpoint_minutes": 1, "tensorboard": True}}, {}),
         ({"prediction": {"block": [8, 8]}, "tracking": {"uri": "sqlite:///other.db"}}, {}),
         ({"task": {"decoder": {"min_size": 5}}}, DECODING),
         ({"training": {"iterations": 8}}, TRAINING),
@@ -121,7 +122,7 @@ def test_lowering_the_iterations_undoes_nothing(finished):
 
 
 def test_a_schedule_with_an_end_has_its_length_in_the_key(project):
-    plans = [project.change(training={"schedule": "one_cycle", "iterations": n}).plan() for n in (6, 8)]
+    plans = [project.change(training={"schedule": "cosine", "iterations": n}).plan() for n in (6, 8)]
     assert plans[0].runs.keys() != plans[1].runs.keys()
     assert "starts new runs" in plans[1].notes[-1]
 

@@ -22,14 +22,15 @@ def unweighted(target, known):
     return known.astype(np.float32)
 
 
-def source(shape, patch, batch_size=3, intensity=0.0):
+def source(shape, patch, batch_size=3, intensity=0.0, margin=(0, 0, 0)):
     """Raw is the labels themselves, so that it shows whether the two were turned alike."""
     labels = blobs(shape, np.random.default_rng(0)) % 5 + 1
     item = Item.of(Volume.of(labels, GEOMETRY))
     item = replace(item, targets={n: Volume.of(v, GEOMETRY) for n, v in TASK.targets(item, item.labels.box).items()})
-    patches = Patches([Example("cells", item.labels, item)], patch, Normalisation(1, [0], [1]), TASK.patch, unweighted)
+    example = Example("cells", item.labels, item, {"again": item.labels})
+    patches = Patches([example], patch, margin, Normalisation(1, [0], [1]), TASK.patch, unweighted)
     return RandomPatches(
-        patches, Augmentation(True, TASK.swappable(GEOMETRY), intensity, intensity), batch_size, seed=3
+        patches, Augmentation(True, TASK.swappable(GEOMETRY), intensity, intensity), range(batch_size), seed=3
     )
 
 
@@ -46,6 +47,16 @@ def test_raw_labels_and_targets_lie_on_one_another(shape):
             within = affinities(mask, TASK.offsets) == 1
             assert weight[within].all()
             np.testing.assert_array_equal(target[within], affinities(gt, TASK.offsets)[within])
+
+
+def test_inputs_have_a_margin_around_the_targets():
+    patches = source((9, 14, 11), (4, 6, 8), margin=(1, 2, 3))
+    for iteration in range(1, 20):
+        batch = patches[iteration].arrays
+        assert batch["raw"].shape == (3, 1, 6, 10, 14)
+        np.testing.assert_array_equal(batch["again"], batch["raw"])
+        np.testing.assert_array_equal(batch["raw"][:, 0, 1:-1, 2:-2, 3:-3], batch["gt"])
+        assert batch["mask"][:, 1:-1, 2:-2, 3:-3].all()
 
 
 def test_a_sample_depends_on_seed_iteration_and_position_alone():

@@ -11,6 +11,8 @@ from skimage.metrics import variation_of_information
 
 from voxmill.stages.predict import Predictor
 from voxmill.synthetic.tissue import tissue
+from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.volume import Volume
 
 
 def result(project, dataset, kind):
@@ -54,7 +56,8 @@ def test_the_model_file_alone_gives_the_runs_results(project, tmp_path):
     project.run_stages()
     predictor = Predictor(shutil.copy(project.run / "model.pt", tmp_path / "alone.pt"), torch.device("cpu"))
     with h5py.File("test.h5") as file:
-        prediction = predictor(np.pad(file["raw"][:], [(20, 21), (20, 20)], "symmetric"))[:, 20:-21, 20:-20]
+        padded = Volume.of(np.pad(file["raw"][:], [(20, 21), (20, 20)], "symmetric"), Geometry("yx", (4, 4), (0, 0)))
+    prediction = predictor({"raw": padded}, padded.box)[:, 20:-21, 20:-20]
     np.testing.assert_allclose(prediction, result(project, "new", "prediction"), atol=1e-5)
     ((_, segments),) = predictor.task.decode(result(project, "new", "prediction"))
     np.testing.assert_array_equal(segments, result(project, "new", "segmentation"))

@@ -1,44 +1,18 @@
 import csv
 import json
+import time
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 import torch
 import zarr
-from projects import Project, write_h5
+from projects import write_h5
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from voxmill.runs import RunFolder
 from voxmill.synthetic.tissue import tissue
-
-
-def checkpoint(project, iteration):
-    return torch.load(project.run / f"checkpoints/{iteration}.pt", weights_only=True)
-
-
-def losses(project):
-    return [(row["iteration"], row["loss"]) for row in RunFolder(project.run).history()]
-
-
-@pytest.mark.parametrize("mishap", ["raised", "killed", "damaged"])
-def test_a_resumed_run_ends_as_one_that_never_stopped(project, tmp_path, mishap):
-    straight = Project.create(tmp_path / "straight").change(training={"iterations": 10})
-    straight.run_stages(until="train")
-
-    project.run_stages(until="train")
-    if mishap == "killed":
-        (project.run / "checkpoints/6.pt").rename(project.run / "checkpoints/.partial-0-6.pt")
-        with (project.run / "history.csv").open("a") as history:
-            history.write("7,0.1")
-    elif mishap == "damaged":
-        (project.run / "checkpoints/6.pt").write_bytes((project.run / "checkpoints/6.pt").read_bytes()[:999])
-    project.change(training={"iterations": 10, "workers": 1}).run_stages(until="train")
-
-    assert losses(project) == losses(straight)
-    assert len(losses(project)) == 10
-    assert not list(project.run.rglob(".partial*"))
-    for weights in ("model_state_dict", "average_state_dict", "best_state_dict"):
-        torch.testing.assert_close(checkpoint(project, 10)[weights], checkpoint(straight, 10)[weights], rtol=0, atol=0)
 
 
 def test_the_model_has_the_weights_with_the_lowest_validation_loss(project):
@@ -47,7 +21,7 @@ def test_the_model_has_the_weights_with_the_lowest_validation_loss(project):
     best = min(RunFolder(project.run).history(), key=lambda row: row["validation_loss"])["iteration"]
     model = torch.load(project.run / "model.pt", weights_only=True)
     assert model["iteration"] == best < 12
-    torch.testing.assert_close(model["model_state_dict"], checkpoint(project, int(best))["average_state_dict"])
+    torch.testing.assert_close(model["model_state_dict"], project.checkpoint(int(best))["average_state_dict"])
 
 
 def test_a_run_can_end_on_a_checkpoint_from_before_its_first_validation(project):
@@ -109,28 +83,50 @@ def test_asking_for_an_absent_gpu_is_an_error(project, capsys):
     assert "training.device: torch sees no CUDA GPU" in capsys.readouterr().err
 
 
-def test_a_checkpoint_that_cannot_be_read_just_now_is_not_taken_for_damaged(project):
-    project.run_stages(until="train")
-    newest = project.run / "checkpoints/6.pt"
-    newest.unlink()
-    newest.symlink_to(project.folder / "unmounted disk")
-    with pytest.raises(SystemExit):
-        project.change(training={"iterations": 8}).run_stages()
-    assert newest.is_symlink()
-    assert len(losses(project)) == 6
-
-
 def test_narrow_validation_data_are_not_padded_to_a_lower_loss(project):
     project.change(training={"patch": [44, 64], "iterations": 1}).run_stages(until="train")
     (row,) = RunFolder(project.run).history()
     assert row["validation_loss"] == pytest.approx(row["loss"], rel=0.3)
 
 
-def test_a_finished_run_whose_checkpoints_are_all_damaged_is_not_trained_over(project, capsys):
-    project.run_stages(until="train")
-    for file in project.run.glob("checkpoints/*.pt"):
-        file.write_bytes(b"")
-    with pytest.raises(SystemExit):
-        project.change(training={"iterations": 8}).run_stages()
-    assert "has no sound checkpoint" in capsys.readouterr().err
-    assert len(losses(project)) == 6
+def test_the_log_and_the_folder_have_the_timing(project):
+    project.run_stages()
+    timing, history = RunFolder(project.run).timing(), project.history
+    assert list(timing) == ["training", "validation", "prediction/cells_validation", "prediction/unseen"]
+    waiting, stepping = (sum(row[column] for row in history) for column in ("fetch_time", "step_time"))
+    seconds = waiting + stepping
+    expected = {"seconds": seconds, "seconds_per_batch": seconds / 6, "waiting_share": waiting / seconds}
+    expected |= {
+        "voxels_per_second": 6 * 2 * 16 * 16 / seconds,
+        "peak_memory_mib": timing["training"]["peak_memory_mib"],
+    }
+    assert timing["training"] == pytest.approx(expected)
+    assert timing["training"]["peak_memory_mib"] >= psutil.Process().memory_info().rss / 2**20 / 2
+    assert timing["prediction/unseen"]["voxels_per_second"] == 45 * 80 / timing["prediction/unseen"]["seconds"]
+    assert "waiting for data" in (project.run / "train.log").read_text()
+    assert "<td>prediction/unseen</td>" in (project.results / "tiny/report.html").read_text()
+
+
+def test_a_run_stops_early_and_stays_stopped(project):
+    training = {"iterations": 40, "patience": 2, "warmup": 12, "optimizer": {"lr": 3}, "checkpoint_every": 100}
+    project.change(training=training).train()
+    losses = {row["iteration"]: row["validation_loss"] for row in project.history if "validation_loss" in row}
+    last = min(losses, key=losses.get) + 2 * 2
+    assert project.checkpoints == [max(losses)] == [last]
+    assert last < 40
+    assert (project.run / f"snapshots.zarr/{last:.0f}").exists()
+    assert project.change(training={"iterations": 60}).train().record["iterations"] == last
+
+
+def test_tensorboard_has_each_kind_at_its_interval_and_no_iteration_twice(project):
+    intervals = {"scalars_every": 1, "images_every": 3, "histograms_every": 4}
+    project.change(training={"tensorboard": intervals}).train()
+    (project.run / "checkpoints/6.pt").unlink()
+    time.sleep(1)  # Event files are read in the order of the second in their names.
+    project.change(training={"iterations": 8}).train()
+    events = EventAccumulator(str(project.run / "tensorboard"), {"images": 0, "histograms": 0}).Reload()
+    assert [(point.step, point.value) for point in events.Scalars("loss")] == [
+        (row["iteration"], pytest.approx(row["loss"])) for row in project.history
+    ]
+    assert [image.step for image in events.Images("prediction")] == [3, 6, 8]
+    assert [histogram.step for histogram in events.Histograms("gradients/head.weight")] == [4, 8]

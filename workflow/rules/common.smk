@@ -4,7 +4,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from voxmill import project
+from voxmill import caller, project
 from voxmill.session import PLAN_VARIABLE, PYTHON, Session
 
 # Snakemake puts this path into shell commands as it is, and it may hold spaces.
@@ -21,6 +21,7 @@ ENVIRONMENT = project.conda_environment(session.plan.settings.environment)
 
 envvars:
     PLAN_VARIABLE,
+    caller.VARIABLE,
 
 
 def job_pattern(stage):

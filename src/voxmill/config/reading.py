@@ -18,6 +18,10 @@ _WAYS_OUT = {
 }
 
 
+class Plain(str):
+    """Text that stood without quotes, and so may be meant as a number."""
+
+
 class _TextLoader(yaml.SafeLoader):
     """Leaves scalars as text for the schema to read: to YAML, `1e-4` is text, `010` is 8 and `no` is false."""
 
@@ -25,6 +29,10 @@ class _TextLoader(yaml.SafeLoader):
         first: [resolver for resolver in resolvers if resolver[0] in _KEPT_TAGS]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def construct_scalar(self, node: Any) -> Any:
+        text = super().construct_scalar(node)
+        return text if node.style else Plain(text)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -41,7 +49,7 @@ class _TextLoader(yaml.SafeLoader):
 def read_config(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The files merged in order, and then the overrides, as Snakemake merges them."""
     settings: dict[str, Any] = {}
-    for layer in [*map(_read, files), overrides or {}]:
+    for layer in [*map(_read, files), _as_plain(overrides or {})]:
         settings = merged(settings, layer)
     return settings
 
@@ -56,6 +64,15 @@ def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
         both_sections = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
         result[key] = merged(base[key], value) if both_sections else value
     return result
+
+
+def _as_plain(value: Any) -> Any:
+    """Snakemake gives all that is nested in `--config` as text."""
+    if isinstance(value, Mapping):
+        return {key: _as_plain(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_plain, value))
+    return Plain(value) if isinstance(value, str) else value
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Every setting of an experiment. A task's settings are in its own file."""
+"""An experiment and its datasets. The network, training and each task have their settings in files of their own."""
 
 import re
 import unicodedata
@@ -6,12 +6,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
 
+from voxmill.config.network import Loss, Model
+from voxmill.config.training import Training
 from voxmill.errors import UserError
-from voxmill.settings import Auto, Count, Length, Positive, Section, Share, Unkeyed, problem
+from voxmill.settings import Auto, Count, Length, Section, Sides, Unkeyed, problem
 from voxmill.tasks import Task, task_class
 from voxmill.volumes.units import parse_unit
 
 SHARED_FOLDERS = ("data", "targets", "downloads", "mlartifacts", "mlflow.db")
+TAKEN_NAMES = ("raw", "labels", "mask", "gt", "target", "weight", "input", "output", "prediction", "gradients")
 
 
 def _folder_name(name: str) -> str:
@@ -25,7 +28,6 @@ def _folder_name(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_folder_name)]
-Sides = Annotated[list[Positive], Field(min_length=2, max_length=3)]
 
 
 class Source(Section):
@@ -38,12 +40,14 @@ class Source(Section):
     array: str | None = None
     """The array in a download that holds several."""
 
+    shorthand = "path"
+
     @model_validator(mode="before")
     @classmethod
-    def _from_text(cls, given: Any) -> Any:
+    def _one_file(cls, given: Any) -> Any:
         if isinstance(given, list):
             raise problem("this is a list. Give one file here, and each further file a dataset of its own.")
-        return {"path": given} if isinstance(given, str) else given
+        return given
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -69,6 +73,8 @@ class Dataset(Section):
     """An id for each object, and 0 for none."""
     mask: Source | None = None
     """Not 0 where the labels are known."""
+    arrays: dict[str, Source] = {}
+    """Further arrays on the grid of `raw`, by the names that a model or loss asks for them."""
     phantom: Phantom | None = None
     """Generated tissue, in place of `raw` and `labels`."""
     axes: str | None = None
@@ -80,6 +86,16 @@ class Dataset(Section):
     unit: str | None = None
     region: dict[Literal["z", "y", "x"], tuple[Count, Count]] = {}
     """Use only the voxels from `start` up to, but without, `stop`: {x: [0, 160]}."""
+
+    @field_validator("arrays")
+    @classmethod
+    def _free_names(cls, arrays: dict[str, Source]) -> dict[str, Source]:
+        for name in arrays:
+            if name in TAKEN_NAMES:
+                raise problem("voxmill uses this name itself. Choose another.", name)
+            if not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII):
+                raise problem("start this name with a letter, and use only letters, digits and underscores.", name)
+        return arrays
 
     @field_validator("unit")
     @classmethod
@@ -101,57 +117,6 @@ class Dataset(Section):
         if self.split == "predict" and (self.labels or self.mask):
             raise problem("`split: predict` uses no labels or mask. Remove them, or write `split: test`.")
         return self
-
-
-class Model(Section):
-    kind: Literal["unet"] = "unet"
-    width: Annotated[Positive, Field(le=1024)] = 8
-    """Feature maps at the top level; they double with each level."""
-    depth: Auto[Annotated[Positive, Field(le=8)]] = None
-    """The number of levels."""
-    pooling: Auto[Annotated[list[Sides], Field(max_length=7)]] = None
-    """The factor along each axis from each level to the next."""
-
-
-class Optimizer(Section):
-    """AdamW."""
-
-    lr: Length = 3e-3
-    weight_decay: Annotated[float, Field(ge=0)] = 0.01
-
-
-class Augment(Section):
-    mirror: bool = True
-    swap: bool = True
-    """Swap axes of equal voxel size."""
-    intensity_scale: Share = 0.2
-    """Contrast changes by up to this share."""
-    intensity_shift: Annotated[float, Field(ge=0)] = 0.2
-    """Brightness changes by up to this many standard deviations."""
-
-
-class Training(Section):
-    iterations: Annotated[Positive, Unkeyed] = 2000
-    """Raising it continues a run."""
-    batch_size: Annotated[Positive, Field(le=65536)] = 2
-    patch: Auto[Sides] = None
-    """Voxels along (z,) y, x."""
-    seed: Count = 0
-    optimizer: Optimizer = Optimizer()
-    schedule: Literal["constant", "one_cycle"] = "constant"
-    """`one_cycle` depends on `iterations`, so raising those starts a new run."""
-    warmup: Count = 50
-    """Iterations over which the learning rate rises."""
-    augment: Augment = Augment()
-    validate_every: Positive = 100
-    checkpoint_every: Annotated[Positive, Unkeyed] = 500
-    snapshot_every: Annotated[Positive, Unkeyed] = 500
-    device: Annotated[Literal["auto", "cpu", "cuda"], Unkeyed] = "auto"
-    """For prediction too."""
-    threads: Annotated[Positive, Unkeyed] = 8
-    """At most; `--cores` limits it too."""
-    workers: Annotated[Auto[Count], Unkeyed] = None
-    """Processes that cut patches: none on the CPU, and all threads but one beside a GPU."""
 
 
 class Prediction(Section):
@@ -176,6 +141,7 @@ class Experiment(Section):
     """Keys hold the data themselves, not their names and paths."""
     task: SerializeAsAny[Task]
     model: Model = Model()
+    loss: Loss = Loss()
     training: Training = Training()
     prediction: Annotated[Prediction, Unkeyed] = Prediction()
     sweep: Annotated[Sweep, Unkeyed] = Sweep()

@@ -2,6 +2,7 @@
 
 import math
 
+from voxmill.config.network import Model
 from voxmill.config.schema import Experiment
 from voxmill.errors import UserError, by
 from voxmill.models.levels import Levels, isotropic_pooling
@@ -12,6 +13,8 @@ from voxmill.volumes.geometry import Geometry, fine_axes
 
 DEPTH = {2: 4, 3: 3}
 THICK_SIDE = 8
+# For a model that states none. It suits up to four poolings.
+ANY_STEP = 16
 LARGEST_BATCH = 2**28
 
 
@@ -22,7 +25,30 @@ def derive(settings: Experiment, training: list[PlannedItem]) -> dict[str, Deriv
     _check_axes(settings, geometry)
     derived = {f"task.{name}": value for name, value in settings.task.derive(geometry).items()}
 
-    pooling = model.pooling
+    step = tuple(model.step or [ANY_STEP if fine else 1 for fine in fine_axes(geometry.voxel_size)])
+    if model.is_unet:
+        derived |= _derive_levels(model, geometry)
+        pooling = derived["model.pooling"].value if model.pooling is None else model.pooling
+        step = Levels.of(geometry.voxel_size, pooling).step
+
+    patch, batch_size = settings.training.patch, settings.training.batch_size
+    if patch is None:
+        largest = [max(sides) for sides in zip(*(item.region.shape for item in training))]
+        patch = list(round_up(list(map(min, _default_patch(geometry), largest)), step))
+        derived["training.patch"] = Derived(
+            patch, "the default for this voxel size, fitted to the data and the network"
+        )
+    if model.is_unet:
+        _check_unet_patch(patch, step, batch_size // settings.training.devices // settings.training.accumulate)
+    if batch_size * math.prod(patch) > LARGEST_BATCH:
+        raise UserError(
+            f"training.patch: {batch_size} of {patch} exceed {LARGEST_BATCH:,} voxels. Give fewer or smaller."
+        )
+    return derived
+
+
+def _derive_levels(model: Model, geometry: Geometry) -> dict[str, Derived]:
+    derived, pooling = {}, model.pooling
     if pooling is None:
         pooling = isotropic_pooling(geometry.voxel_size, model.depth or DEPTH[geometry.ndim])
         derived["model.pooling"] = Derived(pooling, "each level halves the axes whose voxels are finest")
@@ -31,16 +57,6 @@ def derive(settings: Experiment, training: list[PlannedItem]) -> dict[str, Deriv
         derived["model.depth"] = Derived(len(pooling) + 1, reason)
     elif model.depth != len(pooling) + 1:
         raise UserError(f"model.depth: {len(pooling)} poolings make {len(pooling) + 1} levels. Leave it out.")
-
-    step = Levels.of(geometry.voxel_size, pooling).step
-    patch = settings.training.patch
-    if patch is None:
-        largest = [max(sides) for sides in zip(*(item.region.shape for item in training))]
-        patch = list(round_up(list(map(min, _default_patch(geometry), largest)), step))
-        derived["training.patch"] = Derived(
-            patch, "the default for this voxel size, fitted to the data and the network"
-        )
-    _check_patch(patch, step, settings.training.batch_size)
     return derived
 
 
@@ -51,7 +67,9 @@ def _default_patch(geometry: Geometry) -> list[int]:
 
 
 def _check_axes(settings: Experiment, geometry: Geometry) -> None:
-    lists = [("training.patch", settings.training.patch), ("prediction.block", settings.prediction.block)]
+    lists: list[tuple[str, list | None]] = [("training.patch", settings.training.patch)]
+    lists += [("prediction.block", settings.prediction.block)]
+    lists += [(f"model.{name}", getattr(settings.model, name)) for name in ("step", "context", "output_voxel_size")]
     for name, sides in lists + [("model.pooling", factors) for factors in settings.model.pooling or []]:
         if sides and len(sides) != geometry.ndim:
             raise UserError(
@@ -59,18 +77,14 @@ def _check_axes(settings: Experiment, geometry: Geometry) -> None:
             )
 
 
-def _check_patch(patch: list[int], step: tuple[int, ...], batch_size: int) -> None:
+def _check_unet_patch(patch: list[int], step: tuple[int, ...], samples_at_once: int) -> None:
     if tuple(patch) != round_up(patch, step):
         raise UserError(
             f"training.patch: {patch} does not fit the network, which pools by {by(step)} in all. "
             f"Give multiples of that, such as {list(round_up(patch, step))}, or a lower model.depth."
         )
-    if batch_size == 1 and tuple(patch) == step:
+    if samples_at_once == 1 and tuple(patch) == step:
         raise UserError(
             f"training.patch: {patch} leaves one voxel at the lowest level, too few to normalise. "
             "Give a larger patch or batch, or a lower model.depth."
-        )
-    if batch_size * math.prod(patch) > LARGEST_BATCH:
-        raise UserError(
-            f"training.patch: {batch_size} of {patch} exceed {LARGEST_BATCH:,} voxels. Give fewer or smaller."
         )

@@ -10,7 +10,7 @@ from voxmill.planning.headers import Header, phantom_header, read_header
 from voxmill.planning.identity import Identities, stamp
 from voxmill.planning.keys import key
 from voxmill.planning.placement import geometry_notes, settle_geometry
-from voxmill.planning.plan import Input
+from voxmill.planning.plan import ROLES, Input, setting_of
 from voxmill.volumes.layout import MOST_COLOURS, Layout, name_axes
 
 
@@ -23,9 +23,10 @@ class Inspection(NamedTuple):
 
 def inspect(name: str, dataset: Dataset, downloads: Path, identities: Identities) -> Inspection:
     headers = {}
-    for role in ("raw", "labels", "mask"):
-        with about(f"datasets.{name}.{role if getattr(dataset, role) else 'phantom'}"):
-            if source := getattr(dataset, role):
+    sources = {role: getattr(dataset, role) for role in ROLES} | dataset.arrays
+    for role, source in sources.items():
+        with about(f"datasets.{name}.{setting_of(role) if source else 'phantom'}"):
+            if source:
                 headers[role] = read_header(source, downloads, identities)
             elif dataset.phantom and (role == "raw" or (role == "labels" and dataset.split != "predict")):
                 headers[role] = phantom_header(dataset.phantom)
@@ -33,8 +34,8 @@ def inspect(name: str, dataset: Dataset, downloads: Path, identities: Identities
     with about(f"datasets.{name}.raw: {headers['raw']}"):
         layouts = {"raw": _raw_layout(dataset, headers)}
     for role in list(headers)[1:]:
-        with about(f"datasets.{name}.{role}: {headers[role]}"):
-            layouts[role] = _layout_beside(layouts["raw"], headers["raw"].stored.axes, headers[role])
+        with about(f"datasets.{name}.{setting_of(role)}: {headers[role]}"):
+            layouts[role] = _layout_beside(layouts["raw"], headers["raw"].stored.axes, headers[role], role not in ROLES)
     geometry = settle_geometry(name, dataset, headers, layouts)
 
     inputs = {
@@ -68,8 +69,8 @@ def _raw_layout(dataset: Dataset, headers: dict[str, Header]) -> Layout:
     return Layout(name_axes(raw.shape, raw.stored.axes, ndim), raw.shape)
 
 
-def _layout_beside(raw: Layout, raw_stated: str | None, header: Header) -> Layout:
-    """Labels and masks have the axes that their file states, or else those of raw.
+def _layout_beside(raw: Layout, raw_stated: str | None, header: Header, with_channels: bool) -> Layout:
+    """Other arrays have the axes that their file states, or else those of raw.
 
     Where they state what raw's file does, `axes` overrules them just as it overrules that.
     """
@@ -77,13 +78,13 @@ def _layout_beside(raw: Layout, raw_stated: str | None, header: Header) -> Layou
     like_raw = [raw.stored_axes.replace("c", ""), raw.stored_axes, raw.axes]
     if raw_stated and stated in (raw_stated, raw_stated.replace("c", "")):
         stated = "?"
-    if "?" not in stated and {axis for axis, n in zip(stated, shape) if n > 1} <= set(raw.axes):
+    if "?" not in stated and {axis for axis, n in zip(stated, shape) if n > 1} <= {*raw.axes, *"c" * with_channels}:
         axes = stated
     elif not (axes := next((axes for axes in like_raw if len(axes) == len(shape)), "")):
         axes = name_axes(shape, header.stored.axes, len(raw.axes) if len(shape) > len(raw.axes) else None)
     layout = Layout(axes, shape)
     as_read = f"raw's {by(raw.stored_shape)} is read as {raw.stored_axes}"
-    if layout.channel_shape:
+    if layout.channel_shape and not with_channels:
         cause = f"its shape {by(shape)} has {layout.length('c')} channels, and {as_read}."
         if axes.endswith("c"):
             raise UserError(f"{cause} Convert the colours to one number for each voxel.")

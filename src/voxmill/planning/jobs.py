@@ -27,13 +27,14 @@ class _RunGraph:
         run = self.run
         configured = self.configure()
         fitted_on = self.datasets("train", "validation")
-        data = self.prepare(fitted_on, "raw", "labels", "mask") + self.targets(fitted_on, configured)
+        data = self.prepare(fitted_on) + self.targets(fitted_on, configured)
         trained = self.derived("train", [configured, *data], [run.key, run.until])
         pictures = self.derived("snapshots", [trained], [trained])
 
         evaluated, validation = self.datasets("validation", "test", "predict"), self.datasets("validation")
+        seen = run.predicts_from
         predicted = {
-            d.name: self.derived("predict", [trained, *self.prepare([d], "raw")], [trained, _keys(d, "raw")], d.name)
+            d.name: self.derived("predict", [trained, *self.prepare([d], *seen)], [trained, _keys(d, *seen)], d.name)
             for d in evaluated
         }
         tuned_on = [predicted[dataset.name] for dataset in validation]
@@ -53,7 +54,7 @@ class _RunGraph:
             for d in datasets
             for index, item in enumerate(d.items)
             for role, found in item.inputs.items()
-            if role in roles
+            if role in roles or not roles
         ]
 
     def configure(self) -> str:

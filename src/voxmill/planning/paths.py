@@ -48,6 +48,10 @@ class Paths:
         return RunFolder(self.runs / name)
 
     @property
+    def set_aside(self) -> Path:
+        return self.experiment / "set-aside"
+
+    @property
     def leaderboard(self) -> Path:
         return self.experiment / "leaderboard.csv"
 

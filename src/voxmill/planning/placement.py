@@ -9,6 +9,7 @@ import numpy as np
 from voxmill.config.schema import Dataset
 from voxmill.errors import UserError, about, by
 from voxmill.planning.headers import Header
+from voxmill.planning.plan import setting_of
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.layout import Layout
 from voxmill.volumes.units import convert, parse_unit
@@ -18,7 +19,7 @@ def settle_geometry(name: str, dataset: Dataset, headers: dict[str, Header], lay
     """The config has the last word. Where it is silent, the files must agree."""
     units = {}
     for role, header in headers.items():
-        with about(f"datasets.{name}.{role}: {header}"):
+        with about(f"datasets.{name}.{setting_of(role)}: {header}"):
             overruled = dataset.unit and dataset.voxel_size and (dataset.offset or not header.stored.offset)
             try:
                 units[role] = None if overruled else parse_unit(header.stored.unit)

@@ -8,16 +8,25 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from voxmill.config.schema import Experiment, Phantom
+from voxmill.planning.code import Code
+from voxmill.planning.initial import InitialWeights
 from voxmill.planning.keys import digest, key
 from voxmill.planning.paths import Paths
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.layout import Layout
 
+ROLES = ("raw", "labels", "mask")
+
+
+def setting_of(role: str) -> str:
+    """Its key within a dataset."""
+    return role if role in ROLES else f"arrays.{role}"
+
 
 @dataclass(frozen=True)
 class Input:
-    """One array of the user's, or of a phantom. Its `role` is raw, labels or mask."""
+    """One array of the user's, or of a phantom. Its `role` is raw, labels, mask, or a further array's name."""
 
     role: str
     key: str
@@ -44,6 +53,10 @@ class PlannedItem:
     def geometry(self) -> Geometry:
         return self.inputs["raw"].geometry.moved(self.region.start)
 
+    @property
+    def further(self) -> list[str]:
+        return sorted(self.inputs.keys() - ROLES)
+
     def key(self, *roles: str) -> str:
         """Of the region of those arrays, or of all."""
         keys = {role: found.key for role, found in self.inputs.items() if role in roles or not roles}
@@ -69,6 +82,8 @@ class PlannedRun:
     targets: str
     """The part of its targets' keys that comes from the task."""
     until: int
+    code: Code
+    initial: InitialWeights | None
 
     def items(self, *splits: str) -> list[tuple[str, PlannedItem]]:
         """With their datasets' names, in an order that depends on neither those nor the config's order."""
@@ -78,6 +93,12 @@ class PlannedRun:
     @property
     def geometry(self) -> Geometry:
         return self.items("train")[0][1].geometry
+
+    @property
+    def predicts_from(self) -> list[str]:
+        """The arrays that its model may take. Only a job can ask the user's own."""
+        further = self.items("train")[0][1].further
+        return ["raw"] if self.settings.model.is_unet else ["raw", "mask", *further]
 
     def targets_key(self, item: PlannedItem) -> str:
         return key("targets", self.targets, item.key("labels", "mask"))

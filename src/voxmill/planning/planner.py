@@ -12,15 +12,19 @@ from voxmill.config.validation import validate
 from voxmill.errors import UserError, about
 from voxmill.files import shortened
 from voxmill.planning import inputs, markers, sweep
+from voxmill.planning.code import find_code
 from voxmill.planning.datasets import plan_datasets
 from voxmill.planning.derivation import derive
 from voxmill.planning.identity import Identities
+from voxmill.planning.initial import find_weights
 from voxmill.planning.jobs import plan_jobs
 from voxmill.planning.keys import VERSIONS, digest, key
 from voxmill.planning.paths import Paths
 from voxmill.planning.plan import Plan, PlannedDataset, PlannedRun
+from voxmill.planning.wiring import check_wiring
 from voxmill.project import conda_environment
 from voxmill.runs import RunFolder, by_iteration
+from voxmill.settings import lies_under
 
 SHORT_KEY = 8
 
@@ -66,7 +70,7 @@ def _plan_runs(experiment: Experiment, paths: Paths, identities: Identities) -> 
     notes: list[str] = []
     for swept, settings in sweep.expand(experiment):
         datasets, on_datasets = plan_datasets(settings.datasets, lambda n, d: inspect_once(n, d.model_dump_json()))
-        run = _plan_run(settings, swept, datasets, existing, paths)
+        run = _plan_run(settings, swept, datasets, existing, paths, identities)
         if twin := runs.get(run.key):
             raise UserError(
                 f"sweep.grid: {sweep.as_text(twin.swept)} and {sweep.as_text(swept)} are the same run. Remove one."
@@ -82,10 +86,12 @@ def _plan_run(
     datasets: dict[str, PlannedDataset],
     existing: dict[str, str],
     paths: Paths,
+    identities: Identities,
 ) -> PlannedRun:
     def items(split: str) -> list:
         return [item for dataset in datasets.values() if dataset.split == split for item in dataset.items]
 
+    check_wiring(settings, datasets)
     derived = derive(settings, items("train"))
     _check_decodable(with_values(settings, {name: found.value for name, found in derived.items()}), datasets)
     auto = dict.fromkeys(derived, VERSIONS["auto"])
@@ -93,17 +99,25 @@ def _plan_run(
     training_data, validation_data = (sorted(item.key() for item in items(s)) for s in ("train", "validation"))
 
     # Each point of a sweep is a run of its own, also where its setting is otherwise left out of the key.
-    unkeyed = tuple(f"{name}." for name in settings.unkeyed())
-    also = {name: value for name, value in swept.items() if f"{name}.".startswith(unkeyed)}
-    if training.schedule != "constant":
+    also = {name: value for name, value in swept.items() if lies_under(name, settings.unkeyed())}
+    if training.schedule.kind == "cosine":
         also["training.iterations"] = training.iterations
+    code, initial = find_code(settings, identities), None
+    if code.files:
+        also["code"] = code.key()
+    if training.init_from:
+        with about("training.init_from"):
+            initial = find_weights(training.init_from.path, paths, identities)
+        also["weights"] = initial.identity
     run_key = key("train", settings.keyed(), also, auto, task.version, training_data, validation_data)
 
     name = existing.get(run_key[:SHORT_KEY], f"{sweep.readable_name(swept)}_{run_key[:SHORT_KEY]}")
     targets = digest(task.target_settings(), task.version, {k: v for k, v in auto.items() if k.startswith("task.")})
     configuration = key("configure", training_data, targets, settings.model.keyed(), training.patch, auto)
     until = _until(paths.run(name), training.iterations)
-    return PlannedRun(name, run_key, settings, swept, datasets, configuration, targets, until)
+    if initial and not initial.file and not paths.run(name).record():
+        raise UserError(f"training.init_from: {name} has not started, and those weights are gone. Put them back.")
+    return PlannedRun(name, run_key, settings, swept, datasets, configuration, targets, until, code, initial)
 
 
 def _until(folder: RunFolder, wanted: int) -> int:
@@ -112,7 +126,7 @@ def _until(folder: RunFolder, wanted: int) -> int:
     if finished and not saved and (wanted > finished or not folder.model_file.exists()):
         raise UserError(
             f"{folder.path} was trained to iteration {finished}, but has no checkpoint to go on from. "
-            "Put one back, or move the folder away to start afresh."
+            "Put one back, or start afresh with `voxmill set-aside`."
         )
     return max(wanted, finished, *saved)
 
@@ -131,8 +145,8 @@ def _notes_on(run: PlannedRun) -> list[str]:
     training, notes = run.settings.training, []
     if run.until > training.iterations:
         notes.append(f"{run.name} has {run.until} iterations already, and keeps them: training is never undone.")
-    if training.schedule != "constant":
-        notes.append(f"The {training.schedule} schedule depends on training.iterations: changing it starts new runs.")
+    if training.schedule.kind == "cosine":
+        notes.append("The cosine schedule depends on training.iterations: changing it starts new runs.")
     if any(name.startswith("task.decoder") for name in run.swept):
         notes.append("Each swept decoder trains a run of its own. A list under task.decoder is tuned on one run.")
     return notes

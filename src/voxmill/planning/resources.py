@@ -15,8 +15,11 @@ class Resources(NamedTuple):
 
 
 def estimate(stage: str, run: PlannedRun | None = None, dataset: str = "") -> Resources:
-    if run and stage in ("train", "predict"):
-        return Resources(run.settings.training.threads, 16_000, 24 * 60 if stage == "train" else 4 * 60)
+    if run and stage == "train":
+        training = run.settings.training
+        return Resources(training.threads * training.devices, 16_000 * training.devices, 24 * 60)
+    if run and stage == "predict":
+        return Resources(run.settings.training.threads, 16_000, 4 * 60)
     if run and stage == "segment":
         voxels = [item.region.size for item in run.datasets[dataset].items]
         mem_mb = 2_000 + max(voxels) * DECODING_BYTES_PER_VOXEL // 2**20

@@ -23,7 +23,10 @@ def draw_curves(histories: dict[str, list[dict[str, float]]]) -> bytes:
         axes.spines[["top", "right"]].set_visible(False)
     # One wild run must not flatten the others.
     starts = [rows[0]["loss"] for rows in histories.values()]
-    panels[0].set_ylim(0, min(panels[0].get_ylim()[1], 1.2 * float(np.median(starts))) or 1)
+    low, high = panels[0].get_ylim()
+    ceiling = 1.2 * float(np.median(starts))
+    negative = any(row["loss"] < 0 for rows in histories.values() for row in rows)
+    panels[0].set_ylim(low if negative else 0, min(high, ceiling) if ceiling > 0 else high)
     panels[1].legend(fontsize=8, frameon=False)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=110)

@@ -15,6 +15,14 @@ from voxmill.runs import by_iteration
 
 # As many as the curves have colours. The leaderboard has all runs, and each run's folder its pictures.
 RUNS_IN_DETAIL = 10
+TIMING = {
+    "seconds": ("seconds", "{:,.1f}"),
+    "seconds_per_batch": ("for a batch", "{:.3g}"),
+    "waiting_share": ("waiting for data", "{:.0%}"),
+    "voxels_per_second": ("voxels a second", "{:,.0f}"),
+    "peak_memory_mib": ("peak MiB", "{:,.0f}"),
+    "peak_gpu_memory_mib": ("on the GPU", "{:,.0f}"),
+}
 
 
 def write_report(plan: Plan) -> None:
@@ -28,12 +36,25 @@ def write_report(plan: Plan) -> None:
     page = environment.from_string(template).render(
         name=plan.settings.name,
         notes=plan.notes,
+        cautions=list(dict.fromkeys(line for entry in entries for line in entry.folder.record().get("cautions", []))),
         entries=entries,
         table=leaderboard.as_cells(entries),
+        timing=_timing_table(detailed),
         curves=_embed(draw_curves(histories)) if histories else None,
         details=[_details(entry) for entry in detailed if entry.state == "scored"],
     )
     write_text(plan.paths.report, page)
+
+
+def _timing_table(entries: list[leaderboard.Entry]) -> list[list[str]]:
+    """Header first, or empty."""
+    rows = [(entry.run.name, part, found) for entry in entries for part, found in entry.folder.timing().items()]
+    columns = {name: column for name, column in TIMING.items() if any(name in found for *_, found in rows)}
+    cells = [
+        [run, part, *(form.format(found[name]) if name in found else "" for name, (_, form) in columns.items())]
+        for run, part, found in rows
+    ]
+    return [["run", "work", *(title for title, _ in columns.values())], *cells] if rows else []
 
 
 def _details(entry: leaderboard.Entry) -> dict[str, Any]:
@@ -42,6 +63,7 @@ def _details(entry: leaderboard.Entry) -> dict[str, Any]:
     snapshots = list(by_iteration(folder.pictures, ".png").values())
     return {
         "name": entry.run.name,
+        "reason": folder.record()["reason"],
         "decoder": read_json(folder.decoder_file)["chosen"],
         "metrics": read_json(folder.metrics_file),
         "overlays": [(dataset, _embed(folder.overlay(dataset.name))) for dataset in datasets],

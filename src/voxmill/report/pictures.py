@@ -13,13 +13,15 @@ from voxmill.volumes.box import Box
 from voxmill.volumes.volume import Volume
 
 LARGEST_SIDE = 768
+SNAPSHOT_ARRAYS = ("raw", "gt", "mask", "target", "prediction", "weight", "gradients")
 Panels = dict[str, np.ndarray]
 
 
 def draw_snapshot(path: Path, volumes: dict[str, Volume], channels: Sequence[str], title: str) -> None:
     """The middle section. Below the inputs, a row for each three channels, as red, green and blue."""
-    box = _section(volumes["raw"])
-    cut = {name: _flat(volume.read(box), box) for name, volume in volumes.items()}
+    box = _section(volumes["prediction"])
+    # Where the network's output is smaller than its input, show what it covers.
+    cut = {name: _flat(volumes[name].read(volumes[name].box.centre(box.shape)), box) for name in SNAPSHOT_ARRAYS}
     grey = _grey(cut["raw"])
     rows = [{"raw": grey, "gt": _paint(grey, cut["gt"][0]), "mask": _colour(cut["mask"])}]
     captions = [""]

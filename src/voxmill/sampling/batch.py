@@ -9,7 +9,7 @@ from voxmill.volumes.geometry import Geometry
 
 @dataclass(frozen=True)
 class Place:
-    """Where a sample came from."""
+    """Where a sample came from. The geometry is that of its `raw`."""
 
     dataset: str
     geometry: Geometry
@@ -24,3 +24,8 @@ class Batch:
 
     arrays: dict[str, np.ndarray]
     places: list[Place]
+
+    def split(self, parts: int) -> list["Batch"]:
+        size = len(self.places) // parts
+        spans = [slice(first, first + size) for first in range(0, len(self.places), size)]
+        return [Batch({name: array[s] for name, array in self.arrays.items()}, self.places[s]) for s in spans]

@@ -16,7 +16,7 @@ class Normalisation:
 
     @staticmethod
     def of(raw: np.ndarray, ndim: int) -> "Normalisation":
-        values = _with_channels(raw, ndim).astype(np.float64)
+        values = with_channels(raw, ndim).astype(np.float64)
         values = values.reshape(len(values), -1)
         return Normalisation(values.shape[1], values.mean(1).tolist(), values.std(1).tolist())
 
@@ -30,8 +30,8 @@ class Normalisation:
     def apply(self, raw: np.ndarray, ndim: int) -> np.ndarray:
         """Float32, with a channel axis whether or not `raw` has one. A constant channel becomes 0."""
         mean, std = (np.array(values, np.float32).reshape(-1, *[1] * ndim) for values in (self.mean, self.std))
-        return (_with_channels(raw, ndim).astype(np.float32) - mean) / np.where(std > 0, std, 1)
+        return (with_channels(raw, ndim).astype(np.float32) - mean) / np.where(std > 0, std, 1)
 
 
-def _with_channels(raw: np.ndarray, ndim: int) -> np.ndarray:
+def with_channels(raw: np.ndarray, ndim: int) -> np.ndarray:
     return raw.reshape(-1, *raw.shape[-ndim:])

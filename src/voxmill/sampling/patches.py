@@ -1,14 +1,14 @@
 """Patches of labelled volumes, with their precomputed targets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from voxmill.sampling.augment import Augmentation
 from voxmill.sampling.batch import Batch, Place
 from voxmill.sampling.item import Item
-from voxmill.sampling.normalisation import Normalisation
+from voxmill.sampling.normalisation import Normalisation, with_channels
 from voxmill.volumes.box import Box, Point
 from voxmill.volumes.turn import Turn
 from voxmill.volumes.volume import Volume
@@ -19,9 +19,15 @@ class Example:
     dataset: str
     raw: Volume
     item: Item
+    further: dict[str, Volume] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return self.item.nbytes + sum(volume.nbytes for volume in (self.raw, *self.further.values()))
 
     def in_memory(self) -> "Example":
-        return replace(self, raw=self.raw.in_memory(), item=self.item.in_memory())
+        further = {name: volume.in_memory() for name, volume in self.further.items()}
+        return replace(self, raw=self.raw.in_memory(), item=self.item.in_memory(), further=further)
 
 
 Sample = tuple[dict[str, np.ndarray], Place]
@@ -29,24 +35,30 @@ Sample = tuple[dict[str, np.ndarray], Place]
 
 @dataclass(frozen=True)
 class Patches:
-    """Cuts `raw`, `gt`, `mask`, `target` and `weight`. What lies past an item is masked."""
+    """Cuts `gt`, `target` and `weight` in the `shape` of the network's output.
+
+    `raw`, `mask` and any further arrays have a `margin` around that. What lies past an item is masked.
+    """
 
     examples: Sequence[Example]
     shape: Point
+    margin: Point
     normalisation: Normalisation
     target: Callable[[Item, Box, Turn], tuple[np.ndarray, np.ndarray]]
     weigh: Callable[[np.ndarray, np.ndarray], np.ndarray]
 
     def cut(self, example: Example, box: Box, turn: Turn) -> Sample:
-        raw = self.normalisation.apply(example.raw.read_mirrored(box), len(self.shape))
-        labels, mask = example.item.read_labels(box)
-        arrays = {"raw": turn.apply(raw), "gt": turn.apply(labels), "mask": turn.apply(mask)}
-        arrays["target"], arrays["known"] = self.target(example.item, box, turn)
-        return arrays, Place(example.dataset, example.raw.geometry.moved(box.start))
+        seen, ndim = box.grow(turn.source_shape(self.margin)), len(self.shape)
+        arrays = {name: with_channels(volume.read_mirrored(seen), ndim) for name, volume in example.further.items()}
+        arrays["raw"] = self.normalisation.apply(example.raw.read_mirrored(seen), ndim)
+        arrays |= {"gt": example.item.read_labels(box)[0], "mask": example.item.mask.read(seen)}
+        arrays = {name: turn.apply(array) for name, array in arrays.items()}
+        arrays["target"], arrays["weight"] = self.target(example.item, box, turn)
+        return arrays, Place(example.dataset, example.raw.geometry.moved(seen.start))
 
     def stack(self, samples: Sequence[Sample]) -> Batch:
         arrays = {name: np.array([sample[name] for sample, _ in samples]) for name in samples[0][0]}
-        arrays["weight"] = self.weigh(arrays["target"], arrays.pop("known"))
+        arrays["weight"] = self.weigh(arrays["target"], arrays["weight"])
         return Batch(arrays, [place for _, place in samples])
 
     def tiling(self, batch_size: int, most: int) -> list[Batch]:
@@ -63,15 +75,18 @@ class Patches:
 
 @dataclass(frozen=True)
 class RandomPatches:
-    """`source[iteration]` is that iteration's batch. Items are drawn in proportion to their size."""
+    """`source[iteration]` is the samples at `positions` of that iteration's batch.
+
+    Items are drawn in proportion to their size.
+    """
 
     patches: Patches
     augmentation: Augmentation
-    batch_size: int
+    positions: range
     seed: int
 
     def __getitem__(self, iteration: int) -> Batch:
-        generators = (np.random.default_rng([self.seed, iteration, n]) for n in range(self.batch_size))
+        generators = (np.random.default_rng([self.seed, iteration, n]) for n in self.positions)
         return self.patches.stack([self._draw(rng) for rng in generators])
 
     def _draw(self, rng: np.random.Generator) -> Sample:

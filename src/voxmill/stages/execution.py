@@ -1,14 +1,14 @@
-"""What all jobs share: the log, the marker, and errors that reach the user as one message."""
+"""What all jobs share: the log, the lock and the marker."""
 
 import logging
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from voxmill.errors import UserError
+from voxmill.caller import following_caller
 from voxmill.files import locked, remove_partials, replacing
 from voxmill.planning import markers
 from voxmill.planning.plan import Plan
+from voxmill.stages.logs import leaving_on_error, log_to
 from voxmill.stages.work import Work
 
 # A stage with a shared result is given the path to write it at; the others return what they wrote.
@@ -20,20 +20,15 @@ def execute(stage: Stage, plan_file: str, name: str, log_file: str, threads: int
     """Run the job of that name. A stage's function is named after the stage."""
     plan = Plan.load(Path(plan_file))
     job = plan.jobs[f"{stage.__name__}/{name}"]
-    _log_to(Path(log_file), job.stage if job.shared or not job.run else job.run)
-    try:
-        results = (_make_shared if job.shared else _replace_own)(stage, Work(plan, job, threads))
-    except (UserError, OSError) as error:
-        log.error("%s", error)
-        log.debug("It was raised here:", exc_info=True)
-        sys.exit(1)
-    except KeyboardInterrupt:
-        log.info("stopped. The same snakemake command carries on.")
-        sys.exit(130)
-    except Exception:
-        log.exception("This is a fault in voxmill. Please report it, with %s.", log_file)
-        sys.exit(1)
-    markers.mark(job, plan.paths, results)
+    work, label = Work(plan, job, threads), job.stage if job.shared or not job.run else job.run
+    with leaving_on_error(log_file), following_caller():
+        if job.stage == "train":
+            # Snakemake empties a job's log whenever it starts the job again.
+            log_to([Path(log_file), work.folder.log_file], label, work.run.settings.training.log_level)
+        else:
+            log_to([Path(log_file)], label)
+        results = (_make_shared if job.shared else _replace_own)(stage, work)
+        markers.mark(job, plan.paths, results)
 
 
 def _make_shared(stage: Callable, work: Work) -> list[Path]:
@@ -56,14 +51,3 @@ def _replace_own(stage: Callable, work: Work) -> list[Path]:
             log.debug("The run diverged, so there is nothing to %s.", work.job.stage)
             return []
         return stage(work)
-
-
-def _log_to(file: Path, label: str) -> None:
-    """Everything goes to the file; what a waiting user wants to know also goes to the terminal."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    everything, terminal = logging.FileHandler(file, encoding="utf-8"), logging.StreamHandler()
-    everything.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    terminal.setFormatter(logging.Formatter(f"{label}: %(message)s"))
-    terminal.setLevel(logging.INFO)
-    log.handlers, log.propagate = [everything, terminal], False
-    log.setLevel(logging.DEBUG)

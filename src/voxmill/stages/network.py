@@ -1,21 +1,60 @@
-"""The network that settings describe, and the device to run it on."""
+"""The network and the loss that settings describe."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
+from torch import Tensor, nn
 
-from voxmill.config.schema import Model
-from voxmill.errors import UserError
+from voxmill.config.network import Loss, Model
+from voxmill.errors import UserError, about, blaming
+from voxmill.models.binding import Binding
+from voxmill.models.exported import load_exported
 from voxmill.models.levels import Levels
+from voxmill.models.network import Network
 from voxmill.models.unet import UNet
+from voxmill.stages.own_code import import_code
+from voxmill.tasks import Task
 from voxmill.volumes.geometry import Geometry
 
 
-def build_network(model: Model, geometry: Geometry, inputs: int, outputs: int) -> UNet:
-    assert model.pooling is not None
-    return UNet(inputs, outputs, model.width, Levels.of(geometry.voxel_size, model.pooling))
+def build_network(
+    settings: Model, path: str | None, code: Path, geometry: Geometry, inputs: int, outputs: int, device: torch.device
+) -> Network:
+    """`path` is where the user's own model is found, in the folder `code`."""
+    if path is None:
+        assert settings.pooling is not None
+        model: nn.Module = UNet(inputs, outputs, settings.width, Levels.of(geometry.voxel_size, settings.pooling))
+    elif settings.is_saved:
+        with about("model.kind"), blaming(f"reading {settings.kind} with torch.export.load"):
+            model = load_exported(code / path, device)
+    else:
+        with about("model.kind"):
+            make = import_code(path, code)
+            offered = {"in_channels": inputs, "out_channels": outputs, "ndim": geometry.ndim}
+            with blaming(f"calling {settings.kind} with model.args"):
+                required = [name for name, p in inspect.signature(make).parameters.items() if p.default is p.empty]
+                model = make(**{name: offered[name] for name in required if name in offered} | settings.args)
+            if not isinstance(model, nn.Module):
+                raise UserError(f"{settings.kind} gives a {type(model).__name__}. It must give a torch.nn.Module.")
+    return Network(model.to(device), settings.inputs, settings.outputs, settings.output)
 
 
-def choose_device(wanted: str, threads: int) -> torch.device:
-    torch.set_num_threads(threads)
-    if wanted == "cuda" and not torch.cuda.is_available():
-        raise UserError("training.device: torch sees no CUDA GPU here. Write `auto` or `cpu`, or run where one is.")
-    return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
+def build_loss(settings: Loss, path: str | None, code: Path, task: Task, device: torch.device) -> Binding:
+    if path is None:
+        return Binding("loss", task.loss().to(device), settings.inputs)
+    with about("loss.kind"):
+        found = import_code(path, code)
+        if isinstance(found, type):
+            with blaming(f"calling {settings.kind} with loss.args"):
+                found, constants = found(**settings.args), {}
+        else:
+            constants = {name: {"constant": value} for name, value in settings.args.items()}
+        if not callable(found):
+            raise UserError(f"{settings.kind} cannot be called. Name a torch.nn.Module or a function.")
+    return Binding("loss", found.to(device) if isinstance(found, nn.Module) else found, constants | settings.inputs)
+
+
+def activation(settings: Model, task: Task) -> Callable[[Tensor], Tensor]:
+    return (lambda output: output) if settings.activated else task.activate

@@ -5,46 +5,52 @@ from functools import partial
 
 import numpy as np
 
+from voxmill.models.footprint import Footprint
 from voxmill.sampling.augment import Augmentation
 from voxmill.sampling.batch import Batch
 from voxmill.sampling.normalisation import Normalisation
 from voxmill.sampling.patches import Example, Patches, RandomPatches
 from voxmill.stages.targets import open_targets
 from voxmill.stages.work import Work
-from voxmill.volumes.box import Point, round_up
+from voxmill.volumes.box import round_up
 
 # A patch costs a thirtieth from memory of what it costs from Zarr.
 BYTES_IN_MEMORY = 4 * 2**30
 VALIDATION_PATCHES = 32
 
 
-def open_patches(work: Work, step: Point) -> tuple[RandomPatches, list[Batch]]:
+def open_patches(work: Work, positions: range) -> RandomPatches:
+    """Those samples of each batch, for a network whose output covers all of its input."""
     task, training, geometry = work.settings.task, work.settings.training, work.run.geometry
     assert training.patch
     examples, counts = _open(work, "train")
-    if sum(example.raw.nbytes + example.item.nbytes for example in examples) <= BYTES_IN_MEMORY:
+    if sum(example.nbytes for example in examples) <= BYTES_IN_MEMORY:
         examples = [example.in_memory() for example in examples]
 
     normalisation = Normalisation(**work.configuration["normalisation"])
     weigh = partial(task.weights, counts=counts, geometry=geometry)
-    patches = Patches(examples, tuple(training.patch), normalisation, task.patch, weigh)
+    patches = Patches(examples, tuple(training.patch), (0,) * geometry.ndim, normalisation, task.patch, weigh)
     augment = training.augment
     swappable = task.swappable(geometry) if augment.swap else []
     augmentation = Augmentation(augment.mirror, swappable, augment.intensity_scale, augment.intensity_shift)
-    held_back = _open(work, "validation")[0]
-    # Padding counts in the mean, so patches larger than the data would make the loss look lower than it is.
-    largest = round_up(np.max([example.raw.shape for example in held_back], axis=0).tolist(), step)
-    validation = replace(patches, examples=held_back, shape=tuple(map(min, patches.shape, largest)))
-    return (
-        RandomPatches(patches, augmentation, training.batch_size, training.seed),
-        validation.tiling(training.batch_size, VALIDATION_PATCHES),
-    )
+    return RandomPatches(patches, augmentation, positions, training.seed)
+
+
+def validation_batches(work: Work, patches: Patches, footprint: Footprint) -> list[Batch]:
+    training, held_back, shape = work.settings.training, _open(work, "validation")[0], np.array(patches.shape)
+    if footprint.step:
+        # Padding counts in the mean, so patches larger than the data would make the loss look lower than it is.
+        largest = np.max([example.raw.shape for example in held_back], axis=0)
+        shape += np.minimum(round_up((largest - shape).tolist(), footprint.step), 0)
+    fixed = replace(patches, examples=held_back, shape=tuple(shape.tolist()))
+    return fixed.tiling(training.batch_size // training.devices // training.accumulate, VALIDATION_PATCHES)
 
 
 def _open(work: Work, split: str) -> tuple[list[Example], np.ndarray]:
     examples, counts = [], []
     for dataset, planned in work.run.items(split):
         item, part = open_targets(work.open_labels(planned), work.plan.paths.targets(work.run.targets_key(planned)))
-        examples.append(Example(dataset, work.open(planned, "raw"), item))
+        further = {name: work.open(planned, name) for name in planned.further}
+        examples.append(Example(dataset, work.open(planned, "raw"), item, further))
         counts.append(part)
     return examples, np.sum(counts, axis=0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from voxmill.errors import UserError, about, by
 from voxmill.planning.identity import stamp
-from voxmill.planning.plan import Input
+from voxmill.planning.plan import Input, setting_of
 from voxmill.stages.work import Work
 from voxmill.volumes import store
 from voxmill.volumes.box import Box
@@ -21,8 +21,9 @@ log = logging.getLogger(__name__)
 
 def prepare(work: Work, result: Path) -> None:
     source = work.item.inputs[work.job.role]
-    layout, convert = source.layout, {"raw": _as_raw, "labels": _as_labels, "mask": _as_mask}[source.role]
-    with about(f"datasets.{work.job.dataset}.{source.role}: {source}"), _reading(source) as read:
+    layout = source.layout
+    convert = {"raw": _as_raw, "labels": _as_labels, "mask": _as_mask}.get(source.role, _as_further)
+    with about(f"datasets.{work.job.dataset}.{setting_of(source.role)}: {source}"), _reading(source) as read:
         image = None
         for box in Box.of(layout.shape).blocks(store.BLOCK[len(layout.axes)]):
             values = convert(read(box))
@@ -62,6 +63,13 @@ def _as_raw(values: np.ndarray) -> np.ndarray:
     if not (np.abs(values) <= np.finfo(np.float32).max).all():
         raise UserError("it holds NaN or infinite values. Replace them, and give a `mask` that leaves them out.")
     return values.astype(np.float32)
+
+
+def _as_further(values: np.ndarray) -> np.ndarray:
+    converted = _as_raw(values).astype(np.float32)
+    if values.dtype.kind in "iu" and (np.abs(converted) >= 2**24).any():
+        raise UserError("it holds whole numbers from 2²⁴ up, which float32 would change. Save it with smaller ones.")
+    return converted
 
 
 def _as_labels(values: np.ndarray) -> np.ndarray:

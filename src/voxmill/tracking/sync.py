@@ -1,6 +1,7 @@
 """Copy what is new in the runs' folders to MLflow. Calling it again, or after a crash, repeats nothing."""
 
 import os
+import re
 import shutil
 import time
 from pathlib import Path, PurePosixPath
@@ -8,18 +9,26 @@ from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag, ViewType
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from voxmill.errors import UserError
 from voxmill.files import locked, read_json, replacing, write_json
 from voxmill.planning.sweep import as_text
 from voxmill.runs import RunFolder
-from voxmill.settings import flatten
+from voxmill.settings import flatten, lies_under
 from voxmill.tracking.store import Store
 
 ID_TAG = "voxmill.id"
 PROXIED = "mlflow-artifacts:/"
 ARTIFACTS = ("*.yaml", "*.json", "model.pt", "checkpoints/*.pt", "snapshots/*.png", "overlays/*.png")
-STATUS = {"training": "RUNNING", "trained": "FINISHED", "diverged": "FAILED", "interrupted": "KILLED"}
+CODE = ("code/**/*.py", "code/*.pt2")
+STATUS = {
+    "training": "RUNNING",
+    "trained": "FINISHED",
+    "diverged": "FAILED",
+    "failed": "FAILED",
+    "interrupted": "KILLED",
+}
 # MLflow's limits for one request.
 MOST_METRICS, MOST_PARAMETERS, LONGEST_VALUE = 1000, 100, 5000
 
@@ -32,7 +41,7 @@ class Mirror:
     def sync(self) -> tuple[str, list[str]]:
         """The experiment's id, and what kept any run from being copied. One such run holds up no other."""
         folders = [RunFolder(record.parent) for record in sorted(self.store.paths.runs.glob("*/run.json"))]
-        stamps = {folder: _stamps(folder, (*ARTIFACTS, "history.csv")) for folder in folders}
+        stamps = {folder: _stamps(folder, (*ARTIFACTS, "history.csv", "timing/*.json")) for folder in folders}
         # One writer at a time, also across experiments: two that create a SQLite store together both fail.
         with locked(self.store.paths.shared_state / "locks" / "mlflow"):
             client = MlflowClient(self.store.uri)
@@ -77,11 +86,22 @@ class Mirror:
     def _sync_artifacts(self, client: MlflowClient, run: Run, folder: RunFolder) -> None:
         memory = self.store.artifacts / ".sent" / f"{run.info.run_id}.json"
         sent = read_json(memory) if memory.exists() else {}
-        for name, stamp in _stamps(folder, ARTIFACTS).items():
+        present, uri = _stamps(folder, ARTIFACTS + CODE), run.info.artifact_uri
+        links = self.store.artifacts / uri.removeprefix(PROXIED) if uri.startswith(PROXIED) else None
+        links = None if self.store.is_server else links
+        # Else checkpoints that the run has replaced would go on taking up the disk.
+        for name in [name for name in sent if name.startswith("checkpoints/") and name not in present]:
+            if links:
+                (links / name).unlink(missing_ok=True)
+            else:
+                get_artifact_repository(uri, self.store.uri).delete_artifacts(name)
+            del sent[name]
+            write_json(memory, sent)
+        for name, stamp in present.items():
             if sent.get(name) == stamp:
                 continue
-            if run.info.artifact_uri.startswith(PROXIED) and not self.store.is_server:
-                _link(folder.path / name, self.store.artifacts / run.info.artifact_uri.removeprefix(PROXIED) / name)
+            if links:
+                _link(folder.path / name, links / name)
             else:
                 client.log_artifact(
                     run.info.run_id, str(folder.path / name), "/".join(PurePosixPath(name).parts[:-1]) or None
@@ -101,16 +121,19 @@ def _stamps(folder: RunFolder, patterns: tuple[str, ...]) -> dict[str, list[int]
 
 def _sync_settings(client: MlflowClient, run: Run, config: dict[str, Any], record: dict[str, Any]) -> None:
     """MLflow refuses to change a parameter, so settings that may change during a run's life are tags."""
-    changeable = tuple(f"{name}." for name in record["changeable"])
-    settings = flatten(config) | record["swept"]
-    is_tag = {name: f"{name}.".startswith(changeable) and name not in record["swept"] for name in settings}
+    changeable = record["changeable"]
+    # The keys within `args` are the user's own, and MLflow refuses most punctuation.
+    settings = {
+        re.sub(r"[^\w. -]|\.(?=\.|$)", "_", name): value for name, value in (flatten(config) | record["swept"]).items()
+    }
+    is_tag = {name: lies_under(name, changeable) and name not in record["swept"] for name in settings}
     parameters = {name: value for name, value in settings.items() if not is_tag[name] and name not in run.data.params}
     tags = {name: value for name, value in settings.items() if is_tag[name] and value not in (None, {})}
     tags |= {f"version.{package}": version for package, version in record["versions"].items()}
     tags |= {f"voxmill.{name}": record[name] for name in ("key", "reason", "best_iteration") if record.get(name)}
 
     for name in run.data.tags.keys() - tags.keys():
-        if f"{name}.".startswith((*changeable, "voxmill.reason.")):
+        if lies_under(name, [*changeable, "voxmill.reason"]):
             client.delete_tag(run.info.run_id, name)
     new_parameters = [Param(name, _text(value)) for name, value in parameters.items()]
     new_tags = [RunTag(name, _text(value)) for name, value in tags.items() if run.data.tags.get(name) != _text(value)]
@@ -140,7 +163,10 @@ def _sync_history(client: MlflowClient, run: Run, rows: list[dict[str, float]]) 
 
 
 def _sync_scores(client: MlflowClient, run: Run, folder: RunFolder, step: int) -> None:
-    scores = folder.scores()
+    timing = {
+        f"timing/{part}/{name}": value for part, found in folder.timing().items() for name, value in found.items()
+    }
+    scores = folder.scores() | timing
     if new := [
         Metric(name, value, _now(), step) for name, value in scores.items() if run.data.metrics.get(name) != value
     ]:

@@ -1,25 +1,72 @@
-"""Batches in order, from this process or from workers."""
+"""Batches in order, from this process or from workers.
 
-from collections.abc import Iterable
+torch's DataLoader reports a dead worker by raising from a signal handler, which may be in the middle of a step
+or a checkpoint. Here each worker has a pipe of its own, so its death is an end of file, met only when fetching.
+"""
+
+import multiprocessing
+import signal
+import traceback
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader
-
+from voxmill.errors import UserError
 from voxmill.sampling.batch import Batch
+from voxmill.training.interruptions import SIGNALS
 
 
-def load(source: Any, iterations: range, workers: int) -> Iterable[Batch]:
-    """`source[iteration]` for each iteration. The loader gets a generator so that it draws from no global one."""
-    return DataLoader(
-        source,
-        batch_size=None,
-        sampler=iterations,
-        num_workers=workers,
-        collate_fn=_as_it_is,
-        generator=torch.Generator(),
-    )
+def load(source: Any, iterations: range, workers: int) -> Generator[Batch, None, None]:
+    """`source[iteration]` for each iteration. Closing the generator ends the workers."""
+    if not workers:
+        yield from (source[iteration] for iteration in iterations)
+        return
+    pipes: list[Connection] = []
+    processes = []
+    try:
+        for number in range(workers):
+            receiving, sending = multiprocessing.Pipe(duplex=False)
+            pipes.append(receiving)
+            process = multiprocessing.Process(
+                target=_work, args=(source, iterations[number::workers], sending, pipes), daemon=True
+            )
+            process.start()
+            processes.append(process)
+            sending.close()
+        for count in range(len(iterations)):
+            yield _receive(pipes[count % workers], processes[count % workers])
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
 
 
-def _as_it_is(batch: Any) -> Batch:
-    return batch
+def _receive(pipe: Connection, process: multiprocessing.Process) -> Batch:
+    try:
+        found = pipe.recv()
+    except (EOFError, OSError):
+        process.join()
+        status = process.exitcode or 0
+        cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"left with status {status}"
+        hint = " If memory ran out, ask for more, or lower training.workers." * (status == -signal.SIGKILL)
+        raise UserError(f"a data worker (process {process.pid}) {cause}.{hint}") from None
+    if isinstance(found, Batch):
+        return found
+    raise UserError(f"a data worker raised {found.strip().splitlines()[-1]}") from RuntimeError(found)
+
+
+def _work(source: Any, iterations: Sequence[int], pipe: Connection, inherited: Sequence[Connection]) -> None:
+    # Signals reach whole groups of processes, and the trainer needs this one's batch to finish its step.
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    # With the trainer as the only reader, sending fails once it is gone.
+    for end in inherited:
+        end.close()
+    with suppress(BrokenPipeError):
+        for iteration in iterations:
+            try:
+                found = source[iteration]
+            except Exception:
+                found = traceback.format_exc()
+            pipe.send(found)

@@ -1,115 +1,124 @@
 """The loop. Whatever is not needed to take a step is an observer."""
 
-import copy
 import math
+import random
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
 
 from voxmill.sampling.batch import Batch
-from voxmill.training.binding import call
-
-# The average spans about the last 1/AVERAGING of the run, however long that has become.
-AVERAGING = 9
+from voxmill.training.averaging import Average, copied
+from voxmill.training.objective import Objective, Pass
+from voxmill.training.step import Diverged, Observer, Step
+from voxmill.training.team import Team
+from voxmill.training.updates import Updates
 
 
 @dataclass
-class Step:
-    """One iteration. Its outputs keep their gradients; observers may add to its scalars."""
-
-    iteration: int
-    last: bool
-    batch: Batch
-    outputs: dict[str, Tensor]
-    scalars: dict[str, float]
-
-    def due(self, every: int) -> bool:
-        return self.last or self.iteration % every == 0
-
-
-Observer = Callable[[Step], None]
-
-
-class Diverged(Exception):
-    """The loss of `step` was not finite. The optimizer has not taken that step."""
-
-    def __init__(self, step: Step) -> None:
-        places = "; ".join(map(str, step.batch.places))
-        super().__init__(f"the loss became {step.scalars['loss']} at iteration {step.iteration}, on {places}")
-        self.step = step
-
-
 class Trainer:
-    def __init__(
-        self, model: nn.Module, loss: nn.Module, optimizer: torch.optim.Optimizer, schedule: Callable[[int], float]
-    ) -> None:
-        self.model, self.loss, self.optimizer, self.schedule = model, loss, optimizer, schedule
-        self.average = copy.deepcopy(model).requires_grad_(False).eval()
-        self.device = next(model.parameters()).device
-        self.iteration = 0
+    objective: Objective
+    updates: Updates
+    team: Team
+    seed: int
+    accumulate: int = 1
+
+    def __post_init__(self) -> None:
+        self.shared, self.average = self.team.share(self.objective), Average(self.objective.model)
+        self.iteration = self.start
+        self.scalars: dict[str, float] = {}
+        self.whole = True
+        """False while the weights are those of no iteration."""
+
+    @property
+    def start(self) -> int:
+        """The iteration of the weights that the run began with."""
+        return self.updates.schedule.start
 
     def fit(self, batches: Iterable[Batch], until: int, observers: Sequence[Observer]) -> None:
-        self.model.train()
         asked = time.perf_counter()
         for batch in batches:
             fetched = time.perf_counter()
-            step = self._step(batch, until)
+            step = Step(self.iteration + 1, first=self.iteration == self.start, last=self.iteration + 1 == until)
+            with self._undone_on_failure():
+                self._differentiate(batch, step)
+            self._update(batch, step)
             step.scalars |= {"fetch_time": fetched - asked, "step_time": time.perf_counter() - fetched}
             for observe in observers:
                 observe(step)
+            if step.last:
+                return
             asked = time.perf_counter()
 
-    def forward(self, model: nn.Module, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The model's outputs, and the terms of the loss."""
-        tensors = {name: torch.from_numpy(array).to(self.device) for name, array in batch.arrays.items()}
-        outputs = call(model, tensors, "output")
-        return outputs, call(self.loss, tensors | outputs, "loss")
-
-    def _step(self, batch: Batch, until: int) -> Step:
-        iteration = self.iteration + 1
-        rate = self.schedule(iteration)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
-
-        outputs, terms = self.forward(self.model, batch)
-        for output in outputs.values():
-            output.retain_grad()
-        self.optimizer.zero_grad()
-        terms["loss"].backward()
-
-        scalars = {name: term.item() for name, term in terms.items()} | {"learning_rate": rate}
-        step = Step(iteration, iteration == until, batch, outputs, scalars)
-        if not math.isfinite(scalars["loss"]):
+    def _differentiate(self, batch: Batch, step: Step) -> float:
+        seed_generators(self.objective.device, self.seed, step.iteration, self.team.rank)
+        self.objective.zero_grad()
+        step.passes = list(map(Pass, batch.split(self.accumulate)))
+        step.gain = self.updates.scaler.get_scale() * self.team.size
+        terms = []
+        for done in step.passes:
+            with nullcontext() if done is step.passes[-1] else self.team.holding_back(self.shared):
+                loss = self.shared(done)
+                terms += self.team.gather(done.terms)
+                self.updates.backward(loss / self.accumulate)
+        names = dict.fromkeys(name for part in terms for name in part)
+        step.scalars |= {name: sum(part.get(name, 0) for part in terms) / len(terms) for name in names}
+        if math.isfinite(norm := self.updates.settle_gradients()):
+            step.scalars["gradient_norm"] = norm
+        # With a scaler, a gradient that overflows is routine: it skips the step.
+        if not math.isfinite(step.scalars["loss"] + (0 if self.updates.scaler.is_enabled() else norm)):
             raise Diverged(step)
-        self.optimizer.step()
-        self.iteration = iteration
-        self._update_average()
-        return step
+        return step.scalars["loss"]
 
-    @torch.no_grad()
-    def _update_average(self) -> None:
-        share = AVERAGING / (self.iteration - 1 + AVERAGING)
-        pairs = zip(*([*module.parameters(), *module.buffers()] for module in (self.average, self.model)))
-        for average, current in pairs:
-            if average.is_floating_point():
-                average.lerp_(current, share)
-            else:
-                average.copy_(current)
+    def _update(self, batch: Batch, step: Step) -> None:
+        self.whole = False
+        step.scalars |= self.updates.apply(step.iteration, lambda: self._differentiate(batch, Step(step.iteration)))
+        self.average.update(step.iteration - self.start)
+        self.iteration, self.scalars = step.iteration, step.scalars
+        self.whole = True
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        """Until the optimizer steps, only buffers change, such as the statistics of a batch norm."""
+        before = copied(dict(self.objective.named_buffers()))
+        self.whole = False
+        try:
+            yield
+        except Exception:
+            with torch.no_grad():
+                for name, buffer in self.objective.named_buffers():
+                    buffer.copy_(before[name])
+            self.whole = True
+            raise
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        """The seed and the iteration are the random state, and the position in the data."""
+        return self.updates.state_dict() | {
             "iteration": self.iteration,
-            "model_state_dict": self.model.state_dict(),
-            "average_state_dict": self.average.state_dict(),
-            "optimizer_state_dict": self.optimizer.state_dict(),
+            "seed": self.seed,
+            "scalars": self.scalars,
+            "model_state_dict": self.objective.model.state_dict(),
+            "loss_state_dict": self.objective.loss.state_dict(),
+            "average_state_dict": self.average.values,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.iteration = state["iteration"]
-        self.model.load_state_dict(state["model_state_dict"])
-        self.average.load_state_dict(state["average_state_dict"])
-        self.optimizer.load_state_dict(state["optimizer_state_dict"])
+        self.updates.load_state_dict(state)
+        self.iteration, self.seed, self.scalars = state["iteration"], state["seed"], state["scalars"]
+        self.objective.model.load_state_dict(state["model_state_dict"])
+        self.objective.loss.load_state_dict(state["loss_state_dict"])
+        self.average.load(state["average_state_dict"])
+
+
+def seed_generators(device: torch.device, *entropy: int) -> None:
+    """Dropout, and whatever else a model or loss draws, becomes a function of the iteration, as batches are."""
+    seed = int(np.random.SeedSequence(entropy, spawn_key=[1]).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    random.seed(seed)

@@ -5,7 +5,7 @@ import statistics
 import time
 from datetime import timedelta
 
-from voxmill.training.loop import Step
+from voxmill.training.step import Step
 
 SECONDS_BETWEEN_LINES = 15
 log = logging.getLogger(__name__)

@@ -1,23 +1,42 @@
-"""The learning rate as a function of the iteration, which counts from 1."""
+"""The share of the learning rate as a function of the iteration, which counts from 1."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 
-def constant(iteration: int, peak: float, warmup: int) -> float:
-    """It knows no end, so a run can be continued. Averaged weights do what a decay would.
+@dataclass(frozen=True)
+class Schedule:
+    """The run takes the iterations after `start`, and warms up over the first of them.
 
-    >>> [constant(iteration, peak=1.0, warmup=2) for iteration in (1, 2, 1000)]
-    [0.5, 1.0, 1.0]
+    >>> def shares(*settings, **named): return [round(Schedule(*settings, **named)(n), 2) for n in range(1, 7)]
+    >>> shares("constant", warmup=2)
+    [0.5, 1.0, 1.0, 1.0, 1.0, 1.0]
+    >>> shares("step", factor=0.1, at=[2, 5]), shares("step", factor=0.5, every=2)
+    ([1.0, 1.0, 0.1, 0.1, 0.1, 0.01], [1.0, 1.0, 0.5, 0.5, 0.25, 0.25])
+    >>> shares("exponential", factor=0.25, every=2)
+    [1.0, 0.5, 0.25, 0.12, 0.06, 0.03]
+    >>> shares("cosine", warmup=2, end=6)
+    [0.5, 1.0, 0.9, 0.65, 0.35, 0.1]
     """
-    return peak * min(1, iteration / max(warmup, 1))
 
+    kind: str
+    warmup: int = 0
+    factor: float = 1.0
+    every: int | None = None
+    at: Sequence[int] | None = None
+    start: int = 0
+    end: int = 0
 
-def one_cycle(iteration: int, peak: float, warmup: int, length: int) -> float:
-    """After the warm-up, half a cosine that would reach 0 just after the last iteration.
+    def __call__(self, iteration: int) -> float:
+        return min(1, (iteration - self.start) / max(self.warmup, 1)) * self._decay(iteration)
 
-    >>> [round(one_cycle(iteration, peak=1.0, warmup=2, length=5), 2) for iteration in range(1, 6)]
-    [0.5, 1.0, 0.85, 0.5, 0.15]
-    """
-    if iteration <= warmup:
-        return constant(iteration, peak, warmup)
-    return peak * (1 + math.cos(math.pi * (iteration - warmup) / (length + 1 - warmup))) / 2
+    def _decay(self, iteration: int) -> float:
+        if self.kind == "cosine":
+            # It would reach 0 just after the last iteration.
+            peak = self.start + self.warmup
+            return (1 + math.cos(math.pi * max(iteration - peak, 0) / max(self.end + 1 - peak, 1))) / 2
+        if self.every:
+            periods = (iteration - 1) / self.every
+            return self.factor ** (periods if self.kind == "exponential" else math.floor(periods))
+        return self.factor ** sum(iteration > milestone for milestone in self.at or ())

@@ -1,39 +1,94 @@
-"""Snapshots: what the network saw, said and was told, for a batch's first sample."""
+"""Snapshots: what the network saw, said and was told."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from voxmill.files import replacing
-from voxmill.training.loop import Step
+from voxmill.models.footprint import Scale
+from voxmill.sampling.batch import Place
+from voxmill.training.step import Step
 from voxmill.volumes import store
+from voxmill.volumes.box import Box
 from voxmill.volumes.volume import Volume
 
 
 @dataclass(frozen=True)
+class Sample:
+    place: Place
+    arrays: dict[str, np.ndarray]
+    sound: bool
+    """Whether the loss of its pass was finite."""
+
+
+@dataclass(frozen=True)
 class Snapshots:
+    """Besides the batch and the prediction, it saves the results named in `activations` and `gradients`."""
+
     path: Path
     activate: Callable[[Tensor], Tensor]
     every: int
+    activations: Sequence[str]
+    gradients: Sequence[str]
+    scales: Mapping[str, Scale]
+    """Of the results that are images."""
 
     def __call__(self, step: Step) -> None:
-        if step.iteration == 1 or step.due(self.every):
-            self.save(step)
+        if step.first or step.due(self.every):
+            self.save(step.iteration, next(self.samples(step)))
 
-    def save(self, step: Step) -> None:
-        output = step.outputs["output"]
-        assert output.grad is not None
-        arrays = {name: array[0] for name, array in step.batch.arrays.items()}
-        arrays["prediction"] = self.activate(output.detach())[0].cpu().numpy()
-        arrays["gradients"] = output.grad[0].cpu().numpy()
-        if len(arrays["raw"]) == 1:
-            # The network needs a channel axis, but such data have none.
-            arrays["raw"] = arrays["raw"][0]
+    def samples(self, step: Step) -> Iterator[Sample]:
+        for done in step.passes:
+            output, count = done.results["output"], len(done.batch.places)
+            tensors = {"prediction": self.activate(output.detach().float()), "gradients": _gradient(output) / step.gain}
+            tensors |= {name: done.results[name] for name in self.activations if name in done.results}
+            tensors |= {
+                f"{n}_gradients": _gradient(done.results[n]) / step.gain for n in self.gradients if n in done.results
+            }
+            arrays = {
+                name: tensor.detach().float().cpu().numpy() for name, tensor in tensors.items()
+            } | done.batch.arrays
+            for row, place in enumerate(done.batch.places):
+                own = {name: array[row] if array.shape[:1] == (count,) else array for name, array in arrays.items()}
+                yield Sample(place, own, math.isfinite(done.terms["loss"]))
 
-        geometry = step.batch.places[0].geometry
+    def save(self, iteration: int, shown: Sample, batch: Sequence[Sample] = ()) -> None:
         store.create_group(self.path)
-        with replacing(self.path / str(step.iteration)) as partial:
-            store.create_group(partial)
-            store.write_arrays(partial / "volumes", {name: Volume.of(a, geometry) for name, a in arrays.items()})
+        with replacing(self.path / str(iteration)) as partial:
+            self._write(partial, shown)
+            for position, sample in enumerate(batch):
+                store.create_group(partial / "batch")
+                self._write(partial / "batch" / str(position), sample)
+
+    def _write(self, path: Path, sample: Sample) -> None:
+        group, geometry = store.create_group(path), sample.place.geometry
+        group.attrs["dataset"] = sample.place.dataset
+        ndim, volumes = geometry.ndim, {}
+        named = {*self.activations, *(f"{name}_gradients" for name in self.gradients)}
+        for name, array in sample.arrays.items():
+            scale = self.scales.get(name.removesuffix("_gradients")) if name in named else (1,) * ndim
+            if scale is None:
+                group.require_group("values").create_array(name, data=np.atleast_1d(array))
+                continue
+            if name == "raw" and len(array) == 1:
+                # The network needs a channel axis, but such data have none.
+                array = array[0]
+            shape = sample.arrays["raw"].shape[-ndim:]
+            volumes[name] = Volume.of(array, geometry.centred(shape, array.shape[-ndim:], scale))
+        store.write_arrays(path / "volumes", volumes)
+
+
+def middle_section(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """The first channel, in the middle of the part of that shape."""
+    section = Box.of(array.shape[-len(shape) :]).centre([1] * (len(shape) - 2) + list(shape[-2:]))
+    return array[section.index].reshape(-1, *shape[-2:])[0]
+
+
+def _gradient(result: Tensor) -> Tensor:
+    """0 where the loss does not depend on it."""
+    return (torch.zeros_like(result) if result.grad is None else result.grad).float()

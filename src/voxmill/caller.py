@@ -1,0 +1,73 @@
+"""The process that started a job. Snakemake passes no signal on, so each job watches for itself.
+
+A request to stop is a file. That reaches jobs on other nodes, and jobs that are only just starting.
+"""
+
+import json
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+VARIABLE = "VOXMILL_CALLER"
+SECONDS_BETWEEN_LOOKS = 0.2
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Caller:
+    host: str
+    pid: int
+    request: str
+    """The path of the file that asks its jobs to stop."""
+
+    @staticmethod
+    def announce(folder: Path) -> "Caller":
+        """Become the caller of the processes that are started from here on."""
+        host, pid = socket.gethostname(), os.getpid()
+        caller = Caller(host, pid, str(folder.absolute() / f"stop-{host}-{pid}"))
+        # Hexadecimal passes through any shell and scheduler as it is.
+        os.environ[VARIABLE] = json.dumps([caller.host, caller.pid, caller.request]).encode().hex()
+        return caller
+
+    def stop_jobs(self) -> None:
+        Path(self.request).touch()
+
+    def reason_to_stop(self) -> str | None:
+        with suppress(OSError):
+            if Path(self.request).exists():
+                return "was told to stop"
+        if self.host != socket.gethostname():
+            return None
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE:
+                return None
+        return "is gone"
+
+
+@contextmanager
+def following_caller() -> Iterator[None]:
+    """Within this, the process gets SIGTERM once its caller, if it has one, asks for that or dies."""
+    ended = threading.Event()
+
+    def watch(caller: Caller) -> None:
+        while not ended.wait(SECONDS_BETWEEN_LOOKS):
+            if reason := caller.reason_to_stop():
+                log.debug("Process %d, which started this one, %s.", caller.pid, reason)
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
+
+    if VARIABLE in os.environ:
+        caller = Caller(*json.loads(bytes.fromhex(os.environ[VARIABLE])))
+        threading.Thread(target=watch, args=[caller], daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

@@ -1,0 +1,149 @@
+"""The settings of training."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from voxmill.config.imported import Arguments, TensorName
+from voxmill.settings import Auto, Count, Length, OneOrMore, Positive, Section, Share, Sides, Unkeyed, problem
+
+LogLevel = Literal["debug", "info", "warning", "error"]
+
+
+class Optimizer(Section):
+    """Plain text in its place is its `kind`."""
+
+    kind: str = "AdamW"
+    """A name in torch.optim, or the import path of a class or a factory."""
+    lr: Length = 3e-3
+    weight_decay: Annotated[float, Field(ge=0)] | None = None
+    """Without it, the optimizer's own default."""
+    args: Arguments = {}
+
+    shorthand = "kind"
+
+    @model_validator(mode="after")
+    def _each_once(self) -> Self:
+        for name in self.args.keys() & {"lr", "weight_decay"}:
+            raise problem("this is a setting of its own. Put it beside `args`.", f"args.{name}")
+        return self
+
+
+class Schedule(Section):
+    """Plain text in its place is its `kind`."""
+
+    kind: Literal["constant", "step", "exponential", "cosine"] = "constant"
+    """`cosine` depends on `iterations`, so raising those starts a new run."""
+    factor: Annotated[float, Field(gt=0, le=1)] = 0.1
+    every: Positive | None = None
+    """The rate falls by `factor` in this many iterations: at once in `step`, smoothly in `exponential`."""
+    at: OneOrMore[Positive] | None = None
+    """In `step`, the iterations after which it falls."""
+
+    shorthand = "kind"
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
+        takes = {"step": ("every", "at"), "exponential": ("every",)}.get(self.kind, ())
+        for name in self.keyed().keys() - {"kind", *takes, *["factor"] * bool(takes)}:
+            raise problem(f"the {self.kind} schedule does not take this. Remove it, or change `kind`.", name)
+        if takes and bool(self.every) == bool(self.at):
+            when = "either `every` or `at`" if self.kind == "step" else "`every`"
+            raise problem(f"say when the rate falls, with {when}: {{kind: {self.kind}, every: 1000, factor: 0.1}}.")
+        return self
+
+
+class Augment(Section):
+    mirror: bool = True
+    swap: bool = True
+    """Swap axes of equal voxel size."""
+    intensity_scale: Share = 0.2
+    """Contrast changes by up to this share."""
+    intensity_shift: Annotated[float, Field(ge=0)] = 0.2
+    """Brightness changes by up to this many standard deviations."""
+
+
+class InitFrom(Section):
+    """Plain text in its place is its `path`."""
+
+    path: Annotated[str, Unkeyed]
+    """A file of weights, a run's folder, or an experiment. Keys hold the weights, not their path."""
+    keep_count: bool = False
+    """Count on from the iteration of those weights."""
+
+    shorthand = "path"
+
+
+class TensorBoard(Section):
+    """Iterations between summaries of each kind, or 0 for none. `true` in its place takes the defaults."""
+
+    scalars_every: Count = 10
+    images_every: Count = 500
+    histograms_every: Count = 0
+
+
+class Training(Section):
+    iterations: Annotated[Positive, Unkeyed] = 2000
+    """Raising it continues a run."""
+    batch_size: Annotated[Positive, Field(le=65536)] = 2
+    """The samples of one iteration, over all devices and all that is accumulated."""
+    patch: Auto[Sides] = None
+    """Voxels along (z,) y, x."""
+    seed: Count = 0
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    warmup: Count = 50
+    """Iterations over which the learning rate rises."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    accumulate: Positive = 1
+    """Each device takes its share of a batch in this many passes."""
+    clip: Length | None = None
+    """The largest norm of the gradient."""
+    augment: Augment = Augment()
+    init_from: InitFrom | None = None
+    freeze: OneOrMore[str] | None = None
+    validate_every: Positive = 100
+    patience: Positive | None = None
+    """Stop early, after this many validations without a lower loss."""
+    checkpoint_every: Annotated[Positive, Unkeyed] = 500
+    checkpoint_minutes: Annotated[Length, Unkeyed] = 10
+    """The longest time without a checkpoint."""
+    keep_last: Annotated[Positive | None, Unkeyed] = None
+    snapshot_every: Annotated[Positive, Unkeyed] = 500
+    snapshot_activations: Annotated[list[TensorName], Unkeyed] = []
+    snapshot_gradients: Annotated[list[TensorName], Unkeyed] = []
+    tensorboard: Annotated[TensorBoard | None, Unkeyed] = None
+    device: Annotated[str, Unkeyed] = "auto"
+    """For prediction too."""
+    devices: Annotated[Positive, Field(le=64), Unkeyed] = 1
+    """Processes that share each batch, with a GPU each."""
+    threads: Annotated[Positive, Unkeyed] = 8
+    """At most, for each device; `--cores` limits it too."""
+    workers: Annotated[Auto[Annotated[Count, Field(le=256)]], Unkeyed] = None
+    """Processes that cut patches for each device: none on the CPU, and all threads but one beside a GPU."""
+    log_level: Annotated[LogLevel, Unkeyed] = "info"
+    other_ranks_log_level: Annotated[LogLevel, Unkeyed] = "warning"
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", device):
+            raise problem(f'"{device}" is no device. Give auto, cpu, cuda, or one GPU, such as cuda:1.')
+        return device
+
+    @field_validator("tensorboard", mode="before")
+    @classmethod
+    def _switched(cls, given: Any) -> Any:
+        switch: dict[str, Any] = {"true": {}, "yes": {}, "on": {}, "false": None, "no": None, "off": None}
+        return switch.get(str(given).lower(), given)
+
+    @model_validator(mode="after")
+    def _batch_divides(self) -> Self:
+        if self.batch_size % (parts := self.devices * self.accumulate):
+            raise problem(
+                f"{self.batch_size} samples cannot be shared out evenly, with devices: {self.devices} and accumulate: "
+                f"{self.accumulate}. It counts all samples of an iteration, so give a multiple of {parts}.",
+                "batch_size",
+            )
+        return self

@@ -1,0 +1,44 @@
+"""What is allowed in a model, but rarely meant."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from voxmill.models.exported import operations
+from voxmill.models.network import Network, evaluating
+
+
+def cautions(network: Network, tensors: Mapping[str, Tensor], activated: bool) -> Iterator[str]:
+    model = network.model
+    with evaluating(model), torch.enable_grad():
+        last_operation = type(network(tensors)["output"].grad_fn).__name__
+    if not activated and last_operation.startswith(("Sigmoid", "Softmax")):
+        yield (
+            "The model ends in a sigmoid or softmax, but its output is taken for logits, and gets another. "
+            "Remove the model's, or write `model.activated: true`."
+        )
+    if asleep := [name for name, part in model.named_modules() if not part.training]:
+        what = asleep[0] or "all of it"
+        yield (
+            f"The model trains in eval mode ({what}), so dropout is off and norms keep their statistics there. "
+            "If that is not meant, call `train()` on it; training.freeze is the way to hold a part still."
+        )
+    if norms := [name for name, part in model.named_modules() if _measures_its_input(part)]:
+        yield (
+            f"The model's {', '.join(norms[:3])}{' and more' * (len(norms) > 3)} take statistics of the block at "
+            "hand, so predictions will show seams between blocks. Batch norm with running statistics does not."
+        )
+
+
+def _measures_its_input(part: nn.Module) -> bool:
+    if isinstance(part, nn.modules.batchnorm._NormBase):
+        return not part.track_running_stats
+    if isinstance(part, nn.LayerNorm):
+        return len(part.normalized_shape) > 1
+    return isinstance(part, nn.GroupNorm) or any(
+        "num_groups" in arguments
+        or arguments.get("running_mean", ...) is None
+        or len(arguments.get("normalized_shape", ())) > 1
+        for _, arguments in operations(part)
+    )

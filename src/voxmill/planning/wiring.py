@@ -1,0 +1,43 @@
+"""What the config alone shows to be wrong with the names that a model asks for."""
+
+from voxmill.config.schema import Experiment
+from voxmill.errors import UserError, suggest
+from voxmill.planning.plan import PlannedDataset
+
+# These come from labels, which a prediction must do without.
+FROM_LABELS = ("gt", "target", "weight")
+
+
+def check_wiring(settings: Experiment, datasets: dict[str, PlannedDataset]) -> None:
+    first, *others = (d for d in datasets.values() if d.split in ("train", "validation"))
+    for other in others:
+        for name in set(first.items[0].further) ^ set(other.items[0].further):
+            has, lacks = (first, other) if name in first.items[0].further else (other, first)
+            raise UserError(
+                f'datasets.{lacks.name}.arrays: it lacks "{name}", which {has.name} has. '
+                "Give all training and validation datasets the same arrays."
+            )
+    channels = {name: first.items[0].inputs[name].layout.length("c") for name in first.items[0].further}
+    for dataset in datasets.values():
+        for name in channels.keys() & dataset.items[0].further:
+            if (found := dataset.items[0].inputs[name].layout.length("c")) != channels[name]:
+                raise UserError(
+                    f"datasets.{dataset.name}.arrays.{name}: it has {found} channels, and that of {first.name} has "
+                    f"{channels[name]}. Give arrays that agree."
+                )
+
+    names = {source for source in settings.model.inputs.values() if isinstance(source, str)}
+    provided = ["raw", "mask", *FROM_LABELS, *channels]
+    for name in names - set(provided):
+        raise UserError(f'model.inputs: no dataset provides "{name}". {suggest(name, provided)}')
+    check_predictable(names, datasets)
+    if settings.model.activated and not settings.loss.kind:
+        raise UserError("model.activated: the task's loss needs logits. Name a `loss`, or drop the model's sigmoid.")
+
+
+def check_predictable(taken: set[str], datasets: dict[str, PlannedDataset]) -> None:
+    """An array that the model is trained with must be there when it predicts."""
+    trained_with = {name for d in datasets.values() if d.split == "train" for name in d.items[0].further}
+    for dataset in datasets.values():
+        for name in (taken & trained_with) - set(dataset.items[0].further):
+            raise UserError(f'datasets.{dataset.name}.arrays: the model takes "{name}". Name its file here too.')

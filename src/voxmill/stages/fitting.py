@@ -1,0 +1,131 @@
+"""One process's part in bringing a run to its iteration. Rank 0 alone writes."""
+
+import logging
+import math
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+import torch
+
+from voxmill.errors import Interrupted, UserError
+from voxmill.runs import by_iteration
+from voxmill.stages import outcomes
+from voxmill.stages.assembly import Assembly, assemble
+from voxmill.stages.own_code import copy_code
+from voxmill.stages.work import Work
+from voxmill.training import checkpoints, loading
+from voxmill.training.history import History
+from voxmill.training.interruptions import Interruptions
+from voxmill.training.progress import Progress
+from voxmill.training.step import Diverged, Observer, Step
+from voxmill.training.summaries import Summaries
+from voxmill.training.team import Team
+
+log = logging.getLogger(__name__)
+
+
+def fit(work: Work, device: torch.device, team: Team) -> None:
+    (_lead if team.rank == 0 else _follow)(work, device, team)
+
+
+def _lead(work: Work, device: torch.device, team: Team) -> None:
+    folder, training = work.folder, work.settings.training
+    with folder.sole_writer(), ExitStack() as stack:
+        copy_code(work.run.code, folder.code)
+        checkpoint = team.gather(_newest_checkpoint(work))[0]
+        run = assemble(work, device, team, resumed=checkpoint is not None)
+        trainer, history = run.trainer, History(folder.history_file)
+        saver = checkpoints.Checkpoints(
+            folder.checkpoints,
+            [trainer, run.validation, history],
+            training.checkpoint_every,
+            training.checkpoint_minutes * 60,
+            training.keep_last,
+        )
+        if checkpoint:
+            saver.load_state_dict(checkpoints.load(checkpoint))
+        else:
+            history.rewind(0)
+        interruptions = stack.enter_context(Interruptions(team))
+        outcomes.record_start(work, run)
+
+        observers: list[Observer] = [run.validation, history, run.snapshots, saver, Progress(work.run.until)]
+        if training.tensorboard:
+            intervals = {name: every or None for name, every in training.tensorboard.model_dump().items()}
+            summaries = Summaries(folder.summaries, trainer, run.snapshots.samples, **intervals)
+            observers.insert(2, stack.enter_context(closing(summaries)))
+        try:
+            if checkpoint and history.iteration < trainer.iteration:
+                # The step was taken, but its validation or its row failed.
+                step = Step(trainer.iteration, last=trainer.iteration == work.run.until, scalars=trainer.scalars)
+                run.validation(step)
+                history(step)
+            _take_steps(work, run, [*observers, interruptions])
+            # A run can end on an interim checkpoint from before its first validation, if `iterations` was lowered.
+            validated = bool(run.validation.best_weights) or math.isfinite(run.validation.measure())
+            if not saver.is_regular.get(trainer.iteration):
+                saver.save(trainer.iteration)
+            saver.prune()
+            outcomes.record_end(work, run, validated)
+        except Diverged as error:
+            outcomes.record_divergence(work, run, error, team.gather(list(run.snapshots.samples(error.step))))
+        except Exception as error:
+            _rescue(run, saver)
+            with suppress(OSError):
+                outcomes.record_failure(work, error)
+            raise
+        finally:
+            with suppress(OSError):
+                outcomes.record_timing(work, run)
+
+
+def _follow(work: Work, device: torch.device, team: Team) -> None:
+    checkpoint: Path | None = team.gather(None)[0]
+    run = assemble(work, device, team, resumed=checkpoint is not None)
+    if checkpoint:
+        run.trainer.load_state_dict(checkpoints.load(checkpoint))
+    with Interruptions(team) as interruptions:
+        try:
+            _take_steps(work, run, [Progress(work.run.until), interruptions])
+        except Diverged as error:
+            team.gather(list(run.snapshots.samples(error.step)))
+        except Interrupted:
+            # Wait until rank 0 is gone. Once one rank has left, torchrun gives the others only half a minute.
+            with suppress(UserError):
+                team.gather(None)
+            raise
+
+
+def _take_steps(work: Work, run: Assembly, observers: list[Observer]) -> None:
+    trainer, until, workers = run.trainer, work.run.until, work.settings.training.workers
+    device, team = trainer.objective.device, trainer.team
+    if team.gather(run.validation.out_of_patience)[0]:
+        return
+    if workers is None:
+        workers = 0 if device.type == "cpu" else work.threads - 1
+    where = f"{device}, threads: {work.threads}" + f", in each of {team.size} processes" * (team.size > 1)
+    log.info("training on %s, from iteration %d to %d", where, trainer.iteration, until)
+    with closing(loading.load(run.source, range(trainer.iteration + 1, until + 1), workers)) as batches:
+        trainer.fit(batches, until, observers)
+
+
+def _newest_checkpoint(work: Work) -> Path | None:
+    folder = work.folder
+    found = checkpoints.newest_sound(reversed(by_iteration(folder.checkpoints, ".pt").values()))
+    if not found and folder.record().get("iterations"):
+        raise UserError(f"{folder.path} was trained, but has no sound checkpoint. `voxmill set-aside` starts afresh.")
+    return found
+
+
+def _rescue(run: Assembly, saver: checkpoints.Checkpoints) -> None:
+    """Keep the steps since the last checkpoint, unless the weights are in the middle of one."""
+    trainer = run.trainer
+    if not trainer.whole:
+        log.warning("iteration %d was half done, so the newest checkpoint stays as it is", trainer.iteration + 1)
+    elif trainer.iteration > trainer.start:
+        try:
+            if trainer.iteration not in saver.is_regular:
+                saver.save(trainer.iteration, regular=trainer.iteration % saver.every == 0)
+            log.info("iteration %d has a checkpoint", trainer.iteration)
+        except Exception as error:
+            log.warning("no checkpoint of iteration %d could be written: %s", trainer.iteration, error)

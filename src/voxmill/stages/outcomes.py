@@ -1,0 +1,111 @@
+"""What a training writes into its folder when it starts, and however it ends."""
+
+import logging
+import math
+import platform
+import uuid
+from dataclasses import asdict
+from importlib import metadata
+
+from voxmill.config.dotted import as_data
+from voxmill.errors import Interrupted
+from voxmill.files import remove_partials, write_json
+from voxmill.stages.assembly import Assembly
+from voxmill.stages.logs import describe
+from voxmill.stages.work import Work
+from voxmill.training import checkpoints, timing
+from voxmill.training.snapshots import Sample
+from voxmill.training.step import Diverged
+
+RECORDED_PACKAGES = ("voxmill", "torch", "numpy", "scipy", "zarr", "mwatershed", "snakemake")
+PLACES_NAMED = 8
+log = logging.getLogger(__name__)
+
+
+def record_start(work: Work, run: Assembly) -> None:
+    folder, origin, initial = work.folder, work.settings.training.init_from, work.run.initial
+    for caution in run.cautions:
+        log.warning("%s", caution)
+    for place in (folder.path, folder.checkpoints, folder.snapshots):
+        remove_partials(place)
+    # Scores are of the weights that they were taken with.
+    folder.metrics_file.unlink(missing_ok=True)
+    folder.write_config(as_data(work.settings))
+    folder.update_record(
+        id=folder.record().get("id", uuid.uuid4().hex),
+        key=work.run.key,
+        state="training",
+        reason=None,
+        swept=work.run.swept,
+        changeable=[name for name in work.settings.unkeyed() if name not in work.run.swept],
+        derived=work.configuration["derived"],
+        init_from={"path": origin.path, "identity": initial.identity} if origin and initial else None,
+        cautions=run.cautions,
+        versions={"python": platform.python_version()} | {name: _version(name) for name in RECORDED_PACKAGES},
+    )
+
+
+def record_end(work: Work, run: Assembly, validated: bool) -> None:
+    if not validated:
+        return _mark_diverged(work, "the validation loss was never finite")
+    settings, validation, iteration = as_data(work.settings), run.validation, run.trainer.iteration
+    model = {
+        "model_state_dict": validation.best_weights,
+        "iteration": validation.best_iteration,
+        "validation_loss": validation.best_loss,
+        "model": settings["model"],
+        "import": work.run.code.imports.get("model"),
+        "footprint": asdict(run.footprint),
+        "task": settings["task"],
+        "geometry": asdict(work.run.geometry),
+        "normalisation": work.configuration["normalisation"],
+    }
+    checkpoints.save(work.folder.model_file, model)
+    reason = None
+    if iteration < work.run.until:
+        reason = f"stopped early at iteration {iteration}: validation was best at {validation.best_iteration}"
+        log.info("%s", reason)
+    lengths = {"iterations": iteration, "best_iteration": validation.best_iteration}
+    return work.folder.update_record(state="trained", reason=reason, **lengths)
+
+
+def record_divergence(work: Work, run: Assembly, error: Diverged, by_rank: list[list[Sample]]) -> None:
+    batch = [sample for samples in by_rank for sample in samples]
+    suspects = [sample for sample in batch if not sample.sound] or batch
+    run.snapshots.save(error.step.iteration, suspects[0], batch)
+    places = "; ".join(str(sample.place) for sample in suspects[:PLACES_NAMED])
+    _mark_diverged(work, f"{error}, on {places}{' and more' * (len(suspects) > PLACES_NAMED)}")
+
+
+def record_failure(work: Work, error: Exception) -> None:
+    state = "interrupted" if isinstance(error, Interrupted) else "failed"
+    work.folder.update_record(state=state, reason=describe(error).rstrip("."))
+
+
+def record_timing(work: Work, run: Assembly) -> None:
+    if not (history := work.folder.history()):
+        return
+    voxels, earlier = math.prod(run.footprint.covered), work.folder.timing().get("training", {})
+    peaks = {
+        name: max(mib, earlier.get(name, 0)) for name, mib in timing.peak_memory(run.trainer.objective.device).items()
+    }
+    found = {"training": timing.training_timing(history, voxels * work.settings.training.batch_size) | peaks}
+    if times := [row["validation_time"] for row in history if "validation_time" in row]:
+        batches = list(run.validation.batches) * len(times)
+        found["validation"] = timing.timing(sum(times), len(batches), sum(b.arrays["gt"].size for b in batches))
+    write_json(work.folder.timing_file(), found)
+    for name, figures in found.items():
+        log.info("%s took %s", name, timing.describe(figures))
+
+
+def _mark_diverged(work: Work, reason: str) -> None:
+    """This is an outcome, not a fault: the job succeeds, so that the rest of the sweep is reported."""
+    log.error("diverged: %s. Try a lower training.optimizer.lr, or training.clip.", reason)
+    work.folder.update_record(state="diverged", reason=reason)
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "unknown"

@@ -1,0 +1,72 @@
+"""One batch through the model before training: it shows how the output lies on the input, and what does not fit."""
+
+import numpy as np
+from torch import Tensor
+
+from voxmill.errors import UserError, about, by, suggest
+from voxmill.models.footprint import Footprint, Scale, measure_scales, per_axis, spatial_shape
+from voxmill.models.network import Network, evaluating
+from voxmill.planning.wiring import FROM_LABELS, check_predictable
+from voxmill.stages.work import Work
+from voxmill.volumes.box import Point
+
+
+def try_network(work: Work, network: Network, tensors: dict[str, Tensor]) -> tuple[Footprint, dict[str, Scale]]:
+    """Its footprint, and the voxel lengths of those results that are images and go into snapshots."""
+    settings, training, geometry = work.settings.model, work.settings.training, work.run.geometry
+    patch, ndim = tuple(tensors["raw"].shape[2:]), geometry.ndim
+    _check_inputs(work, network, tensors)
+    with evaluating(network.model), about(f"with a raw of {by(tensors['raw'].shape)} (see training.patch)"):
+        results = network(tensors)
+    _check_results(work, results, tensors)
+    wanted = ["output", *training.snapshot_activations, *training.snapshot_gradients]
+
+    def shapes(sides: Point) -> dict[str, Point]:
+        with evaluating(network.model):
+            found = network({name: t.new_zeros(*t.shape[:-ndim], *sides) for name, t in tensors.items()})
+        return {name: spatial_shape(found[name], ndim) for name in wanted}
+
+    scales, output = measure_scales(shapes, patch), spatial_shape(results["output"], ndim)
+    if settings.output_voxel_size:
+        scale = tuple(np.divide(settings.output_voxel_size, geometry.voxel_size).round(6).tolist())
+        scales |= {name: scale for name in wanted if results[name] is results["output"]}
+    if "output" not in scales:
+        raise UserError(
+            f"model.output_voxel_size: the model makes {by(output)} voxels of {by(patch)}, and takes no other size "
+            f"that would show whether it crops or pools. Give the size here: {list(geometry.voxel_size)} if it crops."
+        )
+    step, context = (
+        per_axis(f"model.{name}", getattr(settings, name) or getattr(network.model, name, None), ndim)
+        for name in ("step", "context")
+    )
+    return Footprint.of(patch, output, scales["output"], step, context), scales
+
+
+def _check_inputs(work: Work, network: Network, tensors: dict[str, Tensor]) -> None:
+    binding = network.binding
+    binding.check(tensors)
+    check_predictable(binding.names, work.run.datasets)
+    for parameter in binding.required:
+        if binding.sources[parameter] in FROM_LABELS:
+            raise UserError(
+                f'model.inputs: "{binding.sources[parameter]}" comes from labels, which a prediction must do without. '
+                f"Give the parameter {parameter} a default."
+            )
+
+
+def _check_results(work: Work, results: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
+    output, target = results["output"], tensors["target"]
+    if output.ndim != target.ndim or output.shape[:2] != target.shape[:2] or not output.is_floating_point():
+        raise UserError(
+            f"model: its output is {by(output.shape)} of {output.dtype}, and the task's target is {by(target.shape)}. "
+            f"Return {target.shape[1]} channels of floats, or name the output that has them in model.output."
+        )
+    for name in results.keys() & tensors.keys():
+        raise UserError(f'model: its output "{name}" has the name of an array. Rename it in model.outputs.')
+    for setting in ("snapshot_activations", "snapshot_gradients"):
+        for name in getattr(work.settings.training, setting):
+            if name not in results:
+                raise UserError(
+                    f'training.{setting}: the model gives no "{name}". A layer is named model.NAME, and must be '
+                    f"called. {suggest(name, results)}"
+                )

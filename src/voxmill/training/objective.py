@@ -1,0 +1,90 @@
+"""Model and loss as one module, so that both are trained, and shared between processes, alike."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from voxmill.errors import UserError
+from voxmill.models.binding import Binding
+from voxmill.models.footprint import Scale, on_data_grid
+from voxmill.models.network import Network
+from voxmill.sampling.batch import Batch
+from voxmill.volumes.box import Box
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+OWN_COLUMNS = re.compile(r"iteration|learning_rate|gradient_norm|loss_scale|validation_loss|\w+_time")
+
+
+@dataclass
+class Pass:
+    """Some samples on their way through the model: its results by name, and the terms of the loss."""
+
+    batch: Batch
+    results: dict[str, Tensor] = field(default_factory=dict)
+    terms: dict[str, float] = field(default_factory=dict)
+
+
+class Objective(nn.Module):
+    """The loss gets float32 in any precision. It gets the batch's arrays cut to what the output covers."""
+
+    def __init__(
+        self,
+        network: Network,
+        loss: Binding,
+        activate: Callable[[Tensor], Tensor],
+        scale: Scale,
+        device: torch.device,
+        precision: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.network, self.binding, self.activate, self.scale, self.device = network, loss, activate, scale, device
+        self.model = network.model
+        self.loss = loss.function if isinstance(loss.function, nn.Module) else nn.Module()
+        self.precision = precision
+
+    def forward(self, done: Pass) -> Tensor:
+        arrays = as_tensors(done.batch, self.device)
+        with torch.autocast(self.device.type, self.precision, enabled=self.precision is not None):
+            results = self.network(arrays)
+        output = results["output"] = on_data_grid(results["output"], self.scale)
+        for value in results.values():
+            if value.requires_grad:
+                value.retain_grad()
+
+        shape = output.shape[2:]
+        covered = {
+            name: array[Box.of(array.shape[-len(shape) :]).centre(shape).index] for name, array in arrays.items()
+        }
+        # torch's own losses call the output `input`.
+        tensors = {"input": output} | covered | results
+        tensors = {name: value.float() if value.is_floating_point() else value for name, value in tensors.items()}
+        if "prediction" in self.binding.names:
+            tensors.setdefault("prediction", self.activate(tensors["output"]))
+        self.binding.check({*tensors, "prediction"})
+        terms = _as_terms(self.binding(tensors))
+        done.results, done.terms = results, {name: term.item() for name, term in terms.items()}
+        return terms["loss"]
+
+
+def as_tensors(batch: Batch, device: torch.device) -> dict[str, Tensor]:
+    """torch can do next to nothing with uint64. As int64, ids keep their bits."""
+    arrays = {name: a.view(np.int64) if a.dtype == np.uint64 else a for name, a in batch.arrays.items()}
+    return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+
+
+def _as_terms(returned: Any) -> dict[str, Tensor]:
+    terms = dict(returned) if isinstance(returned, Mapping) and returned else {"loss": returned}
+    for name, term in terms.items():
+        if not isinstance(name, str) or not re.fullmatch(r"\w+([ ./-]\w+)*", name) or OWN_COLUMNS.fullmatch(name):
+            raise UserError(f'loss: history.csv and MLflow cannot take a term named "{name}". Rename it.')
+        if not isinstance(term, Tensor | float | int) or torch.as_tensor(term).numel() != 1:
+            found = f"has the shape {list(term.shape)}" if isinstance(term, Tensor) else f"is a {type(term).__name__}"
+            raise UserError(f'loss: its "{name}" {found}. Return one number as a tensor, or a dict of such terms.')
+        terms[name] = torch.as_tensor(term).reshape(())
+    return {"loss": terms["loss"] if "loss" in terms else functools.reduce(torch.add, terms.values())} | terms

@@ -1,0 +1,36 @@
+"""One iteration, as observers see it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from voxmill.training.objective import Pass
+
+
+@dataclass
+class Step:
+    """Observers may add to its scalars, and end the run by making it the `last`."""
+
+    iteration: int
+    first: bool = False
+    last: bool = False
+    scalars: dict[str, float] = field(default_factory=dict)
+    passes: list[Pass] = field(default_factory=list)
+    """This process's own. Their results keep their gradients, which are too large by `gain`."""
+    gain: float = 1.0
+
+    def due(self, every: int | None) -> bool:
+        return every is not None and (self.last or self.iteration % every == 0)
+
+
+Observer = Callable[[Step], None]
+
+
+class Diverged(Exception):
+    """The loss of `step`, or its gradient, was not finite. The optimizer has not taken that step."""
+
+    def __init__(self, step: Step) -> None:
+        loss = step.scalars["loss"]
+        what = "the gradient was not finite" if math.isfinite(loss) else f"the loss became {loss}"
+        super().__init__(f"{what} at iteration {step.iteration}")
+        self.step = step

@@ -1,0 +1,72 @@
+"""Staged training: weights from elsewhere, and parts that keep them."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from voxmill.errors import UserError, by, suggest
+
+# Where voxmill and gunpowder, Lightning, and STEm-Seg keep the weights in their files.
+WEIGHTS = ("model_state_dict", "state_dict", "model")
+WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+NAMES_SHOWN = 8
+
+
+def read_weights(file: Path) -> tuple[dict[str, Any], dict[str, Any], int | None]:
+    """The model's, the loss's, and the iteration that they are from."""
+    content = None
+    with file.open("rb") as opened:
+        try:
+            content = torch.load(opened, map_location="cpu", weights_only=True)
+        except Exception as error:
+            cause = error
+    weights = next((content[key] for key in WEIGHTS if key in content), content) if isinstance(content, dict) else None
+    if not isinstance(weights, Mapping) or not any(isinstance(value, Tensor) for value in weights.values()):
+        raise UserError(
+            f"{file} is damaged, or holds more or less than weights. Save them with "
+            "torch.save(model.state_dict(), FILE)."
+        ) from (cause if content is None else None)
+    assert content
+    in_name = re.search(r"_checkpoint_(\d+)$", file.stem if file.suffix in (".pt", ".pth") else file.name)
+    iteration = content.get("iteration", int(in_name[1]) if in_name else None)
+    return dict(weights), content.get("loss_state_dict", {}), iteration
+
+
+def take_weights(module: nn.Module, offered: Mapping[str, Any]) -> tuple[int, list[str]]:
+    """Load those whose names and shapes fit. Returns how many did, and says which did not."""
+    own = module.state_dict()
+    bare = {WRAPPERS.sub("", name): value for name, value in offered.items()}
+    found = {name: bare[short] for name in own if (short := WRAPPERS.sub("", name)) in bare}
+    fitting = {n: value for n, value in found.items() if getattr(value, "shape", 0) == getattr(own[n], "shape", 0)}
+    module.load_state_dict(fitting, strict=False)
+    left_out = {
+        "of another shape": [f"{n} ({by(found[n].shape)}, not {by(own[n].shape)})" for n in found if n not in fitting],
+        "not in the file": [name for name in own if name not in found],
+        "only in the file": [name for name in bare if name not in {WRAPPERS.sub("", name) for name in own}],
+    }
+    return len(fitting), [f"{cause}: {_some(names)}" for cause, names in left_out.items() if names]
+
+
+def freeze(model: nn.Module, patterns: Iterable[str]) -> None:
+    """A pattern names a part, with all that is in it, or a parameter; `*` stands for any characters."""
+    parts, parameters = dict(model.named_modules()), dict(model.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        matches = re.compile("|".join(map(fnmatch.translate, (pattern, f"{pattern}.*")))).match
+        if not any(map(matches, [*parts, *parameters])):
+            raise UserError(f'the model has no part "{pattern}". {suggest(pattern, filter(None, parts))}')
+        for name in filter(matches, parameters):
+            parameters[name].requires_grad_(False)
+        for name in filter(matches, parts):
+            # Only what keeps statistics: dropout in a frozen part goes on.
+            if next(parts[name].buffers(recurse=False), None) is not None:
+                parts[name].training = False
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(names[:NAMES_SHOWN]) + more

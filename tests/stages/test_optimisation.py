@@ -1,0 +1,100 @@
+"""Each way of taking a step, against plain torch."""
+
+import pytest
+import torch
+from projects import Project
+
+from voxmill.errors import UserError
+from voxmill.stages import devices
+from voxmill.stages.devices import claimed_devices
+
+
+def weights(project, iteration):
+    return torch.cat([value.flatten() for value in project.checkpoint(iteration)["model_state_dict"].values()])
+
+
+def plain(project, **training):
+    settings = {"batch_size": 4, "warmup": 0, "checkpoint_every": 1, "optimizer": {"kind": "sgd", "lr": 0.5}}
+    return project.with_own_code("Plain").change(training=settings | training).train()
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return plain(Project.create(tmp_path_factory.mktemp("reference")))
+
+
+def test_accumulating_takes_the_step_of_the_whole_batch(project, reference):
+    plain(project, accumulate=4)
+    torch.testing.assert_close(weights(project, 6), weights(reference, 6))
+    assert [row["loss"] for row in project.history] == pytest.approx([row["loss"] for row in reference.history])
+
+
+def test_the_logged_norm_is_that_of_the_step_and_clipping_bounds_it(project, reference):
+    step = (weights(reference, 3) - weights(reference, 2)).norm().item()
+    assert step == pytest.approx(0.5 * reference.history[2]["gradient_norm"], rel=1e-4)
+    plain(project, clip=0.01)
+    assert step > (weights(project, 3) - weights(project, 2)).norm().item() == pytest.approx(0.5 * 0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize(("precision", "error"), [("bf16", 2e-2), ("fp16", 2e-3)])
+def test_mixed_precision_comes_close(project, reference, precision, error):
+    plain(project, precision=precision)
+    assert 0 < (weights(project, 6) - weights(reference, 6)).abs().max() < error
+
+
+@pytest.mark.parametrize(
+    ("schedule", "peer"),
+    [
+        ({"kind": "step", "every": 2}, lambda s, o: s.StepLR(o, 2, 0.1)),
+        ({"kind": "step", "at": [1, 4], "factor": 0.5}, lambda s, o: s.MultiStepLR(o, [1, 4], 0.5)),
+        ({"kind": "exponential", "every": 2, "factor": 0.25}, lambda s, o: s.ExponentialLR(o, 0.5)),
+        ("cosine", lambda s, o: s.CosineAnnealingLR(o, 7)),
+    ],
+)
+def test_schedules_match_torchs(project, schedule, peer):
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.5)
+    scheduler, rates = peer(torch.optim.lr_scheduler, optimizer), []
+    for _ in range(7):
+        rates += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    # The cosine leaves out its peak, which is where a warm-up ends.
+    expected = rates[1:] if schedule == "cosine" else rates[:-1]
+    assert [row["learning_rate"] for row in plain(project, schedule=schedule).history] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("kind", ["RMSprop", "LBFGS", "torch.optim.Adagrad"])
+def test_any_torch_optimizer_learns_and_resumes(project, kind):
+    optimizer = {"kind": kind, "lr": 0.05} | ({"args": {"max_iter": 3}} if kind == "LBFGS" else {})
+    plain(project, optimizer=optimizer, iterations=10).change(training={"iterations": 20}).train()
+    assert project.history[-1]["validation_loss"] < project.history[1]["validation_loss"]
+
+
+def test_a_factory_gets_the_model_and_its_groups_keep_their_ratio(project):
+    optimizer = {"kind": "nets.two_rates", "lr": 0.2, "args": {"slow": 0.1}}
+    project.with_own_code().change(training={"optimizer": optimizer, "warmup": 12}).train()
+    assert [group["lr"] for group in project.checkpoint(6)["optimizer_state_dict"]["param_groups"]] == pytest.approx(
+        [0.01, 0.1]
+    )
+
+
+def test_jobs_on_one_machine_get_different_gpus(tmp_path, monkeypatch):
+    """The claims are real locks. Only the number of GPUs is given, since this needs none."""
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with claimed_devices("cuda:1", 1, present=4) as named, claimed_devices("auto", 2, present=4) as pair:
+        assert (named, pair) == (["cuda:1"], ["cuda:0", "cuda:2"])
+        with claimed_devices("cuda:1", 1, present=4) as shared:
+            assert shared == named
+        monkeypatch.setattr(devices.time, "sleep", lambda seconds: pytest.fail("it waits"))
+        with pytest.raises(pytest.fail.Exception, match="it waits"), claimed_devices("cuda", 2, present=4):
+            pass
+        with claimed_devices("cuda", 1, present=4) as last:
+            assert last == ["cuda:3"]
+    with pytest.raises(UserError, match="up to cuda:4, and torch sees only 4"), claimed_devices("cuda:3", 2, present=4):
+        pass
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_auto_says_that_it_falls_back(project, capsys):
+    project.change(training={"device": "auto"}).train()
+    assert "no CUDA GPU, so this runs on the CPU" in capsys.readouterr().err
