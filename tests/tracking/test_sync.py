@@ -18,7 +18,7 @@ def sync(project):
 def test_mlflow_mirrors_a_run_through_its_life(project):
     project.change(results=str(project.results), sweep={"grid": {"training.optimizer.lr": ["1e-3"]}}).run_stages()
     sync(project)
-    project.change(training={"iterations": 250}, task={"decoder": {"min_size": 3}}).run_stages()
+    project.change(training={"iterations": 250, "keep_last": 2}, task={"decoder": {"min_size": 3}}).run_stages()
     sync(project)
     client, (run,) = sync(project)
 
@@ -34,8 +34,10 @@ def test_mlflow_mirrors_a_run_through_its_life(project):
     assert [point.step for point in client.get_metric_history(run.info.run_id, "unseen/voi")] == [6, 250]
 
     artifacts = project.results / "mlartifacts" / run.info.artifact_uri.removeprefix("mlflow-artifacts:/")
-    for name in ("config.yaml", "model.pt", "checkpoints/4.pt", "checkpoints/248.pt", "snapshots/250.png"):
+    for name in ("config.yaml", "model.pt", "checkpoints/248.pt", "snapshots/250.png"):
         assert (artifacts / name).samefile(project.run / name)
+    assert sorted(file.name for file in artifacts.glob("checkpoints/*")) == ["248.pt", "250.pt"]
+    assert run.data.metrics["timing/training/seconds"] == RunFolder(project.run).timing()["training"]["seconds"]
 
     client.delete_run(run.info.run_id)
     assert not sync(project)[1]

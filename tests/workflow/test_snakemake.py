@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from collections import Counter
@@ -132,7 +133,9 @@ def test_a_diverged_run_is_reported_and_the_others_finish(finished):
         assert "diverged. All other runs are done" in done.stdout
         assert [row["state"] for row in leaderboard(finished)] == ["scored", "diverged"]
     assert "train_run" not in rules_run(done)
-    assert re.search(r"diverged: the loss became \w+ at iteration", (finished.results / "tiny/report.html").read_text())
+    assert re.search(
+        r"failed. It diverged: the [\w ]+ at iteration", (finished.results / "tiny/report.html").read_text()
+    )
     assert sorted(run.info.status for run in mlflow_runs(finished)[1]) == ["FAILED", "FINISHED", "FINISHED"]
 
 
@@ -175,6 +178,23 @@ def test_a_second_call_is_refused_and_a_killed_one_carries_on(project):
     assert [row["iteration"] for row in RunFolder(project.run).history()] == list(range(1, until + 1))
     steps = sorted(point.step for point in client.get_metric_history(live.info.run_id, "loss"))
     assert steps == list(range(1, until + 1))
+
+
+def test_sigterm_to_snakemake_reaches_the_trainer_while_the_tracking_server_is_down(project):
+    project.change(training={"iterations": 10**6, "checkpoint_every": 10**6}).run_stages(until="targets")
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        project.change(tracking={"uri": f"http://127.0.0.1:{reserved.getsockname()[1]}"})
+        with subprocess.Popen(project.command("train"), stderr=subprocess.PIPE, text=True) as running:
+            try:
+                wait_for(lambda: len(project.history) > 20)
+            finally:
+                running.terminate()
+            said = running.communicate(timeout=120)[1]
+    assert running.returncode != 0
+    assert project.checkpoints == [len(project.history)]
+    assert "MLflow is behind" in said
+    assert "stopped by SIGTERM" in (project.results / "tiny/report.html").read_text()
 
 
 def test_on_slurm_only_training_and_prediction_ask_for_a_gpu(project):
