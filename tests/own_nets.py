@@ -79,6 +79,29 @@ class Echo(nn.Module):
         return values.expand(-1, self.channels, -1, -1), values.mean((1, 2, 3))
 
 
+class Awkward(nn.Conv2d):
+    """Works in place, does more in `train` than set a flag, and has odd state."""
+
+    def __init__(self, out_channels, note=0):
+        super().__init__(1, out_channels, 1)
+        self.register_buffer("floor", torch.tensor(-torch.inf))
+        self.step, self.frozen, self.notes = 0, False, {"steps": 0, "other": note}
+
+    def train(self, mode=True):
+        self.frozen = not mode
+        return super().train(mode)
+
+    def get_extra_state(self):
+        return self.notes | {"other": object()} if self.notes["other"] else self.notes
+
+    def set_extra_state(self, notes):
+        self.notes = dict(notes)
+
+    def forward(self, raw):
+        self.notes["steps"] += not self.frozen
+        return super().forward(raw.mul_(2)).maximum(self.floor)
+
+
 class Scaled(nn.Module):
     def __init__(self, start):
         super().__init__()
@@ -92,16 +115,20 @@ class Scaled(nn.Module):
 class FragileSGD(torch.optim.SGD):
     def step(self):
         super().step()
-        mishap("optimizer")
+        self.param_groups[0]["params"][0].data += mishap("optimizer")
 
 
 def two_rates(model, lr, slow):
     groups = [{"params": model.body.parameters(), "lr": lr * slow}, {"params": model.head.parameters()}]
-    return torch.optim.SGD(groups, lr)
+    return torch.optim.SGD(groups, lr, momentum=np.float64(0.5))
 
 
 def squared(prediction, target, weight, power):
     return (weight * (prediction - target).abs() ** power).mean()
+
+
+def kinked(output, weight):
+    return (output - output.detach()).abs().sqrt().mean()
 
 
 def dubious(out_channels):

@@ -18,7 +18,7 @@ class ValidNet(nn.Module):
         self.head = nn.Sequential(nn.Dropout2d(dropout), nn.Conv2d(width, out_channels, 1))
         self.restore = nn.Conv2d(width, in_channels, 1)
         # With these two, prediction may take blocks of any size.
-        self.step, self.context = 1, sum(dilations)
+        self.step, self.context = (1, 1), (sum(dilations), sum(dilations))
 
     def forward(self, raw: Tensor) -> dict[str, Tensor]:
         features = self.body(raw)

@@ -31,7 +31,7 @@ class Caller:
     @staticmethod
     def announce(folder: Path) -> "Caller":
         """Become the caller of the processes that are started from here on."""
-        host, pid = socket.gethostname(), os.getpid()
+        host, pid = _process_space(), os.getpid()
         caller = Caller(host, pid, str(folder.absolute() / f"stop-{host}-{pid}"))
         # Hexadecimal passes through any shell and scheduler as it is.
         os.environ[VARIABLE] = json.dumps([caller.host, caller.pid, caller.request]).encode().hex()
@@ -44,12 +44,18 @@ class Caller:
         with suppress(OSError):
             if Path(self.request).exists():
                 return "was told to stop"
-        if self.host != socket.gethostname():
+        if self.host != _process_space():
             return None
         with suppress(psutil.NoSuchProcess):
             if psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE:
                 return None
         return "is gone"
+
+
+def _process_space() -> str:
+    """Where a process id means the same. A container may share its host's name, but not its ids."""
+    namespace = Path("/proc/self/ns/pid")
+    return socket.gethostname() + (f"-{namespace.stat().st_ino}" if namespace.exists() else "")
 
 
 @contextmanager

@@ -50,6 +50,26 @@ def test_a_file_that_is_no_config(tmp_path, content, message):
     assert message in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("1e-100", 1e-100),
+        ("'3'", "3"),
+        ("[2, same, True]", [2, "same", True]),
+        ("null", None),
+        ("off", ...),
+        (".inf", ...),
+    ],
+)
+def test_arguments_for_the_users_code(tmp_path, typed, meant):
+    (tmp_path / "a.yaml").write_text(f"{TEXT}loss: {{kind: a.py:b, args: {{value: {typed}}}}}", "utf-8")
+    if meant is ...:
+        with pytest.raises(UserError, match=r"loss\.args: .* could be read in two ways"):
+            read_settings([tmp_path / "a.yaml"])
+    else:
+        assert validate(as_data(read_settings([tmp_path / "a.yaml"]))).loss.args == {"value": meant}
+
+
 @pytest.mark.parametrize("file", sorted(ROOT.glob("config/**/*.yaml")), ids=lambda file: file.name)
 def test_the_shipped_configs_are_valid_and_read_back_the_same(file):
     settings = read_settings([file], {"training": {"seed": "3"}})

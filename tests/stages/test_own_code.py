@@ -28,12 +28,12 @@ def with_prior(project, values=RAMP):
 
 @pytest.mark.parametrize(
     "shape",
-    [{}, {"crop": 3}, {"pool": 2}, {"crop": 2, "pool": 2}, {"crop": 2, "pool": 2, "step": 2, "context": 3}],
+    [{}, {"crop": 3}, {"pool": 2}, {"crop": 2, "pool": 2}, {"crop": 2, "pool": 2, "step": [2, 2], "context": [3, 3]}],
     ids=str,
 )
 def test_smaller_and_coarser_outputs_lie_where_their_input_did(project, shape):
     """On a ramp, pooling and interpolation are exact, and a shift by any part of a voxel shows."""
-    training = {"patch": [24, 20], "augment": UNCHANGED, "snapshot_activations": ["logits", "mean"]}
+    training = {"patch": [24, 20], "augment": UNCHANGED, "snapshot_activations": ["logits", "mean", "output"]}
     with_prior(project).with_own_code("Echo", **shape).change(model={"outputs": ["logits", "mean"]}, training=training)
     project.change(prediction={"block": [14, 30]}).run_stages()
     np.testing.assert_allclose(prediction(project)[2, 2:-2, 2:-2], expit(RAMP)[2:-2, 2:-2], atol=1e-6)
@@ -51,6 +51,7 @@ def test_smaller_and_coarser_outputs_lie_where_their_input_did(project, shape):
         [4 * y, 4 * x],
         [4 * pool] * 2,
     )
+    assert dict(volumes["output"].attrs) == dict(volumes["prediction"].attrs)
     assert snapshot(project)["values/mean"][0] == pytest.approx(RAMP[covered].mean(), abs=1e-6)
 
 
@@ -107,9 +108,12 @@ def test_snapshots_hold_a_layer_and_its_gradient_as_they_were(project, training)
 
 
 def test_what_is_rarely_meant_gets_a_warning(project, capsys):
-    project.with_own_code("dubious").run_stages()
+    project.with_own_code("dubious").change(loss="torch.nn.MSELoss").run_stages()
     for text in (capsys.readouterr().err, (project.results / "tiny/report.html").read_text()):
-        assert all(sign in text for sign in ("trains in eval mode", "seams between blocks", "ends in a sigmoid"))
+        assert all(
+            sign in text
+            for sign in ("trains in eval mode", "seams between blocks", "ends in a sigmoid", "neither `weight`")
+        )
     assert prediction(project).min() > 0.5
 
 

@@ -128,6 +128,37 @@ def test_divergence_names_and_saves_its_batch_and_reaches_no_checkpoint(project,
     np.testing.assert_array_equal(snapshot["volumes/raw"], suspects[0])
 
 
+def test_weights_that_an_optimizer_spoils_reach_no_checkpoint(project, monkeypatch):
+    monkeypatch.setenv("MISHAP", "optimizer 8 nan")
+    assert (
+        fragile(project)
+        .train()
+        .record["reason"]
+        .startswith("the optimizer made weights that are not finite at iteration 8")
+    )
+    assert project.checkpoints == [4]
+
+
+def test_the_scaler_does_not_skip_for_ever(project):
+    project.with_own_code("Plain").change(loss="nets.py:kinked", training={"precision": "fp16", "iterations": 99})
+    assert project.train().record["reason"].startswith("the gradient was not finite at iteration 17")
+
+
+def test_an_awkward_model_resumes_exactly_too(project, tmp_path):
+    straight = Project.create(tmp_path / "straight").with_own_code("Awkward").train()
+    project.with_own_code("Awkward").change(training={"iterations": 4}).run_stages()
+    project.change(training={"iterations": 6}).train()
+    losses = [[row["validation_loss"] for row in each.history[1::2]] for each in (project, straight)]
+    assert losses[0] == losses[1]
+    assert np.isfinite(losses).all()
+    assert project.checkpoint(6)["model_state_dict"]["_extra_state"]["steps"] == 6
+
+
+def test_state_that_could_not_be_resumed_fails_at_the_first_step(project, capsys):
+    assert "Keep only tensors and Python's plain values" in project.with_own_code("Awkward", note=1).failure(capsys)
+    assert len(project.history) == 1
+
+
 def test_a_step_that_the_scaler_skips_is_no_failure_and_its_scale_is_resumed(project, capsys, monkeypatch):
     fragile(project).change(training={"precision": "fp16", "checkpoint_every": 1, "iterations": 5})
     monkeypatch.setenv("MISHAP", "backward 5 nan")

@@ -75,10 +75,20 @@ def test_gunpowders_checkpoints_load_as_they_are(project, wrap):
     torch.testing.assert_close(project.checkpoint(6)["model_state_dict"], model.state_dict())
 
 
+def test_weights_with_a_flipped_bit(project, capsys):
+    weights = own_nets.Plain(1, 4).state_dict()
+    torch.save(weights, file := project.folder / "start.pt")
+    sound = weights["head.weight"].numpy().tobytes()
+    file.write_bytes(file.read_bytes().replace(sound, bytes([sound[0] ^ 1]) + sound[1:]))
+    assert "checksums do not match" in project.with_own_code("Plain").change(
+        training={"init_from": "start.pt"}
+    ).failure(capsys)
+
+
 @pytest.mark.parametrize(
     ("content", "init", "message"),
     [
-        (own_nets.Plain(1, 4), {}, "holds more or less than weights"),
+        (own_nets.Plain(1, 4), {}, "holds more than weights"),
         ({"other.weight": torch.zeros(1)}, {}, "no weights in start.pt fit the model."),
         (own_nets.Plain(1, 4).state_dict(), {"keep_count": True}, "does not say which iteration"),
         (

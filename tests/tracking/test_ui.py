@@ -91,6 +91,10 @@ def test_a_tracking_server_gets_runs_and_artifacts(moved, project, tmp_path):
         (run,) = client.search_runs([client.get_experiment_by_name("remote").experiment_id])
         assert len(client.get_metric_history(run.info.run_id, "loss")) == 6
         assert "unseen/voi" in run.data.metrics
+        project.change(training={"keep_last": 2, "iterations": 8}).train()
+        main(["sync", str(project.config)])
+        listed = client.list_artifacts(run.info.run_id, "checkpoints")
+        assert sorted(file.path for file in listed) == ["checkpoints/6.pt", "checkpoints/8.pt"]
     (sent,) = moved.results.glob(f"mlartifacts/**/{run.info.run_id}/artifacts/checkpoints/6.pt")
     assert sent.read_bytes() == next(project.results.glob("remote/runs/*/checkpoints/6.pt")).read_bytes()
     assert not (project.results / "mlflow.db").exists()

@@ -1,5 +1,6 @@
 """Settings that name the user's own code, and the values that are passed to it."""
 
+import math
 import re
 from typing import Annotated, Any
 
@@ -18,8 +19,8 @@ def is_import_path(kind: str) -> bool:
 def _typed(value: Any) -> Any:
     """No schema says what these are, so text without quotes is read as YAML 1.2 reads it.
 
-    >>> _typed({"rate": Plain("1e-4"), "sides": [Plain("010"), Plain("true"), Plain("no")], "quoted": "3"})
-    {'rate': 0.0001, 'sides': [10, True, 'no'], 'quoted': '3'}
+    >>> _typed({"rate": Plain("1e-4"), "sides": [Plain("010"), Plain("true")], "quoted": "3"})
+    {'rate': 0.0001, 'sides': [10, True], 'quoted': '3'}
     """
     if isinstance(value, dict):
         return {str(key): _typed(inner) for key, inner in value.items()}
@@ -29,8 +30,10 @@ def _typed(value: Any) -> Any:
         return value
     if re.fullmatch(r"[-+]?\d{1,100}", value):
         return int(value)
-    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", value):
+    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value) and math.isfinite(float(value)):
         return float(value)
+    if value.lower() in ("yes", "no", "on", "off") or re.fullmatch(r"[-+]?\.(inf|nan)|[-+.\d]+e\+?\d+", value.lower()):
+        raise problem(f"{value} could be read in two ways. Write true, false or a finite number, or put it in quotes.")
     return {"true": True, "false": False, "null": None}.get(value.lower(), None if value == "None" else str(value))
 
 

@@ -1,15 +1,16 @@
-"""What is allowed in a model, but rarely meant."""
+"""What is allowed in a model or loss, but rarely meant."""
 
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from voxmill.models.binding import Binding
 from voxmill.models.exported import operations
 from voxmill.models.network import Network, evaluating
 
 
-def cautions(network: Network, tensors: Mapping[str, Tensor], activated: bool) -> Iterator[str]:
+def cautions(network: Network, loss: Binding, tensors: Mapping[str, Tensor], activated: bool) -> Iterator[str]:
     model = network.model
     with evaluating(model), torch.enable_grad():
         last_operation = type(network(tensors)["output"].grad_fn).__name__
@@ -17,6 +18,11 @@ def cautions(network: Network, tensors: Mapping[str, Tensor], activated: bool) -
         yield (
             "The model ends in a sigmoid or softmax, but its output is taken for logits, and gets another. "
             "Remove the model's, or write `model.activated: true`."
+        )
+    if not loss.names & {"weight", "mask"}:
+        yield (
+            "The loss takes neither `weight` nor `mask`, so it also learns from what is not labelled: "
+            "padding, voxels outside the mask, and edges that leave the data."
         )
     if asleep := [name for name, part in model.named_modules() if not part.training]:
         what = asleep[0] or "all of it"

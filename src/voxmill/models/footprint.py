@@ -1,6 +1,6 @@
 """How a network's output lies on its input."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -82,12 +82,3 @@ def _length(growth: int, gained: int) -> float:
 def spatial_shape(tensor: Tensor, ndim: int) -> Point:
     """Empty for a tensor that is no batch of images, with or without channels."""
     return tuple(tensor.shape[-ndim:]) if tensor.ndim in (ndim + 1, ndim + 2) else ()
-
-
-def per_axis(key: str, value: int | Sequence[int] | None, ndim: int) -> Point | None:
-    if value is None:
-        return None
-    sides = np.atleast_1d(value)
-    if sides.dtype.kind not in "iu" or sides.shape not in ((1,), (ndim,)):
-        raise UserError(f"{key}: the model has an attribute of this name, {value!r}. Give {ndim} whole numbers here.")
-    return tuple(np.broadcast_to(sides, ndim).tolist())

@@ -80,5 +80,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
+        # A model may do more in `train` than set the flag.
+        module.train(modes[0][1])
         for part, mode in modes:
             part.training = mode

@@ -62,7 +62,7 @@ def assemble(work: Work, device: torch.device, team: Team, resumed: bool) -> Ass
     objective = Objective(network, loss, activate, footprint.scale, device, PRECISIONS[training.precision])
     with evaluating(objective):
         objective(Pass(source[1].split(training.accumulate)[0]))
-    doubts = list(cautions(network, tensors, settings.model.activated))
+    doubts = list(cautions(network, loss, tensors, settings.model.activated))
 
     start = _take_initial_weights(work, objective) if training.init_from and not resumed else 0
     with about("training.freeze"):
@@ -76,19 +76,19 @@ def assemble(work: Work, device: torch.device, team: Team, resumed: bool) -> Ass
     held_back = validation_batches(work, source.patches, footprint) if team.rank == 0 else []
     validation = Validation(trainer, held_back, training.validate_every, training.patience)
     watched = training.snapshot_activations, training.snapshot_gradients
-    snapshots = Snapshots(work.folder.snapshots, activate, training.snapshot_every, *watched, scales)
+    snapshots = Snapshots(
+        work.folder.snapshots, activate, training.snapshot_every, *watched, scales | {"output": (1,) * geometry.ndim}
+    )
     return Assembly(trainer, source, validation, snapshots, footprint, doubts)
 
 
 def _build_optimizer(work: Work, objective: Objective) -> torch.optim.Optimizer:
     settings, path = work.settings.training.optimizer, work.run.code.imports.get("optimizer")
     make = import_code(path, work.folder.code) if path else torch_optimizer(settings.kind)
-    takes = inspect.signature(make).parameters
-    # A rate that was asked for must not go unused, so only the default is left out.
-    offered: dict[str, Any] = {"lr": settings.lr} if "lr" in takes or "lr" in settings.keyed() else {}
+    takes_rate = any(p.name == "lr" or p.kind is p.VAR_KEYWORD for p in inspect.signature(make).parameters.values())
+    # A rate that the config asks for is passed in any case, so that it fails rather than goes unused.
+    offered: dict[str, Any] = {"lr": settings.lr} if takes_rate or "lr" in settings.keyed() else {}
     offered |= {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
-    if "lr" not in offered and any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
-        offered["lr"] = settings.lr
     return build_optimizer(make, objective.model, objective.loss, offered | settings.args)
 
 

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from voxmill.training import checkpoints, loading
 from voxmill.training.history import History
 from voxmill.training.interruptions import Interruptions
 from voxmill.training.progress import Progress
+from voxmill.training.snapshots import Sample
 from voxmill.training.step import Diverged, Observer, Step
 from voxmill.training.summaries import Summaries
 from voxmill.training.team import Team
@@ -32,55 +34,28 @@ def _lead(work: Work, device: torch.device, team: Team) -> None:
     folder, training = work.folder, work.settings.training
     with folder.sole_writer(), ExitStack() as stack:
         copy_code(work.run.code, folder.code)
-        checkpoint = team.gather(_newest_checkpoint(work))[0]
-        run = assemble(work, device, team, resumed=checkpoint is not None)
-        trainer, history = run.trainer, History(folder.history_file)
-        saver = checkpoints.Checkpoints(
-            folder.checkpoints,
-            [trainer, run.validation, history],
-            training.checkpoint_every,
-            training.checkpoint_minutes * 60,
-            training.keep_last,
-        )
+        checkpoint = team.decide(_newest_checkpoint(work))
+        run, history = assemble(work, device, team, resumed=checkpoint is not None), History(folder.history_file)
+        parts: list[checkpoints.Stateful] = [run.trainer, run.validation, history]
+        rhythm = training.checkpoint_every, training.checkpoint_minutes * 60, training.keep_last
+        saver = checkpoints.Checkpoints(folder.checkpoints, parts, *rhythm)
         if checkpoint:
             saver.load_state_dict(checkpoints.load(checkpoint))
         else:
             history.rewind(0)
+
         interruptions = stack.enter_context(Interruptions(team))
         outcomes.record_start(work, run)
-
-        observers: list[Observer] = [run.validation, history, run.snapshots, saver, Progress(work.run.until)]
-        if training.tensorboard:
-            intervals = {name: every or None for name, every in training.tensorboard.model_dump().items()}
-            summaries = Summaries(folder.summaries, trainer, run.snapshots.samples, **intervals)
-            observers.insert(2, stack.enter_context(closing(summaries)))
-        try:
-            if checkpoint and history.iteration < trainer.iteration:
-                # The step was taken, but its validation or its row failed.
-                step = Step(trainer.iteration, last=trainer.iteration == work.run.until, scalars=trainer.scalars)
-                run.validation(step)
-                history(step)
-            _take_steps(work, run, [*observers, interruptions])
-            # A run can end on an interim checkpoint from before its first validation, if `iterations` was lowered.
-            validated = bool(run.validation.best_weights) or math.isfinite(run.validation.measure())
-            if not saver.is_regular.get(trainer.iteration):
-                saver.save(trainer.iteration)
-            saver.prune()
-            outcomes.record_end(work, run, validated)
-        except Diverged as error:
-            outcomes.record_divergence(work, run, error, team.gather(list(run.snapshots.samples(error.step))))
-        except Exception as error:
-            _rescue(run, saver)
-            with suppress(OSError):
-                outcomes.record_failure(work, error)
-            raise
-        finally:
-            with suppress(OSError):
-                outcomes.record_timing(work, run)
+        # Validation adds to what the others record, and a checkpoint vouches for all before it.
+        recorders: list[Observer] = [run.validation, history, *_summaries(work, run, stack), run.snapshots, saver]
+        with _recording_the_outcome(work, run, saver):
+            if checkpoint:
+                _catch_up(run, history, work.run.until)
+            _take_steps(work, run, [*recorders, Progress(work.run.until), interruptions])
 
 
 def _follow(work: Work, device: torch.device, team: Team) -> None:
-    checkpoint: Path | None = team.gather(None)[0]
+    checkpoint: Path | None = team.decide(None)
     run = assemble(work, device, team, resumed=checkpoint is not None)
     if checkpoint:
         run.trainer.load_state_dict(checkpoints.load(checkpoint))
@@ -88,18 +63,18 @@ def _follow(work: Work, device: torch.device, team: Team) -> None:
         try:
             _take_steps(work, run, [Progress(work.run.until), interruptions])
         except Diverged as error:
-            team.gather(list(run.snapshots.samples(error.step)))
+            _whole_batch(run, error.step)
         except Interrupted:
             # Wait until rank 0 is gone. Once one rank has left, torchrun gives the others only half a minute.
             with suppress(UserError):
-                team.gather(None)
+                team.meet()
             raise
 
 
 def _take_steps(work: Work, run: Assembly, observers: list[Observer]) -> None:
     trainer, until, workers = run.trainer, work.run.until, work.settings.training.workers
     device, team = trainer.objective.device, trainer.team
-    if team.gather(run.validation.out_of_patience)[0]:
+    if team.decide(run.validation.out_of_patience):
         return
     if workers is None:
         workers = 0 if device.type == "cpu" else work.threads - 1
@@ -117,6 +92,47 @@ def _newest_checkpoint(work: Work) -> Path | None:
     return found
 
 
+def _summaries(work: Work, run: Assembly, stack: ExitStack) -> list[Observer]:
+    if not (settings := work.settings.training.tensorboard):
+        return []
+    intervals = {name: every or None for name, every in settings.model_dump().items()}
+    summaries = Summaries(work.folder.summaries, run.trainer, run.snapshots.samples, **intervals)
+    return [stack.enter_context(closing(summaries))]
+
+
+def _catch_up(run: Assembly, history: History, until: int) -> None:
+    """The checkpoint's step may have been taken, and then its validation or its row failed."""
+    trainer = run.trainer
+    if history.iteration < trainer.iteration:
+        step = Step(trainer.iteration, last=trainer.iteration == until, scalars=trainer.scalars)
+        run.validation(step)
+        history(step)
+
+
+def _whole_batch(run: Assembly, step: Step) -> list[Sample]:
+    return [sample for own in run.trainer.team.gather(list(run.snapshots.samples(step))) for sample in own]
+
+
+@contextmanager
+def _recording_the_outcome(work: Work, run: Assembly, saver: checkpoints.Checkpoints) -> Iterator[None]:
+    try:
+        yield
+        # A run can end on a checkpoint from before its first validation, if `iterations` was lowered to it.
+        validated = bool(run.validation.best_weights) or math.isfinite(run.validation.measure())
+        saver.secure(run.trainer.iteration, last=True)
+        outcomes.record_end(work, run, validated)
+    except Diverged as error:
+        outcomes.record_divergence(work, run, error, _whole_batch(run, error.step))
+    except Exception as error:
+        _rescue(run, saver)
+        with suppress(OSError):
+            outcomes.record_failure(work, error)
+        raise
+    finally:
+        with suppress(OSError):
+            outcomes.record_timing(work, run)
+
+
 def _rescue(run: Assembly, saver: checkpoints.Checkpoints) -> None:
     """Keep the steps since the last checkpoint, unless the weights are in the middle of one."""
     trainer = run.trainer
@@ -124,8 +140,7 @@ def _rescue(run: Assembly, saver: checkpoints.Checkpoints) -> None:
         log.warning("iteration %d was half done, so the newest checkpoint stays as it is", trainer.iteration + 1)
     elif trainer.iteration > trainer.start:
         try:
-            if trainer.iteration not in saver.is_regular:
-                saver.save(trainer.iteration, regular=trainer.iteration % saver.every == 0)
+            saver.secure(trainer.iteration)
             log.info("iteration %d has a checkpoint", trainer.iteration)
         except Exception as error:
             log.warning("no checkpoint of iteration %d could be written: %s", trainer.iteration, error)

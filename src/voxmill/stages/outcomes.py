@@ -69,8 +69,7 @@ def record_end(work: Work, run: Assembly, validated: bool) -> None:
     return work.folder.update_record(state="trained", reason=reason, **lengths)
 
 
-def record_divergence(work: Work, run: Assembly, error: Diverged, by_rank: list[list[Sample]]) -> None:
-    batch = [sample for samples in by_rank for sample in samples]
+def record_divergence(work: Work, run: Assembly, error: Diverged, batch: list[Sample]) -> None:
     suspects = [sample for sample in batch if not sample.sound] or batch
     run.snapshots.save(error.step.iteration, suspects[0], batch)
     places = "; ".join(str(sample.place) for sample in suspects[:PLACES_NAMED])

@@ -41,6 +41,7 @@ class Predictor:
         code, inputs = RunFolder(file.parent).code, len(self.normalisation.mean)
         self.network = build_network(model, saved["import"], code, geometry, inputs, self.channels, device)
         self.network.model.load_state_dict(saved["model_state_dict"])
+        self.network.model.eval()
         self.blocks, self.waiting = 0, 0.0
 
     def __call__(self, volumes: dict[str, Volume], box: Box) -> np.ndarray:

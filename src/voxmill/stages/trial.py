@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from voxmill.errors import UserError, about, by, suggest
-from voxmill.models.footprint import Footprint, Scale, measure_scales, per_axis, spatial_shape
+from voxmill.models.footprint import Footprint, Scale, measure_scales, spatial_shape
 from voxmill.models.network import Network, evaluating
 from voxmill.planning.wiring import FROM_LABELS, check_predictable
 from voxmill.stages.work import Work
@@ -35,11 +35,16 @@ def try_network(work: Work, network: Network, tensors: dict[str, Tensor]) -> tup
             f"model.output_voxel_size: the model makes {by(output)} voxels of {by(patch)}, and takes no other size "
             f"that would show whether it crops or pools. Give the size here: {list(geometry.voxel_size)} if it crops."
         )
-    step, context = (
-        per_axis(f"model.{name}", getattr(settings, name) or getattr(network.model, name, None), ndim)
-        for name in ("step", "context")
-    )
+    step = tuple(settings.step) if settings.step else _stated(network, "step", 1, ndim)
+    context = tuple(settings.context) if settings.context else _stated(network, "context", 0, ndim)
     return Footprint.of(patch, output, scales["output"], step, context), scales
+
+
+def _stated(network: Network, name: str, least: int, ndim: int) -> Point | None:
+    """An attribute of that name may be something else, such as a counter. So it must have a number for each axis."""
+    value = getattr(network.model, name, None)
+    sides = tuple(value) if isinstance(value, tuple | list) else ()
+    return sides if len(sides) == ndim and all(isinstance(side, int) and side >= least for side in sides) else None
 
 
 def _check_inputs(work: Work, network: Network, tensors: dict[str, Tensor]) -> None:

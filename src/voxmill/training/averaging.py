@@ -1,8 +1,9 @@
 """A running average of a model's weights and statistics, which does what a decaying rate would."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +16,20 @@ class Average:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.values = copied(model.state_dict())
+        self.parameters = dict(model.named_parameters(remove_duplicate=False)).keys()
 
     @torch.no_grad()
     def update(self, steps: int) -> None:
         share = AVERAGING / (steps - 1 + AVERAGING)
         for name, current in self.model.state_dict().items():
-            if isinstance(current, Tensor) and current.is_floating_point():
-                self.values[name].lerp_(current, share)
-            else:
+            average = self.values.get(name)
+            if not (isinstance(current, Tensor) and current.is_floating_point()) or not _alike(average, current):
                 self.values |= copied({name: current})
+            elif name in self.parameters:
+                average.lerp_(current, share)
+            else:
+                # Buffers such as attention masks may hold infinities.
+                self.values[name] = torch.where(current.isfinite(), average.lerp(current, share), current)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -36,9 +42,14 @@ class Average:
             self.model.load_state_dict(own)
 
     def load(self, values: dict[str, Any]) -> None:
-        for name, value in values.items():
-            self.values[name] = value.to(self.values[name].device) if isinstance(value, Tensor) else value
+        """After the model has loaded its own."""
+        own = self.model.state_dict()
+        self.values = {n: v.to(own[n].device) if isinstance(v, Tensor) else v for n, v in values.items()}
 
 
 def copied(state: dict[str, Any], device: str | None = None) -> dict[str, Any]:
-    return {name: value.to(device, copy=True) if isinstance(value, Tensor) else value for name, value in state.items()}
+    return {n: v.to(device, copy=True) if isinstance(v, Tensor) else copy.deepcopy(v) for n, v in state.items()}
+
+
+def _alike(average: Any, current: Tensor) -> TypeGuard[Tensor]:
+    return isinstance(average, Tensor) and average.shape == current.shape

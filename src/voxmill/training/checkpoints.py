@@ -31,31 +31,43 @@ class Stateful(Protocol):
 
 def save(path: Path, state: dict[str, Any]) -> None:
     # torch's own writer would hide the cause, such as a full disk, in a RuntimeError.
-    content = io.BytesIO()
-    torch.save({"format": FORMAT} | state, content)
+    content = _serialised(state)
     with replacing(path) as partial:
-        partial.write_bytes(content.getbuffer())
+        partial.write_bytes(content)
 
 
 def load(path: Path) -> dict[str, Any]:
     """A disk that fails raises `OSError`, which says nothing about the file; a damaged file raises `Damaged`."""
-    content = path.read_bytes()
+    state = _parsed(path.read_bytes(), str(path))
+    check_format(state["format"], FORMAT, path)
+    return state
+
+
+def passes_checksums(content: bytes) -> bool:
+    """torch writes them, but does not read them."""
+    return zipfile.ZipFile(io.BytesIO(content)).testzip() is None
+
+
+def _serialised(state: dict[str, Any]) -> bytes:
+    content = io.BytesIO()
+    torch.save({"format": FORMAT} | state, content)
+    return content.getvalue()
+
+
+def _parsed(content: bytes, name: str) -> dict[str, Any]:
     try:
-        # torch writes checksums, but does not read them.
-        if zipfile.ZipFile(io.BytesIO(content)).testzip():
+        if not passes_checksums(content):
             raise zipfile.BadZipFile
-        state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(
-            f"{path} is whole, but holds objects that torch does not load unasked. Keep only tensors and plain "
-            "values in your optimizer's and model's state, or allow them with torch.serialization.add_safe_globals."
+            f"{name} cannot be loaded without running code from it. "
+            "Keep only tensors and Python's plain values in the state of your model, loss and optimizer."
         ) from error
     except MemoryError:
         raise
     except Exception as error:
-        raise Damaged(f"{path} is damaged. Delete it, and it is made again.") from error
-    check_format(state["format"], FORMAT, path)
-    return state
+        raise Damaged(f"{name} is damaged. Delete it, and it is made again.") from error
 
 
 def newest_sound(newest_first: Iterable[Path]) -> Path | None:
@@ -80,31 +92,49 @@ class Checkpoints:
     ) -> None:
         self.folder, self.parts = folder, parts
         self.every, self.seconds, self.keep_last = every, seconds, keep_last
-        self.is_regular: dict[int, bool] = {}
+        self.regular: list[int] = []
+        self.interim: list[int] = []
         self.saved_at = time.monotonic()
 
     def __call__(self, step: Step) -> None:
-        if step.due(self.every) or time.monotonic() - self.saved_at >= self.seconds:
-            self.save(step.iteration, step.due(self.every))
+        if step.first:
+            # Better to learn it now than after days.
+            _parsed(_serialised(self._state()), "this run's checkpoints")
+        if step.due(self.every):
+            self._save(step.iteration, regular=True)
+        elif time.monotonic() - self.saved_at >= self.seconds:
+            self._save(step.iteration, regular=False)
 
-    def save(self, iteration: int, regular: bool = True) -> None:
-        known = {n: kind for n, kind in self.is_regular.items() if self._path(n).exists()} | {iteration: regular}
-        state = {name: value for part in self.parts for name, value in part.state_dict().items()}
-        save(self._path(iteration), state | {"checkpoints": known})
-        self.is_regular, self.saved_at = known, time.monotonic()
-        log.debug("Wrote the checkpoint of iteration %d.", iteration)
-        self.prune()
-
-    def prune(self) -> None:
-        kept = [n for n, regular in self.is_regular.items() if regular][-(self.keep_last or 0) :]
-        for iteration in list(self.is_regular)[:-1]:
-            if iteration not in kept:
-                self._path(iteration).unlink(missing_ok=True)
+    def secure(self, iteration: int, last: bool = False) -> None:
+        """See to it that the present iteration has a checkpoint."""
+        regular = last or iteration % self.every == 0
+        if iteration not in (self.regular if regular else self.regular + self.interim):
+            self._save(iteration, regular)
+        self._prune(iteration)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.is_regular = state["checkpoints"]
+        self.regular, self.interim = state["checkpoints"]["regular"], state["checkpoints"]["interim"]
         for part in self.parts:
             part.load_state_dict(state)
+
+    def _state(self) -> dict[str, Any]:
+        return {name: value for part in self.parts for name, value in part.state_dict().items()}
+
+    def _save(self, iteration: int, regular: bool) -> None:
+        listed = {
+            kind: [n for n in numbers if n != iteration and self._path(n).exists()]
+            for kind, numbers in (("regular", self.regular), ("interim", self.interim))
+        }
+        listed["regular" if regular else "interim"].append(iteration)
+        save(self._path(iteration), self._state() | {"checkpoints": listed})
+        self.regular, self.interim, self.saved_at = listed["regular"], listed["interim"], time.monotonic()
+        log.debug("Wrote the checkpoint of iteration %d.", iteration)
+        self._prune(iteration)
+
+    def _prune(self, newest: int) -> None:
+        outlived = self.regular[: -self.keep_last] if self.keep_last else []
+        for iteration in {*outlived, *self.interim} - {newest}:
+            self._path(iteration).unlink(missing_ok=True)
 
     def _path(self, iteration: int) -> Path:
         return self.folder / f"{iteration}.pt"

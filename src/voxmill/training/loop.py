@@ -55,6 +55,7 @@ class Trainer:
             asked = time.perf_counter()
 
     def _differentiate(self, batch: Batch, step: Step) -> float:
+        self.team.meet()
         seed_generators(self.objective.device, self.seed, step.iteration, self.team.rank)
         self.objective.zero_grad()
         step.passes = list(map(Pass, batch.split(self.accumulate)))
@@ -69,14 +70,17 @@ class Trainer:
         step.scalars |= {name: sum(part.get(name, 0) for part in terms) / len(terms) for name in names}
         if math.isfinite(norm := self.updates.settle_gradients()):
             step.scalars["gradient_norm"] = norm
-        # With a scaler, a gradient that overflows is routine: it skips the step.
-        if not math.isfinite(step.scalars["loss"] + (0 if self.updates.scaler.is_enabled() else norm)):
-            raise Diverged(step)
+        if not math.isfinite(step.scalars["loss"]):
+            raise Diverged(step, f"the loss became {step.scalars['loss']}")
+        if not math.isfinite(norm) and not self.updates.may_skip:
+            raise Diverged(step, "the gradient was not finite")
         return step.scalars["loss"]
 
     def _update(self, batch: Batch, step: Step) -> None:
         self.whole = False
         step.scalars |= self.updates.apply(step.iteration, lambda: self._differentiate(batch, Step(step.iteration)))
+        if not self.updates.weights_are_finite():
+            raise Diverged(step, "the optimizer made weights that are not finite")
         self.average.update(step.iteration - self.start)
         self.iteration, self.scalars = step.iteration, step.scalars
         self.whole = True
@@ -89,9 +93,9 @@ class Trainer:
         try:
             yield
         except Exception:
-            with torch.no_grad():
-                for name, buffer in self.objective.named_buffers():
-                    buffer.copy_(before[name])
+            for name in dict(self.objective.named_buffers()):
+                part, _, attribute = name.rpartition(".")
+                setattr(self.objective.get_submodule(part), attribute, before.get(name))
             self.whole = True
             raise
 

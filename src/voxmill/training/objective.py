@@ -73,9 +73,9 @@ class Objective(nn.Module):
 
 
 def as_tensors(batch: Batch, device: torch.device) -> dict[str, Tensor]:
-    """torch can do next to nothing with uint64. As int64, ids keep their bits."""
+    """Copies, since a model or loss may work in place. Ids keep their bits as int64, which torch can work with."""
     arrays = {name: a.view(np.int64) if a.dtype == np.uint64 else a for name, a in batch.arrays.items()}
-    return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+    return {name: torch.from_numpy(array).to(device, copy=True) for name, array in arrays.items()}
 
 
 def _as_terms(returned: Any) -> dict[str, Tensor]:

@@ -1,6 +1,5 @@
 """One iteration, as observers see it."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -27,10 +26,8 @@ Observer = Callable[[Step], None]
 
 
 class Diverged(Exception):
-    """The loss of `step`, or its gradient, was not finite. The optimizer has not taken that step."""
+    """Something in `step` was not finite. No checkpoint holds its effects."""
 
-    def __init__(self, step: Step) -> None:
-        loss = step.scalars["loss"]
-        what = "the gradient was not finite" if math.isfinite(loss) else f"the loss became {loss}"
+    def __init__(self, step: Step, what: str) -> None:
         super().__init__(f"{what} at iteration {step.iteration}")
         self.step = step

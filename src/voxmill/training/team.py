@@ -24,6 +24,14 @@ class Team:
         """Each rank's value, for every rank."""
         return [value]
 
+    def meet(self) -> None:
+        """Wait for the others. This fails if one is gone, where NCCL would wait on."""
+        self.gather(None)
+
+    def decide(self, value: T) -> T:
+        """Rank 0's value, for every rank."""
+        return self.gather(value)[0]
+
     def share(self, module: nn.Module) -> nn.Module:
         """The module, with gradients that are the mean over the team."""
         return module

@@ -1,7 +1,9 @@
 """Staged training: weights from elsewhere, and parts that keep them."""
 
 import fnmatch
+import io
 import re
+import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from voxmill.errors import UserError, by, suggest
+from voxmill.training.checkpoints import passes_checksums
 
 # Where voxmill and gunpowder, Lightning, and STEm-Seg keep the weights in their files.
 WEIGHTS = ("model_state_dict", "state_dict", "model")
@@ -19,19 +22,18 @@ NAMES_SHOWN = 8
 
 def read_weights(file: Path) -> tuple[dict[str, Any], dict[str, Any], int | None]:
     """The model's, the loss's, and the iteration that they are from."""
-    content = None
-    with file.open("rb") as opened:
-        try:
-            content = torch.load(opened, map_location="cpu", weights_only=True)
-        except Exception as error:
-            cause = error
+    advice = "Save them with torch.save(model.state_dict(), FILE)."
+    stored = file.read_bytes()
+    try:
+        sound = not zipfile.is_zipfile(io.BytesIO(stored)) or passes_checksums(stored)
+        content = torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise UserError(f"{file} is damaged, or holds more than weights. {advice}") from error
+    if not sound:
+        raise UserError(f"{file} is damaged: its checksums do not match. Copy it again.")
     weights = next((content[key] for key in WEIGHTS if key in content), content) if isinstance(content, dict) else None
     if not isinstance(weights, Mapping) or not any(isinstance(value, Tensor) for value in weights.values()):
-        raise UserError(
-            f"{file} is damaged, or holds more or less than weights. Save them with "
-            "torch.save(model.state_dict(), FILE)."
-        ) from (cause if content is None else None)
-    assert content
+        raise UserError(f"{file} holds no weights. {advice}")
     in_name = re.search(r"_checkpoint_(\d+)$", file.stem if file.suffix in (".pt", ".pth") else file.name)
     iteration = content.get("iteration", int(in_name[1]) if in_name else None)
     return dict(weights), content.get("loss_state_dict", {}), iteration

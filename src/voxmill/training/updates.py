@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from voxmill.errors import blaming
+from voxmill.errors import UserError, blaming
 from voxmill.training.schedules import Schedule
 
 
@@ -23,6 +24,19 @@ class Updates:
         self.rates = [float(group["lr"]) for group in optimizer.param_groups]
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
+        if self.needs_closure and scaler.is_enabled():
+            raise UserError("it evaluates the loss several times a step, which fp16's scaler cannot follow. Use bf16.")
+        for group in optimizer.param_groups:
+            # A checkpoint with NumPy's numbers would not load.
+            group |= {name: value.item() for name, value in group.items() if isinstance(value, np.generic)}
+
+    @property
+    def may_skip(self) -> bool:
+        """An overflow is routine to a scaler, which skips the step and halves its scale. But not without end."""
+        return self.scaler.get_scale() > 1
+
+    def weights_are_finite(self) -> bool:
+        return bool(torch.nn.utils.get_total_norm(self.parameters).isfinite())
 
     def backward(self, loss: Tensor) -> None:
         with blaming("the backward pass"):
