@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # The quick start: two learning rates on generated tissue. For your own data, replace each `phantom` with
 #   raw: data/image.tif
 #   labels: data/labels.h5/cells

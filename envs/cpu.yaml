@@ -9,6 +9,7 @@ dependencies:
   - jinja2 >=3.1
   - matplotlib-base >=3.9
   - numpy >=2
+  - pillow >=10
   - psutil >=5.9
   - pydantic >=2.11,<3
   - pyyaml >=6
@@ -18,4 +19,5 @@ dependencies:
   - zarr >=3.1,<4
   - pip
   - pip:
+      - mrcfile >=1.5
       - mwatershed >=0.6

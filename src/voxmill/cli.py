@@ -7,6 +7,11 @@ from importlib import metadata
 from pathlib import Path
 
 from voxmill import project
+from voxmill.config.datasets import Dataset
+from voxmill.config.json_schema import json_schema
+from voxmill.config.schema import Prediction
+from voxmill.config.training import Training
+from voxmill.config.validation import checked
 from voxmill.errors import UserError, suggest
 from voxmill.planning.paths import Paths
 from voxmill.planning.planner import make_plan, read_settings
@@ -29,6 +34,49 @@ def check(arguments: argparse.Namespace) -> None:
 def leaderboard(arguments: argparse.Namespace) -> None:
     """Print an experiment's runs, best first."""
     print(outlook(make_plan(_files(arguments)), arguments.files))
+
+
+def predict(arguments: argparse.Namespace) -> None:
+    """Segment new data with a trained run."""
+    from voxmill.stages import apply
+    from voxmill.stages.devices import claimed_devices, use_device
+    from voxmill.stages.logs import log_to
+    from voxmill.stages.predictor import Predictor
+
+    log_to([], "voxmill")
+    given = {name: getattr(arguments, name) for name in ("axes", "voxel_size", "unit")}
+    given |= {"split": "predict", "raw": arguments.input, "arrays": dict(arguments.array)}
+    try:
+        dataset, device = checked(Dataset, given), checked(Training, {"device": arguments.device}).device
+        block = checked(Prediction, {"block": arguments.block}).block
+    except UserError as error:
+        key, _, cause = str(error).partition(":")
+        raise UserError(f"--{key.partition('[')[0].replace('_', '-')}:{cause}".replace("--raw", "INPUT")) from None
+    options = apply.Options(block, arguments.mirrors, arguments.zarr_format, arguments.overwrite)
+    with claimed_devices(device, 1) as (claimed,):
+        predictor = Predictor(apply.model_file(arguments.run), use_device(claimed, None))
+        apply.apply(predictor, dataset, arguments.output, options)
+    print(f"Wrote {arguments.output}")
+
+
+def _predict_arguments(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or its model.pt")
+    sub.add_argument("input", metavar="INPUT", help="FILE, FILE/ARRAY, a folder, or a pattern in quotes")
+    sub.add_argument("output", type=Path, metavar="OUTPUT", help="ending in .zarr, .tif or .h5")
+    sub.add_argument("--axes", help="as stored, such as zyx or yxc")
+    sub.add_argument("--voxel-size", nargs="+", metavar="LENGTH", help="in the stored order")
+    sub.add_argument("--unit", help="such as nm")
+    sub.add_argument("--array", nargs=2, action="append", default=[], metavar=("NAME", "FILE"), help="a further input")
+    sub.add_argument("--mirrors", action="store_true", help="average over all mirror images")
+    sub.add_argument("--zarr-format", type=int, choices=(2, 3), default=3, help="2 for older viewers")
+    sub.add_argument("--block", nargs="+", metavar="VOXELS", help="how many to predict at once")
+    sub.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    sub.add_argument("--overwrite", action="store_true", help="replace OUTPUT if it exists")
+
+
+def schema(arguments: argparse.Namespace) -> None:
+    """Print the config's JSON Schema, for completion in editors."""
+    print(json_schema(), end="")
 
 
 def set_aside(arguments: argparse.Namespace) -> None:
@@ -89,12 +137,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--version", action="version", version=metadata.version("voxmill"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (init, check, leaderboard, set_aside, sync, ui):
+    for command in (init, check, leaderboard, predict, set_aside, sync, ui, schema):
         sub = commands.add_parser(command.__name__.replace("_", "-"), help=command.__doc__, description=command.__doc__)
         sub.set_defaults(command=command)
         if command is init:
             sub.add_argument("folder", type=Path, metavar="DIR")
-        else:
+        elif command is predict:
+            _predict_arguments(sub)
+        elif command is not schema:
             sub.add_argument("files", type=Path, nargs="*", metavar="FILE", help=f"default: {project.DEFAULT_CONFIG}")
         if command is set_aside:
             which = sub.add_mutually_exclusive_group(required=True)

@@ -9,6 +9,7 @@ _PACKAGE = Path(__file__).resolve().parent
 ROOT = _PACKAGE / "_project" if (_PACKAGE / "_project").is_dir() else _PACKAGE.parents[1]
 SNAKEFILE = str(ROOT / "Snakefile")
 DEFAULT_CONFIG = Path("config/config.yaml")
+SCHEMA = Path("config/schema.json")
 
 _INCLUDING_SNAKEFILE = """\
 from voxmill.project import SNAKEFILE
@@ -26,7 +27,7 @@ rule project:
 
 def create(folder: Path) -> list[Path]:
     """Write a config, the profiles and a Snakefile that includes the installed workflow."""
-    copied = [DEFAULT_CONFIG, *(file.relative_to(ROOT) for file in sorted(ROOT.glob("profiles/*/*.yaml")))]
+    copied = [DEFAULT_CONFIG, SCHEMA, *(file.relative_to(ROOT) for file in sorted(ROOT.glob("profiles/*/*.yaml")))]
     written = [folder / "Snakefile", *(folder / file for file in copied)]
     for file in written:
         if file.exists():

@@ -74,8 +74,11 @@ class RunFolder:
     def sole_writer(self) -> AbstractContextManager[None]:
         return locked(self.path / ".lock", f"{self.path} is being trained")
 
+    def predictions(self, dataset: str) -> Path:
+        return self.path / "predictions" / f"{dataset}.zarr"
+
     def result(self, dataset: str, item: str, kind: str) -> Path:
-        return self.path / "predictions" / f"{dataset}.zarr" / item / kind
+        return self.predictions(dataset) / item / kind
 
     def overlay(self, dataset: str) -> Path:
         return self.path / "overlays" / f"{dataset}.png"

@@ -142,6 +142,8 @@ def messages() -> Iterator[None]:
         yield
     except UserError as error:
         sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
     except UnicodeEncodeError as error:
         sys.exit(f"This locale ({error.encoding}) cannot write {error.object[:60]!a}. Set PYTHONUTF8=1.")
     except OSError as error:

@@ -1,6 +1,8 @@
 """What every section of a config is made of."""
 
+import json
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
@@ -28,6 +30,17 @@ def problem(message: str, key: str = "") -> PydanticCustomError:
     return PydanticCustomError("voxmill", "{message}", {"key": key, "message": message})
 
 
+@dataclass(frozen=True)
+class Also:
+    """Tells the JSON Schema of the other form that a validator takes. Without one, that is a list's single entry."""
+
+    form: str | None = None
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> dict[str, Any]:
+        usual = handler(core)
+        return {"anyOf": [usual, json.loads(self.form) if self.form else usual["items"]]}
+
+
 def _scientific(value: Any) -> Any:
     """Let `1e4` be a whole number."""
     try:
@@ -47,9 +60,9 @@ Positive = Annotated[Whole, Field(gt=0)]
 Length = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Sides = Annotated[list[Positive], Field(min_length=2, max_length=3)]
-Auto = Annotated[T | None, BeforeValidator(lambda value: None if value == "auto" else value)]
+Auto = Annotated[T | None, BeforeValidator(lambda value: None if value == "auto" else value), Also('{"const": "auto"}')]
 OneOrMore = Annotated[
-    list[T], Field(min_length=1), BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+    list[T], Field(min_length=1), BeforeValidator(lambda value: value if isinstance(value, list) else [value]), Also()
 ]
 
 
@@ -77,6 +90,13 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 raise problem(f"unknown key. {cls._way_out(str(key))}", key=str(key))
         return {key: value for key, value in given.items() if value is not None}
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: Any, handler: Any) -> dict[str, Any]:
+        found = handler(core)
+        schema = handler.resolve_ref_schema(found)
+        schema |= {"additionalProperties": False, "type": ["object", "null", *["string"] * bool(cls.shorthand)]}
+        return found
 
     @classmethod
     def _way_out(cls, key: str) -> str:

@@ -40,8 +40,16 @@ def test_values_mean_what_they_look_like(tmp_path, encoding, newline):
         ("task:\N{NO-BREAK SPACE}\n  kind: a\n".encode(), "no-break spaces"),
         (b"name: [a\n", "line 2"),
         ("name: é".encode("cp1252"), "saved as UTF-8."),
+        (b"#" * 2**19, "a config is limited to 256 KiB."),
+        (b"a: " + b"[" * 5000, "a config is limited to 24 levels"),
+        (b"a: &a [*a]", "a config is limited to 24 levels"),
+        (
+            b"0: &0 a\n" + b"".join(b"%d: &%d [%s]\n" % (n + 1, n + 1, b"*%d," % n * 9) for n in range(12)),
+            "100,000 values",
+        ),
         (b"# nothing\n", "this holds no settings."),
     ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
 def test_a_file_that_is_no_config(tmp_path, content, message):
     (tmp_path / "a.yaml").write_bytes(content)

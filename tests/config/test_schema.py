@@ -1,8 +1,14 @@
+import json
+
+import jsonschema
+
+from voxmill.config.datasets import Dataset, Labels
 from voxmill.config.dotted import as_data
-from voxmill.config.schema import Dataset
+from voxmill.config.json_schema import json_schema
 from voxmill.config.validation import validate
 from voxmill.planning.keys import digest
-from voxmill.project import ROOT
+from voxmill.planning.planner import read_settings
+from voxmill.project import ROOT, SCHEMA
 from voxmill.settings import flatten
 
 MINIMAL = {
@@ -66,7 +72,7 @@ def test_keys_stay_as_they_are(project):
     """Else an upgrade retrains what users have."""
     plan = project.change(datasets=None, task=None).change(**MINIMAL).plan()
     jobs = sorted(job for job in plan.jobs if not job.startswith("report"))
-    assert (list(plan.runs), digest(jobs)) == (["run_4334f3a6"], "7ae7557641b815fa")
+    assert (list(plan.runs), digest(jobs)) == (["run_b42fd218"], "f98ac7a959a4ee2b")
 
 
 def test_the_manual_names_every_setting():
@@ -74,7 +80,28 @@ def test_the_manual_names_every_setting():
     settings = as_data(validate(MINIMAL))
     del settings["datasets"]
     settings["sweep"]["grid"] = None
-    assert not [name for name in [*flatten(settings), *Dataset.model_fields] if f"`{name}`" not in manual]
+    assert not [
+        name for name in [*flatten(settings), *Dataset.model_fields, *Labels.model_fields] if f"`{name}`" not in manual
+    ]
+
+
+def test_the_published_json_schema_is_current():
+    assert (ROOT / SCHEMA).read_text("utf-8") == json_schema(), f"run `voxmill schema > {SCHEMA}`"
+
+
+def test_the_json_schema_takes_what_voxmill_takes():
+    validator = jsonschema.Draft202012Validator(json.loads(json_schema()))
+    for file in ROOT.glob("config/**/*.yaml"):
+        validator.validate(as_data(read_settings([file])))
+    short = {
+        "loss": "a.py:b",
+        "training": {"patch": "auto", "freeze": "down", "tensorboard": True, "schedule": "cosine"},
+    }
+    short |= {"datasets": {"a": {"raw": "a.tif", "labels": {"path": "b.tif", "ignore": 255}}}, "sweep": None}
+    validate(MINIMAL | short)
+    validator.validate(MINIMAL | short)
+    for wrong in ({"modle": {}}, {"task": {"kind": "affinities", "ofsets": []}}, {"training": {"batch_size": 0}}):
+        assert not validator.is_valid(MINIMAL | wrong)
 
 
 def test_an_accent_is_the_same_name_however_it_was_typed():

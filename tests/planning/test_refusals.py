@@ -1,8 +1,10 @@
 """Bad input is one message that names the key or file, the cause and the way out."""
 
+import mrcfile
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image
 from projects import write_h5
 
 
@@ -69,7 +71,8 @@ def cells(**settings):
         ),
         (cells(raw="experiment.yaml"), "experiment.yaml is in no format that voxmill reads."),
         (cells(raw="https://example.org/a.h5"), "datasets.cells.raw: a download needs its checksum."),
-        (cells(raw="*.h5"), "*.h5 is a pattern."),
+        (cells(raw="*.png"), "*.png matches no file that voxmill reads."),
+        (cells(raw="data\\raw.tif"), "Write paths with /."),
         (cells(raw="train.h5:raw"), "Write train.h5/raw."),
         ({"training.seed": 1}, 'training.seed: unknown key. Nest it under "training".'),
         ({"training": {"lr": 1}}, 'training.lr: unknown key. It belongs under "optimizer".'),
@@ -83,7 +86,14 @@ def cells(**settings):
         ),
         (cells(region={"z": [0, 1]}), "datasets.cells.region: the data have no axis z."),
         (cells(voxel_size=[4, 4, 4]), "datasets.cells.voxel_size: 4×4×4 does not fit the data."),
-        (cells(voxel_size=[5, 5]), "datasets.unseen: it differs from cells in its voxel size: 4×4 (no unit), not 5×5"),
+        (cells(voxel_size=None), "unseen: its voxel size is 4×4 (no unit), and that of cells is unknown. Give both"),
+        (cells(unit="nm"), "unseen: its voxel size is 4×4 (no unit), and that of cells is 4×4 nm. Give both"),
+        (cells(voxel_size=[4000, 4000]), "Resampling is limited to a factor of 32. Check `voxel_size` and `unit`."),
+        (cells(labels={"path": "train-labels.h5", "offset": [0, 4]}), "it reaches from voxel 0×1 to 45×81 of raw"),
+        (
+            cells(raw="test.h5", region={"x": [70, 80]}),
+            "it shares voxels with cells (split: train), so its scores would flatter: 45×10 of test.h5/raw.",
+        ),
         (cells(unit="nanometr"), 'datasets.cells.unit: "nanometr" is no unit'),
         (cells(raw="test.h5", labels="test-labels.h5"), "datasets.unseen: it shares voxels with cells"),
         (
@@ -114,7 +124,7 @@ def test_a_wrong_setting(project, change, message):
     ],
 )
 def test_a_wrong_shape(project, role, shape, message):
-    write_h5("odd.h5", values=np.ones(shape, np.uint8))
+    write_h5("odd.h5", values=np.indices(shape).sum(0).astype(np.uint8))
     assert message in project.change(**cells(**{role: "odd.h5"})).refusal()
 
 
@@ -130,11 +140,15 @@ def test_files_that_disagree_on_their_place(project):
     assert "datasets.cells.offset: the files say 0×0 for raw and 8×0 for labels." in said
 
 
-@pytest.mark.parametrize("name", ["cut.h5", "cut.tif", "pages.tif", "imagej.tif"])
+@pytest.mark.parametrize("name", ["cut.h5", "cut.tif", "pages.tif", "imagej.tif", "cut.mrc", "cut.npy", "cut.png"])
 def test_a_truncated_file(project, name):
     stack, file = np.ones((9, 45, 80), np.uint8), project.folder / name
     if name == "cut.h5":
         write_h5(file, raw=stack)
+    elif name in (others := {"cut.mrc": mrcfile.write, "cut.npy": np.save}):
+        others[name](file, stack)
+    elif name == "cut.png":
+        Image.fromarray(np.random.default_rng(0).integers(0, 256, (200, 200), np.uint8)).save(file)
     elif name == "pages.tif":
         for section in stack:
             tifffile.imwrite(file, section, append=True, metadata=None)
@@ -142,6 +156,57 @@ def test_a_truncated_file(project, name):
         tifffile.imwrite(file, stack, imagej=name == "imagej.tif", metadata={"axes": "ZYX"})
     file.write_bytes(file.read_bytes()[:20000])
     assert f"datasets.cells.raw: {name} cannot be read" in project.change(**cells(raw=name)).refusal()
+
+
+def test_a_crop_off_the_voxel_grid(project):
+    write_h5("odd.h5", {"offset": [8, 6]}, labels=np.ones((20, 30)))
+    said = project.change(**cells(labels="odd.h5")).refusal()
+    assert "datasets.cells.labels: odd.h5: its offset is 2×1.5 voxels from raw's, off the voxel grid." in said
+    assert "`labels: {path: ..., offset: [...]}`" in said
+
+
+def test_z_or_time_or_colour(project):
+    tifffile.imwrite("odd.tif", np.ones((5, 6, 45, 80), np.uint8), imagej=True, metadata={"axes": "TZYX"})
+    assert 'odd.tif: its axes "tzyx" have both time and z.' in project.change(**cells(raw="odd.tif")).refusal()
+
+
+def test_jpegs_that_would_mislead(project):
+    image, turned = Image.fromarray(np.zeros((45, 80), np.uint8)), Image.Exif()
+    turned[274] = 6
+    image.save("labels.jpg")
+    image.save("raw.jpg", exif=turned)
+    assert "labels.jpg is a JPEG, whose compression invents" in project.change(**cells(labels="labels.jpg")).refusal()
+    assert "raw.jpg is stored turned or mirrored" in project.change(**cells(raw="raw.jpg")).refusal()
+
+
+@pytest.mark.parametrize(
+    ("raw", "labels", "axes", "message"),
+    [
+        (
+            "1 2 3",
+            "1 2 3",
+            None,
+            "raw: raw holds 3 images of one size. Give `axes: zyx` if they are sections, `axes: tyx`",
+        ),
+        ("1 2 4 5", "1 2 3 4", "zyx", "raw: in raw, a section is missing between 2.tif and 4.tif."),
+        ("1 2 3", "0 10 30", "tyx", "labels: in labels, a section is missing between 10.tif and 30.tif."),
+        ("1 2 3", "1 2", "zyx", "labels: labels/1.tif to 2.tif: its 2×45×80 is read as zyx, but raw's 3×45×80"),
+        ("1 01 2", "1 2 3", "zyx", "01.tif and 1.tif are the same section."),
+        ("1 2 overview", "1 2 3", "zyx", "2.tif and overview.tif are not numbered alike."),
+        ("z1c1 z1c2 z2c1 z2c2", "1 2 3 4", "zyx", "more than one number changes"),
+        ("1 2 3+", "1 2 3", "zyx", "raw/3.tif has 45×81 of uint8, but 1.tif has 45×80 of uint8."),
+        ("a b c", "a_mask c_mask", "yx", "labels: it has no file for raw/b.tif; its own are named like a_mask.tif."),
+        ("a b+", "a b", None, "labels: labels/b.tif: its 45×80 is read as yx, but raw's 45×81"),
+    ],
+)
+def test_a_folder_that_is_ambiguous_or_wrong(project, raw, labels, axes, message):
+    for folder, names in {"raw": raw, "labels": labels}.items():
+        (project.folder / folder).mkdir()
+        for name in names.split():
+            tifffile.imwrite(f"{folder}/{name.strip('+')}.tif", np.ones((45, 80 + ("+" in name)), np.uint8))
+    said = project.change(**cells(raw="raw", labels="labels", axes=axes, voxel_size=None)).refusal()
+    assert said.startswith("experiment.yaml: datasets.cells.")
+    assert message in said
 
 
 def test_more_than_can_be_segmented_at_once(project, monkeypatch):

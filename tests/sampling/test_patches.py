@@ -27,7 +27,7 @@ def source(shape, patch, batch_size=3, intensity=0.0, margin=(0, 0, 0)):
     labels = blobs(shape, np.random.default_rng(0)) % 5 + 1
     item = Item.of(Volume.of(labels, GEOMETRY))
     item = replace(item, targets={n: Volume.of(v, GEOMETRY) for n, v in TASK.targets(item, item.labels.box).items()})
-    example = Example("cells", item.labels, item, {"again": item.labels})
+    example = Example("cells", item.labels, item, (0, 0, 0), {"again": item.labels})
     patches = Patches([example], patch, margin, Normalisation(1, [0], [1]), TASK.patch, unweighted)
     return RandomPatches(
         patches, Augmentation(True, TASK.swappable(GEOMETRY), intensity, intensity), range(batch_size), seed=3

@@ -9,7 +9,7 @@ import zarr
 from projects import write_h5
 from skimage.metrics import variation_of_information
 
-from voxmill.stages.predict import Predictor
+from voxmill.stages.predictor import Predictor
 from voxmill.synthetic.tissue import tissue
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume

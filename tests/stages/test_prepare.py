@@ -2,15 +2,21 @@
 
 import json
 import os
+import unicodedata
+from pathlib import Path
 
 import h5py
+import imagecodecs
+import mrcfile
 import numpy as np
 import pytest
 import tifffile
 import zarr
+from PIL import Image
 from projects import write_h5
 from references import blobs
 
+from voxmill.errors import UserError
 from voxmill.session import Session
 from voxmill.stages.execution import execute
 from voxmill.stages.prepare import prepare
@@ -112,6 +118,81 @@ def ome_zarr_with_five_axes():
     return {"raw": "raw.zarr"}
 
 
+def ome_zarr_with_a_chosen_scale_and_two_units():
+    axes = [{"name": a, "type": "space", "unit": "micrometer" if a == "z" else "nanometer"} for a in "zyx"]
+    levels = [
+        {"path": str(n), "coordinateTransformations": [{"type": "scale", "scale": [0.04, size, size]}]}
+        for n, size in enumerate((2.3, 4.6))
+    ]
+    ome = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": levels}]}
+    group = zarr.open_group("raw.zarr", attributes={"ome": ome})
+    group.create_array("0", shape=(6, 40, 50), dtype=RAW.dtype, overwrite=True)
+    group.create_array("1", data=RAW, overwrite=True)
+    return {"raw": "raw.zarr/1"}
+
+
+def zarr_3_with_a_voxel_size():
+    zarr.create_array("raw.zarr", data=RAW, attributes={"voxel_size": [40, 4.6, 4.6], "offset": [0, 0, 0]})
+    return {"raw": "raw.zarr", "unit": "nm"}
+
+
+def cremi_hdf5():
+    write_h5("raw.hdf", {"resolution": [40, 4.6, 4.6]}, **{"volumes/raw": RAW, "volumes/labels/ids": LABELS})
+    return {"raw": "raw.hdf/volumes/raw", "labels": "raw.hdf/volumes/labels/ids", "unit": "nm"}
+
+
+def big_endian_bigtiff():
+    tifffile.imwrite("RAW.TIFF", RAW, bigtiff=True, byteorder=">")
+    return {"raw": "RAW.TIFF"} | STATED
+
+
+def grey_as_rgba_tiff():
+    tifffile.imwrite("raw.tif", np.stack([RAW, RAW, RAW, np.full_like(RAW, 65535)], axis=-1), photometric="rgb")
+    return {"raw": "raw.tif"} | STATED
+
+
+def mrc():
+    mrcfile.write("raw.mrc", RAW, voxel_size=(46, 46, 400))
+    return {"raw": "raw.mrc", "unit": "nm"}
+
+
+def mrc_with_sections_along_x():
+    with mrcfile.new("raw.map", np.ascontiguousarray(RAW.T)) as file:
+        file.header.maps, file.header.mapc, file.header.mx, file.header.mz = 1, 3, 25, 6
+        file.header.cella = (25 * 46, 20 * 46, 6 * 400)
+    tifffile.imwrite("labels.tif", LABELS, metadata={"axes": "ZYX"})
+    return {"raw": "raw.map", "labels": "labels.tif", "unit": "nm"}
+
+
+def npy():
+    np.save("raw.npy", np.asfortranarray(RAW))
+    return {"raw": "raw.npy"} | STATED
+
+
+def folder_of_tiffs_with_litter():
+    folder = Path(unicodedata.normalize("NFD", "coupes sériées [1]"))
+    (folder / "__MACOSX").mkdir(parents=True)
+    for number, section in enumerate(RAW, start=7):
+        tifffile.imwrite(folder / f"z{number}.{'TIF' if number % 2 else 'tif'}", section)
+    for name in (".DS_Store", "._z7.tif", "Thumbs.db", "desktop.ini", "notes.txt", "__MACOSX/z1.tif"):
+        (folder / name).write_text("litter")
+    return {"raw": "coupes sériées [1]"} | STATED
+
+
+def pattern_of_16_bit_pngs_partly_in_rgb():
+    for number, section in enumerate(RAW):
+        imagecodecs.imwrite(
+            f"raw_{5 * number}.{'PNG' if number % 2 else 'png'}", np.dstack([section] * [1, 3][number % 2]), codec="png"
+        )
+    return {"raw": "raw_*.png"} | STATED
+
+
+def pattern_of_hdf5_sections():
+    for number, (section, labels) in enumerate(zip(RAW, LABELS)):
+        write_h5(f"s{number}.h5", raw=section, labels=labels)
+    return {"raw": "s*.h5/raw", "labels": "s*.h5/labels"} | STATED
+
+
 def voxmills_own_zarr():
     image = store.create_image("own", RAW.shape, RAW.dtype, GEOMETRY)
     image.write(image.box, RAW)
@@ -133,6 +214,17 @@ def voxmills_own_zarr():
         ome_tiff,
         funlib_zarr,
         ome_zarr_with_five_axes,
+        ome_zarr_with_a_chosen_scale_and_two_units,
+        zarr_3_with_a_voxel_size,
+        cremi_hdf5,
+        big_endian_bigtiff,
+        grey_as_rgba_tiff,
+        mrc,
+        mrc_with_sections_along_x,
+        npy,
+        folder_of_tiffs_with_litter,
+        pattern_of_16_bit_pngs_partly_in_rgb,
+        pattern_of_hdf5_sections,
         voxmills_own_zarr,
     ],
 )
@@ -149,6 +241,74 @@ def test_each_format(project, save, monkeypatch):
 def test_channels_come_first_wherever_they_were(project, order):
     write_h5("raw.h5", raw=COLOURED.transpose(order))
     np.testing.assert_array_equal(prepared(project, raw="raw.h5").read(), COLOURED)
+
+
+SMALL = (np.unique(LABELS, return_inverse=True)[1] % 4).astype(np.uint8)
+
+
+def with_palette(values, colours):
+    image = Image.fromarray(values)
+    image.putpalette(np.ravel(colours).tolist())
+    return image
+
+
+@pytest.mark.parametrize(
+    ("save", "expected"),
+    [
+        (lambda s: with_palette(s, [[0, 0, 9], [200, 0, 0], [0, 9, 0], [7, 7, 7]]), SMALL),
+        (lambda s: with_palette(3 - s, [[255] * 3, [170] * 3, [85] * 3, [0] * 3]), SMALL * 85),
+        (lambda s: Image.fromarray(s > 1), (SMALL > 1) * 255),
+        (lambda s: Image.fromarray(s).convert("RGBA"), SMALL),
+        (lambda s: Image.fromarray(s).convert("LA"), SMALL),
+        (lambda s: Image.fromarray(s * np.uint16(999)), SMALL * np.uint16(999)),
+    ],
+    ids=["palette", "palette of greys", "one bit", "RGBA", "grey and alpha", "16 bits"],
+)
+def test_labels_in_pngs(project, save, expected):
+    Path("masks").mkdir()
+    for number, section in enumerate(SMALL):
+        save(section).save(f"masks/{number}.png")
+    np.testing.assert_array_equal(prepared(project, "labels", **npy(), labels="masks").read(), expected)
+
+
+@pytest.mark.parametrize("dtype", [">f4", "f2", bool, "i1"])
+def test_labels_of_any_type(project, dtype):
+    np.save("labels.npy", SMALL.astype(dtype))
+    found = prepared(project, "labels", **npy(), labels="labels.npy").read()
+    np.testing.assert_array_equal(found, SMALL.astype(dtype).astype(np.uint64), strict=True)
+
+
+def test_jpeg_sections_in_grey_or_rgb(project):
+    smooth = np.add.outer(np.arange(6) * 20, np.add.outer(np.arange(20), np.arange(25))).astype(np.uint8)
+    for number, section in enumerate(smooth):
+        Image.fromarray(section).convert("RGB" if number % 2 else "L").save(f"{number}.JPG", quality=100)
+    np.testing.assert_allclose(prepared(project, raw="*.jpg", **STATED).read(), smooth, atol=1)
+
+
+@pytest.mark.parametrize(("flags", "expected", "offset"), [(None, -56, 80), (0, 200, -80), (5, -56, 80)])
+def test_mrc_bytes_and_origin_as_imod_flags_them(project, flags, expected, offset):
+    with mrcfile.new("raw.rec", np.full(RAW.shape, -56, np.int8)) as file:
+        file.voxel_size, file.header.origin.z = 10, 80
+    if flags is not None:
+        with Path("raw.rec").open("r+b") as file:
+            file.seek(152)
+            file.write(np.int32([1146047817, flags]).tobytes())
+    image = prepared(project, raw="raw.rec")
+    assert (image.read()[0, 0, 0], image.geometry) == (expected, Geometry("zyx", (10, 10, 10), (offset, 0, 0), "Å"))
+
+
+def test_no_input_is_written_to(project):
+    def state():
+        return {
+            file: (file.stat().st_mtime_ns, file.is_file() and file.read_bytes())
+            for file in Path("raw.zarr").rglob("*")
+        }
+
+    dataset, before = funlib_zarr(), state()
+    prepared(project, **dataset)
+    assert state() == before
+    with pytest.raises(UserError, match="lies in the input"):
+        project.change(results="raw.zarr/results").plan()
 
 
 def test_the_store_is_ome_zarr(project):
@@ -168,10 +328,15 @@ def test_the_store_is_ome_zarr(project):
     ("role", "value", "message"),
     [
         ("raw", np.nan, "NaN"),
-        ("labels", -1, "-1.0, which is no id"),
+        (
+            "labels",
+            -1,
+            "-1.0, which is no id. ",
+        ),
+        ("labels", -2, "If it marks what is not annotated, add `ignore: -2`"),
         ("labels", 0.5, "0.5, which is no id"),
         ("labels", 0, "no voxel"),
-        ("labels", 255, "hold one object, with the id 255"),
+        ("labels", 255, "the single value 255, in wrong.h5/values. If each connected piece"),
     ],
 )
 def test_wrong_values_are_named(project, capsys, role, value, message):
@@ -180,6 +345,7 @@ def test_wrong_values_are_named(project, capsys, role, value, message):
         project.change(datasets={"cells": {role: "wrong.h5"}}).run_stages()
     said = capsys.readouterr().err
     assert "datasets.cells" in said
+    assert "wrong.h5" in said
     assert message in said
     assert "Traceback" not in said
     assert not list(project.results.rglob(".partial*"))

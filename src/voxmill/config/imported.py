@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator
 
 from voxmill.config.reading import Plain
-from voxmill.settings import problem
+from voxmill.settings import Also, problem
 
 SAVED_MODEL = ".pt2"
 
@@ -58,5 +58,5 @@ def _tensor_name(name: str) -> str:
 
 
 Arguments = Annotated[dict[str, Any], BeforeValidator(_typed)]
-Wiring = Annotated[dict[str, Any], BeforeValidator(_by_parameter)]
+Wiring = Annotated[dict[str, Any], BeforeValidator(_by_parameter), Also('{"type": "array"}')]
 TensorName = Annotated[str, AfterValidator(_tensor_name)]

@@ -1,5 +1,6 @@
 """YAML files to plain data."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import yaml
 
 from voxmill.errors import UserError
 
+LARGEST_FILE, DEEPEST, MOST_VALUES = 2**18, 24, 100_000
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 _WAYS_OUT = {
     "\\t": "Indent with spaces.",
@@ -29,6 +31,24 @@ class _TextLoader(yaml.SafeLoader):
         first: [resolver for resolver in resolvers if resolver[0] in _KEPT_TAGS]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Each node notes its size and height with all aliases in it written out."""
+        mark = self.peek_event().start_mark
+        self.depth += 1
+        node: Any = super().compose_node(parent, index) if self.depth <= DEEPEST else None
+        self.depth -= 1
+        if node and not hasattr(node, "size") and node.end_mark:
+            inner = [] if isinstance(node, yaml.ScalarNode) else node.value
+            inner = [part for pair in inner for part in pair] if isinstance(node, yaml.MappingNode) else inner
+            node.size, node.height = 1 + sum(n.size for n in inner), 1 + max((n.height for n in inner), default=0)
+        # An alias within its own anchor has no size yet.
+        if getattr(node, "height", math.inf) > DEEPEST or node.size > MOST_VALUES:
+            cause = f"a config is limited to {DEEPEST} levels and {MOST_VALUES:,} values, aliases included. Simplify it"
+            raise yaml.MarkedYAMLError(problem=cause, problem_mark=mark)
+        return node
 
     def construct_scalar(self, node: Any) -> Any:
         text = super().construct_scalar(node)
@@ -77,6 +97,8 @@ def _as_plain(value: Any) -> Any:
 
 def _read(file: Path) -> dict[str, Any]:
     try:
+        if file.stat().st_size > LARGEST_FILE:
+            raise UserError(f"{file}: a config is limited to {LARGEST_FILE // 1024} KiB. Name the YAML file.")
         settings = yaml.load(file.read_bytes(), _TextLoader)
     except OSError as error:
         raise UserError(f"{file}: {error.strerror}. Name the experiment's YAML file.") from None

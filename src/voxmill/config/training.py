@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from voxmill.config.imported import Arguments, TensorName
-from voxmill.settings import Auto, Count, Length, OneOrMore, Positive, Section, Share, Sides, Unkeyed, problem
+from voxmill.settings import Also, Auto, Count, Length, OneOrMore, Positive, Section, Share, Sides, Unkeyed, problem
 
 LogLevel = Literal["debug", "info", "warning", "error"]
 
@@ -113,7 +113,7 @@ class Training(Section):
     snapshot_every: Annotated[Positive, Unkeyed] = 500
     snapshot_activations: Annotated[list[TensorName], Unkeyed] = []
     snapshot_gradients: Annotated[list[TensorName], Unkeyed] = []
-    tensorboard: Annotated[TensorBoard | None, Unkeyed] = None
+    tensorboard: Annotated[TensorBoard | None, Also('{"type": "boolean"}'), Unkeyed] = None
     device: Annotated[str, Unkeyed] = "auto"
     """For prediction too."""
     devices: Annotated[Positive, Field(le=64), Unkeyed] = 1

@@ -1,13 +1,15 @@
 """Plain data to a checked experiment, or to one message that says what to mend."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from voxmill.config.schema import Experiment
 from voxmill.errors import UserError, as_typed
+from voxmill.settings import Section
 
+S = TypeVar("S", bound=Section)
 _EXPECTED = {
     "int": "a whole number",
     "float": "a number",
@@ -21,8 +23,12 @@ _EXPECTED = {
 
 
 def validate(settings: dict[str, Any]) -> Experiment:
+    return checked(Experiment, settings)
+
+
+def checked(section: type[S], settings: dict[str, Any]) -> S:
     try:
-        return Experiment.model_validate(settings)
+        return section.model_validate(settings)
     except ValidationError as error:
         raise UserError(_message(error.errors()[0])) from None
 

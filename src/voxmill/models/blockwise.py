@@ -4,14 +4,23 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from voxmill.errors import UserError
 from voxmill.models.footprint import Footprint
 from voxmill.volumes.box import Box, Point, round_up
 
 
+class TooLarge(Exception):
+    """The device has no memory for an input of that size."""
+
+
 def predict_blocks(
-    forward: Callable[[Box], np.ndarray], whole: Box, block: Point, footprint: Footprint
+    forward: Callable[[Box], np.ndarray],
+    whole: Box,
+    block: Point,
+    footprint: Footprint,
+    on_shrinking: Callable[[Point], None] = lambda block: None,
 ) -> Iterator[tuple[Box, np.ndarray]]:
-    """Yield each block and its prediction. `forward` predicts from the input in a box.
+    """Yield each block and its prediction. `forward` predicts from the input in a box, or finds it `TooLarge`.
 
     Each input holds all the context of its block and starts on the grid of the network's step, so that its
     padding reaches no kept voxel and its pooling falls alike everywhere. A network that does not state both
@@ -21,10 +30,30 @@ def predict_blocks(
     halo = _halo(footprint)
     if step is None or footprint.context is None:
         step = block = tuple((covered - 2 * halo).tolist())
-    for kept in whole.blocks(round_up(block, step)):
+    block, pending = round_up(block, step), [whole]
+    while pending:
+        kept = pending.pop()
+        if (np.array(kept.shape) > block).any():
+            pending += reversed(list(kept.blocks(block)))
+            continue
         shape = covered + round_up(kept.shape + 2 * halo - covered, step)
         output = Box.of(shape.tolist()).shift(kept.start - halo)
-        yield kept, forward(output.grow(margin.tolist()))[kept.relative_to(output).index]
+        try:
+            values = forward(output.grow(margin.tolist()))
+        except TooLarge:
+            on_shrinking(block := _halved(kept.shape, block, step))
+            pending.append(kept)
+        else:
+            yield kept, values[kept.relative_to(output).index]
+
+
+def _halved(shape: Point, block: Point, step: Point) -> Point:
+    """The block, with half of the longest side of that shape."""
+    steps = np.ceil(np.divide(shape, step)).astype(int)
+    if steps.max() == 1:
+        raise UserError("the device has no memory even for the smallest block. Free it, or predict on the CPU.")
+    axis = int(np.argmax(np.where(steps > 1, shape, 0)))
+    return tuple(int((steps[n] + 1) // 2 * step[n]) if n == axis else side for n, side in enumerate(block))
 
 
 def _halo(footprint: Footprint) -> np.ndarray:

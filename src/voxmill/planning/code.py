@@ -30,6 +30,13 @@ class Code:
     files: dict[str, CodeFile]
     """By their place in the run's copy."""
 
+    def has_file_of(self, role: str) -> bool:
+        """Rather than its being built in, or in an installed package."""
+        place = self.imports.get(role, "").partition(":")[0]
+        return any(
+            name in self.files for name in (place, *(place.replace(".", "/") + end for end in (".py", "/__init__.py")))
+        )
+
     def key(self) -> str:
         return digest({name: file.sha256 for name, file in self.files.items()})
 

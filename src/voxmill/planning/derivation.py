@@ -25,11 +25,11 @@ def derive(settings: Experiment, training: list[PlannedItem]) -> dict[str, Deriv
     _check_axes(settings, geometry)
     derived = {f"task.{name}": value for name, value in settings.task.derive(geometry).items()}
 
-    step = tuple(model.step or [ANY_STEP if fine else 1 for fine in fine_axes(geometry.voxel_size)])
+    step = tuple(model.step or [ANY_STEP if fine else 1 for fine in fine_axes(geometry.spacing)])
     if model.is_unet:
         derived |= _derive_levels(model, geometry)
         pooling = derived["model.pooling"].value if model.pooling is None else model.pooling
-        step = Levels.of(geometry.voxel_size, pooling).step
+        step = Levels.of(geometry.spacing, pooling).step
 
     patch, batch_size = settings.training.patch, settings.training.batch_size
     if patch is None:
@@ -50,7 +50,7 @@ def derive(settings: Experiment, training: list[PlannedItem]) -> dict[str, Deriv
 def _derive_levels(model: Model, geometry: Geometry) -> dict[str, Derived]:
     derived, pooling = {}, model.pooling
     if pooling is None:
-        pooling = isotropic_pooling(geometry.voxel_size, model.depth or DEPTH[geometry.ndim])
+        pooling = isotropic_pooling(geometry.spacing, model.depth or DEPTH[geometry.ndim])
         derived["model.pooling"] = Derived(pooling, "each level halves the axes whose voxels are finest")
     if model.depth is None:
         reason = f"the default in {geometry.ndim}D" if model.pooling is None else "one more than the poolings"
@@ -61,7 +61,7 @@ def _derive_levels(model: Model, geometry: Geometry) -> dict[str, Derived]:
 
 
 def _default_patch(geometry: Geometry) -> list[int]:
-    fine = fine_axes(geometry.voxel_size)
+    fine = fine_axes(geometry.spacing)
     side = 128 if geometry.ndim == 2 else 32 if all(fine) else 64
     return [side if is_fine else THICK_SIDE for is_fine in fine]
 

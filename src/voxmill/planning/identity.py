@@ -20,12 +20,15 @@ VALUES_AT_ONCE = 2**24
 class Identities:
     """Hashes of content, remembered by path, size and time."""
 
-    def __init__(self, memory: Path) -> None:
+    def __init__(self, memory: Path | None) -> None:
+        """Without a `memory`, nothing is stored under them, so names, sizes and times will do."""
         self.memory = memory
-        self.known: dict[str, list] = read_json(memory) if memory.exists() else {}
+        self.known: dict[str, list] = read_json(memory) if memory and memory.exists() else {}
         self.learned = False
 
     def of(self, stored: Stored) -> str:
+        if not self.memory:
+            return stamp(stored.content)
         files, data = list(_files(stored.content)), stored.data
         if stored.shares_file and math.prod(data.shape) * data.dtype.itemsize <= LARGEST_HASHED:
             # By its values, so that a change to the array beside it is none to this one.
@@ -35,6 +38,10 @@ class Identities:
         if sum(file.stat().st_size for _, file in files) > LARGEST_HASHED:
             return digest(part, stamp(stored.content))
         return digest(part, [(name, self.sha256(file)) for name, file in files])
+
+    def fact(self, stored: Stored, question: str, compute: Callable[[], str]) -> str:
+        """Anything else that takes reading all of an input."""
+        return self._remembered([stored.content[0]], digest(question), compute)
 
     def sha256(self, file: Path) -> str:
         return self._remembered([file], "", lambda: _hash_file(file))
@@ -48,7 +55,7 @@ class Identities:
         return self.known[name][-1]
 
     def save(self) -> None:
-        if self.learned:
+        if self.learned and self.memory:
             write_json(self.memory, self.known)
 
 

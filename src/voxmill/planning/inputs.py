@@ -1,66 +1,127 @@
-"""A dataset's section of the config and its files' headers, to checked inputs."""
+"""A dataset's section of the config and its files' headers, to checked arrays as the files have them."""
 
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from voxmill.config.schema import Dataset
+from voxmill.config.datasets import Dataset
 from voxmill.errors import UserError, about, by
-from voxmill.planning.headers import Header, phantom_header, read_header
-from voxmill.planning.identity import Identities, stamp
-from voxmill.planning.keys import key
+from voxmill.planning.crops import Place, misfit, place_beside
+from voxmill.planning.headers import Header, phantom_header, read_header, without_idle_channels
+from voxmill.planning.identity import Identities
+from voxmill.planning.origins import find_origins
 from voxmill.planning.placement import geometry_notes, settle_geometry
-from voxmill.planning.plan import ROLES, Input, setting_of
+from voxmill.planning.plan import ROLES, setting_of
+from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.layout import MOST_COLOURS, Layout, name_axes
+from voxmill.volumes.readers import Origin
+
+
+class Found(NamedTuple):
+    header: Header
+    layout: Layout
+    place: Place
+
+
+@dataclass(frozen=True)
+class FoundItem:
+    name: str
+    arrays: dict[str, Found]
+    """By role."""
+    geometry: Geometry
+    """Of raw."""
+    calibrated: bool
+    """Whether a file or the config gave its voxel size."""
 
 
 class Inspection(NamedTuple):
-    """A dataset's arrays by role, all of one extent and geometry, and what was assumed or overruled for that."""
-
-    inputs: dict[str, Input]
+    items: list[FoundItem]
     notes: list[str]
+    """What was assumed or overruled."""
 
 
-def inspect(name: str, dataset: Dataset, downloads: Path, identities: Identities) -> Inspection:
+def inspect(
+    name: str, dataset: Dataset, downloads: Path, identities: Identities, likely_axes: str | None = None
+) -> Inspection:
+    """`likely_axes` settles what the files and the dataset leave open."""
+    origins, notes = find_origins(name, dataset, downloads, identities, likely_axes)
+    items = []
+    for item, own in origins.items():
+        headers = _read_headers(name, dataset, own, identities)
+        layouts: dict[str, Layout] = {}
+        for role, header in headers.items():
+            with about(f"datasets.{name}.{setting_of(role)}: {header}"):
+                layouts[role] = _layout(role, dataset, headers, layouts, identities, likely_axes)
+
+        sources = dataset.sources()
+        placed = {role for role in headers if getattr(sources.get(role), "is_placed", False)}
+        aligned = {r: h for r, h in headers.items() if layouts[r].shape == layouts["raw"].shape and r not in placed}
+        geometry = settle_geometry(name, dataset, aligned, layouts)
+        arrays = {}
+        for role, header in headers.items():
+            with about(f"datasets.{name}.{setting_of(role)}: {header}"):
+                own_place = role not in aligned
+                place = (
+                    place_beside(role, sources[role], headers, layouts, geometry) if own_place else Place.on(geometry)
+                )
+            arrays[role] = Found(header, layouts[role], place)
+        calibrated = bool(dataset.voxel_size) or any(header.stored.voxel_size for header in aligned.values())
+        items.append(FoundItem(item, arrays, geometry, calibrated))
+        notes += geometry_notes(dataset, aligned, layouts["raw"], geometry)
+    return Inspection(items, [f"{name}: {note}" for note in dict.fromkeys(notes)])
+
+
+def _read_headers(name: str, dataset: Dataset, origins: dict[str, Origin], identities: Identities) -> dict[str, Header]:
     headers = {}
-    sources = {role: getattr(dataset, role) for role in ROLES} | dataset.arrays
-    for role, source in sources.items():
-        with about(f"datasets.{name}.{setting_of(role) if source else 'phantom'}"):
-            if source:
-                headers[role] = read_header(source, downloads, identities)
-            elif dataset.phantom and (role == "raw" or (role == "labels" and dataset.split != "predict")):
-                headers[role] = phantom_header(dataset.phantom)
-
-    with about(f"datasets.{name}.raw: {headers['raw']}"):
-        layouts = {"raw": _raw_layout(dataset, headers)}
-    for role in list(headers)[1:]:
-        with about(f"datasets.{name}.{setting_of(role)}: {headers[role]}"):
-            layouts[role] = _layout_beside(layouts["raw"], headers["raw"].stored.axes, headers[role], role not in ROLES)
-    geometry = settle_geometry(name, dataset, headers, layouts)
-
-    inputs = {
-        role: Input(
-            role,
-            key("prepare", role, header.identity, asdict(layouts[role]), asdict(geometry)),
-            layouts[role],
-            geometry,
-            header.file,
-            header.stored.name,
-            stamp(header.stored.content),
-            None if header.file else dataset.phantom,
-        )
-        for role, header in headers.items()
-    }
-    return Inspection(
-        inputs, [f"{name}: {note}" for note in geometry_notes(dataset, headers, layouts["raw"], geometry)]
-    )
+    if dataset.phantom:
+        with about(f"datasets.{name}.phantom"):
+            generated = ["raw"] if dataset.split == "predict" else ["raw", "labels"]
+            headers = dict.fromkeys(generated, phantom_header(dataset.phantom))
+    for role, origin in origins.items():
+        with about(f"datasets.{name}.{setting_of(role)}"):
+            headers[role] = read_header(origin, identities)
+    return headers
 
 
-def _raw_layout(dataset: Dataset, headers: dict[str, Header]) -> Layout:
-    raw = headers["raw"]
+def _layout(
+    role: str,
+    dataset: Dataset,
+    headers: dict[str, Header],
+    layouts: dict[str, Layout],
+    identities: Identities,
+    likely_axes: str | None,
+) -> Layout:
+    header = headers[role]
+    if role == "raw":
+        return without_idle_channels(header, _raw_layout(dataset, headers, likely_axes), identities)
+    raw = layouts["raw"]
+    layout = Layout(_axes_beside(raw, headers["raw"].stored.axes, header), header.shape)
+    if layout.axes != raw.axes:
+        raise UserError(misfit(role, layout, raw))
+    if role not in ROLES:
+        return layout
+    layout = without_idle_channels(header, layout, identities)
+    if layout.channel_shape:
+        cause = f"its shape {by(header.shape)} has {layout.channels} channels"
+        cause += f", and raw's {by(raw.stored_shape)} is read as {raw.stored_axes}."
+        if layout.stored_axes.endswith("c"):
+            raise UserError(f"{cause} Convert the colours to one number for each voxel, as in a palette PNG.")
+        raise UserError(f"{cause} If those are sections, give `axes: zyx`; else save it with one channel.")
+    return layout
+
+
+def _raw_layout(dataset: Dataset, headers: dict[str, Header], likely_axes: str | None) -> Layout:
+    raw, stated = headers["raw"], headers["raw"].stored.axes or ""
     if dataset.axes:
-        return Layout(dataset.axes.lower(), raw.shape)
-    ndim = len(dataset.voxel_size or raw.stored.voxel_size or ())
+        axes = dataset.axes.lower()
+        if stated.count("c") == 1 and len(axes.replace("c", "")) == len(stated) - 1 and _are_colours(raw, axes):
+            axes = axes.replace("c", "")
+            axes = f"{axes[: stated.index('c')]}c{axes[stated.index('c') :]}"
+        elif stated and "c" not in stated and "?" not in stated and len(axes.replace("c", "")) == len(stated):
+            # A grey image among coloured ones.
+            axes = axes.replace("c", "")
+        return Layout(axes, raw.shape)
+    ndim = len(dataset.voxel_size or raw.stored.voxel_size or likely_axes or ())
     if not ndim and "labels" in headers and min(raw.shape) <= MOST_COLOURS:
         ndim = len(raw.shape) - 1 if len(headers["labels"].shape) == len(raw.shape) - 1 else 0
     if not ndim or ndim > min(len(raw.shape), 3) or (ndim == 2 and min(raw.shape) > MOST_COLOURS):
@@ -69,30 +130,22 @@ def _raw_layout(dataset: Dataset, headers: dict[str, Header]) -> Layout:
     return Layout(name_axes(raw.shape, raw.stored.axes, ndim), raw.shape)
 
 
-def _layout_beside(raw: Layout, raw_stated: str | None, header: Header, with_channels: bool) -> Layout:
+def _are_colours(raw: Header, axes: str) -> bool:
+    """`axes` need not name the channels that a file does, and sections that are stacked always have them last."""
+    return "c" not in axes or bool(raw.origin and raw.origin.stacked)
+
+
+def _axes_beside(raw: Layout, raw_stated: str | None, header: Header) -> str:
     """Other arrays have the axes that their file states, or else those of raw.
 
     Where they state what raw's file does, `axes` overrules them just as it overrules that.
     """
     stated, shape = header.stored.axes or "?", header.shape
-    like_raw = [raw.stored_axes.replace("c", ""), raw.stored_axes, raw.axes]
     if raw_stated and stated in (raw_stated, raw_stated.replace("c", "")):
         stated = "?"
-    if "?" not in stated and {axis for axis, n in zip(stated, shape) if n > 1} <= {*raw.axes, *"c" * with_channels}:
-        axes = stated
-    elif not (axes := next((axes for axes in like_raw if len(axes) == len(shape)), "")):
-        axes = name_axes(shape, header.stored.axes, len(raw.axes) if len(shape) > len(raw.axes) else None)
-    layout = Layout(axes, shape)
-    as_read = f"raw's {by(raw.stored_shape)} is read as {raw.stored_axes}"
-    if layout.channel_shape and not with_channels:
-        cause = f"its shape {by(shape)} has {layout.length('c')} channels, and {as_read}."
-        if axes.endswith("c"):
-            raise UserError(f"{cause} Convert the colours to one number for each voxel.")
-        raise UserError(f"{cause} If those are sections, give `axes: zyx`; else save it with one channel.")
-    if layout.shape != raw.shape:
-        if shape == raw.stored_shape[1:]:
-            way_out = f"If raw's first axis is channels, give `axes: c{axes}`; else label all of it."
-        else:
-            way_out = "Save both with the same extent and order of axes; a `mask` can say which part is labelled."
-        raise UserError(f"its {by(shape)} is read as {axes}, but {as_read}. {way_out}")
-    return layout
+    if "?" not in stated and {axis for axis, n in zip(stated, shape) if n > 1} <= {*raw.axes, "c"}:
+        return stated
+    like_raw = [raw.stored_axes.replace("c", ""), raw.stored_axes, raw.axes]
+    return next((axes for axes in like_raw if len(axes) == len(shape)), "") or name_axes(
+        shape, header.stored.axes, len(raw.axes) if len(shape) > len(raw.axes) else None
+    )

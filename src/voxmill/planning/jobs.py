@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from voxmill.planning.keys import digest, key
+from voxmill.planning.keys import key
 from voxmill.planning.paths import Paths
-from voxmill.planning.plan import Job, PlannedDataset, PlannedRun, statistics_key
+from voxmill.planning.plan import LABELLING, ROLES, Job, PlannedDataset, PlannedRun
 from voxmill.planning.resources import estimate
 
 
@@ -32,17 +32,20 @@ class _RunGraph:
         pictures = self.derived("snapshots", [trained], [trained])
 
         evaluated, validation = self.datasets("validation", "test", "predict"), self.datasets("validation")
-        seen = run.predicts_from
+        seen, prediction = run.predicts_from, run.settings.prediction.keyed()
+        made = {name: value for name, value in prediction.items() if name != "export"}
         predicted = {
-            d.name: self.derived("predict", [trained, *self.prepare([d], *seen)], [trained, _keys(d, *seen)], d.name)
+            d.name: self.derived("predict", [trained, *self.prepare([d], *seen)], [trained, d.key(*seen), made], d.name)
             for d in evaluated
         }
         tuned_on = [predicted[dataset.name] for dataset in validation]
         decoder = run.settings.task.model_dump(include={"decoder"})
-        tuned = self.derived("tune", tuned_on + self.prepare(validation, "labels", "mask"), [tuned_on, decoder])
-        segmented = [self.derived("segment", [tuned, job], [tuned, job], name) for name, job in predicted.items()]
-        truths = self.prepare(evaluated, "raw", "labels", "mask")
-        scored = self.derived("score", segmented + truths, [segmented, [[d.split, _keys(d)] for d in evaluated]])
+        tuned = self.derived("tune", tuned_on + self.prepare(validation, *LABELLING), [tuned_on, decoder])
+        segmented = [
+            self.derived("segment", [tuned, job], [tuned, job, prediction], name) for name, job in predicted.items()
+        ]
+        truths = self.prepare(evaluated, *ROLES)
+        scored = self.derived("score", segmented + truths, [segmented, [[d.split, d.key()] for d in evaluated]])
         return [pictures, scored]
 
     def datasets(self, *splits: str) -> list[PlannedDataset]:
@@ -50,24 +53,20 @@ class _RunGraph:
 
     def prepare(self, datasets: list[PlannedDataset], *roles: str) -> list[str]:
         return [
-            self.shared("prepare", self.paths.prepared(role, found.key), [], dataset=d.name, item=index, role=role)
+            self.shared(
+                "prepare", self.paths.prepared(role, found.collection or found.key), [], dataset=d.name, role=role
+            )
             for d in datasets
-            for index, item in enumerate(d.items)
-            for role, found in item.inputs.items()
+            for role, found in d.items[0].inputs.items()
             if role in roles or not roles
         ]
 
     def configure(self) -> str:
         parts = [
             self.shared(
-                "statistics",
-                self.paths.statistics(statistics_key(item)),
-                self.prepare([d], "raw"),
-                dataset=d.name,
-                item=index,
+                "statistics", self.paths.statistics(d.statistics_key()), self.prepare([d], "raw"), dataset=d.name
             )
             for d in self.datasets("train")
-            for index, item in enumerate(d.items)
         ]
         return self.shared("configure", self.paths.configuration(self.run.configuration), parts)
 
@@ -75,13 +74,11 @@ class _RunGraph:
         return [
             self.shared(
                 "targets",
-                self.paths.targets(self.run.targets_key(item)),
-                [configured, *self.prepare([d], "labels", "mask")],
+                self.paths.targets(self.run.targets_key(d)),
+                [configured, *self.prepare([d], *LABELLING)],
                 dataset=d.name,
-                item=index,
             )
             for d in datasets
-            for index, item in enumerate(d.items)
         ]
 
     def shared(self, stage: str, result: Path, needs: list[str], **subject: Any) -> str:
@@ -96,7 +93,3 @@ class _RunGraph:
         resources = estimate(stage, self.run, subject.get("dataset", ""))
         job = Job(stage, name, list(dict.fromkeys(needs)), *resources, run=self.run.name, **subject)
         return self.jobs.setdefault(job.id, job).id
-
-
-def _keys(dataset: PlannedDataset, *roles: str) -> str:
-    return digest({item.name: item.key(*roles) for item in dataset.items})

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from voxmill.config.schema import Dataset
+from voxmill.config.datasets import Dataset
 from voxmill.errors import UserError, about, by
 from voxmill.planning.headers import Header
 from voxmill.planning.plan import setting_of
@@ -33,13 +33,15 @@ def settle_geometry(name: str, dataset: Dataset, headers: dict[str, Header], lay
     def settle(setting: str, default: float, raw_has_default: bool) -> tuple[float, ...]:
         with about(f"datasets.{name}.{setting}"):
             if given := getattr(dataset, setting):
-                return layouts["raw"].ordered(given)
+                return layouts["raw"].ordered(given, default)
             fallback = (default,) * len(layouts["raw"].axes)
             stated = {"raw": fallback} if raw_has_default else {}
             for role, header in headers.items():
                 if values := getattr(header.stored, setting):
-                    stated[role] = convert(layouts[role].ordered(values, from_file=True), units[role], unit)
-            if len(set(stated.values())) > 1:
+                    stated[role] = layouts[role].ordered(convert(values, units[role], unit), default, from_file=True)
+            if not all(
+                np.allclose(values, next(iter(stated.values())), 1e-6, equal_nan=True) for values in stated.values()
+            ):
                 listed = " and ".join(f"{by(values)} for {role}" for role, values in stated.items())
                 raise UserError(f"the files say {listed}. If they do lie on one another, give `{setting}`.")
             return next(iter(stated.values()), fallback)
@@ -52,12 +54,14 @@ def settle_geometry(name: str, dataset: Dataset, headers: dict[str, Header], lay
 
 def geometry_notes(dataset: Dataset, headers: dict[str, Header], layout: Layout, geometry: Geometry) -> Iterator[str]:
     raw = headers["raw"].stored
+    if "t" in geometry.axes and not dataset.axes:
+        yield "its file says that its frames are in time. If they are sections, give `axes` with z."
     if not dataset.voxel_size and not any(header.stored.voxel_size for header in headers.values()):
-        if geometry.ndim == 3 and not dataset.phantom:
+        if "z" in geometry.axes and not dataset.phantom:
             yield "no voxel size was found, so voxels are taken for cubes. If they are not, give `voxel_size`."
     elif dataset.voxel_size and raw.voxel_size:
         with suppress(UserError):
-            stated = convert(layout.ordered(raw.voxel_size, from_file=True), parse_unit(raw.unit), geometry.unit)
+            stated = layout.ordered(convert(raw.voxel_size, parse_unit(raw.unit), geometry.unit), 1, from_file=True)
             if not np.allclose(stated, geometry.voxel_size, rtol=0.01, atol=0):
                 sizes = f"{by(geometry.voxel_size)} overrules the file's {by(stated)}"
                 yield f"`voxel_size` {sizes} ({geometry.axes}, in {geometry.unit or 'no unit'})."

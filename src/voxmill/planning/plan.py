@@ -1,13 +1,14 @@
 """The plan: all that rules and jobs know of an experiment."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from voxmill.config.schema import Experiment, Phantom
+from voxmill.config.datasets import Phantom
+from voxmill.config.schema import Experiment
 from voxmill.planning.code import Code
 from voxmill.planning.initial import InitialWeights
 from voxmill.planning.keys import digest, key
@@ -15,38 +16,52 @@ from voxmill.planning.paths import Paths
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.layout import Layout
+from voxmill.volumes.readers import Origin
+from voxmill.volumes.resampling import Resampling
 
-ROLES = ("raw", "labels", "mask")
+# `kept` is a second mask, made of the labels: it is false at the values that they ignore.
+LABELLING = ("labels", "mask", "kept")
+ROLES = ("raw", *LABELLING)
 
 
 def setting_of(role: str) -> str:
     """Its key within a dataset."""
-    return role if role in ROLES else f"arrays.{role}"
+    return "labels" if role == "kept" else role if role in ROLES else f"arrays.{role}"
 
 
 @dataclass(frozen=True)
 class Input:
-    """One array of the user's, or of a phantom. Its `role` is raw, labels, mask, or a further array's name."""
+    """One array of the user's, or of a phantom, and how it is brought to the experiment's grid."""
 
     role: str
+    """One of `ROLES`, or a further array's name."""
     key: str
+    identity: str
     layout: Layout
     geometry: Geometry
-    file: Path | None = None
-    array: str = ""
-    stamp: str = ""
-    phantom: Phantom | None = None
+    box: Box
+    """What it covers of raw, on that grid."""
+    resampling: Resampling
+    options: dict[str, Any]
+    origin: Origin | None
+    stamp: str
+    phantom: Phantom | None
+    collection: str = ""
+    """The key of the store that it shares with the other items of its dataset, if it does."""
 
     def __str__(self) -> str:
-        return str(self.file / self.array) if self.file else "phantom"
+        origin = self.origin
+        return "phantom" if not origin else str(origin) if origin.stacked else str(origin.files[0] / origin.array)
 
 
 @dataclass(frozen=True)
 class PlannedItem:
-    """A region of one volume or image. The only item of a dataset has no name."""
+    """A region of one volume or image. The only item of a dataset that is no collection has no name."""
 
     inputs: dict[str, Input]
     region: Box
+    context: Box
+    """The raw that training may see: more than the region, where the labels are a crop."""
     name: str = ""
 
     @property
@@ -58,9 +73,10 @@ class PlannedItem:
         return sorted(self.inputs.keys() - ROLES)
 
     def key(self, *roles: str) -> str:
-        """Of the region of those arrays, or of all."""
-        keys = {role: found.key for role, found in self.inputs.items() if role in roles or not roles}
-        return digest(keys, asdict(self.region))
+        """Of the region of those arrays, or of all that training sees."""
+        keys = {role: [found.key, found.box.start] for role, found in self.inputs.items() if role in roles or not roles}
+        boxes = [self.region] if roles else [self.region, self.context]
+        return digest(keys, [[box.start, box.stop] for box in boxes])
 
 
 @dataclass(frozen=True)
@@ -68,6 +84,12 @@ class PlannedDataset:
     name: str
     split: str
     items: list[PlannedItem]
+
+    def key(self, *roles: str) -> str:
+        return digest({item.name: item.key(*roles) for item in self.items})
+
+    def statistics_key(self) -> str:
+        return key("statistics", self.key("raw"))
 
 
 @dataclass(frozen=True)
@@ -92,20 +114,21 @@ class PlannedRun:
 
     @property
     def geometry(self) -> Geometry:
-        return self.items("train")[0][1].geometry
+        """The grid's. Its offset means nothing."""
+        geometry = self.first_item.geometry
+        return replace(geometry, offset=(0.0,) * geometry.ndim)
+
+    @property
+    def first_item(self) -> PlannedItem:
+        return next(dataset.items[0] for dataset in self.datasets.values() if dataset.split == "train")
 
     @property
     def predicts_from(self) -> list[str]:
         """The arrays that its model may take. Only a job can ask the user's own."""
-        further = self.items("train")[0][1].further
-        return ["raw"] if self.settings.model.is_unet else ["raw", "mask", *further]
+        return ["raw"] if self.settings.model.is_unet else ["raw", "mask", *self.first_item.further]
 
-    def targets_key(self, item: PlannedItem) -> str:
-        return key("targets", self.targets, item.key("labels", "mask"))
-
-
-def statistics_key(item: PlannedItem) -> str:
-    return key("statistics", item.key("raw"))
+    def targets_key(self, dataset: PlannedDataset) -> str:
+        return key("targets", self.targets, dataset.key(*LABELLING))
 
 
 @dataclass(frozen=True)
@@ -120,7 +143,6 @@ class Job:
     minutes: int
     run: str = ""
     dataset: str = ""
-    item: int = 0
     role: str = ""
     shared: Path | None = None
     """Its result, if that has a path of its own by key, where all runs and experiments find it."""

@@ -5,9 +5,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from voxmill.config.datasets import Dataset
 from voxmill.config.dotted import with_values
 from voxmill.config.reading import read_config
-from voxmill.config.schema import Dataset, Experiment
+from voxmill.config.schema import Experiment
 from voxmill.config.validation import validate
 from voxmill.errors import UserError, about
 from voxmill.files import shortened
@@ -60,6 +61,13 @@ def _check_results(root: Path) -> None:
         raise UserError(f"results: {existing} is a file. Name a folder.")
 
 
+def _check_inputs_stay(datasets: dict[str, PlannedDataset], results: Path) -> None:
+    for dataset in datasets.values():
+        for found in dataset.items[0].inputs.values():
+            if found.origin and results.resolve().is_relative_to(found.origin.files[0].resolve()):
+                raise UserError(f"results: {results} lies in the input {found.origin}. Name another folder.")
+
+
 def _plan_runs(experiment: Experiment, paths: Paths, identities: Identities) -> tuple[dict[str, PlannedRun], list[str]]:
     @cache
     def inspect_once(name: str, section: str) -> inputs.Inspection:
@@ -67,9 +75,14 @@ def _plan_runs(experiment: Experiment, paths: Paths, identities: Identities) -> 
 
     existing = {folder.name[-SHORT_KEY:]: folder.name for folder in paths.runs.glob("*")}
     runs: dict[str, PlannedRun] = {}
+    planned: dict[str, tuple[dict[str, PlannedDataset], list[str]]] = {}
     notes: list[str] = []
     for swept, settings in sweep.expand(experiment):
-        datasets, on_datasets = plan_datasets(settings.datasets, lambda n, d: inspect_once(n, d.model_dump_json()))
+        data = settings.model_dump_json(include={"datasets", "voxel_size", "unit"})
+        if data not in planned:
+            planned[data] = plan_datasets(settings, lambda name, one: inspect_once(name, one.model_dump_json()))
+            _check_inputs_stay(planned[data][0], paths.root)
+        datasets, on_datasets = planned[data]
         run = _plan_run(settings, swept, datasets, existing, paths, identities)
         if twin := runs.get(run.key):
             raise UserError(

@@ -1,5 +1,6 @@
 """A plan in words, for `voxmill check`."""
 
+import math
 from collections import Counter
 
 from voxmill.errors import by
@@ -22,18 +23,20 @@ def summarise(plan: Plan) -> str:
 
 
 def _describe(dataset: PlannedDataset) -> str:
-    lines = []
-    for item in dataset.items:
-        geometry, channels = item.geometry, item.inputs["raw"].layout.length("c")
-        lines.append(
-            f"  {dataset.name} ({dataset.split}): {by(item.region.shape)} voxels ({geometry.axes}) of "
-            f"{by(geometry.voxel_size)} {geometry.unit or '(no unit)'}, {channels} channel{'s' * (channels > 1)}"
-        )
-        lines += [
-            f"    {role}: {found} ({by(found.layout.stored_shape)}, read as {found.layout.stored_axes})"
-            for role, found in item.inputs.items()
-            if found.file
-        ]
+    item, shapes = dataset.items[0], sorted({item.region.shape for item in dataset.items}, key=math.prod)
+    geometry, channels = item.geometry, item.inputs["raw"].layout.channels
+    extent = by(shapes[0]) + f" to {by(shapes[-1])}" * (len(shapes) > 1)
+    lines = [
+        f"  {dataset.name} ({dataset.split}): {f'{len(dataset.items)} images of ' * bool(item.name)}{extent} voxels "
+        f"({geometry.axes}) of {by(geometry.voxel_size[-len(geometry.space) :])} {geometry.unit or '(no unit)'}, "
+        f"{channels} channel{'s' * (channels > 1)}"
+    ]
+    for role, found in item.inputs.items():
+        if found.origin and role != "kept":
+            facts = [by(found.layout.stored_shape), f"read as {found.layout.stored_axes}"]
+            facts += ["grey"] * (set(found.layout.picked or ()) == {0})
+            facts += [f"from voxel {list(found.box.start)}"] * (found.box != item.inputs["raw"].box)
+            lines.append(f"    {role}: {found} ({', '.join(facts)}){', …' * (len(dataset.items) > 1)}")
     return "\n".join(lines)
 
 

@@ -17,10 +17,10 @@ def check_wiring(settings: Experiment, datasets: dict[str, PlannedDataset]) -> N
                 f'datasets.{lacks.name}.arrays: it lacks "{name}", which {has.name} has. '
                 "Give all training and validation datasets the same arrays."
             )
-    channels = {name: first.items[0].inputs[name].layout.length("c") for name in first.items[0].further}
+    channels = {name: first.items[0].inputs[name].layout.channels for name in first.items[0].further}
     for dataset in datasets.values():
         for name in channels.keys() & dataset.items[0].further:
-            if (found := dataset.items[0].inputs[name].layout.length("c")) != channels[name]:
+            if (found := dataset.items[0].inputs[name].layout.channels) != channels[name]:
                 raise UserError(
                     f"datasets.{dataset.name}.arrays.{name}: it has {found} channels, and that of {first.name} has "
                     f"{channels[name]}. Give arrays that agree."

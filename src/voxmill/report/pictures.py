@@ -46,7 +46,7 @@ def draw_overlay(path: Path, raw: Volume, prediction: Volume, found: Volume, tru
     """The middle section of a result, beside the truth if there is one."""
     box = _section(raw)
     grey = _grey(_flat(raw.read(box), box))
-    section = f", section {box.start[0]}" if len(box.start) == 3 else ""
+    section = f", {'frame' if 't' in raw.geometry.axes else 'section'} {box.start[0]}" if len(box.start) == 3 else ""
     panels = {f"raw{section}": grey, "prediction (0–2 as RGB)": _colour(_flat(prediction.read(box), box)[:3])}
     panels["segmentation"] = _paint(grey, _flat(found.read(box), box)[0])
     if truth:

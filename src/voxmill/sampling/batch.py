@@ -13,9 +13,10 @@ class Place:
 
     dataset: str
     geometry: Geometry
+    item: str = ""
 
     def __str__(self) -> str:
-        return f"{self.dataset} at {list(self.geometry.offset)}"
+        return f"{self.dataset}{f'/{self.item}' * bool(self.item)} at {list(self.geometry.offset)}"
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from voxmill.volumes.box import Box
+from voxmill.volumes.box import Box, Point
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
+
+
+@dataclass(frozen=True)
+class _Inside:
+    shape: Point
+    masks: tuple[Volume, ...]
+    dtype = np.dtype(bool)
+
+    def __getitem__(self, index: tuple) -> np.ndarray:
+        box = Box(tuple(span.start for span in index[1:]), tuple(span.stop for span in index[1:]))
+        return np.logical_and.reduce([np.ones(box.shape, bool), *(mask.read(box) for mask in self.masks)])
 
 
 @dataclass(frozen=True)
@@ -18,8 +29,9 @@ class Item:
     targets: dict[str, Volume] = field(default_factory=dict)
 
     @staticmethod
-    def of(labels: Volume, mask: Volume | None = None) -> "Item":
-        return Item(labels, mask or Volume.of(np.broadcast_to(True, labels.shape), labels.geometry))
+    def of(labels: Volume, *masks: Volume) -> "Item":
+        """The labels are known inside all those masks."""
+        return Item(labels, masks[0] if len(masks) == 1 else Volume.of(_Inside(labels.shape, masks), labels.geometry))
 
     @property
     def geometry(self) -> Geometry:

@@ -16,10 +16,14 @@ from voxmill.volumes.volume import Volume
 
 @dataclass(frozen=True)
 class Example:
+    """An item, with the raw and any further arrays in which its `corner` lies."""
+
     dataset: str
     raw: Volume
     item: Item
+    corner: Point
     further: dict[str, Volume] = field(default_factory=dict)
+    name: str = ""
 
     @property
     def nbytes(self) -> int:
@@ -49,12 +53,13 @@ class Patches:
 
     def cut(self, example: Example, box: Box, turn: Turn) -> Sample:
         seen, ndim = box.grow(turn.source_shape(self.margin)), len(self.shape)
-        arrays = {name: with_channels(volume.read_mirrored(seen), ndim) for name, volume in example.further.items()}
-        arrays["raw"] = self.normalisation.apply(example.raw.read_mirrored(seen), ndim)
+        in_raw = seen.shift(example.corner)
+        arrays = {name: with_channels(volume.read_mirrored(in_raw), ndim) for name, volume in example.further.items()}
+        arrays["raw"] = self.normalisation.apply(example.raw.read_mirrored(in_raw), ndim)
         arrays |= {"gt": example.item.read_labels(box)[0], "mask": example.item.mask.read(seen)}
         arrays = {name: turn.apply(array) for name, array in arrays.items()}
         arrays["target"], arrays["weight"] = self.target(example.item, box, turn)
-        return arrays, Place(example.dataset, example.raw.geometry.moved(seen.start))
+        return arrays, Place(example.dataset, example.raw.geometry.moved(in_raw.start), example.name)
 
     def stack(self, samples: Sequence[Sample]) -> Batch:
         arrays = {name: np.array([sample[name] for sample, _ in samples]) for name in samples[0][0]}
@@ -63,7 +68,7 @@ class Patches:
 
     def tiling(self, batch_size: int, most: int) -> list[Batch]:
         """The unchanged patches that tile the items, or a fixed choice of `most` of those with labels."""
-        tiles = [(example, box) for example in self.examples for box in example.raw.box.blocks(self.shape)]
+        tiles = [(example, box) for example in self.examples for box in example.item.labels.box.blocks(self.shape)]
         samples: list[Sample] = []
         for index in np.random.default_rng(0).permutation(len(tiles)):
             example, tile = tiles[index]
@@ -90,11 +95,15 @@ class RandomPatches:
         return self.patches.stack([self._draw(rng) for rng in generators])
 
     def _draw(self, rng: np.random.Generator) -> Sample:
-        sizes = np.array([example.raw.box.size for example in self.patches.examples])
+        sizes = np.array([example.item.labels.box.size for example in self.patches.examples])
         example = self.patches.examples[rng.choice(len(sizes), p=sizes / sizes.sum())]
         turn = self.augmentation.draw_turn(len(self.patches.shape), rng)
         shape = turn.source_shape(self.patches.shape)
-        room = np.subtract(example.raw.shape, shape)
-        start = rng.integers(np.minimum(room, 0), np.maximum(room, 0), endpoint=True)
+        room = np.subtract(example.item.labels.shape, shape)
+        # Where raw goes on around the labels, patches reach into it, so that the outer labels have context too.
+        reach = np.array(shape) // 4
+        before = np.minimum(example.corner, reach)
+        after = np.minimum(np.subtract(example.raw.shape, example.item.labels.shape) - example.corner, reach)
+        start = rng.integers(np.minimum(room, -before), np.maximum(room + after, 0), endpoint=True)
         arrays, place = self.patches.cut(example, Box.of(shape).shift(start.tolist()), turn)
         return arrays | {"raw": self.augmentation.change_intensity(arrays["raw"], rng)}, place

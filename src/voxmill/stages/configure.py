@@ -6,7 +6,6 @@ from pathlib import Path
 
 from voxmill.files import write_json
 from voxmill.planning.derivation import derive
-from voxmill.planning.plan import statistics_key
 from voxmill.sampling.normalisation import Normalisation
 from voxmill.stages.work import JSON_FORMAT, Work, read_versioned
 
@@ -15,7 +14,8 @@ log = logging.getLogger(__name__)
 
 def configure(work: Work, result: Path) -> None:
     items = [item for _, item in work.run.items("train")]
-    parts = (read_versioned(work.plan.paths.statistics(statistics_key(item))) for item in items)
+    keys = sorted(dataset.statistics_key() for dataset in work.run.datasets.values() if dataset.split == "train")
+    parts = (read_versioned(work.plan.paths.statistics(key)) for key in keys)
     normalisation = Normalisation.merge(Normalisation(**part) for part in parts)
     derived = derive(work.run.settings, items)
     for name, found in derived.items():

@@ -54,8 +54,8 @@ def claimed_devices(wanted: str, count: int, present: int | None = None) -> Iter
         time.sleep(SECONDS_BETWEEN_TRIES)
 
 
-def use_device(name: str, threads: int) -> torch.device:
-    torch.set_num_threads(threads)
+def use_device(name: str, threads: int | None) -> torch.device:
+    torch.set_num_threads(threads or torch.get_num_threads())
     device = torch.device(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -25,7 +25,7 @@ def build_network(
     """`path` is where the user's own model is found, in the folder `code`."""
     if path is None:
         assert settings.pooling is not None
-        model: nn.Module = UNet(inputs, outputs, settings.width, Levels.of(geometry.voxel_size, settings.pooling))
+        model: nn.Module = UNet(inputs, outputs, settings.width, Levels.of(geometry.spacing, settings.pooling))
     elif settings.is_saved:
         with about("model.kind"), blaming(f"reading {settings.kind} with torch.export.load"):
             model = load_exported(code / path, device)

@@ -49,12 +49,15 @@ def record_end(work: Work, run: Assembly, validated: bool) -> None:
     if not validated:
         return _mark_diverged(work, "the validation loss was never finite")
     settings, validation, iteration = as_data(work.settings), run.validation, run.trainer.iteration
+    first, taken = work.run.first_item, run.trainer.objective.network.binding.names
     model = {
         "model_state_dict": validation.best_weights,
         "iteration": validation.best_iteration,
         "validation_loss": validation.best_loss,
         "model": settings["model"],
         "import": work.run.code.imports.get("model"),
+        "needs_code": work.run.code.has_file_of("model"),
+        "arrays": {name: first.inputs[name].layout.channels for name in first.further if name in taken},
         "footprint": asdict(run.footprint),
         "task": settings["task"],
         "geometry": asdict(work.run.geometry),

@@ -40,7 +40,7 @@ def validation_batches(work: Work, patches: Patches, footprint: Footprint) -> li
     training, held_back, shape = work.settings.training, _open(work, "validation")[0], np.array(patches.shape)
     if footprint.step:
         # Padding counts in the mean, so patches larger than the data would make the loss look lower than it is.
-        largest = np.max([example.raw.shape for example in held_back], axis=0)
+        largest = np.max([example.item.labels.shape for example in held_back], axis=0)
         shape += np.minimum(round_up((largest - shape).tolist(), footprint.step), 0)
     fixed = replace(patches, examples=held_back, shape=tuple(shape.tolist()))
     return fixed.tiling(training.batch_size // training.devices // training.accumulate, VALIDATION_PATCHES)
@@ -48,9 +48,16 @@ def validation_batches(work: Work, patches: Patches, footprint: Footprint) -> li
 
 def _open(work: Work, split: str) -> tuple[list[Example], np.ndarray]:
     examples, counts = [], []
+    keys = {
+        name: work.run.targets_key(dataset) for name, dataset in work.run.datasets.items() if dataset.split == split
+    }
     for dataset, planned in work.run.items(split):
-        item, part = open_targets(work.open_labels(planned), work.plan.paths.targets(work.run.targets_key(planned)))
-        further = {name: work.open(planned, name) for name in planned.further}
-        examples.append(Example(dataset, work.open(planned, "raw"), item, further))
+        stored = work.plan.paths.targets(keys[dataset]) / planned.name
+        item, part = open_targets(work.open_labels(planned), stored)
+        # No patch reaches further than this.
+        seen = planned.region.grow([max(work.settings.training.patch or [0])] * item.geometry.ndim) & planned.context
+        raw, *further = (work.open(planned, role, seen) for role in ("raw", *planned.further))
+        corner = planned.region.relative_to(seen).start
+        examples.append(Example(dataset, raw, item, corner, dict(zip(planned.further, further)), planned.name))
         counts.append(part)
     return examples, np.sum(counts, axis=0)

@@ -1,4 +1,4 @@
-"""One of the user's arrays, to a chunked OME-Zarr image with its geometry."""
+"""One of a dataset's arrays, to chunked OME-Zarr on the experiment's grid: an image, or one for each item."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -9,33 +9,39 @@ import numpy as np
 
 from voxmill.errors import UserError, about, by
 from voxmill.planning.identity import stamp
-from voxmill.planning.plan import Input, setting_of
+from voxmill.planning.plan import LABELLING, Input, setting_of
 from voxmill.stages.work import Work
+from voxmill.targets.cleaning import connected_pieces, open_gaps
 from voxmill.volumes import store
 from voxmill.volumes.box import Box
-from voxmill.volumes.readers import open_stored
+from voxmill.volumes.geometry import fine_axes
 from voxmill.volumes.readers.stored import decoding
 
+Read = Callable[[Box], np.ndarray]
 log = logging.getLogger(__name__)
 
 
 def prepare(work: Work, result: Path) -> None:
-    source = work.item.inputs[work.job.role]
+    if work.items[0].name:
+        store.create_group(result)
+    for item in work.items:
+        source = item.inputs[work.job.role]
+        with about(f"datasets.{work.job.dataset}.{setting_of(source.role)}: {source}"):
+            write_input(source, result / item.name)
+        log.debug("Wrote %s voxels of %s to %s.", by(source.box.shape), source, work.job.shared)
+
+
+def write_input(source: Input, path: Path) -> None:
     layout = source.layout
-    convert = {"raw": _as_raw, "labels": _as_labels, "mask": _as_mask}.get(source.role, _as_further)
-    with about(f"datasets.{work.job.dataset}.{setting_of(source.role)}: {source}"), _reading(source) as read:
-        image = None
-        for box in Box.of(layout.shape).blocks(store.BLOCK[len(layout.axes)]):
-            values = convert(read(box))
-            image = image or store.create_image(
-                result, layout.channel_shape + layout.shape, values.dtype, source.geometry
-            )
-            image.write(box, values)
-    log.debug("Wrote %s voxels of %s to %s.", by(layout.shape), source, work.job.shared)
+    with _reading(source) as as_stored:
+        read = _converted(source, as_stored)
+        dtype = read(Box.of([1] * len(layout.shape))).dtype
+        image = store.create_image(path, layout.channel_shape + source.box.shape, dtype, source.geometry)
+        store.fill(image, read, layout.shape, source.resampling, smooth=source.role not in LABELLING)
 
 
 @contextmanager
-def _reading(source: Input) -> Iterator[Callable[[Box], np.ndarray]]:
+def _reading(source: Input) -> Iterator[Read]:
     if source.phantom:
         from voxmill.synthetic.tissue import tissue
 
@@ -43,12 +49,12 @@ def _reading(source: Input) -> Iterator[Callable[[Box], np.ndarray]]:
         yield lambda box: source.layout.read(raw if source.role == "raw" else labels, box)
         return
 
-    file = source.file
-    assert file
-    with open_stored(file, source.array) as stored:
+    origin = source.origin
+    assert origin
+    with origin.open() as stored:
 
         def read(box: Box) -> np.ndarray:
-            with decoding(file):
+            with decoding(origin.files[0]):
                 return source.layout.read(stored.data, box)
 
         yield read
@@ -57,10 +63,41 @@ def _reading(source: Input) -> Iterator[Callable[[Box], np.ndarray]]:
             raise UserError("it changed after the jobs were planned. Call snakemake again.")
 
 
+def _converted(source: Input, read: Read) -> Read:
+    options = source.options
+    if source.role == "kept":
+        return lambda box: ~_is_among(read(box), options["ignore"])
+    if source.role != "labels":
+        convert = {"raw": _as_raw, "mask": _as_mask}.get(source.role, _as_further)
+        return lambda box: convert(read(box))
+
+    def ids(box: Box) -> np.ndarray:
+        values = read(box)
+        wanted = ~_is_among(values, options.get("ignore", []))
+        if "select" in options:
+            wanted &= _is_among(values, options["select"])
+        return _as_labels(np.where(wanted, values, np.zeros((), values.dtype)))
+
+    if not options.get("connected") and not options.get("gap"):
+        return ids
+    whole = ids(Box.of(source.layout.shape))
+    whole = connected_pieces(whole) if options.get("connected") else whole
+    whole = open_gaps(whole, options.get("gap", 0), fine_axes(source.geometry.spacing))
+    return lambda box: whole[box.index]
+
+
+def _is_among(values: np.ndarray, numbers: list[int]) -> np.ndarray:
+    """`np.isin` would pass large ids through floats."""
+    found = np.zeros(values.shape, bool)
+    for number in numbers:
+        found |= (values.view(np.uint8) if values.dtype == bool else values) == number
+    return found
+
+
 def _as_raw(values: np.ndarray) -> np.ndarray:
     if values.dtype.kind != "f":
         return values.astype(np.uint8 if values.dtype == bool else values.dtype.newbyteorder("="))
-    if not (np.abs(values) <= np.finfo(np.float32).max).all():
+    if not (np.abs(values) <= np.finfo(np.float32).max).all() or np.isinf(values).any():
         raise UserError("it holds NaN or infinite values. Replace them, and give a `mask` that leaves them out.")
     return values.astype(np.float32)
 
@@ -77,7 +114,11 @@ def _as_labels(values: np.ndarray) -> np.ndarray:
     if values.dtype.kind == "f":
         wrong |= (values != np.floor(values)) | np.isinf(values)
     if wrong.any():
-        raise UserError(f"it holds {values[wrong][0]}, which is no id. Labels are whole numbers from 0 up.")
+        value = values[wrong][0]
+        way_out = (
+            f" If it marks what is not annotated, add `ignore: {value:.0f}`." if value < 0 and value % 1 == 0 else ""
+        )
+        raise UserError(f"it holds {value}, which is no id. Labels are whole numbers from 0 up.{way_out}")
     return values.astype(np.uint64)
 
 

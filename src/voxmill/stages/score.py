@@ -21,7 +21,8 @@ def score(work: Work) -> list[Path]:
     metrics = {}
     for dataset in evaluated:
         if dataset.split != "predict":
-            by_item = [_score_item(work, dataset.name, item) for item in dataset.items]
+            require_labels(work, dataset)
+            by_item = list(filter(None, (_score_item(work, dataset.name, item) for item in dataset.items)))
             metrics[dataset.name] = {name: statistics.fmean(scores[name] for scores in by_item) for name in by_item[0]}
             log.debug("%s: %s", dataset.name, metrics[dataset.name])
         _draw(work, dataset)
@@ -31,11 +32,12 @@ def score(work: Work) -> list[Path]:
 
 
 def _score_item(work: Work, dataset: str, planned: PlannedItem) -> dict[str, float]:
+    """Empty for an image without objects."""
     item = work.open_labels(planned)
-    require_labels(item, dataset, scored=True)
+    if not any(item.read_labels(box)[0].any() for box in store.blocks(item.labels)):
+        return {}
     found = store.open_image(work.folder.result(dataset, planned.name, "segmentation"))
-    blocks = found.box.blocks(store.BLOCK[found.geometry.ndim])
-    return work.settings.task.score((item.read_labels(box)[0], found.read(box)) for box in blocks)
+    return work.settings.task.score((item.read_labels(box)[0], found.read(box)) for box in store.blocks(found))
 
 
 def _draw(work: Work, dataset: PlannedDataset) -> None:

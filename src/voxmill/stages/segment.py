@@ -3,25 +3,37 @@
 import logging
 from pathlib import Path
 
-from voxmill.files import remove_partials, replacing
+from voxmill.files import remove, remove_partials, replacing
 from voxmill.stages.work import Work, read_versioned
-from voxmill.volumes import store
+from voxmill.volumes import export, store
 
 log = logging.getLogger(__name__)
 
 
 def segment(work: Work) -> list[Path]:
     task = work.settings.task.with_decoder(read_versioned(work.folder.decoder_file)["chosen"])
+    settings, predictions = work.run.settings.prediction, work.folder.predictions(work.job.dataset)
     results = []
     for item in work.items:
-        prediction = store.open_image(work.folder.result(work.job.dataset, item.name, "prediction"))
+        prediction = store.open_image(predictions / item.name / "prediction")
         ((_, segments),) = task.decode(prediction.read())
-        result = work.folder.result(work.job.dataset, item.name, "segmentation")
+        result = predictions / item.name / "segmentation"
         remove_partials(result)
         with replacing(result) as partial:
-            store.create_image(partial, segments.shape, segments.dtype, prediction.geometry).write(
-                prediction.box, segments
+            image = store.create_image(
+                partial, segments.shape, segments.dtype, prediction.geometry, settings.zarr_format
             )
+            image.write(image.box, segments)
+            store.add_scales(partial, are_ids=True)
         log.debug("Wrote %d segments to %s.", segments.max(), result)
         results.append(result)
+
+    for kind, suffix in export.SUFFIXES.items():
+        file = predictions.with_suffix(suffix)
+        # An earlier export would pass for one of this segmentation.
+        remove(file)
+        if kind in (settings.export or ()):
+            with replacing(file) as partial:
+                export.write(predictions, [item.name for item in work.items], partial, kind)
+            results.append(file)
     return results

@@ -1,4 +1,4 @@
-"""The intensity statistics of one training item."""
+"""The intensity statistics of one training dataset."""
 
 import logging
 from dataclasses import asdict
@@ -13,8 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def statistics(work: Work, result: Path) -> None:
-    raw = work.open(work.item, "raw")
-    ndim = raw.geometry.ndim
-    found = Normalisation.merge(Normalisation.of(raw.read(box), ndim) for box in raw.box.blocks(store.BLOCK[ndim]))
+    raws, ndim = [work.open(item, "raw") for item in work.items], work.run.geometry.ndim
+    found = Normalisation.merge(Normalisation.of(raw.read(box), ndim) for raw in raws for box in store.blocks(raw))
     write_json(result, {"format": JSON_FORMAT} | asdict(found))
     log.debug("%s: %s", work.job.dataset, found)

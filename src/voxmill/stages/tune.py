@@ -26,7 +26,8 @@ def tune(work: Work) -> list[Path]:
         item = work.open_labels(planned)
         box = _best_labelled_part(item)
         prediction = store.open_image(folder.result(dataset, planned.name, "prediction")).read(box)
-        truth = item.read_labels(box)[0]
+        if not (truth := item.read_labels(box)[0]).any():
+            continue
         by_item.append(
             [(tried, task.score([(truth, found)])[task.ranking]) for tried, found in task.decode(prediction)]
         )

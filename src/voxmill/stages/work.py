@@ -9,10 +9,11 @@ from voxmill.config.dotted import with_values
 from voxmill.config.schema import Experiment
 from voxmill.errors import check_format
 from voxmill.files import read_json
-from voxmill.planning.plan import Job, Plan, PlannedItem, PlannedRun
+from voxmill.planning.plan import Job, Plan, PlannedDataset, PlannedItem, PlannedRun
 from voxmill.runs import RunFolder
 from voxmill.sampling.item import Item
 from voxmill.volumes import store
+from voxmill.volumes.box import Box
 from voxmill.volumes.volume import Volume
 
 JSON_FORMAT = 1
@@ -39,12 +40,12 @@ class Work:
         return self.plan.paths.run(self.job.run)
 
     @property
-    def items(self) -> list[PlannedItem]:
-        return self.run.datasets[self.job.dataset].items
+    def dataset(self) -> PlannedDataset:
+        return self.run.datasets[self.job.dataset]
 
     @property
-    def item(self) -> PlannedItem:
-        return self.items[self.job.item]
+    def items(self) -> list[PlannedItem]:
+        return self.dataset.items
 
     @cached_property
     def configuration(self) -> dict[str, Any]:
@@ -57,9 +58,12 @@ class Work:
         derived = record["derived"] if record else self.configuration["derived"]
         return with_values(self.run.settings, {name: found["value"] for name, found in derived.items()})
 
-    def open(self, item: PlannedItem, role: str) -> Volume:
-        """A prepared array, through the window of the item's region."""
-        return store.open_image(self.plan.paths.prepared(role, item.inputs[role].key)).crop(item.region)
+    def open(self, item: PlannedItem, role: str, box: Box | None = None) -> Volume:
+        """A prepared array, through the window of that box of raw, or of the item's region."""
+        found = item.inputs[role]
+        image = store.open_image(self.plan.paths.prepared(role, found.collection or found.key) / item.name)
+        return image.crop((box or item.region).relative_to(found.box))
 
     def open_labels(self, item: PlannedItem) -> Item:
-        return Item.of(self.open(item, "labels"), self.open(item, "mask") if "mask" in item.inputs else None)
+        masks = [self.open(item, role) for role in ("mask", "kept") if role in item.inputs]
+        return Item.of(self.open(item, "labels"), *masks)

@@ -6,11 +6,14 @@ import pkgutil
 from voxmill.errors import UserError, suggest
 from voxmill.tasks._task import Task
 
-__all__ = ["Task", "task_class"]
+__all__ = ["Task", "kinds", "task_class"]
+
+
+def kinds() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
 
 
 def task_class(kind: str) -> type[Task]:
-    kinds = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
-    if kind not in kinds:
-        raise UserError(f'there is no task "{kind}". {suggest(kind, kinds)}')
+    if kind not in kinds():
+        raise UserError(f'there is no task "{kind}". {suggest(kind, kinds())}')
     return importlib.import_module(f"{__name__}.{kind}").TASK

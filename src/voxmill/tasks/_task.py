@@ -1,7 +1,7 @@
 """What the stages ask of a task."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -54,7 +54,7 @@ class Task(Section):
         """The class counts of one block of stored targets. They are summed over the training set."""
 
     def swappable(self, geometry: Geometry) -> AxisGroups:
-        return swappable_axes(geometry.voxel_size)
+        return swappable_axes(geometry.spacing)
 
     @abstractmethod
     def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
@@ -70,6 +70,14 @@ class Task(Section):
     @abstractmethod
     def activate(self, output: "Tensor") -> "Tensor":
         """The network's output as a prediction."""
+
+    def mirror_reach(self) -> Point | int:
+        """How far `unmirror` moves a value."""
+        return 0
+
+    def unmirror(self, prediction: np.ndarray, mirrored: Sequence[bool]) -> np.ndarray:
+        """What a prediction on mirrored data, turned back like an image, says of the data; NaN where nothing."""
+        return prediction
 
     @abstractmethod
     def largest_decodable(self) -> int:

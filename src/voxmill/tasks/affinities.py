@@ -13,10 +13,10 @@ from voxmill.sampling.item import Item
 from voxmill.settings import Auto, Count, Derived, Length, OneOrMore, Section, Share, Unkeyed, Whole
 from voxmill.targets import descriptors
 from voxmill.targets.edges import affinities, known_edges
-from voxmill.targets.labels import interior
+from voxmill.targets.labels import edge_ends, interior
 from voxmill.targets.weights import class_counts, class_weights
 from voxmill.tasks._task import Task, reach
-from voxmill.volumes.box import Box
+from voxmill.volumes.box import Box, Point
 from voxmill.volumes.geometry import Geometry, fine_axes
 from voxmill.volumes.turn import AxisGroups, Turn
 
@@ -83,15 +83,15 @@ class Affinities(Task):
                 raise UserError(f"task.offsets: {offset} is too long. Give at most {LONGEST_REACH} voxels.")
         if self.lsds and not 1 <= max(self._window(geometry)) <= LONGEST_REACH:
             raise UserError(
-                f"task.lsds.sigma: {self.lsds.sigma:g} is {self.lsds.sigma / min(geometry.voxel_size):.3g} "
-                f"voxels. It is in world units: about {8 * min(geometry.voxel_size):g} suits this voxel size."
+                f"task.lsds.sigma: {self.lsds.sigma:g} is {self.lsds.sigma / min(geometry.spacing):.3g} "
+                f"voxels. It is in world units: about {8 * min(geometry.spacing):g} suits this voxel size."
             )
 
     def derive(self, geometry: Geometry) -> dict[str, Derived]:
         if self.offsets:
             return {}
         short = np.eye(geometry.ndim, dtype=int)
-        offsets = [*short.tolist(), *(LONG_RANGE * short[list(fine_axes(geometry.voxel_size))]).tolist()]
+        offsets = [*short.tolist(), *(LONG_RANGE * short[list(fine_axes(geometry.spacing))]).tolist()]
         reason = f"the next voxel along each axis, and {LONG_RANGE} voxels on along the fine axes"
         return {"offsets": Derived(offsets, reason)}
 
@@ -149,6 +149,21 @@ class Affinities(Task):
     def activate(self, output: "Tensor") -> "Tensor":
         return output.sigmoid()
 
+    def mirror_reach(self) -> Point:
+        return reach(self.edges)
+
+    def unmirror(self, prediction: np.ndarray, mirrored: Sequence[bool]) -> np.ndarray:
+        result = np.full_like(prediction, np.nan)
+        for channel, offset in enumerate(self.edges):
+            reversed_ = {flip for flip, length in zip(mirrored, offset) if length}
+            if reversed_ == {False}:
+                result[channel] = prediction[channel]
+            elif reversed_ == {True}:
+                # The mirror's edge from p + o leads back to p.
+                here, there = edge_ends(prediction.shape[1:], offset)
+                result[channel][here] = prediction[channel][there]
+        return result
+
     def largest_decodable(self) -> int:
         return MOST_EDGES // len(self.edges)
 
@@ -172,7 +187,7 @@ class Affinities(Task):
         """Affinities and where they are known, stacked, from the labels."""
         around = box.grow([length + self.shrink for length in reach(offsets)])
         labels, mask = item.read_labels(around)
-        foreground = interior(labels, mask, self.shrink, fine_axes(item.geometry.voxel_size))
+        foreground = interior(labels, mask, self.shrink, fine_axes(item.geometry.spacing))
         if not self.background_is_object:
             foreground &= labels != 0
         both = np.stack([affinities(labels, offsets, foreground), known_edges(mask, offsets)])
@@ -200,7 +215,7 @@ class Affinities(Task):
         return np.array([[one == other for other in kinds] for one in kinds], np.int64)
 
     def _lsd_ndim(self, geometry: Geometry) -> int:
-        return 2 if self.lsds and self.lsds.per_section else geometry.ndim
+        return 2 if self.lsds and self.lsds.per_section else len(geometry.space)
 
     def _window(self, geometry: Geometry) -> list[int]:
         assert self.lsds

@@ -39,6 +39,8 @@ def save(path: Path, state: dict[str, Any]) -> None:
 def load(path: Path) -> dict[str, Any]:
     """A disk that fails raises `OSError`, which says nothing about the file; a damaged file raises `Damaged`."""
     state = _parsed(path.read_bytes(), str(path))
+    if not isinstance(state, dict) or "format" not in state:
+        raise UserError(f"{path} was not written by voxmill. Other weights go in training.init_from.")
     check_format(state["format"], FORMAT, path)
     return state
 

@@ -67,7 +67,7 @@ class Snapshots:
 
     def _write(self, path: Path, sample: Sample) -> None:
         group, geometry = store.create_group(path), sample.place.geometry
-        group.attrs["dataset"] = sample.place.dataset
+        group.attrs.update({"dataset": sample.place.dataset, "item": sample.place.item})
         ndim, volumes = geometry.ndim, {}
         named = {*self.activations, *(f"{name}_gradients" for name in self.gradients)}
         for name, array in sample.arrays.items():

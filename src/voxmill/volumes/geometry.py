@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from voxmill.volumes.units import convert
+
 # An axis is thick once its voxels are this many times as long as the finest axis's.
 THICK = 2
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """`axes` is "zyx" or "yx". A channel axis has no geometry: an array that has one has it first."""
+    """`axes` is "yx", "zyx" or "tyx". Time counts frames. A channel axis has no geometry, and comes first."""
 
     axes: str
     voxel_size: tuple[float, ...]
@@ -19,6 +21,26 @@ class Geometry:
     @property
     def ndim(self) -> int:
         return len(self.axes)
+
+    @property
+    def space(self) -> str:
+        return self.axes.removeprefix("t")
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        """The voxel size, with frames so far apart that time is never pooled, nor swapped with space."""
+        far = 2**20 * max(self.voxel_size)
+        return tuple(far if axis == "t" else size for axis, size in zip(self.axes, self.voxel_size))
+
+    def in_unit(self, unit: str | None) -> "Geometry":
+        frames = self.ndim - len(self.space)
+        size, offset = (v[:frames] + convert(v[frames:], self.unit, unit) for v in (self.voxel_size, self.offset))
+        return Geometry(self.axes, size, offset, unit)
+
+    def resampled(self, voxel_size: Sequence[float]) -> "Geometry":
+        """With the same corner. As in OME-Zarr, the offset is then the centre of the first voxel."""
+        offset = tuple(o + (new - old) / 2 for o, old, new in zip(self.offset, self.voxel_size, voxel_size))
+        return replace(self, voxel_size=tuple(voxel_size), offset=offset)
 
     def moved(self, voxels: Sequence[float]) -> "Geometry":
         offset = tuple(o + n * size for o, n, size in zip(self.offset, voxels, self.voxel_size))

@@ -1,4 +1,4 @@
-"""From a file's order of axes to voxmill's: channels, if there are several, and then (z,) y, x."""
+"""From a file's order of axes to voxmill's: channels, if there are several, and then (z or t,) y, x."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,44 +19,53 @@ class Layout:
 
     stored_axes: str
     stored_shape: Point
+    picked: tuple[int, ...] | None = None
+    """The stored channels to read, if not all as they are."""
 
     def __post_init__(self) -> None:
         axes, shape = self.stored_axes, self.stored_shape
         if len(axes) != len(shape):
             raise UserError(f'"{axes}" does not fit the shape {by(shape)}. Give `axes` one letter for each axis.')
         if not set("yx") <= set(axes) <= set("tczyx") or len(set(axes)) < len(axes):
-            raise UserError(f'"{axes}" are no axes of an image. Give `axes` with y and x, and perhaps z and c.')
-        if self.length("t") > 1:
-            raise UserError(f'its axes "{axes}" include time, which no task takes. If that is z, say so in `axes`.')
+            raise UserError(f'"{axes}" are no axes of an image. Give `axes` with y and x, and perhaps z or t, and c.')
+        if self.length("t") > 1 and self.length("z") > 1:
+            raise UserError(f'its axes "{axes}" have both time and z. Save each time point in a file of its own.')
 
     def length(self, axis: str) -> int:
         return dict(zip(self.stored_axes, self.stored_shape)).get(axis, 1)
 
     @property
     def axes(self) -> str:
-        return "zyx" if self.length("z") > 1 else "yx"
+        return "".join(axis for axis in "tz" if self.length(axis) > 1) + "yx"
 
     @property
     def shape(self) -> Point:
         return tuple(map(self.length, self.axes))
 
     @property
-    def channel_shape(self) -> Point:
-        return (self.length("c"),) if self.length("c") > 1 else ()
+    def channels(self) -> int:
+        return len(self.picked) if self.picked else self.length("c")
 
-    def ordered(self, values: Sequence[float], from_file: bool = False) -> tuple[float, ...]:
+    @property
+    def channel_shape(self) -> Point:
+        return (self.channels,) if self.channels > 1 else ()
+
+    def ordered(self, values: Sequence[float], time: float, from_file: bool = False) -> tuple[float, ...]:
         """A value for each spatial axis, from the stored order to voxmill's. A file may have one for every axis."""
         space = [axis for axis in self.stored_axes if axis in "zyx"]
         for axes in (space, [axis for axis in space if axis in self.axes], self.stored_axes if from_file else ""):
             if len(axes) == len(values):
-                return tuple(dict(zip(axes, values))[axis] for axis in self.axes)
+                return tuple(time if axis == "t" else dict(zip(axes, values))[axis] for axis in self.axes)
         raise UserError(f"{by(values)} does not fit the data. Give one number each for {', '.join(space)}.")
 
     def read(self, data: Any, box: Box) -> np.ndarray:
-        spans = dict(zip(self.axes, box.index[1:])) | ({"c": slice(None)} if self.channel_shape else {})
+        spans = dict(zip(self.axes, box.index[1:])) | ({"c": slice(None)} if self.length("c") > 1 else {})
         values = np.asarray(data[tuple(spans.get(axis, 0) for axis in self.stored_axes)])
         kept = [axis for axis in self.stored_axes if axis in spans]
-        return values.transpose([kept.index(axis) for axis in "czyx" if axis in kept])
+        values = values.transpose([kept.index(axis) for axis in "ctzyx" if axis in kept])
+        if self.picked:
+            values = values.reshape(-1, *box.shape)[list(self.picked)].reshape(self.channel_shape + box.shape)
+        return values
 
 
 def name_axes(shape: Point, stated: str | None, ndim: int | None) -> str:
@@ -83,5 +92,5 @@ def name_axes(shape: Point, stated: str | None, ndim: int | None) -> str:
     # Readings that differ only in the name of an axis of length 1 give the same array.
     if len({tuple(axis for axis, n in zip(axes, shape) if n > 1) for axes in readings}) == 1:
         return readings[0]
-    choices = " or ".join(f"`axes: {axes}`" for axes in readings) or "`axes`, with z, y, x, and c for channels"
+    choices = " or ".join(f"`axes: {axes}`" for axes in readings) or "`axes`, with z or t, y, x, and c for channels"
     raise UserError(f"the file does not say what the axes of its shape {by(shape)} are. Give {choices}.")

@@ -1,5 +1,7 @@
-"""The Zarr that voxmill writes: OME-Zarr 0.5 images, and plain arrays for snapshots."""
+"""The Zarr that voxmill writes: OME-Zarr images, and plain arrays for snapshots."""
 
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,9 @@ import zarr
 from numpy.typing import DTypeLike
 
 from voxmill.errors import check_format
-from voxmill.volumes.box import Point
-from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.box import Box, Point
+from voxmill.volumes.geometry import Geometry, fine_axes
+from voxmill.volumes.resampling import Resampling
 from voxmill.volumes.units import OME_NAMES
 from voxmill.volumes.volume import Volume
 
@@ -18,35 +21,24 @@ FORMAT = 1
 CHUNK = {2: (512, 512), 3: (64, 64, 64)}
 # Whole chunks, so that no chunk is written twice.
 BLOCK = {2: (2048, 2048), 3: (128, 256, 256)}
+SMALLEST_SCALE = 128
 
 
-def create_group(path: Path) -> zarr.Group:
-    return zarr.open_group(path, mode="a", attributes={"voxmill": {"format": FORMAT}})
+def blocks(volume: Volume) -> Iterator[Box]:
+    return volume.box.blocks(BLOCK[volume.geometry.ndim])
 
 
-def create_image(path: Path, shape: Point, dtype: DTypeLike, geometry: Geometry) -> Volume:
+def create_group(path: Path, zarr_format: Any = 3) -> zarr.Group:
+    return zarr.open_group(path, mode="a", zarr_format=zarr_format, attributes={"voxmill": {"format": FORMAT}})
+
+
+def create_image(path: Path, shape: Point, dtype: DTypeLike, geometry: Geometry, zarr_format: Any = 3) -> Volume:
     """An empty image. A `shape` with one more axis than the geometry starts with its channels."""
-    channels = shape[: -geometry.ndim]
-    unit = {"unit": OME_NAMES[geometry.unit]} if geometry.unit else {}
-    axes = [{"name": "c", "type": "channel"}] * len(channels)
-    axes += [{"name": name, "type": "space", **unit} for name in geometry.axes]
-    transforms = [
-        {"type": "scale", "scale": [1.0] * len(channels) + list(geometry.voxel_size)},
-        {"type": "translation", "translation": [0.0] * len(channels) + list(geometry.offset)},
-    ]
-    scales = [{"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": transforms}]}]
-    attributes: dict[str, Any] = {
-        "ome": {"version": "0.5", "multiscales": scales},
-        "voxmill": {"format": FORMAT, "geometry": asdict(geometry)},
-    }
-    array = zarr.create_group(path, attributes=attributes).create_array(
-        "0",
-        shape=shape,
-        dtype=np.dtype(dtype),
-        chunks=tuple(map(min, shape, channels + CHUNK[geometry.ndim])),
-        dimension_names=[axis["name"] for axis in axes],
-    )
-    return Volume.of(array, geometry)
+    own: Any = {"voxmill": {"format": FORMAT, "geometry": asdict(geometry)}}
+    group = zarr.create_group(path, zarr_format=zarr_format, attributes=own)
+    image = _create_scale(group, "0", shape, dtype, geometry)
+    _describe(group, [image], are_ids=False)
+    return image
 
 
 def open_image(path: Path) -> Volume:
@@ -55,24 +47,99 @@ def open_image(path: Path) -> Volume:
     check_format(own["format"], FORMAT, path)
     found = own["geometry"]
     geometry = Geometry(found["axes"], tuple(found["voxel_size"]), tuple(found["offset"]), found["unit"])
-    return Volume.of(group["0"], geometry)
+    return _as_volume(group["0"], geometry)
+
+
+def add_scales(path: Path, are_ids: bool) -> None:
+    """Coarser copies for viewers. Each halves the axes whose voxels are finest."""
+    group, scales = zarr.open_group(path, mode="r+"), [open_image(path)]
+    while max((last := scales[-1]).shape[-2:]) > SMALLEST_SCALE:
+        factors = [2 if fine else 1 for fine in fine_axes(last.geometry.spacing)]
+        geometry = last.geometry.resampled([size * factor for size, factor in zip(last.geometry.voxel_size, factors)])
+        shape = last.channel_shape + tuple(math.ceil(side / factor) for side, factor in zip(last.shape, factors))
+        scales.append(_create_scale(group, str(len(scales)), shape, last.data.dtype, geometry))
+        fill(scales[-1], last.read, last.shape, Resampling.by(factors), smooth=not are_ids)
+    _describe(group, scales, are_ids)
+
+
+def fill(image: Volume, read: Callable[[Box], np.ndarray], shape: Point, resampling: Resampling, smooth: bool) -> None:
+    for box in image.box.blocks(resampling.block(BLOCK[image.geometry.ndim])):
+        image.write(box, resampling.read(read, shape, box, smooth))
+
+
+class _TimeFirst:
+    """OME-Zarr has time before channels, and voxmill after."""
+
+    def __init__(self, array: zarr.Array) -> None:
+        self.array, self.dtype = array, array.dtype
+        self.shape = (array.shape[1], array.shape[0], *array.shape[2:])
+
+    def __getitem__(self, index: tuple) -> np.ndarray:
+        return np.asarray(self.array[index[-3], :, *index[-2:]]).swapaxes(0, 1)
+
+    def __setitem__(self, index: tuple, values: np.ndarray) -> None:
+        self.array[index[-3], :, *index[-2:]] = values.swapaxes(0, 1)
+
+
+def _as_volume(array: Any, geometry: Geometry) -> Volume:
+    return Volume.of(_TimeFirst(array) if "t" in geometry.axes and array.ndim > geometry.ndim else array, geometry)
+
+
+def _ome_order(geometry: Geometry, has_channels: bool) -> list[str]:
+    return [axis for axis in "tczyx" if axis in geometry.axes or (axis == "c" and has_channels)]
+
+
+def _create_scale(group: zarr.Group, name: str, shape: Point, dtype: DTypeLike, geometry: Geometry) -> Volume:
+    sides = dict(zip(reversed(f"c{geometry.axes}"), reversed(shape)))
+    chunk = sides | dict(zip(geometry.axes, CHUNK[geometry.ndim]))
+    order = _ome_order(geometry, "c" in sides)
+    # OME-Zarr 0.4 asks for chunks in nested folders, and 0.5 for named dimensions.
+    layout: dict[str, Any] = {"dimension_names": order}
+    if group.metadata.zarr_format == 2:
+        layout = {"chunk_key_encoding": {"name": "v2", "separator": "/"}, "compressors": {"id": "blosc"}}
+    stored, chunks = [sides[axis] for axis in order], tuple(min(sides[axis], chunk[axis]) for axis in order)
+    return _as_volume(group.create_array(name, shape=stored, dtype=np.dtype(dtype), chunks=chunks, **layout), geometry)
+
+
+def _describe(group: zarr.Group, scales: list[Volume], are_ids: bool) -> None:
+    unit, order = scales[0].geometry.unit, _ome_order(scales[0].geometry, bool(scales[0].channel_shape))
+    space = {"type": "space"} | ({"unit": OME_NAMES[unit]} if unit else {})
+    axes = [{"name": axis} | {"t": {"type": "time"}, "c": {"type": "channel"}}.get(axis, space) for axis in order]
+
+    def placed(geometry: Geometry) -> list[dict[str, Any]]:
+        size, offset = (dict(zip(geometry.axes, values)) for values in (geometry.voxel_size, geometry.offset))
+        return [
+            {"type": "scale", "scale": [float(size.get(axis, 1)) for axis in order]},
+            {"type": "translation", "translation": [float(offset.get(axis, 0)) for axis in order]},
+        ]
+
+    datasets = [{"path": str(n), "coordinateTransformations": placed(s.geometry)} for n, s in enumerate(scales)]
+    version = {"version": "0.4"} if group.metadata.zarr_format == 2 else {}
+    ome: dict[str, Any] = {"multiscales": [version | {"axes": axes, "datasets": datasets}]}
+    if are_ids:
+        ome["image-label"] = version
+    group.update_attributes(ome if version else {"ome": {"version": "0.5"} | ome})
+
+
+def overlay_attributes(volume: Volume) -> dict[str, Any]:
+    """Those that gunpowder's and funlib's viewers overlay arrays by."""
+    geometry = volume.geometry
+    return {
+        "axes": ["c"] * len(volume.channel_shape) + list(geometry.axes),
+        "offset": list(geometry.offset),
+        "resolution": list(geometry.voxel_size),
+        "voxel_size": list(geometry.voxel_size),
+        **({"units": [geometry.unit] * geometry.ndim} if geometry.unit else {}),
+    }
 
 
 def write_arrays(path: Path, volumes: dict[str, Volume]) -> None:
-    """Small arrays with the attributes that gunpowder's and funlib's viewers overlay them by."""
+    """Small, plain arrays."""
     group = create_group(path)
     for name, volume in volumes.items():
-        values, geometry = volume.read(), volume.geometry
+        values = volume.read()
         array = group.create_array(name, data=values.astype(np.float32) if values.dtype == bool else values)
-        array.attrs.update(
-            {
-                "axes": ["c"] * len(volume.channel_shape) + list(geometry.axes),
-                "offset": list(geometry.offset),
-                "resolution": list(geometry.voxel_size),
-                "voxel_size": list(geometry.voxel_size),
-                **({"units": [geometry.unit] * geometry.ndim} if geometry.unit else {}),
-            }
-        )
+        array.attrs.update(overlay_attributes(volume))
 
 
 def read_arrays(path: Path) -> dict[str, Volume]:

@@ -30,6 +30,8 @@ class Stored:
     """The files and folders that hold its values."""
     shares_file: bool = False
     """Whether other arrays may lie in the same file."""
+    centred: bool = False
+    """Whether its offset is the centre of its first voxel, as in OME-Zarr, and not the corner."""
 
 
 @contextmanager

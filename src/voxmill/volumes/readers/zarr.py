@@ -1,7 +1,7 @@
 """Zarr 2 and 3, plain or as an OME-Zarr image."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import zarr
 
+from voxmill.errors import UserError
 from voxmill.volumes.readers.stored import Stored, choose, decoding, from_attributes
+from voxmill.volumes.units import convert, parse_unit
 
 
 @contextmanager
@@ -68,5 +70,13 @@ def _placed(data: zarr.Array, name: str, axes: list[dict[str, str]], transforms:
         offset = offset * transform.get("scale", 1) + transform.get("translation", 0)
     letters = [{"channel": "c", "time": "t"}.get(axis.get("type", ""), axis["name"][0].lower()) for axis in axes]
     space = [index for index, letter in enumerate(letters) if letter not in "ct"]
-    units = " and ".join(sorted({axes[index].get("unit", "pixels") for index in space if data.shape[index] > 1}))
-    return Stored(data, name, "".join(letters), tuple(size[space]), tuple(offset[space]), units)
+    named = {index: axes[index].get("unit", "pixels") for index in space}
+    units = " and ".join(sorted({unit for index, unit in named.items() if data.shape[index] > 1}))
+    with suppress(UserError):
+        if all(map(parse_unit, named.values())):
+            units = named[space[-1]]
+            for index in space:
+                size[index], offset[index] = convert(
+                    [size[index], offset[index]], *map(parse_unit, (named[index], units))
+                )
+    return Stored(data, name, "".join(letters), tuple(size[space]), tuple(offset[space]), units, centred=True)

@@ -1,0 +1,136 @@
+"""The settings of a dataset."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from voxmill.errors import UserError
+from voxmill.settings import Count, Length, OneOrMore, Section, Sides, problem
+from voxmill.volumes.units import parse_unit
+
+TAKEN_NAMES = ("raw", "labels", "mask", "kept", "gt", "target", "weight", "input", "output", "prediction", "gradients")
+
+
+def _known_unit(unit: str) -> str | None:
+    try:
+        return parse_unit(unit)
+    except UserError as error:
+        raise problem(str(error)) from None
+
+
+Unit = Annotated[str, AfterValidator(_known_unit)]
+VoxelSize = Annotated[list[Length], Field(min_length=2, max_length=3)]
+# Ids have up to 64 bits, and files may hold negative values to ignore.
+Value = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+
+
+class Source(Section):
+    """An array in a file, in a folder of files, or in a download. Plain text in its place is its `path`."""
+
+    path: str | None = None
+    """FILE, FILE/ARRAY, a folder, or a pattern such as images/*.png."""
+    url: str | None = None
+    sha256: str | None = None
+    array: str | None = None
+    """The array in a download that holds several."""
+
+    shorthand = "path"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_file(cls, given: Any) -> Any:
+        if isinstance(given, list):
+            raise problem("this is a list. Give one file, a folder, or a pattern such as images/*.tif.")
+        return given
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.path and "://" in self.path:
+            raise problem("a download needs its checksum. Write {url: ..., sha256: ...}.")
+        if bool(self.path) == bool(self.url) or bool(self.url) != bool(self.sha256):
+            raise problem("give a path, or {url: ..., sha256: ...}.")
+        if self.sha256 and not re.fullmatch("[0-9a-fA-F]{64}", self.sha256):
+            raise problem("this is not 64 hexadecimal digits. `shasum -a 256 FILE` prints it.", key="sha256")
+        return self
+
+
+class Placed(Source):
+    """An array beside `raw`. One of another extent needs its own geometry, from its file or from here."""
+
+    voxel_size: VoxelSize | None = None
+    offset: list[float] | None = None
+
+    @property
+    def is_placed(self) -> bool:
+        return bool(self.voxel_size or self.offset)
+
+
+class Labels(Placed):
+    ignore: OneOrMore[Value] | None = None
+    """Values that stand for "not annotated"."""
+    select: OneOrMore[Value] | None = None
+    """The only values that are objects. All others become background."""
+    connected: bool | None = None
+    """Give each connected piece an id of its own. Labels of a single value need `true` or `false`."""
+    gap: Annotated[Count, Field(le=32)] = 0
+    """Take this many voxels off each of two objects that touch."""
+
+    def options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.keyed().items() if name not in Placed.model_fields}
+
+
+class Phantom(Section):
+    shape: Sides
+    """Voxels along (z,) y, x."""
+    seed: Count = 0
+
+
+class Dataset(Section):
+    split: Literal["train", "validation", "test", "predict"] = "train"
+    raw: Source | None = None
+    labels: Labels | None = None
+    """An id for each object, and 0 for none."""
+    mask: Placed | None = None
+    """Not 0 where the labels are known."""
+    arrays: dict[str, Placed] = {}
+    """Further arrays on the grid of `raw`, by the names that a model or loss asks for them."""
+    phantom: Phantom | None = None
+    """Generated tissue, in place of `raw` and `labels`."""
+    axes: str | None = None
+    """The axes of `raw` as it is stored, such as zyx, tyx, czyx or yxc."""
+    voxel_size: VoxelSize | None = None
+    """In the order of `axes`, without channels and time."""
+    offset: list[float] | None = None
+    """The first voxel's place in world units, in the same order."""
+    unit: Unit | None = None
+    region: dict[Literal["t", "z", "y", "x"], tuple[Count, Count]] = {}
+    """Use only the voxels from `start` up to, but without, `stop`: {x: [0, 160]}."""
+
+    def sources(self) -> dict[str, Source]:
+        """By role."""
+        named = {"raw": self.raw, "labels": self.labels, "mask": self.mask, **self.arrays}
+        return {role: source for role, source in named.items() if source}
+
+    @field_validator("arrays")
+    @classmethod
+    def _free_names(cls, arrays: dict[str, Placed]) -> dict[str, Placed]:
+        for name in arrays:
+            if name in TAKEN_NAMES:
+                raise problem("voxmill uses this name itself. Choose another.", name)
+            if not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII):
+                raise problem("start this name with a letter, and use only letters, digits and underscores.", name)
+        return arrays
+
+    @model_validator(mode="after")
+    def _has_its_arrays(self) -> Self:
+        if self.phantom:
+            if self.raw or self.labels:
+                raise problem("a phantom brings its own raw and labels. Remove either it or them.")
+        elif not self.raw:
+            raise problem("this is missing. Name the file that holds the image.", key="raw")
+        elif not self.labels and self.split != "predict":
+            raise problem("this is missing. Name the file, or write `split: predict`.", key="labels")
+        if self.split == "predict" and (self.labels or self.mask):
+            raise problem("`split: predict` uses no labels or mask. Remove them, or write `split: test`.")
+        return self

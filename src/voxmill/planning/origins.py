@@ -1,0 +1,90 @@
+"""Which files make up each item of a dataset. A folder is one stack of sections, or a collection of images."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from voxmill.config.datasets import Dataset, Source
+from voxmill.errors import UserError, about
+from voxmill.planning.downloads import fetch
+from voxmill.planning.identity import Identities
+from voxmill.planning.pairing import item_names, pair
+from voxmill.planning.plan import setting_of
+from voxmill.volumes.readers import Origin
+from voxmill.volumes.readers.listing import Listing, list_files, series_fault
+from voxmill.volumes.readers.sections import is_flat
+
+
+def find_origins(
+    name: str, dataset: Dataset, downloads: Path, identities: Identities, likely_axes: str | None = None
+) -> tuple[dict[str, dict[str, Origin]], list[str]]:
+    """By item and role, with notes. The only item of a dataset that is no collection has no name."""
+    listings = {}
+    for role, source in dataset.sources().items():
+        with about(f"datasets.{name}.{setting_of(role)}"):
+            listings[role] = _list(source, downloads, identities)
+    if "raw" in listings and listings["raw"].many:
+        # Masks often lie beside their images, where a pattern for those matches them too.
+        others = {(file, found.array) for role, found in listings.items() if role != "raw" for file in found.files}
+        own = tuple(file for file in listings["raw"].files if (file, listings["raw"].array) not in others)
+        listings["raw"] = replace(listings["raw"], files=own or listings["raw"].files)
+        with about(f"datasets.{name}.raw"):
+            are_sections = _are_sections(dataset, listings, likely_axes)
+        if not are_sections:
+            return _collection(name, listings)
+
+    origins = {}
+    for role, found in listings.items():
+        stacked = ("t" if "t" in (dataset.axes or likely_axes or "").lower() else "z") * (len(found.files) > 1)
+        if stacked and (fault := series_fault(found.files)):
+            raise UserError(f"datasets.{name}.{setting_of(role)}: in {found.files[0].parent}, {fault}")
+        origins[role] = Origin(found.files, found.array, stacked, as_ids=role in ("labels", "mask"))
+    return {"": origins}, []
+
+
+def _list(source: Source, downloads: Path, identities: Identities) -> Listing:
+    if source.url and source.sha256:
+        return Listing((fetch(source.url, source.sha256, downloads, identities),), source.array or "", many=False)
+    found = list_files(Path(source.path or "").expanduser())
+    return replace(found, array=source.array or found.array)
+
+
+def _are_sections(dataset: Dataset, listings: dict[str, Listing], likely_axes: str | None) -> bool:
+    raw = listings["raw"]
+    if not all(found.many for found in listings.values()) and (len(raw.files) == 1 or _shape(raw, 0)):
+        return True
+    if len(raw.files) == 1 or not _shape(raw, 0):
+        return False
+    if axes := dataset.axes or likely_axes:
+        return bool(set(axes.lower()) & set("zt"))
+    if len(dataset.voxel_size or ()) == 3:
+        return True
+    if any(_shape(raw, number) != _shape(raw, 0) for number in range(1, len(raw.files))):
+        return False
+    if dataset.voxel_size and series_fault(raw.files):
+        return False
+    raise UserError(
+        f"{raw.files[0].parent} holds {len(raw.files)} images of one size. Give `axes: zyx` if they are sections, "
+        "`axes: tyx` if they are frames in time, or `axes: yx` if they are separate images."
+    )
+
+
+def _shape(listing: Listing, number: int) -> list[int] | None:
+    """Of that file's image, without its channels, or `None` if it is a volume."""
+    with Origin((listing.files[number],), listing.array).open() as stored:
+        axes = stored.axes or "?" * len(stored.data.shape)
+        return [n for axis, n in zip(axes, stored.data.shape) if axis != "c" and n > 1] if is_flat(stored) else None
+
+
+def _collection(name: str, listings: dict[str, Listing]) -> tuple[dict[str, dict[str, Origin]], list[str]]:
+    with about(f"datasets.{name}.raw"):
+        images = item_names(listings["raw"].files)
+    items: dict[str, dict[str, Origin]] = {item: {} for item in images}
+    notes = []
+    for role, found in listings.items():
+        with about(f"datasets.{name}.{setting_of(role)}"):
+            files = pair(images, item_names(found.files))
+        for item, file in files.items():
+            items[item][role] = Origin((file,), found.array, as_ids=role in ("labels", "mask"))
+        if unused := sorted(set(found.files) - set(files.values())):
+            notes.append(f"{len(unused)} files of {role} have no image and are not used, such as {unused[0]}.")
+    return items, notes

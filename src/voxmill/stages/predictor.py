@@ -1,0 +1,112 @@
+"""A trained model, ready to be applied."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from voxmill.config.network import Model
+from voxmill.errors import UserError, by
+from voxmill.models.blockwise import TooLarge, predict_blocks
+from voxmill.models.footprint import Footprint, on_data_grid
+from voxmill.models.network import evaluating
+from voxmill.runs import RunFolder
+from voxmill.sampling.normalisation import Normalisation, with_channels
+from voxmill.stages.network import activation, build_network
+from voxmill.tasks import task_class
+from voxmill.training import checkpoints
+from voxmill.volumes.box import Box, Point
+from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.turn import Turn
+from voxmill.volumes.volume import Volume
+
+BLOCK = {2: (1024, 1024), 3: (128, 128, 128)}
+log = logging.getLogger(__name__)
+
+
+class Predictor:
+    """It needs nothing but a `model.pt` and, for the user's own model, the code beside it."""
+
+    def __init__(self, file: Path, device: torch.device) -> None:
+        try:
+            saved = checkpoints.load(file)
+        except checkpoints.Damaged:
+            raise UserError(
+                f"{file} is no model of voxmill's, or is damaged. Copy it again, or delete it and call snakemake."
+            ) from None
+        if "footprint" not in saved:
+            raise UserError(f"{file} is a checkpoint, which lacks the settings. Name the run's model.pt.")
+        model, self.task = Model(**saved["model"]), task_class(saved["task"]["kind"]).model_validate(saved["task"])
+        self.normalisation, self.geometry = Normalisation(**saved["normalisation"]), Geometry(**saved["geometry"])
+        self.channels, self.device, self.arrays = len(self.task.channels(self.geometry)), device, saved["arrays"]
+        self.footprint, self.activate = Footprint(**saved["footprint"]), activation(model, self.task)
+        code, inputs = RunFolder(file.parent).code, len(self.normalisation.mean)
+        if saved["needs_code"] and not code.is_dir():
+            raise UserError(f"{file} is of your own model, and needs the run's folder `code` beside it. Copy that too.")
+        self.network = build_network(model, saved["import"], code, self.geometry, inputs, self.channels, device)
+        self.network.model.load_state_dict(saved["model_state_dict"])
+        self.network.model.eval()
+        self.blocks, self.waiting = 0, 0.0
+
+    def fill(
+        self,
+        image: Volume,
+        volumes: dict[str, Volume],
+        block: list[int] | None,
+        mirrors: bool,
+        advance: Callable[[int], object] = lambda voxels: None,
+    ) -> None:
+        """Write the prediction of those arrays. Without a `mask`, everything counts as inside it."""
+        footprint, taken = self.footprint, self.network.binding.names
+        everywhere = Volume.of(np.broadcast_to(True, image.shape), image.geometry)
+        volumes = {name: volume for name, volume in ({"mask": everywhere} | volumes).items() if name in taken}
+        if mirrors and footprint.context is not None:
+            footprint = replace(footprint, context=tuple(np.add(footprint.context, self.task.mirror_reach()).tolist()))
+        forward, wanted = partial(self, volumes, mirrors=mirrors), tuple(block or BLOCK[self.geometry.ndim])
+        for box, values in predict_blocks(forward, image.box, wanted, footprint, on_shrinking=_note_shrinking):
+            image.write(box, values)
+            advance(box.size)
+
+    def __call__(self, volumes: dict[str, Volume], box: Box, mirrors: bool = False) -> np.ndarray:
+        started, ndim = time.perf_counter(), self.geometry.ndim
+        arrays = {name: self._read(name, volume, box) for name, volume in volumes.items()}
+        self.blocks, self.waiting = self.blocks + 1, self.waiting + time.perf_counter() - started
+        total = self._forward(arrays)
+        if not mirrors:
+            return total
+        count = np.ones_like(total)
+        for mirrored in list(itertools.product((False, True), repeat=ndim))[1:]:
+            turn = Turn(tuple(range(ndim)), mirrored)
+            seen = turn.apply(self._forward({name: turn.apply(array) for name, array in arrays.items()}))
+            values = self.task.unmirror(seen, mirrored)
+            total, count = total + np.nan_to_num(values), count + ~np.isnan(values)
+        return total / count
+
+    def _forward(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        try:
+            with evaluating(self.network.model):
+                tensors = {name: torch.from_numpy(a[None].copy()).to(self.device) for name, a in arrays.items()}
+                output = on_data_grid(self.network(tensors)["output"], self.footprint.scale)
+                return self.activate(output)[0].float().cpu().numpy()
+        except (torch.OutOfMemoryError, UserError) as error:
+            if not isinstance(error.__cause__ or error, torch.OutOfMemoryError):
+                raise
+        # Out here, the failed pass no longer holds its memory.
+        torch.cuda.empty_cache()
+        raise TooLarge
+
+    def _read(self, name: str, volume: Volume, box: Box) -> np.ndarray:
+        if name == "mask":
+            return volume.read(box)
+        values, ndim = volume.read_with_context(box), self.geometry.ndim
+        return self.normalisation.apply(values, ndim) if name == "raw" else with_channels(values, ndim)
+
+
+def _note_shrinking(block: Point) -> None:
+    log.warning("the device ran out of memory, so blocks are now %s voxels", by(block))

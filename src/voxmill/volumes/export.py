@@ -1,0 +1,70 @@
+"""Results as TIFF and HDF5, for programs that read no Zarr."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import h5py
+import numpy as np
+import tifffile
+
+from voxmill.volumes import store
+from voxmill.volumes.volume import Volume
+
+SUFFIXES = {"tiff": ".tif", "hdf5": ".h5"}
+_OME_UNITS = {"um": "µm"}
+
+
+def write(results: Path, items: Sequence[str], path: Path, kind: str) -> None:
+    """HDF5 holds all that the Zarr does. A TIFF holds a segmentation, so a collection becomes a folder of them."""
+    if kind == "hdf5":
+        names = [Path(item, part).as_posix() for item in items for part in ("prediction", "segmentation")]
+        write_hdf5(path, {name: store.open_image(results / name) for name in names})
+        return
+    for item in items:
+        file = path / f"{item}.tif" if item else path
+        file.parent.mkdir(exist_ok=True)
+        write_tiff(file, store.open_image(results / item / "segmentation"))
+
+
+def write_tiff(path: Path, volume: Volume) -> None:
+    """Ids as OME-TIFF. They get 16 bits if they fit, since many viewers know no more, and otherwise what they need."""
+    geometry, dtype = volume.geometry, _narrowest(volume)
+    metadata: dict[str, object] = {"axes": geometry.axes.upper()}
+    for axis, size in zip(geometry.axes.upper(), geometry.voxel_size):
+        if geometry.unit and axis != "T":
+            metadata[f"PhysicalSize{axis}"] = size
+            metadata[f"PhysicalSize{axis}Unit"] = _OME_UNITS.get(geometry.unit, geometry.unit)
+    tifffile.imwrite(
+        path,
+        (plane.astype(dtype) for plane in _planes(volume)),
+        shape=volume.shape,
+        dtype=dtype,
+        photometric="minisblack",
+        compression="zlib",
+        bigtiff=volume.nbytes > 2**31,
+        ome=dtype != np.uint64,  # OME has no such type
+        metadata=metadata,
+    )
+
+
+def write_hdf5(path: Path, volumes: dict[str, Volume]) -> None:
+    """With the attributes that CREMI, gunpowder and voxmill read."""
+    with h5py.File(path, "w") as file:
+        for name, volume in volumes.items():
+            shape = volume.channel_shape + volume.shape
+            array = file.create_dataset(name, shape, volume.data.dtype, chunks=True, compression="gzip")
+            array.attrs.update(store.overlay_attributes(volume))
+            for box in store.blocks(volume):
+                array[box.index] = volume.read(box)
+
+
+def _narrowest(volume: Volume) -> np.dtype:
+    largest = max(int(volume.read(box).max()) for box in store.blocks(volume))
+    return np.promote_types(np.min_scalar_type(largest), np.uint16)
+
+
+def _planes(volume: Volume) -> Iterator[np.ndarray]:
+    """A slab of whole chunks at a time."""
+    slab = (*store.CHUNK[3][:1] * (len(volume.shape) == 3), *volume.shape[-2:])
+    for box in volume.box.blocks(slab):
+        yield from volume.read(box).reshape(-1, *volume.shape[-2:])

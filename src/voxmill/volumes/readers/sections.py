@@ -1,0 +1,78 @@
+"""Files of one section each, as one array."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from voxmill.errors import UserError, about, by
+from voxmill.volumes.box import Box
+from voxmill.volumes.layout import Layout, name_axes
+from voxmill.volumes.readers.stored import Stored, decoding
+
+if TYPE_CHECKING:
+    from voxmill.volumes.readers import Origin
+
+
+class _Stack:
+    """Channels come last. Each section is decoded at its first use, into a temporary file rather than into memory."""
+
+    def __init__(self, sections: Sequence["Origin"], layouts: list[Layout], dtype: np.dtype, channels: int) -> None:
+        self.sections, self.layouts, self.dtype = sections, layouts, dtype
+        self.shape = (len(sections), *layouts[0].shape, *[channels] * (channels > 1))
+        self.waiting = set(range(len(sections)))
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        with tempfile.TemporaryFile() as file:
+            return np.memmap(file, self.dtype, "w+", shape=self.shape)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        for number in sorted(self.waiting.intersection(np.atleast_1d(range(len(self.sections))[index[0]]))):
+            section, layout, target = self.sections[number], self.layouts[number], np.atleast_3d(self._values[number])
+            with section.open() as stored, decoding(section.files[0]):
+                values = layout.read(stored.data, Box.of(layout.shape)).reshape(-1, *layout.shape)
+            # Grey among colour is repeated, and the alpha of some among those without is dropped.
+            target[...] = np.moveaxis(values[: target.shape[-1]], 0, -1)
+            self.waiting.remove(number)
+        return self._values[index]
+
+
+def stack_of(sections: Sequence["Origin"], axis: str) -> Stored:
+    layouts, found = [], []
+    for section in sections:
+        with section.open() as stored, about(section):
+            if not is_flat(stored):
+                raise UserError(f"its shape {by(stored.data.shape)} is no single section. Name only sections.")
+            layouts.append(Layout(name_axes(tuple(stored.data.shape), stored.axes, 2), tuple(stored.data.shape)))
+            found.append((stored, stored.data.dtype.newbyteorder("=")))
+        ours, first = (f"{by(layouts[n].shape)} of {found[n][1]}" for n in (-1, 0))
+        if layouts[-1].shape != layouts[0].shape or (not section.as_ids and ours != first):
+            raise UserError(
+                f"{section} has {ours}, but {sections[0].files[0].name} has {first}. "
+                "Save all sections alike, or if they are separate images, give `axes: yx`."
+            )
+
+    counts = {layout.channels for layout in layouts}
+    if len(counts) > 1 and not counts <= {1, 3, 4}:
+        raise UserError(f"its sections have {' or '.join(map(str, sorted(counts)))} channels. Save them alike.")
+    channels = min(counts - {1}, default=1)
+    stored, dtype = found[0][0], np.result_type(*{dtype for _, dtype in found})
+    size = stored.voxel_size and len(stored.voxel_size) == 2 and (*[np.nan] * (axis == "z"), *stored.voxel_size)
+    return replace(
+        stored,
+        data=_Stack(sections, layouts, dtype, channels),
+        axes=f"{axis}yx{'c' * (channels > 1)}",
+        voxel_size=size or None,
+        offset=None,
+        content=tuple(path for stored, _ in found for path in stored.content),
+        shares_file=False,
+    )
+
+
+def is_flat(stored: Stored) -> bool:
+    axes = stored.axes or "?" * len(stored.data.shape)
+    return sum(side > 1 and axis != "c" for axis, side in zip(axes, stored.data.shape)) <= 2

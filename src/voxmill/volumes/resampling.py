@@ -1,0 +1,54 @@
+"""An array on another grid of voxels, block by block."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from voxmill.volumes.box import Box, Point
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """Along each axis, new voxel `i` reaches from `i * ratio + shift` to `(i + 1) * ratio + shift` in old voxels."""
+
+    ratio: tuple[float, ...]
+    shift: tuple[float, ...]
+
+    @staticmethod
+    def by(ratio: Sequence[float]) -> "Resampling":
+        return Resampling(tuple(ratio), (0.0,) * len(ratio))
+
+    def block(self, usual: Point) -> Point:
+        """One that reads no more old voxels than the usual."""
+        return tuple(max(side // math.ceil(ratio), 1) for side, ratio in zip(usual, self.ratio))
+
+    def read(self, read: Callable[[Box], np.ndarray], shape: Point, box: Box, smooth: bool) -> np.ndarray:
+        """That box of the new grid, from an old array of that `shape`. It keeps its type.
+
+        Ids take the voxel at their centre. Intensities are `smooth`: weighed by a tent that is as wide as the
+        larger voxels, which interpolates linearly and does not alias.
+        """
+        taps = [_taps(*along, smooth) for along in zip(box.start, box.stop, self.ratio, self.shift, shape)]
+        needed = Box(tuple(int(p.min()) for p, _ in taps), tuple(int(p.max()) + 1 for p, _ in taps))
+        values = read(needed)
+        dtype = values.dtype
+        for axis, (places, weights) in enumerate(taps, start=-len(taps)):
+            parts = (values.take(column, axis) for column in places - places.min())
+            if len(places) == 1:
+                values = next(parts)
+            else:
+                values = sum(part * row.reshape(-1, *[1] * (-1 - axis)) for part, row in zip(parts, weights))  # type: ignore[assignment]
+        return (np.rint(values) if dtype.kind != "f" and values.dtype != dtype else values).astype(dtype, copy=False)
+
+
+def _taps(start: int, stop: int, ratio: float, shift: float, side: int, smooth: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Old voxels and their weights, each `(taps, new voxels)`."""
+    centres = (np.arange(start, stop) + 0.5) * ratio + shift
+    if not smooth or (ratio == 1 and shift % 1 == 0):
+        return np.floor(centres + 1e-9).astype(int).clip(0, side - 1)[None], np.ones((1, len(centres)))
+    radius = max(ratio, 1)
+    places = np.ceil(centres - 0.5 - radius).astype(int) + np.arange(math.ceil(2 * radius) + 1)[:, None]
+    weights = np.maximum(1 - np.abs(places + 0.5 - centres) / radius, 0)
+    return places.clip(0, side - 1), (weights / weights.sum(0)).astype(np.float32)
