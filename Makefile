@@ -2,6 +2,7 @@
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint envs/constraints.txt
 CORES ?= 2
+PYTEST := $(BIN)/python -m pytest --numprocesses $(CORES) --dist loadfile
 
 .PHONY: install demo test test-all lint format
 
@@ -25,10 +26,12 @@ demo: install
 	@$(BIN)/voxmill leaderboard
 
 test: install
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
+# The examples take all cores themselves.
 test-all: .venv/installed-all
-	$(BIN)/python -m pytest
+	$(PYTEST) --ignore tests/workflow/test_examples.py
+	$(BIN)/python -m pytest tests/workflow/test_examples.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -132,6 +132,8 @@ if __name__ == "__main__":
     parser.add_argument("--devices", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    # A shell starts background commands with Ctrl-C ignored, and the workflow would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for count in arguments.devices:
         with tempfile.TemporaryDirectory() as scratch:
             soak(Path(scratch), count, arguments.kills // len(arguments.devices), random.Random(arguments.seed + count))

@@ -2,11 +2,14 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 from projects import Project
 
 import voxmill.tracking  # noqa: F401  (turns MLflow's telemetry off before any test imports it)
 
+# Tests run side by side, and threads that wait for one another would slow them all.
+torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

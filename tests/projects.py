@@ -35,7 +35,14 @@ TINY = {
     },
     "task": {"kind": "affinities", "decoder": {"short_bias": [0.4, 0.6], "long_bias": 0.5, "min_size": 10}},
     "model": {"width": 4, "depth": 2},
-    "training": {"iterations": 6, "patch": [16, 16], "validate_every": 2, "checkpoint_every": 4, "device": "cpu"},
+    "training": {
+        "iterations": 6,
+        "patch": [16, 16],
+        "validate_every": 2,
+        "checkpoint_every": 4,
+        "device": "cpu",
+        "threads": 1,
+    },
 }
 
 

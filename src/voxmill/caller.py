@@ -66,7 +66,7 @@ def following_caller() -> Iterator[None]:
     def watch(caller: Caller) -> None:
         while not ended.wait(SECONDS_BETWEEN_LOOKS):
             if reason := caller.reason_to_stop():
-                log.debug("Process %d, which started this one, %s.", caller.pid, reason)
+                log.info("process %d, which started this one, %s", caller.pid, reason)
                 os.kill(os.getpid(), signal.SIGTERM)
                 return
 

@@ -85,10 +85,11 @@ def set_aside(arguments: argparse.Namespace) -> None:
     present = sorted(folder.name for folder in paths.runs.glob("*/"))
     if not present:
         raise UserError(f"There are no runs in {paths.runs}.")
-    for name in set(arguments.run) - set(present):
+    named = [Path(run).name for run in arguments.run]
+    for name in set(named) - set(present):
         raise UserError(f'There is no run "{name}" in {paths.runs}. {suggest(name, present)}')
     with sole_use(paths):
-        for name in present if arguments.all else dict.fromkeys(arguments.run):
+        for name in present if arguments.all else dict.fromkeys(named):
             print(f"{name} is now {paths.run(name).set_aside(paths.set_aside)}")
 
 

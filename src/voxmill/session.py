@@ -1,10 +1,12 @@
 """One call of the workflow: its plan as the rules see it, and what happens around its jobs."""
 
 import os
+import re
 import shlex
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -30,7 +32,7 @@ class Session:
     def __init__(self, plan: Plan, plan_file: Path, config_files: Sequence[Path] = ()) -> None:
         self.plan, self.plan_file, self.config_files = plan, plan_file, config_files
         self.done = set(plan.done)
-        self.held = ExitStack()
+        self.held, self.began = ExitStack(), time.time()
         self.caller: Caller | None = None
 
     @staticmethod
@@ -75,7 +77,8 @@ class Session:
             self.plan_file
         }:
             earlier.unlink(missing_ok=True)
-        self._pass_on_termination()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self._pass_on(number)
         for note in self.plan.notes:
             print(note, file=sys.stderr)
         if any(job.run and not job.shared and job.id not in self.done for job in self.plan.jobs.values()):
@@ -83,17 +86,18 @@ class Session:
             follower = [PYTHON, "-m", "voxmill.tracking.follow", str(self.plan_file)]
             self.held.enter_context(subprocess.Popen(follower, stdin=subprocess.PIPE, start_new_session=True))
 
-    def _pass_on_termination(self) -> None:
-        """On SIGTERM, Snakemake only waits for its jobs, and a training may take days."""
-        its_own, caller = signal.getsignal(signal.SIGTERM), self.caller
+    def _pass_on(self, number: int) -> None:
+        """On SIGTERM, Snakemake only waits for its jobs, even for days. Ctrl-C misses one that is starting."""
+        its_own, caller = signal.getsignal(number), self.caller
         if not caller or not callable(its_own):
             return
 
-        def terminate(number: int, frame: FrameType | None) -> None:
+        def stop(number: int, frame: FrameType | None) -> None:
+            with suppress(OSError):
+                caller.stop_jobs()
             its_own(number, frame)
-            caller.stop_jobs()
 
-        signal.signal(signal.SIGTERM, terminate)
+        signal.signal(number, stop)
 
     def finish(self) -> None:
         self.held.close()
@@ -112,7 +116,19 @@ class Session:
                 markers.unmark_versions(self.plan.report, paths)
                 write_report(self.plan)
                 print(f"\n{outlook(self.plan, self.config_files)}\n")
-            print(f"Nothing is lost: the same command carries on. Each job's messages are in {paths.logs}.")
+            errors = dict.fromkeys(self._errors())
+            print(*errors, sep="\n")
+            advice = "Once that is mended, the" if errors else "The"
+            print(f"Nothing is lost. {advice} same command carries on. Each job's messages are in {paths.logs}.")
+
+    def _errors(self) -> Iterator[str]:
+        """The first of each job that failed in this call. Snakemake's own account has buried them by now."""
+        for job in self.plan.jobs.values():
+            file = self.plan.paths.log(job.id)
+            if job.id not in self.done and not self.plan.paths.marker(job.id).exists() and file.exists():
+                found = re.search(r"^[\d :,-]+ ERROR (.*)", file.read_text("utf-8", "replace"), re.MULTILINE)
+                if found and file.stat().st_mtime >= self.began:
+                    yield f"{job.label}: {found[1]}"
 
 
 def sole_use(paths: Paths) -> AbstractContextManager[None]:

@@ -49,6 +49,7 @@ KEYED_DEFAULTS = {
     "training.precision": "fp32",
     "training.accumulate": 1,
     "training.clip": None,
+    "training.normalise": None,
     "training.init_from": None,
     "training.freeze": None,
     "training.patience": None,
@@ -72,7 +73,7 @@ def test_keys_stay_as_they_are(project):
     """Else an upgrade retrains what users have."""
     plan = project.change(datasets=None, task=None).change(**MINIMAL).plan()
     jobs = sorted(job for job in plan.jobs if not job.startswith("report"))
-    assert (list(plan.runs), digest(jobs)) == (["run_b42fd218"], "f98ac7a959a4ee2b")
+    assert (list(plan.runs), digest(jobs)) == (["run_b42fd218"], "2706789db431898a")
 
 
 def test_the_manual_names_every_setting():

@@ -178,7 +178,7 @@ def test_what_the_file_imports_from_the_project_counts_too(project):
         ({"loss": {"inputs": {"output": "model.haed"}}}, 'no layer "haed". Did you mean "model.head"?'),
         ({"loss": {"kind": "torch.nn.L1Loss", "args": {"reduction": "none"}}}, "has the shape [2, 4, 16, 16]."),
         ({"model": {"inputs": ["gt"]}}, '"gt" comes from labels'),
-        ({"model": {"args": {"out_channels": 3}}}, "its output is 2×3×16×16 of torch.float32, and the task's target"),
+        ({"model": {"args": {"out_channels": 3}}}, "its output is 2×3×16×16 of torch.float32, and the task needs 4"),
         ({"model": {"args": {"depth": 3}}}, "with model.args raised TypeError"),
         ({"model": {"args": {"in_channels": 2}}}, "with a raw of 2×1×16×16 (see training.patch): the model raised"),
         ({"model": {"outputs": ["a", "b"]}}, "model.outputs: the model returns 1."),

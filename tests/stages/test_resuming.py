@@ -171,6 +171,14 @@ def test_a_step_that_the_scaler_skips_is_no_failure_and_its_scale_is_resumed(pro
     assert not torch.equal(skipped, after)
 
 
+def test_a_diverged_run_that_is_set_aside_does_not_pass_for_scored(project, capsys):
+    with pytest.raises(SystemExit):
+        project.change(training={"optimizer": {"lr": 1e30}}).run_stages()
+    main(["set-aside", "experiment.yaml", "--run", f"{project.run}/"])
+    main(["leaderboard", "experiment.yaml"])
+    assert "unfinished" in capsys.readouterr().out
+
+
 def test_a_run_that_is_set_aside_is_kept_and_trained_afresh(project, capsys):
     first = project.train().record["id"]
     with pytest.raises(SystemExit, match=f'no run "run" .* {project.run.name}'):

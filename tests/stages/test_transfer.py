@@ -2,9 +2,11 @@
 
 import shutil
 
+import numpy as np
 import own_nets
 import pytest
 import torch
+import zarr
 from projects import Project
 
 STILL = {"optimizer": {"kind": "SGD", "lr": 1e-30}}
@@ -73,6 +75,19 @@ def test_gunpowders_checkpoints_load_as_they_are(project, wrap):
     project.with_own_code("Plain").change(training=training).train()
     assert [row["iteration"] for row in project.history] == [5, 6]
     torch.testing.assert_close(project.checkpoint(6)["model_state_dict"], model.state_dict())
+
+
+def test_what_was_not_loaded_is_not_frozen(second, capsys):
+    said = second.change(training={"init_from": "first", "freeze": "head"}).failure(capsys)
+    assert "head.weight, head.bias would be frozen without weights" in said
+
+
+def test_the_scale_of_raw_can_be_that_of_the_weights(project):
+    augment = {"intensity_scale": 0, "intensity_shift": 0}
+    project.run_stages(until="configure")
+    project.change(training={"normalise": {"mean": 0, "std": 255}, "augment": augment}).train()
+    raw = zarr.open_array(project.run / "snapshots.zarr/6/volumes/raw", mode="r")[:] * 255
+    np.testing.assert_allclose(raw, raw.round().clip(0, 255), atol=1e-4)
 
 
 def test_weights_with_a_flipped_bit(project, capsys):

@@ -144,7 +144,7 @@ def test_a_failed_job_still_leaves_a_report(finished):
         file["labels"][:] = 0
     done = finished.snakemake(check=False)
     assert done.returncode != 0
-    assert "datasets.unseen: no voxel" in done.stdout
+    assert re.search("datasets.unseen: no voxel.*\nNothing is lost. Once that is mended", done.stdout)
     assert "Traceback" not in done.stdout
     assert [row["state"] for row in leaderboard(finished)] == ["unfinished"] * 2
 

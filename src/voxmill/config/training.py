@@ -64,6 +64,13 @@ class Augment(Section):
     """Brightness changes by up to this many standard deviations."""
 
 
+class Normalise(Section):
+    """The network gets (raw - mean) / std."""
+
+    mean: float
+    std: Length
+
+
 class InitFrom(Section):
     """Plain text in its place is its `path`."""
 
@@ -100,6 +107,8 @@ class Training(Section):
     """Each device takes its share of a batch in this many passes."""
     clip: Length | None = None
     """The largest norm of the gradient."""
+    normalise: Normalise | None = None
+    """In place of the training data's own statistics."""
     augment: Augment = Augment()
     init_from: InitFrom | None = None
     freeze: OneOrMore[str] | None = None

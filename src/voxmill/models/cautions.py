@@ -19,6 +19,8 @@ def cautions(network: Network, loss: Binding, tensors: Mapping[str, Tensor], act
             "The model ends in a sigmoid or softmax, but its output is taken for logits, and gets another. "
             "Remove the model's, or write `model.activated: true`."
         )
+    if activated and "logit" in f"{getattr(loss.function, '__name__', type(loss.function).__name__)}".lower():
+        yield "The loss takes logits, but with model.activated it gets the model's output after its own sigmoid."
     if not loss.names & {"weight", "mask"}:
         yield (
             "The loss takes neither `weight` nor `mask`, so it also learns from what is not labelled: "

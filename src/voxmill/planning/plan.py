@@ -151,6 +151,11 @@ class Job:
     def id(self) -> str:
         return f"{self.stage}/{self.name}"
 
+    @property
+    def label(self) -> str:
+        """What its messages begin with."""
+        return self.stage if self.shared or not self.run else self.run
+
 
 @dataclass(frozen=True)
 class Plan:

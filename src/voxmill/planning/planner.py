@@ -126,7 +126,8 @@ def _plan_run(
 
     name = existing.get(run_key[:SHORT_KEY], f"{sweep.readable_name(swept)}_{run_key[:SHORT_KEY]}")
     targets = digest(task.target_settings(), task.version, {k: v for k, v in auto.items() if k.startswith("task.")})
-    configuration = key("configure", training_data, targets, settings.model.keyed(), training.patch, auto)
+    given = {name: value for name, value in training.keyed().items() if name in ("patch", "normalise")}
+    configuration = key("configure", training_data, targets, settings.model.keyed(), given, auto)
     until = _until(paths.run(name), training.iterations)
     if initial and not initial.file and not paths.run(name).record():
         raise UserError(f"training.init_from: {name} has not started, and those weights are gone. Put them back.")

@@ -48,6 +48,8 @@ def readable_name(swept: dict[str, Any]) -> str:
     """
     >>> readable_name({"training.optimizer.lr": 0.001, "training.patch": [8, 16], "task.lsds": {"sigma": 80.0}})
     'lr-0.001_patch-8x16_lsds-80'
+    >>> readable_name({"training.optimizer.lr": 1e12, "loss": {"kind": "code/nets.py:Dice"}})
+    'lr-1e12_loss-Dice'
     """
 
     def slug(value: Any) -> str:
@@ -55,7 +57,10 @@ def readable_name(swept: dict[str, Any]) -> str:
             return "x".join(map(slug, value))
         if isinstance(value, dict):
             return slug(next(iter(value.values()), None))
-        return f"{value:g}" if isinstance(value, float) else as_text(value)
+        if isinstance(value, float):
+            return f"{value:g}".replace("+", "")
+        # Of a path, the end says most.
+        return re.split(r"[:/]", as_text(value))[-1]
 
     parts = [f"{name.split('.')[-1]}-{slug(value)}"[:28] for name, value in swept.items()]
     return re.sub(r"[^A-Za-z0-9._-]+", "-", "_".join(parts))[:80].strip("._-") or "run"

@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 POINTS = 150
 
@@ -19,6 +20,7 @@ def draw_curves(histories: dict[str, list[dict[str, float]]]) -> bytes:
             means = np.array([stretch.mean(axis=0) for stretch in stretches]).reshape(-1, 2)
             axes.plot(*means.T, label=name, linewidth=1.2, marker="." if len(means) < 40 else None)
         axes.set(title=title, xlabel="iteration")
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     # One wild run must not flatten the others.

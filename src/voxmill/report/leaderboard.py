@@ -10,7 +10,7 @@ from typing import Any
 from voxmill.planning import markers
 from voxmill.planning.plan import Plan, PlannedRun
 from voxmill.planning.sweep import as_text
-from voxmill.runs import RunFolder
+from voxmill.runs import RunFolder, by_iteration
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,13 @@ class Entry:
         return {name: self.scores[name] for name in names if name in self.scores}
 
     def row(self, scores: dict[str, float]) -> dict[str, Any]:
-        record = self.folder.record() if self.state == "scored" else {}
+        record = self.folder.record()
         lengths = {name: record.get(name, "") for name in ("iterations", "best_iteration")}
+        if record.get("state") != "trained":
+            lengths = {
+                "iterations": max(by_iteration(self.folder.checkpoints, ".pt"), default=""),
+                "best_iteration": "",
+            }
         swept = {name: as_text(value) for name, value in self.run.swept.items()}
         return {"run": self.run.name, **swept, **scores, **lengths, "state": self.state}
 
@@ -41,7 +46,7 @@ def rank(plan: Plan) -> list[Entry]:
     entries = []
     for run in plan.runs.values():
         folder = plan.paths.run(run.name)
-        state = "diverged" if folder.diverged else "scored" if run.name in scored else "unfinished"
+        state = "diverged" if folder.diverged else "scored" if run.name in scored and folder.scores() else "unfinished"
         scores = folder.scores() if state == "scored" else {}
         entries.append(Entry(run, folder, state, scores))
     return sorted(entries, key=lambda entry: statistics.fmean(entry.headline("validation").values() or [math.inf]))

@@ -16,7 +16,8 @@ class Place:
     item: str = ""
 
     def __str__(self) -> str:
-        return f"{self.dataset}{f'/{self.item}' * bool(self.item)} at {list(self.geometry.offset)}"
+        unit = f" {self.geometry.unit}" if self.geometry.unit else ""
+        return f"{self.dataset}{f'/{self.item}' * bool(self.item)} at {list(self.geometry.offset)}{unit}"
 
 
 @dataclass(frozen=True)

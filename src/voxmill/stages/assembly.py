@@ -23,7 +23,7 @@ from voxmill.training.optimizers import build_optimizer, torch_optimizer
 from voxmill.training.schedules import Schedule
 from voxmill.training.snapshots import Snapshots
 from voxmill.training.team import Team
-from voxmill.training.transfer import freeze, read_weights, take_weights
+from voxmill.training.transfer import freeze, read_weights, some, take_weights
 from voxmill.training.updates import Updates
 from voxmill.training.validation import Validation
 
@@ -64,9 +64,9 @@ def assemble(work: Work, device: torch.device, team: Team, resumed: bool) -> Ass
         objective(Pass(source[1].split(training.accumulate)[0]))
     doubts = list(cautions(network, loss, tensors, settings.model.activated))
 
-    start = _take_initial_weights(work, objective) if training.init_from and not resumed else 0
     with about("training.freeze"):
         freeze(network.model, training.freeze or ())
+    start = _take_initial_weights(work, objective) if training.init_from and not resumed else 0
     schedule = Schedule(**training.schedule.model_dump(), warmup=training.warmup, start=start, end=training.iterations)
     scaler = torch.amp.GradScaler(device.type, enabled=training.precision == "fp16")
     with about("training.optimizer"):
@@ -103,9 +103,14 @@ def _take_initial_weights(work: Work, objective: Objective) -> int:
         taken, left_out = take_weights(objective.model, of_model)
         if not taken:
             raise UserError(f"no weights in {initial.file} fit the model. They are {'; '.join(left_out)}.")
-        log.info("took %d of the model's %d tensors from %s", taken, len(objective.model.state_dict()), initial.file)
+        log.info(
+            "took %d of the model's %d tensors from %s", len(taken), len(objective.model.state_dict()), initial.file
+        )
         for cause in left_out:
             log.warning("not loaded, since %s", cause)
+        frozen = [name for name, parameter in objective.model.named_parameters() if not parameter.requires_grad]
+        if training.freeze and (untaught := [name for name in frozen if name not in taken]):
+            raise UserError(f"{some(untaught)} would be frozen without weights. Check the model, or training.freeze.")
         for cause in take_weights(objective.loss, of_loss)[1]:
             log.warning("not loaded into the loss, since %s", cause)
         if not training.init_from.keep_count:

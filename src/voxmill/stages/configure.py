@@ -17,6 +17,9 @@ def configure(work: Work, result: Path) -> None:
     keys = sorted(dataset.statistics_key() for dataset in work.run.datasets.values() if dataset.split == "train")
     parts = (read_versioned(work.plan.paths.statistics(key)) for key in keys)
     normalisation = Normalisation.merge(Normalisation(**part) for part in parts)
+    if fixed := work.run.settings.training.normalise:
+        channels = len(normalisation.mean)
+        normalisation = Normalisation(normalisation.voxels, [fixed.mean] * channels, [fixed.std] * channels)
     derived = derive(work.run.settings, items)
     for name, found in derived.items():
         log.info("%s is %s: %s.", name, found.value, found.reason)

@@ -20,7 +20,7 @@ def execute(stage: Stage, plan_file: str, name: str, log_file: str, threads: int
     """Run the job of that name. A stage's function is named after the stage."""
     plan = Plan.load(Path(plan_file))
     job = plan.jobs[f"{stage.__name__}/{name}"]
-    work, label = Work(plan, job, threads), job.stage if job.shared or not job.run else job.run
+    work, label = Work(plan, job, threads), job.label
     with leaving_on_error(log_file), following_caller():
         if job.stage == "train":
             # Snakemake empties a job's log whenever it starts the job again.

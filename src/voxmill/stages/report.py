@@ -12,5 +12,8 @@ def report(work: Work) -> list[Path]:
     write_report(work.plan)
     # Failing here, when all else is done, keeps every call's exit status true without costing any result.
     if diverged := [name for name in work.plan.runs if paths.run(name).diverged]:
-        raise UserError(f"{', '.join(diverged)} diverged. All other runs are done, and {paths.report} says more.")
+        raise UserError(
+            f"{', '.join(diverged)} diverged. All other runs are done, and {paths.report} says more. "
+            "Change its settings, or take it out of the sweep."
+        )
     return [paths.leaderboard, paths.report]

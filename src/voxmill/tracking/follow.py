@@ -3,6 +3,7 @@
 It syncs once more and leaves when its standard input closes, so also when the workflow is killed.
 """
 
+import logging
 import select
 import sys
 from pathlib import Path
@@ -15,6 +16,8 @@ SECONDS_BETWEEN_SYNCS = 5
 
 
 def follow(plan_file: Path) -> None:
+    # A failure gets one line here. MLflow would add pages of tracebacks at each try.
+    logging.disable()
     mirror = Mirror(Store.of(Plan.load(plan_file).settings))
     failures, ending = 0, False
     while True:

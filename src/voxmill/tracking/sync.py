@@ -111,7 +111,9 @@ class Mirror:
 
 
 def describe(error: Exception) -> str:
-    return str(error).partition("\n")[0][:200].rstrip(".") or type(error).__name__
+    # SQLAlchemy's own words hide the database's, such as that the disk is full.
+    cause = re.search(r"\(sqlite3\.\w+\) (.*)", str(error))
+    return (cause[1] if cause else str(error)).partition("\n")[0][:200].rstrip(".") or type(error).__name__
 
 
 def _stamps(folder: RunFolder, patterns: tuple[str, ...]) -> dict[str, list[int]]:

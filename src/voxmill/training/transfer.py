@@ -39,8 +39,8 @@ def read_weights(file: Path) -> tuple[dict[str, Any], dict[str, Any], int | None
     return dict(weights), content.get("loss_state_dict", {}), iteration
 
 
-def take_weights(module: nn.Module, offered: Mapping[str, Any]) -> tuple[int, list[str]]:
-    """Load those whose names and shapes fit. Returns how many did, and says which did not."""
+def take_weights(module: nn.Module, offered: Mapping[str, Any]) -> tuple[set[str], list[str]]:
+    """Load those whose names and shapes fit. Returns their names, and says which did not."""
     own = module.state_dict()
     bare = {WRAPPERS.sub("", name): value for name, value in offered.items()}
     found = {name: bare[short] for name in own if (short := WRAPPERS.sub("", name)) in bare}
@@ -51,7 +51,7 @@ def take_weights(module: nn.Module, offered: Mapping[str, Any]) -> tuple[int, li
         "not in the file": [name for name in own if name not in found],
         "only in the file": [name for name in bare if name not in {WRAPPERS.sub("", name) for name in own}],
     }
-    return len(fitting), [f"{cause}: {_some(names)}" for cause, names in left_out.items() if names]
+    return set(fitting), [f"{cause}: {some(names)}" for cause, names in left_out.items() if names]
 
 
 def freeze(model: nn.Module, patterns: Iterable[str]) -> None:
@@ -69,6 +69,6 @@ def freeze(model: nn.Module, patterns: Iterable[str]) -> None:
                 parts[name].training = False
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
     more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
     return ", ".join(names[:NAMES_SHOWN]) + more
