@@ -86,8 +86,11 @@ def cells(**settings):
         ),
         (cells(region={"z": [0, 1]}), "datasets.cells.region: the data have no axis z."),
         (cells(voxel_size=[4, 4, 4]), "datasets.cells.voxel_size: 4×4×4 does not fit the data."),
-        (cells(voxel_size=None), "unseen: its voxel size is 4×4 (no unit), and that of cells is unknown. Give both"),
-        (cells(unit="nm"), "unseen: its voxel size is 4×4 (no unit), and that of cells is 4×4 nm. Give both"),
+        (
+            cells(voxel_size=None),
+            "unseen: test.h5: its voxel size is 4×4 (no unit), and that of cells is unknown. Give both",
+        ),
+        (cells(unit="nm"), "unseen: test.h5: its voxel size is 4×4 (no unit), and that of cells is 4×4 nm. Give both"),
         (cells(voxel_size=[4000, 4000]), "Resampling is limited to a factor of 32. Check `voxel_size` and `unit`."),
         (cells(labels={"path": "train-labels.h5", "offset": [0, 4]}), "it reaches from voxel 0×1 to 45×81 of raw"),
         (
@@ -140,7 +143,9 @@ def test_files_that_disagree_on_their_place(project):
     assert "datasets.cells.offset: the files say 0×0 for raw and 8×0 for labels." in said
 
 
-@pytest.mark.parametrize("name", ["cut.h5", "cut.tif", "pages.tif", "imagej.tif", "cut.mrc", "cut.npy", "cut.png"])
+@pytest.mark.parametrize(
+    "name", ["cut.h5", "cut.tif", "pages.tif", "imagej.tif", "one page.tif", "cut.mrc", "cut.npy", "cut.png"]
+)
 def test_a_truncated_file(project, name):
     stack, file = np.ones((9, 45, 80), np.uint8), project.folder / name
     if name == "cut.h5":
@@ -153,7 +158,9 @@ def test_a_truncated_file(project, name):
         for section in stack:
             tifffile.imwrite(file, section, append=True, metadata=None)
     else:
-        tifffile.imwrite(file, stack, imagej=name == "imagej.tif", metadata={"axes": "ZYX"})
+        tifffile.imwrite(
+            file, stack, imagej=name != "cut.tif", truncate=name == "one page.tif", metadata={"axes": "ZYX"}
+        )
     file.write_bytes(file.read_bytes()[:20000])
     assert f"datasets.cells.raw: {name} cannot be read" in project.change(**cells(raw=name)).refusal()
 
@@ -163,6 +170,32 @@ def test_a_crop_off_the_voxel_grid(project):
     said = project.change(**cells(labels="odd.h5")).refusal()
     assert "datasets.cells.labels: odd.h5: its offset is 2×1.5 voxels from raw's, off the voxel grid." in said
     assert "`labels: {path: ..., offset: [...]}`" in said
+
+
+def test_a_crop_whose_file_leaves_its_place_or_its_scale_open(project):
+    with mrcfile.new("crop.mrc", np.ones((20, 30), np.int8)) as file:
+        file.voxel_size = 4
+    assert "If it is a crop, write" in project.change(**cells(labels="crop.mrc")).refusal()
+    write_h5("crop.h5", {"resolution": [2, 2], "offset": [8, 8]}, labels=np.ones((20, 30)))
+    assert "and raw's is unknown." in project.change(**cells(labels="crop.h5", voxel_size=None)).refusal()
+    write_h5("raw.h5", {"resolution": [1, 1]}, raw=np.ones((45, 80)))
+    assert "which the dataset overrules" in project.change(**cells(raw="raw.h5", voxel_size=[2, 2])).refusal()
+
+
+def test_a_cube_whose_labels_could_be_in_either_order(project):
+    write_h5("raw.h5", {"axes": "xyz"}, raw=np.ones((9, 9, 9)))
+    tifffile.imwrite("labels.tif", np.ones((9, 9, 9), np.uint8))
+    said = project.change(**cells(raw="raw.h5", labels="labels.tif", voxel_size=None)).refusal()
+    assert "could be zyx, as its format suggests, or xyz, like raw." in said
+
+
+def test_test_sections_that_are_also_trained_on(project):
+    for number in range(12):
+        tifffile.imwrite(f"{number:02}.tif", np.full((20, 20), number, np.uint8))
+    train, test = ({"raw": pattern, "labels": pattern, "axes": "zyx"} for pattern in ("*.tif", "1*.tif"))
+    project.change(datasets=None, training=None).change(datasets={"a": train, "b": test | {"split": "test"}})
+    assert "datasets.b: it shares voxels with a" in project.refusal()
+    assert project.change(datasets={"a": {"region": {"z": [0, 10]}}}).plan()
 
 
 def test_z_or_time_or_colour(project):
@@ -196,6 +229,9 @@ def test_jpegs_that_would_mislead(project):
         ("z1c1 z1c2 z2c1 z2c2", "1 2 3 4", "zyx", "more than one number changes"),
         ("1 2 3+", "1 2 3", "zyx", "raw/3.tif has 45×81 of uint8, but 1.tif has 45×80 of uint8."),
         ("a b c", "a_mask c_mask", "yx", "labels: it has no file for raw/b.tif; its own are named like a_mask.tif."),
+        ("d1w1 d1w2", "d1w1_mask d2w1_mask", "yx", "it has no file for raw/d1w2.tif"),
+        ("p1_0 p1_1", "p2_0_mask p2_1_mask", "yx", "it has no file for raw/p1_0.tif and 1 more"),
+        ("0 1 2", "0 2 4", "tyx", "labels/0.tif to 4.tif are numbered in other steps than raw/0.tif to 2.tif."),
         ("a b+", "a b", None, "labels: labels/b.tif: its 45×80 is read as yx, but raw's 45×81"),
     ],
 )
@@ -227,7 +263,11 @@ def test_a_voxel_size_for_three_axes_is_not_spread_over_a_colour_image(project):
 @pytest.mark.parametrize(
     ("name", "metadata", "message"),
     [
-        ("a.ome.tif", {"PhysicalSizeX": 2, "PhysicalSizeY": 2}, "voxel_size: the file says ?×2×2. Give the true size."),
+        (
+            "a.ome.tif",
+            {"PhysicalSizeX": 2, "PhysicalSizeY": 2},
+            "voxel_size: a.ome.tif says ?×2×2 (zyx). Give the true size.",
+        ),
         ("a.tif", {"unit": "inch"}, 'it measures in "inch", which voxmill cannot use. Give `voxel_size` and `unit`.'),
     ],
 )

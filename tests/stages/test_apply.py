@@ -178,6 +178,8 @@ def test_an_own_model_goes_with_its_code_and_its_arrays(project):
         (["my run", "neww.tif", "a.zarr"], '^neww.tif does not exist. Did you mean "new.tif"'),
         (["my run", "new.tif", "a.png"], "Use .zarr, .tif or .h5."),
         (["my run", "new.tif", "new.tif", "--overwrite"], "would change the input"),
+        (["my run", "link.h5/raw", "data.h5", "--overwrite"], "would change the input"),
+        (["my run", "n*.tif", "next.tif"], "would change the input, as one more of its files."),
         (["my run", "new.tif", "stack.tif"], "stack.tif exists. Name another output, or give --overwrite."),
         (["my run", "stack.tif", "a.zarr"], "differs from the model in its axes: zyx, not yx. .* give --axes."),
         (["my run", "new.tif", "a.zarr", "--voxel-size", "4", "4", "--unit", "um"], "Check --voxel-size and --unit."),
@@ -186,6 +188,9 @@ def test_an_own_model_goes_with_its_code_and_its_arrays(project):
 )
 def test_a_mistake_is_one_message_and_writes_nothing(elsewhere, arguments, message):
     tifffile.imwrite("stack.tif", [RAW] * 5)
+    write_h5("data.h5", raw=RAW)
+    with h5py.File("link.h5", "w") as file:
+        file["raw"] = h5py.ExternalLink("data.h5", "raw")
     before = sorted(Path().iterdir())
     with pytest.raises(SystemExit, match=message):
         predict(*arguments)

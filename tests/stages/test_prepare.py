@@ -22,6 +22,7 @@ from voxmill.stages.execution import execute
 from voxmill.stages.prepare import prepare
 from voxmill.volumes import store
 from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.readers import Origin
 
 RAW = np.random.default_rng(0).integers(0, 60000, (6, 20, 25), np.uint16)
 COLOURED = np.stack([RAW, RAW // 2, RAW // 3])
@@ -193,6 +194,32 @@ def pattern_of_hdf5_sections():
     return {"raw": "s*.h5/raw", "labels": "s*.h5/labels"} | STATED
 
 
+def ome_tiff_in_a_file_for_each_section():
+    Path("set").mkdir()
+    planes = "".join(
+        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="{z}.ome.tif">urn:uuid:{z}</UUID></TiffData>'
+        for z in range(6)
+    )
+    pixels = 'DimensionOrder="XYZCT" Type="uint16" SizeX="25" SizeY="20" SizeZ="6" SizeC="1" SizeT="1"'
+    for z, section in enumerate(RAW):
+        xml = f'<?xml version="1.0"?><OME UUID="urn:uuid:{z}"><Image><Pixels {pixels}>{planes}</Pixels></Image></OME>'
+        tifffile.imwrite(f"set/{z}.ome.tif", section, description=xml, metadata=None)
+    return {"raw": "set"} | STATED
+
+
+def labels_that_imagej_rounded_and_calls_channels():
+    resolution = ((217391, 10**6),) * 2
+    metadata = {"axes": "ZYX", "unit": "nm", "spacing": 40}
+    tifffile.imwrite("mask.tif", np.ones(RAW.shape, np.uint8), imagej=True, resolution=resolution, metadata=metadata)
+    tifffile.imwrite("prior.tif", RAW, imagej=True)
+    return ome_tiff() | {"mask": "mask.tif", "arrays": {"prior": "prior.tif"}}
+
+
+def labels_with_axes_of_length_1():
+    np.save("labels.npy", LABELS[None, ..., None])
+    return grey_as_rgba_tiff() | {"labels": "labels.npy"}
+
+
 def voxmills_own_zarr():
     image = store.create_image("own", RAW.shape, RAW.dtype, GEOMETRY)
     image.write(image.box, RAW)
@@ -225,6 +252,9 @@ def voxmills_own_zarr():
         folder_of_tiffs_with_litter,
         pattern_of_16_bit_pngs_partly_in_rgb,
         pattern_of_hdf5_sections,
+        ome_tiff_in_a_file_for_each_section,
+        labels_that_imagej_rounded_and_calls_channels,
+        labels_with_axes_of_length_1,
         voxmills_own_zarr,
     ],
 )
@@ -257,12 +287,13 @@ def with_palette(values, colours):
     [
         (lambda s: with_palette(s, [[0, 0, 9], [200, 0, 0], [0, 9, 0], [7, 7, 7]]), SMALL),
         (lambda s: with_palette(3 - s, [[255] * 3, [170] * 3, [85] * 3, [0] * 3]), SMALL * 85),
+        (lambda s: with_palette(s, [[0] * 3, *[[255] * 3] * 3]), SMALL),
         (lambda s: Image.fromarray(s > 1), (SMALL > 1) * 255),
         (lambda s: Image.fromarray(s).convert("RGBA"), SMALL),
         (lambda s: Image.fromarray(s).convert("LA"), SMALL),
         (lambda s: Image.fromarray(s * np.uint16(999)), SMALL * np.uint16(999)),
     ],
-    ids=["palette", "palette of greys", "one bit", "RGBA", "grey and alpha", "16 bits"],
+    ids=["palette", "palette of greys", "palette of whites", "one bit", "RGBA", "grey and alpha", "16 bits"],
 )
 def test_labels_in_pngs(project, save, expected):
     Path("masks").mkdir()
@@ -295,6 +326,37 @@ def test_mrc_bytes_and_origin_as_imod_flags_them(project, flags, expected, offse
             file.write(np.int32([1146047817, flags]).tobytes())
     image = prepared(project, raw="raw.rec")
     assert (image.read()[0, 0, 0], image.geometry) == (expected, Geometry("zyx", (10, 10, 10), (offset, 0, 0), "Å"))
+
+
+def test_an_ome_tiff_that_lacks_one_of_its_files(project):
+    dataset = ome_tiff_in_a_file_for_each_section()
+    Path("set/3.ome.tif").unlink()
+    with pytest.raises(SystemExit, match="a plane that its OME metadata name is missing"):
+        prepared(project, **dataset)
+
+
+def test_sections_with_channels_that_only_the_config_names(project):
+    for number in range(6):
+        np.save(f"{number}.npy", COLOURED[:2, number])
+    np.testing.assert_array_equal(prepared(project, raw="*.npy", axes="zcyx").read(), COLOURED[:2])
+
+
+def test_imagejs_signed_values(project):
+    tifffile.imwrite("raw.tif", RAW, imagej=True, metadata={"axes": "ZYX", "cf": 0, "c0": -32768.0, "c1": 1.0})
+    np.testing.assert_array_equal(prepared(project, raw="raw.tif").read(), RAW.astype(int) - 32768)
+
+
+@pytest.mark.parametrize("axes", [{}, {"axes": "yxc"}])
+def test_element_size_um_is_z_y_x_whatever_the_axes(tmp_path, axes):
+    write_h5(tmp_path / "a.h5", {"element_size_um": [2, 0.5, 0.25]} | axes, raw=np.ones((9, 8, 3)))
+    with Origin((tmp_path / "a.h5",)).open() as stored:
+        assert stored.voxel_size == (0.5, 0.25)
+
+
+def test_an_ome_zarr_scale_of_ones_says_nothing(project):
+    store.create_image("raw.zarr", RAW.shape, RAW.dtype, Geometry("zyx", (1, 1, 1), (0, 0, 0)))
+    write_h5("sized.h5", {"resolution": [40, 4.6, 4.6], "unit": "nm"}, labels=LABELS)
+    assert prepared(project, raw="raw.zarr", labels="sized.h5").geometry == GEOMETRY
 
 
 def test_no_input_is_written_to(project):

@@ -11,6 +11,7 @@ from projects import call
 from voxmill.project import ROOT
 
 
+@pytest.mark.slow
 def test_a_project_runs_on_the_wheel_alone(tmp_path):
     call([sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path], ROOT)
     site, folder = tmp_path / "site packages", tmp_path / "new project"

@@ -7,7 +7,7 @@ import numpy as np
 from voxmill.config.datasets import Source
 from voxmill.errors import UserError, by
 from voxmill.planning.headers import Header
-from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.geometry import SAME_SIZE, Geometry
 from voxmill.volumes.layout import Layout
 from voxmill.volumes.units import convert, parse_unit
 
@@ -27,7 +27,12 @@ class Place(NamedTuple):
 
 
 def place_beside(
-    role: str, source: Source, headers: dict[str, Header], layouts: dict[str, Layout], geometry: Geometry
+    role: str,
+    source: Source,
+    headers: dict[str, Header],
+    layouts: dict[str, Layout],
+    geometry: Geometry,
+    calibrated: bool,
 ) -> Place:
     """What the config says is set against raw's settled geometry, and what a file says against raw's file."""
     layout, raw = layouts[role], layouts["raw"]
@@ -40,14 +45,21 @@ def place_beside(
     factor = np.ones(geometry.ndim) if own_size is None else own_size / raw_size
     if size := getattr(source, "voxel_size", None):
         factor = np.divide(layout.ordered(size, 1), geometry.voxel_size)
-    factor = np.where((np.abs(factor - factor.round()) < 1e-3) & (factor > 0.5), factor.round(), factor)
+    elif own_size is not None and not calibrated:
+        raise UserError(f"its voxel size is {by(own_size)}, and raw's is unknown. Give the dataset a `voxel_size`.")
+    elif not np.allclose(factor, 1, SAME_SIZE) and not np.allclose(raw_size, geometry.voxel_size, SAME_SIZE):
+        raise UserError(
+            "its voxel size is not that of raw's file, which the dataset overrules. "
+            f"Give its own too, as `{role}: {{path: ..., voxel_size: [...]}}`."
+        )
+    factor = np.where((np.abs(factor - factor.round()) < SAME_SIZE * factor) & (factor > 0.5), factor.round(), factor)
 
     if offset := getattr(source, "offset", None):
         readings = [np.subtract(layout.ordered(offset, 0), geometry.offset) / geometry.voxel_size]
     elif own_offset is not None:
         readings = [(own_offset - raw_offset) / raw_size]
         # OME-Zarr gives the centres of first voxels, though many writers leave that out for coarser scales.
-        if headers[role].stored.centred and readings[0].any():
+        if headers[role].stored.scale_of and readings[0].any():
             readings.insert(0, readings[0] - (factor - 1) / 2)
     elif (np.abs(layout.shape * factor - raw.shape) < np.maximum(factor, 1)).all():
         readings = [np.zeros(geometry.ndim)]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from voxmill.config.datasets import Dataset
@@ -55,21 +55,34 @@ def plan_datasets(
 
 def _check_apart(datasets: dict[str, PlannedDataset]) -> None:
     """Test data choose nothing, so they are neither trained nor validated on."""
-    by_raw = defaultdict(list)
+    users = defaultdict(list)
     for dataset in datasets.values():
-        for item in dataset.items:
-            by_raw[item.inputs["raw"].identity].append((dataset, item))
-    pairs = (pair for users in by_raw.values() for pair in itertools.permutations(users, 2))
-    for (test, ours), (other, theirs) in pairs:
+        for item in dataset.items if dataset.split != "predict" else ():
+            for source, box in _sources(item):
+                users[source].append((dataset, item, box))
+    pairs = (pair for sharing in users.values() for pair in itertools.permutations(sharing, 2))
+    for (test, ours, our_box), (other, theirs, their_box) in pairs:
         # Two masks may well part one volume between them, which no header shows.
         parted = len({item.inputs["mask"].key for item in (ours, theirs) if "mask" in item.inputs}) == 2
-        shared = ours.region & theirs.region
-        if test.split == "test" and other.split in ("train", "validation") and shared.size and not parted:
-            way_out = "Take it out of one." if ours.name else "Give each a `region` of its own."
+        shared = our_box & their_box
+        if test.split == "test" and other.split != "test" and shared.size and not parted:
+            way_out = "Take it out of one." if ours.name else "Give each a `region`, or sections, of its own."
             raise UserError(
                 f"datasets.{test.name}: it shares voxels with {other.name} (split: {other.split}), so its scores "
                 f"would flatter: {by(shared.shape)} of {ours.inputs['raw']}. {way_out}"
             )
+
+
+def _sources(item: PlannedItem) -> Iterator[tuple[object, Box]]:
+    """Each name that its raw goes by, with the part that is used: its content, its image, and its sections."""
+    raw, region = item.inputs["raw"], item.region
+    yield raw.identity, region
+    if raw.scale_of:
+        yield raw.scale_of.resolve(), region
+    if raw.origin and (raw.origin.stacked or len(region.shape) == 2):
+        first, last = (round(place * raw.resampling.ratio[0]) for place in (region.start[0], region.stop[0]))
+        for file in raw.origin.files[first:last] if raw.origin.stacked else raw.origin.files:
+            yield (file.resolve(), raw.origin.array), Box(region.start[-2:], region.stop[-2:])
 
 
 def _hold_back(dataset: PlannedDataset) -> tuple[list[PlannedItem], list[PlannedItem], str]:

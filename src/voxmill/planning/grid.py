@@ -13,11 +13,10 @@ from voxmill.planning.inputs import Found, FoundItem
 from voxmill.planning.keys import key
 from voxmill.planning.plan import ROLES, Input, PlannedItem, setting_of
 from voxmill.volumes.box import Box
-from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.geometry import SAME_SIZE, Geometry
 from voxmill.volumes.layout import Layout
 from voxmill.volumes.resampling import Resampling
 
-SAME_SIZE = 1e-3
 LARGEST_FACTOR = 32
 LARGEST_CLEANED = 2**30
 
@@ -58,7 +57,7 @@ def choose_grid(training: dict[str, list[FoundItem]], voxel_size: list[float] | 
 
 def conform(name: str, dataset: Dataset, item: FoundItem, grid: Grid) -> PlannedItem:
     raw = item.arrays["raw"]
-    with about(f"datasets.{name}" + f": {raw.header}" * bool(item.name)):
+    with about(f"datasets.{name}: {raw.header}"):
         ratio, layout = _ratio(item, grid), _with_channels(raw.layout, grid)
     native = item.geometry.in_unit(grid.geometry.unit)
     sizes = [
@@ -133,6 +132,7 @@ def _input(role: str, dataset: Dataset, found: Found, geometry: Geometry, ratio:
         role,
         key("prepare", role, header.identity, *reading),
         header.identity,
+        header.stored.scale_of,
         layout,
         geometry,
         box,

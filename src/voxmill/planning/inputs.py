@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from voxmill.config.datasets import Dataset
 from voxmill.errors import UserError, about, by
+from voxmill.planning.axes import layout_beside, raw_layout
 from voxmill.planning.crops import Place, misfit, place_beside
 from voxmill.planning.headers import Header, phantom_header, read_header, without_idle_channels
 from voxmill.planning.identity import Identities
@@ -13,7 +14,7 @@ from voxmill.planning.origins import find_origins
 from voxmill.planning.placement import geometry_notes, settle_geometry
 from voxmill.planning.plan import ROLES, setting_of
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.layout import MOST_COLOURS, Layout, name_axes
+from voxmill.volumes.layout import Layout
 from voxmill.volumes.readers import Origin
 
 
@@ -57,15 +58,14 @@ def inspect(
         placed = {role for role in headers if getattr(sources.get(role), "is_placed", False)}
         aligned = {r: h for r, h in headers.items() if layouts[r].shape == layouts["raw"].shape and r not in placed}
         geometry = settle_geometry(name, dataset, aligned, layouts)
+        calibrated = bool(dataset.voxel_size) or any(header.stored.voxel_size for header in aligned.values())
         arrays = {}
         for role, header in headers.items():
             with about(f"datasets.{name}.{setting_of(role)}: {header}"):
-                own_place = role not in aligned
-                place = (
-                    place_beside(role, sources[role], headers, layouts, geometry) if own_place else Place.on(geometry)
-                )
+                place = Place.on(geometry)
+                if role not in aligned:
+                    place = place_beside(role, sources[role], headers, layouts, geometry, calibrated)
             arrays[role] = Found(header, layouts[role], place)
-        calibrated = bool(dataset.voxel_size) or any(header.stored.voxel_size for header in aligned.values())
         items.append(FoundItem(item, arrays, geometry, calibrated))
         notes += geometry_notes(dataset, aligned, layouts["raw"], geometry)
     return Inspection(items, [f"{name}: {note}" for note in dict.fromkeys(notes)])
@@ -93,9 +93,9 @@ def _layout(
 ) -> Layout:
     header = headers[role]
     if role == "raw":
-        return without_idle_channels(header, _raw_layout(dataset, headers, likely_axes), identities)
+        return without_idle_channels(header, raw_layout(dataset, headers, likely_axes), identities)
     raw = layouts["raw"]
-    layout = Layout(_axes_beside(raw, headers["raw"].stored.axes, header), header.shape)
+    layout = layout_beside(raw, headers["raw"], header)
     if layout.axes != raw.axes:
         raise UserError(misfit(role, layout, raw))
     if role not in ROLES:
@@ -108,44 +108,3 @@ def _layout(
             raise UserError(f"{cause} Convert the colours to one number for each voxel, as in a palette PNG.")
         raise UserError(f"{cause} If those are sections, give `axes: zyx`; else save it with one channel.")
     return layout
-
-
-def _raw_layout(dataset: Dataset, headers: dict[str, Header], likely_axes: str | None) -> Layout:
-    raw, stated = headers["raw"], headers["raw"].stored.axes or ""
-    if dataset.axes:
-        axes = dataset.axes.lower()
-        if stated.count("c") == 1 and len(axes.replace("c", "")) == len(stated) - 1 and _are_colours(raw, axes):
-            axes = axes.replace("c", "")
-            axes = f"{axes[: stated.index('c')]}c{axes[stated.index('c') :]}"
-        elif stated and "c" not in stated and "?" not in stated and len(axes.replace("c", "")) == len(stated):
-            # A grey image among coloured ones.
-            axes = axes.replace("c", "")
-        return Layout(axes, raw.shape)
-    ndim = len(dataset.voxel_size or raw.stored.voxel_size or likely_axes or ())
-    if not ndim and "labels" in headers and min(raw.shape) <= MOST_COLOURS:
-        ndim = len(raw.shape) - 1 if len(headers["labels"].shape) == len(raw.shape) - 1 else 0
-    if not ndim or ndim > min(len(raw.shape), 3) or (ndim == 2 and min(raw.shape) > MOST_COLOURS):
-        # A voxel size for y and x alone does not make channels of a stack's sections.
-        return Layout(name_axes(raw.shape, raw.stored.axes, None), raw.shape)
-    return Layout(name_axes(raw.shape, raw.stored.axes, ndim), raw.shape)
-
-
-def _are_colours(raw: Header, axes: str) -> bool:
-    """`axes` need not name the channels that a file does, and sections that are stacked always have them last."""
-    return "c" not in axes or bool(raw.origin and raw.origin.stacked)
-
-
-def _axes_beside(raw: Layout, raw_stated: str | None, header: Header) -> str:
-    """Other arrays have the axes that their file states, or else those of raw.
-
-    Where they state what raw's file does, `axes` overrules them just as it overrules that.
-    """
-    stated, shape = header.stored.axes or "?", header.shape
-    if raw_stated and stated in (raw_stated, raw_stated.replace("c", "")):
-        stated = "?"
-    if "?" not in stated and {axis for axis, n in zip(stated, shape) if n > 1} <= {*raw.axes, "c"}:
-        return stated
-    like_raw = [raw.stored_axes.replace("c", ""), raw.stored_axes, raw.axes]
-    return next((axes for axes in like_raw if len(axes) == len(shape)), "") or name_axes(
-        shape, header.stored.axes, len(raw.axes) if len(shape) > len(raw.axes) else None
-    )

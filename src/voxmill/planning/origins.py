@@ -9,8 +9,8 @@ from voxmill.planning.downloads import fetch
 from voxmill.planning.identity import Identities
 from voxmill.planning.pairing import item_names, pair
 from voxmill.planning.plan import setting_of
-from voxmill.volumes.readers import Origin
-from voxmill.volumes.readers.listing import Listing, list_files, series_fault
+from voxmill.volumes.readers import READERS, Origin
+from voxmill.volumes.readers.listing import Listing, list_files, section_numbers, series_fault
 from voxmill.volumes.readers.sections import is_flat
 
 
@@ -38,18 +38,51 @@ def find_origins(
         if stacked and (fault := series_fault(found.files)):
             raise UserError(f"datasets.{name}.{setting_of(role)}: in {found.files[0].parent}, {fault}")
         origins[role] = Origin(found.files, found.array, stacked, as_ids=role in ("labels", "mask"))
+    _check_in_step(name, origins)
     return {"": origins}, []
+
+
+def _check_in_step(name: str, origins: dict[str, Origin]) -> None:
+    """As many labels as sections, but of every second one, would seem to fit."""
+    numbers = {role: section_numbers(origin.files) for role, origin in origins.items() if origin.stacked}
+    for role, own in numbers.items():
+        raw = numbers.get("raw", own)
+        if len(own) == len(raw) and own[1] - own[0] != raw[1] - raw[0]:
+            raise UserError(
+                f"datasets.{name}.{setting_of(role)}: {origins[role]} are numbered in other steps than "
+                f"{origins['raw']}. Give patterns that match the same sections, or number them alike."
+            )
 
 
 def _list(source: Source, downloads: Path, identities: Identities) -> Listing:
     if source.url and source.sha256:
         return Listing((fetch(source.url, source.sha256, downloads, identities),), source.array or "", many=False)
     found = list_files(Path(source.path or "").expanduser())
-    return replace(found, array=source.array or found.array)
+    return _one_of_each_set(replace(found, array=source.array or found.array))
+
+
+def _one_of_each_set(found: Listing) -> Listing:
+    """Each file of an OME-TIFF in several files opens all of it."""
+    if not found.many or READERS.get(found.files[0].suffix.lower()) != "tiff":
+        return found
+    files: list[Path] = []
+    covered: set[Path] = set()
+    for file in found.files:
+        if file.resolve() not in covered:
+            with Origin((file,), found.array).open() as stored:
+                if not files and len(stored.content) == 1:
+                    return found
+                covered.update(part.resolve() for part in stored.content)
+            files.append(file)
+    return Listing(tuple(files), found.array, many=len(files) > 1)
 
 
 def _are_sections(dataset: Dataset, listings: dict[str, Listing], likely_axes: str | None) -> bool:
     raw = listings["raw"]
+    if dataset.axes and dataset.axes[0] in "ztZT" and len(raw.files) > 1:
+        with Origin(raw.files[:1], raw.array).open() as first:
+            if len(dataset.axes) == len(first.data.shape) + 1:
+                return True
     if not all(found.many for found in listings.values()) and (len(raw.files) == 1 or _shape(raw, 0)):
         return True
     if len(raw.files) == 1 or not _shape(raw, 0):

@@ -1,7 +1,7 @@
 """The images of a collection by name, and which mask belongs to which."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from voxmill.errors import UserError
@@ -16,7 +16,7 @@ def item_names(files: Sequence[Path]) -> dict[str, Path]:
     >>> list(item_names([Path("a/1/image.tif"), Path("a/2/image.tif")])), list(item_names([Path("a/b.ome.tif")]))
     (['1', '2'], ['b'])
     """
-    parts = _without_common([(*file.parent.parts, stem(file)) for file in files], lambda part: True)
+    parts = _without_common([(*file.parent.parts, stem(file)) for file in files], [0, -1], lambda part: True)
     stems_suffice = len({stem(file).casefold() for file in files}) == len(files)
     names: dict[str, Path] = {}
     for file, own in zip(files, parts):
@@ -29,37 +29,52 @@ def item_names(files: Sequence[Path]) -> dict[str, Path]:
 
 
 def pair(images: dict[str, Path], others: dict[str, Path]) -> dict[str, Path]:
-    """By the same name, or else by what is left without the words that all names on one side begin or end with.
+    """By the strictest rule that pairs any: a looser one must not find a mask for an image that lacks its own.
 
     >>> pair({"t01": Path("a"), "t02": Path("b")}, {"mask_2": Path("d"), "mask_1": Path("c")})
     {'t01': PosixPath('c'), 't02': PosixPath('d')}
     """
     if len(images) == len(others) == 1:
         return dict(zip(images, others.values()))
-    attempts = [{name: others[name] for name in images if name in others}]
-    for is_droppable in (lambda word: False, lambda word: isinstance(word, str), lambda word: True):
-        ours, theirs = (_without_common(list(map(_words, side)), is_droppable) for side in (images, others))
-        for keys in (ours, list(map(_words, images))):
-            files = dict(zip(theirs, others.values()))
-            if len(set(keys)) == len(images) and len(files) == len(others):
-                attempts.append({name: files[key] for name, key in zip(images, keys) if key in files})
-    best = max(attempts, key=len)
-    if lonely := [file for name, file in images.items() if name not in best]:
+    paired: dict[str, Path] = {}
+    for ours, theirs in _rules(list(images), list(others)):
+        files = dict(zip(theirs, others.values()))
+        if len(set(ours)) == len(images) and len(files) == len(others):
+            paired = paired or {name: files[key] for name, key in zip(images, ours) if key in files}
+    if lonely := [file for name, file in images.items() if name not in paired]:
         more = f" and {len(lonely) - 1} more" if len(lonely) > 1 else ""
         raise UserError(
             f"it has no file for {lonely[0]}{more}; its own are named like {next(iter(others.values())).name}. "
             "Add what is missing, or give `raw` a pattern that leaves such images out."
         )
-    return best
+    return paired
+
+
+def _rules(images: list[str], others: list[str]) -> Iterator[tuple[Sequence, Sequence]]:
+    """What must be equal on the two sides, from strict to loose. A number is never passed over, but a channel's."""
+    yield images, others
+    ours, theirs = list(map(_words, images)), list(map(_words, others))
+    yield ours, theirs
+    for ends in ([-1], [0], [0, -1]):
+        yield ours, _without_common(theirs, ends, _is_word)
+    yield _without_common(ours, [0, -1], _is_word), _without_common(theirs, [0, -1], _is_word)
 
 
 def _words(name: str) -> Words:
-    return tuple(int(word) if word.isdecimal() else word for word in re.findall(r"\d+|[^\W\d_]+", name.casefold()))
+    """
+    >>> _words("Plate07_ch2")
+    ('plate', 7, 'ch2')
+    """
+    words = re.findall(r"(?<![^\W\d_])(?:channel|ch)\d(?!\d)$|\d+|[^\W\d_]+", name.casefold())
+    return tuple(int(word) if word.isdecimal() else word for word in words)
 
 
-def _without_common(names: Iterable[Words], is_droppable: Callable[[str | int], bool]) -> list[Words]:
-    names = list(names)
-    for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
-        while min(map(len, names)) > 1 and len({name[end] for name in names}) == 1 and is_droppable(names[0][end]):
-            names = [name[rest] for name in names]
+def _is_word(part: str | int) -> bool:
+    return isinstance(part, str)
+
+
+def _without_common(names: list[Words], ends: Sequence[int], may_go: Callable[[str | int], bool]) -> list[Words]:
+    for end in ends:
+        while min(map(len, names)) > 1 and len({name[end] for name in names}) == 1 and may_go(names[0][end]):
+            names = [name[:-1] if end else name[1:] for name in names]
     return names

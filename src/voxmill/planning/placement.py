@@ -10,7 +10,7 @@ from voxmill.config.datasets import Dataset
 from voxmill.errors import UserError, about, by
 from voxmill.planning.headers import Header
 from voxmill.planning.plan import setting_of
-from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.geometry import SAME_SIZE, Geometry
 from voxmill.volumes.layout import Layout
 from voxmill.volumes.units import convert, parse_unit
 
@@ -39,16 +39,18 @@ def settle_geometry(name: str, dataset: Dataset, headers: dict[str, Header], lay
             for role, header in headers.items():
                 if values := getattr(header.stored, setting):
                     stated[role] = layouts[role].ordered(convert(values, units[role], unit), default, from_file=True)
-            if not all(
-                np.allclose(values, next(iter(stated.values())), 1e-6, equal_nan=True) for values in stated.values()
-            ):
+            first, tolerance = next(iter(stated.values()), fallback), 1e-6 if raw_has_default else SAME_SIZE
+            if not all(np.allclose(values, first, tolerance, equal_nan=True) for values in stated.values()):
                 listed = " and ".join(f"{by(values)} for {role}" for role, values in stated.items())
                 raise UserError(f"the files say {listed}. If they do lie on one another, give `{setting}`.")
-            return next(iter(stated.values()), fallback)
+            return first
 
     voxel_size = settle("voxel_size", 1.0, raw_has_default=False)
     if not all(0 < size < math.inf for size in voxel_size):
-        raise UserError(f"datasets.{name}.voxel_size: the file says {by(voxel_size)}. Give the true size.")
+        raise UserError(
+            f"datasets.{name}.voxel_size: {headers['raw']} says {by(voxel_size)} ({layouts['raw'].axes}). "
+            "Give the true size."
+        )
     return Geometry(layouts["raw"].axes, voxel_size, settle("offset", 0.0, raw_has_default=True), unit)
 
 

@@ -37,6 +37,7 @@ class Input:
     """One of `ROLES`, or a further array's name."""
     key: str
     identity: str
+    scale_of: Path | None
     layout: Layout
     geometry: Geometry
     box: Box

@@ -1,5 +1,6 @@
 """A trained model applied to new data, outside any experiment."""
 
+import fnmatch
 import logging
 import re
 import tempfile
@@ -54,7 +55,7 @@ def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options
         items = _plan(predictor, dataset)
     except UserError as error:
         raise UserError(_in_flags(str(error))) from None
-    _check_output(output, [planned for _, planned in items], options.overwrite)
+    _check_output(output, dataset, [found for found, _ in items], options.overwrite)
 
     output.parent.mkdir(parents=True, exist_ok=True)
     voxels = sum(planned.region.size for _, planned in items)
@@ -94,7 +95,8 @@ def _plan(predictor: Predictor, dataset: Dataset) -> list[tuple[FoundItem, Plann
         comparable, note = _comparable(item, grid, told=bool(dataset.voxel_size))
         planned = conform(NAME, dataset, comparable, grid)
         if set(planned.inputs["raw"].resampling.ratio) != {1}:
-            note = f"It is resampled to the model's {grid}, and the results back."
+            note = f"Its voxels of {by(item.geometry.voxel_size)} {item.geometry.unit or '(no unit)'} are resampled "
+            note += f"to the model's {grid}, and the results back."
         if (size := planned.region.size) > (largest := predictor.task.largest_decodable()):
             raise UserError(
                 f"{planned.inputs['raw']} has {size:,} voxels at the model's voxel size, and this task segments "
@@ -127,11 +129,12 @@ def _comparable(item: FoundItem, grid: Grid, told: bool) -> tuple[FoundItem, str
     return (item if own.unit and model.unit else replace(item, geometry=replace(own, unit=model.unit))), None
 
 
-def _check_output(output: Path, items: list[PlannedItem], overwrite: bool) -> None:
-    target = output.resolve()
-    for file in (
-        file for item in items for found in item.inputs.values() if found.origin for file in found.origin.files
-    ):
+def _check_output(output: Path, dataset: Dataset, items: list[FoundItem], overwrite: bool) -> None:
+    target, given = output.resolve(), Path(dataset.sources()["raw"].path or "").resolve()
+    if given == target.parent or (not given.exists() and fnmatch.fnmatchcase(str(target), str(given))):
+        raise UserError(f"{output} would change the input, as one more of its files. Name a place outside it.")
+    headers = [found.header for item in items for found in item.arrays.values()]
+    for file in {file for h in headers for file in (*h.stored.content, *(h.origin.files if h.origin else ()))}:
         if target.is_relative_to(file.resolve()) or file.resolve().is_relative_to(target):
             raise UserError(f"{output} would change the input {file}. Name another output.")
     if output.exists() and not overwrite:

@@ -7,6 +7,8 @@ from voxmill.volumes.units import convert
 
 # An axis is thick once its voxels are this many times as long as the finest axis's.
 THICK = 2
+# Voxel sizes that differ by less than this share do so by rounding.
+SAME_SIZE = 1e-3
 
 
 @dataclass(frozen=True)

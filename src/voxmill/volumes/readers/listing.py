@@ -3,7 +3,6 @@
 import glob
 import itertools
 import re
-import statistics
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ from voxmill.volumes.readers import READERS, is_zarr
 MOST_FILES = 100_000
 # Besides hidden files, these are left by operating systems, archivers and file servers.
 _LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+# Cellpose leaves these among the images.
+_CELLPOSES = ("_seg.npy", "_flows.tif")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def list_files(path: Path) -> Listing:
         found = entry
         if found.is_file() or is_zarr(found):
             return Listing((found,), "/".join(rest), many=False)
-    if files := _images(found.iterdir(), found):
+    if files := _images((entry for entry in found.iterdir() if not entry.name.endswith(_CELLPOSES)), found):
         return Listing(files, "", many=True)
     folders = sorted(entry.name for entry in found.iterdir() if entry.is_dir() and not _is_litter(entry.name))
     way_out = f"Name one of its folders: {', '.join(folders[:8])}." if folders else f"It reads {', '.join(READERS)}."
@@ -74,11 +75,17 @@ def series_fault(files: Sequence[Path]) -> str | None:
             f"more than one number changes from {files[0].name} to {files[-1].name}, as with channels or tiles. "
             "Give a pattern that leaves only the section's."
         )
-    steps = [int(after) - int(before) for numbers in varying for before, after in itertools.pairwise(numbers)]
+    steps = [after - before for before, after in itertools.pairwise(section_numbers(files))]
     for step, (file, other) in zip(steps, itertools.pairwise(files)):
-        if step != min(statistics.multimode(steps)) or step > min(steps):
+        if step > min(steps):
             return f"a section is missing between {file.name} and {other.name}. Put it back, or a copy of a neighbour."
     return None
+
+
+def section_numbers(files: Sequence[Path]) -> list[int]:
+    """The first number that changes from name to name."""
+    columns = zip(*(natural(str(file.with_name(stem(file))))[1::2] for file in files))
+    return next((list(map(int, numbers)) for numbers in columns if len(set(numbers)) > 1), [0] * len(files))
 
 
 def _entry(folder: Path, name: str) -> Path | None:

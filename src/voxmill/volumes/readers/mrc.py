@@ -45,4 +45,6 @@ def _placed(data: np.ndarray, header: Any, file: Path) -> Stored:
         return Stored(data, axes="t" * (data.ndim == 4) + axes, content=(file,))
     origin = [float(header.origin[axis]) * (1 if flags & _STANDARD_ORIGIN else -1) for axis in axes]
     offset = origin if any(origin) else [starts[axis] * length for axis, length in zip(axes, size)]
-    return Stored(data, "", "t" * (data.ndim == 4) + axes, tuple(size), tuple(offset), "Å", (file,))
+    return Stored(
+        data, "", "t" * (data.ndim == 4) + axes, tuple(size), tuple(offset) if any(offset) else None, "Å", (file,)
+    )

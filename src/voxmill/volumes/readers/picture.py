@@ -22,7 +22,7 @@ class _Pixels:
     """Without alpha."""
 
     def __init__(self, file: Path, image: Image.Image, bits: int, as_ids: bool) -> None:
-        self.file, self.image, self.bits = file, image, bits
+        self.file, self.image, self.bits, self.as_ids = file, image, bits, as_ids
         self.table = _table(image, as_ids) if image.mode == "P" else None
         is_coloured = self.table.ndim == 2 if self.table is not None else image.mode not in ("1", "L", "LA", "I;16")
         self.shape = (image.height, image.width, *[3] * is_coloured)
@@ -31,7 +31,10 @@ class _Pixels:
     @cached_property
     def _values(self) -> np.ndarray:
         if self.table is not None:
-            return self.table[np.asarray(self.image)]
+            indices = np.asarray(self.image)
+            used = self.table[np.unique(indices)]
+            # Ids that a palette paints alike are still two.
+            return indices if self.as_ids and len(np.unique(used)) < len(used) else self.table[indices]
         if self.bits == 16:
             # Pillow would cut colours to 8 bits.
             values = np.atleast_3d(imagecodecs.png_decode(self.file.read_bytes()))

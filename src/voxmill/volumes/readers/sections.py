@@ -10,7 +10,7 @@ import numpy as np
 
 from voxmill.errors import UserError, about, by
 from voxmill.volumes.box import Box
-from voxmill.volumes.layout import Layout, name_axes
+from voxmill.volumes.layout import MOST_COLOURS, Layout, name_axes
 from voxmill.volumes.readers.stored import Stored, decoding
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def stack_of(sections: Sequence["Origin"], axis: str) -> Stored:
     layouts, found = [], []
     for section in sections:
         with section.open() as stored, about(section):
-            if not is_flat(stored):
+            if not is_flat(stored) and not _may_have_channels(stored):
                 raise UserError(f"its shape {by(stored.data.shape)} is no single section. Name only sections.")
             layouts.append(Layout(name_axes(tuple(stored.data.shape), stored.axes, 2), tuple(stored.data.shape)))
             found.append((stored, stored.data.dtype.newbyteorder("=")))
@@ -76,3 +76,7 @@ def stack_of(sections: Sequence["Origin"], axis: str) -> Stored:
 def is_flat(stored: Stored) -> bool:
     axes = stored.axes or "?" * len(stored.data.shape)
     return sum(side > 1 and axis != "c" for axis, side in zip(axes, stored.data.shape)) <= 2
+
+
+def _may_have_channels(stored: Stored) -> bool:
+    return len(stored.data.shape) == 3 and min(stored.data.shape) <= MOST_COLOURS and "?" in (stored.axes or "?")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from voxmill.errors import UserError, by
+from voxmill.volumes.layout import MOST_COLOURS
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class Stored:
     """The files and folders that hold its values."""
     shares_file: bool = False
     """Whether other arrays may lie in the same file."""
-    centred: bool = False
-    """Whether its offset is the centre of its first voxel, as in OME-Zarr, and not the corner."""
+    scale_of: Path | None = None
+    """The OME-Zarr image that it is a scale of. There, an offset is the centre of the first voxel, not its corner."""
 
 
 @contextmanager
@@ -67,12 +68,12 @@ def from_attributes(data: Any, name: str, attributes: Mapping[str, Any]) -> Stor
         return [value.decode() if isinstance(value, bytes) else value for value in values]
 
     size, units = first("voxel_size", "resolution"), {unit for unit in first("units", "unit") if unit}
-    if not size and (size := first("element_size_um")[-len(data.shape) :]):
-        units = {"um"}
     names = first("axis_names", "axes", "DIMENSION_LABELS")
     if tags := first("axistags"):
         names = [axis["key"] for axis in json.loads(tags[0])["axes"]]
     axes = "".join(names if len(names) == 1 else ["c" if "^" in axis else axis[:1] for axis in names]).lower()
+    if not size and (in_um := first("element_size_um")):
+        size, units = _in_stored_order(in_um, axes if len(axes) == len(data.shape) else "", data.shape), {"um"}
     return Stored(
         data,
         name,
@@ -81,3 +82,11 @@ def from_attributes(data: Any, name: str, attributes: Mapping[str, Any]) -> Stor
         tuple(map(float, first("offset"))) or None,
         " and ".join(sorted(units)) or None,
     )
+
+
+def _in_stored_order(zyx: list[float], axes: str, shape: tuple[int, ...]) -> list[float]:
+    """Fiji's attribute has z, y and x, whatever axes the array has."""
+    sizes = dict(zip("xyz", reversed(zyx)))
+    if axes:
+        return [sizes.get(axis, np.nan) for axis in axes if axis in "zyx"]
+    return zyx[-(len(shape) - (len(shape) > 2 and shape[-1] <= MOST_COLOURS)) :]

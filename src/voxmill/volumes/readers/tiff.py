@@ -20,15 +20,19 @@ _LETTERS = {"Z": "z", "Y": "y", "X": "x", "C": "c", "S": "c", "T": "t"}
 class _Pixels:
     """A series that is decoded at its first use, into a temporary file rather than into memory."""
 
-    def __init__(self, series: tifffile.TiffPageSeries) -> None:
-        self.series, self.shape, self.dtype = series, series.shape, series.dtype
+    def __init__(self, series: tifffile.TiffPageSeries, imagej: dict[str, Any]) -> None:
+        # ImageJ stores signed values as unsigned ones, with a calibration that shifts them.
+        self.is_shifted = series.dtype == np.uint16 and (imagej.get("c0"), imagej.get("c1")) == (-32768, 1)
+        self.series, self.shape = series, series.shape
+        self.dtype = np.dtype(np.int16) if self.is_shifted else series.dtype
 
     @cached_property
     def _values(self) -> np.ndarray:
         return self.series.asarray(out="memmap")
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        return self._values[index]
+        values = self._values[index]
+        return (values.astype(np.int32) - 32768).astype(np.int16) if self.is_shifted else values
 
 
 @contextmanager
@@ -46,9 +50,12 @@ def open_array(file: Path, array: str) -> Iterator[Stored]:
             space = [axis for axis in axes if axis not in "ct"]
             size = tuple(sizes.get(axis, np.nan) for axis in space) if sizes else None
             pages = series.pages if series.is_multifile else []
+            _check_complete(tiff, series)
             content = sorted({Path(page.parent.filehandle.path) for page in pages if page}) or [file]
         name = name if len(tiff.series) > 1 else ""
-        yield Stored(_Pixels(series), name, axes, size, None, unit if size else None, tuple(content))
+        yield Stored(
+            _Pixels(series, tiff.imagej_metadata or {}), name, axes, size, None, unit if size else None, tuple(content)
+        )
 
 
 def _written_by_section(tiff: tifffile.TiffFile) -> bool:
@@ -63,6 +70,14 @@ def _check_whole(tiff: tifffile.TiffFile) -> None:
     tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
     ends_there = not any(tiff.filehandle.read(tiff.tiff.offsetsize) or b"?")
     if not ends_there or max(np.add(last.dataoffsets, last.databytecounts)) > tiff.filehandle.size:
+        raise ValueError("it is cut short")
+
+
+def _check_complete(tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> None:
+    """tifffile fills in zeros for a missing file, and takes the first plane for all of a cut ImageJ stack."""
+    if tiff.is_ome and not all(series.pages):
+        raise ValueError("a plane that its OME metadata name is missing, or the file that holds it")
+    if (tiff.imagej_metadata or {}).get("images", 1) > series.size // series.keyframe.size and not tiff.is_ome:
         raise ValueError("it is cut short")
 
 

@@ -57,9 +57,13 @@ def _as_scale(file: Path, name: str, data: zarr.Array) -> Stored | None:
     for image in Path(name).parents:
         scales = _multiscales(_open(file / image)) or {"datasets": []}
         for level in scales["datasets"]:
-            if image / level["path"] == Path(name) and "coordinateTransformations" in level:
-                transforms = level["coordinateTransformations"] + scales.get("coordinateTransformations", [])
-                return _placed(data, name, scales["axes"], transforms)
+            if image / level["path"] == Path(name) and "axes" in scales:
+                transforms = level.get("coordinateTransformations", []) + scales.get("coordinateTransformations", [])
+                # Before 0.4, axes are only names.
+                axes = [{"name": axis} if isinstance(axis, str) else axis for axis in scales["axes"]]
+                placed = _placed(data, name, axes, transforms)
+                placed = placed if transforms else replace(from_attributes(data, name, data.attrs), axes=placed.axes)
+                return replace(placed, scale_of=file / image)
     return None
 
 
@@ -79,4 +83,8 @@ def _placed(data: zarr.Array, name: str, axes: list[dict[str, str]], transforms:
                 size[index], offset[index] = convert(
                     [size[index], offset[index]], *map(parse_unit, (named[index], units))
                 )
-    return Stored(data, name, "".join(letters), tuple(size[space]), tuple(offset[space]), units, centred=True)
+    # The format demands a scale, so writers that know none give ones.
+    known_size = tuple(size[space]) if units != "pixels" or (size[space] != 1).any() else None
+    return Stored(
+        data, name, "".join(letters), known_size, tuple(offset[space]) if offset[space].any() else None, units
+    )
