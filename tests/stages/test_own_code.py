@@ -144,6 +144,11 @@ def test_a_saved_model_trains_as_its_source_does(project, tmp_path):
     assert snapshot(project)["values/model.body.1"].shape == (4, 14, 14)
 
 
+def test_a_swept_argument_arrives_as_a_number(project):
+    runs = project.with_own_code("Echo").change(sweep={"grid": {"model.args.crop": [0, 2]}}).plan().runs
+    assert [run.settings.model.args for run in runs.values()] == [{"crop": 0}, {"crop": 2}]
+
+
 def test_a_run_keeps_its_code_when_the_file_is_edited(project):
     plan = project.with_own_code().train().plan()
     original = (project.folder / "nets.py").read_bytes()

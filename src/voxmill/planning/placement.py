@@ -14,6 +14,8 @@ from voxmill.volumes.geometry import SAME_SIZE, Geometry
 from voxmill.volumes.layout import Layout
 from voxmill.volumes.units import convert, parse_unit
 
+NO_VOXEL_SIZE = "no voxel size was found, so voxels are taken for cubes. If they are not, give `voxel_size`."
+
 
 def settle_geometry(name: str, dataset: Dataset, headers: dict[str, Header], layouts: dict[str, Layout]) -> Geometry:
     """The config has the last word. Where it is silent, the files must agree."""
@@ -60,7 +62,7 @@ def geometry_notes(dataset: Dataset, headers: dict[str, Header], layout: Layout,
         yield "its file says that its frames are in time. If they are sections, give `axes` with z."
     if not dataset.voxel_size and not any(header.stored.voxel_size for header in headers.values()):
         if "z" in geometry.axes and not dataset.phantom:
-            yield "no voxel size was found, so voxels are taken for cubes. If they are not, give `voxel_size`."
+            yield NO_VOXEL_SIZE
     elif dataset.voxel_size and raw.voxel_size:
         with suppress(UserError):
             stated = layout.ordered(convert(raw.voxel_size, parse_unit(raw.unit), geometry.unit), 1, from_file=True)
