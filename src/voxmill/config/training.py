@@ -134,6 +134,11 @@ class Training(Section):
     log_level: Annotated[LogLevel, Unkeyed] = "info"
     other_ranks_log_level: Annotated[LogLevel, Unkeyed] = "warning"
 
+    @property
+    def samples_at_once(self) -> int:
+        """In one pass on one device."""
+        return self.batch_size // self.devices // self.accumulate
+
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:

@@ -33,7 +33,7 @@ def plan_datasets(
         planned = [conform(name, sections[name], item, grid) for item in items]
         datasets[name] = PlannedDataset(name, sections[name].split, planned)
         notes += assumed
-        if any(set(item.inputs["raw"].resampling.ratio) != {1} for item in planned):
+        if any(item.is_resampled for item in planned):
             notes.append(f"{name}: it is resampled to {grid}, and its results are on that grid.")
     if len({item.geometry.unit for items in training.values() for item in items}) > 1 and not settings.unit:
         notes.append(f"The training data have several units. Lengths in the config are in {grid.geometry.unit}.")

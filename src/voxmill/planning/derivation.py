@@ -39,7 +39,7 @@ def derive(settings: Experiment, training: list[PlannedItem]) -> dict[str, Deriv
             patch, "the default for this voxel size, fitted to the data and the network"
         )
     if model.is_unet:
-        _check_unet_patch(patch, step, batch_size // settings.training.devices // settings.training.accumulate)
+        _check_unet_patch(patch, step, settings.training.samples_at_once)
     if batch_size * math.prod(patch) > LARGEST_BATCH:
         raise UserError(
             f"training.patch: {batch_size} of {patch} exceed {LARGEST_BATCH:,} voxels. Give fewer or smaller."

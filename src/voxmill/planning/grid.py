@@ -31,7 +31,7 @@ class Grid:
     """Where it comes from, for messages."""
 
     def __str__(self) -> str:
-        return _size(self.geometry)
+        return describe_voxels(self.geometry)
 
 
 def choose_grid(training: dict[str, list[FoundItem]], voxel_size: list[float] | None, unit: str | None) -> Grid:
@@ -93,7 +93,7 @@ def _ratio(item: FoundItem, grid: Grid) -> np.ndarray:
         )
     ratio = np.divide(wanted.voxel_size, own.in_unit(wanted.unit).voxel_size)
     ratio[np.abs(ratio - 1) < SAME_SIZE] = 1
-    known = _size(own) if item.calibrated else "unknown"
+    known = describe_voxels(own) if item.calibrated else "unknown"
     cause = f"its voxel size is {known}, and that of {grid.source} is {grid if grid.calibrated else 'unknown'}."
     if bool(own.unit) != bool(wanted.unit) or (item.calibrated != grid.calibrated and (ratio != 1).any()):
         raise UserError(f"{cause} Give both a `voxel_size` and a `unit`, so that one can be resampled to the other.")
@@ -159,5 +159,5 @@ def _rounded(places: np.ndarray) -> tuple[int, ...]:
     return tuple(np.floor(places + 0.5).astype(int).tolist())
 
 
-def _size(geometry: Geometry) -> str:
+def describe_voxels(geometry: Geometry) -> str:
     return f"{by(geometry.voxel_size[-len(geometry.space) :])} {geometry.unit or '(no unit)'}"

@@ -44,7 +44,7 @@ class Identities:
         return self._remembered([stored.content[0]], digest(question), compute)
 
     def sha256(self, file: Path) -> str:
-        return self._remembered([file], "", lambda: _hash_file(file))
+        return self._remembered([file], "", lambda: hash_file(file))
 
     def _remembered(self, files: list[Path], part: str, compute: Callable[[], str]) -> str:
         # The time of the last change of any kind also moves when a tool puts the old modification time back.
@@ -64,7 +64,7 @@ def stamp(content: Iterable[Path]) -> str:
     return digest([(name, *_size_and_time(file)) for name, file in _files(content)])
 
 
-def _hash_file(file: Path) -> str:
+def hash_file(file: Path) -> str:
     with file.open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").hexdigest()
 

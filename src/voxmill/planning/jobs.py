@@ -53,9 +53,7 @@ class _RunGraph:
 
     def prepare(self, datasets: list[PlannedDataset], *roles: str) -> list[str]:
         return [
-            self.shared(
-                "prepare", self.paths.prepared(role, found.collection or found.key), [], dataset=d.name, role=role
-            )
+            self.shared("prepare", self.paths.prepared(role, found.store_key), [], dataset=d.name, role=role)
             for d in datasets
             for role, found in d.items[0].inputs.items()
             if role in roles or not roles

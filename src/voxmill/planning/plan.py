@@ -50,6 +50,10 @@ class Input:
     collection: str = ""
     """The key of the store that it shares with the other items of its dataset, if it does."""
 
+    @property
+    def store_key(self) -> str:
+        return self.collection or self.key
+
     def __str__(self) -> str:
         origin = self.origin
         return "phantom" if not origin else str(origin) if origin.stacked else str(origin.files[0] / origin.array)
@@ -68,6 +72,10 @@ class PlannedItem:
     @property
     def geometry(self) -> Geometry:
         return self.inputs["raw"].geometry.moved(self.region.start)
+
+    @property
+    def is_resampled(self) -> bool:
+        return set(self.inputs["raw"].resampling.ratio) != {1}
 
     @property
     def further(self) -> list[str]:

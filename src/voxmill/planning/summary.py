@@ -4,6 +4,7 @@ import math
 from collections import Counter
 
 from voxmill.errors import by
+from voxmill.planning.grid import describe_voxels
 from voxmill.planning.plan import Plan, PlannedDataset
 from voxmill.planning.sweep import as_text
 
@@ -28,7 +29,7 @@ def _describe(dataset: PlannedDataset) -> str:
     extent = by(shapes[0]) + f" to {by(shapes[-1])}" * (len(shapes) > 1)
     lines = [
         f"  {dataset.name} ({dataset.split}): {f'{len(dataset.items)} images of ' * bool(item.name)}{extent} voxels "
-        f"({geometry.axes}) of {by(geometry.voxel_size[-len(geometry.space) :])} {geometry.unit or '(no unit)'}, "
+        f"({geometry.axes}) of {describe_voxels(geometry)}, "
         f"{channels} channel{'s' * (channels > 1)}"
     ]
     for role, found in item.inputs.items():

@@ -95,8 +95,7 @@ def _newest_checkpoint(work: Work) -> Path | None:
 def _summaries(work: Work, run: Assembly, stack: ExitStack) -> list[Observer]:
     if not (settings := work.settings.training.tensorboard):
         return []
-    intervals = {name: every or None for name, every in settings.model_dump().items()}
-    summaries = Summaries(work.folder.summaries, run.trainer, run.snapshots.samples, **intervals)
+    summaries = Summaries(work.folder.summaries, run.trainer, run.snapshots.samples, **settings.model_dump())
     return [stack.enter_context(closing(summaries))]
 
 

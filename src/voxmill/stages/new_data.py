@@ -43,7 +43,7 @@ def _plan(predictor: Predictor, dataset: Dataset) -> list[tuple[FoundItem, Plann
     for item in found:
         comparable, note = _comparable(item, grid, told=bool(dataset.voxel_size))
         planned = conform(NAME, dataset, comparable, grid)
-        if set(planned.inputs["raw"].resampling.ratio) != {1}:
+        if planned.is_resampled:
             note = f"Its voxels of {by(item.geometry.voxel_size)} {item.geometry.unit or '(no unit)'} are resampled "
             note += f"to the model's {grid}, and the results back."
         if (size := planned.region.size) > (largest := predictor.task.largest_decodable()):

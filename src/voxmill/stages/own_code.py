@@ -1,6 +1,5 @@
 """The user's model, loss and optimizer. A run imports its own copy, so an edit never reaches it half-way."""
 
-import hashlib
 import importlib
 import operator
 import shutil
@@ -12,6 +11,7 @@ from typing import Any
 from voxmill.errors import UserError, blaming
 from voxmill.files import replacing
 from voxmill.planning.code import Code, source_hash
+from voxmill.planning.identity import hash_file
 
 _imported_from: list[Path] = []
 
@@ -37,12 +37,7 @@ def import_code(path: str, folder: Path) -> Any:
 
 
 def _holds(file: Path, sha256: str) -> bool:
-    if not file.exists():
-        return False
-    if file.suffix == ".py":
-        return source_hash(file) == sha256
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest() == sha256
+    return file.exists() and (source_hash if file.suffix == ".py" else hash_file)(file) == sha256
 
 
 def _is_from(folder: Path, module: ModuleType) -> bool:

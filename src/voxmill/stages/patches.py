@@ -43,7 +43,7 @@ def validation_batches(work: Work, patches: Patches, footprint: Footprint) -> li
         largest = np.max([example.item.labels.shape for example in held_back], axis=0)
         shape += np.minimum(round_up((largest - shape).tolist(), footprint.step), 0)
     fixed = replace(patches, examples=held_back, shape=tuple(shape.tolist()))
-    return fixed.tiling(training.batch_size // training.devices // training.accumulate, VALIDATION_PATCHES)
+    return fixed.tiling(training.samples_at_once, VALIDATION_PATCHES)
 
 
 def _open(work: Work, split: str) -> tuple[list[Example], np.ndarray]:

@@ -15,9 +15,9 @@ def segment(work: Work) -> list[Path]:
     settings, predictions = work.run.settings.prediction, work.folder.predictions(work.job.dataset)
     results = []
     for item in work.items:
-        prediction = store.open_image(predictions / item.name / "prediction")
+        prediction = store.open_image(work.folder.result(work.job.dataset, item.name, "prediction"))
         ((_, segments),) = task.decode(prediction.read())
-        result = predictions / item.name / "segmentation"
+        result = work.folder.result(work.job.dataset, item.name, "segmentation")
         remove_partials(result)
         with replacing(result) as partial:
             image = store.create_image(

@@ -61,7 +61,7 @@ class Work:
     def open(self, item: PlannedItem, role: str, box: Box | None = None) -> Volume:
         """A prepared array, through the window of that box of raw, or of the item's region."""
         found = item.inputs[role]
-        image = store.open_image(self.plan.paths.prepared(role, found.collection or found.key) / item.name)
+        image = store.open_image(self.plan.paths.prepared(role, found.store_key) / item.name)
         return image.crop((box or item.region).relative_to(found.box))
 
     def open_labels(self, item: PlannedItem) -> Item:

@@ -14,7 +14,6 @@ from voxmill.models.footprint import Scale
 from voxmill.sampling.batch import Place
 from voxmill.training.step import Step
 from voxmill.volumes import store
-from voxmill.volumes.box import Box
 from voxmill.volumes.volume import Volume
 
 
@@ -81,12 +80,6 @@ class Snapshots:
             shape = sample.arrays["raw"].shape[-ndim:]
             volumes[name] = Volume.of(array, geometry.centred(shape, array.shape[-ndim:], scale))
         store.write_arrays(path / "volumes", volumes)
-
-
-def middle_section(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """The first channel, in the middle of the part of that shape."""
-    section = Box.of(array.shape[-len(shape) :]).centre([1] * (len(shape) - 2) + list(shape[-2:]))
-    return array[section.index].reshape(-1, *shape[-2:])[0]
 
 
 def _gradient(result: Tensor) -> Tensor:

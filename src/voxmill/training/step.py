@@ -18,8 +18,9 @@ class Step:
     """This process's own. Their results keep their gradients, which are too large by `gain`."""
     gain: float = 1.0
 
-    def due(self, every: int | None) -> bool:
-        return every is not None and (self.last or self.iteration % every == 0)
+    def due(self, every: int) -> bool:
+        """Never, if `every` is 0."""
+        return every > 0 and (self.last or self.iteration % every == 0)
 
 
 Observer = Callable[[Step], None]

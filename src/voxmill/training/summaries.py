@@ -1,28 +1,29 @@
 """TensorBoard's event files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from voxmill.training.loop import Trainer
-from voxmill.training.snapshots import Sample, middle_section
+from voxmill.training.snapshots import Sample
 from voxmill.training.step import Step
+from voxmill.volumes.box import Box
 
 PICTURED = ("raw", "target", "weight", "prediction", "gradients")
 
 
 class Summaries:
-    """Each kind has an interval, or `None`. TensorBoard drops the iterations that a resumed run takes again."""
+    """Each kind has an interval, or 0. TensorBoard drops the iterations that a resumed run takes again."""
 
     def __init__(
         self,
         folder: Path,
         trainer: Trainer,
         samples: Callable[[Step], Iterator[Sample]],
-        scalars_every: int | None,
-        images_every: int | None,
-        histograms_every: int | None,
+        scalars_every: int,
+        images_every: int,
+        histograms_every: int,
     ) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
@@ -37,7 +38,7 @@ class Summaries:
         if step.due(self.images_every):
             arrays = next(self.samples(step)).arrays
             for name in PICTURED:
-                image = middle_section(arrays[name], arrays["gt"].shape)
+                image = _middle_section(arrays[name], arrays["gt"].shape)
                 if name not in ("target", "prediction"):
                     image = (image - image.min()) / (np.ptp(image) or 1)
                 self.writer.add_image(name, np.nan_to_num(image).clip(0, 1), step.iteration, dataformats="HW")
@@ -49,3 +50,9 @@ class Summaries:
 
     def close(self) -> None:
         self.writer.close()
+
+
+def _middle_section(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """The first channel, in the middle of the part of that shape."""
+    section = Box.of(array.shape[-len(shape) :]).centre([1] * (len(shape) - 2) + list(shape[-2:]))
+    return array[section.index].reshape(-1, *shape[-2:])[0]

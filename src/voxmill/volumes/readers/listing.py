@@ -61,7 +61,7 @@ def stem(file: Path) -> str:
 
 def series_fault(files: Sequence[Path]) -> str | None:
     """What keeps these from being numbered sections, one after the other."""
-    names = [natural(str(file.with_name(stem(file)))) for file in files]
+    names = [_name_parts(file) for file in files]
     for (file, name), (other, following) in itertools.pairwise(zip(files, names)):
         if name == following:
             return f"{file.name} and {other.name} are the same section. Give a pattern that matches only one kind."
@@ -84,8 +84,13 @@ def series_fault(files: Sequence[Path]) -> str | None:
 
 def section_numbers(files: Sequence[Path]) -> list[int]:
     """The first number that changes from name to name."""
-    columns = zip(*(natural(str(file.with_name(stem(file))))[1::2] for file in files))
+    columns = zip(*(_name_parts(file)[1::2] for file in files))
     return next((list(map(int, numbers)) for numbers in columns if len(set(numbers)) > 1), [0] * len(files))
+
+
+def _name_parts(file: Path) -> list[str | int]:
+    """Text and numbers in turn, without the extension."""
+    return natural(str(file.with_name(stem(file))))
 
 
 def _entry(folder: Path, name: str) -> Path | None:
@@ -118,7 +123,7 @@ def _images(entries: Iterable[Path], folder: Path) -> tuple[Path, ...]:
     files = list(itertools.islice(wanted, MOST_FILES + 1))
     if len(files) > MOST_FILES:
         raise UserError(f"{folder} holds more than {MOST_FILES:,} such files, which is the limit. Split them up.")
-    return tuple(sorted(files, key=lambda file: (natural(str(file.with_name(stem(file)))), file)))
+    return tuple(sorted(files, key=lambda file: (_name_parts(file), file)))
 
 
 def _is_litter(name: str) -> bool:
