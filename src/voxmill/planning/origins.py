@@ -83,15 +83,18 @@ def _are_sections(dataset: Dataset, listings: dict[str, Listing], likely_axes: s
         with Origin(raw.files[:1], raw.array).open() as first:
             if len(dataset.axes) == len(first.data.shape) + 1:
                 return True
-    if not all(found.many for found in listings.values()) and (len(raw.files) == 1 or _shape(raw, 0)):
-        return True
-    if len(raw.files) == 1 or not _shape(raw, 0):
+    all_are_many = all(found.many for found in listings.values())
+    if len(raw.files) == 1:
+        return not all_are_many
+    if not (shape := _shape(raw, 0)):
         return False
+    if not all_are_many:
+        return True
     if axes := dataset.axes or likely_axes:
         return bool(set(axes.lower()) & set("zt"))
     if len(dataset.voxel_size or ()) == 3:
         return True
-    if any(_shape(raw, number) != _shape(raw, 0) for number in range(1, len(raw.files))):
+    if any(_shape(raw, number) != shape for number in range(1, len(raw.files))):
         return False
     if dataset.voxel_size and series_fault(raw.files):
         return False

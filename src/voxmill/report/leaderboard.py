@@ -46,8 +46,9 @@ def rank(plan: Plan) -> list[Entry]:
     entries = []
     for run in plan.runs.values():
         folder = plan.paths.run(run.name)
-        state = "diverged" if folder.diverged else "scored" if run.name in scored and folder.scores() else "unfinished"
-        scores = folder.scores() if state == "scored" else {}
+        diverged = folder.diverged
+        scores = folder.scores() if run.name in scored and not diverged else {}
+        state = "diverged" if diverged else "scored" if scores else "unfinished"
         entries.append(Entry(run, folder, state, scores))
     return sorted(entries, key=lambda entry: statistics.fmean(entry.headline("validation").values() or [math.inf]))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -94,9 +95,13 @@ class RandomPatches:
         generators = (np.random.default_rng([self.seed, iteration, n]) for n in self.positions)
         return self.patches.stack([self._draw(rng) for rng in generators])
 
-    def _draw(self, rng: np.random.Generator) -> Sample:
+    @cached_property
+    def _shares(self) -> np.ndarray:
         sizes = np.array([example.item.labels.box.size for example in self.patches.examples])
-        example = self.patches.examples[rng.choice(len(sizes), p=sizes / sizes.sum())]
+        return sizes / sizes.sum()
+
+    def _draw(self, rng: np.random.Generator) -> Sample:
+        example = self.patches.examples[rng.choice(len(self._shares), p=self._shares)]
         turn = self.augmentation.draw_turn(len(self.patches.shape), rng)
         shape = turn.source_shape(self.patches.shape)
         room = np.subtract(example.item.labels.shape, shape)

@@ -43,13 +43,15 @@ def take_weights(module: nn.Module, offered: Mapping[str, Any]) -> tuple[set[str
     """Load those whose names and shapes fit. Returns their names, and says which did not."""
     own = module.state_dict()
     bare = {WRAPPERS.sub("", name): value for name, value in offered.items()}
-    found = {name: bare[short] for name in own if (short := WRAPPERS.sub("", name)) in bare}
+    own_bare = {name: WRAPPERS.sub("", name) for name in own}
+    found = {name: bare[short] for name, short in own_bare.items() if short in bare}
+    unused = bare.keys() - own_bare.values()
     fitting = {n: value for n, value in found.items() if getattr(value, "shape", 0) == getattr(own[n], "shape", 0)}
     module.load_state_dict(fitting, strict=False)
     left_out = {
         "of another shape": [f"{n} ({by(found[n].shape)}, not {by(own[n].shape)})" for n in found if n not in fitting],
         "not in the file": [name for name in own if name not in found],
-        "only in the file": [name for name in bare if name not in {WRAPPERS.sub("", name) for name in own}],
+        "only in the file": [name for name in bare if name in unused],
     }
     return set(fitting), [f"{cause}: {some(names)}" for cause, names in left_out.items() if names]
 

@@ -35,6 +35,9 @@ class Resampling:
         values = read(needed)
         dtype = values.dtype
         for axis, (places, weights) in enumerate(taps, start=-len(taps)):
+            if self.ratio[axis] == 1 and places.shape == (1, values.shape[axis]):
+                # The voxels are the old ones, in their order.
+                continue
             parts = (values.take(column, axis) for column in places - places.min())
             if len(places) == 1:
                 values = next(parts)
