@@ -4,10 +4,12 @@ channels:
 dependencies:
   - python >=3.11,<3.14
   - pytorch-gpu >=2.6
+  - cachetools >=5.3
   - h5py >=3.11
   - imagecodecs >=2024.6
   - jinja2 >=3.1
   - matplotlib-base >=3.9
+  - numba >=0.61
   - numpy >=2
   - pillow >=10
   - psutil >=5.9
@@ -15,6 +17,7 @@ dependencies:
   - pyyaml >=6
   - scikit-image >=0.25
   - scipy >=1.14
+  - threadpoolctl >=3.5
   - tifffile >=2025.5.21
   - zarr >=3.1,<4
   - pip

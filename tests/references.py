@@ -57,3 +57,19 @@ def offset_lists(ndim):
 
 def voxel_sizes(ndim):
     return st.sampled_from([(4.0, 4.0, 4.0), (10.0, 4.0, 4.0), (4.0, 4.0, 5.0)]).map(lambda size: size[-ndim:])
+
+
+def distances(labels, voxel_size, known=None):
+    """To the nearest face between known voxels that differ; negative on label 0."""
+    known = np.ones(labels.shape, bool) if known is None else known
+    faces = []
+    for p, step in itertools.product(np.ndindex(labels.shape), np.eye(labels.ndim, dtype=int)):
+        q = tuple(p + step)
+        if (np.array(q) < labels.shape).all() and known[p] and known[q] and labels[p] != labels[q]:
+            faces.append(p + step / 2)
+    return nearest(labels.shape, faces, voxel_size) * np.where(labels != 0, 1, -1)
+
+
+def nearest(shape, sites, voxel_size):
+    vectors = np.argwhere(np.ones(shape))[:, None] - np.reshape(sites, (1, -1, len(shape)))
+    return np.linalg.norm(vectors * voxel_size, axis=-1).min(axis=1, initial=np.inf).reshape(shape)

@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import h5py
 import numpy as np
 import pytest
@@ -7,7 +9,9 @@ from hypothesis import strategies as st
 from references import blobs, generators, shapes, voxel_sizes
 
 from voxmill.synthetic.tissue import tissue
-from voxmill.targets import local_shape_descriptors
+from voxmill.targets import local_shape_descriptors, moments
+from voxmill.targets.descriptors import describe
+from voxmill.volumes.box import Box
 
 
 @given(shapes, generators, st.sampled_from([3, 7.5, 20]), st.data())
@@ -16,6 +20,15 @@ def test_descriptors_match_a_loop_over_voxels(shape, rng, sigma, data):
     found = local_shape_descriptors(labels, sigma, voxel_size)
     assert found.shape == ({2: 6, 3: 10}[len(shape)], *shape)
     np.testing.assert_allclose(found, references.descriptors(labels, sigma, voxel_size), atol=1e-4)
+
+
+@given(shapes, generators)
+def test_tiles_and_boxes_change_nothing(shape, rng):
+    labels = blobs(shape, rng)
+    box = Box(tuple(rng.integers(0, shape).tolist()), shape)
+    with patch.object(moments, "TILE_OVERHEAD", 1):
+        found = describe(labels, [0.8] * len(shape), box)
+    np.testing.assert_allclose(found, references.descriptors(labels, 0.8, [1] * len(shape))[box.index], atol=1e-4)
 
 
 def test_sigma_may_differ_between_axes():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from voxmill.targets.labels import edge_ends
+from voxmill.volumes.box import edge_ends
 
 
 def connected_pieces(labels: np.ndarray) -> np.ndarray:

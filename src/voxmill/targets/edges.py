@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from voxmill.targets.labels import edge_ends, single_channel
+from voxmill.targets.labels import single_channel
+from voxmill.volumes.box import edge_ends
 
 Offsets = Sequence[Sequence[int]]
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from voxmill.volumes.box import edge_ends
+
 
 def single_channel(labels: np.ndarray, ndim: int) -> np.ndarray:
     labels = np.asarray(labels)
@@ -12,12 +14,6 @@ def single_channel(labels: np.ndarray, ndim: int) -> np.ndarray:
     if labels.ndim != ndim:
         raise ValueError(f"Labels need {ndim} axes and one channel, but have the shape {labels.shape}.")
     return labels
-
-
-def edge_ends(shape: Sequence[int], offset: Sequence[int]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
-    """The voxels `p`, and `p + offset`, of all edges that have both ends inside the shape."""
-    spans = [(max(-o, 0), max(o, 0), max(side - abs(o), 0)) for side, o in zip(shape, offset, strict=True)]
-    return tuple(slice(a, a + n) for a, _, n in spans), tuple(slice(b, b + n) for _, b, n in spans)
 
 
 def interior(labels: np.ndarray, mask: np.ndarray, steps: int, axes: Sequence[bool]) -> np.ndarray:

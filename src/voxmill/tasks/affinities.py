@@ -13,10 +13,10 @@ from voxmill.sampling.item import Item
 from voxmill.settings import Auto, Count, Derived, Length, OneOrMore, Section, Share, Unkeyed, Whole
 from voxmill.targets import descriptors
 from voxmill.targets.edges import affinities, known_edges
-from voxmill.targets.labels import edge_ends, interior
+from voxmill.targets.labels import interior
 from voxmill.targets.weights import class_counts, class_weights
 from voxmill.tasks._task import Task, reach
-from voxmill.volumes.box import Box, Point
+from voxmill.volumes.box import Box, Point, edge_ends
 from voxmill.volumes.geometry import Geometry, fine_axes
 from voxmill.volumes.turn import AxisGroups, Turn
 

@@ -73,5 +73,11 @@ def round_up(sides: Sequence[int], step: Sequence[int]) -> Point:
     return tuple(math.ceil(side / multiple) * multiple for side, multiple in zip(sides, step))
 
 
+def edge_ends(shape: Sequence[int], offset: Sequence[int]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """The voxels `p`, and `p + offset`, of all edges that have both ends inside the shape."""
+    spans = [(max(-o, 0), max(o, 0), max(side - abs(o), 0)) for side, o in zip(shape, offset, strict=True)]
+    return tuple(slice(a, a + n) for a, _, n in spans), tuple(slice(b, b + n) for _, b, n in spans)
+
+
 def _add(point: Sequence[int], vector: Sequence[int]) -> Point:
     return tuple(int(a + b) for a, b in zip(point, vector, strict=True))

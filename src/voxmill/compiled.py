@@ -1,0 +1,15 @@
+"""Hot loops, compiled by numba. Importing it takes a third of a second, which planning must not spend."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numba
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It must meet no NaN. The machine code is kept on disk, wherever there is a place to write it."""
+    loop = numba.njit(function, nogil=True, error_model="numpy", fastmath={"nnan", "nsz"})
+    with suppress(RuntimeError):
+        loop.enable_caching()
+    return loop

@@ -1,0 +1,161 @@
+"""The moments of one object under a Gaussian window, and the descriptors that follow from them.
+
+Each axis is filtered by a product with a banded matrix, and the ten moments share these passes: 3 + 6 + 10.
+Offsets are counted from the window's centre, so float32 suffices.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from voxmill.compiled import compiled
+
+# In squared voxels, so that descriptors are the same in nanometres and in micrometres.
+SMALLEST_VARIANCE = 1e-5
+# The multiplications that take as long as the calls for one more tile.
+TILE_OVERHEAD = 1e7
+# By their power along z, y and x: the mass, three means, three variances and three covariances.
+POWERS = [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1), (2, 0, 0), (0, 2, 0), (0, 0, 2), (1, 1, 0), (1, 0, 1), (0, 1, 1)]
+
+Spans = tuple[slice, ...]
+
+
+class Window(NamedTuple):
+    """Along one axis, in voxels."""
+
+    sigma: float
+    radius: int
+
+
+class Tile(NamedTuple):
+    wanted: Spans
+    seen: Spans
+    """The part of the object that windows around the wanted voxels reach."""
+
+    @property
+    def cost(self) -> float:
+        (w0, w1, w2), (s0, s1, s2) = ([span.stop - span.start for span in spans] for spans in self)
+        return TILE_OVERHEAD + w0 * s2 * (3 * s0 * s1 + 6 * w1 * s1 + 10 * w1 * w2) + 200 * w0 * w1 * w2
+
+
+def describe_object(inside: np.ndarray, wanted: Spans, windows: Sequence[Window], result: np.ndarray) -> None:
+    """Write the object's descriptors within `wanted` to `result`, which has that shape and 10 or 6 channels."""
+    sigmas, rows = np.array([window.sigma for window in windows], np.float32), _row_extents(inside)
+    for tile in _tiles(rows, _tile(rows, wanted, windows), windows):
+        corner = tuple(own.start - outer.start for own, outer in zip(tile.wanted, wanted))
+        _describe(_moments(inside, tile, windows), inside[tile.wanted].copy(), sigmas, result, corner)
+
+
+def _tile(rows: np.ndarray, spans: Spans, windows: Sequence[Window]) -> Tile | None:
+    if not (wanted := _tightened(rows, spans)):
+        return None
+    reach = tuple(slice(max(s.start - w.radius, 0), s.stop + w.radius) for s, w in zip(wanted, windows))
+    # There is no object outside its bounding box, so that needs no margin.
+    return Tile(wanted, _tightened(rows, reach))
+
+
+def _tiles(rows: np.ndarray, tile: Tile | None, windows: Sequence[Window]) -> Iterator[Tile]:
+    """A long thin object fills little of its box, so a tile is halved for as long as that saves work."""
+    if not tile:
+        return
+    options = [[tile]]
+    for axis, span in enumerate(tile.wanted if tile.cost > 4 * TILE_OVERHEAD else ()):
+        middle = (span.start + span.stop) // 2
+        halves = (slice(span.start, middle), slice(middle, span.stop))
+        parts = (_tile(rows, (*tile.wanted[:axis], half, *tile.wanted[axis + 1 :]), windows) for half in halves)
+        options.append([part for part in parts if part])
+    best = min(options, key=lambda parts: sum(part.cost for part in parts))
+    if len(best) == 1:
+        yield tile
+    else:
+        for part in best:
+            yield from _tiles(rows, part, windows)
+
+
+def _tightened(rows: np.ndarray, spans: Spans) -> Spans:
+    """Empty if they hold nothing of the object."""
+    bounds = _bounds(rows, *(end for span in spans for end in (span.start, span.stop)))
+    return tuple(map(slice, bounds[::2], bounds[1::2])) if bounds[1] else ()
+
+
+def _row_extents(inside: np.ndarray) -> np.ndarray:
+    """Where the object starts and stops along x, for each z and y."""
+    stops = (inside.shape[2] - inside[..., ::-1].argmax(2)) * inside.any(2)
+    return np.stack([inside.argmax(2), stops], axis=-1)
+
+
+@compiled
+def _bounds(rows: np.ndarray, z0: int, z1: int, y0: int, y1: int, x0: int, x1: int) -> tuple[int, ...]:
+    first_z, last_z, first_y, last_y, first_x, last_x = z1, 0, y1, 0, x1, 0
+    for z in range(z0, min(z1, rows.shape[0])):
+        for y in range(y0, min(y1, rows.shape[1])):
+            start, stop = max(rows[z, y, 0], x0), min(rows[z, y, 1], x1)
+            if start < stop:
+                first_z, first_y, first_x = min(first_z, z), min(first_y, y), min(first_x, start)
+                last_z, last_y, last_x = z + 1, max(last_y, y + 1), max(last_x, stop)
+    return first_z, last_z, first_y, last_y, first_x, last_x
+
+
+@lru_cache(maxsize=16)
+def _banded(window: Window, side: int) -> np.ndarray:
+    """Three matrices; entry `[k, q, p]` is `g(d)·d^k` for the offset `d = q − p`."""
+    total = np.exp(-0.5 * (np.arange(-window.radius, window.radius + 1) / window.sigma) ** 2).sum()
+    d = np.arange(1 - side, side)
+    g = np.exp(-0.5 * (d / window.sigma) ** 2) * (np.abs(d) <= window.radius) / total
+    kernels = np.stack([g, g * d, g * d**2]).astype(np.float32)
+    return np.ascontiguousarray(kernels[:, np.subtract.outer(np.arange(side), np.arange(side)) + side - 1])
+
+
+def _moments(inside: np.ndarray, tile: Tile, windows: Sequence[Window]) -> np.ndarray:
+    """In the order of `POWERS`, at all the wanted voxels."""
+    moments: dict[tuple[int, ...], np.ndarray] = {(): inside[tile.seen].astype(np.float32)}
+    result = np.empty((len(POWERS), *inside[tile.wanted].shape), np.float32)
+    for axis, (wanted, seen, window) in enumerate(zip(*tile, windows)):
+        side, first, last = seen.stop - seen.start, wanted.start - seen.start, wanted.stop - seen.start
+        matrices = _banded(window, 1 << side.bit_length())[:, :side, first:last]
+        # Each product filters the first axis and leaves it last, so the axes end up in order again.
+        moments = {
+            (*powers, power): np.matmul(
+                values.reshape(side, -1).T,
+                matrices[power],
+                out=result[POWERS.index((*powers, power))].reshape(-1, last - first) if axis == 2 else None,
+            )
+            for powers, values in moments.items()
+            for power in range(3 - sum(powers))
+        }
+    return result
+
+
+@compiled
+def _describe(
+    moments: np.ndarray, inside: np.ndarray, sigmas: np.ndarray, result: np.ndarray, corner: tuple[int, int, int]
+) -> None:
+    zero, half, one, least = np.float32(0), np.float32(0.5), np.float32(1), np.float32(SMALLEST_VARIANCE)
+    (kz, ky, kx), kinds = one / sigmas, np.arange(10) if len(result) == 10 else np.array([1, 2, 4, 5, 8, 9])
+    for z in range(inside.shape[0]):
+        for y in range(inside.shape[1]):
+            for x in range(inside.shape[2]):
+                if not inside[z, y, x]:
+                    continue
+                mass = moments[0, z, y, x]
+                per = one / mass
+                mz, my, mx = moments[1, z, y, x] * per, moments[2, z, y, x] * per, moments[3, z, y, x] * per
+                vz = max(moments[4, z, y, x] * per - mz * mz, least)
+                vy = max(moments[5, z, y, x] * per - my * my, least)
+                vx = max(moments[6, z, y, x] * per - mx * mx, least)
+                values = (
+                    half + half * mz * kz,
+                    half + half * my * ky,
+                    half + half * mx * kx,
+                    vz * kz * kz,
+                    vy * ky * ky,
+                    vx * kx * kx,
+                    half + half * (moments[7, z, y, x] * per - mz * my) / np.sqrt(vz * vy),
+                    half + half * (moments[8, z, y, x] * per - mz * mx) / np.sqrt(vz * vx),
+                    half + half * (moments[9, z, y, x] * per - my * mx) / np.sqrt(vy * vx),
+                    mass,
+                )
+                for channel, kind in enumerate(kinds):
+                    result[channel, corner[0] + z, corner[1] + y, corner[2] + x] = min(max(values[kind], zero), one)

@@ -1,0 +1,90 @@
+"""Exact squared distances to the nearest of some sites, one axis at a time.
+
+Along x, two scans find the nearest site of each row. Along y and z, a whole row at a time takes the least of
+`distance² + (steps·size)²` over its neighbours, outwards until no further one can lower it. That vectorises, where a
+lower envelope of parabolas does not. A voxel's cost grows with its distance, up to the `limit`.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from voxmill.compiled import compiled
+
+STRIP = 128
+
+
+def to_faces(labels: np.ndarray, known: np.ndarray | None, size: Sequence[float], limit: float) -> np.ndarray:
+    """From the voxels of a volume to the centres of the faces between two known voxels that differ."""
+
+    def along_x(axis: int) -> np.ndarray:
+        here, there = ((slice(None),) * axis + (span,) for span in (slice(None, -1), slice(1, None)))
+        faces = labels[here] != labels[there]
+        if known is not None:
+            faces &= known[here] & known[there]
+        return _scan(np.ascontiguousarray(faces), labels.shape[2], 0.5 * (axis == 2), size[2])
+
+    most = np.float32(limit) ** 2
+    in_section = _spread([(along_x(2), 0), (along_x(1), 0.5)], 1, labels.shape[1], size[1], most)
+    if len(labels) == 1:
+        return in_section
+    between_sections = _spread([(along_x(0), 0)], 1, labels.shape[1], size[1], most)
+    return _spread([(in_section, 0), (between_sections, 0.5)], 0, len(labels), size[0], most)
+
+
+def to_voxels(sites: np.ndarray, size: Sequence[float], limit: float) -> np.ndarray:
+    squared = _scan(np.ascontiguousarray(sites), sites.shape[2], 0.0, size[2])
+    for axis in (1, 0):
+        squared = _spread([(squared, 0)], axis, sites.shape[axis], size[axis], np.float32(limit) ** 2)
+    return squared
+
+
+def _spread(sources: list[tuple[np.ndarray, float]], axis: int, side: int, size: float, most: np.float32) -> np.ndarray:
+    """Each source's rows lie at their index along that axis, plus the source's shift."""
+    shape = list(sources[0][0].shape)
+    shape[axis] = side
+    result = np.full(shape, most, np.float32)
+    for source, shift in sources:
+        if source.size:
+            lead = 1 if axis == 0 else shape[0]
+            _lower(result.reshape(lead, side, -1), source.reshape(lead, source.shape[axis], -1), float(shift), size)
+    return result
+
+
+@compiled
+def _scan(sites: np.ndarray, width: int, shift: float, size: float) -> np.ndarray:
+    """The sites of a row lie at their index plus `shift`."""
+    result = np.empty((*sites.shape[:2], width), np.float32)
+    for z in range(sites.shape[0]):
+        for y in range(sites.shape[1]):
+            row, found = sites[z, y], result[z, y]
+            before, first = -np.inf, 0
+            for site in range(len(row) + 1):
+                if site == len(row) or row[site]:
+                    after, last = (np.inf, width) if site == len(row) else (site + shift, site + 1)
+                    for x in range(first, last):
+                        found[x] = (min(x - before, after - x) * size) ** 2
+                    before, first = after, last
+    return result
+
+
+@compiled
+def _lower(result: np.ndarray, source: np.ndarray, shift: float, size: float) -> None:
+    # Positive floats are in the order of their bits. With those and unsigned indices, the inner loop vectorises well.
+    bits, (rows, width) = result.view(np.int32), source.shape[1:]
+    for lead in range(len(result)):
+        for start in range(0, width, STRIP):
+            for here in range(result.shape[1]):
+                for steps in range(rows + 1):
+                    before, after = here - steps - int(shift > 0), here + steps
+                    if before < 0 and after >= rows:
+                        break
+                    # A row past one end is replaced by the one on the other side, which is as far.
+                    one, other = before if before >= 0 else after, after if after < rows else before
+                    cost, worst = np.float32(((steps + shift) * size) ** 2), np.int32(0)
+                    for x in range(np.uint64(start), np.uint64(min(start + STRIP, width))):
+                        offered = np.float32(min(source[lead, one, x], source[lead, other, x]) + cost)
+                        bits[lead, here, x] = min(bits[lead, here, x], offered.view(np.int32))
+                        worst = max(worst, bits[lead, here, x])
+                    if np.int32(worst).view(np.float32) <= ((steps + 1 + shift) * size) ** 2:
+                        break
