@@ -1,5 +1,6 @@
 # prepare ▶ statistics ▶ configure ▶ targets ▶ train ▶ predict ▶ tune ▶ segment ▶ score ▶ report
-#                                                └───▶ snapshots ───────────────────────────┘
+#                                       ▼        └───▶ snapshots ───────────────────────────┘
+#                                    preview
 #
 # `snakemake --cores N --configfile FILE` runs it all; `snakemake STAGE --cores N ...` stops after that stage.
 

@@ -126,6 +126,7 @@ class Project:
         with chdir(self.folder):
             session = Session.begin([self.config], {})
             pending = [job for job in session.plan.jobs.values() if job.id not in session.done]
+            pending = [job for job in pending if not job.on_request or job.stage == until]
             last = max((n for n, job in enumerate(pending) if job.stage == until), default=-1)
             for job in pending[: last + 1]:
                 stage = getattr(importlib.import_module(f"voxmill.stages.{job.stage}"), job.stage)

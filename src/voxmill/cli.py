@@ -55,8 +55,8 @@ def predict(arguments: argparse.Namespace) -> None:
     options = apply.Options(block, arguments.mirrors, arguments.zarr_format, arguments.overwrite)
     with claimed_devices(device, 1) as (claimed,):
         predictor = Predictor(apply.model_file(arguments.run), use_device(claimed, None))
-        apply.apply(predictor, dataset, arguments.output, options)
-    print(f"Wrote {arguments.output}")
+        written = apply.apply(predictor, dataset, arguments.output, options)
+    print(f"Wrote {' and '.join(map(str, written))}")
 
 
 def _predict_arguments(sub: argparse.ArgumentParser) -> None:

@@ -14,6 +14,7 @@ from voxmill.errors import check_format
 from voxmill.files import Busy, locked, read_json, write_json, write_text
 
 FORMAT = 1
+OBJECTS = ".objects.csv"
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,9 @@ class RunFolder:
     def result(self, dataset: str, item: str, kind: str) -> Path:
         return self.predictions(dataset) / item / kind
 
+    def objects(self, dataset: str) -> Path:
+        return self.predictions(dataset).with_suffix(OBJECTS)
+
     def overlay(self, dataset: str) -> Path:
         return self.path / "overlays" / f"{dataset}.png"
 
@@ -117,8 +121,8 @@ class RunFolder:
     def write_config(self, settings: dict[str, Any]) -> None:
         write_text(self.config_file, yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True))
 
-    def scores(self) -> dict[str, float]:
-        """By "<dataset>/<metric>"; empty before the run is scored."""
+    def scores(self) -> dict[str, float | None]:
+        """By "<dataset>/<metric>", with `None` for what is absent; empty before the run is scored."""
         metrics = read_json(self.metrics_file) if self.metrics_file.exists() else {}
         return {f"{dataset}/{name}": value for dataset, found in metrics.items() for name, value in found.items()}
 

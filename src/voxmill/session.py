@@ -81,7 +81,8 @@ class Session:
             self._pass_on(number)
         for note in self.plan.notes:
             print(note, file=sys.stderr)
-        if any(job.run and not job.shared and job.id not in self.done for job in self.plan.jobs.values()):
+        pending = (job for job in self.plan.jobs.values() if job.id not in self.done and not job.on_request)
+        if any(job.run and not job.shared for job in pending):
             # In a session of its own, Ctrl-C does not reach it, and it ends with a last sync instead.
             follower = [PYTHON, "-m", "voxmill.tracking.follow", str(self.plan_file)]
             self.held.enter_context(subprocess.Popen(follower, stdin=subprocess.PIPE, start_new_session=True))

@@ -1,12 +1,14 @@
 """What every section of a config is made of."""
 
 import json
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
 from voxmill.errors import as_typed, suggest
@@ -54,6 +56,22 @@ def _scientific(value: Any) -> Any:
     return int(number) if number == number.to_integral_value() else value
 
 
+def _switched(given: Any) -> Any:
+    """Let `true` be a section with its defaults, and `false` none."""
+    switch: dict[str, Any] = {"true": {}, "yes": {}, "on": {}, "false": None, "no": None, "off": None}
+    return switch.get(str(given).lower(), given)
+
+
+def _folder_name(name: str) -> str:
+    name = unicodedata.normalize("NFC", name)
+    if not re.fullmatch(r"\w([\w .-]{0,62}\w)?", name) or ".." in name:
+        raise problem(
+            f'"{name}" cannot name a folder. Use up to 64 letters, digits and underscores, '
+            "with spaces, dots or hyphens only between them."
+        )
+    return name
+
+
 Whole = Annotated[int, BeforeValidator(_scientific)]
 Count = Annotated[Whole, Field(ge=0)]
 Positive = Annotated[Whole, Field(gt=0)]
@@ -61,6 +79,10 @@ Length = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Sides = Annotated[list[Positive], Field(min_length=2, max_length=3)]
 Auto = Annotated[T | None, BeforeValidator(lambda value: None if value == "auto" else value), Also('{"const": "auto"}')]
+Switch = Annotated[T | None, BeforeValidator(_switched), Also('{"type": "boolean"}')]
+Name = Annotated[str, AfterValidator(_folder_name)]
+# Ids have up to 64 bits, and files may hold negative values to ignore.
+Value = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 OneOrMore = Annotated[
     list[T], Field(min_length=1), BeforeValidator(lambda value: value if isinstance(value, list) else [value]), Also()
 ]

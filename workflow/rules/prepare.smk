@@ -28,8 +28,8 @@ rule statistics:
         session.markers("statistics"),
 
 
-rule measure_intensities:
-    """Take the mean and standard deviation of one training item."""
+rule measure_dataset:
+    """Count the labels and the intensities of one dataset."""
     input:
         needs("statistics"),
     output:
@@ -45,7 +45,7 @@ rule measure_intensities:
     params:
         plan=PLAN,
     script:
-        "../scripts/measure_intensities.py"
+        "../scripts/measure_dataset.py"
 
 
 rule configure:

@@ -4,7 +4,7 @@ rule targets:
 
 
 rule compute_targets:
-    """Precompute the targets of one item, for all runs that share them."""
+    """Precompute the targets of one dataset, for all runs that share them."""
     input:
         needs("targets"),
     output:
@@ -21,3 +21,28 @@ rule compute_targets:
         plan=PLAN,
     script:
         "../scripts/compute_targets.py"
+
+
+rule preview:
+    input:
+        session.markers("preview"),
+
+
+rule draw_samples:
+    """Draw the first augmented samples of one run. Nothing else needs this."""
+    input:
+        needs("preview"),
+    output:
+        marker("preview"),
+    log:
+        log_file("preview"),
+    conda:
+        ENVIRONMENT
+    threads: planned("preview", "threads")
+    resources:
+        mem_mb=planned("preview", "mem_mb"),
+        runtime=planned("preview", "minutes"),
+    params:
+        plan=PLAN,
+    script:
+        "../scripts/draw_samples.py"

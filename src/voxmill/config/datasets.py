@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from voxmill.errors import UserError
-from voxmill.settings import Count, Length, OneOrMore, Section, Sides, problem
+from voxmill.settings import Count, Length, Name, OneOrMore, Section, Sides, Value, problem
 from voxmill.volumes.units import parse_unit
 
 TAKEN_NAMES = ("raw", "labels", "mask", "kept", "gt", "target", "weight", "input", "output", "prediction", "gradients")
+CLASS_ROLE = "classes."
 
 
 def _known_unit(unit: str) -> str | None:
@@ -21,8 +22,6 @@ def _known_unit(unit: str) -> str | None:
 
 Unit = Annotated[str, AfterValidator(_known_unit)]
 VoxelSize = Annotated[list[Length], Field(min_length=2, max_length=3)]
-# Ids have up to 64 bits, and files may hold negative values to ignore.
-Value = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 
 
 class Source(Section):
@@ -91,6 +90,12 @@ class Dataset(Section):
     raw: Source | None = None
     labels: Labels | None = None
     """An id for each object, and 0 for none."""
+    classes: Annotated[dict[Name, Placed], Field(max_length=64)] = {}
+    """In place of `labels`: an array for each class, which is not 0 inside it."""
+    annotates: OneOrMore[Name] | None = None
+    """The classes that `labels` mark, if not all of the task's. The others are unknown here."""
+    weight: Length | None = None
+    """Its share of the training patches, relative to the other datasets'."""
     mask: Placed | None = None
     """Not 0 where the labels are known."""
     arrays: dict[str, Placed] = {}
@@ -109,7 +114,8 @@ class Dataset(Section):
 
     def sources(self) -> dict[str, Source]:
         """By role."""
-        named = {"raw": self.raw, "labels": self.labels, "mask": self.mask, **self.arrays}
+        classes = {CLASS_ROLE + name: source for name, source in self.classes.items()}
+        named = {"raw": self.raw, "labels": self.labels, **classes, "mask": self.mask, **self.arrays}
         return {role: source for role, source in named.items() if source}
 
     @field_validator("arrays")
@@ -125,12 +131,16 @@ class Dataset(Section):
     @model_validator(mode="after")
     def _has_its_arrays(self) -> Self:
         if self.phantom:
-            if self.raw or self.labels:
+            if self.raw or self.labels or self.classes:
                 raise problem("a phantom brings its own raw and labels. Remove either it or them.")
         elif not self.raw:
             raise problem("this is missing. Name the file that holds the image.", key="raw")
-        elif not self.labels and self.split != "predict":
+        elif not self.labels and not self.classes and self.split != "predict":
             raise problem("this is missing. Name the file, or write `split: predict`.", key="labels")
-        if self.split == "predict" and (self.labels or self.mask):
+        if self.split == "predict" and (self.labels or self.mask or self.classes or self.annotates):
             raise problem("`split: predict` uses no labels or mask. Remove them, or write `split: test`.")
+        if self.classes and (self.labels or self.annotates):
+            raise problem("these files stand for `labels`, and for `annotates`. Remove either them or that.", "classes")
+        if self.weight and self.split != "train":
+            raise problem("only training data are drawn by weight. Remove it.", "weight")
         return self

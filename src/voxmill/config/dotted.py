@@ -20,6 +20,15 @@ def with_values(experiment: Experiment, values: Mapping[str, Any]) -> Experiment
     return validate(settings)
 
 
+def with_derived(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
+    """Fill in those that it leaves `auto`."""
+    settings = as_data(experiment)
+    for key, value in values.items():
+        section, name = _locate(settings, key)
+        section[name] = value if section.get(name) is None else section[name]
+    return validate(settings)
+
+
 def value_of(experiment: Experiment, key: str) -> Any:
     section, name = _locate(as_data(experiment), key)
     return section.get(name)

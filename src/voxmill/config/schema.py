@@ -1,32 +1,17 @@
 """An experiment. Datasets, the network, training and each task have their settings in files of their own."""
 
-import re
-import unicodedata
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, SerializeAsAny, field_validator
+from pydantic import Field, SerializeAsAny, field_validator
 
 from voxmill.config.datasets import Dataset, Unit, VoxelSize
 from voxmill.config.network import Loss, Model
 from voxmill.config.training import Training
 from voxmill.errors import UserError
-from voxmill.settings import Auto, OneOrMore, Section, Sides, Unkeyed, Whole, problem
+from voxmill.settings import Auto, Name, OneOrMore, Section, Sides, Unkeyed, Whole, problem
 from voxmill.tasks import Task, task_class
 
 SHARED_FOLDERS = ("data", "targets", "downloads", "mlartifacts", "mlflow.db")
-
-
-def _folder_name(name: str) -> str:
-    name = unicodedata.normalize("NFC", name)
-    if not re.fullmatch(r"\w([\w .-]{0,62}\w)?", name) or ".." in name:
-        raise problem(
-            f'"{name}" cannot name a folder. Use up to 64 letters, digits and underscores, '
-            "with spaces, dots or hyphens only between them."
-        )
-    return name
-
-
-Name = Annotated[str, AfterValidator(_folder_name)]
 
 
 class Prediction(Section):

@@ -1,12 +1,25 @@
 """The settings of training."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from voxmill.config.augment import Augment
 from voxmill.config.imported import Arguments, TensorName
-from voxmill.settings import Also, Auto, Count, Length, OneOrMore, Positive, Section, Share, Sides, Unkeyed, problem
+from voxmill.settings import (
+    Auto,
+    Count,
+    Length,
+    OneOrMore,
+    Positive,
+    Section,
+    Share,
+    Sides,
+    Switch,
+    Unkeyed,
+    problem,
+)
 
 LogLevel = Literal["debug", "info", "warning", "error"]
 
@@ -54,16 +67,6 @@ class Schedule(Section):
         return self
 
 
-class Augment(Section):
-    mirror: bool = True
-    swap: bool = True
-    """Swap axes of equal voxel size."""
-    intensity_scale: Share = 0.2
-    """Contrast changes by up to this share."""
-    intensity_shift: Annotated[float, Field(ge=0)] = 0.2
-    """Brightness changes by up to this many standard deviations."""
-
-
 class Normalise(Section):
     """The network gets (raw - mean) / std."""
 
@@ -109,6 +112,8 @@ class Training(Section):
     """The largest norm of the gradient."""
     normalise: Normalise | None = None
     """In place of the training data's own statistics."""
+    favour_rare: Share = 0
+    """This share of the patches is drawn around a voxel of some class, each class as often as any other."""
     augment: Augment = Augment()
     init_from: InitFrom | None = None
     freeze: OneOrMore[str] | None = None
@@ -122,7 +127,7 @@ class Training(Section):
     snapshot_every: Annotated[Positive, Unkeyed] = 500
     snapshot_activations: Annotated[list[TensorName], Unkeyed] = []
     snapshot_gradients: Annotated[list[TensorName], Unkeyed] = []
-    tensorboard: Annotated[TensorBoard | None, Also('{"type": "boolean"}'), Unkeyed] = None
+    tensorboard: Annotated[Switch[TensorBoard], Unkeyed] = None
     device: Annotated[str, Unkeyed] = "auto"
     """For prediction too."""
     devices: Annotated[Positive, Field(le=64), Unkeyed] = 1
@@ -131,6 +136,8 @@ class Training(Section):
     """At most, for each device; `--cores` limits it too."""
     workers: Annotated[Auto[Annotated[Count, Field(le=256)]], Unkeyed] = None
     """Processes that cut patches for each device: none on the CPU, and all threads but one beside a GPU."""
+    memory_mib: Annotated[Positive, Unkeyed] = 4096
+    """For training data, on each device. More than that is read by chunk, through a cache of this size."""
     log_level: Annotated[LogLevel, Unkeyed] = "info"
     other_ranks_log_level: Annotated[LogLevel, Unkeyed] = "warning"
 
@@ -145,12 +152,6 @@ class Training(Section):
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", device):
             raise problem(f'"{device}" is no device. Give auto, cpu, cuda, or one GPU, such as cuda:1.')
         return device
-
-    @field_validator("tensorboard", mode="before")
-    @classmethod
-    def _switched(cls, given: Any) -> Any:
-        switch: dict[str, Any] = {"true": {}, "yes": {}, "on": {}, "false": None, "no": None, "off": None}
-        return switch.get(str(given).lower(), given)
 
     @model_validator(mode="after")
     def _batch_divides(self) -> Self:

@@ -6,6 +6,9 @@ import mwatershed
 import numpy as np
 from skimage.segmentation import watershed
 
+from voxmill.volumes.box import edge_ends
+from voxmill.volumes.ids import ranked
+
 Offsets = Sequence[Sequence[int]]
 
 
@@ -27,19 +30,37 @@ def mutex_watershed(affinities: np.ndarray, offsets: Offsets, short_bias: float,
 
 
 def absorb_fragments(segments: np.ndarray, affinities: np.ndarray, offsets: Offsets, min_size: int) -> np.ndarray:
-    """Let the segments of at least `min_size` voxels grow over the others, up to the weakest short edges."""
+    """Let the segments of at least `min_size` voxels grow over the others, up to the weakest short edges.
+
+    Background stays, and a fragment that it surrounds joins it.
+    """
     large = np.bincount(segments.ravel().astype(np.intp)) >= min_size
     seeds = np.where(large[segments], segments, 0).astype(np.int64)
-    if seeds.all() or not seeds.any():
+    if seeds.all() or (segments.all() and not seeds.any()):
         return segments
-    short = _short(offsets)
-    boundary = 1 - affinities[short if any(short) else slice(None)].mean(axis=0)
-    return _from_one(watershed(boundary, seeds))
+    boundary = 1 - affinities[_shortest(offsets)].mean(axis=0)
+    return _from_one(watershed(boundary, seeds, mask=segments != 0))
+
+
+def cohesion(affinities: np.ndarray, offsets: Offsets) -> np.ndarray:
+    """The mean of the short edges that meet at each voxel, from either end."""
+    total, count = np.zeros((2, *affinities.shape[1:]), np.float32)
+    for channel in _shortest(offsets):
+        here, there = edge_ends(total.shape, offsets[channel])
+        for end in (here, there):
+            total[end] += affinities[channel][here]
+            count[end] += 1
+    return total / np.maximum(count, 1)
 
 
 def _short(offsets: Offsets) -> list[bool]:
     return [max(map(abs, offset)) == 1 for offset in offsets]
 
 
+def _shortest(offsets: Offsets) -> list[int]:
+    """The channels of the short edges, or all if none is short."""
+    return np.flatnonzero(_short(offsets)).tolist() or list(range(len(offsets)))
+
+
 def _from_one(segments: np.ndarray) -> np.ndarray:
-    return (np.searchsorted(np.unique(segments), segments) + 1).astype(np.uint64)
+    return ranked(segments).astype(np.uint64)

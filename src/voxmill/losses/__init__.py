@@ -1,5 +1,6 @@
 """Losses: pure torch. The trainer binds their arguments by name."""
 
 from voxmill.losses.affinities import AffinityLoss
+from voxmill.losses.classes import HotDistanceLoss, SoftmaxLoss, SquaredError
 
-__all__ = ["AffinityLoss"]
+__all__ = ["AffinityLoss", "HotDistanceLoss", "SoftmaxLoss", "SquaredError"]

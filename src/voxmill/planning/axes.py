@@ -5,6 +5,7 @@ from contextlib import suppress
 from voxmill.config.datasets import Dataset
 from voxmill.errors import UserError, by
 from voxmill.planning.headers import Header
+from voxmill.planning.plan import kind_of
 from voxmill.volumes.layout import MOST_COLOURS, Layout, name_axes
 
 
@@ -53,7 +54,8 @@ def _spatial_axes(hint: int, headers: dict[str, Header]) -> int | None:
     """How many raw has, if that can be told."""
     shape = headers["raw"].shape
     may_have_colours = min(shape) <= MOST_COLOURS
-    if not hint and may_have_colours and "labels" in headers and len(headers["labels"].shape) == len(shape) - 1:
+    labels = [header for role, header in headers.items() if kind_of(role) == "labels"]
+    if not hint and may_have_colours and labels and len(labels[0].shape) == len(shape) - 1:
         hint = len(shape) - 1
     # A voxel size for y and x alone does not make channels of a stack's sections.
     return hint if 0 < hint <= min(len(shape), 3) and (hint == 3 or may_have_colours) else None

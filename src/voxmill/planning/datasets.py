@@ -31,7 +31,7 @@ def plan_datasets(
     datasets, notes = {}, []
     for name, (items, assumed) in found.items():
         planned = [conform(name, sections[name], item, grid) for item in items]
-        datasets[name] = PlannedDataset(name, sections[name].split, planned)
+        datasets[name] = PlannedDataset(name, sections[name].split, planned, sections[name].weight)
         notes += assumed
         if any(item.is_resampled for item in planned):
             notes.append(f"{name}: it is resampled to {grid}, and its results are on that grid.")

@@ -1,13 +1,16 @@
 """Values for the settings that a config leaves `auto`. They follow from the data, never from the machine."""
 
 import math
+from collections.abc import Sequence
 
+from voxmill.config.dotted import value_of
 from voxmill.config.network import Model
 from voxmill.config.schema import Experiment
 from voxmill.errors import UserError, by
 from voxmill.models.levels import Levels, isotropic_pooling
 from voxmill.planning.plan import PlannedItem
-from voxmill.settings import Derived
+from voxmill.settings import Derived, lies_under
+from voxmill.tasks import Labelled
 from voxmill.volumes.box import round_up
 from voxmill.volumes.geometry import Geometry, fine_axes
 
@@ -18,12 +21,19 @@ ANY_STEP = 16
 LARGEST_BATCH = 2**28
 
 
-def derive(settings: Experiment, training: list[PlannedItem]) -> dict[str, Derived]:
+def derive(settings: Experiment, training: list[PlannedItem], labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
     """The values by dotted key. Raises a `UserError` for settings that do not fit the data or each other."""
     geometry, model = training[0].geometry, settings.model
     settings.task.check(geometry)
     _check_axes(settings, geometry)
-    derived = {f"task.{name}": value for name, value in settings.task.derive(geometry).items()}
+    settings.training.augment.on(geometry, [])
+    offered = {f"task.{name}": value for name, value in settings.task.derive(geometry, labels).items()}
+    # A setting outside the run's key may be taken out of the config later, so its value is kept at hand.
+    derived = {
+        name: value
+        for name, value in offered.items()
+        if value_of(settings, name) is None or lies_under(name, settings.unkeyed())
+    }
 
     step = tuple(model.step or [ANY_STEP if fine else 1 for fine in fine_axes(geometry.spacing)])
     if model.is_unet:

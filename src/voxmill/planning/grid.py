@@ -11,7 +11,8 @@ from voxmill.errors import UserError, about, by
 from voxmill.planning.identity import stamp
 from voxmill.planning.inputs import Found, FoundItem
 from voxmill.planning.keys import key
-from voxmill.planning.plan import ROLES, Input, PlannedItem, setting_of
+from voxmill.planning.plan import ROLES, Input, PlannedItem, kind_of, setting_of
+from voxmill.sampling.item import Annotation
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import SAME_SIZE, Geometry
 from voxmill.volumes.layout import Layout
@@ -80,7 +81,8 @@ def conform(name: str, dataset: Dataset, item: FoundItem, grid: Grid) -> Planned
             region &= found_input.box
         if not region.size:
             raise UserError("it holds no voxel of the labels and the mask. It counts in raw's voxels: move it.")
-    return PlannedItem(inputs, region, context, item.name)
+    only = tuple(sorted({*dataset.classes, *(dataset.annotates or ())})) or None
+    return PlannedItem(inputs, region, context, item.name, Annotation(tuple(sorted(dataset.classes)), only))
 
 
 def _ratio(item: FoundItem, grid: Grid) -> np.ndarray:
@@ -119,7 +121,7 @@ def _input(role: str, dataset: Dataset, found: Found, geometry: Geometry, ratio:
     header, layout, (factor, corner) = found
     far_corner = corner + np.multiply(layout.shape, factor)
     box = whole if role == "raw" else Box(_rounded(corner / ratio), _rounded(far_corner / ratio)) & whole
-    if role not in ROLES and box != whole:
+    if kind_of(role) not in ROLES and box != whole:
         raise UserError("it covers only a part of raw. Save it with the same extent.")
     shift = (box.start * ratio - corner) / factor
     resampling = Resampling(tuple((ratio / factor).tolist()), tuple(shift.round(9).tolist()))

@@ -12,7 +12,7 @@ from voxmill.planning.headers import Header, phantom_header, read_header, withou
 from voxmill.planning.identity import Identities
 from voxmill.planning.origins import find_origins
 from voxmill.planning.placement import geometry_notes, settle_geometry
-from voxmill.planning.plan import ROLES, setting_of
+from voxmill.planning.plan import ROLES, kind_of, setting_of
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.layout import Layout
 from voxmill.volumes.readers import Origin
@@ -98,7 +98,7 @@ def _layout(
     layout = layout_beside(raw, headers["raw"], header)
     if layout.axes != raw.axes:
         raise UserError(misfit(role, layout, raw))
-    if role not in ROLES:
+    if kind_of(role) not in ROLES:
         return layout
     layout = without_idle_channels(header, layout, identities)
     if layout.channel_shape:

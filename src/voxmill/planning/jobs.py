@@ -28,6 +28,7 @@ class _RunGraph:
         configured = self.configure()
         fitted_on = self.datasets("train", "validation")
         data = self.prepare(fitted_on) + self.targets(fitted_on, configured)
+        self.derived("preview", [configured, *data], [run.key])
         trained = self.derived("train", [configured, *data], [run.key, run.until])
         pictures = self.derived("snapshots", [trained], [trained])
 
@@ -39,7 +40,7 @@ class _RunGraph:
             for d in evaluated
         }
         tuned_on = [predicted[dataset.name] for dataset in validation]
-        decoder = run.settings.task.model_dump(include={"decoder"})
+        decoder = run.settings.task.model_dump(include=set(run.settings.task.unkeyed()))
         tuned = self.derived("tune", tuned_on + self.prepare(validation, *LABELLING), [tuned_on, decoder])
         segmented = [
             self.derived("segment", [tuned, job], [tuned, job, prediction], name) for name, job in predicted.items()
@@ -55,16 +56,18 @@ class _RunGraph:
         return [
             self.shared("prepare", self.paths.prepared(role, found.store_key), [], dataset=d.name, role=role)
             for d in datasets
-            for role, found in d.items[0].inputs.items()
-            if role in roles or not roles
+            for role, found in d.items[0].of_kinds(*roles).items()
         ]
 
     def configure(self) -> str:
         parts = [
             self.shared(
-                "statistics", self.paths.statistics(d.statistics_key()), self.prepare([d], "raw"), dataset=d.name
+                "statistics",
+                self.paths.statistics(d.statistics_key()),
+                self.prepare([d], *ROLES if d.split == "train" else LABELLING),
+                dataset=d.name,
             )
-            for d in self.datasets("train")
+            for d in self.datasets("train", "validation")
         ]
         return self.shared("configure", self.paths.configuration(self.run.configuration), parts)
 

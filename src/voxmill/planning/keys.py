@@ -11,6 +11,7 @@ VERSIONS = {
     "statistics": 1,
     "configure": 1,
     "targets": 1,
+    "preview": 1,
     "train": 1,
     "snapshots": 1,
     "predict": 1,

@@ -1,5 +1,7 @@
 """Which files make up each item of a dataset. A folder is one stack of sections, or a collection of images."""
 
+import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +10,7 @@ from voxmill.errors import UserError, about
 from voxmill.planning.downloads import fetch
 from voxmill.planning.identity import Identities
 from voxmill.planning.pairing import item_names, pair
-from voxmill.planning.plan import setting_of
+from voxmill.planning.plan import LABELLING, kind_of, setting_of
 from voxmill.volumes.readers import READERS, Origin
 from voxmill.volumes.readers.listing import Listing, list_files, section_numbers, series_fault
 from voxmill.volumes.readers.sections import is_flat
@@ -37,7 +39,7 @@ def find_origins(
         stacked = ("t" if "t" in (dataset.axes or likely_axes or "").lower() else "z") * (len(found.files) > 1)
         if stacked and (fault := series_fault(found.files)):
             raise UserError(f"datasets.{name}.{setting_of(role)}: in {found.files[0].parent}, {fault}")
-        origins[role] = Origin(found.files, found.array, stacked, as_ids=role in ("labels", "mask"))
+        origins[role] = Origin(found.files, found.array, stacked, as_ids=kind_of(role) in LABELLING)
     _check_in_step(name, origins)
     return {"": origins}, []
 
@@ -57,8 +59,18 @@ def _check_in_step(name: str, origins: dict[str, Origin]) -> None:
 def _list(source: Source, downloads: Path, identities: Identities) -> Listing:
     if source.url and source.sha256:
         return Listing((fetch(source.url, source.sha256, downloads, identities),), source.array or "", many=False)
-    found = list_files(Path(source.path or "").expanduser())
+    found = list_files(_expanded(source.path or ""))
     return _one_of_each_set(replace(found, array=source.array or found.array))
+
+
+def _expanded(path: str) -> Path:
+    """It may start with `~`, or with a variable that names a folder."""
+    variable = re.fullmatch(r"\$(?:(\w+)|\{(\w+)\})/(.*)", path)
+    if not variable or Path(path.partition("/")[0]).exists():
+        return Path(path).expanduser()
+    if not (folder := os.environ.get(name := variable[1] or variable[2])):
+        raise UserError(f"the variable {name} is not set. Set it to the folder that holds {variable[3]}.")
+    return Path(f"{folder}/{variable[3]}").expanduser()
 
 
 def _one_of_each_set(found: Listing) -> Listing:
@@ -120,7 +132,7 @@ def _collection(name: str, listings: dict[str, Listing]) -> tuple[dict[str, dict
         with about(f"datasets.{name}.{setting_of(role)}"):
             files = pair(images, item_names(found.files))
         for item, file in files.items():
-            items[item][role] = Origin((file,), found.array, as_ids=role in ("labels", "mask"))
+            items[item][role] = Origin((file,), found.array, as_ids=kind_of(role) in LABELLING)
         if unused := sorted(set(found.files) - set(files.values())):
             notes.append(f"{len(unused)} files of {role} have no image and are not used, such as {unused[0]}.")
     return items, notes

@@ -47,6 +47,9 @@ class Paths:
     def run(self, name: str) -> RunFolder:
         return RunFolder(self.runs / name)
 
+    def preview(self, run: str) -> Path:
+        return self.experiment / "previews" / f"{run}.png"
+
     @property
     def set_aside(self) -> Path:
         return self.experiment / "set-aside"

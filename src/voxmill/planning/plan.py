@@ -7,12 +7,13 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from voxmill.config.datasets import Phantom
+from voxmill.config.datasets import CLASS_ROLE, Phantom
 from voxmill.config.schema import Experiment
 from voxmill.planning.code import Code
 from voxmill.planning.initial import InitialWeights
 from voxmill.planning.keys import digest, key
 from voxmill.planning.paths import Paths
+from voxmill.sampling.item import BY_VALUE, Annotation
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.layout import Layout
@@ -24,9 +25,14 @@ LABELLING = ("labels", "mask", "kept")
 ROLES = ("raw", *LABELLING)
 
 
+def kind_of(role: str) -> str:
+    """The files of single classes stand for labels."""
+    return "labels" if role.startswith(CLASS_ROLE) else role
+
+
 def setting_of(role: str) -> str:
     """Its key within a dataset."""
-    return "labels" if role == "kept" else role if role in ROLES else f"arrays.{role}"
+    return "labels" if role == "kept" else role if kind_of(role) in ROLES else f"arrays.{role}"
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Input:
     """One array of the user's, or of a phantom, and how it is brought to the experiment's grid."""
 
     role: str
-    """One of `ROLES`, or a further array's name."""
+    """One of `ROLES`, `classes.NAME`, or a further array's name."""
     key: str
     identity: str
     scale_of: Path | None
@@ -68,6 +74,7 @@ class PlannedItem:
     context: Box
     """The raw that training may see: more than the region, where the labels are a crop."""
     name: str = ""
+    annotation: Annotation = BY_VALUE
 
     @property
     def geometry(self) -> Geometry:
@@ -79,11 +86,22 @@ class PlannedItem:
 
     @property
     def further(self) -> list[str]:
-        return sorted(self.inputs.keys() - ROLES)
+        return sorted(role for role in self.inputs if kind_of(role) not in ROLES)
+
+    @property
+    def labels(self) -> Input | None:
+        """Or the first class's file."""
+        return next((found for role, found in self.inputs.items() if kind_of(role) == "labels"), None)
+
+    def of_kinds(self, *roles: str) -> dict[str, Input]:
+        """Or all."""
+        return {role: found for role, found in self.inputs.items() if kind_of(role) in roles or not roles}
 
     def key(self, *roles: str) -> str:
         """Of the region of those arrays, or of all that training sees."""
-        keys = {role: [found.key, found.box.start] for role, found in self.inputs.items() if role in roles or not roles}
+        keys: dict[str, Any] = {role: [found.key, found.box.start] for role, found in self.of_kinds(*roles).items()}
+        if self.annotation.only and ("labels" in roles or not roles):
+            keys[CLASS_ROLE] = self.annotation.only
         boxes = [self.region] if roles else [self.region, self.context]
         return digest(keys, [[box.start, box.stop] for box in boxes])
 
@@ -93,12 +111,13 @@ class PlannedDataset:
     name: str
     split: str
     items: list[PlannedItem]
+    weight: float | None = None
 
     def key(self, *roles: str) -> str:
         return digest({item.name: item.key(*roles) for item in self.items})
 
     def statistics_key(self) -> str:
-        return key("statistics", self.key("raw"))
+        return key("statistics", self.key(*ROLES if self.split == "train" else LABELLING))
 
 
 @dataclass(frozen=True)
@@ -155,6 +174,11 @@ class Job:
     role: str = ""
     shared: Path | None = None
     """Its result, if that has a path of its own by key, where all runs and experiments find it."""
+
+    @property
+    def on_request(self) -> bool:
+        """Nothing needs it, so it runs only when its stage is named."""
+        return self.stage == "preview"
 
     @property
     def id(self) -> str:

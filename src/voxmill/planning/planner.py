@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from voxmill.config.datasets import Dataset
-from voxmill.config.dotted import with_values
+from voxmill.config.dotted import with_derived
 from voxmill.config.reading import read_config
 from voxmill.config.schema import Experiment
 from voxmill.config.validation import validate
@@ -105,9 +105,12 @@ def _plan_run(
         return [item for dataset in datasets.values() if dataset.split == split for item in dataset.items]
 
     check_wiring(settings, datasets)
+    for dataset in datasets.values():
+        if labels := (first := dataset.items[0]).labels:
+            settings.task.check_annotation(dataset.name, first.annotation, labels.options)
     derived = derive(settings, items("train"))
-    _check_decodable(with_values(settings, {name: found.value for name, found in derived.items()}), datasets)
-    auto = dict.fromkeys(derived, VERSIONS["auto"])
+    _check_decodable(with_derived(settings, {name: found.value for name, found in derived.items()}), datasets)
+    auto = {name: VERSIONS["auto"] for name in derived if not lies_under(name, settings.unkeyed())}
     task, training = settings.task, settings.training
     training_data, validation_data = (sorted(item.key() for item in items(s)) for s in ("train", "validation"))
 
@@ -115,6 +118,8 @@ def _plan_run(
     also = {name: value for name, value in swept.items() if lies_under(name, settings.unkeyed())}
     if training.schedule.kind == "cosine":
         also["training.iterations"] = training.iterations
+    if any(dataset.weight for dataset in datasets.values()):
+        also["datasets"] = sorted([d.key(), d.weight or 1] for d in datasets.values() if d.split == "train")
     code, initial = find_code(settings, identities), None
     if code.files:
         also["code"] = code.key()
@@ -127,7 +132,7 @@ def _plan_run(
     name = existing.get(run_key[:SHORT_KEY], f"{sweep.readable_name(swept)}_{run_key[:SHORT_KEY]}")
     targets = digest(task.target_settings(), task.version, {k: v for k, v in auto.items() if k.startswith("task.")})
     given = {name: value for name, value in training.keyed().items() if name in ("patch", "normalise")}
-    configuration = key("configure", training_data, targets, settings.model.keyed(), given, auto)
+    configuration = key("configure", training_data, validation_data, targets, settings.model.keyed(), given, auto)
     until = _until(paths.run(name), training.iterations)
     if initial and not initial.file and not paths.run(name).record():
         raise UserError(f"training.init_from: {name} has not started, and those weights are gone. Put them back.")

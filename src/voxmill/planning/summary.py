@@ -43,7 +43,7 @@ def _describe(dataset: PlannedDataset) -> str:
 
 def _pending(plan: Plan, done: set[str]) -> list[str]:
     """A shared result that is gone is made again only for a job that needs it."""
-    wanted = {job.id for job in plan.jobs.values() if not job.shared}
+    wanted = {job.id for job in plan.jobs.values() if not job.shared and not job.on_request}
     for job in reversed(plan.jobs.values()):
         if job.id in wanted and job.id not in done:
             wanted.update(job.needs)

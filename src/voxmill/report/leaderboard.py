@@ -1,12 +1,12 @@
 """The runs of a plan, best first."""
 
-import csv
-import io
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from voxmill import files
+from voxmill.metrics.scorer import Scores, cost
 from voxmill.planning import markers
 from voxmill.planning.plan import Plan, PlannedRun
 from voxmill.planning.sweep import as_text
@@ -20,15 +20,21 @@ class Entry:
     run: PlannedRun
     folder: RunFolder
     state: str
-    scores: dict[str, float]
+    scores: Scores
+    ranking: str = ""
 
-    def headline(self, *splits: str) -> dict[str, float]:
+    @property
+    def cost(self) -> float:
+        values = [value for value in self.headline("validation").values() if value is not None]
+        return cost(self.ranking, statistics.fmean(values)) if values else math.inf
+
+    def headline(self, *splits: str) -> Scores:
         """The score that ranks runs, on each dataset of those splits."""
         datasets = [dataset for split in splits for dataset in self.run.datasets.values() if dataset.split == split]
-        names = [f"{dataset.name}/{self.run.settings.task.ranking}" for dataset in datasets]
+        names = [f"{dataset.name}/{self.ranking}" for dataset in datasets]
         return {name: self.scores[name] for name in names if name in self.scores}
 
-    def row(self, scores: dict[str, float]) -> dict[str, Any]:
+    def row(self, scores: Scores) -> dict[str, Any]:
         record = self.folder.record()
         lengths = {name: record.get(name, "") for name in ("iterations", "best_iteration")}
         if record.get("state") != "trained":
@@ -49,37 +55,41 @@ def rank(plan: Plan) -> list[Entry]:
         diverged = folder.diverged
         scores = folder.scores() if run.name in scored and not diverged else {}
         state = "diverged" if diverged else "scored" if scores else "unfinished"
-        entries.append(Entry(run, folder, state, scores))
-    return sorted(entries, key=lambda entry: statistics.fmean(entry.headline("validation").values() or [math.inf]))
+        entries.append(
+            Entry(run, folder, state, scores, files.read_json(folder.decoder_file)["ranking"] if scores else "")
+        )
+    return sorted(_by_one_score(entries), key=lambda entry: (not entry.scores, entry.ranking, entry.cost))
+
+
+def _by_one_score(entries: list[Entry]) -> list[Entry]:
+    """Tasks rank by different scores. If all runs have one of those, it ranks them all."""
+    for ranking in sorted({entry.ranking for entry in entries} - {""}):
+        alike = [replace(entry, ranking=ranking) if entry.scores else entry for entry in entries]
+        if all(entry.headline("validation") for entry in alike if entry.scores):
+            return alike
+    return entries
 
 
 def as_csv(entries: list[Entry]) -> str:
-    rows = [entry.row(entry.scores) for entry in entries]
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list({name: None for row in rows for name in row}), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({name: _inert(cell) for name, cell in row.items()} for row in rows)
-    return text.getvalue()
+    return files.as_csv(*_table([entry.row(entry.scores) for entry in entries]))
 
 
 def as_cells(entries: list[Entry]) -> list[list[str]]:
     """A short table for reading, header first."""
-    rows = [entry.row(entry.headline("validation", "test")) for entry in entries]
-    columns = list({name: None for row in rows for name in row})
-    cells = [[row.get(name, "") for name in columns] for row in rows]
-    return [columns, *([f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row] for row in cells)]
+    header, rows = _table([entry.row(entry.headline("validation", "test")) for entry in entries])
+    return [header, *(list(map(shown, row)) for row in rows)]
+
+
+def shown(cell: Any) -> str:
+    return "absent" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell)
+
+
+def _table(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]:
+    header = list({name: None for row in rows for name in row})
+    return header, [[row.get(name, "") for name in header] for row in rows]
 
 
 def as_table(entries: list[Entry]) -> str:
     table = as_cells(entries)
     widths = [max(map(len, column)) for column in zip(*table)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-
-
-def _inert(cell: Any) -> Any:
-    """Keep a spreadsheet from running the user's text as a formula."""
-    try:
-        float(cell)
-    except ValueError:
-        return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-    return cell

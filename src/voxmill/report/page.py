@@ -1,6 +1,7 @@
 """`report.html`, one file that needs no other, and `leaderboard.csv`."""
 
 import base64
+import itertools
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import jinja2
 
 from voxmill.files import read_json, write_text
+from voxmill.metrics.scorer import Scores, cost
 from voxmill.planning.plan import Plan
 from voxmill.report import leaderboard
 from voxmill.report.curves import draw_curves
 from voxmill.runs import by_iteration
+from voxmill.settings import flatten
 
 # As many as the curves have colours. The leaderboard has all runs, and each run's folder its pictures.
 RUNS_IN_DETAIL = 10
@@ -33,11 +36,14 @@ def write_report(plan: Plan) -> None:
     histories = {entry.run.name: rows for entry in detailed if (rows := entry.folder.history())}
     template = resources.files("voxmill.report").joinpath("report.html.jinja").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["shown"] = leaderboard.shown
     page = environment.from_string(template).render(
         name=plan.settings.name,
         notes=plan.notes,
         cautions=list(dict.fromkeys(line for entry in entries for line in entry.folder.record().get("cautions", []))),
         entries=entries,
+        lower_is_better=cost(entries[0].ranking, 1) > 0,
+        comparable=len({entry.ranking for entry in entries if entry.scores}) < 2,
         table=leaderboard.as_cells(entries),
         timing=_timing_table(detailed),
         curves=_embed(draw_curves(histories)) if histories else None,
@@ -64,12 +70,23 @@ def _details(entry: leaderboard.Entry) -> dict[str, Any]:
     return {
         "name": entry.run.name,
         "reason": folder.record()["reason"],
-        "decoder": read_json(folder.decoder_file)["chosen"],
-        "metrics": read_json(folder.metrics_file),
+        "decoder": flatten(read_json(folder.decoder_file)["chosen"]),
+        "scores": _score_table(read_json(folder.metrics_file)),
         "overlays": [(dataset, _embed(folder.overlay(dataset.name))) for dataset in datasets],
         "snapshot": _embed(snapshots[-1]) if snapshots else None,
         "config": folder.config_file.read_text(encoding="utf-8"),
     }
+
+
+def _score_table(metrics: dict[str, Scores]) -> list[list[str]]:
+    """A row for each score, and a column for each dataset; with several classes, one for each of those too."""
+    first = next(iter(metrics.values()))
+    scores = [name for name in first if "/" not in name]
+    classes = list(dict.fromkeys(name.partition("/")[2] for name in first if "/" in name))
+    columns = list(itertools.product(metrics, ["", *classes] if len(classes) > 1 else [""]))
+    cells = [[metrics[dataset][f"{score}/{own}".strip("/")] for dataset, own in columns] for score in scores]
+    header = ["", *(own or dataset for dataset, own in columns)]
+    return [header, *([score, *map(leaderboard.shown, row)] for score, row in zip(scores, cells))]
 
 
 def _embed(png: Path | bytes) -> str:

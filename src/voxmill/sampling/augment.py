@@ -1,20 +1,20 @@
 """Random changes to a patch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from voxmill.sampling.intensity import Intensity
+from voxmill.sampling.warps import Warping
 from voxmill.volumes.turn import AxisGroups, Turn
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """`scale` and `shift` bound the change of normalised intensities, drawn for each channel."""
-
     mirror: bool
     swappable: AxisGroups
-    scale: float
-    shift: float
+    intensity: Intensity = field(default_factory=Intensity)
+    warping: Warping | None = None
 
     def draw_turn(self, ndim: int, rng: np.random.Generator) -> Turn:
         order = np.arange(ndim)
@@ -22,7 +22,3 @@ class Augmentation:
             order[list(group)] = rng.permutation(order[list(group)])
         mirrored = (rng.random(ndim) < 0.5) & self.mirror
         return Turn(tuple(order.tolist()), tuple(mirrored.tolist()))
-
-    def change_intensity(self, raw: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        scale, shift = rng.uniform(-1, 1, (2, len(raw), *[1] * (raw.ndim - 1))).astype(np.float32)
-        return raw * (1 + self.scale * scale) + self.shift * shift

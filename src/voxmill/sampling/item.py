@@ -1,6 +1,8 @@
 """One labelled volume or image."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,15 +11,39 @@ from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
 
 
+class Annotation(NamedTuple):
+    """How labels speak of classes."""
+
+    files: tuple[str, ...] = ()
+    """With one file a class, bit `n` of a label says whether the voxel is of class `files[n]`."""
+    only: tuple[str, ...] | None = None
+    """The classes that are annotated, if not all are."""
+
+    def covers(self, name: str) -> bool:
+        return self.only is None or name in self.only
+
+
+BY_VALUE = Annotation()
+
+
 @dataclass(frozen=True)
-class _Inside:
+class _Joined:
+    """Boolean volumes as one array: each voxel has a bit for each of them, or says whether all are true."""
+
     shape: Point
-    masks: tuple[Volume, ...]
-    dtype = np.dtype(bool)
+    dtype: np.dtype
+    parts: Sequence[Volume]
 
     def __getitem__(self, index: tuple) -> np.ndarray:
         box = Box(tuple(span.start for span in index[1:]), tuple(span.stop for span in index[1:]))
-        return np.logical_and.reduce([np.ones(box.shape, bool), *(mask.read(box) for mask in self.masks)])
+        values = np.full(box.shape, self.dtype == bool, self.dtype)
+        for bit, part in enumerate(self.parts):
+            values = values & part.read(box) if self.dtype == bool else values | part.read(box) << np.uint64(bit)
+        return values
+
+
+def as_bits(classes: Sequence[Volume]) -> Volume:
+    return Volume.of(_Joined(classes[0].shape, np.dtype(np.uint64), classes), classes[0].geometry)
 
 
 @dataclass(frozen=True)
@@ -27,11 +53,13 @@ class Item:
     labels: Volume
     mask: Volume
     targets: dict[str, Volume] = field(default_factory=dict)
+    annotation: Annotation = BY_VALUE
 
     @staticmethod
-    def of(labels: Volume, *masks: Volume) -> "Item":
+    def of(labels: Volume, *masks: Volume, annotation: Annotation = BY_VALUE) -> "Item":
         """The labels are known inside all those masks."""
-        return Item(labels, masks[0] if len(masks) == 1 else Volume.of(_Inside(labels.shape, masks), labels.geometry))
+        mask = masks[0] if len(masks) == 1 else Volume.of(_Joined(labels.shape, np.dtype(bool), masks), labels.geometry)
+        return Item(labels, mask, {}, annotation)
 
     @property
     def geometry(self) -> Geometry:
@@ -41,11 +69,11 @@ class Item:
     def nbytes(self) -> int:
         return sum(volume.nbytes for volume in (self.labels, self.mask, *self.targets.values()))
 
-    def in_memory(self) -> "Item":
-        targets = {name: volume.in_memory() for name, volume in self.targets.items()}
-        return Item(self.labels.in_memory(), self.mask.in_memory(), targets)
+    def map(self, change: Callable[[Volume], Volume]) -> "Item":
+        targets = {name: change(volume) for name, volume in self.targets.items()}
+        return replace(self, labels=change(self.labels), mask=change(self.mask), targets=targets)
 
     def read_labels(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
         """The labels and the mask. Outside the mask and the region, both are 0."""
-        mask = self.mask.read(box)
-        return self.labels.read(box) * mask, mask
+        labels, mask = self.labels.read(box), self.mask.read(box)
+        return labels if mask.all() else labels * mask, mask

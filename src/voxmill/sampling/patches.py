@@ -1,18 +1,32 @@
-"""Patches of labelled volumes, with their precomputed targets."""
+"""Patches of labelled volumes, with their targets."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
-from voxmill.sampling.augment import Augmentation
 from voxmill.sampling.batch import Batch, Place
+from voxmill.sampling.interpolation import Places
 from voxmill.sampling.item import Item
 from voxmill.sampling.normalisation import Normalisation, with_channels
 from voxmill.volumes.box import Box, Point
+from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import Turn
 from voxmill.volumes.volume import Volume
+
+
+class Targets(Protocol):
+    """The part of a task that patches need."""
+
+    def context(self, geometry: Geometry) -> Point: ...
+
+    def targets(self, item: Item, box: Box) -> dict[str, np.ndarray]: ...
+
+    def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]: ...
+
+    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -30,9 +44,12 @@ class Example:
     def nbytes(self) -> int:
         return self.item.nbytes + sum(volume.nbytes for volume in (self.raw, *self.further.values()))
 
-    def in_memory(self) -> "Example":
-        further = {name: volume.in_memory() for name, volume in self.further.items()}
-        return replace(self, raw=self.raw.in_memory(), item=self.item.in_memory(), further=further)
+    def map(self, change: Callable[[Volume], Volume]) -> "Example":
+        further = {name: change(volume) for name, volume in self.further.items()}
+        return replace(self, raw=change(self.raw), item=self.item.map(change), further=further)
+
+    def place(self, box: Box) -> Place:
+        return Place(self.dataset, self.raw.geometry.moved(box.shift(self.corner).start), self.name)
 
 
 Sample = tuple[dict[str, np.ndarray], Place]
@@ -49,22 +66,56 @@ class Patches:
     shape: Point
     margin: Point
     normalisation: Normalisation
-    target: Callable[[Item, Box, Turn], tuple[np.ndarray, np.ndarray]]
-    weigh: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    task: Targets
+    counts: np.ndarray
+    """Of the classes in the training set, for the weights."""
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.examples[0].item.geometry
 
     def cut(self, example: Example, box: Box, turn: Turn) -> Sample:
+        """With the stored targets."""
         seen, ndim = box.grow(turn.source_shape(self.margin)), len(self.shape)
         in_raw = seen.shift(example.corner)
         arrays = {name: with_channels(volume.read_mirrored(in_raw), ndim) for name, volume in example.further.items()}
         arrays["raw"] = self.normalisation.apply(example.raw.read_mirrored(in_raw), ndim)
         arrays |= {"gt": example.item.read_labels(box)[0], "mask": example.item.mask.read(seen)}
         arrays = {name: turn.apply(array) for name, array in arrays.items()}
-        arrays["target"], arrays["weight"] = self.target(example.item, box, turn)
-        return arrays, Place(example.dataset, example.raw.geometry.moved(in_raw.start), example.name)
+        arrays["target"], arrays["weight"] = self.task.patch(example.item, box, turn)
+        return arrays, example.place(seen)
+
+    @cached_property
+    def extent(self) -> Box:
+        """All that a sample depends on, around a patch at the origin."""
+        return Box.of(self.shape).grow(list(map(max, self.margin, self.task.context(self.geometry))))
+
+    def cut_warped(self, example: Example, coordinates: np.ndarray, origin: Point) -> dict[str, np.ndarray]:
+        """With targets made of the warped labels. The `coordinates` in the item are those of `extent`."""
+        item, ndim = example.item, len(self.shape)
+        inner = Box.of(self.shape).relative_to(self.extent)
+        seen, places = inner.grow(self.margin), Places(coordinates, origin)
+        source = places.box & item.labels.box
+        labels, mask = (
+            Volume.of(places.nearest(v.read(source), source), item.geometry) for v in (item.labels, item.mask)
+        )
+        warped = Item(labels, mask, {}, item.annotation)
+        stored = {name: Volume.of(values, item.geometry) for name, values in self.task.targets(warped, inner).items()}
+        patch = Item(labels.crop(inner), mask.crop(inner), stored, item.annotation)
+
+        places = Places(coordinates[seen.index], tuple(np.add(origin, example.corner).tolist()))
+        arrays = {
+            name: with_channels(places.nearest(volume.read_mirrored(places.box), places.box), ndim)
+            for name, volume in example.further.items()
+        }
+        arrays["raw"] = places.linear(self.normalisation.apply(example.raw.read_mirrored(places.box), ndim))
+        arrays |= {"gt": warped.read_labels(inner)[0], "mask": mask.read(seen)}
+        arrays["target"], arrays["weight"] = self.task.patch(patch, patch.labels.box, Turn.identity(ndim))
+        return arrays
 
     def stack(self, samples: Sequence[Sample]) -> Batch:
         arrays = {name: np.array([sample[name] for sample, _ in samples]) for name in samples[0][0]}
-        arrays["weight"] = self.weigh(arrays["target"], arrays["weight"])
+        arrays["weight"] = self.task.weights(arrays["target"], arrays["weight"], self.counts, self.geometry)
         return Batch(arrays, [place for _, place in samples])
 
     def tiling(self, batch_size: int, most: int) -> list[Batch]:
@@ -77,38 +128,3 @@ class Patches:
                 start = [max(stop - side, 0) for stop, side in zip(tile.stop, self.shape)]
                 samples.append(self.cut(example, Box.of(self.shape).shift(start), Turn.identity(len(start))))
         return [self.stack(samples[first : first + batch_size]) for first in range(0, len(samples), batch_size)]
-
-
-@dataclass(frozen=True)
-class RandomPatches:
-    """`source[iteration]` is the samples at `positions` of that iteration's batch.
-
-    Items are drawn in proportion to their size.
-    """
-
-    patches: Patches
-    augmentation: Augmentation
-    positions: range
-    seed: int
-
-    def __getitem__(self, iteration: int) -> Batch:
-        generators = (np.random.default_rng([self.seed, iteration, n]) for n in self.positions)
-        return self.patches.stack([self._draw(rng) for rng in generators])
-
-    @cached_property
-    def _shares(self) -> np.ndarray:
-        sizes = np.array([example.item.labels.box.size for example in self.patches.examples])
-        return sizes / sizes.sum()
-
-    def _draw(self, rng: np.random.Generator) -> Sample:
-        example = self.patches.examples[rng.choice(len(self._shares), p=self._shares)]
-        turn = self.augmentation.draw_turn(len(self.patches.shape), rng)
-        shape = turn.source_shape(self.patches.shape)
-        room = np.subtract(example.item.labels.shape, shape)
-        # Where raw goes on around the labels, patches reach into it, so that the outer labels have context too.
-        reach = np.array(shape) // 4
-        before = np.minimum(example.corner, reach)
-        after = np.minimum(np.subtract(example.raw.shape, example.item.labels.shape) - example.corner, reach)
-        start = rng.integers(np.minimum(room, -before), np.maximum(room + after, 0), endpoint=True)
-        arrays, place = self.patches.cut(example, Box.of(shape).shift(start.tolist()), turn)
-        return arrays | {"raw": self.augmentation.change_intensity(arrays["raw"], rng)}, place

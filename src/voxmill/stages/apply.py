@@ -13,8 +13,9 @@ from voxmill.errors import UserError, about
 from voxmill.files import remove, replacing
 from voxmill.planning.inputs import FoundItem
 from voxmill.planning.plan import PlannedItem
-from voxmill.runs import RunFolder
+from voxmill.runs import OBJECTS, RunFolder
 from voxmill.stages.new_data import plan_new_data
+from voxmill.stages.objects import write_objects
 from voxmill.stages.predictor import Predictor
 from voxmill.stages.prepare import write_input
 from voxmill.volumes import export, store
@@ -39,15 +40,17 @@ def model_file(run: Path) -> Path:
     return file
 
 
-def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options) -> None:
-    """The results are on the input's own grid, whatever the model's."""
+def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options) -> list[Path]:
+    """Returns what it wrote. The results are on the input's own grid, whatever the model's."""
     kind = FORMATS.get(output.suffix.lower())
     if kind is None:
         raise UserError(f"{output}: its ending says no format. Use .zarr, .tif or .h5.")
     if options.block and len(options.block) != predictor.geometry.ndim:
         raise UserError(f"--block: give one number each for {', '.join(predictor.geometry.axes)}.")
     items = plan_new_data(predictor, dataset)
-    _check_output(output, dataset, [found for found, _ in items], options.overwrite)
+    written = [output, *[output.with_suffix(OBJECTS)] * predictor.task.finds_objects]
+    for file in written:
+        _check_output(file, dataset, [found for found, _ in items], options.overwrite)
 
     output.parent.mkdir(parents=True, exist_ok=True)
     voxels = sum(planned.region.size for _, planned in items)
@@ -63,12 +66,16 @@ def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options
             _segment(predictor, found, planned, results / found.name, Path(scratch, "inputs"), options, bar)
             remove(Path(scratch, "inputs"))
         bar.set_description("writing")
+        names = [found.name for found, _ in items]
         with replacing(output) as partial:
+            for table in written[1:]:
+                write_objects(table, predictor.task, results, names)
             if kind == "zarr":
                 results.rename(partial)
             else:
-                export.write(results, [found.name for found, _ in items], partial, kind)
+                export.write(results, names, partial, kind)
         bar.set_description("done")
+    return written
 
 
 def _check_output(output: Path, dataset: Dataset, items: list[FoundItem], overwrite: bool) -> None:

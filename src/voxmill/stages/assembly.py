@@ -11,7 +11,7 @@ from voxmill.errors import UserError, about
 from voxmill.models.cautions import cautions
 from voxmill.models.footprint import Footprint
 from voxmill.models.network import evaluating
-from voxmill.sampling.patches import RandomPatches
+from voxmill.sampling.drawing import RandomPatches
 from voxmill.stages.network import activation, build_loss, build_network
 from voxmill.stages.own_code import import_code
 from voxmill.stages.patches import open_patches, validation_batches
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 class Assembly:
     trainer: Trainer
     source: RandomPatches
+    workers: int
     validation: Validation
     snapshots: Snapshots
     footprint: Footprint
@@ -46,7 +47,7 @@ def assemble(work: Work, device: torch.device, team: Team, resumed: bool) -> Ass
     imports, code, activate = work.run.code.imports, work.folder.code, activation(settings.model, settings.task)
     seed_generators(device, training.seed)
     torch.manual_seed(training.seed)
-    channels = len(work.configuration["normalisation"]["mean"]), len(settings.task.channels(geometry))
+    channels = len(work.configuration["normalisation"]["mean"]), len(settings.task.channel_names(geometry))
     network = build_network(settings.model, imports.get("model"), code, geometry, *channels, device)
     loss = build_loss(settings.loss, imports.get("loss"), code, settings.task, device)
     with about("loss.inputs"):
@@ -55,7 +56,8 @@ def assemble(work: Work, device: torch.device, team: Team, resumed: bool) -> Ass
         with about(f"training.{setting}"):
             network.watch(getattr(training, setting))
 
-    source = open_patches(work, team.part_of(training.batch_size))
+    workers = (0 if device.type == "cpu" else work.threads - 1) if training.workers is None else training.workers
+    source = open_patches(work, team.part_of(training.batch_size), max(workers, 1))
     tensors = as_tensors(source[1].split(training.accumulate)[0], device)
     footprint, scales = try_network(work, network, tensors)
     source = replace(source, patches=replace(source.patches, shape=footprint.covered, margin=footprint.margin))
@@ -79,7 +81,7 @@ def assemble(work: Work, device: torch.device, team: Team, resumed: bool) -> Ass
     snapshots = Snapshots(
         work.folder.snapshots, activate, training.snapshot_every, *watched, scales | {"output": (1,) * geometry.ndim}
     )
-    return Assembly(trainer, source, validation, snapshots, footprint, doubts)
+    return Assembly(trainer, source, workers, validation, snapshots, footprint, doubts)
 
 
 def _build_optimizer(work: Work, objective: Objective) -> torch.optim.Optimizer:

@@ -47,7 +47,7 @@ def _replace_own(stage: Callable, work: Work) -> list[Path]:
     marker = work.plan.paths.marker(work.job.id)
     with locked(marker.with_name("lock"), f"Another {work.job.stage} job is at work here"):
         markers.unmark_versions(work.job, work.plan.paths)
-        if work.job.run and work.job.stage not in ("train", "snapshots") and work.folder.diverged:
+        if work.job.run and work.job.stage not in ("preview", "train", "snapshots") and work.folder.diverged:
             log.debug("The run diverged, so there is nothing to %s.", work.job.stage)
             return []
         return stage(work)

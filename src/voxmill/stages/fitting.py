@@ -72,15 +72,13 @@ def _follow(work: Work, device: torch.device, team: Team) -> None:
 
 
 def _take_steps(work: Work, run: Assembly, observers: list[Observer]) -> None:
-    trainer, until, workers = run.trainer, work.run.until, work.settings.training.workers
+    trainer, until = run.trainer, work.run.until
     device, team = trainer.objective.device, trainer.team
     if team.decide(run.validation.out_of_patience):
         return
-    if workers is None:
-        workers = 0 if device.type == "cpu" else work.threads - 1
     where = f"{device}, threads: {work.threads}" + f", in each of {team.size} processes" * (team.size > 1)
     log.info("training on %s, from iteration %d to %d", where, trainer.iteration, until)
-    with closing(loading.load(run.source, range(trainer.iteration + 1, until + 1), workers)) as batches:
+    with closing(loading.load(run.source, range(trainer.iteration + 1, until + 1), run.workers)) as batches:
         trainer.fit(batches, until, observers)
 
 

@@ -43,6 +43,9 @@ def _plan(predictor: Predictor, dataset: Dataset) -> list[tuple[FoundItem, Plann
     for item in found:
         comparable, note = _comparable(item, grid, told=bool(dataset.voxel_size))
         planned = conform(NAME, dataset, comparable, grid)
+        for name, channels in predictor.arrays.items():
+            if (given := planned.inputs[name].layout.channels) != channels:
+                raise UserError(f"--array {name}: it has {given} channels, and the model takes {channels}.")
         if planned.is_resampled:
             note = f"Its voxels of {by(item.geometry.voxel_size)} {item.geometry.unit or '(no unit)'} are resampled "
             note += f"to the model's {grid}, and the results back."

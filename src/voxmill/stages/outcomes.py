@@ -17,7 +17,7 @@ from voxmill.training import checkpoints, timing
 from voxmill.training.snapshots import Sample
 from voxmill.training.step import Diverged
 
-RECORDED_PACKAGES = ("voxmill", "torch", "numpy", "scipy", "zarr", "mwatershed", "snakemake")
+RECORDED_PACKAGES = ("voxmill", "torch", "numpy", "numba", "scipy", "zarr", "mwatershed", "snakemake")
 PLACES_NAMED = 8
 log = logging.getLogger(__name__)
 

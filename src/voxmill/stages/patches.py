@@ -1,39 +1,44 @@
 """A run's prepared data and targets, as batches for training and validation."""
 
+from collections import Counter
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from voxmill.models.footprint import Footprint
-from voxmill.sampling.augment import Augmentation
+from voxmill.sampling.anchors import Anchors
 from voxmill.sampling.batch import Batch
+from voxmill.sampling.drawing import RandomPatches
 from voxmill.sampling.normalisation import Normalisation
-from voxmill.sampling.patches import Example, Patches, RandomPatches
-from voxmill.stages.targets import open_targets
+from voxmill.sampling.patches import Example, Patches
+from voxmill.stages.targets import Stored, open_targets
 from voxmill.stages.work import Work
+from voxmill.volumes import store
 from voxmill.volumes.box import round_up
+from voxmill.volumes.cache import ChunkCache
+from voxmill.volumes.volume import Volume
 
-# A patch costs a thirtieth from memory of what it costs from Zarr.
-BYTES_IN_MEMORY = 4 * 2**30
 VALIDATION_PATCHES = 32
 
 
-def open_patches(work: Work, positions: range) -> RandomPatches:
-    """Those samples of each batch, for a network whose output covers all of its input."""
+def open_patches(work: Work, positions: range, readers: int = 1) -> RandomPatches:
+    """Those samples of each batch, for a network whose output covers all of its input.
+
+    `readers` is how many processes will draw them. They share data that fit in memory, but not a cache.
+    """
     task, training, geometry = work.settings.task, work.settings.training, work.run.geometry
     assert training.patch
-    examples, counts = _open(work, "train")
-    if sum(example.nbytes for example in examples) <= BYTES_IN_MEMORY:
-        examples = [example.in_memory() for example in examples]
+    (examples, stored), limit = _open(work, "train"), training.memory_mib * 2**20
+    fits = sum(example.nbytes for example in examples) <= limit
+    hold = Volume.in_memory if fits else ChunkCache(limit // readers, store.CHUNK[geometry.ndim]).through
+    examples = [example.map(hold) for example in examples]
 
     normalisation = Normalisation(**work.configuration["normalisation"])
-    weigh = partial(task.weights, counts=counts, geometry=geometry)
-    patches = Patches(examples, tuple(training.patch), (0,) * geometry.ndim, normalisation, task.patch, weigh)
-    augment = training.augment
-    swappable = task.swappable(geometry) if augment.swap else []
-    augmentation = Augmentation(augment.mirror, swappable, augment.intensity_scale, augment.intensity_shift)
-    return RandomPatches(patches, augmentation, positions, training.seed)
+    counts, cells = np.sum([own.counts for own in stored], axis=0), [own.cells for own in stored]
+    patches = Patches(examples, tuple(training.patch), (0,) * geometry.ndim, normalisation, task, counts)
+    anchors = Anchors(cells, _density(work, examples, cells), task.members, training.favour_rare)
+    augmentation = training.augment.on(geometry, task.swappable(geometry))
+    return RandomPatches(patches, anchors, augmentation, positions, training.seed)
 
 
 def validation_batches(work: Work, patches: Patches, footprint: Footprint) -> list[Batch]:
@@ -46,18 +51,27 @@ def validation_batches(work: Work, patches: Patches, footprint: Footprint) -> li
     return fixed.tiling(training.samples_at_once, VALIDATION_PATCHES)
 
 
-def _open(work: Work, split: str) -> tuple[list[Example], np.ndarray]:
-    examples, counts = [], []
+def _density(work: Work, examples: list[Example], cells: list[np.ndarray]) -> list[float]:
+    """Without weights, each known voxel is as likely as any other."""
+    datasets, known = work.run.datasets, Counter[str]()
+    if not any(dataset.weight for dataset in datasets.values()):
+        return [1.0] * len(examples)
+    for example, counts in zip(examples, cells):
+        known[example.dataset] += int(counts[0].sum())
+    return [(datasets[example.dataset].weight or 1) / known[example.dataset] for example in examples]
+
+
+def _open(work: Work, split: str) -> tuple[list[Example], list[Stored]]:
+    examples, stored = [], []
     keys = {
         name: work.run.targets_key(dataset) for name, dataset in work.run.datasets.items() if dataset.split == split
     }
     for dataset, planned in work.run.items(split):
-        stored = work.plan.paths.targets(keys[dataset]) / planned.name
-        item, part = open_targets(work.open_labels(planned), stored)
-        # No patch reaches further than this.
-        seen = planned.region.grow([max(work.settings.training.patch or [0])] * item.geometry.ndim) & planned.context
+        stored.append(open_targets(work.open_labels(planned), work.plan.paths.targets(keys[dataset]) / planned.name))
+        # Only a patch that is much reduced reaches further than this, and then sees a mirror image.
+        reach = [max(work.settings.training.patch or [0])] * planned.geometry.ndim
+        seen = planned.region.grow(reach) & planned.context
         raw, *further = (work.open(planned, role, seen) for role in ("raw", *planned.further))
-        corner = planned.region.relative_to(seen).start
-        examples.append(Example(dataset, raw, item, corner, dict(zip(planned.further, further)), planned.name))
-        counts.append(part)
-    return examples, np.sum(counts, axis=0)
+        corner, arrays = planned.region.relative_to(seen).start, dict(zip(planned.further, further))
+        examples.append(Example(dataset, raw, stored[-1].item, corner, arrays, planned.name))
+    return examples, stored

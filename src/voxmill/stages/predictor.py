@@ -44,7 +44,7 @@ class Predictor:
             raise UserError(f"{file} is a checkpoint, which lacks the settings. Name the run's model.pt.")
         model, self.task = Model(**saved["model"]), task_class(saved["task"]["kind"]).model_validate(saved["task"])
         self.normalisation, self.geometry = Normalisation(**saved["normalisation"]), Geometry(**saved["geometry"])
-        self.channels, self.device, self.arrays = len(self.task.channels(self.geometry)), device, saved["arrays"]
+        self.channels, self.device, self.arrays = len(self.task.channel_names(self.geometry)), device, saved["arrays"]
         self.footprint, self.activate = Footprint(**saved["footprint"]), activation(model, self.task)
         code, inputs = RunFolder(file.parent).code, len(self.normalisation.mean)
         if saved["needs_code"] and not code.is_dir():

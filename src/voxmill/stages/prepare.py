@@ -9,9 +9,10 @@ import numpy as np
 
 from voxmill.errors import UserError, about, by
 from voxmill.planning.identity import stamp
-from voxmill.planning.plan import LABELLING, Input, setting_of
+from voxmill.planning.plan import LABELLING, Input, kind_of, setting_of
 from voxmill.stages.work import Work
 from voxmill.targets.cleaning import connected_pieces, open_gaps
+from voxmill.targets.labels import is_among
 from voxmill.volumes import store
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import fine_axes
@@ -37,7 +38,7 @@ def write_input(source: Input, path: Path) -> None:
         read = _converted(source, as_stored)
         dtype = read(Box.of([1] * len(layout.shape))).dtype
         image = store.create_image(path, layout.channel_shape + source.box.shape, dtype, source.geometry)
-        store.fill(image, read, layout.shape, source.resampling, smooth=source.role not in LABELLING)
+        store.fill(image, read, layout.shape, source.resampling, smooth=kind_of(source.role) not in LABELLING)
 
 
 @contextmanager
@@ -66,16 +67,16 @@ def _reading(source: Input) -> Iterator[Read]:
 def _converted(source: Input, read: Read) -> Read:
     options = source.options
     if source.role == "kept":
-        return lambda box: ~_is_among(read(box), options["ignore"])
+        return lambda box: ~is_among(read(box), options["ignore"])
     if source.role != "labels":
-        convert = {"raw": _as_raw, "mask": _as_mask}.get(source.role, _as_further)
+        convert = {"raw": _as_raw, "mask": _as_mask, "labels": _as_class}.get(kind_of(source.role), _as_further)
         return lambda box: convert(read(box))
 
     def ids(box: Box) -> np.ndarray:
         values = read(box)
-        wanted = ~_is_among(values, options.get("ignore", []))
+        wanted = ~is_among(values, options.get("ignore", []))
         if "select" in options:
-            wanted &= _is_among(values, options["select"])
+            wanted &= is_among(values, options["select"])
         return _as_labels(np.where(wanted, values, np.zeros((), values.dtype)))
 
     if not options.get("connected") and not options.get("gap"):
@@ -84,14 +85,6 @@ def _converted(source: Input, read: Read) -> Read:
     whole = connected_pieces(whole) if options.get("connected") else whole
     whole = open_gaps(whole, options.get("gap", 0), fine_axes(source.geometry.spacing))
     return lambda box: whole[box.index]
-
-
-def _is_among(values: np.ndarray, numbers: list[int]) -> np.ndarray:
-    """`np.isin` would pass large ids through floats."""
-    found = np.zeros(values.shape, bool)
-    for number in numbers:
-        found |= (values.view(np.uint8) if values.dtype == bool else values) == number
-    return found
 
 
 def _as_raw(values: np.ndarray) -> np.ndarray:
@@ -125,4 +118,10 @@ def _as_labels(values: np.ndarray) -> np.ndarray:
 def _as_mask(values: np.ndarray) -> np.ndarray:
     if np.isnan(values).any():
         raise UserError("it holds NaN. A mask is 0 where the labels are unknown, and any other number elsewhere.")
+    return values != 0
+
+
+def _as_class(values: np.ndarray) -> np.ndarray:
+    if np.isnan(values).any() or (values < 0).any():
+        raise UserError("it holds NaN or negative values. A class is 0 outside; give a `mask` for what is unknown.")
     return values != 0

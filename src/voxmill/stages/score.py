@@ -1,14 +1,14 @@
 """A run's scores on every labelled dataset that it did not train on, and a picture of each result."""
 
 import logging
-import statistics
 from pathlib import Path
 
 from voxmill.config.dotted import as_data
 from voxmill.files import write_json
-from voxmill.planning.plan import PlannedDataset, PlannedItem
+from voxmill.metrics.scorer import Scorer, Scores
+from voxmill.planning.plan import PlannedDataset
 from voxmill.report.pictures import draw_overlay
-from voxmill.stages.targets import require_labels
+from voxmill.stages.statistics import checked_labels, count_labels
 from voxmill.stages.work import Work
 from voxmill.volumes import store
 
@@ -21,9 +21,7 @@ def score(work: Work) -> list[Path]:
     metrics = {}
     for dataset in evaluated:
         if dataset.split != "predict":
-            require_labels(work, dataset)
-            by_item = list(filter(None, (_score_item(work, dataset.name, item) for item in dataset.items)))
-            metrics[dataset.name] = {name: statistics.fmean(scores[name] for scores in by_item) for name in by_item[0]}
+            metrics[dataset.name] = _score(work, dataset)
             log.debug("%s: %s", dataset.name, metrics[dataset.name])
         _draw(work, dataset)
     write_json(folder.metrics_file, metrics)
@@ -31,13 +29,15 @@ def score(work: Work) -> list[Path]:
     return [folder.metrics_file, *(folder.overlay(dataset.name) for dataset in evaluated)]
 
 
-def _score_item(work: Work, dataset: str, planned: PlannedItem) -> dict[str, float]:
-    """Empty for an image without objects."""
-    item = work.open_labels(planned)
-    if not any(item.read_labels(box)[0].any() for box in store.blocks(item.labels)):
-        return {}
-    found = store.open_image(work.folder.result(dataset, planned.name, "segmentation"))
-    return work.settings.task.score((item.read_labels(box)[0], found.read(box)) for box in store.blocks(found))
+def _score(work: Work, dataset: PlannedDataset) -> Scores:
+    task, geometry = work.settings.task, work.run.geometry
+    checked_labels(task, dataset, count_labels(work, dataset))
+    scorer = Scorer(task.measures(geometry), task.class_names, geometry.spacing)
+    for planned in dataset.items:
+        item = work.open_labels(planned)
+        found = store.open_image(work.folder.result(dataset.name, planned.name, "segmentation")).read()
+        scorer.add(task.truth(item, item.labels.box), task.layers(found), item.mask.read())
+    return scorer.scores()
 
 
 def _draw(work: Work, dataset: PlannedDataset) -> None:
@@ -46,5 +46,5 @@ def _draw(work: Work, dataset: PlannedDataset) -> None:
         store.open_image(work.folder.result(dataset.name, planned.name, kind))
         for kind in ("prediction", "segmentation")
     )
-    truth = work.open_labels(planned) if "labels" in planned.inputs else None
-    draw_overlay(work.folder.overlay(dataset.name), work.open(planned, "raw"), prediction, found, truth)
+    raw, truth = work.open(planned, "raw"), work.open_labels(planned) if planned.labels else None
+    draw_overlay(work.folder.overlay(dataset.name), work.settings.task, raw, prediction, found, truth)

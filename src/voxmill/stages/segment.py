@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from voxmill.files import remove, remove_partials, replacing
+from voxmill.stages.objects import write_objects
 from voxmill.stages.work import Work, read_versioned
 from voxmill.volumes import export, store
 
@@ -25,8 +26,14 @@ def segment(work: Work) -> list[Path]:
             )
             image.write(image.box, segments)
             store.add_scales(partial, are_ids=True)
-        log.debug("Wrote %d segments to %s.", segments.max(), result)
+        log.debug("Wrote %s.", result)
         results.append(result)
+
+    names, table = [item.name for item in work.items], work.folder.objects(work.job.dataset)
+    remove(table)
+    if task.finds_objects:
+        write_objects(table, task, predictions, names)
+        results.append(table)
 
     for kind, suffix in export.SUFFIXES.items():
         file = predictions.with_suffix(suffix)
@@ -34,6 +41,6 @@ def segment(work: Work) -> list[Path]:
         remove(file)
         if kind in (settings.export or ()):
             with replacing(file) as partial:
-                export.write(predictions, [item.name for item in work.items], partial, kind)
+                export.write(predictions, names, partial, kind)
             results.append(file)
     return results

@@ -12,13 +12,12 @@ log = logging.getLogger(__name__)
 
 
 def snapshots(work: Work) -> list[Path]:
-    channels = work.settings.task.channels(work.run.geometry)
     pictures = []
     for iteration, snapshot in by_iteration(work.folder.snapshots).items():
         picture = work.folder.pictures / f"{iteration}.png"
         if not picture.exists() or picture.stat().st_mtime_ns < snapshot.stat().st_mtime_ns:
             title = f"{work.run.name}, iteration {iteration}"
-            draw_snapshot(picture, store.read_arrays(snapshot / "volumes"), channels, title)
+            draw_snapshot(picture, store.read_arrays(snapshot / "volumes"), work.settings.task, title)
             log.debug("Drew %s.", picture)
         pictures.append(picture)
     return pictures

@@ -3,23 +3,31 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import zarr
 
-from voxmill.errors import UserError
-from voxmill.planning.plan import PlannedDataset
+from voxmill.sampling.anchors import CELL, count_cells
 from voxmill.sampling.item import Item
 from voxmill.stages.work import Work
 from voxmill.tasks import Task
 from voxmill.volumes import store
+from voxmill.volumes.box import Box
 from voxmill.volumes.volume import Volume
 
 log = logging.getLogger(__name__)
 
 
+class Stored(NamedTuple):
+    item: Item
+    counts: np.ndarray
+    """Of its classes, for the weights."""
+    cells: np.ndarray
+    """Of the voxels that can anchor a patch."""
+
+
 def targets(work: Work, result: Path) -> None:
-    require_labels(work, work.dataset)
     store.create_group(result)
     for planned in work.items:
         _write_targets(work.settings.task, work.open_labels(planned), result / planned.name)
@@ -27,44 +35,23 @@ def targets(work: Work, result: Path) -> None:
 
 
 def _write_targets(task: Task, item: Item, path: Path) -> None:
-    group = store.create_group(path)
+    group, cell = store.create_group(path), CELL[item.geometry.ndim]
     images: dict[str, Volume] = {}
-    counts = []
+    counts, cells = [], np.zeros((1 + len(task.class_names), *-(-np.array(item.labels.shape) // cell)), np.int32)
     for box in store.blocks(item.labels):
-        stored = task.targets(item, box)
+        stored, part = task.targets(item, box), count_cells(item, box, task.members)
         counts.append(task.count(stored))
+        cells[Box.of(part.shape[1:]).shift(np.floor_divide(box.start, cell).tolist()).index] = part
         for name, values in stored.items():
             if name not in images:
                 shape = values.shape[: -item.geometry.ndim] + item.labels.shape
                 images[name] = store.create_image(path / name, shape, values.dtype, item.geometry)
             images[name].write(box, values)
-    group.attrs["counts"] = np.sum(counts, axis=0).tolist()
+    group.create_array("cells", data=cells)
+    group.attrs.update({"images": list(images), "counts": np.sum(counts, axis=0).tolist()})
 
 
-def open_targets(item: Item, path: Path) -> tuple[Item, np.ndarray]:
-    """The item with its stored targets, and their class counts."""
-    group = zarr.open_group(path, mode="r")
-    stored = {name: store.open_image(path / name) for name in group.group_keys()}
-    return replace(item, targets=stored), np.array(group.attrs["counts"])
-
-
-def require_labels(work: Work, dataset: PlannedDataset) -> None:
-    """Single images of a collection may be empty, or hold one object."""
-    ids: set[int] = set()
-    for item in map(work.open_labels, dataset.items):
-        for box in store.blocks(item.labels):
-            ids |= set(np.unique(item.read_labels(box)[0]).tolist()) - {0}
-            if len(ids) > 1:
-                return
-    labels = dataset.items[0].inputs["labels"]
-    subject = f"{labels}{' and the others' * (len(dataset.items) > 1)}"
-    if not ids:
-        raise UserError(
-            f"datasets.{dataset.name}: no voxel inside its region and mask has a label other than 0, in {subject}. "
-            "Check `labels`, `mask` and `region`; if it is a held-back part, add a `split: validation` dataset."
-        )
-    if "connected" not in labels.options:
-        raise UserError(
-            f"datasets.{dataset.name}: its labels have the single value {ids.pop()}, in {subject}. If each connected "
-            "piece is an object, write `labels: {path: ..., connected: true}`; if all are one, `connected: false`."
-        )
+def open_targets(item: Item, path: Path) -> Stored:
+    group: Any = zarr.open_group(path, mode="r")
+    stored = {name: store.open_image(path / name) for name in group.attrs["images"]}
+    return Stored(replace(item, targets=stored), np.array(group.attrs["counts"]), group["cells"][...])

@@ -61,7 +61,7 @@ def _check_inputs(work: Work, network: Network, tensors: dict[str, Tensor]) -> N
 
 def _check_results(work: Work, results: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
     output, target = results["output"], tensors["target"]
-    channels = work.settings.task.channels(work.run.geometry)
+    channels = work.settings.task.channel_names(work.run.geometry)
     if output.ndim != target.ndim or output.shape[:2] != target.shape[:2] or not output.is_floating_point():
         raise UserError(
             f"model: its output is {by(output.shape)} of {output.dtype}, and the task needs {len(channels)} channels "

@@ -8,44 +8,65 @@ import numpy as np
 
 from voxmill.config.dotted import as_data
 from voxmill.files import write_json
+from voxmill.metrics.scorer import Scorer, Scores
+from voxmill.planning.plan import PlannedDataset
 from voxmill.sampling.item import Item
+from voxmill.settings import flatten
 from voxmill.stages.work import JSON_FORMAT, Work
+from voxmill.tasks import Candidate, Task
 from voxmill.training import checkpoints
 from voxmill.volumes import store
 from voxmill.volumes.box import Box, halve_to_fit
 
 # Every candidate decodes these voxels again.
-VOXELS_PER_ITEM = 2_000_000
+VOXELS_PER_ITEM = 2**21
 log = logging.getLogger(__name__)
 
 
 def tune(work: Work) -> list[Path]:
     task, folder = work.settings.task, work.folder
-    by_item = []
-    for dataset, planned in work.run.items("validation"):
-        item = work.open_labels(planned)
-        box = _best_labelled_part(item)
-        prediction = store.open_image(folder.result(dataset, planned.name, "prediction")).read(box)
-        if not (truth := item.read_labels(box)[0]).any():
-            continue
-        by_item.append(
-            [(tried, task.score([(truth, found)])[task.ranking]) for tried, found in task.decode(prediction)]
-        )
+    by_dataset = [_try(work, dataset) for dataset in work.run.datasets.values() if dataset.split == "validation"]
+    trials = [(own[0][0], _mean([scores for _, scores in own])) for own in zip(*by_dataset)]
+    chosen = task.choose(trials)
+    if chosen:
+        log.info("validation data chose %s", ", ".join(f"{name} {value}" for name, value in flatten(chosen).items()))
 
-    table = [(trials[0][0], statistics.fmean(score for _, score in trials)) for trials in zip(*by_item)]
-    chosen, score = min(table, key=lambda row: row[1])
-    log.info(
-        "chose %s, with a validation %s of %.3f", ", ".join(f"{k} {v}" for k, v in chosen.items()), task.ranking, score
-    )
-
-    candidates = [tried | {task.ranking: score} for tried, score in table]
-    write_json(folder.decoder_file, {"format": JSON_FORMAT, "chosen": chosen, "candidates": candidates})
+    candidates = [tried | scores for tried, scores in trials]
+    record = {"format": JSON_FORMAT, "ranking": task.ranking, "chosen": chosen, "candidates": candidates}
+    write_json(folder.decoder_file, record)
     tuned = task.with_decoder(chosen).model_dump(mode="json")
     checkpoints.save(folder.model_file, checkpoints.load(folder.model_file) | {"task": tuned})
     folder.write_config(folder.config() | {"task": as_data(work.settings)["task"]})
     return [folder.decoder_file]
 
 
-def _best_labelled_part(item: Item) -> Box:
-    parts = item.labels.box.blocks(halve_to_fit(item.labels.shape, VOXELS_PER_ITEM))
-    return max(parts, key=lambda box: np.count_nonzero(item.read_labels(box)[0]))
+def _try(work: Work, dataset: PlannedDataset) -> list[tuple[Candidate, Scores]]:
+    """Each candidate with the score that ranks, in all and for each class."""
+    task, geometry = work.settings.task, work.run.geometry
+    ranks = [measure for measure in task.measures(geometry) if task.ranking in measure.names]
+    trials: dict[int, tuple[Candidate, Scorer]] = {}
+    for planned in dataset.items:
+        item = work.open_labels(planned)
+        for box in _best_labelled_parts(task, item):
+            prediction = store.open_image(work.folder.result(dataset.name, planned.name, "prediction")).read(box)
+            truth, known = task.truth(item, box), item.mask.read(box)
+            for number, (tried, found) in enumerate(task.decode(prediction)):
+                _, scorer = trials.setdefault(number, (tried, Scorer(ranks, task.class_names, geometry.spacing)))
+                scorer.add(truth, task.layers(found), known)
+    return [
+        (tried, {name: value for name, value in scorer.scores().items() if name.partition("/")[0] == task.ranking})
+        for tried, scorer in trials.values()
+    ]
+
+
+def _mean(by_dataset: list[Scores]) -> Scores:
+    """Over the datasets that have the class."""
+    defined = {name: [value for own in by_dataset if (value := own[name]) is not None] for name in by_dataset[0]}
+    return {name: statistics.fmean(values) if values else None for name, values in defined.items()}
+
+
+def _best_labelled_parts(task: Task, item: Item) -> list[Box]:
+    """For each class, the part that has most of it."""
+    parts = list(item.labels.box.blocks(halve_to_fit(item.labels.shape, VOXELS_PER_ITEM)))
+    counts = [[np.count_nonzero(inside) for inside in task.members(item, box)] for box in parts]
+    return [parts[number] for number in np.unique(np.argmax(counts, axis=0))]

@@ -5,13 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from voxmill.config.dotted import with_values
+from voxmill.config.datasets import CLASS_ROLE
+from voxmill.config.dotted import with_derived
 from voxmill.config.schema import Experiment
 from voxmill.errors import check_format
 from voxmill.files import read_json
 from voxmill.planning.plan import Job, Plan, PlannedDataset, PlannedItem, PlannedRun
 from voxmill.runs import RunFolder
-from voxmill.sampling.item import Item
+from voxmill.sampling.item import Item, as_bits
 from voxmill.volumes import store
 from voxmill.volumes.box import Box
 from voxmill.volumes.volume import Volume
@@ -56,7 +57,7 @@ class Work:
         """The run's settings with the derived ones filled in. Once it has started, its folder has those."""
         record = self.folder.record()
         derived = record["derived"] if record else self.configuration["derived"]
-        return with_values(self.run.settings, {name: found["value"] for name, found in derived.items()})
+        return with_derived(self.run.settings, {name: found["value"] for name, found in derived.items()})
 
     def open(self, item: PlannedItem, role: str, box: Box | None = None) -> Volume:
         """A prepared array, through the window of that box of raw, or of the item's region."""
@@ -66,4 +67,5 @@ class Work:
 
     def open_labels(self, item: PlannedItem) -> Item:
         masks = [self.open(item, role) for role in ("mask", "kept") if role in item.inputs]
-        return Item.of(self.open(item, "labels"), *masks)
+        classes = [self.open(item, CLASS_ROLE + name) for name in item.annotation.files]
+        return Item.of(as_bits(classes) if classes else self.open(item, "labels"), *masks, annotation=item.annotation)

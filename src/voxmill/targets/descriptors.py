@@ -52,10 +52,8 @@ def describe(labels: np.ndarray, sigmas: Sequence[float], box: Box) -> np.ndarra
     for rank, spans in enumerate(find_objects(ranks), start=1):
         bounds = Box(tuple(span.start for span in spans), tuple(span.stop for span in spans))
         if (wanted := bounds & box).size:
-            inside = ranks[spans] == rank
-            describe_object(
-                inside, wanted.relative_to(bounds).index[1:], windows, result[wanted.relative_to(box).index]
-            )
+            inside, place = ranks[spans] == rank, wanted.relative_to(box).index
+            describe_object(inside, wanted.relative_to(bounds).index[1:], windows, result[place])
     return result
 
 

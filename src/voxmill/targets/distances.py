@@ -40,12 +40,14 @@ def boundary_distance(
     return distances
 
 
-def trustworthy(target: np.ndarray, known: np.ndarray, voxel_size: Sequence[float], scale: float) -> np.ndarray:
-    """Where the boundary is nearer than any voxel that is not known. `target` is `tanh(distance/scale)`."""
+def trustworthy(
+    target: np.ndarray, known: np.ndarray, inner: tuple, voxel_size: Sequence[float], scale: float
+) -> np.ndarray:
+    """Where the boundary is nearer than any unknown voxel. `target` is `tanh(distance/scale)` at `known[inner]`."""
     from voxmill.targets.nearest import to_voxels
 
     squared = to_voxels(~known[(None,) * (3 - known.ndim)], _in_3d(voxel_size), 2 * math.atanh(FAR) * scale)
-    return np.minimum(np.abs(target) + MARGIN, FAR) < np.tanh(np.sqrt(squared).reshape(known.shape) / scale)
+    return np.minimum(np.abs(target) + MARGIN, FAR) < np.tanh(np.sqrt(squared.reshape(known.shape)[inner]) / scale)
 
 
 def _in_3d(voxel_size: Sequence[float]) -> list[float]:

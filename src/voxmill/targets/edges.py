@@ -30,6 +30,14 @@ def affinities(labels: np.ndarray, offsets: Offsets, foreground: np.ndarray | No
     return result
 
 
+def reach(offsets: Offsets) -> tuple[int, ...]:
+    """
+    >>> reach([(1, 0), (0, -4)])
+    (1, 4)
+    """
+    return tuple(max(map(abs, lengths)) for lengths in zip(*offsets))
+
+
 def known_edges(mask: np.ndarray, offsets: Offsets) -> np.ndarray:
     """1 for the edges that have both ends inside the mask and the array."""
     return affinities(mask, offsets)

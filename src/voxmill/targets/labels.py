@@ -16,6 +16,14 @@ def single_channel(labels: np.ndarray, ndim: int) -> np.ndarray:
     return labels
 
 
+def is_among(values: np.ndarray, numbers: Sequence[int]) -> np.ndarray:
+    """`np.isin` would pass large ids through floats."""
+    found = np.zeros(values.shape, bool)
+    for number in numbers:
+        found |= (values.view(np.uint8) if values.dtype == bool else values) == number
+    return found
+
+
 def interior(labels: np.ndarray, mask: np.ndarray, steps: int, axes: Sequence[bool]) -> np.ndarray:
     """The voxels in the mask that are more than `steps` steps along the given axes from another label.
 

@@ -17,7 +17,7 @@ SMALLEST_VARIANCE = 1e-5
 # The multiplications that take as long as the calls for one more tile.
 TILE_OVERHEAD = 1e7
 # By their power along z, y and x: the mass, three means, three variances and three covariances.
-POWERS = [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1), (2, 0, 0), (0, 2, 0), (0, 0, 2), (1, 1, 0), (1, 0, 1), (0, 1, 1)]
+POWERS = ((0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1), (2, 0, 0), (0, 2, 0), (0, 0, 2), (1, 1, 0), (1, 0, 1), (0, 1, 1))
 
 Spans = tuple[slice, ...]
 

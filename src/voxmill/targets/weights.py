@@ -1,14 +1,27 @@
 """Weights that give rare and common classes the same say in the loss."""
 
+from typing import Literal
+
 import numpy as np
 
 SHARE_LIMITS = (0.05, 0.95)
+Balance = Literal["dataset", "batch", "none"]
 
 
 def class_counts(target: np.ndarray, known: np.ndarray) -> np.ndarray:
     """For each channel of a binary target, how many known voxels are 0 and how many 1: `(channels, 2)`."""
     ones = [np.count_nonzero(values[valid != 0]) for values, valid in zip(target, known)]
     return np.array([[np.count_nonzero(valid) - n, n] for n, valid in zip(ones, known)], np.int64)
+
+
+def balanced(ones: np.ndarray, known: np.ndarray, counts: np.ndarray, balance: Balance) -> np.ndarray:
+    """The weights of a batch of binary targets, each channel on its own. `counts` are the training set's."""
+    weights = known.astype(np.float32)
+    if balance == "batch":
+        counts = class_counts(ones.swapaxes(0, 1), known.swapaxes(0, 1))
+    for channel, (zero, one) in enumerate(class_weights(counts).astype(np.float32) if balance != "none" else ()):
+        weights[:, channel] *= zero + (one - zero) * ones[:, channel]
+    return weights
 
 
 def class_weights(counts: np.ndarray) -> np.ndarray:

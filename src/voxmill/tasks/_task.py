@@ -1,13 +1,17 @@
 """What the stages ask of a task."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from voxmill.sampling.item import Item
+from voxmill.errors import UserError
+from voxmill.metrics.pair import Measure
+from voxmill.metrics.scorer import Layers, Scores, cost
+from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Derived, Section
+from voxmill.targets.census import Census
 from voxmill.volumes.box import Box, Point
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import AxisGroups, Turn, swappable_axes
@@ -15,9 +19,23 @@ from voxmill.volumes.turn import AxisGroups, Turn, swappable_axes
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+Candidate = dict[str, Any]
+"""One value for each setting of a decoder."""
+
+
+class Labelled(NamedTuple):
+    """A dataset's labels, once they have been counted."""
+
+    name: str
+    split: str
+    files: str
+    annotation: Annotation
+    options: Mapping[str, Any]
+    census: Census
+
 
 class Task(Section):
-    """A task's fields are its section of the config.
+    """A task's fields are its section of the config. What is not abstract suits objects of no particular class.
 
     Planning imports tasks, so they import torch and the like only inside the methods that need them.
     """
@@ -26,32 +44,70 @@ class Task(Section):
 
     version: ClassVar[int]
     """Raise it when the same settings give other targets, or a default changes."""
-    ranking: ClassVar[str]
-    """The score that tunes the decoder and ranks the runs; lower is better."""
 
-    @abstractmethod
+    # Settings and data
+
     def check(self, geometry: Geometry) -> None:
         """Raise a `UserError` if the settings do not fit such data."""
 
-    @abstractmethod
-    def derive(self, geometry: Geometry) -> dict[str, Derived]:
-        """Values for the settings that are `auto`. The methods below may rely on having them."""
+    def check_annotation(self, dataset: str, annotation: Annotation, options: Mapping[str, Any]) -> None:
+        """The same for what the config says of a dataset's labels."""
+        if annotation.only is not None:
+            setting = "classes" if annotation.files else "annotates"
+            raise UserError(f"datasets.{dataset}.{setting}: this task has no classes. Give `labels` alone.")
+
+    def check_labels(self, labels: Labelled) -> None:
+        """The same for their values. Single images of a collection may be empty, or hold one object."""
+        ids = [value for value in labels.census.values[:3] if value]
+        if not ids:
+            raise UserError(
+                f"datasets.{labels.name}: no voxel inside its region and mask has a label other than 0, in "
+                f"{labels.files}. Check `labels`, `mask` and `region`; if it is a held-back part, add a "
+                "`split: validation` dataset."
+            )
+        if len(ids) == 1 and self.finds_objects and "connected" not in labels.options:
+            raise UserError(
+                f"datasets.{labels.name}: its labels have the single value {ids[0]}, in {labels.files}. If each "
+                "connected piece is an object, write `labels: {path: ..., connected: true}`; if all are one, "
+                "`connected: false`."
+            )
+
+    def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
+        """Values for the settings that may be `auto`, by dotted key. The methods below may rely on having them.
+
+        `labels` are those for training and validation. Planning has none yet, and only needs the keys to be right.
+        """
+        return {}
+
+    # Training
 
     @abstractmethod
     def target_settings(self) -> dict[str, Any]:
         """The settings that the stored targets depend on."""
 
     @abstractmethod
-    def channels(self, geometry: Geometry) -> list[str]:
-        """A name for each channel of the target, which the network's output matches."""
+    def channel_names(self, geometry: Geometry) -> list[str]:
+        """Of the target, which the network's output matches."""
+
+    def signed(self, geometry: Geometry) -> list[bool]:
+        """Which channels go from −1 to 1, and not from 0."""
+        return [False] * len(self.channel_names(geometry))
+
+    def members(self, item: Item, box: Box) -> np.ndarray:
+        """For each class, the voxels that are known to be of it."""
+        return item.read_labels(box)[0][None] != 0
+
+    def context(self, geometry: Geometry) -> Point:
+        """How far from a voxel the labels lie that its targets depend on."""
+        return (0,) * geometry.ndim
 
     @abstractmethod
     def targets(self, item: Item, box: Box) -> dict[str, np.ndarray]:
         """The arrays to store for one block. They must not depend on how the item is cut into blocks."""
 
-    @abstractmethod
     def count(self, stored: dict[str, np.ndarray]) -> np.ndarray:
         """The class counts of one block of stored targets. They are summed over the training set."""
+        return np.zeros(0, int)
 
     def swappable(self, geometry: Geometry) -> AxisGroups:
         return swappable_axes(geometry.spacing)
@@ -60,16 +116,18 @@ class Task(Section):
     def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
         """The target that the turned labels would give in the turned box, and where it is known."""
 
-    @abstractmethod
     def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
         """The loss weights of a batch of patches."""
+        return known.astype(np.float32)
 
     @abstractmethod
     def loss(self) -> "nn.Module": ...
 
-    @abstractmethod
+    # Prediction and decoding
+
     def activate(self, output: "Tensor") -> "Tensor":
         """The network's output as a prediction."""
+        return output
 
     def mirror_reach(self) -> Point | int:
         """How far `unmirror` moves a value."""
@@ -84,21 +142,44 @@ class Task(Section):
         """How many voxels `decode` can take at once."""
 
     @abstractmethod
-    def decode(self, prediction: np.ndarray) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+    def decode(self, prediction: np.ndarray) -> Iterator[tuple[Candidate, np.ndarray]]:
         """Each candidate setting of the decoder, with the segmentation that it gives."""
 
-    @abstractmethod
-    def with_decoder(self, chosen: dict[str, Any]) -> Self:
+    def choose(self, trials: Sequence[tuple[Candidate, Scores]]) -> Candidate:
+        return best(trials, self.ranking)
+
+    def with_decoder(self, chosen: Candidate) -> Self:
         """The task with that candidate alone."""
+        return self
+
+    # Scores
+
+    @property
+    def class_names(self) -> list[str]:
+        return [""]
+
+    @property
+    def finds_objects(self) -> bool:
+        """Whether a segmentation holds ids."""
+        return True
+
+    @property
+    @abstractmethod
+    def ranking(self) -> str:
+        """The score that tunes the decoder and ranks the runs."""
 
     @abstractmethod
-    def score(self, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
-        """The scores of one item, from blocks of its truth (0 where unknown) and its segmentation."""
+    def measures(self, geometry: Geometry) -> list[Measure]: ...
+
+    def truth(self, item: Item, box: Box) -> Layers:
+        """What `layers` would give for a perfect segmentation, for the classes that are annotated."""
+        return {"": item.read_labels(box)[0]}
+
+    def layers(self, segmentation: np.ndarray) -> Layers:
+        return {"": segmentation}
 
 
-def reach(vectors: Iterable[Iterable[int]]) -> Point:
-    """
-    >>> reach([(1, 0), (0, -4)])
-    (1, 4)
-    """
-    return tuple(max(map(abs, lengths)) for lengths in zip(*vectors))
+def best(trials: Sequence[tuple[Candidate, Scores]], score: str) -> Candidate:
+    """The first of the best, or nothing if the score is absent."""
+    defined = [(candidate, value) for candidate, scores in trials if (value := scores[score]) is not None]
+    return min(defined, key=lambda trial: cost(score, trial[1]))[0] if defined else {}

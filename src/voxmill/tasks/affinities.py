@@ -1,21 +1,24 @@
 """Instance segmentation by affinities, with local shape descriptors as an auxiliary target."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field
 
 from voxmill.errors import UserError
-from voxmill.metrics.instances import Overlaps, instance_scores
+from voxmill.metrics.instances import DENSE
+from voxmill.metrics.objects import OBJECTS
+from voxmill.metrics.pair import Measure
 from voxmill.sampling.item import Item
 from voxmill.settings import Auto, Count, Derived, Length, OneOrMore, Section, Share, Unkeyed, Whole
 from voxmill.targets import descriptors
-from voxmill.targets.edges import affinities, known_edges
+from voxmill.targets.census import Census
+from voxmill.targets.edges import affinities, known_edges, reach
 from voxmill.targets.labels import interior
-from voxmill.targets.weights import class_counts, class_weights
-from voxmill.tasks._task import Task, reach
+from voxmill.targets.weights import Balance, balanced, class_counts
+from voxmill.tasks._task import Candidate, Labelled, Task
 from voxmill.volumes.box import Box, Point, edge_ends
 from voxmill.volumes.geometry import Geometry, fine_axes
 from voxmill.volumes.turn import AxisGroups, Turn
@@ -28,6 +31,8 @@ LONGEST_REACH = 256
 MOST_EDGES = 250_000_000
 # Even, so that 0.5 is stored exactly and a mirror's `1 − value` commutes with the rounding.
 LSD_LEVELS = 254
+# From this share of the training voxels on, label 0 is more than membranes and slips of the annotator.
+REAL_BACKGROUND = 0.1
 
 
 class Descriptors(Section):
@@ -46,8 +51,12 @@ class Decoder(Section):
     """Edges between touching voxels attract above this affinity and repel below it."""
     long_bias: OneOrMore[Share] = [0.5, 0.55, 0.6, 0.7]
     """The same for all longer edges."""
-    min_size: OneOrMore[Count] = [25, 100]
+    min_size: Auto[OneOrMore[Count]] = None
     """Segments of fewer voxels are shared out among their neighbours."""
+    background: Auto[bool] = None
+    """Objects lie on a real background, as nuclei do, and are scored one by one."""
+    threshold: OneOrMore[Share] = [0.2, 0.35, 0.5, 0.65]
+    """Voxels whose short edges are weaker than this, on average, become that background."""
 
 
 class Affinities(Task):
@@ -59,12 +68,15 @@ class Affinities(Task):
     """Shrink objects by this many voxels first; within sections only, where those are thick."""
     background_is_object: bool = False
     """Treat label 0 as one more object."""
-    balance: Literal["dataset", "batch", "none"] = "dataset"
+    balance: Balance = "dataset"
     """Where the shares of 0 and 1 are counted that the loss weights even out."""
     decoder: Annotated[Decoder, Unkeyed] = Decoder()
 
     version = 1
-    ranking = "voi"
+
+    @property
+    def ranking(self) -> str:
+        return "ap50" if self.decoder.background else "voi"
 
     @property
     def edges(self) -> list[tuple[int, ...]]:
@@ -87,13 +99,17 @@ class Affinities(Task):
                 f"voxels. It is in world units: about {8 * min(geometry.spacing):g} suits this voxel size."
             )
 
-    def derive(self, geometry: Geometry) -> dict[str, Derived]:
-        if self.offsets:
-            return {}
+    def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
         short = np.eye(geometry.ndim, dtype=int)
         offsets = [*short.tolist(), *(LONG_RANGE * short[list(fine_axes(geometry.spacing))]).tolist()]
         reason = f"the next voxel along each axis, and {LONG_RANGE} voxels on along the fine axes"
-        return {"offsets": Derived(offsets, reason)}
+        counted = Census.merge(own.census for own in labels if own.split == "train")
+        share = counted.open_background / max(counted.voxels, 1)
+        real = share >= REAL_BACKGROUND and not self.background_is_object
+        return {
+            "offsets": Derived(offsets, reason),
+            "decoder.background": Derived(real, f"{share:.0%} of the training voxels are 0 and far from any object"),
+        }
 
     def target_settings(self) -> dict[str, Any]:
         settings = self.keyed()
@@ -101,9 +117,13 @@ class Affinities(Task):
         settings.get("lsds", {}).pop("weight", None)
         return settings
 
-    def channels(self, geometry: Geometry) -> list[str]:
+    def channel_names(self, geometry: Geometry) -> list[str]:
         names = [f"affinity {offset}" for offset in self.edges]
         return names + (descriptors.descriptor_names(geometry.axes[-self._lsd_ndim(geometry) :]) if self.lsds else [])
+
+    def context(self, geometry: Geometry) -> Point:
+        window = self._window(geometry) if self.lsds else [0] * geometry.ndim
+        return tuple(max(length + self.shrink, radius) for length, radius in zip(reach(self.edges), window))
 
     def targets(self, item: Item, box: Box) -> dict[str, np.ndarray]:
         values, known = self._compute_edges(item, box, self.edges)
@@ -130,16 +150,9 @@ class Affinities(Task):
         return np.concatenate([target, lsds]), np.concatenate([known, mask])
 
     def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
-        weights = known.astype(np.float32)
-        if self.balance == "none":
-            return weights
-        if self.balance == "batch":
-            counts = class_counts(*(array[:, : len(self.edges)].swapaxes(0, 1) for array in (target, known)))
-        else:
-            counts = self._exchanged(geometry) @ counts
-        for channel, (apart, together) in enumerate(class_weights(counts).astype(np.float32)):
-            weights[:, channel] *= apart + (together - apart) * target[:, channel]
-        return weights
+        edges, pooled = len(self.edges), self._exchanged(geometry) @ counts
+        weights = balanced(target[:, :edges], known[:, :edges], pooled, self.balance)
+        return np.concatenate([weights, known[:, edges:]], axis=1)
 
     def loss(self) -> "nn.Module":
         from voxmill.losses import AffinityLoss
@@ -167,21 +180,25 @@ class Affinities(Task):
     def largest_decodable(self) -> int:
         return MOST_EDGES // len(self.edges)
 
-    def decode(self, prediction: np.ndarray) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
-        from voxmill.decoding.mutex import absorb_fragments, mutex_watershed
+    def decode(self, prediction: np.ndarray) -> Iterator[tuple[Candidate, np.ndarray]]:
+        from voxmill.decoding.mutex import absorb_fragments, cohesion, mutex_watershed
 
-        edges = prediction[: len(self.edges)]
-        for short, long in itertools.product(self.decoder.short_bias, self.decoder.long_bias):
+        decoder, edges = self.decoder, prediction[: len(self.edges)]
+        sizes = decoder.min_size or ([5, 15, 40] if decoder.background else [25, 100])
+        strength = cohesion(edges, self.edges) if decoder.background else None
+        for short, long in itertools.product(decoder.short_bias, decoder.long_bias):
             fragments = mutex_watershed(edges, self.edges, short, long)
-            for size in self.decoder.min_size:
+            for threshold, size in itertools.product([None] if strength is None else decoder.threshold, sizes):
                 candidate = {"short_bias": short, "long_bias": long, "min_size": size}
-                yield candidate, absorb_fragments(fragments, edges, self.edges, size)
+                candidate |= {} if threshold is None else {"threshold": threshold}
+                kept = fragments if strength is None or threshold is None else fragments * (strength >= threshold)
+                yield candidate, absorb_fragments(kept, edges, self.edges, size)
 
-    def with_decoder(self, chosen: dict[str, Any]) -> Self:
-        return self.model_copy(update={"decoder": Decoder(**chosen)})
+    def with_decoder(self, chosen: Candidate) -> Self:
+        return self.model_copy(update={"decoder": Decoder(**chosen, background=self.decoder.background)})
 
-    def score(self, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
-        return instance_scores(Overlaps.merge(itertools.starmap(Overlaps.of, blocks)))
+    def measures(self, geometry: Geometry) -> list[Measure]:
+        return [OBJECTS, DENSE] if self.decoder.background else [DENSE]
 
     def _compute_edges(self, item: Item, box: Box, offsets: Sequence[Sequence[int]]) -> np.ndarray:
         """Affinities and where they are known, stacked, from the labels."""
@@ -226,15 +243,11 @@ class Affinities(Task):
     def _compute_lsds(self, item: Item, box: Box) -> np.ndarray:
         assert self.lsds
         around = box.grow(self._window(item.geometry)) & item.labels.box
-        labels, ndim = item.read_labels(around)[0], self._lsd_ndim(item.geometry)
-        parts = [
-            descriptors.local_shape_descriptors(part, self.lsds.sigma, item.geometry.voxel_size[-ndim:])
-            for part in labels.reshape(-1, *labels.shape[-ndim:])
-        ]
-        inner = box.relative_to(around).index
-        stored = np.rint(np.stack(parts, axis=1).reshape(-1, *labels.shape)[inner] * LSD_LEVELS).astype(np.uint8)
+        labels, inner = item.read_labels(around)[0], box.relative_to(around)
+        sigmas = [self.lsds.sigma / size for size in item.geometry.voxel_size[-self._lsd_ndim(item.geometry) :]]
+        stored = np.rint(descriptors.describe(labels, sigmas, inner) * LSD_LEVELS).astype(np.uint8)
         # Mirrors tell foreground by its mass, which must not round to nothing.
-        stored[-1] = np.maximum(stored[-1], labels[inner] != 0)
+        stored[-1] = np.maximum(stored[-1], labels[inner.index] != 0)
         return stored
 
 

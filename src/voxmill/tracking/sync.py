@@ -168,7 +168,7 @@ def _sync_scores(client: MlflowClient, run: Run, folder: RunFolder, step: int) -
     timing = {
         f"timing/{part}/{name}": value for part, found in folder.timing().items() for name, value in found.items()
     }
-    scores = folder.scores() | timing
+    scores = {name: value for name, value in folder.scores().items() if value is not None} | timing
     if new := [
         Metric(name, value, _now(), step) for name, value in scores.items() if run.data.metrics.get(name) != value
     ]:

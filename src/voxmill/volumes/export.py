@@ -29,7 +29,7 @@ def write(results: Path, items: Sequence[str], path: Path, kind: str) -> None:
 def write_tiff(path: Path, volume: Volume) -> None:
     """Ids as OME-TIFF. They get 16 bits if they fit, since many viewers know no more, and otherwise what they need."""
     geometry, dtype = volume.geometry, _narrowest(volume)
-    metadata: dict[str, object] = {"axes": geometry.axes.upper()}
+    metadata: dict[str, object] = {"axes": "C" * len(volume.channel_shape) + geometry.axes.upper()}
     for axis, size in zip(geometry.axes.upper(), geometry.voxel_size):
         if geometry.unit and axis != "T":
             metadata[f"PhysicalSize{axis}"] = size
@@ -37,7 +37,7 @@ def write_tiff(path: Path, volume: Volume) -> None:
     tifffile.imwrite(
         path,
         (plane.astype(dtype) for plane in _planes(volume)),
-        shape=volume.shape,
+        shape=volume.channel_shape + volume.shape,
         dtype=dtype,
         photometric="minisblack",
         compression="zlib",
@@ -66,5 +66,6 @@ def _narrowest(volume: Volume) -> np.dtype:
 def _planes(volume: Volume) -> Iterator[np.ndarray]:
     """A slab of whole chunks at a time."""
     slab = (*store.CHUNK[3][:1] * (len(volume.shape) == 3), *volume.shape[-2:])
-    for box in volume.box.blocks(slab):
-        yield from volume.read(box).reshape(-1, *volume.shape[-2:])
+    for channel in np.ndindex(volume.channel_shape):
+        for box in volume.box.blocks(slab):
+            yield from volume.read(box)[channel].reshape(-1, *volume.shape[-2:])

@@ -38,6 +38,10 @@ class Turn:
             source[axis] = -length if flip else length
         return tuple(source)
 
+    def place(self, voxel: Sequence[int], shape: Sequence[int]) -> Point:
+        """Where that voxel of an array of that shape comes to lie."""
+        return tuple(shape[a] - 1 - voxel[a] if flip else voxel[a] for a, flip in zip(self.order, self.mirrored))
+
     def source_shape(self, shape: Sequence[int]) -> Point:
         return tuple(map(abs, self.source_vector(shape)))
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,11 @@ class Volume:
     def of(data: Any, geometry: Geometry) -> "Volume":
         return Volume(data, geometry, Box.of(data.shape[-geometry.ndim :]))
 
-    @property
+    @cached_property
     def shape(self) -> Point:
         return self.window.shape
 
-    @property
+    @cached_property
     def box(self) -> Box:
         return Box.of(self.shape)
 
@@ -49,20 +50,23 @@ class Volume:
     def read(self, box: Box | None = None) -> np.ndarray:
         """A copy of the box, with zeros outside the window."""
         box = box or self.box
-        values = np.zeros(self.channel_shape + box.shape, self.data.dtype)
         inside = box & self.box
+        if inside == box and isinstance(self.data, np.ndarray):
+            return self.data[box.shift(self.window.start).index].copy()
+        values = np.zeros(self.channel_shape + box.shape, self.data.dtype)
         if inside.size:
             values[inside.relative_to(box).index] = self.data[inside.shift(self.window.start).index]
         return values
 
     def read_mirrored(self, box: Box) -> np.ndarray:
         """The box, with the window's mirror image outside the window."""
+        if box & self.box == box:
+            return self.read(box)
         places = [_mirrored(np.arange(a, b), side) for a, b, side in zip(box.start, box.stop, self.shape)]
         needed = Box(tuple(int(p.min()) for p in places), tuple(int(p.max()) + 1 for p in places))
         values = self.read(needed)
-        if needed != box:
-            for axis, place in enumerate(places, start=-len(places)):
-                values = values.take(place - place.min(), axis)
+        for axis, place in enumerate(places, start=-len(places)):
+            values = values.take(place - place.min(), axis)
         return values
 
     def read_with_context(self, box: Box) -> np.ndarray:

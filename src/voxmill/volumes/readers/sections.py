@@ -61,6 +61,8 @@ def stack_of(sections: Sequence["Origin"], axis: str) -> Stored:
         raise UserError(f"its sections have {' or '.join(map(str, sorted(counts)))} channels. Save them alike.")
     channels = min(counts - {1}, default=1)
     stored, dtype = found[0][0], np.result_type(*{dtype for _, dtype in found})
+    if dtype.kind == "f" and all(own.kind != "f" for _, own in found):
+        raise UserError("some of its sections are uint64 and others signed, and no type holds both. Save them alike.")
     size = stored.voxel_size and len(stored.voxel_size) == 2 and (*[np.nan] * (axis == "z"), *stored.voxel_size)
     return replace(
         stored,

@@ -1,0 +1,34 @@
+# Mitochondria in serial sections of the fly's nerve cord, by their signed distance.
+#   VOXMILL_DATA=... snakemake --cores 2 --configfile config/examples/mitochondria.yaml
+# config/README.md says where the data come from.
+
+name: mitochondria
+
+datasets:
+  first:
+    split: train
+    region: {z: [0, 14]}
+    <<: &vnc
+      raw: $VOXMILL_DATA/vnc/raw
+      labels: $VOXMILL_DATA/vnc/labels
+      voxel_size: [50, 4.6, 4.6]
+      unit: nm
+  middle: {<<: *vnc, split: validation, region: {z: [14, 16]}}
+  unseen: {<<: *vnc, split: test, region: {z: [16, 20]}}
+
+voxel_size: [50, 18.4, 18.4]
+
+task:
+  kind: distance
+  classes: {mitochondria: [191]}
+  scale: 60
+  decoder: {min_size: [0, 25, 100]}
+
+model: {width: 12, depth: 4}
+
+training:
+  iterations: 1200
+  batch_size: 2
+  patch: [4, 96, 96]
+  favour_rare: 0.3
+  augment: {rotate: 180, scale: 0.15, elastic: true, intensity_per_section: true}

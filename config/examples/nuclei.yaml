@@ -1,0 +1,23 @@
+# Fluorescent nuclei in images of several sizes: a foreground and a distance, then a seeded watershed.
+#   VOXMILL_DATA=... snakemake --cores 2 --configfile config/examples/nuclei.yaml
+# config/README.md says where the data come from.
+
+name: nuclei
+
+datasets:
+  first: {split: train, raw: $VOXMILL_DATA/nuclei/train/images, labels: $VOXMILL_DATA/nuclei/train/masks}
+  middle: {split: validation, raw: $VOXMILL_DATA/nuclei/validation/images, labels: $VOXMILL_DATA/nuclei/validation/masks}
+  unseen: {split: test, raw: $VOXMILL_DATA/nuclei/test/images, labels: $VOXMILL_DATA/nuclei/test/masks}
+
+task:
+  kind: hot_distance
+  scale: 4
+
+model: {width: 16}
+
+training:
+  iterations: 2000
+  batch_size: 8
+  patch: [96, 96]
+  favour_rare: 0.5
+  augment: {rotate: 180, scale: 0.3, gamma: 0.3}

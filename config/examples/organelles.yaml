@@ -1,0 +1,37 @@
+# Five classes in serial sections of the fly's nerve cord, one for each voxel.
+#   VOXMILL_DATA=... snakemake --cores 2 --configfile config/examples/organelles.yaml
+# config/README.md says where the data come from.
+
+name: organelles
+
+datasets:
+  first:
+    split: train
+    region: {z: [0, 14]}
+    <<: &vnc
+      raw: $VOXMILL_DATA/vnc/raw
+      labels: $VOXMILL_DATA/vnc/labels
+      voxel_size: [50, 4.6, 4.6]
+      unit: nm
+  middle: {<<: *vnc, split: validation, region: {z: [14, 16]}}
+  unseen: {<<: *vnc, split: test, region: {z: [16, 20]}}
+
+voxel_size: [50, 9.2, 9.2]
+
+task:
+  kind: one_hot
+  classes:
+    membrane: [0, 32, 64, 96, 128]
+    glia: [159]
+    mitochondria: [191]
+    synapse: [223]
+    cytoplasm: [255]
+
+model: {width: 12, depth: 4}
+
+training:
+  iterations: 1200
+  batch_size: 2
+  patch: [4, 96, 96]
+  favour_rare: 0.5
+  augment: {rotate: 180, scale: 0.15, elastic: true, intensity_per_section: true}

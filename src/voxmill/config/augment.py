@@ -1,0 +1,100 @@
+"""The settings of augmentation. Any of them can be combined. Lengths are in world units."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from voxmill.errors import UserError
+from voxmill.sampling.augment import Augmentation
+from voxmill.sampling.intensity import Intensity
+from voxmill.sampling.warps import Warping
+from voxmill.settings import Auto, Length, Section, Share, Switch
+from voxmill.volumes.geometry import Geometry, fine_axes
+from voxmill.volumes.turn import AxisGroups
+
+# In the finest voxels: the least, the default and the most.
+SPACING, MISALIGNMENT, BLUR = (4, 32, 4096), (1, 8, 256), (0.2, 1, 16)
+OF_SECTIONS = ("intensity_per_section", "missing_sections", "faint_sections", "misaligned_sections")
+
+
+class Elastic(Section):
+    """`true` in its place takes the defaults."""
+
+    spacing: Auto[Length] = None
+    """Between the control points of a smooth random warp."""
+    jitter: Auto[Length] = None
+    """The standard deviation of their movement."""
+
+
+class Augment(Section):
+    mirror: bool = True
+    swap: bool = True
+    """Swap axes of equal voxel size."""
+    rotate: Annotated[float, Field(ge=0, le=180)] = 0
+    """By up to this many degrees, either way."""
+    scale: Share = 0
+    """Magnify or reduce by up to 1 + this."""
+    elastic: Switch[Elastic] = None
+    warp_share: Share = 0.5
+    """The share of the patches that `rotate`, `scale` and `elastic` act on."""
+    intensity_scale: Share = 0.2
+    """Contrast changes by up to this share."""
+    intensity_shift: Annotated[float, Field(ge=0)] = 0.2
+    """Brightness changes by up to this many standard deviations."""
+    intensity_per_section: bool = False
+    gamma: Share = 0
+    """The exponent, or its inverse, is up to 1 + this."""
+    noise: Annotated[float, Field(ge=0)] = 0
+    """Gaussian, of up to this many standard deviations."""
+    blur: Annotated[float, Field(ge=0)] = 0
+    """Gaussian, with a standard deviation of up to this length."""
+    missing_sections: Share = 0
+    """The chance for each section to be blank."""
+    faint_sections: Share = 0
+    """The chance for each to have a tenth of its contrast."""
+    misaligned_sections: Share = 0
+    """The chance for each to slip sideways, alone or with all that follow."""
+    misalignment: Auto[Length] = None
+    """The longest slip."""
+
+    def on(self, geometry: Geometry, swappable: AxisGroups) -> Augmentation:
+        """Raises a `UserError` if the settings do not fit such data."""
+        for name in OF_SECTIONS:
+            if getattr(self, name) and geometry.ndim == 2:
+                raise UserError(f"training.augment.{name}: these data are 2D, and have no sections. Remove it.")
+        voxel = min(geometry.spacing)
+        blur = self.blur and _length("blur", self.blur, voxel, BLUR)
+        intensity = Intensity(
+            self.intensity_scale,
+            self.intensity_shift,
+            self.intensity_per_section,
+            self.gamma,
+            self.noise,
+            [fine * blur / size for fine, size in zip(fine_axes(geometry.spacing), geometry.spacing)],
+            self.missing_sections,
+            self.faint_sections,
+        )
+        slips = self.misaligned_sections, _length("misalignment", self.misalignment, voxel, MISALIGNMENT)
+        warping = Warping(geometry, self.warp_share, self.rotate, self.scale, *self._bending(voxel), *slips)
+        return Augmentation(self.mirror, swappable if self.swap else [], intensity, warping)
+
+    def _bending(self, voxel: float) -> tuple[float, float]:
+        if not self.elastic:
+            return SPACING[-1] * voxel, 0
+        spacing = _length("elastic.spacing", self.elastic.spacing, voxel, SPACING)
+        if (jitter := self.elastic.jitter or spacing / 8) > spacing / 2:
+            raise UserError(
+                f"training.augment.elastic.jitter: {jitter:g} would fold the image, at a spacing of {spacing:g}. "
+                "Give at most half of that."
+            )
+        return spacing, jitter
+
+
+def _length(name: str, given: float | None, voxel: float, bounds: tuple[float, float, float]) -> float:
+    least, default, most = (voxels * voxel for voxels in bounds)
+    if given and not least <= given <= most:
+        raise UserError(
+            f"training.augment.{name}: {given:g} is {given / voxel:.3g} voxels. It is in world units: give "
+            f"{least:g} to {most:g}, such as {default:g}."
+        )
+    return given or default

@@ -1,0 +1,62 @@
+"""Random, augmented patches."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from voxmill.sampling.anchors import Anchors
+from voxmill.sampling.augment import Augmentation
+from voxmill.sampling.batch import Batch
+from voxmill.sampling.patches import Example, Patches, Sample
+from voxmill.volumes.box import Box, Point
+
+
+@dataclass(frozen=True)
+class RandomPatches:
+    """`source[iteration]` is the samples at `positions` of that iteration's batch."""
+
+    patches: Patches
+    anchors: Anchors
+    augmentation: Augmentation
+    positions: range
+    seed: int
+
+    def __getitem__(self, iteration: int) -> Batch:
+        generators = (np.random.default_rng([self.seed, iteration, n]) for n in self.positions)
+        # Its products are small, and threads that then spin would take the cores from training.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            return self.patches.stack([self._draw(rng) for rng in generators])
+
+    def _draw(self, rng: np.random.Generator) -> Sample:
+        patches, augmentation = self.patches, self.augmentation
+        number, anchor = self.anchors.draw(lambda number: patches.examples[number].item, rng)
+        example, turn = patches.examples[number], augmentation.draw_turn(len(patches.shape), rng)
+        box = _around(anchor, turn.source_shape(patches.shape), example, rng)
+
+        if augmentation.warping and (warp := augmentation.warping.draw(turn, patches.extent.shape[0], rng)):
+            in_patch = turn.place(np.subtract(anchor, box.start).tolist(), box.shape)
+            coordinates = warp.coordinates(patches.extent.shift([-n for n in in_patch]), rng)
+            arrays = patches.cut_warped(example, coordinates, anchor)
+            place = example.place(box.grow(turn.source_shape(patches.margin)))
+        else:
+            arrays, place = patches.cut(example, box, turn)
+        return arrays | {"raw": augmentation.intensity.change(arrays["raw"], rng)}, place
+
+
+def _around(anchor: Point, shape: Point, example: Example, rng: np.random.Generator) -> Box:
+    """Any box that holds the anchor and lies within the item, as far as it can."""
+    sides = zip(anchor, shape, example.item.labels.shape, example.corner, example.raw.shape)
+    start = []
+    for voxel, side, labelled, corner, whole in sides:
+        # Where raw goes on around the labels, patches reach into it, so that the outer labels have context too.
+        before, after = min(corner, side // 4), min(whole - labelled - corner, side // 4)
+        first, last = min(labelled - side, -before), max(labelled - side + after, 0)
+        start.append(int(rng.integers(max(first, voxel - side + 1), min(last, voxel), endpoint=True)))
+    return Box.of(shape).shift(start)
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()

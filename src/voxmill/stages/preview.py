@@ -1,0 +1,21 @@
+"""A run's first samples as the network will get them, before any training."""
+
+import logging
+from pathlib import Path
+
+from voxmill.report.pictures import draw_samples
+from voxmill.stages.patches import open_patches
+from voxmill.stages.work import Work
+
+SAMPLES = 8
+log = logging.getLogger(__name__)
+
+
+def preview(work: Work) -> list[Path]:
+    batch_size, picture = work.settings.training.batch_size, work.plan.paths.preview(work.run.name)
+    source = open_patches(work, range(min(batch_size, SAMPLES)))
+    batches = (source[iteration] for iteration in range(1, -(-SAMPLES // batch_size) + 1))
+    samples = [sample for batch in batches for sample in batch.split(len(batch.places))][:SAMPLES]
+    draw_samples(picture, samples, work.settings.task, work.run.geometry, work.run.name)
+    log.info("its first samples are in %s", picture)
+    return [picture]

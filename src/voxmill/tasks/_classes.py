@@ -1,0 +1,137 @@
+"""What the tasks with classes share: how labels are read as classes, and what may be wrong with that."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from voxmill.errors import UserError, suggest
+from voxmill.metrics.scorer import Layers
+from voxmill.sampling.item import Annotation, Item
+from voxmill.settings import Also, Derived, Name, Value, problem
+from voxmill.targets.census import Census
+from voxmill.targets.labels import is_among
+from voxmill.tasks._task import Labelled, Task
+from voxmill.volumes.box import Box
+from voxmill.volumes.geometry import Geometry
+
+MOST_VALUES = 2**29
+VALUES_NAMED = 24
+
+
+def _as_lists(given: Any) -> Any:
+    names = [given] if isinstance(given, str) else given
+    if isinstance(names, list):
+        if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+            raise problem("give each class a name of its own, and its label values: {mitochondria: [191]}.")
+        return {name: [] for name in names}
+    if not isinstance(given, dict):
+        return given
+    return {name: own if isinstance(own, list) else [] if own is None else [own] for name, own in given.items()}
+
+
+Classes = Annotated[
+    dict[Name, Annotated[list[Annotated[Value, Field(ge=0)]], Field(max_length=1024), Also()]],
+    Field(min_length=1, max_length=64),
+    BeforeValidator(_as_lists),
+    Also('{"type": "array", "items": {"type": "string"}}'),
+]
+
+
+class ClassTask(Task):
+    classes: Classes | None = None
+    """The label values of each class, or only their names if each has a file. Without, all objects are one class."""
+
+    @property
+    def class_names(self) -> list[str]:
+        return list(self.classes or [""])
+
+    def keyed(self) -> dict[str, Any]:
+        """Keys sort what is a dict, but the order of the classes is that of the channels."""
+        return super().keyed() | ({"classes": list(self.classes.items())} if self.classes else {})
+
+    def check_annotation(self, dataset: str, annotation: Annotation, options: Mapping[str, Any]) -> None:
+        key = f"datasets.{dataset}.{'classes' if annotation.files else 'annotates'}"
+        for name in annotation.only or ():
+            if not self.classes:
+                example = f"[{', '.join(annotation.files)}]" if annotation.files else f"{{{name}: [1]}}"
+                raise UserError(f"{key}: the task names no classes. Add `classes: {example}` to it.")
+            if name not in self.classes:
+                raise UserError(f'{key}: task.classes has no "{name}". {suggest(name, self.classes)}')
+        for name, values in () if annotation.files else (self.classes or {}).items():
+            if not values and annotation.covers(name):
+                raise UserError(
+                    f"task.classes.{name}: it has no label values, which datasets.{dataset}.labels needs. "
+                    f"Write {{{name}: [...]}}, or give the dataset a file for each class in `classes`."
+                )
+            for option in ("connected", "gap"):
+                if options.get(option):
+                    raise UserError(f"datasets.{dataset}.labels.{option}: it would change the classes. Remove it.")
+
+    def check_labels(self, labels: Labelled) -> None:
+        if not self.classes:
+            super().check_labels(labels)
+
+    def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
+        if self.classes and labels:
+            self._check_values([own for own in labels if not own.annotation.files])
+            for name in self.classes:
+                if not any(self.held(own)[name].any() for own in labels if own.split == "train"):
+                    raise UserError(
+                        f"task.classes.{name}: no training dataset has a voxel of it, so it cannot be learnt. "
+                        "Remove it, or train on data that have it."
+                    )
+            if not any(held.any() for own in labels if own.split != "train" for held in self.held(own).values()):
+                raise UserError(
+                    "datasets: the validation data have no voxel of any class, so nothing could be tuned or ranked. "
+                    "Give a `split: validation` dataset that has some."
+                )
+        return {}
+
+    def held(self, labels: Labelled) -> dict[str, np.ndarray]:
+        """For each class, which of the values that those labels hold are of it."""
+        return dict(zip(self.class_names, self.classify(np.array(labels.census.values, np.uint64), labels.annotation)))
+
+    def classify(self, labels: np.ndarray, annotation: Annotation) -> np.ndarray:
+        if not self.classes:
+            return labels[None] != 0
+        result = np.zeros((len(self.classes), *labels.shape), bool)
+        for channel, (name, values) in enumerate(self.classes.items()):
+            if name in annotation.files:
+                result[channel] = labels & np.uint64(1 << annotation.files.index(name))
+            elif annotation.covers(name):
+                result[channel] = is_among(labels, values)
+        return result
+
+    def members(self, item: Item, box: Box) -> np.ndarray:
+        return self.classify(item.labels.read(box), item.annotation) & item.mask.read(box)
+
+    def annotated(self, item: Item) -> np.ndarray:
+        """For each class, in a shape that broadcasts over space."""
+        return np.reshape([item.annotation.covers(name) for name in self.class_names], (-1, *[1] * item.geometry.ndim))
+
+    def largest_decodable(self) -> int:
+        return MOST_VALUES // (len(self.class_names) + 1)
+
+    def truth(self, item: Item, box: Box) -> Layers:
+        from voxmill.decoding.regions import components
+
+        if not self.classes:
+            return super().truth(item, box) if self.finds_objects else {"": self.members(item, box)[0]}
+        layers = zip(self.classes, self.members(item, box))
+        return {
+            n: components(layer) if self.finds_objects else layer for n, layer in layers if item.annotation.covers(n)
+        }
+
+    def _check_values(self, labels: Sequence[Labelled]) -> None:
+        for name, values in (self.classes or {}).items():
+            speaking = [own.census for own in labels if own.annotation.covers(name)]
+            counted = Census.merge(speaking)
+            for value in values if speaking else ():
+                if counted.lacks(value):
+                    present = ", ".join(map(str, counted.values[:VALUES_NAMED]))
+                    raise UserError(
+                        f"task.classes.{name}: the value {value} occurs nowhere in the training and validation labels. "
+                        f"They hold: {present}{' and more' * (len(counted.values) > VALUES_NAMED)}."
+                    )

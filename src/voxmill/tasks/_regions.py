@@ -1,0 +1,147 @@
+"""How the tasks with classes decode and score: each class on its own, as a region or as objects."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from voxmill.errors import suggest
+from voxmill.metrics.classes import VOXELS, nearness
+from voxmill.metrics.instances import DENSE
+from voxmill.metrics.objects import OBJECTS
+from voxmill.metrics.pair import Measure
+from voxmill.metrics.scorer import Layers, Scores
+from voxmill.settings import Auto, Count, Length, OneOrMore, Section, Unkeyed, problem
+from voxmill.tasks._classes import ClassTask
+from voxmill.tasks._task import Candidate, best
+from voxmill.volumes.geometry import Geometry
+
+Level = Annotated[float, Field(ge=-1, le=1)]
+SEEDS = [0.2, 0.3, 0.4, 0.5, 0.6, 0.7]
+SIZES = [0, 5, 10, 20, 40, 80, 160, 320]
+TOLERANCE = 2
+
+
+class Choice(Section):
+    threshold: Level | None = None
+    seed: Level | None = None
+    min_size: Count | None = None
+
+
+class Decoder(Section):
+    """Validation data choose among the candidates, for each class. Plain text in its place is its `kind`."""
+
+    kind: Auto[Literal["threshold", "argmax", "components", "watershed"]] = None
+    """The first two give a region for each class, the others objects."""
+    threshold: Auto[OneOrMore[Level]] = None
+    """A voxel is of a class where its prediction is above this."""
+    seed: Auto[OneOrMore[Level]] = None
+    """The watershed starts where the predicted distance is above this."""
+    min_size: Auto[OneOrMore[Count]] = None
+    """Pieces of fewer voxels are removed."""
+    by_class: dict[str, Choice] = {}
+    """Values that are fixed for a class."""
+
+    shorthand = "kind"
+
+
+class RegionTask(ClassTask):
+    decoder: Annotated[Decoder, Unkeyed] = Decoder()
+    tolerance: Annotated[Auto[Length], Unkeyed] = None
+    """For the scores: in world units, how far from a true voxel a predicted one still counts."""
+
+    @abstractmethod
+    def decoders(self) -> Sequence[str]:
+        """The first is the default for classes, and the last for objects of no class."""
+
+    @abstractmethod
+    def thresholds(self) -> list[float]:
+        """The default candidates, if the task takes any."""
+
+    @abstractmethod
+    def foreground(self, prediction: np.ndarray, channel: int, threshold: float) -> np.ndarray:
+        """Of the class with that number."""
+
+    @model_validator(mode="after")
+    def _fits_its_decoder(self) -> Self:
+        decoder = self.decoder
+        if self._decoding not in self.decoders():
+            raise problem(f"{self.kind} has no such decoder. {suggest('', self.decoders())}", "decoder.kind")
+        for name in decoder.by_class.keys() - set(self.classes or ()):
+            raise problem(f"there is no such class. {suggest(name, self.class_names)}", f"decoder.by_class.{name}")
+        unused = ["threshold"] * (not self.thresholds()) + ["seed"] * (self._decoding != "watershed")
+        for name, given in itertools.product(unused, [decoder, *decoder.by_class.values()]):
+            if getattr(given, name) is not None:
+                raise problem(f"the {self._decoding} decoder takes no `{name}`. Remove it.", "decoder")
+        return self
+
+    @property
+    def finds_objects(self) -> bool:
+        return self._decoding in ("components", "watershed")
+
+    @property
+    def ranking(self) -> str:
+        return "ap50" if self.finds_objects else "dice"
+
+    def measures(self, geometry: Geometry) -> list[Measure]:
+        of_objects = [OBJECTS, *[DENSE] * (not self.classes)] if self.finds_objects else []
+        return [*of_objects, VOXELS, nearness(self.tolerance or TOLERANCE * min(geometry.spacing))]
+
+    def decode(self, prediction: np.ndarray) -> Iterator[tuple[Candidate, np.ndarray]]:
+        decoder, readers = self.decoder, [self._reader(prediction, n) for n in range(len(self.class_names))]
+        options: dict[str, list[Any]] = {
+            "threshold": decoder.threshold or self.thresholds(),
+            "seed": decoder.seed or SEEDS * (self._decoding == "watershed"),
+            "min_size": decoder.min_size or SIZES * self.finds_objects,
+        }
+        options = {name: values for name, values in options.items() if values}
+        for values in itertools.product(*options.values()):
+            candidate = dict(zip(options, values))
+            fixed = (decoder.by_class.get(name, Choice()).keyed() for name in self.class_names)
+            yield candidate, self._joined([read(**candidate | own) for read, own in zip(readers, fixed)])
+
+    def choose(self, trials: Sequence[tuple[Candidate, Scores]]) -> Candidate:
+        """A class that validation lacks gets what is best for the others."""
+        common, fixed = best(trials, self.ranking), self.decoder.by_class
+        own = {n: best(trials, f"{self.ranking}/{n}") | fixed.get(n, Choice()).keyed() for n in self.classes or ()}
+        by_class = {name: chosen for name, chosen in own.items() if chosen and chosen != common}
+        return common | ({"by_class": by_class} if by_class else {})
+
+    def with_decoder(self, chosen: Candidate) -> Self:
+        return self.model_copy(update={"decoder": Decoder.model_validate({"kind": self._decoding} | chosen)})
+
+    def layers(self, segmentation: np.ndarray) -> Layers:
+        names = self.class_names
+        if self._decoding == "argmax":
+            return {name: segmentation == number for number, name in enumerate(names, start=1)}
+        return dict(zip(names, segmentation if len(names) > 1 else [segmentation]))
+
+    @property
+    def _decoding(self) -> str:
+        return self.decoder.kind or self.decoders()[0 if self.classes else -1]
+
+    def _joined(self, layers: list[np.ndarray]) -> np.ndarray:
+        if self._decoding == "argmax":
+            return np.max([np.uint8(number) * layer for number, layer in enumerate(layers, start=1)], axis=0)
+        return np.stack(layers) if len(layers) > 1 else layers[0]
+
+    def _reader(self, prediction: np.ndarray, channel: int) -> Callable[..., np.ndarray]:
+        """Decodes one class. Its distances, if it has any, are among the last channels."""
+        from voxmill.decoding.regions import components, seeded_watershed, without_small
+
+        @lru_cache(maxsize=1)
+        def pieces(threshold: float, seed: float | None) -> np.ndarray:
+            inside, distance = self.foreground(prediction, channel, threshold), channel - len(self.class_names)
+            return components(inside) if seed is None else seeded_watershed(inside, prediction[distance], seed)
+
+        def read(threshold: float = 0, seed: float | None = None, min_size: int = 0) -> np.ndarray:
+            if not self.finds_objects and not min_size:
+                return self.foreground(prediction, channel, threshold).view(np.uint8)
+            objects = without_small(pieces(threshold, seed), min_size)
+            return objects if self.finds_objects else (objects != 0).view(np.uint8)
+
+        return read

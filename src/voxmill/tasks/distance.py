@@ -1,0 +1,103 @@
+"""A signed distance to the boundary of each class, or of each object."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from voxmill.errors import UserError
+from voxmill.sampling.item import Item
+from voxmill.settings import Auto, Derived, Length
+from voxmill.targets.distances import CLIP, boundary_distance, trustworthy
+from voxmill.targets.weights import Balance, balanced, class_counts
+from voxmill.tasks._regions import RegionTask
+from voxmill.tasks._task import Labelled
+from voxmill.volumes.box import Box, Point
+from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.turn import Turn
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# In the finest voxels.
+LEAST_SCALE, DEFAULT_SCALE, MOST_SCALE = 0.5, 6, 128
+LEVELS = np.iinfo(np.int16).max
+
+
+class Distance(RegionTask):
+    scale: Auto[Length] = None
+    """The target is tanh(distance / scale), in world units."""
+    inner: bool = False
+    """The target is 0 outside."""
+    mask_distances: bool = False
+    """Leave out the voxels that are nearer to an unlabelled place than to a boundary."""
+    balance: Balance = "dataset"
+    """Where the shares of inside and outside are counted that the loss weights even out."""
+
+    version = 1
+
+    def check(self, geometry: Geometry) -> None:
+        voxel = min(geometry.spacing)
+        if self.scale and not LEAST_SCALE <= self.scale / voxel <= MOST_SCALE:
+            raise UserError(
+                f"task.scale: {self.scale:g} is {self.scale / voxel:.3g} voxels. It is in world units: give "
+                f"{LEAST_SCALE * voxel:g} to {MOST_SCALE * voxel:g}, such as {DEFAULT_SCALE * voxel:g}."
+            )
+
+    def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
+        scale = Derived(round(DEFAULT_SCALE * min(geometry.spacing), 12), f"{DEFAULT_SCALE} of the finest voxels")
+        return super().derive(geometry, labels) | {"scale": scale}
+
+    def target_settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self.keyed().items() if name != "balance"}
+
+    def channel_names(self, geometry: Geometry) -> list[str]:
+        return [f"distance {name}".strip() for name in self.class_names]
+
+    def signed(self, geometry: Geometry) -> list[bool]:
+        return [not self.inner] * len(self.class_names)
+
+    def context(self, geometry: Geometry) -> Point:
+        assert self.scale, "derive() comes first"
+        # A face lies half a voxel before the voxel that makes it.
+        return tuple(math.floor(CLIP * self.scale / size + 0.5) for size in geometry.spacing)
+
+    def targets(self, item: Item, box: Box) -> dict[str, np.ndarray]:
+        assert self.scale
+        around, spacing = box.grow(self.context(item.geometry)), item.geometry.spacing
+        inner, mask = box.relative_to(around).index, item.mask.read(around)
+        # Objects of no class keep their ids, so that two that touch have a boundary between them.
+        layers = self.members(item, around) if self.classes else [item.read_labels(around)[0]]
+        distances = np.stack([boundary_distance(layer, mask, spacing, CLIP * self.scale)[inner] for layer in layers])
+        target = np.tanh((np.maximum(distances, 0) if self.inner else distances) / self.scale)
+        known = mask[inner] & self.annotated(item)
+        trusted = known & trustworthy(target, mask, inner, spacing, self.scale) if self.mask_distances else known
+        return {"distances": np.rint(target * LEVELS * known).astype(np.int16), "known": trusted}
+
+    def count(self, stored: dict[str, np.ndarray]) -> np.ndarray:
+        return class_counts(stored["distances"] > 0, stored["known"])
+
+    def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+        distances, known = (turn.apply(item.targets[name].read(box)) for name in ("distances", "known"))
+        return distances / np.float32(LEVELS), known
+
+    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
+        return balanced(target > 0, known, counts, self.balance)
+
+    def loss(self) -> "nn.Module":
+        from voxmill.losses import SquaredError
+
+        return SquaredError()
+
+    def decoders(self) -> Sequence[str]:
+        return ("threshold", "components", "watershed")
+
+    def thresholds(self) -> list[float]:
+        return [0.02, 0.05, 0.1, 0.15, 0.2, 0.3] if self.inner else [0, 0.05, -0.05, 0.1, -0.1, 0.2, 0.3, 0.45]
+
+    def foreground(self, prediction: np.ndarray, channel: int, threshold: float) -> np.ndarray:
+        return prediction[channel] > threshold
+
+
+TASK = Distance

@@ -1,0 +1,80 @@
+"""A target of zeros. A model that does not learn even this is wired wrongly."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from voxmill.metrics.classes import VOXELS
+from voxmill.metrics.pair import Measure
+from voxmill.metrics.scorer import Layers
+from voxmill.sampling.item import Annotation, Item
+from voxmill.settings import Positive
+from voxmill.tasks._task import Candidate, Labelled, Task
+from voxmill.volumes.box import Box
+from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.turn import Turn
+
+if TYPE_CHECKING:
+    from torch import nn
+
+NEAR_ZERO = 0.05
+MOST_VALUES = 2**29
+ZERO_SHARE = Measure(("zero_share",), VOXELS.take, lambda parts: VOXELS.pool(parts)[-1:])
+
+
+class Zeros(Task):
+    channels: Annotated[Positive, Field(le=256)] = 1
+
+    version = 1
+
+    def check_annotation(self, dataset: str, annotation: Annotation, options: Mapping[str, Any]) -> None:
+        """Any labels will do, so that only the task's kind need be changed."""
+
+    def check_labels(self, labels: Labelled) -> None:
+        """Likewise."""
+
+    def target_settings(self) -> dict[str, Any]:
+        return {"kind": self.kind}
+
+    def channel_names(self, geometry: Geometry) -> list[str]:
+        return [f"zero {number}" for number in range(self.channels)]
+
+    def signed(self, geometry: Geometry) -> list[bool]:
+        return [True] * self.channels
+
+    def targets(self, item: Item, box: Box) -> dict[str, np.ndarray]:
+        return {}
+
+    def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+        known = np.stack([turn.apply(item.mask.read(box))] * self.channels)
+        return np.zeros(known.shape, np.float32), known
+
+    def loss(self) -> "nn.Module":
+        from voxmill.losses import SquaredError
+
+        return SquaredError()
+
+    def largest_decodable(self) -> int:
+        return MOST_VALUES // self.channels
+
+    def decode(self, prediction: np.ndarray) -> Iterator[tuple[Candidate, np.ndarray]]:
+        yield {}, (np.abs(prediction) < NEAR_ZERO).all(axis=0).view(np.uint8)
+
+    @property
+    def finds_objects(self) -> bool:
+        return False
+
+    @property
+    def ranking(self) -> str:
+        return "zero_share"
+
+    def measures(self, geometry: Geometry) -> list[Measure]:
+        return [ZERO_SHARE]
+
+    def truth(self, item: Item, box: Box) -> Layers:
+        return {"": item.mask.read(box)}
+
+
+TASK = Zeros
