@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --constraint envs/constraints.txt
 CORES ?= 2
 PYTEST := $(BIN)/python -m pytest --numprocesses $(CORES) --dist loadfile
 
-.PHONY: install demo test test-all lint format
+.PHONY: install demo test test-all peers lint format
 
 install: .venv/installed
 
@@ -32,6 +32,12 @@ test: install
 test-all: .venv/installed-all
 	$(PYTEST) --ignore tests/workflow/test_examples.py
 	$(BIN)/python -m pytest tests/workflow/test_examples.py
+
+# The peers of benchmarks/speed.py need an older Zarr than voxmill does, and pip takes minutes to resolve them.
+peers: install
+	$(BIN)/python -m venv --clear .peers
+	.peers/bin/pip install "$$(grep ^torch== envs/constraints.txt)" uv
+	.peers/bin/uv pip install -p .peers/bin/python --override benchmarks/peers/overrides.txt -r benchmarks/peers/requirements.in
 
 lint: install
 	$(BIN)/ruff check .

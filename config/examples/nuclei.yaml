@@ -11,13 +11,13 @@ datasets:
 
 task:
   kind: hot_distance
-  scale: 4
+  balance: none
 
 model: {width: 16}
 
 training:
   iterations: 2000
-  batch_size: 8
-  patch: [96, 96]
+  batch_size: 4
+  patch: [128, 128]
   favour_rare: 0.5
   augment: {rotate: 180, scale: 0.3, gamma: 0.3}

@@ -1,6 +1,7 @@
 import json
 
 import jsonschema
+import pytest
 
 from voxmill.config.datasets import Dataset, Labels
 from voxmill.config.dotted import as_data
@@ -10,6 +11,7 @@ from voxmill.planning.keys import digest
 from voxmill.planning.planner import read_settings
 from voxmill.project import ROOT, SCHEMA
 from voxmill.settings import flatten
+from voxmill.tasks import kinds
 
 MINIMAL = {
     "name": "minimal",
@@ -29,6 +31,7 @@ KEYED_DEFAULTS = {
     "model.width": 8,
     "model.depth": None,
     "model.pooling": None,
+    "model.per_section": False,
     "model.outputs": [],
     "model.output": None,
     "model.activated": False,
@@ -58,8 +61,35 @@ KEYED_DEFAULTS = {
     "training.augment.swap": True,
     "training.augment.intensity_scale": 0.2,
     "training.augment.intensity_shift": 0.2,
+    "training.augment.intensity_per_section": False,
+    "training.augment.rotate": 0,
+    "training.augment.scale": 0,
+    "training.augment.elastic": None,
+    "training.augment.warp_share": 0.5,
+    "training.augment.gamma": 0,
+    "training.augment.noise": 0,
+    "training.augment.blur": 0,
+    "training.augment.missing_sections": 0,
+    "training.augment.faint_sections": 0,
+    "training.augment.misaligned_sections": 0,
+    "training.augment.misalignment": None,
+    "training.favour_rare": 0,
     "training.validate_every": 100,
 }
+OF_DISTANCES = {"classes": None, "scale": None, "inner": False, "mask_distances": False, "balance": "dataset"}
+TASK_DEFAULTS = {
+    "distance": OF_DISTANCES,
+    "hot_distance": OF_DISTANCES,
+    "one_hot": {"classes": None, "background": None, "balance": "none"},
+    "zeros": {"channels": 1},
+}
+
+
+@pytest.mark.parametrize("kind", sorted({*kinds()} - {"affinities"}))
+def test_no_default_of_a_task_changes_unnoticed_or_undocumented(kind):
+    task, manual = validate(MINIMAL | {"task": {"kind": kind}}).task, (ROOT / "docs/configuration.md").read_text()
+    assert task.model_dump(exclude={"kind", *task.unkeyed()}) == TASK_DEFAULTS[kind]
+    assert not [name for name in flatten(task.model_dump()) if f"`task.{name}`" not in manual]
 
 
 def test_no_default_changes_unnoticed():

@@ -2,36 +2,25 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from items import source_of, with_targets
 from references import blobs
 
 from voxmill.sampling.augment import Augmentation
-from voxmill.sampling.item import Item
 from voxmill.sampling.normalisation import Normalisation
-from voxmill.sampling.patches import Example, Patches, RandomPatches
 from voxmill.targets import affinities
 from voxmill.tasks.affinities import Affinities
 from voxmill.training.loading import load
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.volume import Volume
 
 GEOMETRY = Geometry("zyx", (8, 4, 4), (0, 0, 100))
 TASK = Affinities(kind="affinities", offsets=[[1, 0, 0], [0, 1, 0], [0, 2, -1]])
 
 
-def unweighted(target, known):
-    return known.astype(np.float32)
-
-
-def source(shape, patch, batch_size=3, intensity=0.0, margin=(0, 0, 0)):
+def source(shape, patch, batch_size=3, margin=None, **augment):
     """Raw is the labels themselves, so that it shows whether the two were turned alike."""
     labels = blobs(shape, np.random.default_rng(0)) % 5 + 1
-    item = Item.of(Volume.of(labels, GEOMETRY))
-    item = replace(item, targets={n: Volume.of(v, GEOMETRY) for n, v in TASK.targets(item, item.labels.box).items()})
-    example = Example("cells", item.labels, item, (0, 0, 0), {"again": item.labels})
-    patches = Patches([example], patch, margin, Normalisation(1, [0], [1]), TASK.patch, unweighted)
-    return RandomPatches(
-        patches, Augmentation(True, TASK.swappable(GEOMETRY), intensity, intensity), range(batch_size), seed=3
-    )
+    item = with_targets(TASK, labels, labels > 0, GEOMETRY)
+    return source_of(TASK, item, labels, patch, margin, batch_size, **augment)
 
 
 @pytest.mark.parametrize("shape", [(9, 14, 11), (3, 5, 20)], ids=["larger", "smaller than the patch"])
@@ -60,7 +49,7 @@ def test_inputs_have_a_margin_around_the_targets():
 
 
 def test_a_sample_depends_on_seed_iteration_and_position_alone():
-    three, five = (source((9, 14, 11), (4, 6, 8), size, intensity=0.2) for size in (3, 5))
+    three, five = (source((9, 14, 11), (4, 6, 8), size, noise=0.2, rotate=90) for size in (3, 5))
     for batch, iteration in zip(load(three, range(7, 10), workers=2), range(7, 10), strict=True):
         for name, array in batch.arrays.items():
             np.testing.assert_array_equal(array, five[iteration].arrays[name][:3])
@@ -75,7 +64,7 @@ def test_a_sample_depends_on_seed_iteration_and_position_alone():
 
 def test_every_allowed_turn_is_drawn_and_no_other():
     rng = np.random.default_rng(0)
-    turns = {Augmentation(True, TASK.swappable(GEOMETRY), 0, 0).draw_turn(3, rng) for _ in range(300)}
+    turns = {Augmentation(True, TASK.swappable(GEOMETRY)).draw_turn(3, rng) for _ in range(300)}
     assert len(turns) == 16
     assert {turn.order for turn in turns} == {(0, 1, 2), (0, 2, 1)}
 

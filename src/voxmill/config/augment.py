@@ -1,5 +1,6 @@
 """The settings of augmentation. Any of them can be combined. Lengths are in world units."""
 
+import math
 from typing import Annotated
 
 from pydantic import Field
@@ -80,7 +81,7 @@ class Augment(Section):
 
     def _bending(self, voxel: float) -> tuple[float, float]:
         if not self.elastic:
-            return SPACING[-1] * voxel, 0
+            return math.inf, 0
         spacing = _length("elastic.spacing", self.elastic.spacing, voxel, SPACING)
         if (jitter := self.elastic.jitter or spacing / 8) > spacing / 2:
             raise UserError(

@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 from voxmill.config.imported import SAVED_MODEL, Arguments, TensorName, Wiring, is_import_path
 from voxmill.settings import Auto, Count, Length, Positive, Section, Sides, problem
 
+OF_THE_UNET = ("width", "depth", "pooling", "per_section")
+
 
 class Model(Section):
     kind: str = "unet"
@@ -17,6 +19,8 @@ class Model(Section):
     """The U-Net's number of levels."""
     pooling: Auto[Annotated[list[Sides], Field(max_length=7)]] = None
     """The U-Net's factor along each axis from each level to the next."""
+    per_section: bool = False
+    """The U-Net sees each section or frame on its own."""
     args: Arguments = {}
     inputs: Wiring = {}
     """What `forward` gets, by name or by position."""
@@ -45,9 +49,9 @@ class Model(Section):
         if not self.is_unet and not is_import_path(self.kind):
             raise problem(f'there is no model "{self.kind}". Give unet, FILE.py:NAME or FILE{SAVED_MODEL}.', "kind")
         for name in self.keyed().keys() - {"kind"}:
-            if self.is_unet and name not in ("width", "depth", "pooling"):
+            if self.is_unet and name not in OF_THE_UNET:
                 raise problem("this is for a model of your own. Name that in `kind`, or remove this.", name)
-            if not self.is_unet and name in ("width", "depth", "pooling"):
+            if not self.is_unet and name in OF_THE_UNET:
                 raise problem("this is for the built-in U-Net. Give your model's arguments under `args`.", name)
         if self.is_saved and self.args:
             raise problem("a saved model takes no arguments. Remove them.", "args")

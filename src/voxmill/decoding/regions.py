@@ -2,7 +2,9 @@
 
 import numpy as np
 from scipy import ndimage
-from skimage.segmentation import watershed
+
+from voxmill.compiled import compiled
+from voxmill.volumes.ids import ranked
 
 
 def components(foreground: np.ndarray) -> np.ndarray:
@@ -10,17 +12,49 @@ def components(foreground: np.ndarray) -> np.ndarray:
     return ndimage.label(foreground)[0]
 
 
-def seeded_watershed(foreground: np.ndarray, distance: np.ndarray, seed: float) -> np.ndarray:
-    """Each piece above `seed` grows down the distance, within the foreground. A piece without one is an object too.
+def seeded_watershed(foreground: np.ndarray, distance: np.ndarray, prominence: float) -> np.ndarray:
+    """Seeds are the peaks that rise by `prominence` above their pass to any higher one, and each piece's highest.
 
-    >>> distance = np.array([0.2, 0.9, 0.2, 0.1, 0.8, -1, 0.3])
-    >>> seeded_watershed(distance > 0, distance, seed=0.5).tolist()
+    Unlike a threshold on the distance, that parts large objects and small ones alike.
+
+    >>> distance = np.array([0.9, 0.5, 0.6, 0.1, 0.8, -1, 0.1])
+    >>> seeded_watershed(distance > 0, distance, prominence=0.3).tolist()
     [1, 1, 1, 2, 2, 0, 3]
     """
-    seeds, count = ndimage.label(foreground & (distance > seed))
-    grown = watershed(-distance, seeds, mask=foreground)
-    rest = components(foreground & (grown == 0))
-    return np.where(rest != 0, rest + count, grown)
+    heights = np.pad(np.ascontiguousarray(distance, np.float32), 1)
+    voxels, steps = np.flatnonzero(np.pad(foreground, 1)), np.array(heights.strides) // heights.itemsize
+    order = voxels[np.argsort(-heights.flat[voxels], kind="stable")]
+    basins = _flood(heights.ravel(), order, np.concatenate([steps, -steps]), prominence)
+    return ranked(basins.reshape(heights.shape)[(slice(1, -1),) * heights.ndim])
+
+
+@compiled
+def _flood(heights: np.ndarray, order: np.ndarray, steps: np.ndarray, prominence: float) -> np.ndarray:
+    """From the top down, each voxel joins its highest neighbour. A basin is a tree with its peak for a root."""
+    parents = np.zeros(len(heights), np.int64)
+    for voxel in order:
+        parents[voxel] = voxel
+        for step in steps:
+            other = voxel + step
+            if parents[other] and (parents[voxel] == voxel or heights[other] > heights[parents[voxel]]):
+                parents[voxel] = other
+        for step in steps:
+            if parents[voxel + step]:
+                high, low = _peak(parents, voxel), _peak(parents, voxel + step)
+                high, low = (high, low) if heights[high] >= heights[low] else (low, high)
+                if heights[low] - heights[voxel] < prominence:
+                    parents[low] = high
+    for voxel in order:
+        parents[voxel] = _peak(parents, voxel)
+    return parents
+
+
+@compiled
+def _peak(parents: np.ndarray, voxel: int) -> int:
+    while parents[voxel] != voxel:
+        parents[voxel] = parents[parents[voxel]]
+        voxel = parents[voxel]
+    return voxel
 
 
 def without_small(objects: np.ndarray, min_size: int) -> np.ndarray:

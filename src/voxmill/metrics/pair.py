@@ -12,7 +12,7 @@ from voxmill.volumes.ids import run_starts
 
 @dataclass(frozen=True)
 class Overlaps:
-    """How many voxels have each pair of true and predicted id. The tables of blocks add up."""
+    """How many voxels have each pair of true and predicted id."""
 
     truth: np.ndarray
     found: np.ndarray

@@ -19,11 +19,12 @@ class Levels:
     pooling: tuple[Point, ...]
 
     @staticmethod
-    def of(voxel_size: Sequence[float], pooling: Sequence[Sequence[int]]) -> "Levels":
+    def of(voxel_size: Sequence[float], pooling: Sequence[Sequence[int]], per_section: bool = False) -> "Levels":
         """Kernels are flat across thick sections, but for the last two levels: edges cross sections too."""
         sizes = [scale * voxel_size for scale in _scales(len(voxel_size), pooling)]
         kernels = [tuple(3 if fine else 1 for fine in fine_axes(size)) for size in sizes[:-2]]
         kernels += [(3,) * len(voxel_size)] * len(sizes[-2:])
+        kernels = [(1, 3, 3)] * len(kernels) if per_section else kernels
         return Levels(tuple(kernels), tuple(map(tuple, pooling)))
 
     @property

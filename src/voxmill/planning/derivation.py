@@ -44,7 +44,7 @@ def derive(settings: Experiment, training: list[PlannedItem], labels: Sequence[L
     patch, batch_size = settings.training.patch, settings.training.batch_size
     if patch is None:
         largest = [max(sides) for sides in zip(*(item.region.shape for item in training))]
-        patch = list(round_up(list(map(min, _default_patch(geometry), largest)), step))
+        patch = list(round_up(list(map(min, _default_patch(geometry, model), largest)), step))
         derived["training.patch"] = Derived(
             patch, "the default for this voxel size, fitted to the data and the network"
         )
@@ -58,21 +58,28 @@ def derive(settings: Experiment, training: list[PlannedItem], labels: Sequence[L
 
 
 def _derive_levels(model: Model, geometry: Geometry) -> dict[str, Derived]:
-    derived, pooling = {}, model.pooling
+    derived, pooling, flat = {}, model.pooling, int(model.per_section)
+    if flat and geometry.ndim == 2:
+        raise UserError("model.per_section: these data are 2D, and have no sections. Remove it.")
     if pooling is None:
-        pooling = isotropic_pooling(geometry.spacing, model.depth or DEPTH[geometry.ndim])
+        within = isotropic_pooling(geometry.spacing[flat:], model.depth or DEPTH[geometry.ndim - flat])
+        pooling = [[1] * flat + factors for factors in within]
         derived["model.pooling"] = Derived(pooling, "each level halves the axes whose voxels are finest")
+    if flat and any(factors[0] > 1 for factors in pooling):
+        raise UserError("model.pooling: it pools across sections, which `per_section` rules out. Start each with 1.")
     if model.depth is None:
-        reason = f"the default in {geometry.ndim}D" if model.pooling is None else "one more than the poolings"
+        reason = f"the default in {geometry.ndim - flat}D" if model.pooling is None else "one more than the poolings"
         derived["model.depth"] = Derived(len(pooling) + 1, reason)
     elif model.depth != len(pooling) + 1:
         raise UserError(f"model.depth: {len(pooling)} poolings make {len(pooling) + 1} levels. Leave it out.")
     return derived
 
 
-def _default_patch(geometry: Geometry) -> list[int]:
+def _default_patch(geometry: Geometry, model: Model) -> list[int]:
+    if geometry.ndim == 2 or model.per_section:
+        return [1, 128, 128][-geometry.ndim :]
     fine = fine_axes(geometry.spacing)
-    side = 128 if geometry.ndim == 2 else 32 if all(fine) else 64
+    side = 32 if all(fine) else 64
     return [side if is_fine else THICK_SIDE for is_fine in fine]
 
 

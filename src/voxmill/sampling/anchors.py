@@ -41,7 +41,7 @@ class Anchors:
     def draw(self, item_of: Callable[[int], Item], rng: np.random.Generator) -> tuple[int, Point]:
         """An item's number, and a voxel in it."""
         by_class = len(self.classes) and rng.random() < self.favour_rare
-        kind = rng.choice(self.classes) if by_class else 0
+        kind = self.classes[rng.integers(len(self.classes))] if by_class else 0
         index = self.cumulative[kind].searchsorted(rng.random() * self.cumulative[kind, -1], "right")
         number = int(self.firsts.searchsorted(index, "right")) - 1
         item, grid = item_of(number), self.grids[number]

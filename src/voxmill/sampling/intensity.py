@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 FAINT_CONTRAST = 0.1
+TINY = 1e-15
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,9 @@ class Intensity:
             raw = gaussian_filter(raw, [0, *np.multiply(self.blur, rng.random())])
         if self.gamma:
             low, high = raw.min(space, keepdims=True), raw.max(space, keepdims=True)
-            span = np.where(high > low, high - low, 1)
-            raw = low + span * ((raw - low) / span) ** (1 + self.gamma) ** rng.uniform(-1, 1)
+            # Unlike a power, these two vectorise.
+            logarithm = np.log((raw - low) / (high - low + TINY) + TINY)
+            raw = low + (high - low) * np.exp(logarithm * (1 + self.gamma) ** rng.uniform(-1, 1))
         draws = (len(raw), raw.shape[1] if self.per_section else 1, *[1] * (raw.ndim - 2))
         scale, shift = rng.uniform(-1, 1, (2, *draws)).astype(np.float32)
         raw = raw * (1 + self.scale * scale) + self.shift * shift

@@ -29,7 +29,7 @@ class Places:
         ndim, shape = len(self.origin), self.coordinates.shape[1:]
         channels = np.ascontiguousarray(values).reshape(-1, *[1] * (3 - ndim), *box.shape)
         corner = np.subtract([0] * (3 - ndim) + list(self.origin), [0] * (3 - ndim) + list(box.start))
-        result = np.zeros((len(channels), np.prod(shape)), values.dtype)
+        result = np.zeros((len(channels), self.coordinates[0].size), values.dtype)
         for channel, found in zip(channels, result):
             loop(channel, self.coordinates.reshape(ndim, -1), corner.astype(np.float32), found)
         return result.reshape(*values.shape[:-ndim], *shape)

@@ -14,9 +14,6 @@ from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry, fine_axes
 from voxmill.volumes.turn import Turn
 
-# In voxels. So far apart, control points move all frames of a video alike.
-WIDEST_SPACING = 4096
-
 
 @dataclass(frozen=True)
 class Warp:
@@ -26,7 +23,7 @@ class Warp:
     jitter: np.ndarray
     """The standard deviation of the control points along each of the item's axes, in voxels."""
     spacing: Sequence[float]
-    """Of the control points along each of the patch's axes, in voxels."""
+    """Of the control points along each of the patch's axes, in voxels. Where it is infinite, all move alike."""
     slips: np.ndarray | None
     """What is added for each section."""
     whole: Sequence[bool]
@@ -37,10 +34,11 @@ class Warp:
         splines = [_spline(side, spacing) for side, spacing in zip(box.shape, self.spacing)]
         places = np.stack(np.meshgrid(*(controls for controls, _ in splines), indexing="ij"), axis=-1) + box.start
         # A spline keeps what is linear, so the matrix acts on the control points alone.
-        field = places @ self.matrix.T + self.jitter * rng.standard_normal(places.shape)
+        draws = [1 if math.isinf(spacing) else count for spacing, count in zip(self.spacing, places.shape)]
+        field = places @ self.matrix.T + self.jitter * rng.standard_normal((*draws, len(draws)))
         at_anchor = field
         for start, (_, basis) in zip(box.start, splines):
-            at_anchor = np.tensordot(basis[:, -start], at_anchor, 1)
+            at_anchor = basis[:, -start] @ at_anchor.reshape(len(basis), -1)
         field = (field - at_anchor).astype(np.float32)
         # Each product spreads the first axis and leaves it last, so the components end up first.
         for _, basis in splines:
@@ -83,7 +81,7 @@ class Warping:
         return Warp(
             matrix,
             bent * fine * self.jitter / size,
-            spacing.clip(1, WIDEST_SPACING).tolist(),
+            spacing.clip(min=1).tolist(),
             None if slips is None else matrix @ slips,
             (~fine | (not bent)).tolist(),
         )
@@ -99,7 +97,8 @@ class Warping:
 def _rotation(ndim: int, most: float, rng: np.random.Generator) -> np.ndarray:
     """In the plane, or about a random axis."""
     angle, axis = rng.uniform(-most, most), rng.standard_normal(3) if ndim == 3 else np.array([1.0, 0, 0])
-    cross = np.cross(np.eye(3), axis / np.linalg.norm(axis))
+    z, y, x = axis / math.hypot(*axis)
+    cross = np.array([[0, -x, y], [x, 0, -z], [-y, z, 0]])
     rotation = np.eye(3) + math.sin(angle) * cross + (1 - math.cos(angle)) * cross @ cross
     return rotation[-ndim:, -ndim:] if ndim > 1 else np.eye(1)
 
@@ -107,6 +106,8 @@ def _rotation(ndim: int, most: float, rng: np.random.Generator) -> np.ndarray:
 @lru_cache(maxsize=32)
 def _spline(side: int, spacing: float) -> tuple[np.ndarray, np.ndarray]:
     """The places of a cubic B-spline's control points, and the weight of each at each voxel."""
+    if math.isinf(spacing):
+        return np.array([0, side]), (np.stack([np.arange(side, 0, -1), np.arange(side)]) / side).astype(np.float32)
     controls = np.arange(-1, (side - 1) // spacing + 3) * spacing
     d = np.abs(np.arange(side) - controls[:, None]) / spacing
     return controls, ((np.maximum(2 - d, 0) ** 3 - 4 * np.maximum(1 - d, 0) ** 3) / 6).astype(np.float32)

@@ -25,7 +25,8 @@ def build_network(
     """`path` is where the user's own model is found, in the folder `code`."""
     if path is None:
         assert settings.pooling is not None
-        model: nn.Module = UNet(inputs, outputs, settings.width, Levels.of(geometry.spacing, settings.pooling))
+        levels = Levels.of(geometry.spacing, settings.pooling, settings.per_section)
+        model: nn.Module = UNet(inputs, outputs, settings.width, levels)
     elif settings.is_saved:
         with about("model.kind"), blaming(f"reading {settings.kind} with torch.export.load"):
             model = load_exported(code / path, device)

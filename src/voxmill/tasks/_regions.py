@@ -21,14 +21,14 @@ from voxmill.tasks._task import Candidate, best
 from voxmill.volumes.geometry import Geometry
 
 Level = Annotated[float, Field(ge=-1, le=1)]
-SEEDS = [0.2, 0.3, 0.4, 0.5, 0.6, 0.7]
+PROMINENCES = [0.15, 0.1, 0.2, 0.05, 0.3, 0.5]
 SIZES = [0, 5, 10, 20, 40, 80, 160, 320]
 TOLERANCE = 2
 
 
 class Choice(Section):
     threshold: Level | None = None
-    seed: Level | None = None
+    prominence: Length | None = None
     min_size: Count | None = None
 
 
@@ -39,8 +39,8 @@ class Decoder(Section):
     """The first two give a region for each class, the others objects."""
     threshold: Auto[OneOrMore[Level]] = None
     """A voxel is of a class where its prediction is above this."""
-    seed: Auto[OneOrMore[Level]] = None
-    """The watershed starts where the predicted distance is above this."""
+    prominence: Auto[OneOrMore[Length]] = None
+    """A peak of the predicted distance seeds an object if it rises this far above the pass to a higher one."""
     min_size: Auto[OneOrMore[Count]] = None
     """Pieces of fewer voxels are removed."""
     by_class: dict[str, Choice] = {}
@@ -73,7 +73,7 @@ class RegionTask(ClassTask):
             raise problem(f"{self.kind} has no such decoder. {suggest('', self.decoders())}", "decoder.kind")
         for name in decoder.by_class.keys() - set(self.classes or ()):
             raise problem(f"there is no such class. {suggest(name, self.class_names)}", f"decoder.by_class.{name}")
-        unused = ["threshold"] * (not self.thresholds()) + ["seed"] * (self._decoding != "watershed")
+        unused = ["threshold"] * (not self.thresholds()) + ["prominence"] * (self._decoding != "watershed")
         for name, given in itertools.product(unused, [decoder, *decoder.by_class.values()]):
             if getattr(given, name) is not None:
                 raise problem(f"the {self._decoding} decoder takes no `{name}`. Remove it.", "decoder")
@@ -95,7 +95,7 @@ class RegionTask(ClassTask):
         decoder, readers = self.decoder, [self._reader(prediction, n) for n in range(len(self.class_names))]
         options: dict[str, list[Any]] = {
             "threshold": decoder.threshold or self.thresholds(),
-            "seed": decoder.seed or SEEDS * (self._decoding == "watershed"),
+            "prominence": decoder.prominence or PROMINENCES * (self._decoding == "watershed"),
             "min_size": decoder.min_size or SIZES * self.finds_objects,
         }
         options = {name: values for name, values in options.items() if values}
@@ -134,14 +134,16 @@ class RegionTask(ClassTask):
         from voxmill.decoding.regions import components, seeded_watershed, without_small
 
         @lru_cache(maxsize=1)
-        def pieces(threshold: float, seed: float | None) -> np.ndarray:
-            inside, distance = self.foreground(prediction, channel, threshold), channel - len(self.class_names)
-            return components(inside) if seed is None else seeded_watershed(inside, prediction[distance], seed)
+        def pieces(threshold: float, prominence: float | None) -> np.ndarray:
+            inside = self.foreground(prediction, channel, threshold)
+            if prominence is None:
+                return components(inside)
+            return seeded_watershed(inside, prediction[channel - len(self.class_names)], prominence)
 
-        def read(threshold: float = 0, seed: float | None = None, min_size: int = 0) -> np.ndarray:
+        def read(threshold: float = 0, prominence: float | None = None, min_size: int = 0) -> np.ndarray:
             if not self.finds_objects and not min_size:
                 return self.foreground(prediction, channel, threshold).view(np.uint8)
-            objects = without_small(pieces(threshold, seed), min_size)
+            objects = without_small(pieces(threshold, prominence), min_size)
             return objects if self.finds_objects else (objects != 0).view(np.uint8)
 
         return read

@@ -45,7 +45,7 @@ class HotDistance(Distance):
         return torch.cat([logits.sigmoid(), distances], dim=1)
 
     def thresholds(self) -> list[float]:
-        return [0.5, 0.4, 0.6, 0.3, 0.7, 0.8, 0.9]
+        return [0.5, 0.4, 0.6, 0.3, 0.7, 0.8, 0.9, 0.95]
 
 
 TASK = HotDistance

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ class Box:
 
     @property
     def shape(self) -> Point:
-        return tuple(max(stop - start, 0) for start, stop in zip(self.start, self.stop))
+        return tuple(map(operator.sub, map(max, self.start, self.stop), self.start))
 
     @property
     def size(self) -> int:
@@ -28,7 +29,10 @@ class Box:
     @property
     def index(self) -> tuple:
         """Selects the box from the last axes of an array, so that channels pass through."""
-        return (..., *(slice(start, start + side) for start, side in zip(self.start, self.shape)))
+        return (..., *map(slice, self.start, map(max, self.start, self.stop)))
+
+    def lies_within(self, shape: Sequence[int]) -> bool:
+        return min(self.start) >= 0 and all(map(operator.le, self.stop, shape))
 
     def shift(self, by: Sequence[int]) -> "Box":
         return Box(_add(self.start, by), _add(self.stop, by))
@@ -80,4 +84,4 @@ def edge_ends(shape: Sequence[int], offset: Sequence[int]) -> tuple[tuple[slice,
 
 
 def _add(point: Sequence[int], vector: Sequence[int]) -> Point:
-    return tuple(int(a + b) for a, b in zip(point, vector, strict=True))
+    return tuple([int(a + b) for a, b in zip(point, vector, strict=True)])

@@ -40,6 +40,10 @@ class Volume:
     def nbytes(self) -> int:
         return math.prod(self.channel_shape) * self.window.size * self.data.dtype.itemsize
 
+    @property
+    def _seen(self) -> np.ndarray:
+        return self.data[self.window.index] if any(self.window.start) else self.data
+
     def crop(self, box: Box) -> "Volume":
         return Volume(self.data, self.geometry.moved(box.start), box.shift(self.window.start))
 
@@ -50,9 +54,9 @@ class Volume:
     def read(self, box: Box | None = None) -> np.ndarray:
         """A copy of the box, with zeros outside the window."""
         box = box or self.box
+        if box.lies_within(self.shape) and isinstance(self.data, np.ndarray):
+            return self._seen[box.index].copy()
         inside = box & self.box
-        if inside == box and isinstance(self.data, np.ndarray):
-            return self.data[box.shift(self.window.start).index].copy()
         values = np.zeros(self.channel_shape + box.shape, self.data.dtype)
         if inside.size:
             values[inside.relative_to(box).index] = self.data[inside.shift(self.window.start).index]
@@ -60,7 +64,7 @@ class Volume:
 
     def read_mirrored(self, box: Box) -> np.ndarray:
         """The box, with the window's mirror image outside the window."""
-        if box & self.box == box:
+        if box.lies_within(self.shape):
             return self.read(box)
         places = [_mirrored(np.arange(a, b), side) for a, b, side in zip(box.start, box.stop, self.shape)]
         needed = Box(tuple(int(p.min()) for p in places), tuple(int(p.max()) + 1 for p in places))

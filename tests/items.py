@@ -1,0 +1,44 @@
+"""Items and sources of patches in memory."""
+
+from dataclasses import replace
+
+from voxmill.config.augment import Augment
+from voxmill.sampling.anchors import Anchors, count_cells
+from voxmill.sampling.drawing import RandomPatches
+from voxmill.sampling.item import BY_VALUE, Item
+from voxmill.sampling.normalisation import Normalisation
+from voxmill.sampling.patches import Example, Patches
+from voxmill.tasks import task_class
+from voxmill.volumes.box import Box
+from voxmill.volumes.turn import Turn
+from voxmill.volumes.volume import Volume
+
+
+def make_task(kind, **settings):
+    return task_class(kind)(kind=kind, **settings)
+
+
+def with_targets(task, labels, mask, geometry, region=None, annotation=BY_VALUE):
+    region = region or Box.of(labels.shape)
+    item = Item.of(*(Volume.of(array, geometry).crop(region) for array in (labels, mask)), annotation=annotation)
+    stored = task.targets(item, item.labels.box)
+    return replace(item, targets={name: Volume.of(values, geometry) for name, values in stored.items()})
+
+
+def counts_of(task, item):
+    return task.count({name: volume.read() for name, volume in item.targets.items()})
+
+
+def target_and_weight(task, item, box=None, turn=None):
+    target, known = task.patch(item, box or item.labels.box, turn or Turn.identity(item.geometry.ndim))
+    return target, task.weights(target[None], known[None], counts_of(task, item), item.geometry)[0]
+
+
+def source_of(task, item, raw, shape, margin=None, batch_size=3, favour_rare=0, **augment):
+    """Intensities stay as they are, unless they are asked to change."""
+    geometry, corner, raw = item.geometry, (0,) * len(shape), Volume.of(raw, item.geometry)
+    examples, unchanged = [Example("cells", raw, item, corner, {"again": raw})], Normalisation(1, [0], [1])
+    patches = Patches(examples, shape, margin or corner, unchanged, task, counts_of(task, item))
+    anchors = Anchors([count_cells(item, item.labels.box, task.members)], [1], task.members, favour_rare)
+    settings = Augment(**{"intensity_scale": 0, "intensity_shift": 0} | augment)
+    return RandomPatches(patches, anchors, settings.on(geometry, task.swappable(geometry)), range(batch_size), seed=3)

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from torch.nn import functional
+
+from voxmill.losses import HotDistanceLoss, SoftmaxLoss
+
+
+@pytest.fixture
+def output():
+    return 5 * torch.randn(2, 4, 3, 5, generator=torch.Generator().manual_seed(0))
+
+
+def test_one_allowed_class_gives_the_cross_entropy(output):
+    classes, weight = output.flip(0).argmax(1), output[:, :1].abs().expand_as(output)
+    expected = (weight[:, 0] * functional.cross_entropy(output, classes, reduction="none")).mean()
+    torch.testing.assert_close(SoftmaxLoss()(output, functional.one_hot(classes, 4).movedim(-1, 1), weight), expected)
+
+
+def test_several_allowed_classes_count_together(output):
+    target = torch.tensor([1.0, 0, 1, 0]).reshape(1, 4, 1, 1).expand_as(output)
+    expected = -output.softmax(1)[:, [0, 2]].sum(1).log().mean()
+    torch.testing.assert_close(SoftmaxLoss()(output, target, torch.ones_like(output)), expected)
+
+
+def test_a_voxel_of_no_class_and_no_weight_adds_nothing(output):
+    loss = SoftmaxLoss()(output.requires_grad_(), torch.zeros_like(output), torch.zeros_like(output))
+    loss.backward()
+    assert loss == 0
+    assert not output.grad.any()
+
+
+def test_hot_distance_adds_cross_entropy_and_squared_error(output):
+    target, weight = output.flip(0).sigmoid(), output.flip(1).abs()
+    p, t = output[:, :2].double().sigmoid(), target[:, :2]
+    classes = -(weight[:, :2] * (t * p.log() + (1 - t) * (1 - p).log())).mean().float()
+    distances = (weight * (output - target) ** 2)[:, 2:].mean()
+    expected = {"loss": classes + distances, "classes": classes, "distances": distances}
+    torch.testing.assert_close(HotDistanceLoss()(output, target, weight), expected)
