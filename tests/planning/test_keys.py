@@ -33,7 +33,7 @@ def finished(original, tmp_path, monkeypatch):
 
 def pending(project):
     plan = project.plan()
-    return Counter(job.stage for job in plan.jobs.values() if job.id not in plan.done)
+    return Counter(job.stage for job in plan.jobs.values() if job.id not in plan.done and not job.on_request)
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,7 @@ def pending(project):
         ({"training": {"devices": 2, "keep_last": 1, "checkpoint_minutes": 1, "tensorboard": True}}, {}),
         ({"prediction": {"block": [8, 8]}, "tracking": {"uri": "sqlite:///other.db"}}, {}),
         ({"task": {"decoder": {"min_size": 5}}}, DECODING),
+        ({"task": {"decoder": {"background": True}}}, DECODING),
         ({"training": {"iterations": 8}}, TRAINING),
         ({"training": {"seed": 1}}, TRAINING),
         ({"task": {"balance": "none"}}, TRAINING),
@@ -66,7 +67,7 @@ def test_a_renamed_file_is_the_same_input(finished):
     ("name", "redone"),
     [
         ("test-labels.h5", Counter(prepare=1, score=1, report=1)),
-        ("train-labels.h5", TRAINING + Counter(prepare=1, configure=1, targets=2)),
+        ("train-labels.h5", TRAINING + Counter(prepare=1, statistics=2, configure=1, targets=2)),
     ],
 )
 def test_changed_labels_even_with_their_old_time(finished, name, redone):

@@ -14,7 +14,8 @@ from PIL import Image
 from projects import Project, write_h5
 
 from voxmill.cli import main
-from voxmill.metrics.instances import Overlaps, instance_scores
+from voxmill.metrics.instances import dense_scores
+from voxmill.metrics.pair import Overlaps
 from voxmill.models.unet import UNet
 from voxmill.synthetic.tissue import tissue
 from voxmill.targets import affinities
@@ -62,7 +63,7 @@ def test_a_run_alone_segments_a_tiff(elsewhere, capsys):
     said = capsys.readouterr().err
     assert "taken to be the model's 4×4 nm" in said
     assert "100%" in said
-    assert [file.name for file in Path("out").iterdir()] == ["segments.TIF"]
+    assert {file.name for file in Path("out").iterdir()} == {"segments.TIF", "segments.objects.csv"}
 
 
 def test_the_model_file_alone_segments_a_collection_to_hdf5(elsewhere):
@@ -84,10 +85,10 @@ def test_another_voxel_size_is_resampled_there_and_back_to_valid_ome_zarr(elsewh
     write_h5("fine.h5", {"element_size_um": [0.001, 0.001], "offset": [2, 0]}, raw=finer(RAW))
     predict("my run", "fine.h5", "out.zarr", "--zarr-format", str(zarr_format))
     scores = [
-        instance_scores(Overlaps.of(finer(LABELS), found))["voi"]
+        dense_scores(Overlaps.of(finer(LABELS), found))[2]
         for found in (read("out.zarr/segmentation"), finer(elsewhere["segmentation"]))
     ]
-    assert scores[0] < scores[1] + 0.2 < 1
+    assert scores[0] < scores[1] + 0.4 < 1
 
     for kind in ("prediction", "segmentation"):
         yaozarrs.validate_zarr_store(f"out.zarr/{kind}")

@@ -162,7 +162,7 @@ def test_a_collection_from_config_to_scores(project):
     test, saved = save_collection("test", [(31, 47), (20, 20), (45, 38)], 9)
     project.change(datasets=None).change(datasets={"cells": cells, "unseen": test | {"split": "test"}})
     done = project.change(prediction={"export": "tiff"}).run_stages()
-    assert (done["prepare"], done["statistics"], done["targets"], done["predict"]) == (6, 1, 2, 2)
+    assert (done["prepare"], done["statistics"], done["targets"], done["predict"]) == (6, 2, 2, 2)
 
     assert list(opened(project, "cells_validation")) == ["é 4"]
     scores = []

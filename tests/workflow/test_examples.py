@@ -12,10 +12,10 @@ from voxmill.project import ROOT, SNAKEFILE
 pytestmark = pytest.mark.slow
 
 
-def scores(folder, name, *arguments, **variables):
+def scores(folder, name, *arguments, score="voi", **variables):
     call([sys.executable, "-m", "snakemake", "--cores", "2", "--snakefile", SNAKEFILE, *arguments], folder, **variables)
     rows = csv.DictReader((folder / "results" / name / "leaderboard.csv").read_text().splitlines())
-    return [float(row["unseen/voi"]) for row in rows]
+    return [float(row[f"unseen/{score}"]) for row in rows]
 
 
 def test_the_demo_learns(tmp_path):
@@ -42,7 +42,16 @@ def test_a_workflow_that_is_killed_in_every_way_loses_nothing(tmp_path):
     assert "9 kills" in done.stdout
 
 
-def test_fibsem(tmp_path, real_data):
-    config = ROOT / "config/examples/fibsem.yaml"
-    (voi,) = scores(tmp_path, "fibsem", "--configfile", config, VOXMILL_DATA=str(real_data))
-    assert voi <= 0.42
+@pytest.mark.parametrize(
+    ("name", "score", "least", "most"),
+    [
+        ("fibsem", "voi", 0, 0.42),
+        ("mitochondria", "dice", 0.87, 1),
+        ("organelles", "dice", 0.6, 1),
+        ("nuclei", "ap50", 0.78, 1),
+    ],
+)
+def test_real_data(tmp_path, real_data, name, score, least, most):
+    config = ROOT / f"config/examples/{name}.yaml"
+    (found,) = scores(tmp_path, name, "--configfile", config, score=score, VOXMILL_DATA=str(real_data))
+    assert least <= found <= most

@@ -19,7 +19,7 @@ from projects import Project, call, rules_run, wait_for
 from voxmill.project import ROOT
 from voxmill.runs import RunFolder
 
-DATA = Counter(prepare_array=4, measure_intensities=1, derive_settings=1, compute_targets=2)
+DATA = Counter(prepare_array=4, measure_dataset=2, derive_settings=1, compute_targets=2)
 RUN = Counter(train_run=1, export_snapshots=1, predict_dataset=2, tune_decoder=1, segment_dataset=2, score_run=1)
 REPORT = Counter(write_report=1)
 NOTHING = "Nothing to be done"
@@ -120,9 +120,8 @@ def test_deleted_targets_retrain_nothing(finished):
 
 
 def test_a_user_can_stop_after_a_stage(project):
-    assert rules_run(project.snakemake("configure")) == Counter(
-        prepare_array=1, measure_intensities=1, derive_settings=1
-    )
+    assert rules_run(project.snakemake("configure")) == Counter(prepare_array=2, measure_dataset=2, derive_settings=1)
+    assert rules_run(project.snakemake("preview")) == Counter(compute_targets=2, draw_samples=1)
 
 
 def test_a_diverged_run_is_reported_and_the_others_finish(finished):

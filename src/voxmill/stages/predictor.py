@@ -21,12 +21,13 @@ from voxmill.sampling.normalisation import Normalisation, with_channels
 from voxmill.stages.network import activation, build_network
 from voxmill.tasks import task_class
 from voxmill.training import checkpoints
-from voxmill.volumes.box import Box, Point
+from voxmill.volumes.box import Box, Point, halve_to_fit, round_up
 from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.store import CHUNK
 from voxmill.volumes.turn import Turn
 from voxmill.volumes.volume import Volume
 
-BLOCK = {2: (1024, 1024), 3: (128, 128, 128)}
+BLOCK_VOXELS = {2: 1024**2, 3: 128**3}
 log = logging.getLogger(__name__)
 
 
@@ -68,7 +69,7 @@ class Predictor:
         volumes = {name: volume for name, volume in ({"mask": everywhere} | volumes).items() if name in taken}
         if mirrors and footprint.context is not None:
             footprint = replace(footprint, context=tuple(np.add(footprint.context, self.task.mirror_reach()).tolist()))
-        forward, wanted = partial(self, volumes, mirrors=mirrors), tuple(block or BLOCK[self.geometry.ndim])
+        forward, wanted = partial(self, volumes, mirrors=mirrors), tuple(block or _default_block(image.shape))
         for box, values in predict_blocks(forward, image.box, wanted, footprint, on_shrinking=_note_shrinking):
             image.write(box, values)
             advance(box.size)
@@ -106,6 +107,11 @@ class Predictor:
             return volume.read(box)
         values, ndim = volume.read_with_context(box), self.geometry.ndim
         return self.normalisation.apply(values, ndim) if name == "raw" else with_channels(values, ndim)
+
+
+def _default_block(shape: Point) -> Point:
+    """Of whole chunks, and wider where the data are thin: a small block spends its time on its context."""
+    return round_up(halve_to_fit(shape, BLOCK_VOXELS[len(shape)]), CHUNK[len(shape)])
 
 
 def _note_shrinking(block: Point) -> None:

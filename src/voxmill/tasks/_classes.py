@@ -23,7 +23,7 @@ VALUES_NAMED = 24
 def _as_lists(given: Any) -> Any:
     names = [given] if isinstance(given, str) else given
     if isinstance(names, list):
-        if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        if not all(isinstance(name, str) and not name.isdecimal() for name in names) or len(set(names)) < len(names):
             raise problem("give each class a name of its own, and its label values: {mitochondria: [191]}.")
         return {name: [] for name in names}
     if not isinstance(given, dict):
