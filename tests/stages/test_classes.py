@@ -215,6 +215,11 @@ def test_augmentation_that_does_not_fit_is_refused(project, augment, message):
     assert message in project.change(training={"augment": augment}).refusal()
 
 
+def test_a_warp_that_would_not_fit_in_memory_is_refused(project):
+    with_spots(project, 3, kind="distance", scale=256).change(voxel_size=[4, 4, 4], training={"augment": {"scale": 1}})
+    assert "each patch would warp 514×528×528 voxels" in project.refusal()
+
+
 @pytest.mark.parametrize(
     ("classes", "files", "message"),
     [

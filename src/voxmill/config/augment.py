@@ -58,6 +58,10 @@ class Augment(Section):
     misalignment: Auto[Length] = None
     """The longest slip."""
 
+    @property
+    def warps(self) -> bool:
+        return bool(self.misaligned_sections or (self.warp_share and (self.rotate or self.scale or self.elastic)))
+
     def on(self, geometry: Geometry, swappable: AxisGroups) -> Augmentation:
         """Raises a `UserError` if the settings do not fit such data."""
         for name in OF_SECTIONS:
@@ -77,7 +81,7 @@ class Augment(Section):
         )
         slips = self.misaligned_sections, _length("misalignment", self.misalignment, voxel, MISALIGNMENT)
         warping = Warping(geometry, self.warp_share, self.rotate, self.scale, *self._bending(voxel), *slips)
-        return Augmentation(self.mirror, swappable if self.swap else [], intensity, warping)
+        return Augmentation(self.mirror, swappable if self.swap else [], intensity, warping if self.warps else None)
 
     def _bending(self, voxel: float) -> tuple[float, float]:
         if not self.elastic:

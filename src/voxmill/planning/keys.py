@@ -8,11 +8,11 @@ from typing import Any
 # `auto` is the version of the rules that derive settings from the data.
 VERSIONS = {
     "prepare": 1,
-    "statistics": 1,
+    "statistics": 2,
     "configure": 1,
-    "targets": 1,
+    "targets": 2,
     "preview": 1,
-    "train": 1,
+    "train": 2,
     "snapshots": 1,
     "predict": 1,
     "tune": 1,

@@ -20,6 +20,7 @@ from voxmill.planning.identity import Identities
 from voxmill.planning.initial import find_weights
 from voxmill.planning.jobs import plan_jobs
 from voxmill.planning.keys import VERSIONS, digest, key
+from voxmill.planning.limits import check_sizes
 from voxmill.planning.paths import Paths
 from voxmill.planning.plan import Plan, PlannedDataset, PlannedRun
 from voxmill.planning.wiring import check_wiring
@@ -109,7 +110,8 @@ def _plan_run(
         if labels := (first := dataset.items[0]).labels:
             settings.task.check_annotation(dataset.name, first.annotation, labels.options)
     derived = derive(settings, items("train"))
-    _check_decodable(with_derived(settings, {name: found.value for name, found in derived.items()}), datasets)
+    complete = with_derived(settings, {name: found.value for name, found in derived.items()})
+    check_sizes(complete, datasets, items("train")[0].geometry)
     auto = {name: VERSIONS["auto"] for name in derived if not lies_under(name, settings.unkeyed())}
     task, training = settings.task, settings.training
     training_data, validation_data = (sorted(item.key() for item in items(s)) for s in ("train", "validation"))
@@ -148,16 +150,6 @@ def _until(folder: RunFolder, wanted: int) -> int:
             "Put one back, or start afresh with `voxmill set-aside`."
         )
     return max(wanted, finished, *saved)
-
-
-def _check_decodable(settings: Experiment, datasets: dict[str, PlannedDataset]) -> None:
-    largest = settings.task.largest_decodable()
-    for dataset in datasets.values():
-        if dataset.split != "train" and (size := max(item.region.size for item in dataset.items)) > largest:
-            raise UserError(
-                f"datasets.{dataset.name}: it has {size:,} voxels, and this task segments at most {largest:,} "
-                "at once. Give a smaller dataset of this split, with a `region`."
-            )
 
 
 def _notes_on(run: PlannedRun) -> list[str]:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 # In the finest voxels.
-LEAST_SCALE, DEFAULT_SCALE, MOST_SCALE = 0.5, 6, 128
+LEAST_SCALE, DEFAULT_SCALE, MOST_SCALE = 0.5, 6, 64
 LEVELS = np.iinfo(np.int16).max
 
 
@@ -65,7 +65,9 @@ class Distance(RegionTask):
 
     def targets(self, item: Item, box: Box) -> dict[str, np.ndarray]:
         assert self.scale
-        around, spacing = box.grow(self.context(item.geometry)), item.geometry.spacing
+        spacing = item.geometry.spacing
+        # One voxel past the item tells the distance mask that all else is unknown.
+        around = box.grow(self.context(item.geometry)) & item.labels.box.grow([1] * len(spacing))
         inner, mask = box.relative_to(around).index, item.mask.read(around)
         # Objects of no class keep their ids, so that two that touch have a boundary between them.
         layers = self.members(item, around) if self.classes else [item.read_labels(around)[0]]
