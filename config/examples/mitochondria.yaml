@@ -16,19 +16,20 @@ datasets:
   middle: {<<: *vnc, split: validation, region: {z: [14, 16]}}
   unseen: {<<: *vnc, split: test, region: {z: [16, 20]}}
 
-voxel_size: [50, 18.4, 18.4]
+voxel_size: [50, 18.4, 18.4] # a quarter of the resolution suffices
 
 task:
   kind: distance
   classes: {mitochondria: [191]}
-  scale: 60
-  decoder: {min_size: [0, 25, 100]}
+  scale: 30
+  balance: none
+  decoder: {min_size: [0, 25, 100, 200]}
 
-model: {width: 12, depth: 4}
+model: {width: 16, per_section: true}
 
 training:
-  iterations: 1200
-  batch_size: 2
-  patch: [4, 96, 96]
+  iterations: 2000
+  batch_size: 4
+  optimizer: {lr: 6e-3}
   favour_rare: 0.3
-  augment: {rotate: 180, scale: 0.15, elastic: true, intensity_per_section: true}
+  augment: {rotate: 180, scale: 0.15, elastic: true, warp_share: 0.2}

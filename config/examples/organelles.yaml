@@ -27,11 +27,11 @@ task:
     synapse: [223]
     cytoplasm: [255]
 
-model: {width: 12, depth: 4}
+model: {width: 16, per_section: true}
 
 training:
-  iterations: 1200
-  batch_size: 2
-  patch: [4, 96, 96]
+  iterations: 2000
+  batch_size: 4
+  optimizer: {lr: 6e-3}
   favour_rare: 0.5
-  augment: {rotate: 180, scale: 0.15, elastic: true, intensity_per_section: true}
+  augment: {rotate: 180, elastic: true, warp_share: 0.2}

@@ -49,3 +49,12 @@ def test_a_class_that_is_absent_has_no_score_and_one_that_is_missed_has_a_bad_on
     assert [scores[f"dice/{name}"] for name in found] == [1, 0, None, None]
     assert [scores[f"surface_distance/{name}"] for name in found] == [0, None, None, None]
     assert (scores["dice"], scores["surface_distance"]) == (0.5, None)
+
+
+def test_there_is_no_distance_across_frames():
+    truth = np.zeros((3, 1, 9), bool)
+    truth[:, :, 2:5] = True
+    found, scorer = np.roll(truth, 1, axis=2), Scorer([nearness(2, by_frame=True)], [""], (1e6, 2, 2))
+    found[1] = False
+    scorer.add({"": truth}, {"": found}, np.ones_like(truth))
+    assert list(scorer.scores().values()) == pytest.approx([1, 2 / 3, 0.8, 2, 2])

@@ -67,7 +67,7 @@ def test_warped_targets_are_those_of_the_warped_labels(task):
         assert (np.unique(labels)[again[0]] == gt)[mask].mean() > 0.999
 
 
-@pytest.mark.parametrize("voxel_size", [(4, 5), (4, 5, 6), (40, 4, 5)])
+@pytest.mark.parametrize("voxel_size", [(4, 9), (4, 5, 6), (40, 4, 5)])
 def test_rotation_and_scaling_keep_shapes_in_the_world(voxel_size):
     places, thick = sources_of_voxels(voxel_size, side=4, rotate=30, scale=0.5, warp_share=1), voxel_size[0] == 40
     ndim = len(voxel_size)

@@ -90,7 +90,7 @@ def test_objects_come_with_a_table_also_from_the_command(project):
     for row in rows:
         y, x = np.nonzero(layers[row.pop("class")] == int(row.pop("id")))
         y, x = 100 + 4 * y, 5 * x
-        expected = [len(y), 20 * len(y), y.mean(), x.mean(), y.min(), x.min(), y.max() + 4, x.max() + 5]
+        expected = [len(y), 20 * len(y), y.mean(), x.mean(), y.min() - 2, x.min() - 2.5, y.max() + 2, x.max() + 2.5]
         assert list(map(float, row.values())) == pytest.approx(expected)
 
     main(["predict", str(project.run), "test.h5", "out.tif"])
@@ -237,3 +237,10 @@ def test_labels_that_do_not_fit_the_classes_stop_before_targets(project, capsys,
     project.change(datasets={"unseen": None, "cells": class_files(**files) if files else {}})
     assert message in project.failure(capsys)
     assert not (project.results / "targets").exists()
+
+
+def test_a_distance_mask_that_leaves_nothing_is_an_error(project, capsys):
+    write_h5("mask.h5", mask=np.indices((45, 80)).sum(axis=0) % 2)
+    with_spots(project, kind="distance", classes=CLASSES, mask_distances=True)
+    project.change(datasets={"cells": {"mask": "mask.h5"}})
+    assert "task.mask_distances: it leaves no voxel" in project.failure(capsys)

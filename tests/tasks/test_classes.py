@@ -3,7 +3,7 @@ import pytest
 import references
 from hypothesis import given
 from hypothesis import strategies as st
-from items import make_task, target_and_weight, with_targets
+from items import counts_of, make_task, target_and_weight, with_targets
 from references import blobs, generators, shapes, voxel_sizes
 
 from voxmill.sampling.item import Annotation, as_bits
@@ -122,3 +122,16 @@ def test_affinities_leave_a_real_background_empty():
         {(0, 0), (1, 1), (2, 2), (3, 0)},
         {(0, 0), (1, 2), (2, 1), (3, 0)},
     )
+
+
+def test_what_the_background_cuts_off_is_an_object_of_its_own():
+    edges = np.array([[[1, 1, 1, 0.3, 0.3, 0.3, 1, 1, 0.3, 0.3, 0.3, 1, 0]]], np.float32)
+    decoder = {"background": True, "short_bias": 0.2, "long_bias": 0.5, "threshold": 0.5, "min_size": 3}
+    ((_, found),) = make_task("affinities", offsets=[[0, 1]], decoder=decoder).decode(edges)
+    assert found.tolist() == [[1, 1, 1, 1, 0, 0, 2, 2, 2, 0, 0, 0, 0]]
+
+
+def test_a_class_does_not_look_common_where_it_is_not_annotated():
+    task, labels = make_task("one_hot", classes={"a": 1, "b": 2}), np.array([[1, 0, 0, 2]], np.uint64)
+    item = with_targets(task, labels, labels < 9, ROW, annotation=Annotation(only=("a",)))
+    assert counts_of(task, item).tolist() == [0, 1, 0]

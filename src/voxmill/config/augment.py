@@ -8,9 +8,9 @@ from pydantic import Field
 from voxmill.errors import UserError
 from voxmill.sampling.augment import Augmentation
 from voxmill.sampling.intensity import Intensity
-from voxmill.sampling.warps import Warping
+from voxmill.sampling.warps import Warping, movable_axes
 from voxmill.settings import Auto, Length, Section, Share, Switch
-from voxmill.volumes.geometry import Geometry, fine_axes
+from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import AxisGroups
 
 # In the finest voxels: the least, the default and the most.
@@ -75,7 +75,7 @@ class Augment(Section):
             self.intensity_per_section,
             self.gamma,
             self.noise,
-            [fine * blur / size for fine, size in zip(fine_axes(geometry.spacing), geometry.spacing)],
+            [along * blur / size for along, size in zip(movable_axes(geometry), geometry.spacing)],
             self.missing_sections,
             self.faint_sections,
         )

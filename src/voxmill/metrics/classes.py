@@ -1,7 +1,7 @@
 """Scores of a class: how its voxels overlap the truth's, and how near they lie."""
 
+import itertools
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -29,19 +29,27 @@ class Nearness(NamedTuple):
     between_surfaces: np.ndarray
 
 
-def nearness(tolerance: float) -> Measure:
+def nearness(tolerance: float, by_frame: bool = False) -> Measure:
+    """`by_frame` takes the first axis for time, across which there is no distance."""
+
+    def take(pair: Pair) -> list[Nearness]:
+        true, found, size = (pair.truth != 0) & pair.known, (pair.found != 0) & pair.known, pair.voxel_size[by_frame:]
+        images: Sequence = range(len(true)) if by_frame else [...]
+        return [_measure(true[n], found[n], pair.known[n], size, tolerance) for n in images]
+
     names = ("tolerant_precision", "tolerant_recall", "tolerant_f1", "surface_distance", "surface_distance_95")
-    return Measure(names, partial(_measure, tolerance=tolerance), _pool_nearness)
+    return Measure(names, take, lambda parts: _pool_nearness(list(itertools.chain(*parts))))
 
 
-def _measure(pair: Pair, tolerance: float) -> Nearness:
-    true, found = (pair.truth != 0) & pair.known, (pair.found != 0) & pair.known
+def _measure(
+    true: np.ndarray, found: np.ndarray, known: np.ndarray, voxel_size: Sequence[float], tolerance: float
+) -> Nearness:
     counts = []
     for own, other in ((found, true), (true, found)):
-        near = _distances(own, other, pair.voxel_size) <= tolerance * (1 + 1e-6)
+        near = _distances(own, other, voxel_size) <= tolerance * (1 + 1e-6)
         counts += [int(np.count_nonzero(near)), int(np.count_nonzero(own))]
-    one, other = _surface(true, pair.known), _surface(found, pair.known)
-    between = np.concatenate([_distances(one, other, pair.voxel_size), _distances(other, one, pair.voxel_size)])
+    one, other = _surface(true, known), _surface(found, known)
+    between = np.concatenate([_distances(one, other, voxel_size), _distances(other, one, voxel_size)])
     return Nearness(counts, between)
 
 

@@ -53,7 +53,7 @@ class Warp:
 
 @dataclass(frozen=True)
 class Warping:
-    """Lengths are in world units. Only the fine axes are rotated, scaled and bent, in a `share` of the patches."""
+    """Lengths are in world units. A `share` of the patches is rotated, scaled and bent."""
 
     geometry: Geometry
     share: float = 1
@@ -70,20 +70,20 @@ class Warping:
         slips = self._draw_slips(sections, rng) if self.misaligned else None
         if not bent and slips is None:
             return None
-        size, fine = np.array(self.geometry.spacing), np.array(fine_axes(self.geometry.spacing))
+        size, movable = np.array(self.geometry.spacing), np.array(movable_axes(self.geometry))
         matrix = np.eye(len(size))
         if bent:
             factor = (1 + self.scale) ** rng.uniform(-1, 1)
-            in_world = factor * _rotation(int(fine.sum()), math.radians(self.degrees), rng)
-            matrix[np.ix_(fine, fine)] = in_world * size[fine] / size[fine, None]
+            in_world = factor * _rotation(int(movable.sum()), math.radians(self.degrees), rng)
+            matrix[np.ix_(movable, movable)] = in_world * size[movable] / size[movable, None]
         matrix = matrix @ np.transpose([turn.source_vector(unit) for unit in np.eye(len(size), dtype=int).tolist()])
         spacing = np.where(np.array(list(self.geometry.axes)) == "t", math.inf, self.spacing / size)
         return Warp(
             matrix,
-            bent * fine * self.jitter / size,
+            bent * movable * self.jitter / size,
             spacing.clip(min=1).tolist(),
             None if slips is None else matrix @ slips,
-            (~fine | (not bent)).tolist(),
+            (~movable | (not bent)).tolist(),
         )
 
     def _draw_slips(self, sections: int, rng: np.random.Generator) -> np.ndarray | None:
@@ -94,13 +94,18 @@ class Warping:
         return (steps * lasting).cumsum(axis=1) + steps * ~lasting if steps.any() else None
 
 
+def movable_axes(geometry: Geometry) -> tuple[bool, ...]:
+    """All but time and thick sections."""
+    return (*fine_axes(geometry.spacing)[:-2], True, True)
+
+
 def _rotation(ndim: int, most: float, rng: np.random.Generator) -> np.ndarray:
     """In the plane, or about a random axis."""
     angle, axis = rng.uniform(-most, most), rng.standard_normal(3) if ndim == 3 else np.array([1.0, 0, 0])
     z, y, x = axis / math.hypot(*axis)
     cross = np.array([[0, -x, y], [x, 0, -z], [-y, z, 0]])
     rotation = np.eye(3) + math.sin(angle) * cross + (1 - math.cos(angle)) * cross @ cross
-    return rotation[-ndim:, -ndim:] if ndim > 1 else np.eye(1)
+    return rotation[-ndim:, -ndim:]
 
 
 @lru_cache(maxsize=32)

@@ -29,12 +29,14 @@ class Stored(NamedTuple):
 
 def targets(work: Work, result: Path) -> None:
     store.create_group(result)
-    for planned in work.items:
-        _write_targets(work.settings.task, work.open_labels(planned), result / planned.name)
+    task = work.settings.task
+    counts = [_write_targets(task, work.open_labels(planned), result / planned.name) for planned in work.items]
+    task.check_counts(work.job.dataset, np.sum(counts, axis=0))
     log.debug("Wrote the targets of %s to %s.", work.job.dataset, work.job.shared)
 
 
-def _write_targets(task: Task, item: Item, path: Path) -> None:
+def _write_targets(task: Task, item: Item, path: Path) -> np.ndarray:
+    """Returns its class counts."""
     group, cell = store.create_group(path), CELL[item.geometry.ndim]
     images: dict[str, Volume] = {}
     counts, cells = [], np.zeros((1 + len(task.class_names), *-(-np.array(item.labels.shape) // cell)), np.int32)
@@ -48,7 +50,9 @@ def _write_targets(task: Task, item: Item, path: Path) -> None:
                 images[name] = store.create_image(path / name, shape, values.dtype, item.geometry)
             images[name].write(box, values)
     group.create_array("cells", data=cells)
-    group.attrs.update({"images": list(images), "counts": np.sum(counts, axis=0).tolist()})
+    total = np.sum(counts, axis=0)
+    group.attrs.update({"images": list(images), "counts": total.tolist()})
+    return total
 
 
 def open_targets(item: Item, path: Path) -> Stored:

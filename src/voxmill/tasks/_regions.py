@@ -89,7 +89,8 @@ class RegionTask(ClassTask):
 
     def measures(self, geometry: Geometry) -> list[Measure]:
         of_objects = [OBJECTS, *[DENSE] * (not self.classes)] if self.finds_objects else []
-        return [*of_objects, VOXELS, nearness(self.tolerance or TOLERANCE * min(geometry.spacing))]
+        tolerance = self.tolerance or TOLERANCE * min(geometry.spacing)
+        return [*of_objects, VOXELS, nearness(tolerance, by_frame="t" in geometry.axes)]
 
     def decode(self, prediction: np.ndarray) -> Iterator[tuple[Candidate, np.ndarray]]:
         decoder, readers = self.decoder, [self._reader(prediction, n) for n in range(len(self.class_names))]

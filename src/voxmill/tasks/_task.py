@@ -109,6 +109,9 @@ class Task(Section):
         """The class counts of one block of stored targets. They are summed over the training set."""
         return np.zeros(0, int)
 
+    def check_counts(self, dataset: str, counts: np.ndarray) -> None:
+        """Raise a `UserError` if a dataset with those counts would teach nothing."""
+
     def swappable(self, geometry: Geometry) -> AxisGroups:
         return swappable_axes(geometry.spacing)
 

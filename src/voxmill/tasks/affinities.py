@@ -15,6 +15,7 @@ from voxmill.sampling.item import Item
 from voxmill.settings import Auto, Count, Derived, Length, OneOrMore, Section, Share, Unkeyed, Whole
 from voxmill.targets import descriptors
 from voxmill.targets.census import Census
+from voxmill.targets.cleaning import connected_pieces
 from voxmill.targets.edges import affinities, known_edges, reach
 from voxmill.targets.labels import interior
 from voxmill.targets.weights import Balance, balanced, class_counts
@@ -186,13 +187,19 @@ class Affinities(Task):
         decoder, edges = self.decoder, prediction[: len(self.edges)]
         sizes = decoder.min_size or ([5, 15, 40] if decoder.background else [25, 100])
         strength = cohesion(edges, self.edges) if decoder.background else None
+
+        def without_background(fragments: np.ndarray) -> Iterator[tuple[Candidate, np.ndarray]]:
+            if strength is None:
+                yield {}, fragments
+                return
+            for threshold in decoder.threshold:
+                yield {"threshold": threshold}, connected_pieces(fragments * (strength >= threshold))
+
         for short, long in itertools.product(decoder.short_bias, decoder.long_bias):
-            fragments = mutex_watershed(edges, self.edges, short, long)
-            for threshold, size in itertools.product([None] if strength is None else decoder.threshold, sizes):
-                candidate = {"short_bias": short, "long_bias": long, "min_size": size}
-                candidate |= {} if threshold is None else {"threshold": threshold}
-                kept = fragments if strength is None or threshold is None else fragments * (strength >= threshold)
-                yield candidate, absorb_fragments(kept, edges, self.edges, size)
+            for own, fragments in without_background(mutex_watershed(edges, self.edges, short, long)):
+                for size in sizes:
+                    candidate = {"short_bias": short, "long_bias": long, **own, "min_size": size}
+                    yield candidate, absorb_fragments(fragments, edges, self.edges, size)
 
     def with_decoder(self, chosen: Candidate) -> Self:
         return self.model_copy(update={"decoder": Decoder(**chosen, background=self.decoder.background)})

@@ -80,6 +80,13 @@ class Distance(RegionTask):
     def count(self, stored: dict[str, np.ndarray]) -> np.ndarray:
         return class_counts(stored["distances"] > 0, stored["known"])
 
+    def check_counts(self, dataset: str, counts: np.ndarray) -> None:
+        if not counts[-len(self.class_names) :].any():
+            raise UserError(
+                f"task.mask_distances: it leaves no voxel of {dataset}, whose labels are all nearer to an unlabelled "
+                "place than to a boundary. Remove it, or lower task.scale. For scribbles, `kind: one_hot` suits better."
+            )
+
     def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
         distances, known = (turn.apply(item.targets[name].read(box)) for name in ("distances", "known"))
         return distances / np.float32(LEVELS), known

@@ -64,7 +64,9 @@ class OneHot(RegionTask):
         return {"allowed": np.concatenate([unclaimed[None], members | (unclaimed & ~self.annotated(item))])}
 
     def count(self, stored: dict[str, np.ndarray]) -> np.ndarray:
-        return np.array([np.count_nonzero(channel) for channel in stored["allowed"]])
+        """A voxel that may be of several classes counts for none."""
+        certain = stored["allowed"].sum(axis=0) == 1
+        return np.array([np.count_nonzero(channel[certain]) for channel in stored["allowed"]])
 
     def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
         allowed = turn.apply(item.targets["allowed"].read(box)[self._first :])

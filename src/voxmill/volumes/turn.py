@@ -25,7 +25,7 @@ class Turn:
         """Turn the last axes like an image; leading axes are channels."""
         lead = array.ndim - len(self.order)
         swapped = array.transpose(*range(lead), *(lead + axis for axis in self.order))
-        return swapped[..., *[slice(None, None, -1 if flip else 1) for flip in self.mirrored]]
+        return swapped[tuple([slice(None, None, -1 if flip else 1) for flip in (False,) * lead + self.mirrored])]
 
     def source_vector(self, vector: Sequence[int]) -> Point:
         """The vector in the original that the turn takes to this one.
