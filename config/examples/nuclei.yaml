@@ -11,13 +11,14 @@ datasets:
 
 task:
   kind: hot_distance
-  balance: none
+  scale: 3
 
 model: {width: 16}
 
 training:
-  iterations: 2000
-  batch_size: 4
-  patch: [128, 128]
+  iterations: 2200
+  batch_size: 8
+  patch: [96, 96]
+  optimizer: {lr: 6e-3}
   favour_rare: 0.5
-  augment: {rotate: 180, scale: 0.3, gamma: 0.3}
+  augment: {rotate: 180, scale: 0.3, warp_share: 0.2}

@@ -56,7 +56,7 @@ def _scientific(value: Any) -> Any:
     return int(number) if number == number.to_integral_value() else value
 
 
-def _switched(given: Any) -> Any:
+def switched(given: Any) -> Any:
     """Let `true` be a section with its defaults, and `false` none."""
     switch: dict[str, Any] = {"true": {}, "yes": {}, "on": {}, "false": None, "no": None, "off": None}
     return switch.get(str(given).lower(), given)
@@ -79,7 +79,7 @@ Length = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Sides = Annotated[list[Positive], Field(min_length=2, max_length=3)]
 Auto = Annotated[T | None, BeforeValidator(lambda value: None if value == "auto" else value), Also('{"const": "auto"}')]
-Switch = Annotated[T | None, BeforeValidator(_switched), Also('{"type": "boolean"}')]
+Switch = Annotated[T | None, BeforeValidator(switched), Also('{"type": "boolean"}')]
 Name = Annotated[str, AfterValidator(_folder_name)]
 # Ids have up to 64 bits, and files may hold negative values to ignore.
 Value = Annotated[int, Field(ge=-(2**63), lt=2**64)]

@@ -3,6 +3,7 @@
 import csv
 import json
 
+import h5py
 import numpy as np
 import pytest
 import tifffile
@@ -77,6 +78,8 @@ def test_classes_are_learnt_and_scored_inside_the_mask(project, kind, ndim):
         expected = f1_score(np.isin(truth, values)[mask], own[mask])
         assert 0.7 < scores(project)[f"dice/{name}"] == pytest.approx(expected)
     np.testing.assert_array_equal(tifffile.imread(project.run / "predictions/unseen.tif"), found)
+    with tifffile.TiffFile(project.run / "predictions/unseen.tif") as file:
+        assert "1: bright, 2: dark" in file.ome_metadata
     assert "Higher is better" in (project.results / "tiny/report.html").read_text()
 
 
@@ -96,6 +99,11 @@ def test_objects_come_with_a_table_also_from_the_command(project):
     main(["predict", str(project.run), "test.h5", "out.tif"])
     np.testing.assert_array_equal(tifffile.imread("out.tif"), segmentation(project))
     assert len((project.folder / "out.objects.csv").read_text().splitlines()) == len(rows) + 1
+
+    main(["predict", str(project.run), "test.h5", "out.h5", "--overwrite"])
+    with h5py.File("out.h5") as file:
+        assert list(file["segmentation"].attrs["classes"]) == [*CLASSES]
+        assert list(file["prediction"].attrs["channels"]) == [*CLASSES, "distance bright", "distance dark"]
 
     project.change(task={"decoder": {"kind": "threshold"}})
     assert "train" not in project.run_stages()
@@ -173,7 +181,7 @@ def test_what_changes_the_training_changes_the_run(project):
     names |= set(project.change(task={"classes": ["dark", "bright"]}).plan().runs)
     names |= set(project.change(datasets={"cells": {"weight": 2}}).plan().runs)
     assert len(names) == 3
-    assert set(project.change(task={"tolerance": 3, "decoder": "components"}).plan().runs) < names
+    assert set(project.change(task={"tolerance": 9, "decoder": "components"}).plan().runs) < names
 
 
 @pytest.mark.parametrize(
@@ -181,6 +189,9 @@ def test_what_changes_the_training_changes_the_run(project):
     [
         ({"classes": {"a": [1, 2], "b": 2}}, {}, "task.classes: the value 2 is in a and in b."),
         ({"classes": [10, 20]}, {}, "task.classes: give each class a name"),
+        ({"classes": {"a": "0-128"}}, {}, "task.classes.a: this is a range."),
+        ({"classes": {"a": 0, "32": None}}, {}, "32 stands alone."),
+        ({"tolerance": 2}, {}, "task.tolerance: 2 is less than a voxel"),
         ({"classes": ["a"]}, {}, "task.classes.a: it has no label values"),
         ({"classes": CLASSES}, {"annotates": "drak"}, 'annotates: task.classes has no "drak". Did you mean "dark"?'),
         ({}, {"labels": None, "classes": {"a": "train-labels.h5"}}, "Add `classes: [a]` to it."),
@@ -244,3 +255,19 @@ def test_a_distance_mask_that_leaves_nothing_is_an_error(project, capsys):
     with_spots(project, kind="distance", classes=CLASSES, mask_distances=True)
     project.change(datasets={"cells": {"mask": "mask.h5"}})
     assert "task.mask_distances: it leaves no voxel" in project.failure(capsys)
+
+
+def test_a_class_file_of_several_values_must_be_meant(project, capsys):
+    with_spots(project, kind="distance", classes=["all"])
+    project.change(datasets={"unseen": None, "cells": {"labels": None, "classes": {"all": "train-labels.h5"}}})
+    assert "classes.all: train-labels.h5/labels: it is not binary: it holds 3 and 20." in project.failure(capsys)
+    project.change(datasets={"cells": {"classes": {"all": {"path": "train-labels.h5", "nonzero": True}}}})
+    project.run_stages(until="targets")
+    assert "cells is 100% all." in capsys.readouterr().err
+
+
+def test_the_kind_of_task_and_augmentation_as_a_whole_can_be_swept(project):
+    grid = {"task.kind": ["distance", "one_hot"], "training.augment": [True, False]}
+    runs = with_spots(project, kind="distance", classes=CLASSES).change(sweep={"grid": grid}).plan().runs.values()
+    found = {(run.settings.task.balance, run.settings.training.augment.mirror) for run in runs}
+    assert found == {("dataset", True), ("dataset", False), ("none", True), ("none", False)}

@@ -1,20 +1,20 @@
 """The settings of augmentation. Any of them can be combined. Lengths are in world units."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from voxmill.errors import UserError
 from voxmill.sampling.augment import Augmentation
 from voxmill.sampling.intensity import Intensity
 from voxmill.sampling.warps import Warping, movable_axes
-from voxmill.settings import Auto, Length, Section, Share, Switch
+from voxmill.settings import Auto, Length, Section, Share, Switch, switched
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import AxisGroups
 
 # In the finest voxels: the least, the default and the most.
-SPACING, MISALIGNMENT, BLUR = (4, 32, 4096), (1, 8, 256), (0.2, 1, 16)
+SPACING, MISALIGNMENT, BLUR = (4, 32, 4096), (1, 8, 256), (0.3, 1, 16)
 OF_SECTIONS = ("intensity_per_section", "missing_sections", "faint_sections", "misaligned_sections")
 
 
@@ -28,6 +28,8 @@ class Elastic(Section):
 
 
 class Augment(Section):
+    """`false` in its place turns all off."""
+
     mirror: bool = True
     swap: bool = True
     """Swap axes of equal voxel size."""
@@ -45,7 +47,7 @@ class Augment(Section):
     intensity_per_section: bool = False
     gamma: Share = 0
     """The exponent, or its inverse, is up to 1 + this."""
-    noise: Annotated[float, Field(ge=0)] = 0
+    noise: Annotated[float, Field(ge=0, le=3)] = 0
     """Gaussian, of up to this many standard deviations."""
     blur: Annotated[float, Field(ge=0)] = 0
     """Gaussian, with a standard deviation of up to this length."""
@@ -57,6 +59,12 @@ class Augment(Section):
     """The chance for each to slip sideways, alone or with all that follow."""
     misalignment: Auto[Length] = None
     """The longest slip."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _switched_off(cls, given: Any) -> Any:
+        nothing = {"mirror": False, "swap": False, "intensity_scale": 0, "intensity_shift": 0}
+        return nothing if switched(given) is None else switched(given)
 
     @property
     def warps(self) -> bool:

@@ -64,6 +64,10 @@ class Placed(Source):
     def is_placed(self) -> bool:
         return bool(self.voxel_size or self.offset)
 
+    def options(self) -> dict[str, Any]:
+        """What is done to its values."""
+        return {name: value for name, value in self.keyed().items() if name not in Placed.model_fields}
+
 
 class Labels(Placed):
     ignore: OneOrMore[Value] | None = None
@@ -75,8 +79,10 @@ class Labels(Placed):
     gap: Annotated[Count, Field(le=32)] = 0
     """Take this many voxels off each of two objects that touch."""
 
-    def options(self) -> dict[str, Any]:
-        return {name: value for name, value in self.keyed().items() if name not in Placed.model_fields}
+
+class ClassFile(Placed):
+    nonzero: bool = False
+    """It has several values besides 0, such as ids, and all are of the class."""
 
 
 class Phantom(Section):
@@ -90,7 +96,7 @@ class Dataset(Section):
     raw: Source | None = None
     labels: Labels | None = None
     """An id for each object, and 0 for none."""
-    classes: Annotated[dict[Name, Placed], Field(max_length=64)] = {}
+    classes: Annotated[dict[Name, ClassFile], Field(max_length=64)] = {}
     """In place of `labels`: an array for each class, which is not 0 inside it."""
     annotates: OneOrMore[Name] | None = None
     """The classes that `labels` mark, if not all of the task's. The others are unknown here."""

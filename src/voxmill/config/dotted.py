@@ -13,7 +13,8 @@ def as_data(experiment: Experiment) -> dict[str, Any]:
 
 
 def with_values(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
-    settings = as_data(experiment)
+    # The task's kind may change, and another has other defaults.
+    settings = as_data(experiment) | {"task": experiment.task.model_dump(mode="json", exclude_unset=True)}
     for key, value in values.items():
         section, name = _locate(settings, key)
         section[name] = value

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from voxmill.config.augment import Augment
 from voxmill.config.imported import Arguments, TensorName
 from voxmill.settings import (
+    Also,
     Auto,
     Count,
     Length,
@@ -114,7 +115,7 @@ class Training(Section):
     """In place of the training data's own statistics."""
     favour_rare: Share = 0
     """This share of the patches is drawn around a voxel of some class, each class as often as any other."""
-    augment: Augment = Augment()
+    augment: Annotated[Augment, Also('{"type": "boolean"}')] = Augment()
     init_from: InitFrom | None = None
     freeze: OneOrMore[str] | None = None
     validate_every: Positive = 100

@@ -17,7 +17,7 @@ def measure_objects(segments: np.ndarray, geometry: Geometry) -> list[list[float
     """A row of `columns` for each object, in world units. Its box goes to its voxels' outer faces.
 
     >>> measure_objects(np.array([[0, 7, 7]]), Geometry("yx", voxel_size=(2, 4), offset=(0, 100)))
-    [[7, 2, 16, 0.0, 106.0, -1.0, 102.0, 1.0, 110.0]]
+    [[7, 2, 16.0, 0.0, 106.0, -1.0, 102.0, 1.0, 110.0]]
     """
     rows, ranks = [], ranked(segments)
     for rank, spans in enumerate(ndimage.find_objects(ranks), start=1):
@@ -26,5 +26,5 @@ def measure_objects(segments: np.ndarray, geometry: Geometry) -> list[list[float
         centre = [span.start + float(place.mean()) for span, place in zip(spans, places)]
         points = (centre, [span.start - 0.5 for span in spans], [span.stop - 0.5 for span in spans])
         lengths = [voxels * math.prod(geometry.voxel_size), *(n for p in points for n in geometry.moved(p).offset)]
-        rows.append([id_, voxels, *(round(length, 9) for length in lengths)])
+        rows.append([id_, voxels, *(float(f"{length:.12g}") for length in lengths)])
     return rows

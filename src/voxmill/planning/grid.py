@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from voxmill.config.datasets import Dataset
+from voxmill.config.datasets import Dataset, Placed
 from voxmill.errors import UserError, about, by
 from voxmill.planning.identity import stamp
 from voxmill.planning.inputs import Found, FoundItem
@@ -125,7 +125,7 @@ def _input(role: str, dataset: Dataset, found: Found, geometry: Geometry, ratio:
         raise UserError("it covers only a part of raw. Save it with the same extent.")
     shift = (box.start * ratio - corner) / factor
     resampling = Resampling(tuple((ratio / factor).tolist()), tuple(shift.round(9).tolist()))
-    options = dataset.labels.options() if role == "labels" and dataset.labels else {}
+    options = source.options() if isinstance(source := dataset.sources().get(role), Placed) else {}
     if (options.get("connected") or options.get("gap")) and math.prod(layout.shape) > LARGEST_CLEANED:
         raise UserError(f"`connected` and `gap` are limited to {LARGEST_CLEANED:,} voxels. Give it in parts.")
     geometry = geometry.moved(box.start)

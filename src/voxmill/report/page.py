@@ -85,7 +85,7 @@ def _score_table(metrics: dict[str, Scores]) -> list[list[str]]:
     classes = list(dict.fromkeys(name.partition("/")[2] for name in first if "/" in name))
     columns = list(itertools.product(metrics, ["", *classes] if len(classes) > 1 else [""]))
     cells = [[metrics[dataset][f"{score}/{own}".strip("/")] for dataset, own in columns] for score in scores]
-    header = ["", *(own or dataset for dataset, own in columns)]
+    header = ["", *(f"{dataset}: {own or 'mean'}" if len(classes) > 1 else dataset for dataset, own in columns)]
     return [header, *([score, *map(leaderboard.shown, row)] for score, row in zip(scores, cells))]
 
 

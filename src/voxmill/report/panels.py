@@ -18,6 +18,12 @@ def colour(channels: np.ndarray) -> np.ndarray:
     return np.nan_to_num(np.stack([channels[min(n, len(channels) - 1)] for n in range(3)], axis=-1)).clip(0, 1)
 
 
+def colour_key(names: Sequence[str]) -> str:
+    """For up to three channels."""
+    colours = {1: [""], 2: ["red: ", "cyan: "], 3: ["red: ", "green: ", "blue: "]}[len(names)]
+    return "\n".join(map(str.__add__, colours, names))
+
+
 def stretched(raw: np.ndarray) -> np.ndarray:
     low, high = np.percentile(raw, [0.5, 99.5], axis=(1, 2), keepdims=True)
     return colour((raw - low) / np.where(high > low, high - low, 1))
@@ -41,7 +47,7 @@ def save_panels(
     heading = 0.3 if rows[-1][0][0] else 0.1
     panel = np.array([max(inches * width / max(height, width), 1.6), inches * height / max(height, width) + heading])
     columns = max(map(len, rows))
-    size = panel * (columns, len(rows)) + (0.5 * any(captions), 0.3 * bool(title or legend))
+    size = panel * (columns, len(rows)) + (0.5 * any(captions), 0.3 * bool(title) + 0.3 * bool(legend))
     figure = Figure(figsize=tuple(size), layout="constrained")
     for row, (panels, caption) in enumerate(zip(rows, captions)):
         for column, (name, image) in enumerate(panels):

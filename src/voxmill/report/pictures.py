@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from voxmill.metrics.scorer import Layers
-from voxmill.report.panels import colour, paint, save_panels, stretched
+from voxmill.report.panels import colour, colour_key, paint, save_panels, stretched
 from voxmill.sampling.batch import Batch
-from voxmill.sampling.item import Item
+from voxmill.sampling.item import Annotation, Item
 from voxmill.tasks import Task
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
@@ -41,31 +41,32 @@ def draw_snapshot(path: Path, volumes: dict[str, Volume], task: Task, title: str
                 f"gradients (±{steepest:.1e})": colour(0.5 + 0.5 * np.nan_to_num(gradients) / (steepest or 1)),
             }
         )
-        captions.append("\n".join(channels[first : first + 3]))
+        captions.append(colour_key(channels[first : first + 3]))
     save_panels(path, [list(row.items()) for row in rows], captions, 2.0, title)
 
 
-def draw_samples(path: Path, samples: Sequence[Batch], task: Task, geometry: Geometry, title: str) -> None:
-    """A column for each sample, through the section where most of its labels are."""
+def draw_samples(path: Path, samples: Sequence[tuple[Batch, Annotation]], task: Task, geometry: Geometry) -> None:
+    """A column for each sample, through the section where most of its labels are. All have the same scales."""
     channels, columns = task.channel_names(geometry), []
-    for sample in samples:
+    heaviest = max(float(sample.arrays["weight"].max()) for sample, _ in samples)
+    for sample, annotation in samples:
         arrays = {name: array[0] for name, array in sample.arrays.items()}
-        section = _fullest(arrays["gt"] != 0, arrays["mask"])
-        cut = {name: array.reshape(-1, *_in_3d(arrays["gt"].shape))[:, section] for name, array in arrays.items()}
-        # One range for all, or changes of brightness would not show.
-        grey, target = colour(0.5 + cut["raw"] / 6), _from_zero(cut["target"], task, geometry)
-        column = [("raw", grey), ("labels", paint(grey, cut["gt"][0]) * cut["mask"][0, ..., None])]
-        if geometry.ndim == 3:
-            side = arrays["raw"][:, :, arrays["raw"].shape[2] // 2]
+        item = Item.of(*(Volume.of(arrays[name], geometry) for name in ("gt", "mask")), annotation=annotation)
+        box = _fullest_section(item, task)
+        raw, mask, target, weight = (_flat(arrays[n][box.index], box) for n in ("raw", "mask", "target", "weight"))
+        grey, target = colour(0.5 + raw / 6), _from_zero(target, task, geometry) * (weight > 0)
+        column = [("raw", grey), ("labels", paint(grey, _merged(task.truth(item, box), task, box)) * colour(mask))]
+        if len(arrays["mask"]) > 1 and geometry.ndim == 3:
+            side = arrays["raw"][:, :, len(grey) // 2]
             heights = np.linspace(0, side.shape[1], len(grey), endpoint=False).astype(int)
             column.append(("raw from the side", colour(0.5 + side[:, heights] / 6)))
-        for first in range(0, len(channels), 3):
-            names, weight = "\n".join(channels[first : first + 3]), cut["weight"][first : first + 3]
-            column += [(names, colour(target[first : first + 3])), ("weight", colour(weight / (weight.max() or 1)))]
+        for three in (slice(first, first + 3) for first in range(0, len(channels), 3)):
+            column.append((colour_key(channels[three]), colour(target[three])))
+            column.append((f"weight (0 to {heaviest:.2g})", colour(weight[three] / (heaviest or 1))))
         columns.append(column)
-    titles = [f"{place.dataset} {place.item}"[:22] for sample in samples for place in sample.places]
+    titles = [f"{place.dataset} {place.item}"[:22] for sample, _ in samples for place in sample.places]
     rows = [[("" if n else own, image) for own, (_, image) in zip(titles, row)] for n, row in enumerate(zip(*columns))]
-    save_panels(path, rows, [name for name, _ in columns[0]], 1.6, title)
+    save_panels(path, rows, [name for name, _ in columns[0]], 1.6, legend=_legend(task))
 
 
 def draw_overlay(path: Path, task: Task, raw: Volume, prediction: Volume, found: Volume, truth: Item | None) -> None:
@@ -74,22 +75,24 @@ def draw_overlay(path: Path, task: Task, raw: Volume, prediction: Volume, found:
     grey = stretched(_flat(raw.read(box), box))
     section = f", {'frame' if 't' in raw.geometry.axes else 'section'} {box.start[0]}" if len(box.start) == 3 else ""
     predicted = _from_zero(_flat(prediction.read(box), box), task, raw.geometry)
-    panels = [(f"raw{section}", grey), ("prediction" + " (0–2 as RGB)" * (len(predicted) > 1), colour(predicted))]
+    panels = [(f"raw{section}", grey), ("prediction", colour(predicted))]
     panels.append(("segmentation", paint(grey, _merged(task.layers(found.read(box)), task, box))))
     if truth:
         panels.append(("truth", paint(grey, _merged(task.truth(truth, box), task, box))))
-    named = [] if task.finds_objects else list(filter(None, task.class_names))
-    save_panels(path, [panels], [""], 3.2, legend=named)
+    key = colour_key(task.channel_names(raw.geometry)[:3]).replace("\n", "; ")
+    save_panels(path, [panels], [""], 3.2, f"In the prediction, {key}" * (len(predicted) > 1), _legend(task))
 
 
-def _fullest(labelled: np.ndarray, known: np.ndarray) -> int:
-    """Of equally full sections, the one nearest to the middle."""
-    sections = (labelled.astype(int) + known).reshape(_in_3d(known.shape)).sum(axis=(1, 2))
-    return max(range(len(sections)), key=lambda n: (sections[n], -abs(2 * n - len(sections))))
+def _legend(task: Task) -> list[str]:
+    return [] if task.finds_objects else list(filter(None, task.class_names))
 
 
-def _in_3d(shape: Sequence[int]) -> tuple[int, ...]:
-    return (1, *shape)[-3:]
+def _fullest_section(item: Item, task: Task) -> Box:
+    """Of equally full ones, that nearest to the middle."""
+    whole = item.labels.box
+    sections = list(whole.blocks([1, *whole.shape[-2:]][-len(whole.shape) :]))
+    sections.sort(key=lambda box: abs(2 * box.start[0] - whole.shape[0]))
+    return max(sections, key=lambda box: task.members(item, box).sum() + item.mask.read(box).sum())
 
 
 def _from_zero(channels: np.ndarray, task: Task, geometry: Geometry) -> np.ndarray:

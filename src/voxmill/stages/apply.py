@@ -115,6 +115,8 @@ def _segment(
     back = Resampling.by([1 / ratio for ratio in planned.inputs["raw"].resampling.ratio])
     for name, values in (("prediction", prediction.data), ("segmentation", segments)):
         _write(results / name, Volume.of(values, planned.geometry), found, back, options.zarr_format)
+    store.set_names(results / "prediction", channels=predictor.task.channel_names(predictor.geometry))
+    store.set_names(results / "segmentation", classes=predictor.task.class_names)
 
 
 def _write(path: Path, result: Volume, found: FoundItem, back: Resampling, zarr_format: int) -> None:

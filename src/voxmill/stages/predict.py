@@ -31,6 +31,7 @@ def predict(work: Work) -> list[Path]:
             image = store.create_image(path, shape, np.float32, item.geometry, settings.zarr_format)
             volumes = {name: work.open(item, name) for name in work.run.predicts_from if name in item.inputs}
             predictor.fill(image, volumes, settings.block, settings.mirrors)
+            store.set_names(path, channels=predictor.task.channel_names(predictor.geometry))
             store.add_scales(path, are_ids=False)
 
     voxels = sum(item.region.size for item in work.items)

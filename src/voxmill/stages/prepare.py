@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -69,8 +70,9 @@ def _converted(source: Input, read: Read) -> Read:
     if source.role == "kept":
         return lambda box: ~is_among(read(box), options["ignore"])
     if source.role != "labels":
-        convert = {"raw": _as_raw, "mask": _as_mask, "labels": _as_class}.get(kind_of(source.role), _as_further)
-        return lambda box: convert(read(box))
+        as_class = partial(_as_class, met=None if options.get("nonzero") else set())
+        converters: dict[str, Callable] = {"raw": _as_raw, "mask": _as_mask, "labels": as_class}
+        return lambda box: converters.get(kind_of(source.role), _as_further)(read(box))
 
     def ids(box: Box) -> np.ndarray:
         values = read(box)
@@ -121,7 +123,16 @@ def _as_mask(values: np.ndarray) -> np.ndarray:
     return values != 0
 
 
-def _as_class(values: np.ndarray) -> np.ndarray:
+def _as_class(values: np.ndarray, met: set | None) -> np.ndarray:
+    """`met` collects the values of all blocks, unless any are welcome."""
     if np.isnan(values).any() or (values < 0).any():
         raise UserError("it holds NaN or negative values. A class is 0 outside; give a `mask` for what is unknown.")
-    return values != 0
+    inside = values != 0
+    if met is not None and inside.any():
+        met |= {values[inside].min().item(), values[inside].max().item()}
+        if len(met) > 1:
+            raise UserError(
+                f"it is not binary: it holds {min(met)} and {max(met)}. If all values but 0 are the class, write "
+                "`{path: ..., nonzero: true}`; if they are several classes, give it as `labels`."
+            )
+    return inside

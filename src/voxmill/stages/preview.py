@@ -16,6 +16,7 @@ def preview(work: Work) -> list[Path]:
     source = open_patches(work, range(min(batch_size, SAMPLES)))
     batches = (source[iteration] for iteration in range(1, -(-SAMPLES // batch_size) + 1))
     samples = [sample for batch in batches for sample in batch.split(len(batch.places))][:SAMPLES]
-    draw_samples(picture, samples, work.settings.task, work.run.geometry, work.run.name)
+    annotations = [work.run.datasets[sample.places[0].dataset].items[0].annotation for sample in samples]
+    draw_samples(picture, list(zip(samples, annotations)), work.settings.task, work.run.geometry)
     log.info("its first samples are in %s", picture)
     return [picture]

@@ -25,6 +25,7 @@ def segment(work: Work) -> list[Path]:
                 partial, segments.shape, segments.dtype, prediction.geometry, settings.zarr_format
             )
             image.write(image.box, segments)
+            store.set_names(partial, classes=task.class_names)
             store.add_scales(partial, are_ids=True)
         log.debug("Wrote %s.", result)
         results.append(result)

@@ -30,13 +30,17 @@ class Stored(NamedTuple):
 def targets(work: Work, result: Path) -> None:
     store.create_group(result)
     task = work.settings.task
-    counts = [_write_targets(task, work.open_labels(planned), result / planned.name) for planned in work.items]
-    task.check_counts(work.job.dataset, np.sum(counts, axis=0))
+    parts = [_write_targets(task, work.open_labels(planned), result / planned.name) for planned in work.items]
+    counts, (known, *by_class) = (np.sum(own, axis=0) for own in zip(*parts))
+    task.check_counts(work.job.dataset, counts)
+    annotated = [pair for pair in zip(task.class_names, by_class) if work.items[0].annotation.covers(pair[0])]
+    if shares := [f"{100 * voxels / known:.3g}% {name}" for name, voxels in annotated if name]:
+        log.info("%s is %s.", work.job.dataset, ", ".join(shares))
     log.debug("Wrote the targets of %s to %s.", work.job.dataset, work.job.shared)
 
 
-def _write_targets(task: Task, item: Item, path: Path) -> np.ndarray:
-    """Returns its class counts."""
+def _write_targets(task: Task, item: Item, path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Returns its counts, and the sums of its cells."""
     group, cell = store.create_group(path), CELL[item.geometry.ndim]
     images: dict[str, Volume] = {}
     counts, cells = [], np.zeros((1 + len(task.class_names), *-(-np.array(item.labels.shape) // cell)), np.int32)
@@ -52,7 +56,7 @@ def _write_targets(task: Task, item: Item, path: Path) -> np.ndarray:
     group.create_array("cells", data=cells)
     total = np.sum(counts, axis=0)
     group.attrs.update({"images": list(images), "counts": total.tolist()})
-    return total
+    return total, cells.reshape(len(cells), -1).sum(axis=1)
 
 
 def open_targets(item: Item, path: Path) -> Stored:

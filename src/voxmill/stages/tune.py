@@ -31,6 +31,10 @@ def tune(work: Work) -> list[Path]:
     if chosen:
         log.info("validation data chose %s", ", ".join(f"{name} {value}" for name, value in flatten(chosen).items()))
 
+    for name in task.class_names:
+        if name and trials[0][1][f"{task.ranking}/{name}"] is None:
+            log.warning("the validation data have no %s, so that class tunes nothing and ranks nothing", name)
+
     candidates = [tried | scores for tried, scores in trials]
     record = {"format": JSON_FORMAT, "ranking": task.ranking, "chosen": chosen, "candidates": candidates}
     write_json(folder.decoder_file, record)

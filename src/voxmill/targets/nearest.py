@@ -72,19 +72,33 @@ def _scan(sites: np.ndarray, width: int, shift: float, size: float) -> np.ndarra
 def _lower(result: np.ndarray, source: np.ndarray, shift: float, size: float) -> None:
     # Positive floats are in the order of their bits. With those and unsigned indices, the inner loop vectorises well.
     bits, (rows, width) = result.view(np.int32), source.shape[1:]
+    lowest = np.empty(rows, np.float32)
     for lead in range(len(result)):
         for start in range(0, width, STRIP):
+            columns = range(np.uint64(start), np.uint64(min(start + STRIP, width)))
+            for row in range(rows):
+                least = np.float32(np.inf).view(np.int32)
+                for x in columns:
+                    least = min(least, np.float32(source[lead, row, x]).view(np.int32))
+                lowest[row] = np.int32(least).view(np.float32)
             for here in range(result.shape[1]):
-                for steps in range(rows + 1):
+                worst = np.float32(np.inf)
+                for steps in range(0, rows + 1, 2):
                     before, after = here - steps - int(shift > 0), here + steps
-                    if before < 0 and after >= rows:
+                    near, far = np.float32(((steps + shift) * size) ** 2), np.float32(((steps + 1 + shift) * size) ** 2)
+                    if near >= worst or (before < 0 and after >= rows):
                         break
-                    # A row past one end is replaced by the one on the other side, which is as far.
-                    one, other = before if before >= 0 else after, after if after < rows else before
-                    cost, worst = np.float32(((steps + shift) * size) ** 2), np.int32(0)
-                    for x in range(np.uint64(start), np.uint64(min(start + STRIP, width))):
-                        offered = np.float32(min(source[lead, one, x], source[lead, other, x]) + cost)
-                        bits[lead, here, x] = min(bits[lead, here, x], offered.view(np.int32))
-                        worst = max(worst, bits[lead, here, x])
-                    if np.int32(worst).view(np.float32) <= ((steps + 1 + shift) * size) ** 2:
-                        break
+                    # A row past one end is replaced by another that is no further.
+                    a, b = before if before >= 0 else after, after if after < rows else before
+                    c, d = before - 1 if before > 0 else a, after + 1 if after + 1 < rows else b
+                    if min(lowest[a], lowest[b], lowest[c], lowest[d]) + near >= worst:
+                        continue
+                    most = np.int32(0)
+                    for x in columns:
+                        offered = min(
+                            min(source[lead, a, x], source[lead, b, x]) + near,
+                            min(source[lead, c, x], source[lead, d, x]) + far,
+                        )
+                        bits[lead, here, x] = min(bits[lead, here, x], np.float32(offered).view(np.int32))
+                        most = max(most, bits[lead, here, x])
+                    worst = np.int32(most).view(np.float32)

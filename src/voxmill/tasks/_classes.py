@@ -1,5 +1,6 @@
 """What the tasks with classes share: how labels are read as classes, and what may be wrong with that."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -28,7 +29,13 @@ def _as_lists(given: Any) -> Any:
         return {name: [] for name in names}
     if not isinstance(given, dict):
         return given
-    return {name: own if isinstance(own, list) else [] if own is None else [own] for name, own in given.items()}
+    lists = {name: own if isinstance(own, list) else [] if own is None else [own] for name, own in given.items()}
+    for name, values in lists.items():
+        if str(name).isdecimal() and not values:
+            raise problem(f"{name} stands alone. Put a class's values in brackets: {{membrane: [0, 32]}}.")
+        if any(re.fullmatch(r"\d+\s*(-|–|:|\.\.+|to)\s*\d+", str(value)) for value in values):
+            raise problem("this is a range. List each value that the labels hold: [0, 32, 64].", str(name))
+    return lists
 
 
 Classes = Annotated[

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from voxmill.errors import suggest
+from voxmill.errors import UserError, suggest
 from voxmill.metrics.classes import VOXELS, nearness
 from voxmill.metrics.instances import DENSE
 from voxmill.metrics.objects import OBJECTS
@@ -78,6 +78,13 @@ class RegionTask(ClassTask):
             if getattr(given, name) is not None:
                 raise problem(f"the {self._decoding} decoder takes no `{name}`. Remove it.", "decoder")
         return self
+
+    def check(self, geometry: Geometry) -> None:
+        if self.tolerance and self.tolerance < (voxel := min(geometry.spacing)) * (1 - 1e-6):
+            raise UserError(
+                f"task.tolerance: {self.tolerance:g} is less than a voxel, and so tolerates nothing. It is in world "
+                f"units: give at least {voxel:g}."
+            )
 
     @property
     def finds_objects(self) -> bool:

@@ -38,6 +38,7 @@ class Distance(RegionTask):
     version = 1
 
     def check(self, geometry: Geometry) -> None:
+        super().check(geometry)
         voxel = min(geometry.spacing)
         if self.scale and not LEAST_SCALE <= self.scale / voxel <= MOST_SCALE:
             raise UserError(

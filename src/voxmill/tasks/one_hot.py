@@ -31,6 +31,7 @@ class OneHot(RegionTask):
     version = 1
 
     def check(self, geometry: Geometry) -> None:
+        super().check(geometry)
         for (one, ours), (other, theirs) in itertools.combinations((self.classes or {}).items(), 2):
             if shared := sorted(set(ours) & set(theirs)):
                 raise UserError(f"task.classes: the value {shared[0]} is in {one} and in {other}. {WAY_OUT}")

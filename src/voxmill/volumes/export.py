@@ -18,18 +18,21 @@ def write(results: Path, items: Sequence[str], path: Path, kind: str) -> None:
     """HDF5 holds all that the Zarr does. A TIFF holds a segmentation, so a collection becomes a folder of them."""
     if kind == "hdf5":
         names = [Path(item, part).as_posix() for item in items for part in ("prediction", "segmentation")]
-        write_hdf5(path, {name: store.open_image(results / name) for name in names})
+        write_hdf5(path, {name: results / name for name in names})
         return
     for item in items:
         file = path / f"{item}.tif" if item else path
         file.parent.mkdir(exist_ok=True)
-        write_tiff(file, store.open_image(results / item / "segmentation"))
+        image = results / item / "segmentation"
+        write_tiff(file, store.open_image(image), store.read_names(image).get("classes", ()))
 
 
-def write_tiff(path: Path, volume: Volume) -> None:
+def write_tiff(path: Path, volume: Volume, classes: Sequence[str] = ()) -> None:
     """Ids as OME-TIFF. They get 16 bits if they fit, since many viewers know no more, and otherwise what they need."""
     geometry, dtype = volume.geometry, _narrowest(volume)
     metadata: dict[str, object] = {"axes": "C" * len(volume.channel_shape) + geometry.axes.upper()}
+    if classes:
+        metadata["Description"] = ", ".join(f"{number}: {name}" for number, name in enumerate(classes, start=1))
     for axis, size in zip(geometry.axes.upper(), geometry.voxel_size):
         if geometry.unit and axis != "T":
             metadata[f"PhysicalSize{axis}"] = size
@@ -47,13 +50,14 @@ def write_tiff(path: Path, volume: Volume) -> None:
     )
 
 
-def write_hdf5(path: Path, volumes: dict[str, Volume]) -> None:
+def write_hdf5(path: Path, images: dict[str, Path]) -> None:
     """With the attributes that CREMI, gunpowder and voxmill read."""
     with h5py.File(path, "w") as file:
-        for name, volume in volumes.items():
+        for name, image in images.items():
+            volume = store.open_image(image)
             shape = volume.channel_shape + volume.shape
             array = file.create_dataset(name, shape, volume.data.dtype, chunks=True, compression="gzip")
-            array.attrs.update(store.overlay_attributes(volume))
+            array.attrs.update(store.overlay_attributes(volume) | store.read_names(image))
             for box in store.blocks(volume):
                 array[box.index] = volume.read(box)
 

@@ -50,6 +50,16 @@ def open_image(path: Path) -> Volume:
     return _as_volume(group["0"], geometry)
 
 
+def set_names(path: Path, **names: list[str]) -> None:
+    """Of an image's channels or classes, as attributes."""
+    zarr.open_group(path, mode="r+").update_attributes({kind: own for kind, own in names.items() if any(own)})
+
+
+def read_names(path: Path) -> dict[str, Any]:
+    attributes = zarr.open_group(path, mode="r").attrs
+    return {kind: attributes[kind] for kind in ("channels", "classes") if kind in attributes}
+
+
 def add_scales(path: Path, are_ids: bool) -> None:
     """Coarser copies for viewers. Each halves the axes whose voxels are finest."""
     group, scales = zarr.open_group(path, mode="r+"), [open_image(path)]
