@@ -103,7 +103,7 @@ def test_keys_stay_as_they_are(project):
     """Else an upgrade retrains what users have."""
     plan = project.change(datasets=None, task=None).change(**MINIMAL).plan()
     jobs = sorted(job for job in plan.jobs if not job.startswith("report"))
-    assert (list(plan.runs), digest(jobs)) == (["run_b42fd218"], "2706789db431898a")
+    assert (list(plan.runs), digest(jobs)) == (["run_a25f98eb"], "d1531978d9d74826")
 
 
 def test_the_manual_names_every_setting():

@@ -1,7 +1,7 @@
 """Exact squared distances to the nearest of some sites, one axis at a time.
 
-Along x, two scans find the nearest site of each row. Along y and z, a whole row at a time takes the least of
-`distance² + (steps·size)²` over its neighbours, outwards until no further one can lower it. That vectorises, where a
+Along x, each voxel lies between two sites of its row. Along y and z, a strip at a time takes the least of
+`distance² + (steps·size)²` over the other rows, outwards until no further one can lower it. That vectorises, where a
 lower envelope of parabolas does not. A voxel's cost grows with its distance, up to the `limit`.
 """
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from voxmill.compiled import compiled
 
-STRIP = 128
+STRIP = 256
 
 
 def to_faces(labels: np.ndarray, known: np.ndarray | None, size: Sequence[float], limit: float) -> np.ndarray:
@@ -55,16 +55,20 @@ def _spread(sources: list[tuple[np.ndarray, float]], axis: int, side: int, size:
 def _scan(sites: np.ndarray, width: int, shift: float, size: float) -> np.ndarray:
     """The sites of a row lie at their index plus `shift`."""
     result = np.empty((*sites.shape[:2], width), np.float32)
+    count, places = sites.shape[2], np.arange(width).astype(np.float32)
+    found = np.empty(count + 1, np.int64)
     for z in range(sites.shape[0]):
         for y in range(sites.shape[1]):
-            row, found = sites[z, y], result[z, y]
-            before, first = -np.inf, 0
-            for site in range(len(row) + 1):
-                if site == len(row) or row[site]:
-                    after, last = (np.inf, width) if site == len(row) else (site + shift, site + 1)
-                    for x in range(first, last):
-                        found[x] = (min(x - before, after - x) * size) ** 2
-                    before, first = after, last
+            met = 0
+            for site in range(count):
+                found[np.uint64(met)] = site
+                met += sites[z, y, site]
+            before, first = np.float32(-np.inf), 0
+            for n in range(met + 1):
+                after, last = (np.float32(np.inf), width) if n == met else (np.float32(found[n] + shift), found[n] + 1)
+                for x in range(np.uint64(first), np.uint64(last)):
+                    result[z, y, x] = (min(places[x] - before, after - places[x]) * np.float32(size)) ** 2
+                before, first = after, last
     return result
 
 
