@@ -14,9 +14,12 @@ from scipy import ndimage
 from sklearn.metrics import f1_score
 
 from voxmill.cli import main
+from voxmill.sampling.anchors import count_cells
 from voxmill.session import Session
 from voxmill.stages.patches import open_patches
+from voxmill.stages.targets import open_targets
 from voxmill.stages.work import Work
+from voxmill.volumes import store
 
 CLASSES = {"bright": [10, 11], "dark": [20]}
 SIZES = {2: [4, 5], 3: [40, 4, 5]}
@@ -271,3 +274,22 @@ def test_the_kind_of_task_and_augmentation_as_a_whole_can_be_swept(project):
     runs = with_spots(project, kind="distance", classes=CLASSES).change(sweep={"grid": grid}).plan().runs.values()
     found = {(run.settings.task.balance, run.settings.training.augment.mirror) for run in runs}
     assert found == {("dataset", True), ("dataset", False), ("none", True), ("none", False)}
+
+
+def test_targets_and_anchors_are_put_together_from_blocks(project):
+    raw, labels = spots((3, 270, 300), seed=0)
+    write_h5("train.h5", raw=raw)
+    write_h5("train-labels.h5", labels=labels)
+    validation = {"split": "validation", "raw": "train.h5", "labels": "train-labels.h5", "region": {"x": [0, 20]}}
+    place = {"voxel_size": SIZES[3], "axes": "zyx"}
+    project.change(task=None, datasets={"unseen": None, "cells": place, "other": validation | place})
+    project.change(task={"kind": "distance", "classes": CLASSES}, training={"patch": [2, 16, 16]})
+    project.run_stages(until="targets")
+    plan = project.plan()
+    work = Work(plan, next(job for job in plan.jobs.values() if job.stage == "train"), threads=1)
+    dataset, task = work.run.datasets["cells"], work.settings.task
+    item, _, cells = open_targets(work.open_labels(dataset.items[0]), plan.paths.targets(work.run.targets_key(dataset)))
+    assert len(list(store.blocks(item.labels))) == 4
+    np.testing.assert_array_equal(cells, count_cells(item, item.labels.box, task.members))
+    for name, whole in task.targets(item, item.labels.box).items():
+        np.testing.assert_array_equal(item.targets[name].read(), whole)

@@ -11,6 +11,7 @@ import numpy as np
 from voxmill.sampling.item import Item
 from voxmill.volumes.box import Box, Point
 
+# They divide the blocks in which targets are made.
 CELL = {2: (64, 64), 3: (16, 32, 32)}
 Members = Callable[[Item, Box], np.ndarray]
 

@@ -33,8 +33,8 @@ class Warp:
         """Of that box of vectors, which holds the anchor: `(axes, *box.shape)`."""
         splines = [_spline(side, spacing) for side, spacing in zip(box.shape, self.spacing)]
         places = np.stack(np.meshgrid(*(controls for controls, _ in splines), indexing="ij"), axis=-1) + box.start
-        # A spline keeps what is linear, so the matrix acts on the control points alone.
         draws = [1 if math.isinf(spacing) else count for spacing, count in zip(self.spacing, places.shape)]
+        # A spline keeps what is linear, so the matrix acts on the control points alone.
         field = places @ self.matrix.T + self.jitter * rng.standard_normal((*draws, len(draws)))
         at_anchor = field
         for start, (_, basis) in zip(box.start, splines):

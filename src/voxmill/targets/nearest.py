@@ -60,6 +60,7 @@ def _scan(sites: np.ndarray, width: int, shift: float, size: float) -> np.ndarra
     for z in range(sites.shape[0]):
         for y in range(sites.shape[1]):
             met = 0
+            # Each place is noted, and kept only if it is a site: that needs no branch.
             for site in range(count):
                 found[np.uint64(met)] = site
                 met += sites[z, y, site]
