@@ -47,7 +47,7 @@ def test_a_workflow_that_is_killed_in_every_way_loses_nothing(tmp_path):
     [
         ("fibsem", "voi", 0, 0.42),
         ("mitochondria", "dice", 0.87, 1),
-        ("organelles", "dice", 0.6, 1),
+        ("organelles", "dice", 0.78, 1),
         ("nuclei", "ap50", 0.78, 1),
     ],
 )

@@ -1,7 +1,6 @@
 """`report.html`, one file that needs no other, and `leaderboard.csv`."""
 
 import base64
-import itertools
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -71,22 +70,28 @@ def _details(entry: leaderboard.Entry) -> dict[str, Any]:
         "name": entry.run.name,
         "reason": folder.record()["reason"],
         "decoder": flatten(read_json(folder.decoder_file)["chosen"]),
-        "scores": _score_table(read_json(folder.metrics_file)),
+        "scores": _score_tables(read_json(folder.metrics_file)),
         "overlays": [(dataset, _embed(folder.overlay(dataset.name))) for dataset in datasets],
         "snapshot": _embed(snapshots[-1]) if snapshots else None,
         "config": folder.config_file.read_text(encoding="utf-8"),
     }
 
 
-def _score_table(metrics: dict[str, Scores]) -> list[list[str]]:
-    """A row for each score, and a column for each dataset; with several classes, one for each of those too."""
-    first = next(iter(metrics.values()))
-    scores = [name for name in first if "/" not in name]
-    classes = list(dict.fromkeys(name.partition("/")[2] for name in first if "/" in name))
-    columns = list(itertools.product(metrics, ["", *classes] if len(classes) > 1 else [""]))
-    cells = [[metrics[dataset][f"{score}/{own}".strip("/")] for dataset, own in columns] for score in scores]
-    header = ["", *(f"{dataset}: {own or 'mean'}" if len(classes) > 1 else dataset for dataset, own in columns)]
-    return [header, *([score, *map(leaderboard.shown, row)] for score, row in zip(scores, cells))]
+def _score_tables(metrics: dict[str, Scores]) -> list[list[list[str]]]:
+    """A row for each score and a column for each dataset; with several classes, a table for each dataset."""
+    names = [name.partition("/") for name in next(iter(metrics.values()))]
+    scores, classes = dict.fromkeys(name[0] for name in names), dict.fromkeys(name[2] for name in names if name[2])
+
+    def table(corner: str, columns: list[tuple[str, Scores, str]]) -> list[list[str]]:
+        rows = ([score, *(leaderboard.shown(found[score + end]) for _, found, end in columns)] for score in scores)
+        return [[corner, *(title for title, _, _ in columns)], *rows]
+
+    if len(classes) < 2:
+        return [table("", [(dataset, found, "") for dataset, found in metrics.items()])]
+    return [
+        table(dataset, [("mean", found, ""), *((name, found, f"/{name}") for name in classes)])
+        for dataset, found in metrics.items()
+    ]
 
 
 def _embed(png: Path | bytes) -> str:
