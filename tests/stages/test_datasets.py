@@ -10,6 +10,7 @@ import zarr
 from PIL import Image
 from projects import write_h5
 from scipy import ndimage
+from skimage.metrics import variation_of_information
 
 from voxmill.planning.pairing import pair
 from voxmill.stages.work import Work
@@ -171,7 +172,8 @@ def test_a_collection_from_config_to_scores(project):
         segments = store.open_image(project.run / f"predictions/unseen.zarr/{name}/segmentation").read()
         np.testing.assert_array_equal(tifffile.imread(project.run / f"predictions/unseen.tif/{name}.tif"), segments)
         if item.labels.read().any():
-            scores.append(project.plan().settings.task.score([(item.labels.read(), segments)])["voi"])
+            truth, found = item.labels.read().astype(int), segments.astype(int)
+            scores.append(sum(variation_of_information(truth, found, ignore_labels=[0])))
     assert len(scores) == 2
     assert json.loads((project.run / "metrics.json").read_text())["unseen"]["voi"] == pytest.approx(np.mean(scores))
 

@@ -13,7 +13,7 @@ import zarr
 from projects import Project, assert_same_training
 
 from voxmill.cli import main
-from voxmill.sampling.patches import RandomPatches
+from voxmill.sampling.drawing import RandomPatches
 
 
 def fragile(project):
