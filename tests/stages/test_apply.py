@@ -164,6 +164,9 @@ def test_an_own_model_goes_with_its_code_and_its_arrays(project):
     (project.folder / "nets.py").unlink()
     with pytest.raises(SystemExit, match="Give --array prior FILE"):
         predict(run, "test.h5", "out.zarr")
+    write_h5("two.h5", prior=np.stack([RAW, RAW / 2]))
+    with pytest.raises(SystemExit, match="it has 2 channels, and the model takes 1"):
+        predict(run, "test.h5", "out.zarr", "--array", "prior", "two.h5")
     predict(run, "test.h5", "out.zarr", "--array", "prior", "prior.h5")
     np.testing.assert_allclose(read("out.zarr/prediction")[0], 1 / (1 + np.exp(-(RAW / 100))), atol=1e-6)
     with pytest.raises(SystemExit, match="needs the run's folder `code` beside it"):

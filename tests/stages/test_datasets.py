@@ -232,3 +232,12 @@ def test_public_data_are_prepared_as_they_lie(project, real_data):
     raw, item = prepare(raw=str(video / "01"), labels=str(video / "01_GT/TRA"), axes="tyx")[""]
     assert (raw.shape, raw.geometry.axes) == ((52, 690, 628), "tyx")
     np.testing.assert_array_equal(item.labels.read()[51], tifffile.imread(video / "01_GT/TRA/man_track051.tif"))
+
+
+def test_sections_of_ids_that_no_type_holds_are_refused(project):
+    Path("ids").mkdir()
+    for number, dtype in enumerate([np.uint64, np.int8]):
+        tifffile.imwrite(f"ids/{number}.tif", np.ones((45, 80), dtype))
+    write_h5("stack.h5", raw=np.zeros((2, 45, 80)))
+    project.change(datasets={"cells": {"raw": "stack.h5", "labels": "ids", "voxel_size": [4, 4, 4]}})
+    assert "uint64 and others signed" in project.refusal()

@@ -33,6 +33,6 @@ def test_an_experiment_runs_on_slurm(project):
         jobs = Path(home, "jobs").read_text().splitlines()
 
     assert "scored" in (project.results / "tiny/leaderboard.csv").read_text()
-    assert len(jobs) == 17
+    assert len(jobs) == 18
     on_gpu = [re.search(r"Comment=rule_([a-z]+_[a-z]+)", job)[1] for job in jobs if "gres:gpu" in job]
     assert sorted(on_gpu) == ["predict_dataset", "predict_dataset", "train_run"]

@@ -74,17 +74,17 @@ def window_radius(sigma_in_voxels: float) -> int:
     return int(WINDOW_SIGMAS * sigma_in_voxels + 0.5)
 
 
-def turn_channels(descriptors: np.ndarray, turn: Turn) -> np.ndarray:
-    """The descriptors of the turned labels, given those of the original labels turned like an image."""
+def turn_channels(descriptors: np.ndarray, turn: Turn, levels: int, out: np.ndarray) -> None:
+    """The descriptors of the turned labels, given `levels` times those of the original labels, turned like an image."""
     ndim, pairs = len(turn.order), _pairs(len(turn.order))
     source_pairs = [pairs.index(tuple(sorted((turn.order[a], turn.order[b])))) for a, b in pairs]
     sources = [*turn.order, *(ndim + a for a in turn.order), *(2 * ndim + p for p in source_pairs), -1]
     negated = [*turn.mirrored, *[False] * ndim, *(turn.mirrored[a] != turn.mirrored[b] for a, b in pairs)]
-    result = descriptors[sources]
-    foreground = result[-1] > 0
-    for channel in np.flatnonzero(negated):
-        result[channel] = foreground - result[channel]
-    return result
+    foreground = (descriptors[-1] > 0).astype(out.dtype)
+    for channel, source, negate in zip(out, sources, [*negated, False]):
+        np.divide(descriptors[source], out.dtype.type(levels), out=channel)
+        if negate:
+            np.subtract(foreground, channel, out=channel)
 
 
 def _pairs(ndim: int) -> list[tuple[int, ...]]:

@@ -15,10 +15,13 @@ def class_counts(target: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def balanced(ones: np.ndarray, known: np.ndarray, counts: np.ndarray, balance: Balance) -> np.ndarray:
-    """The weights of a batch of binary targets, each channel on its own. `counts` are the training set's."""
+    """The weights of a batch of binary targets, each channel on its own. `counts` are the training set's.
+
+    Any further channels of `known` weigh 1.
+    """
     weights = known.astype(np.float32)
     if balance == "batch":
-        counts = class_counts(ones.swapaxes(0, 1), known.swapaxes(0, 1))
+        counts = class_counts(ones.swapaxes(0, 1), known.swapaxes(0, 1)[: ones.shape[1]])
     for channel, (zero, one) in enumerate(class_weights(counts).astype(np.float32) if balance != "none" else ()):
         weights[:, channel] *= zero + (one - zero) * ones[:, channel]
     return weights

@@ -140,20 +140,20 @@ class Affinities(Task):
         return groups
 
     def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
-        sources = [turn.source_vector(offset) for offset in self.edges]
-        target, known = map(turn.apply, self._read_edges(item, box, sources))
+        # Arrays are turned while they have 8 bits, and then lie in order: all that follows is much faster so.
+        (values, known), edges = self._turned_edges(item, box, turn), len(self.edges)
         if not self.lsds:
-            return target.astype(np.float32), known
-        lsds = turn.apply(item.targets["lsds"].read(box)) / np.float32(LSD_LEVELS)
+            return values.astype(np.float32), known
         flat = item.geometry.ndim - self._lsd_ndim(item.geometry)
-        lsds = descriptors.turn_channels(lsds, Turn(tuple(a - flat for a in turn.order[flat:]), turn.mirrored[flat:]))
-        mask = np.broadcast_to(turn.apply(item.mask.read(box)), lsds.shape)
-        return np.concatenate([target, lsds]), np.concatenate([known, mask])
+        within = Turn(tuple(axis - flat for axis in turn.order[flat:]), turn.mirrored[flat:])
+        lsds, mask = (np.ascontiguousarray(turn.apply(v.peek(box))) for v in (item.targets["lsds"], item.mask))
+        target = np.empty((edges + len(lsds), *mask.shape), np.float32)
+        target[:edges] = values
+        descriptors.turn_channels(lsds, within, LSD_LEVELS, out=target[edges:])
+        return target, np.concatenate([known, np.broadcast_to(mask.view(np.uint8), lsds.shape)])
 
     def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
-        edges, pooled = len(self.edges), self._exchanged(geometry) @ counts
-        weights = balanced(target[:, :edges], known[:, :edges], pooled, self.balance)
-        return np.concatenate([weights, known[:, edges:]], axis=1)
+        return balanced(target[:, : len(self.edges)], known, self._exchanged(geometry) @ counts, self.balance)
 
     def loss(self) -> "nn.Module":
         from voxmill.losses import AffinityLoss
@@ -217,20 +217,21 @@ class Affinities(Task):
         both = np.stack([affinities(labels, offsets, foreground), known_edges(mask, offsets)])
         return both[box.relative_to(around).index]
 
-    def _read_edges(self, item: Item, box: Box, offsets: Sequence[tuple[int, ...]]) -> np.ndarray:
-        """What `_compute_edges` gives, from the stored channels wherever an offset or its reverse is one."""
+    def _turned_edges(self, item: Item, box: Box, turn: Turn) -> np.ndarray:
+        """What `_compute_edges` gives after the turn, from the stored channels wherever they have an edge."""
         edges, around = self.edges, box.grow(reach(self.edges))
-        stored = np.stack([item.targets[name].read(around) for name in ("affinities", "known")])
-        channels = []
-        for offset in offsets:
+        stored = [item.targets[name].peek(around) for name in ("affinities", "known")]
+        result = np.empty((2, len(edges), *(box.shape[axis] for axis in turn.order)), np.uint8)
+        for channel, offset in enumerate(map(turn.source_vector, edges)):
             reverse = tuple(-length for length in offset)
             if offset in edges:
-                channels.append(stored[:, edges.index(offset)][box.relative_to(around).index])
+                both = [array[edges.index(offset)][box.relative_to(around).index] for array in stored]
             elif reverse in edges:
-                channels.append(stored[:, edges.index(reverse)][box.shift(offset).relative_to(around).index])
+                both = [array[edges.index(reverse)][box.shift(offset).relative_to(around).index] for array in stored]
             else:
-                channels.append(self._compute_edges(item, box, [offset])[:, 0])
-        return np.stack(channels, axis=1)
+                both = list(self._compute_edges(item, box, [offset])[:, 0])
+            result[0, channel], result[1, channel] = map(turn.apply, both)
+        return result
 
     def _exchanged(self, geometry: Geometry) -> np.ndarray:
         """Which channels the allowed turns exchange with which: they must share their weights."""

@@ -40,10 +40,6 @@ class Volume:
     def nbytes(self) -> int:
         return math.prod(self.channel_shape) * self.window.size * self.data.dtype.itemsize
 
-    @property
-    def _seen(self) -> np.ndarray:
-        return self.data[self.window.index] if any(self.window.start) else self.data
-
     def crop(self, box: Box) -> "Volume":
         return Volume(self.data, self.geometry.moved(box.start), box.shift(self.window.start))
 
@@ -53,9 +49,13 @@ class Volume:
 
     def read(self, box: Box | None = None) -> np.ndarray:
         """A copy of the box, with zeros outside the window."""
-        box = box or self.box
+        values = self.peek(box or self.box)
+        return values if values.base is None else values.copy()
+
+    def peek(self, box: Box) -> np.ndarray:
+        """The same, but it may be the data themselves, and must not be written to."""
         if box.lies_within(self.shape) and isinstance(self.data, np.ndarray):
-            return self._seen[box.index].copy()
+            return self.data[box.shift(self.window.start).index]
         inside = box & self.box
         values = np.zeros(self.channel_shape + box.shape, self.data.dtype)
         if inside.size:
