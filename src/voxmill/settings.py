@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from voxmill.errors import as_typed, suggest
+from voxmill.errors import UserError, as_typed, suggest
 
 T = TypeVar("T")
 
@@ -152,6 +152,17 @@ class Section(BaseModel):
                 yield prefix + name
             elif isinstance(value := getattr(self, name), Section):
                 yield from value.unkeyed(f"{prefix}{name}.")
+
+
+def world_length(key: str, given: float | None, voxel: float, bounds: tuple[float, float, float]) -> float:
+    """The length that was given, or the default. `bounds` are the least, the default and the most, in voxels."""
+    least, default, most = (voxels * voxel for voxels in bounds)
+    if given and not least <= given <= most:
+        raise UserError(
+            f"{key}: {given:g} is {given / voxel:.3g} voxels. It is in world units: give "
+            f"{least:g} to {most:g}, such as {default:g}."
+        )
+    return given or default
 
 
 def lies_under(key: str, sections: Iterable[str]) -> bool:

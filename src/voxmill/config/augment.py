@@ -9,7 +9,7 @@ from voxmill.errors import UserError
 from voxmill.sampling.augment import Augmentation
 from voxmill.sampling.intensity import Intensity
 from voxmill.sampling.warps import Warping, movable_axes
-from voxmill.settings import Auto, Length, Section, Share, Switch, switched
+from voxmill.settings import Auto, Length, Section, Share, Switch, switched, world_length
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import AxisGroups
 
@@ -76,7 +76,7 @@ class Augment(Section):
             if getattr(self, name) and geometry.ndim == 2:
                 raise UserError(f"training.augment.{name}: these data are 2D, and have no sections. Remove it.")
         voxel = min(geometry.spacing)
-        blur = self.blur and _length("blur", self.blur, voxel, BLUR)
+        blur = self.blur and world_length("training.augment.blur", self.blur, voxel, BLUR)
         intensity = Intensity(
             self.intensity_scale,
             self.intensity_shift,
@@ -87,27 +87,20 @@ class Augment(Section):
             self.missing_sections,
             self.faint_sections,
         )
-        slips = self.misaligned_sections, _length("misalignment", self.misalignment, voxel, MISALIGNMENT)
+        slips = (
+            self.misaligned_sections,
+            world_length("training.augment.misalignment", self.misalignment, voxel, MISALIGNMENT),
+        )
         warping = Warping(geometry, self.warp_share, self.rotate, self.scale, *self._bending(voxel), *slips)
         return Augmentation(self.mirror, swappable if self.swap else [], intensity, warping if self.warps else None)
 
     def _bending(self, voxel: float) -> tuple[float, float]:
         if not self.elastic:
             return math.inf, 0
-        spacing = _length("elastic.spacing", self.elastic.spacing, voxel, SPACING)
+        spacing = world_length("training.augment.elastic.spacing", self.elastic.spacing, voxel, SPACING)
         if (jitter := self.elastic.jitter or spacing / 8) > spacing / 2:
             raise UserError(
                 f"training.augment.elastic.jitter: {jitter:g} would fold the image, at a spacing of {spacing:g}. "
                 "Give at most half of that."
             )
         return spacing, jitter
-
-
-def _length(name: str, given: float | None, voxel: float, bounds: tuple[float, float, float]) -> float:
-    least, default, most = (voxels * voxel for voxels in bounds)
-    if given and not least <= given <= most:
-        raise UserError(
-            f"training.augment.{name}: {given:g} is {given / voxel:.3g} voxels. It is in world units: give "
-            f"{least:g} to {most:g}, such as {default:g}."
-        )
-    return given or default

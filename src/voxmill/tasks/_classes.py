@@ -13,11 +13,10 @@ from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Also, Derived, Name, Value, problem
 from voxmill.targets.census import Census
 from voxmill.targets.labels import is_among
-from voxmill.tasks._task import Labelled, Task
+from voxmill.tasks._task import MOST_DECODED, Labelled, Task
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 
-MOST_VALUES = 2**29
 VALUES_NAMED = 24
 
 
@@ -119,7 +118,7 @@ class ClassTask(Task):
         return np.reshape([item.annotation.covers(name) for name in self.class_names], (-1, *[1] * item.geometry.ndim))
 
     def largest_decodable(self) -> int:
-        return MOST_VALUES // (len(self.class_names) + 1)
+        return MOST_DECODED // (len(self.class_names) + 1)
 
     def truth(self, item: Item, box: Box) -> Layers:
         from voxmill.decoding.regions import components

@@ -19,6 +19,8 @@ from voxmill.volumes.turn import AxisGroups, Turn, swappable_axes
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+# Of a prediction that is decoded at once.
+MOST_DECODED = 2**29
 Candidate = dict[str, Any]
 """One value for each setting of a decoder."""
 

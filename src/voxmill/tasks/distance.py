@@ -8,7 +8,7 @@ import numpy as np
 
 from voxmill.errors import UserError
 from voxmill.sampling.item import Item
-from voxmill.settings import Auto, Derived, Length
+from voxmill.settings import Auto, Derived, Length, world_length
 from voxmill.targets.distances import CLIP, boundary_distance, trustworthy
 from voxmill.targets.weights import Balance, balanced, class_counts
 from voxmill.tasks._regions import RegionTask
@@ -39,12 +39,7 @@ class Distance(RegionTask):
 
     def check(self, geometry: Geometry) -> None:
         super().check(geometry)
-        voxel = min(geometry.spacing)
-        if self.scale and not LEAST_SCALE <= self.scale / voxel <= MOST_SCALE:
-            raise UserError(
-                f"task.scale: {self.scale:g} is {self.scale / voxel:.3g} voxels. It is in world units: give "
-                f"{LEAST_SCALE * voxel:g} to {MOST_SCALE * voxel:g}, such as {DEFAULT_SCALE * voxel:g}."
-            )
+        world_length("task.scale", self.scale, min(geometry.spacing), (LEAST_SCALE, DEFAULT_SCALE, MOST_SCALE))
 
     def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
         scale = Derived(round(DEFAULT_SCALE * min(geometry.spacing), 12), f"{DEFAULT_SCALE} of the finest voxels")

@@ -11,7 +11,7 @@ from voxmill.metrics.pair import Measure
 from voxmill.metrics.scorer import Layers
 from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Positive
-from voxmill.tasks._task import Candidate, Labelled, Task
+from voxmill.tasks._task import MOST_DECODED, Candidate, Labelled, Task
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import Turn
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from torch import nn
 
 NEAR_ZERO = 0.05
-MOST_VALUES = 2**29
 ZERO_SHARE = Measure(("zero_share",), VOXELS.take, lambda parts: VOXELS.pool(parts)[-1:])
 
 
@@ -57,7 +56,7 @@ class Zeros(Task):
         return SquaredError()
 
     def largest_decodable(self) -> int:
-        return MOST_VALUES // self.channels
+        return MOST_DECODED // self.channels
 
     def decode(self, prediction: np.ndarray) -> Iterator[tuple[Candidate, np.ndarray]]:
         yield {}, (np.abs(prediction) < NEAR_ZERO).all(axis=0).view(np.uint8)
