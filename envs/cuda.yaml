@@ -11,10 +11,11 @@ dependencies:
   - matplotlib-base >=3.9
   - numba >=0.61
   - numpy >=2
-  - pillow >=10
+  - pillow >=10.1
   - psutil >=5.9
   - pydantic >=2.11,<3
   - pyyaml >=6
+  - safetensors >=0.4
   - scikit-image >=0.25
   - scipy >=1.14
   - threadpoolctl >=3.5

@@ -8,14 +8,22 @@ from voxmill.sampling.drawing import RandomPatches
 from voxmill.sampling.item import BY_VALUE, Item
 from voxmill.sampling.normalisation import Normalisation
 from voxmill.sampling.patches import Example, Patches
-from voxmill.tasks import task_class
+from voxmill.tasks import Prediction, task_class
 from voxmill.volumes.box import Box
+from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import Turn
 from voxmill.volumes.volume import Volume
 
 
 def make_task(kind, **settings):
     return task_class(kind)(kind=kind, **settings)
+
+
+def decoded(task, values):
+    """By a task with one candidate."""
+    ndim = values.ndim - 1
+    ((_, found),) = task.decode(Prediction(Volume.of(values, Geometry("zyx"[-ndim:], (1,) * ndim, (0,) * ndim))))
+    return found.volume.read()
 
 
 def with_targets(task, labels, mask, geometry, region=None, annotation=BY_VALUE):

@@ -133,3 +133,12 @@ def kinked(output, weight):
 
 def dubious(out_channels):
     return nn.Sequential(nn.Conv2d(1, out_channels, 1), nn.GroupNorm(1, out_channels), nn.Sigmoid()).eval()
+
+
+class Clipwise(nn.Module):
+    def __init__(self, in_channels, out_channels):
+        super().__init__()
+        self.first, self.head = nn.Conv3d(in_channels, 4, 3, padding=1), nn.Conv3d(4, out_channels, 1)
+
+    def forward(self, raw):
+        return self.head(self.first(raw).tanh())

@@ -73,3 +73,50 @@ def distances(labels, voxel_size, known=None):
 def nearest(shape, sites, voxel_size):
     vectors = np.argwhere(np.ones(shape))[:, None] - np.reshape(sites, (1, -1, len(shape)))
     return np.linalg.norm(vectors * voxel_size, axis=-1).min(axis=1, initial=np.inf).reshape(shape)
+
+
+def embedding_loss_by_loop(output, masks, dims, stds=(), ignore=None, ignored_as_background=False, empty=False):
+    """Every voxel is sorted once for each instance. `masks` has a stack for each sample."""
+    import torch
+
+    lovasz = smoothness = seediness = 0 * output.sum()
+    count = 0
+    for number, (sample, stack) in enumerate(zip(output.flatten(2), masks)):
+        embeddings, raw, seeds = sample[:dims], sample[dims:-1], sample[-1]
+        known = torch.ones(len(seeds), dtype=bool) if ignore is None else ~ignore[number].flatten()
+        stack = stack.flatten(1)
+        present = [mask for mask in stack if mask.any()]
+        if (present or empty) and (background := ~stack.any(0)).any():
+            seediness = seediness + (seeds * known)[background].square().mean()
+        for mask in present:
+            count, own = count + 1, raw[:, mask]
+            precision = torch.cat([(10 * own.exp()).mean(1), sample.new_tensor(stds) ** -2])
+            offsets = embeddings - embeddings[:, mask].mean(1, keepdim=True)
+            p = torch.exp(-0.5 * (precision[:, None] * offsets**2).sum(0))
+            smoothness = smoothness + (own - own.mean(1, keepdim=True)).square().mean().nan_to_num() / len(present)
+            seediness = seediness + (seeds[mask] - p[mask].detach()).square().mean()
+
+            logits, truth = 2 * p - 1, mask.to(p.dtype)
+            if ignore is not None and not ignored_as_background:
+                logits, truth = logits[known], truth[known]
+            errors, order = (1 - logits * (2 * truth - 1)).sort(descending=True)
+            truth = truth[order]
+            jaccard = 1 - (truth.sum() - truth.cumsum(0)) / (truth.sum() + (1 - truth).cumsum(0))
+            lovasz = lovasz + errors.relu() @ jaccard.diff(prepend=jaccard.new_zeros(1))
+    terms = {
+        "lovasz": lovasz / max(count, 1),
+        "smoothness": smoothness / len(output),
+        "seediness": seediness / (count + 1),
+    }
+    return terms | {"loss": terms["lovasz"] + 10 * terms["smoothness"] + terms["seediness"]}
+
+
+def clusters_by_loop(points, precisions, seediness, threshold, leftovers=0.3):
+    """Each seed is set against every voxel."""
+    ids, probabilities = np.zeros(len(seediness), int), []
+    while (ids == 0).any() and seediness[ids == 0].max() >= threshold:
+        seed = np.where(ids == 0, seediness, -1).argmax()
+        probabilities.append(np.exp(-0.5 * precisions[:, seed] @ (points - points[:, [seed]]) ** 2))
+        ids[(ids == 0) & (probabilities[-1] > 0.5)] = len(probabilities)
+    nearest = np.argmax([np.full(len(ids), leftovers), *probabilities], axis=0)
+    return np.where(ids == 0, nearest, ids)

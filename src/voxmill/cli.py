@@ -62,7 +62,7 @@ def predict(arguments: argparse.Namespace) -> None:
 def _predict_arguments(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or its model.pt")
     sub.add_argument("input", metavar="INPUT", help="FILE, FILE/ARRAY, a folder, or a pattern in quotes")
-    sub.add_argument("output", type=Path, metavar="OUTPUT", help="ending in .zarr, .tif or .h5")
+    sub.add_argument("output", type=Path, metavar="OUTPUT", help="ending in .zarr, .tif, .h5, or for tracks _RES")
     sub.add_argument("--axes", help="as stored, such as zyx or yxc")
     sub.add_argument("--voxel-size", nargs="+", metavar="LENGTH", help="in the stored order")
     sub.add_argument("--unit", help="such as nm")

@@ -2,7 +2,6 @@
 
 import csv
 import fcntl
-import io
 import itertools
 import json
 import os
@@ -74,10 +73,9 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
 
 
-def as_csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in itertools.chain([header], rows))
-    return text.getvalue()
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(map(_inert, row) for row in itertools.chain([header], rows))
 
 
 def _inert(cell: Any) -> Any:

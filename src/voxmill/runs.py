@@ -14,7 +14,6 @@ from voxmill.errors import check_format
 from voxmill.files import Busy, locked, read_json, write_json, write_text
 
 FORMAT = 1
-OBJECTS = ".objects.csv"
 
 
 @dataclass(frozen=True)
@@ -81,11 +80,11 @@ class RunFolder:
     def result(self, dataset: str, item: str, kind: str) -> Path:
         return self.predictions(dataset) / item / kind
 
-    def objects(self, dataset: str) -> Path:
-        return self.predictions(dataset).with_suffix(OBJECTS)
-
     def overlay(self, dataset: str) -> Path:
         return self.path / "overlays" / f"{dataset}.png"
+
+    def animation(self, dataset: str) -> Path:
+        return self.overlay(dataset).with_suffix(".webp")
 
     def record(self) -> dict[str, Any]:
         """The run's `id`, `state` and the like; empty before it has started."""

@@ -73,12 +73,22 @@ KEYED_DEFAULTS = {
     "training.augment.faint_sections": 0,
     "training.augment.misaligned_sections": 0,
     "training.augment.misalignment": None,
+    "training.augment.frame_stride": [1],
     "training.favour_rare": 0,
     "training.validate_every": 100,
 }
 OF_DISTANCES = {"classes": None, "scale": None, "inner": False, "mask_distances": False, "balance": "dataset"}
 TASK_DEFAULTS = {
     "distance": OF_DISTANCES,
+    "embedding": {
+        "scale": None,
+        "time_scale": 8,
+        "free_stds": [],
+        "classes": None,
+        "factors": {"lovasz": 1, "smoothness": 10, "seediness": 1, "embedding": 1, "foreground": 1, "classes": 1},
+        "ignored_as_background": False,
+        "learn_from_empty": False,
+    },
     "hot_distance": OF_DISTANCES,
     "one_hot": {"classes": None, "background": None, "balance": "none"},
     "zeros": {"channels": 1},

@@ -6,7 +6,7 @@ from references import IDS, blobs, generators
 from skimage.metrics import adapted_rand_error, variation_of_information
 
 from voxmill.metrics.instances import DENSE, dense_scores
-from voxmill.metrics.pair import Overlaps
+from voxmill.volumes.ids import Overlaps
 
 
 @given(generators)

@@ -15,13 +15,13 @@ from projects import Project, write_h5
 
 from voxmill.cli import main
 from voxmill.metrics.instances import dense_scores
-from voxmill.metrics.pair import Overlaps
 from voxmill.models.unet import UNet
 from voxmill.synthetic.tissue import tissue
 from voxmill.targets import affinities
 from voxmill.tasks.affinities import Affinities
 from voxmill.volumes import export, store
 from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.ids import Overlaps
 from voxmill.volumes.readers import Origin
 from voxmill.volumes.turn import Turn
 from voxmill.volumes.volume import Volume

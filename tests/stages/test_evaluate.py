@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import zarr
+from items import decoded
 from projects import write_h5
 from skimage.metrics import variation_of_information
 
@@ -59,6 +60,6 @@ def test_the_model_file_alone_gives_the_runs_results(project, tmp_path):
         padded = Volume.of(np.pad(file["raw"][:], [(20, 21), (20, 20)], "symmetric"), Geometry("yx", (4, 4), (0, 0)))
     prediction = predictor({"raw": padded}, padded.box)[:, 20:-21, 20:-20]
     np.testing.assert_allclose(prediction, result(project, "new", "prediction"), atol=1e-5)
-    ((_, segments),) = predictor.task.decode(result(project, "new", "prediction"))
+    segments = decoded(predictor.task, result(project, "new", "prediction"))
     np.testing.assert_array_equal(segments, result(project, "new", "segmentation"))
     assert set(read(project, "metrics.json")) == {"cells_validation", "unseen"}

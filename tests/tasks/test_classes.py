@@ -3,7 +3,7 @@ import pytest
 import references
 from hypothesis import given
 from hypothesis import strategies as st
-from items import counts_of, make_task, target_and_weight, with_targets
+from items import counts_of, decoded, make_task, target_and_weight, with_targets
 from references import blobs, generators, shapes, voxel_sizes
 
 from voxmill.sampling.item import Annotation, as_bits
@@ -82,23 +82,22 @@ def test_the_watershed_parts_what_components_join(kind):
     y, x = np.indices((20, 40))
     labels = np.select([np.hypot(y - 10, x - 12) < 7, np.hypot(y - 10, x - 24) < 7, (y < 2) & (x < 2)], [1, 2, 3])
 
-    def decoded(**decoder):
+    def by(**decoder):
         task = make_task(kind, scale=4, decoder=decoder | {"threshold": 0.01})
-        ((_, found),) = task.decode(target_and_weight(task, with_targets(task, labels, labels < 9, ROW))[0])
-        return found
+        return decoded(task, target_and_weight(task, with_targets(task, labels, labels < 9, ROW))[0])
 
-    found = decoded(kind="watershed", prominence=0.3, min_size=5)
+    found = by(kind="watershed", prominence=0.3, min_size=5)
     assert {found[10, 12], found[10, 24]} == {1, 2}
     assert (found == np.array([0, found[10, 12], found[10, 24], 0])[labels]).mean() > 0.99
-    assert decoded(kind="watershed", prominence=0.3, min_size=4).max() == 3
-    np.testing.assert_array_equal(decoded(kind="components", min_size=5), labels % 3 != 0)
-    np.testing.assert_array_equal(decoded(kind="threshold"), labels != 0)
+    assert by(kind="watershed", prominence=0.3, min_size=4).max() == 3
+    np.testing.assert_array_equal(by(kind="components", min_size=5), labels % 3 != 0)
+    np.testing.assert_array_equal(by(kind="threshold"), labels != 0)
 
 
 @given(generators, st.booleans())
 def test_one_hot_is_decoded_by_argmax(rng, background):
     prediction = rng.integers(0, 3, (3 + background, 4, 5)).astype(np.float32)
-    ((_, found),) = make_task("one_hot", classes={"a": 1, "b": 2, "c": 3}, background=background).decode(prediction)
+    found = decoded(make_task("one_hot", classes={"a": 1, "b": 2, "c": 3}, background=background), prediction)
     np.testing.assert_array_equal(found, prediction.argmax(axis=0) + 1 - background)
 
 
@@ -106,9 +105,11 @@ def test_each_class_gets_its_own_best_and_an_absent_one_the_common():
     task = make_task("distance", classes={"a": 1, "b": 2, "c": 3})
     table = {-0.5: [0.5, 0.9, 0.1], 0: [0.7, 0.7, 0.7], 0.5: [0.4, 0.2, 0.6]}
     names = ["dice", "dice/a", "dice/b", "dice/c"]
-    chosen = task.choose([({"threshold": value}, dict(zip(names, [*row, None]))) for value, row in table.items()])
+    chosen = task.choose(
+        [({"threshold": value}, dict(zip(names, [*row, None]))) for value, row in table.items()], "dice"
+    )
     assert chosen == {"threshold": 0, "by_class": {"a": {"threshold": -0.5}}}
-    ((_, found),) = task.with_decoder(chosen).decode(np.tile([[-1, -0.2, 0.2]], (3, 1, 1)))
+    found = decoded(task.with_decoder(chosen), np.tile([[-1, -0.2, 0.2]], (3, 1, 1)))
     assert found[:, 0].tolist() == [[0, 1, 1], [0, 0, 1], [0, 0, 1]]
 
 
@@ -117,7 +118,7 @@ def test_affinities_leave_a_real_background_empty():
     labels[2:8, 2:8], labels[2:8, 8:14], labels[10:, 18:] = 1, 2, 3
     decoder = {"background": True, "short_bias": 0.5, "long_bias": 0.5, "threshold": 0.35, "min_size": 5}
     task = make_task("affinities", offsets=[[1, 0], [0, 1], [0, 3]], decoder=decoder)
-    ((_, found),) = task.decode(target_and_weight(task, with_targets(task, labels, labels < 9, ROW))[0])
+    found = decoded(task, target_and_weight(task, with_targets(task, labels, labels < 9, ROW))[0])
     assert {(true, own) for true, own in zip(labels.flat, found.flat)} in (
         {(0, 0), (1, 1), (2, 2), (3, 0)},
         {(0, 0), (1, 2), (2, 1), (3, 0)},
@@ -127,7 +128,7 @@ def test_affinities_leave_a_real_background_empty():
 def test_what_the_background_cuts_off_is_an_object_of_its_own():
     edges = np.array([[[1, 1, 1, 0.3, 0.3, 0.3, 1, 1, 0.3, 0.3, 0.3, 1, 0]]], np.float32)
     decoder = {"background": True, "short_bias": 0.2, "long_bias": 0.5, "threshold": 0.5, "min_size": 3}
-    ((_, found),) = make_task("affinities", offsets=[[0, 1]], decoder=decoder).decode(edges)
+    found = decoded(make_task("affinities", offsets=[[0, 1]], decoder=decoder), edges)
     assert found.tolist() == [[1, 1, 1, 1, 0, 0, 2, 2, 2, 0, 0, 0, 0]]
 
 

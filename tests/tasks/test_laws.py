@@ -23,6 +23,7 @@ def settings_of(kind, ndim):
     by_kind = {
         "affinities": edges | {"balance": balance},
         "distance": distance,
+        "embedding": {"scale": st.just(20)},
         "hot_distance": distance,
         "one_hot": {"classes": classes, "background": switch, "balance": balance},
         "zeros": {"channels": st.integers(1, 3)},
@@ -56,7 +57,7 @@ def test_the_augmentation_law(case):
     ]
     turned = with_targets(task, turn.apply(labels), turn.apply(mask), geometry)
     expected, known = task.patch(turned, Box(*zip(*spans)), Turn.identity(labels.ndim))
-    assert target.shape == weight.shape == (len(task.channel_names(geometry)), *turn.apply(np.empty(box.shape)).shape)
+    assert target.shape == weight.shape == (len(task.target_names(geometry)), *turn.apply(np.empty(box.shape)).shape)
     np.testing.assert_allclose(target, expected, atol=1.01 / LSD_LEVELS if getattr(task, "lsds", None) else 1e-4)
     np.testing.assert_array_equal(weight > 0, known > 0)
 

@@ -9,7 +9,7 @@ from voxmill.errors import UserError
 from voxmill.sampling.augment import Augmentation
 from voxmill.sampling.intensity import Intensity
 from voxmill.sampling.warps import Warping, movable_axes
-from voxmill.settings import Auto, Length, Section, Share, Switch, switched, world_length
+from voxmill.settings import Auto, Length, OneOrMore, Positive, Section, Share, Switch, switched, world_length
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import AxisGroups
 
@@ -59,6 +59,8 @@ class Augment(Section):
     """The chance for each to slip sideways, alone or with all that follow."""
     misalignment: Auto[Length] = None
     """The longest slip."""
+    frame_stride: OneOrMore[Annotated[Positive, Field(le=64)]] = [1]
+    """A clip takes every frame, every second, and so on. With several values, each clip draws one."""
 
     @model_validator(mode="before")
     @classmethod
@@ -68,13 +70,16 @@ class Augment(Section):
 
     @property
     def warps(self) -> bool:
-        return bool(self.misaligned_sections or (self.warp_share and (self.rotate or self.scale or self.elastic)))
+        bends = self.warp_share and (self.rotate or self.scale or self.elastic)
+        return bool(self.misaligned_sections or bends or max(self.frame_stride) > 1)
 
     def on(self, geometry: Geometry, swappable: AxisGroups) -> Augmentation:
         """Raises a `UserError` if the settings do not fit such data."""
         for name in OF_SECTIONS:
             if getattr(self, name) and geometry.ndim == 2:
                 raise UserError(f"training.augment.{name}: these data are 2D, and have no sections. Remove it.")
+        if max(self.frame_stride) > 1 and "t" not in geometry.axes:
+            raise UserError("training.augment.frame_stride: these data have no time. Remove it, or give `axes: tyx`.")
         voxel = min(geometry.spacing)
         blur = self.blur and world_length("training.augment.blur", self.blur, voxel, BLUR)
         intensity = Intensity(
@@ -92,7 +97,8 @@ class Augment(Section):
             world_length("training.augment.misalignment", self.misalignment, voxel, MISALIGNMENT),
         )
         warping = Warping(geometry, self.warp_share, self.rotate, self.scale, *self._bending(voxel), *slips)
-        return Augmentation(self.mirror, swappable if self.swap else [], intensity, warping if self.warps else None)
+        turns = self.mirror, swappable if self.swap else []
+        return Augmentation(*turns, intensity, warping if self.warps else None, self.frame_stride)
 
     def _bending(self, voxel: float) -> tuple[float, float]:
         if not self.elastic:

@@ -97,9 +97,11 @@ class Dataset(Section):
     labels: Labels | None = None
     """An id for each object, and 0 for none."""
     classes: Annotated[dict[Name, ClassFile], Field(max_length=64)] = {}
-    """In place of `labels`: an array for each class, which is not 0 inside it."""
+    """An array for each class, which is not 0 inside it: in place of `labels`, or for embeddings beside them."""
     annotates: OneOrMore[Name] | None = None
     """The classes that `labels` mark, if not all of the task's. The others are unknown here."""
+    lineage: str | None = None
+    """The parents of the tracks in `labels`, if not in a man_track.txt beside their frames."""
     weight: Length | None = None
     """Its share of the training patches, relative to the other datasets'."""
     mask: Placed | None = None
@@ -145,8 +147,10 @@ class Dataset(Section):
             raise problem("this is missing. Name the file, or write `split: predict`.", key="labels")
         if self.split == "predict" and (self.labels or self.mask or self.classes or self.annotates):
             raise problem("`split: predict` uses no labels or mask. Remove them, or write `split: test`.")
-        if self.classes and (self.labels or self.annotates):
-            raise problem("these files stand for `labels`, and for `annotates`. Remove either them or that.", "classes")
+        if self.classes and self.annotates:
+            raise problem("these files say which classes are annotated. Remove `annotates`.", "classes")
+        if self.lineage and (not self.labels or self.labels.connected):
+            raise problem("it needs the ids of `labels` as they are. Give those, without `connected`.", "lineage")
         if self.weight and self.split != "train":
             raise problem("only training data are drawn by weight. Remove it.", "weight")
         return self

@@ -21,7 +21,7 @@ class Prediction(Section):
     """Average the predictions on all mirror images of the data."""
     zarr_format: Annotated[Whole, Field(ge=2, le=3)] = 3
     """2 gives OME-Zarr 0.4, for older viewers."""
-    export: OneOrMore[Literal["tiff", "hdf5"]] | None = None
+    export: OneOrMore[Literal["tiff", "hdf5", "ctc"]] | None = None
     """Also write the results in these formats."""
 
 

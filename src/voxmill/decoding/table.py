@@ -1,12 +1,15 @@
 """What a segmentation's objects measure."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from scipy import ndimage
 
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.ids import ranked
+
+TRACK_COLUMNS = ["track_id", "t", "y", "x", "parent", "voxels", "size"]
 
 
 def columns(axes: str) -> list[str]:
@@ -28,3 +31,9 @@ def measure_objects(segments: np.ndarray, geometry: Geometry) -> list[list[float
         lengths = [voxels * math.prod(geometry.voxel_size), *(n for p in points for n in geometry.moved(p).offset)]
         rows.append([id_, voxels, *(float(f"{length:.12g}") for length in lengths)])
     return rows
+
+
+def measure_tracks(frame: np.ndarray, geometry: Geometry, parents: Mapping[int, int]) -> list[list[float]]:
+    """A row of `TRACK_COLUMNS` for each object in a video of one frame."""
+    rows = measure_objects(frame, geometry)
+    return [[id_, round(t), y, x, parents.get(int(id_), 0), voxels, size] for id_, voxels, size, t, y, x, *_ in rows]

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from voxmill.metrics.pair import Measure, Overlaps
+from voxmill.metrics.pair import Measure
+from voxmill.volumes.ids import Overlaps
 
 
 def dense_scores(overlaps: Overlaps) -> tuple[float, ...]:

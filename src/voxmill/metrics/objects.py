@@ -18,7 +18,7 @@ class Matches(NamedTuple):
 def match(pair: Pair) -> Matches:
     """Above one half, an object can have only one partner. At one half exactly it may have two, and keeps one."""
     overlaps = pair.overlaps
-    ious = overlaps.voxels / (sum(overlaps.sizes()) - overlaps.voxels)
+    ious = overlaps.ious()
     rows = np.flatnonzero((overlaps.truth != 0) & (overlaps.found != 0) & (ious >= THRESHOLDS[0]))
     for ids in (overlaps.truth, overlaps.found):
         rows = rows[np.unique(ids[rows], return_index=True)[1]]

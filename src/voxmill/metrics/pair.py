@@ -1,39 +1,17 @@
 """A result beside its truth, and what a family of scores is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxmill.volumes.ids import run_starts
+from voxmill.volumes.ids import Overlaps
 
-
-@dataclass(frozen=True)
-class Overlaps:
-    """How many voxels have each pair of true and predicted id."""
-
-    truth: np.ndarray
-    found: np.ndarray
-    voxels: np.ndarray
-
-    @staticmethod
-    def of(truth: np.ndarray, found: np.ndarray) -> "Overlaps":
-        truth, found = truth.ravel(), found.ravel()
-        starts = run_starts(truth, found)
-        (truths, t), (founds, f) = (np.unique(ids[starts], return_inverse=True) for ids in (truth, found))
-        pairs, rank = np.unique(t * len(founds) + f, return_inverse=True)
-        t, f = np.divmod(pairs, max(len(founds), 1))
-        return Overlaps(truths[t], founds[f], np.bincount(rank, np.diff(starts, append=len(truth))).astype(np.int64))
-
-    def where(self, rows: np.ndarray) -> "Overlaps":
-        return Overlaps(self.truth[rows], self.found[rows], self.voxels[rows])
-
-    def sizes(self) -> list[np.ndarray]:
-        """For each row, the voxels of its true and of its predicted id."""
-        ranks = (np.unique(ids, return_inverse=True)[1] for ids in (self.truth, self.found))
-        return [np.bincount(rank, self.voxels)[rank] for rank in ranks]
+Lineages = tuple[Mapping[int, int], Mapping[int, int]]
+"""The parent of each true track that has one, and of each predicted one."""
+NO_LINEAGES: Lineages = ({}, {})
 
 
 @dataclass(frozen=True)
@@ -44,6 +22,7 @@ class Pair:
     found: np.ndarray
     known: np.ndarray
     voxel_size: Sequence[float]
+    parents: Lineages = NO_LINEAGES
 
     @cached_property
     def overlaps(self) -> Overlaps:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from voxmill.metrics.pair import Measure, Pair
+from voxmill.metrics.pair import NO_LINEAGES, Lineages, Measure, Pair
 
 Scores = dict[str, float | None]
 Layers = Mapping[str, np.ndarray]
@@ -27,10 +27,10 @@ class Scorer:
         self.parts: dict[str, list[list]] = {name: [] for name in classes}
         self.present: set[str] = set()
 
-    def add(self, truth: Layers, found: Layers, known: np.ndarray) -> None:
+    def add(self, truth: Layers, found: Layers, known: np.ndarray, parents: Lineages = NO_LINEAGES) -> None:
         """Classes that the truth leaves out are not annotated there."""
         for name, layer in truth.items():
-            pair = Pair(layer, found[name], known, self.voxel_size)
+            pair = Pair(layer, found[name], known, self.voxel_size, parents)
             self.parts[name].append([measure.take(pair) for measure in self.measures])
             if name not in self.present and layer[known].any():
                 self.present.add(name)

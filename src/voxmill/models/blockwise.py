@@ -28,6 +28,8 @@ def predict_blocks(
     """
     covered, margin, step = np.array(footprint.covered), np.array(footprint.margin), footprint.step
     halo = _halo(footprint)
+    if footprint.in_clips:
+        halo[0], step = 0, step and (footprint.covered[0], *step[1:])
     if step is None or footprint.context is None:
         step = block = tuple((covered - 2 * halo).tolist())
     block, pending = round_up(block, step), [whole]

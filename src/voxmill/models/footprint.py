@@ -30,6 +30,8 @@ class Footprint:
     """The network also takes inputs that differ by multiples of this, and its output moves with them."""
     context: Point | None = None
     """How far an output can be from an input that it depends on."""
+    in_clips: bool = False
+    """Along the first axis, it only ever gets as much as `patch` has, and all of the output is kept."""
 
     @staticmethod
     def of(patch: Point, output: Point, scale: Scale, step: Point | None, context: Point | None) -> "Footprint":

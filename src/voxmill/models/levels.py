@@ -1,4 +1,4 @@
-"""The shape of a U-Net as plain numbers, so that a plan can be checked without importing torch."""
+"""The shapes of the built-in networks as plain numbers, so that a plan can be checked without importing torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,14 @@ from voxmill.volumes.box import Point
 from voxmill.volumes.geometry import fine_axes
 
 CONVOLUTIONS_PER_LEVEL = 2
+# The blocks of each stage, and whether they are bottlenecks.
+RESNETS = {
+    "resnet18": ((2, 2, 2, 2), False),
+    "resnet34": ((3, 4, 6, 3), False),
+    "resnet50": ((3, 4, 6, 3), True),
+    "resnet101": ((3, 4, 23, 3), True),
+}
+RESNET_STAGES = 4
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,10 @@ def isotropic_pooling(voxel_size: Sequence[float], depth: int) -> list[list[int]
         pooling.append([2 if fine else 1 for fine in fine_axes(voxel_size)])
         voxel_size = [size * factor for size, factor in zip(voxel_size, pooling[-1])]
     return pooling
+
+
+def resnet_step(depth: int, ndim: int) -> Point:
+    return (1, 2 ** (depth + 1), 2 ** (depth + 1))[-ndim:]
 
 
 def _scales(ndim: int, pooling: Sequence[Sequence[int]]) -> np.ndarray:

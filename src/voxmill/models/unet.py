@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from voxmill.models.levels import CONVOLUTIONS_PER_LEVEL, Levels
 from voxmill.volumes.box import Point
 
-_LAYERS: dict[int, tuple[Any, ...]] = {
+LAYERS: dict[int, tuple[Any, ...]] = {
     2: (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.ConvTranspose2d),
     3: (nn.Conv3d, nn.BatchNorm3d, nn.MaxPool3d, nn.ConvTranspose3d),
 }
@@ -25,13 +25,13 @@ class UNet(nn.Module):
         super().__init__()
         self.step, self.context = levels.step, levels.context
         ndim = len(self.step)
-        convolution, _, pool, transposed = _LAYERS[ndim]
+        convolution, _, pool, transposed = LAYERS[ndim]
         widths = [width * 2**level for level in range(len(levels.kernels))]
 
-        self.down = nn.ModuleList(map(_convolutions, [inputs, *widths], widths, levels.kernels))
+        self.down = nn.ModuleList(map(convolutions, [inputs, *widths], widths, levels.kernels))
         self.pool = nn.ModuleList(pool(factor) for factor in levels.pooling)
         self.unpool = nn.ModuleList(transposed(2 * w, w, f, f) for w, f in zip(widths, levels.pooling))
-        self.up = nn.ModuleList(_convolutions(2 * w, w, k) for w, k in zip(widths[:-1], levels.kernels))
+        self.up = nn.ModuleList(convolutions(2 * w, w, k) for w, k in zip(widths[:-1], levels.kernels))
         self.head = convolution(width, outputs, 1)
 
         self.layout = torch.channels_last_3d if ndim == 3 else torch.channels_last
@@ -48,8 +48,8 @@ class UNet(nn.Module):
         return self.head(features)
 
 
-def _convolutions(inputs: int, outputs: int, kernel: Point) -> nn.Sequential:
-    convolution, norm, *_ = _LAYERS[len(kernel)]
+def convolutions(inputs: int, outputs: int, kernel: Point) -> nn.Sequential:
+    convolution, norm, *_ = LAYERS[len(kernel)]
     padding = tuple(side // 2 for side in kernel)
     layers = nn.Sequential()
     for width in [inputs] + [outputs] * (CONVOLUTIONS_PER_LEVEL - 1):

@@ -7,7 +7,7 @@ from voxmill.config.dotted import value_of
 from voxmill.config.network import Model
 from voxmill.config.schema import Experiment
 from voxmill.errors import UserError, by
-from voxmill.models.levels import Levels, isotropic_pooling
+from voxmill.models.levels import RESNET_STAGES, Levels, isotropic_pooling, resnet_step
 from voxmill.planning.plan import PlannedItem
 from voxmill.settings import Derived, lies_under
 from voxmill.tasks import Labelled
@@ -36,20 +36,30 @@ def derive(settings: Experiment, training: list[PlannedItem], labels: Sequence[L
     }
 
     step = tuple(model.step or [ANY_STEP if fine else 1 for fine in fine_axes(geometry.spacing)])
-    if model.is_unet:
+    if model.per_section and geometry.ndim == 2:
+        raise UserError("model.per_section: these data are 2D, and have no sections. Remove it.")
+    if model.is_resnet:
+        derived |= {} if model.depth else {"model.depth": Derived(RESNET_STAGES, "all stages of the ResNet")}
+        step = resnet_step(model.depth or RESNET_STAGES, geometry.ndim)
+    elif model.is_built_in:
         derived |= _derive_levels(model, geometry)
         pooling = derived["model.pooling"].value if model.pooling is None else model.pooling
         step = Levels.of(geometry.spacing, pooling).step
 
     patch, batch_size = settings.training.patch, settings.training.batch_size
+    stride = max(settings.training.augment.frame_stride)
     if patch is None:
         largest = [max(sides) for sides in zip(*(item.region.shape for item in training))]
+        if "t" in geometry.axes:
+            largest[0] = math.ceil(min(item.region.shape[0] for item in training) / stride)
         patch = list(round_up(list(map(min, _default_patch(geometry, model), largest)), step))
         derived["training.patch"] = Derived(
             patch, "the default for this voxel size, fitted to the data and the network"
         )
-    if model.is_unet:
-        _check_unet_patch(patch, step, settings.training.samples_at_once)
+    if "t" in geometry.axes:
+        _check_clip((settings.training.patch or [1])[0], stride, training)
+    if model.is_built_in:
+        _check_patch(patch, step, settings.training.samples_at_once)
     if batch_size * math.prod(patch) > LARGEST_BATCH:
         raise UserError(
             f"training.patch: {batch_size} of {patch} exceed {LARGEST_BATCH:,} voxels. Give fewer or smaller."
@@ -59,8 +69,6 @@ def derive(settings: Experiment, training: list[PlannedItem], labels: Sequence[L
 
 def _derive_levels(model: Model, geometry: Geometry) -> dict[str, Derived]:
     derived, pooling, flat = {}, model.pooling, int(model.per_section)
-    if flat and geometry.ndim == 2:
-        raise UserError("model.per_section: these data are 2D, and have no sections. Remove it.")
     if pooling is None:
         within = isotropic_pooling(geometry.spacing[flat:], model.depth or DEPTH[geometry.ndim - flat])
         pooling = [[1] * flat + factors for factors in within]
@@ -94,7 +102,17 @@ def _check_axes(settings: Experiment, geometry: Geometry) -> None:
             )
 
 
-def _check_unet_patch(patch: list[int], step: tuple[int, ...], samples_at_once: int) -> None:
+def _check_clip(frames: int, stride: int, training: list[PlannedItem]) -> None:
+    shortest = min(training, key=lambda item: item.region.shape[0])
+    if (span := (frames - 1) * stride + 1) > (length := shortest.region.shape[0]):
+        clip = f"a clip of {frames} frames" + f", which spans {span} with a frame_stride of {stride}," * (stride > 1)
+        raise UserError(
+            f"training.patch: {clip} is longer than the {length} that {shortest.inputs['raw']} has for training. "
+            f"Give at most {math.ceil(length / stride)} as its first number."
+        )
+
+
+def _check_patch(patch: list[int], step: tuple[int, ...], samples_at_once: int) -> None:
     if tuple(patch) != round_up(patch, step):
         raise UserError(
             f"training.patch: {patch} does not fit the network, which pools by {by(step)} in all. "

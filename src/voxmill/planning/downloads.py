@@ -1,15 +1,18 @@
-"""Inputs given by URL and checksum.
+"""Inputs given by URL and checksum, and weights on the Hugging Face hub.
 
 They are fetched while planning: their headers are checked like any other, and compute nodes need no network.
 """
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from voxmill.errors import UserError
 from voxmill.planning.identity import Identities
+
+HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def fetch(url: str, sha256: str, downloads: Path, identities: Identities) -> Path:
@@ -35,3 +38,24 @@ def fetch(url: str, sha256: str, downloads: Path, identities: Identities) -> Pat
     except ValueError as error:
         raise UserError(f"{url}: {error} Check `url` and `sha256`.") from None
     return kept
+
+
+def fetch_from_hub(model: str) -> Path:
+    """A copy in the hub's own cache is taken unasked, so that an update there retrains nothing."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        for name in HUB_FILES:
+            if isinstance(cached := try_to_load_from_cache(model, name), str):
+                return Path(cached)
+        print(f"Downloading {model} from the Hugging Face hub", file=sys.stderr)
+        for name in HUB_FILES:
+            with suppress(errors.RemoteEntryNotFoundError):
+                return Path(hf_hub_download(model, name))
+        cause = f"it has no {' or '.join(HUB_FILES)}"
+    except Exception as error:
+        cause = type(error).__name__
+    raise UserError(
+        f"{model} is no file here, and the Hugging Face hub did not give it ({cause}). "
+        "Check the name and the network, or give a file of weights."
+    )

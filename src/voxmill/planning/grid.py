@@ -82,7 +82,8 @@ def conform(name: str, dataset: Dataset, item: FoundItem, grid: Grid) -> Planned
         if not region.size:
             raise UserError("it holds no voxel of the labels and the mask. It counts in raw's voxels: move it.")
     only = tuple(sorted({*dataset.classes, *(dataset.annotates or ())})) or None
-    return PlannedItem(inputs, region, context, item.name, Annotation(tuple(sorted(dataset.classes)), only))
+    annotation = Annotation(tuple(sorted(dataset.classes)), only, bool(dataset.classes and dataset.labels))
+    return PlannedItem(inputs, region, context, item.name, annotation, item.parents)
 
 
 def _ratio(item: FoundItem, grid: Grid) -> np.ndarray:

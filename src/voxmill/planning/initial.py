@@ -1,14 +1,19 @@
 """The weights that a run starts from."""
 
 import csv
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from voxmill.errors import UserError
+from voxmill.planning.downloads import HUB_FILES, fetch_from_hub
 from voxmill.planning.identity import Identities, stamp
 from voxmill.planning.keys import digest
 from voxmill.planning.paths import Paths
 from voxmill.runs import RunFolder
+
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 
 @dataclass(frozen=True)
@@ -18,9 +23,21 @@ class InitialWeights:
     """`None` if it is gone, and only runs that have started from it remain."""
     stamp: str = ""
 
-    @property
-    def is_unchanged(self) -> bool:
-        return self.file is not None and self.file.exists() and _stamp(self.file) == self.stamp
+    def checked_file(self) -> Path:
+        if self.file is None or not self.file.exists() or _stamp(self.file) != self.stamp:
+            raise UserError(f"{self.file or 'the file'} is gone, or changed after planning. Call snakemake again.")
+        return self.file
+
+
+def find_pretrained(given: str, identities: Identities) -> InitialWeights:
+    """A file, a copy of a model's folder on the Hugging Face hub, or the name of that model."""
+    path = Path(given).expanduser()
+    file = next((file for file in (path, *(path / name for name in HUB_FILES)) if file.is_file()), None)
+    if file is None and (path.exists() or path.suffix in WEIGHT_SUFFIXES or not HUB_NAME.fullmatch(given)):
+        cause = f"holds no {' or '.join(HUB_FILES)}" if path.exists() else "does not exist"
+        raise UserError(f"{path} {cause}. Give a file of weights, or a model on the hub, like timm/resnet18.a1_in1k.")
+    file = file or fetch_from_hub(given)
+    return InitialWeights(identities.sha256(file), file, _stamp(file))
 
 
 def find_weights(given: str, paths: Paths, identities: Identities) -> InitialWeights:

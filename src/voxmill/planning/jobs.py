@@ -41,12 +41,14 @@ class _RunGraph:
         }
         tuned_on = [predicted[dataset.name] for dataset in validation]
         decoder = run.settings.task.model_dump(include=set(run.settings.task.unkeyed()))
-        tuned = self.derived("tune", tuned_on + self.prepare(validation, *LABELLING), [tuned_on, decoder])
+        lineages = [dataset.lineages() for dataset in validation]
+        tuned = self.derived("tune", tuned_on + self.prepare(validation, *LABELLING), [tuned_on, decoder, lineages])
         segmented = [
             self.derived("segment", [tuned, job], [tuned, job, prediction], name) for name, job in predicted.items()
         ]
         truths = self.prepare(evaluated, *ROLES)
-        scored = self.derived("score", segmented + truths, [segmented, [[d.split, d.key()] for d in evaluated]])
+        against = [[dataset.split, dataset.key(), dataset.lineages()] for dataset in evaluated]
+        scored = self.derived("score", segmented + truths, [segmented, against])
         return [pictures, scored]
 
     def datasets(self, *splits: str) -> list[PlannedDataset]:

@@ -1,5 +1,6 @@
 """Which files make up each item of a dataset. A folder is one stack of sections, or a collection of images."""
 
+import itertools
 import os
 import re
 from dataclasses import replace
@@ -15,6 +16,8 @@ from voxmill.volumes.readers import READERS, Origin
 from voxmill.volumes.readers.listing import Listing, list_files, section_numbers, series_fault
 from voxmill.volumes.readers.sections import is_flat
 
+CTC_TRACKS = "man_track.txt"
+
 
 def find_origins(
     name: str, dataset: Dataset, downloads: Path, identities: Identities, likely_axes: str | None = None
@@ -24,24 +27,33 @@ def find_origins(
     for role, source in dataset.sources().items():
         with about(f"datasets.{name}.{setting_of(role)}"):
             listings[role] = _list(source, downloads, identities)
+    is_video = "t" in (dataset.axes or likely_axes or "").lower()
     if "raw" in listings and listings["raw"].many:
         # Masks often lie beside their images, where a pattern for those matches them too.
         others = {(file, found.array) for role, found in listings.items() if role != "raw" for file in found.files}
         own = tuple(file for file in listings["raw"].files if (file, listings["raw"].array) not in others)
         listings["raw"] = replace(listings["raw"], files=own or listings["raw"].files)
+        if not dataset.axes and "labels" in listings and listings["labels"].files[0].with_name(CTC_TRACKS).exists():
+            is_video, likely_axes = True, "tyx"
         with about(f"datasets.{name}.raw"):
             are_sections = _are_sections(dataset, listings, likely_axes)
         if not are_sections:
             return _collection(name, listings)
+        if 1 < len({file.parent for file in listings["raw"].files}) <= len(listings["raw"].files) // 2:
+            return _collection(name, listings, "t" if is_video else "z")
+    return {"": _stacks(name, listings, "t" if is_video else "z")}, []
 
+
+def _stacks(name: str, listings: dict[str, Listing], axis: str) -> dict[str, Origin]:
+    """The arrays of one item. Those of several files are stacked along that axis."""
     origins = {}
     for role, found in listings.items():
-        stacked = ("t" if "t" in (dataset.axes or likely_axes or "").lower() else "z") * (len(found.files) > 1)
-        if stacked and (fault := series_fault(found.files)):
+        stacked = axis * (len(found.files) > 1)
+        if stacked and (fault := series_fault(found.files, "frame" if axis == "t" else "section")):
             raise UserError(f"datasets.{name}.{setting_of(role)}: in {found.files[0].parent}, {fault}")
         origins[role] = Origin(found.files, found.array, stacked, as_ids=kind_of(role) in LABELLING)
     _check_in_step(name, origins)
-    return {"": origins}, []
+    return origins
 
 
 def _check_in_step(name: str, origins: dict[str, Origin]) -> None:
@@ -59,11 +71,11 @@ def _check_in_step(name: str, origins: dict[str, Origin]) -> None:
 def _list(source: Source, downloads: Path, identities: Identities) -> Listing:
     if source.url and source.sha256:
         return Listing((fetch(source.url, source.sha256, downloads, identities),), source.array or "", many=False)
-    found = list_files(_expanded(source.path or ""))
+    found = list_files(expanded(source.path or ""))
     return _one_of_each_set(replace(found, array=source.array or found.array))
 
 
-def _expanded(path: str) -> Path:
+def expanded(path: str) -> Path:
     """It may start with `~`, or with a variable that names a folder."""
     variable = re.fullmatch(r"\$(?:(\w+)|\{(\w+)\})/(.*)", path)
     if not variable or Path(path.partition("/")[0]).exists():
@@ -123,16 +135,30 @@ def _shape(listing: Listing, number: int) -> list[int] | None:
         return [n for axis, n in zip(axes, stored.data.shape) if axis != "c" and n > 1] if is_flat(stored) else None
 
 
-def _collection(name: str, listings: dict[str, Listing]) -> tuple[dict[str, dict[str, Origin]], list[str]]:
+def _collection(
+    name: str, listings: dict[str, Listing], axis: str = ""
+) -> tuple[dict[str, dict[str, Origin]], list[str]]:
+    """Each file is an item. With an `axis`, each folder is, and its files lie along that."""
     with about(f"datasets.{name}.raw"):
-        images = item_names(listings["raw"].files)
-    items: dict[str, dict[str, Origin]] = {item: {} for item in images}
+        images = {item: files[0] for item, files in _by_item(listings["raw"], bool(axis)).items()}
+    items: dict[str, dict[str, Listing]] = {item: {} for item in images}
     notes = []
     for role, found in listings.items():
         with about(f"datasets.{name}.{setting_of(role)}"):
-            files = pair(images, item_names(found.files))
-        for item, file in files.items():
-            items[item][role] = Origin((file,), found.array, as_ids=kind_of(role) in LABELLING)
-        if unused := sorted(set(found.files) - set(files.values())):
-            notes.append(f"{len(unused)} files of {role} have no image and are not used, such as {unused[0]}.")
-    return items, notes
+            groups = _by_item(found, bool(axis))
+            paired = pair(images, {item: files[0] for item, files in groups.items()})
+        unused = {files[0]: files for files in groups.values()}
+        for item, first in paired.items():
+            items[item][role] = replace(found, files=unused.pop(first))
+        if unused:
+            count = sum(map(len, unused.values()))
+            notes.append(f"{count} files of {role} have no image and are not used, such as {min(unused)}.")
+    return {item: _stacks(name, own, axis) for item, own in items.items()}, notes
+
+
+def _by_item(found: Listing, in_folders: bool) -> dict[str, tuple[Path, ...]]:
+    folders = {folder: tuple(files) for folder, files in itertools.groupby(found.files, lambda file: file.parent)}
+    if not in_folders or len(folders) == 1:
+        return {item: (file,) for item, file in item_names(found.files).items()}
+    # Files of one name are told apart by their folders.
+    return {item: folders[file.parent] for item, file in item_names([folder / "_" for folder in folders]).items()}

@@ -58,7 +58,7 @@ def settle_geometry(name: str, dataset: Dataset, headers: dict[str, Header], lay
 
 def geometry_notes(dataset: Dataset, headers: dict[str, Header], layout: Layout, geometry: Geometry) -> Iterator[str]:
     raw = headers["raw"].stored
-    if "t" in geometry.axes and not dataset.axes:
+    if "t" in geometry.axes and not dataset.axes and not (headers["raw"].origin and headers["raw"].origin.stacked):
         yield "its file says that its frames are in time. If they are sections, give `axes` with z."
     if not dataset.voxel_size and not any(header.stored.voxel_size for header in headers.values()):
         if "z" in geometry.axes and not dataset.phantom:

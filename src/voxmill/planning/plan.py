@@ -1,6 +1,6 @@
 """The plan: all that rules and jobs know of an experiment."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,8 @@ class PlannedItem:
     """The raw that training may see: more than the region, where the labels are a crop."""
     name: str = ""
     annotation: Annotation = BY_VALUE
+    parents: dict[int, int] = field(default_factory=dict)
+    """Of the tracks in its labels. Only tuning and scores depend on them."""
 
     @property
     def geometry(self) -> Geometry:
@@ -116,6 +118,9 @@ class PlannedDataset:
     def key(self, *roles: str) -> str:
         return digest({item.name: item.key(*roles) for item in self.items})
 
+    def lineages(self) -> list[dict[int, int]]:
+        return [item.parents for item in self.items] if any(item.parents for item in self.items) else []
+
     def statistics_key(self) -> str:
         return key("statistics", self.key(*ROLES if self.split == "train" else LABELLING))
 
@@ -134,6 +139,7 @@ class PlannedRun:
     until: int
     code: Code
     initial: InitialWeights | None
+    pretrained: InitialWeights | None
 
     def items(self, *splits: str) -> list[tuple[str, PlannedItem]]:
         """With their datasets' names, in an order that depends on neither those nor the config's order."""
@@ -153,7 +159,7 @@ class PlannedRun:
     @property
     def predicts_from(self) -> list[str]:
         """The arrays that its model may take. Only a job can ask the user's own."""
-        return ["raw"] if self.settings.model.is_unet else ["raw", "mask", *self.first_item.further]
+        return ["raw"] if self.settings.model.is_built_in else ["raw", "mask", *self.first_item.further]
 
     def targets_key(self, dataset: PlannedDataset) -> str:
         return key("targets", self.targets, dataset.key(*LABELLING))

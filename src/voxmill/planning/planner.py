@@ -17,13 +17,13 @@ from voxmill.planning.code import find_code
 from voxmill.planning.datasets import plan_datasets
 from voxmill.planning.derivation import derive
 from voxmill.planning.identity import Identities
-from voxmill.planning.initial import find_weights
+from voxmill.planning.initial import find_pretrained, find_weights
 from voxmill.planning.jobs import plan_jobs
 from voxmill.planning.keys import VERSIONS, digest, key
 from voxmill.planning.limits import check_sizes
 from voxmill.planning.paths import Paths
 from voxmill.planning.plan import Plan, PlannedDataset, PlannedRun
-from voxmill.planning.wiring import check_wiring
+from voxmill.planning.wiring import check_exports, check_wiring
 from voxmill.project import conda_environment
 from voxmill.runs import RunFolder, by_iteration
 from voxmill.settings import lies_under
@@ -111,6 +111,7 @@ def _plan_run(
             settings.task.check_annotation(dataset.name, first.annotation, labels.options)
     derived = derive(settings, items("train"))
     complete = with_derived(settings, {name: found.value for name, found in derived.items()})
+    check_exports(settings, items("train")[0].geometry)
     check_sizes(complete, datasets, items("train")[0].geometry)
     auto = {name: VERSIONS["auto"] for name in derived if not lies_under(name, settings.unkeyed())}
     task, training = settings.task, settings.training
@@ -129,16 +130,22 @@ def _plan_run(
         with about("training.init_from"):
             initial = find_weights(training.init_from.path, paths, identities)
         also["weights"] = initial.identity
+    with about("model.pretrained"):
+        if pretrained := find_pretrained(given, identities) if (given := settings.model.pretrained) else None:
+            also["pretrained"] = pretrained.identity
     run_key = key("train", settings.keyed(), also, auto, task.version, training_data, validation_data)
 
     name = existing.get(run_key[:SHORT_KEY], f"{sweep.readable_name(swept)}_{run_key[:SHORT_KEY]}")
     targets = digest(task.target_settings(), task.version, {k: v for k, v in auto.items() if k.startswith("task.")})
-    given = {name: value for name, value in training.keyed().items() if name in ("patch", "normalise")}
-    configuration = key("configure", training_data, validation_data, targets, settings.model.keyed(), given, auto)
+    fixed = {name: value for name, value in training.keyed().items() if name in ("patch", "normalise")}
+    fixed |= {"stride": stride} if (stride := max(training.augment.frame_stride)) > 1 else {}
+    configuration = key("configure", training_data, validation_data, targets, settings.model.keyed(), fixed, auto)
     until = _until(paths.run(name), training.iterations)
     if initial and not initial.file and not paths.run(name).record():
         raise UserError(f"training.init_from: {name} has not started, and those weights are gone. Put them back.")
-    return PlannedRun(name, run_key, settings, swept, datasets, configuration, targets, until, code, initial)
+    return PlannedRun(
+        name, run_key, settings, swept, datasets, configuration, targets, until, code, initial, pretrained
+    )
 
 
 def _until(folder: RunFolder, wanted: int) -> int:

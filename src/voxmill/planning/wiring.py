@@ -1,8 +1,9 @@
-"""What the config alone shows to be wrong with the names that a model asks for."""
+"""What the config alone shows to be wrong with the names that a model asks for, and with the exports."""
 
 from voxmill.config.schema import Experiment
 from voxmill.errors import UserError, suggest
 from voxmill.planning.plan import PlannedDataset
+from voxmill.volumes.geometry import Geometry
 
 # These come from labels, which a prediction must do without.
 FROM_LABELS = ("gt", "target", "weight")
@@ -41,3 +42,8 @@ def check_predictable(taken: set[str], datasets: dict[str, PlannedDataset]) -> N
     for dataset in datasets.values():
         for name in (taken & trained_with) - set(dataset.items[0].further):
             raise UserError(f'datasets.{dataset.name}.arrays: the model takes "{name}". Name its file here too.')
+
+
+def check_exports(settings: Experiment, geometry: Geometry) -> None:
+    if "ctc" in (settings.prediction.export or ()) and not settings.task.finds_tracks(geometry):
+        raise UserError("prediction.export: ctc is for tracks, which the embedding task finds in tyx data. Remove it.")

@@ -3,6 +3,7 @@
 import math
 import statistics
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from voxmill import files
@@ -70,8 +71,8 @@ def _by_one_score(entries: list[Entry]) -> list[Entry]:
     return entries
 
 
-def as_csv(entries: list[Entry]) -> str:
-    return files.as_csv(*_table([entry.row(entry.scores) for entry in entries]))
+def write_csv(path: Path, entries: list[Entry]) -> None:
+    files.write_csv(path, *_table([entry.row(entry.scores) for entry in entries]))
 
 
 def as_cells(entries: list[Entry]) -> list[list[str]]:

@@ -29,7 +29,7 @@ TIMING = {
 
 def write_report(plan: Plan) -> None:
     entries = leaderboard.rank(plan)
-    write_text(plan.paths.leaderboard, leaderboard.as_csv(entries))
+    leaderboard.write_csv(plan.paths.leaderboard, entries)
 
     detailed = entries[:RUNS_IN_DETAIL]
     histories = {entry.run.name: rows for entry in detailed if (rows := entry.folder.history())}
@@ -72,6 +72,7 @@ def _details(entry: leaderboard.Entry) -> dict[str, Any]:
         "decoder": flatten(read_json(folder.decoder_file)["chosen"]),
         "scores": _score_tables(read_json(folder.metrics_file)),
         "overlays": [(dataset, _embed(folder.overlay(dataset.name))) for dataset in datasets],
+        "animations": {d.name: _embed(file, "webp") for d in datasets if (file := folder.animation(d.name)).exists()},
         "snapshot": _embed(snapshots[-1]) if snapshots else None,
         "config": folder.config_file.read_text(encoding="utf-8"),
     }
@@ -94,5 +95,6 @@ def _score_tables(metrics: dict[str, Scores]) -> list[list[list[str]]]:
     ]
 
 
-def _embed(png: Path | bytes) -> str:
-    return "data:image/png;base64," + base64.b64encode(png.read_bytes() if isinstance(png, Path) else png).decode()
+def _embed(picture: Path | bytes, kind: str = "png") -> str:
+    content = picture.read_bytes() if isinstance(picture, Path) else picture
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

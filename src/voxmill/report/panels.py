@@ -29,7 +29,7 @@ def stretched(raw: np.ndarray) -> np.ndarray:
     return colour((raw - low) / np.where(high > low, high - low, 1))
 
 
-def _tint(ids: np.ndarray) -> np.ndarray:
+def tint(ids: np.ndarray) -> np.ndarray:
     """Hues a golden angle apart."""
     small = (ids % np.uint64(10_007)).astype(int)
     return hsv_to_rgb(np.stack([small * 0.618034 % 1, 0.55 + 0.2 * (small % 3), np.ones(small.shape)], axis=-1))
@@ -37,7 +37,7 @@ def _tint(ids: np.ndarray) -> np.ndarray:
 
 def paint(grey: np.ndarray, labels: np.ndarray) -> np.ndarray:
     grey = grey.mean(axis=-1, keepdims=True)
-    return np.where(labels[..., None] != 0, 0.55 * grey + 0.4 * _tint(labels), 0.6 * grey)
+    return np.where(labels[..., None] != 0, 0.55 * grey + 0.4 * tint(labels), 0.6 * grey)
 
 
 def save_panels(
@@ -58,7 +58,7 @@ def save_panels(
     if title:
         figure.suptitle(title, fontsize=10)
     if legend:
-        tints = 0.3 + 0.4 * _tint(np.arange(1, len(legend) + 1, dtype=np.uint64))
+        tints = 0.3 + 0.4 * tint(np.arange(1, len(legend) + 1, dtype=np.uint64))
         keys = [Patch(color=tint) for tint in tints]
         figure.legend(keys, legend, loc="outside lower right", ncols=min(len(keys), 8), fontsize=9, frameon=False)
     with replacing(path) as partial:

@@ -24,9 +24,12 @@ def draw_snapshot(path: Path, volumes: dict[str, Volume], task: Task, title: str
     # Where the network's output is smaller than its input, show what it covers.
     cut = {name: _flat(volumes[name].read(volumes[name].box.centre(box.shape)), box) for name in SNAPSHOT_ARRAYS}
     geometry = volumes["prediction"].geometry
-    grey, channels = stretched(cut["raw"]), task.channel_names(geometry)
+    grey, channels = stretched(cut["raw"]), task.target_names(geometry)
+    views = {name: colour(view) for name, view in task.views(cut["prediction"], geometry).items()}
+    targeted = [task.channel_names(geometry).index(name) for name in channels]
+    cut |= {name: cut[name][targeted] for name in ("prediction", "gradients")}
     cut |= {name: _from_zero(cut[name], task, geometry) for name in ("target", "prediction")}
-    rows = [{"raw": grey, "gt": paint(grey, cut["gt"][0]), "mask": colour(cut["mask"])}]
+    rows = [{"raw": grey, "gt": paint(grey, cut["gt"][0]), "mask": colour(cut["mask"])} | views]
     captions = [""]
     for first in range(0, len(channels), 3):
         target, prediction, weight, gradients = (
@@ -47,7 +50,7 @@ def draw_snapshot(path: Path, volumes: dict[str, Volume], task: Task, title: str
 
 def draw_samples(path: Path, samples: Sequence[tuple[Batch, Annotation]], task: Task, geometry: Geometry) -> None:
     """A column for each sample, through the section where most of its labels are. All have the same scales."""
-    channels, columns = task.channel_names(geometry), []
+    channels, columns = task.target_names(geometry), []
     heaviest = max(float(sample.arrays["weight"].max()) for sample, _ in samples)
     for sample, annotation in samples:
         arrays = {name: array[0] for name, array in sample.arrays.items()}
@@ -73,14 +76,23 @@ def draw_overlay(path: Path, task: Task, raw: Volume, prediction: Volume, found:
     """The middle section of a result, beside the truth if there is one."""
     box = _section(raw)
     grey = stretched(_flat(raw.read(box), box))
-    section = f", {'frame' if 't' in raw.geometry.axes else 'section'} {box.start[0]}" if len(box.start) == 3 else ""
-    predicted = _from_zero(_flat(prediction.read(box), box), task, raw.geometry)
-    panels = [(f"raw{section}", grey), ("prediction", colour(predicted))]
+    number = box.start[0] + round(raw.geometry.offset[0]) * ("t" in raw.geometry.axes)
+    section = f", {'frame' if 't' in raw.geometry.axes else 'section'} {number}" if len(box.start) == 3 else ""
+    views = views_of(task, _flat(prediction.read(box), box), raw.geometry)
+    panels = [(f"raw{section}", grey), *((name, colour(view)) for name, view in views.items())]
     panels.append(("segmentation", paint(grey, _merged(task.layers(found.read(box)), task, box))))
     if truth:
         panels.append(("truth", paint(grey, _merged(task.truth(truth, box), task, box))))
     key = colour_key(task.channel_names(raw.geometry)[:3]).replace("\n", "; ")
-    save_panels(path, [panels], [""], 3.2, f"In the prediction, {key}" * (len(predicted) > 1), _legend(task))
+    save_panels(
+        path, [panels], [""], 3.2, f"In the prediction, {key}" * (len(views.get("prediction", ())) > 1), _legend(task)
+    )
+
+
+def views_of(task: Task, section: np.ndarray, geometry: Geometry) -> dict[str, np.ndarray]:
+    """Of a prediction; where it has layers of clips, of the first."""
+    first = section[: len(task.channel_names(geometry))]
+    return task.views(first, geometry) or {"prediction": _from_zero(first, task, geometry)}
 
 
 def _legend(task: Task) -> list[str]:
@@ -101,11 +113,11 @@ def _from_zero(channels: np.ndarray, task: Task, geometry: Geometry) -> np.ndarr
 
 def _merged(layers: Layers, task: Task, box: Box) -> np.ndarray:
     """The ids of all classes in one section. A region gets its class's number, from 1."""
-    merged, names = np.zeros(box.shape[-2:], np.uint64), task.class_names
+    result, names = np.zeros(box.shape[-2:], np.uint64), task.class_names
     for name, layer in layers.items():
         ids = _flat(layer, box)[0].astype(np.uint64)
-        merged = np.where(ids != 0, (ids - 1) * len(names) + names.index(name) + 1, merged)
-    return merged
+        result = np.where(ids != 0, (ids - 1) * len(names) + names.index(name) + 1, result)
+    return result
 
 
 def _section(volume: Volume) -> Box:

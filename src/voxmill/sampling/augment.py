@@ -1,5 +1,6 @@
 """Random changes to a patch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +16,10 @@ class Augmentation:
     swappable: AxisGroups
     intensity: Intensity = field(default_factory=Intensity)
     warping: Warping | None = None
+    frame_strides: Sequence[int] = (1,)
+
+    def draw_stride(self, rng: np.random.Generator) -> int:
+        return int(rng.choice(self.frame_strides)) if len(self.frame_strides) > 1 else self.frame_strides[0]
 
     def draw_turn(self, ndim: int, rng: np.random.Generator) -> Turn:
         order = np.arange(ndim)

@@ -33,9 +33,10 @@ class RandomPatches:
         patches, augmentation = self.patches, self.augmentation
         number, anchor = self.anchors.draw(lambda number: patches.examples[number].item, rng)
         example, turn = patches.examples[number], augmentation.draw_turn(len(patches.shape), rng)
-        box = _around(anchor, turn.source_shape(patches.shape), example, rng)
+        stride = augmentation.draw_stride(rng)
+        box = _around(anchor, turn.source_shape(patches.shape), stride, example, rng)
 
-        if augmentation.warping and (warp := augmentation.warping.draw(turn, patches.extent.shape[0], rng)):
+        if augmentation.warping and (warp := augmentation.warping.draw(turn, patches.extent.shape[0], rng, stride)):
             in_patch = turn.place(np.subtract(anchor, box.start).tolist(), box.shape)
             coordinates = warp.coordinates(patches.extent.shift([-n for n in in_patch]), rng)
             arrays = patches.cut_warped(example, coordinates, anchor)
@@ -45,15 +46,21 @@ class RandomPatches:
         return arrays | {"raw": augmentation.intensity.change(arrays["raw"], rng)}, place
 
 
-def _around(anchor: Point, shape: Point, example: Example, rng: np.random.Generator) -> Box:
-    """Any box that holds the anchor and lies within the item, as far as it can."""
-    sides = zip(anchor, shape, example.item.labels.shape, example.corner, example.raw.shape)
+def _around(anchor: Point, shape: Point, stride: int, example: Example, rng: np.random.Generator) -> Box:
+    """Any box that holds the anchor and lies within the item, as far as it can.
+
+    It does so too once its first axis is stretched about the anchor by `stride`.
+    """
+    strides = [stride] + [1] * (len(shape) - 1)
     start = []
-    for voxel, side, labelled, corner, whole in sides:
+    for voxel, side, step, labelled, corner, whole in zip(
+        anchor, shape, strides, example.item.labels.shape, example.corner, example.raw.shape
+    ):
         # Where raw goes on around the labels, patches reach into it, so that the outer labels have context too.
-        before, after = min(corner, side // 4), min(whole - labelled - corner, side // 4)
-        first, last = min(labelled - side, -before), max(labelled - side + after, 0)
-        start.append(int(rng.integers(max(first, voxel - side + 1), min(last, voxel), endpoint=True)))
+        before, after = (min(room // step, side // 4) for room in (corner, whole - labelled - corner))
+        place, length = voxel // step, len(range(voxel % step, labelled, step))
+        first, last = min(length - side, -before), max(length - side + after, 0)
+        start.append(voxel - place + int(rng.integers(max(first, place - side + 1), min(last, place), endpoint=True)))
     return Box.of(shape).shift(start)
 
 

@@ -1,7 +1,7 @@
 """One labelled volume or image."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ class Annotation(NamedTuple):
     """With one file a class, bit `n` of a label says whether the voxel is of class `files[n]`."""
     only: tuple[str, ...] | None = None
     """The classes that are annotated, if not all are."""
+    beside_ids: bool = False
+    """Whether the labels are ids nonetheless, and those bits are in the item's `classes`."""
 
     def covers(self, name: str) -> bool:
         return self.only is None or name in self.only
@@ -54,12 +56,13 @@ class Item:
     mask: Volume
     targets: dict[str, Volume] = field(default_factory=dict)
     annotation: Annotation = BY_VALUE
+    classes: Volume | None = None
 
     @staticmethod
-    def of(labels: Volume, *masks: Volume, annotation: Annotation = BY_VALUE) -> "Item":
+    def of(labels: Volume, *masks: Volume, annotation: Annotation = BY_VALUE, classes: Volume | None = None) -> "Item":
         """The labels are known inside all those masks."""
         mask = masks[0] if len(masks) == 1 else Volume.of(_Joined(labels.shape, np.dtype(bool), masks), labels.geometry)
-        return Item(labels, mask, {}, annotation)
+        return Item(labels, mask, {}, annotation, classes)
 
     @property
     def geometry(self) -> Geometry:
@@ -67,11 +70,12 @@ class Item:
 
     @property
     def nbytes(self) -> int:
-        return sum(volume.nbytes for volume in (self.labels, self.mask, *self.targets.values()))
+        return sum(volume.nbytes for volume in (self.labels, self.mask, self.classes, *self.targets.values()) if volume)
 
     def map(self, change: Callable[[Volume], Volume]) -> "Item":
         targets = {name: change(volume) for name, volume in self.targets.items()}
-        return replace(self, labels=change(self.labels), mask=change(self.mask), targets=targets)
+        classes = change(self.classes) if self.classes else None
+        return Item(change(self.labels), change(self.mask), targets, self.annotation, classes)
 
     def read_labels(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
         """The labels and the mask. Outside the mask and the region, both are 0."""

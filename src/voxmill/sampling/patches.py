@@ -96,12 +96,9 @@ class Patches:
         inner = Box.of(self.shape).relative_to(self.extent)
         seen, places = inner.grow(self.margin), Places(coordinates, origin)
         source = places.box & item.labels.box
-        labels, mask = (
-            Volume.of(places.nearest(v.read(source), source), item.geometry) for v in (item.labels, item.mask)
-        )
-        warped = Item(labels, mask, {}, item.annotation)
+        warped = replace(item, targets={}).map(lambda v: Volume.of(places.nearest(v.read(source), source), v.geometry))
         stored = {name: Volume.of(values, item.geometry) for name, values in self.task.targets(warped, inner).items()}
-        patch = Item(labels.crop(inner), mask.crop(inner), stored, item.annotation)
+        patch = replace(warped.map(lambda volume: volume.crop(inner)), targets=stored)
 
         places = Places(coordinates[seen.index], tuple(np.add(origin, example.corner).tolist()))
         arrays = {
@@ -109,7 +106,7 @@ class Patches:
             for name, volume in example.further.items()
         }
         arrays["raw"] = places.linear(self.normalisation.apply(example.raw.read_mirrored(places.box), ndim))
-        arrays |= {"gt": warped.read_labels(inner)[0], "mask": mask.read(seen)}
+        arrays |= {"gt": warped.read_labels(inner)[0], "mask": warped.mask.read(seen)}
         arrays["target"], arrays["weight"] = self.task.patch(patch, patch.labels.box, Turn.identity(ndim))
         return arrays
 

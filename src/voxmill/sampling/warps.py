@@ -1,4 +1,4 @@
-"""Rotation, scaling, elastic warps and misaligned sections: all that moves a patch off the voxel grid.
+"""Rotation, scaling, elastic warps, misaligned sections and skipped frames: all that moves a patch off the voxel grid.
 
 They are drawn as one map from the patch to the item, so the data are interpolated once.
 """
@@ -64,14 +64,14 @@ class Warping:
     misaligned: float = 0
     misalignment: float = 0
 
-    def draw(self, turn: Turn, sections: int, rng: np.random.Generator) -> Warp | None:
+    def draw(self, turn: Turn, sections: int, rng: np.random.Generator, stride: int = 1) -> Warp | None:
         """`None` if the turn is all, so that stored targets are exact."""
         bent = bool(self.degrees or self.scale or self.jitter) and rng.random() < self.share
         slips = self._draw_slips(sections, rng) if self.misaligned else None
-        if not bent and slips is None:
+        if not bent and slips is None and stride == 1:
             return None
         size, movable = np.array(self.geometry.spacing), np.array(movable_axes(self.geometry))
-        matrix = np.eye(len(size))
+        matrix = np.diag([float(stride), *[1] * (len(size) - 1)])
         if bent:
             factor = (1 + self.scale) ** rng.uniform(-1, 1)
             in_world = factor * _rotation(int(movable.sum()), math.radians(self.degrees), rng)

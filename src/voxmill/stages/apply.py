@@ -13,16 +13,17 @@ from voxmill.errors import UserError, about
 from voxmill.files import remove, replacing
 from voxmill.planning.inputs import FoundItem
 from voxmill.planning.plan import PlannedItem
-from voxmill.runs import OBJECTS, RunFolder
+from voxmill.runs import RunFolder
 from voxmill.stages.new_data import plan_new_data
-from voxmill.stages.objects import write_objects
 from voxmill.stages.predictor import Predictor
 from voxmill.stages.prepare import write_input
+from voxmill.stages.results import finish_prediction, finish_segmentation, table_suffix, write_image, write_table
+from voxmill.tasks import Prediction
 from voxmill.volumes import export, store
 from voxmill.volumes.resampling import Resampling
-from voxmill.volumes.volume import Volume
 
 FORMATS = {".zarr": "zarr", ".tif": "tiff", ".tiff": "tiff", ".h5": "hdf5", ".hdf5": "hdf5", ".hdf": "hdf5"}
+CHALLENGE = (".ctc", "_res")
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,17 @@ def model_file(run: Path) -> Path:
 
 def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options) -> list[Path]:
     """Returns what it wrote. The results are on the input's own grid, whatever the model's."""
-    kind = FORMATS.get(output.suffix.lower())
+    kind = "ctc" if output.name.lower().endswith(CHALLENGE) else FORMATS.get(output.suffix.lower())
+    of_tracks = predictor.task.finds_tracks(predictor.geometry)
     if kind is None:
-        raise UserError(f"{output}: its ending says no format. Use .zarr, .tif or .h5.")
+        challenge = ", or _RES for the Cell Tracking Challenge's" * of_tracks
+        raise UserError(f"{output}: its ending says no format. Use .zarr, .tif or .h5{challenge}.")
+    if kind == "ctc" and not of_tracks:
+        raise UserError(f"{output}: that ending is for tracks, and this model finds none. Use .zarr, .tif or .h5.")
     if options.block and len(options.block) != predictor.geometry.ndim:
         raise UserError(f"--block: give one number each for {', '.join(predictor.geometry.axes)}.")
     items = plan_new_data(predictor, dataset)
-    written = [output, *[output.with_suffix(OBJECTS)] * predictor.task.finds_objects]
+    written = [output, *map(output.with_suffix, filter(None, [table_suffix(predictor.task, predictor.geometry)]))]
     for file in written:
         _check_output(file, dataset, [found for found, _ in items], options.overwrite)
 
@@ -69,7 +74,7 @@ def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options
         names = [found.name for found, _ in items]
         with replacing(output) as partial:
             for table in written[1:]:
-                write_objects(table, predictor.task, results, names)
+                write_table(table, predictor.task, results, names)
             if kind == "zarr":
                 results.rename(partial)
             else:
@@ -105,22 +110,17 @@ def _segment(
             write_input(source, scratch / role)
     bar.set_description(f"predicting {found.name}".strip())
     shape = (predictor.channels, *planned.region.shape)
-    prediction = Volume.of(np.empty(shape, np.float32), planned.geometry)
+    prediction = store.create_image(scratch / "prediction", shape, np.float32, planned.geometry)
     volumes = {role: store.open_image(scratch / role) for role in planned.inputs}
     predictor.fill(prediction, volumes, options.block, options.mirrors, bar.update)
 
     bar.set_description(f"segmenting {found.name}".strip())
     # A run that was not tuned yet has several candidates.
-    _, segments = next(predictor.task.decode(prediction.data))
+    _, segmentation = next(predictor.task.decode(Prediction(prediction, predictor.clips)))
     back = Resampling.by([1 / ratio for ratio in planned.inputs["raw"].resampling.ratio])
-    for name, values in (("prediction", prediction.data), ("segmentation", segments)):
-        _write(results / name, Volume.of(values, planned.geometry), found, back, options.zarr_format)
-    store.set_names(results / "prediction", channels=predictor.task.channel_names(predictor.geometry))
-    store.set_names(results / "segmentation", classes=predictor.task.class_names)
-
-
-def _write(path: Path, result: Volume, found: FoundItem, back: Resampling, zarr_format: int) -> None:
-    shape, are_ids = result.channel_shape + found.arrays["raw"].layout.shape, result.data.dtype.kind != "f"
-    image = store.create_image(path, shape, result.data.dtype, found.geometry, zarr_format)
-    store.fill(image, result.read, result.shape, back, smooth=not are_ids)
-    store.add_scales(path, are_ids)
+    for name, volume in (("prediction", prediction), ("segmentation", segmentation.volume)):
+        write_image(
+            results / name, volume, options.zarr_format, (found.arrays["raw"].layout.shape, found.geometry, back)
+        )
+    finish_prediction(results / "prediction", predictor.task, predictor.clips)
+    finish_segmentation(results / "segmentation", predictor.task, segmentation)

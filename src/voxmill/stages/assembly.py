@@ -11,6 +11,7 @@ from voxmill.errors import UserError, about
 from voxmill.models.cautions import cautions
 from voxmill.models.footprint import Footprint
 from voxmill.models.network import evaluating
+from voxmill.models.resnet import ResNet
 from voxmill.sampling.drawing import RandomPatches
 from voxmill.stages.network import activation, build_loss, build_network
 from voxmill.stages.own_code import import_code
@@ -23,7 +24,7 @@ from voxmill.training.optimizers import build_optimizer, torch_optimizer
 from voxmill.training.schedules import Schedule
 from voxmill.training.snapshots import Snapshots
 from voxmill.training.team import Team
-from voxmill.training.transfer import freeze, read_weights, some, take_weights
+from voxmill.training.transfer import freeze, read_weights, some, take_weights, without_wrappers
 from voxmill.training.updates import Updates
 from voxmill.training.validation import Validation
 
@@ -49,7 +50,7 @@ def assemble(work: Work, device: torch.device, team: Team, resumed: bool) -> Ass
     torch.manual_seed(training.seed)
     channels = len(work.configuration["normalisation"]["mean"]), len(settings.task.channel_names(geometry))
     network = build_network(settings.model, imports.get("model"), code, geometry, *channels, device)
-    loss = build_loss(settings.loss, imports.get("loss"), code, settings.task, device)
+    loss = build_loss(settings.loss, imports.get("loss"), code, settings.task, geometry, device)
     with about("loss.inputs"):
         network.watch(loss.names)
     for setting in ("snapshot_activations", "snapshot_gradients"):
@@ -66,6 +67,8 @@ def assemble(work: Work, device: torch.device, team: Team, resumed: bool) -> Ass
         objective(Pass(source[1].split(training.accumulate)[0]))
     doubts = list(cautions(network, loss, tensors, settings.model.activated))
 
+    if work.run.pretrained and not resumed:
+        _take_pretrained(work, network.model)
     with about("training.freeze"):
         freeze(network.model, training.freeze or ())
     start = _take_initial_weights(work, objective) if training.init_from and not resumed else 0
@@ -94,14 +97,20 @@ def _build_optimizer(work: Work, objective: Objective) -> torch.optim.Optimizer:
     return build_optimizer(make, objective.model, objective.loss, offered | settings.args)
 
 
+def _take_pretrained(work: Work, model: torch.nn.Module) -> None:
+    weights, given = work.run.pretrained, work.settings.model.pretrained
+    assert weights and isinstance(model, ResNet)
+    with about(f"model.pretrained: {given}"):
+        model.encoder.take_pretrained(without_wrappers(read_weights(weights.checked_file())[0]))
+    log.info("the encoder starts from %s", given)
+
+
 def _take_initial_weights(work: Work, objective: Objective) -> int:
     """Returns the iteration to count on from."""
     training, initial = work.settings.training, work.run.initial
     assert training.init_from and initial
     with about("training.init_from"):
-        if not initial.file or not initial.is_unchanged:
-            raise UserError(f"{training.init_from.path} is gone, or changed after planning. Call snakemake again.")
-        of_model, of_loss, iteration = read_weights(initial.file)
+        of_model, of_loss, iteration = read_weights(initial.checked_file())
         taken, left_out = take_weights(objective.model, of_model)
         if not taken:
             raise UserError(f"no weights in {initial.file} fit the model. They are {'; '.join(left_out)}.")
@@ -111,6 +120,7 @@ def _take_initial_weights(work: Work, objective: Objective) -> int:
         for cause in left_out:
             log.warning("not loaded, since %s", cause)
         frozen = [name for name, parameter in objective.model.named_parameters() if not parameter.requires_grad]
+        taken |= {name for name in frozen if work.run.pretrained and name.startswith("encoder.")}
         if training.freeze and (untaught := [name for name in frozen if name not in taken]):
             raise UserError(f"{some(untaught)} would be frozen without weights. Check the model, or training.freeze.")
         for cause in take_weights(objective.loss, of_loss)[1]:

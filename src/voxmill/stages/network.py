@@ -13,6 +13,7 @@ from voxmill.models.binding import Binding
 from voxmill.models.exported import load_exported
 from voxmill.models.levels import Levels
 from voxmill.models.network import Network
+from voxmill.models.resnet import ResNet
 from voxmill.models.unet import UNet
 from voxmill.stages.own_code import import_code
 from voxmill.tasks import Task
@@ -23,10 +24,14 @@ def build_network(
     settings: Model, path: str | None, code: Path, geometry: Geometry, inputs: int, outputs: int, device: torch.device
 ) -> Network:
     """`path` is where the user's own model is found, in the folder `code`."""
-    if path is None:
+    if settings.is_resnet:
+        assert settings.depth
+        shape = geometry.ndim, settings.width, settings.depth, settings.per_section
+        model: nn.Module = ResNet(settings.kind, inputs, outputs, *shape)
+    elif path is None:
         assert settings.pooling is not None
         levels = Levels.of(geometry.spacing, settings.pooling, settings.per_section)
-        model: nn.Module = UNet(inputs, outputs, settings.width, levels)
+        model = UNet(inputs, outputs, settings.width, levels)
     elif settings.is_saved:
         with about("model.kind"), blaming(f"reading {settings.kind} with torch.export.load"):
             model = load_exported(code / path, device)
@@ -42,9 +47,11 @@ def build_network(
     return Network(model.to(device), settings.inputs, settings.outputs, settings.output)
 
 
-def build_loss(settings: Loss, path: str | None, code: Path, task: Task, device: torch.device) -> Binding:
+def build_loss(
+    settings: Loss, path: str | None, code: Path, task: Task, geometry: Geometry, device: torch.device
+) -> Binding:
     if path is None:
-        return Binding("loss", task.loss().to(device), settings.inputs)
+        return Binding("loss", task.loss(geometry).to(device), settings.inputs)
     with about("loss.kind"):
         found = import_code(path, code)
         if isinstance(found, type):

@@ -12,6 +12,7 @@ from voxmill.errors import UserError, by
 from voxmill.planning.grid import Grid, conform
 from voxmill.planning.identity import Identities
 from voxmill.planning.inputs import FoundItem, inspect
+from voxmill.planning.limits import decoded_at_once
 from voxmill.planning.placement import NO_VOXEL_SIZE
 from voxmill.planning.plan import PlannedItem
 from voxmill.stages.predictor import Predictor
@@ -49,7 +50,8 @@ def _plan(predictor: Predictor, dataset: Dataset) -> list[tuple[FoundItem, Plann
         if planned.is_resampled:
             note = f"Its voxels of {by(item.geometry.voxel_size)} {item.geometry.unit or '(no unit)'} are resampled "
             note += f"to the model's {grid}, and the results back."
-        if (size := planned.region.size) > (largest := predictor.task.largest_decodable()):
+        size = decoded_at_once(planned.region.shape, predictor.clips.length if predictor.clips else None)
+        if size > (largest := predictor.task.largest_decodable()):
             raise UserError(
                 f"{planned.inputs['raw']} has {size:,} voxels at the model's voxel size, and this task segments "
                 f"at most {largest:,} at once. Give it in parts."

@@ -30,7 +30,7 @@ def open_patches(work: Work, positions: range, readers: int = 1) -> RandomPatche
     assert training.patch
     (examples, stored), limit = _open(work, "train"), training.memory_mib * 2**20
     fits = sum(example.nbytes for example in examples) <= limit
-    hold = Volume.in_memory if fits else ChunkCache(limit // readers, store.CHUNK[geometry.ndim]).through
+    hold = Volume.in_memory if fits else ChunkCache(limit // readers, store.CHUNK[geometry.axes]).through
     examples = [example.map(hold) for example in examples]
 
     normalisation = Normalisation(**work.configuration["normalisation"])

@@ -9,6 +9,7 @@ import numpy as np
 from voxmill.files import remove_partials, replacing, write_json
 from voxmill.stages.devices import claimed_devices, use_device
 from voxmill.stages.predictor import Predictor
+from voxmill.stages.results import finish_prediction
 from voxmill.stages.work import Work
 from voxmill.training import timing
 from voxmill.volumes import store
@@ -31,8 +32,7 @@ def predict(work: Work) -> list[Path]:
             image = store.create_image(path, shape, np.float32, item.geometry, settings.zarr_format)
             volumes = {name: work.open(item, name) for name in work.run.predicts_from if name in item.inputs}
             predictor.fill(image, volumes, settings.block, settings.mirrors)
-            store.set_names(path, channels=predictor.task.channel_names(predictor.geometry))
-            store.add_scales(path, are_ids=False)
+            finish_prediction(path, predictor.task, predictor.clips)
 
     voxels = sum(item.region.size for item in work.items)
     found = timing.timing(time.perf_counter() - started, predictor.blocks, voxels, predictor.waiting)

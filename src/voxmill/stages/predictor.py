@@ -22,12 +22,15 @@ from voxmill.stages.network import activation, build_network
 from voxmill.tasks import task_class
 from voxmill.training import checkpoints
 from voxmill.volumes.box import Box, Point, halve_to_fit, round_up
+from voxmill.volumes.clips import Clips
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.store import CHUNK
 from voxmill.volumes.turn import Turn
 from voxmill.volumes.volume import Volume
 
 BLOCK_VOXELS = {2: 1024**2, 3: 128**3}
+# A clip that reaches over the end of a block is predicted twice.
+FRAMES_AT_ONCE = 12
 log = logging.getLogger(__name__)
 
 
@@ -45,12 +48,15 @@ class Predictor:
             raise UserError(f"{file} is a checkpoint, which lacks the settings. Name the run's model.pt.")
         model, self.task = Model(**saved["model"]), task_class(saved["task"]["kind"]).model_validate(saved["task"])
         self.normalisation, self.geometry = Normalisation(**saved["normalisation"]), Geometry(**saved["geometry"])
-        self.channels, self.device, self.arrays = len(self.task.channel_names(self.geometry)), device, saved["arrays"]
-        self.footprint, self.activate = Footprint(**saved["footprint"]), activation(model, self.task)
+        self.device, self.arrays, self.activate = device, saved["arrays"], activation(model, self.task)
+        self.footprint = Footprint(**saved["footprint"] | {"in_clips": self.task.finds_tracks(self.geometry)})
+        self.clips = Clips(self.footprint.covered[0]) if self.footprint.in_clips else None
+        outputs = len(self.task.channel_names(self.geometry))
+        self.channels = outputs * (self.clips.layers if self.clips else 1)
         code, inputs = RunFolder(file.parent).code, len(self.normalisation.mean)
         if saved["needs_code"] and not code.is_dir():
             raise UserError(f"{file} is of your own model, and needs the run's folder `code` beside it. Copy that too.")
-        self.network = build_network(model, saved["import"], code, self.geometry, inputs, self.channels, device)
+        self.network = build_network(model, saved["import"], code, self.geometry, inputs, outputs, device)
         self.network.model.load_state_dict(saved["model_state_dict"])
         self.network.model.eval()
         self.blocks, self.waiting = 0, 0.0
@@ -69,7 +75,8 @@ class Predictor:
         volumes = {name: volume for name, volume in ({"mask": everywhere} | volumes).items() if name in taken}
         if mirrors and footprint.context is not None:
             footprint = replace(footprint, context=tuple(np.add(footprint.context, self.task.mirror_reach()).tolist()))
-        forward, wanted = partial(self, volumes, mirrors=mirrors), tuple(block or _default_block(image.shape))
+        forward = partial(self._in_clips if self.clips else self, volumes, mirrors=mirrors)
+        wanted = tuple(block or self._default_block(image.shape))
         for box, values in predict_blocks(forward, image.box, wanted, footprint, on_shrinking=_note_shrinking):
             image.write(box, values)
             advance(box.size)
@@ -89,6 +96,25 @@ class Predictor:
             total, count = total + np.nan_to_num(values), count + ~np.isnan(values)
         return total / count
 
+    def _in_clips(self, volumes: dict[str, Volume], box: Box, mirrors: bool) -> np.ndarray:
+        """The channels of each layer of clips."""
+        assert self.clips
+        margin = self.footprint.margin
+        output = box.grow([-side for side in margin])
+        layers = np.empty((self.clips.layers, self.channels // self.clips.layers, *output.shape), np.float32)
+        for layer, frames in self.clips.touching(range(output.start[0], output.stop[0])):
+            clip = Box((frames.start, *output.start[1:]), (frames.stop, *output.stop[1:]))
+            values = self(volumes, clip.grow(margin), mirrors)
+            layers[layer][(clip & output).relative_to(output).index] = values[(clip & output).relative_to(clip).index]
+        return layers.reshape(self.channels, *output.shape)
+
+    def _default_block(self, shape: Point) -> Point:
+        """Of whole chunks, and wider where the data are thin: a small block spends its time on its context."""
+        chunk, voxels = CHUNK[self.geometry.axes], BLOCK_VOXELS[len(shape)]
+        if not self.clips:
+            return round_up(halve_to_fit(shape, voxels), chunk)
+        return round_up((min(FRAMES_AT_ONCE, shape[0]), *halve_to_fit(shape[1:], voxels // self.clips.length)), chunk)
+
     def _forward(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
         try:
             with evaluating(self.network.model):
@@ -107,11 +133,6 @@ class Predictor:
             return volume.read(box)
         values, ndim = volume.read_with_context(box), self.geometry.ndim
         return self.normalisation.apply(values, ndim) if name == "raw" else with_channels(values, ndim)
-
-
-def _default_block(shape: Point) -> Point:
-    """Of whole chunks, and wider where the data are thin: a small block spends its time on its context."""
-    return round_up(halve_to_fit(shape, BLOCK_VOXELS[len(shape)]), CHUNK[len(shape)])
 
 
 def _note_shrinking(block: Point) -> None:

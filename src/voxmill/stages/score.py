@@ -7,7 +7,9 @@ from voxmill.config.dotted import as_data
 from voxmill.files import write_json
 from voxmill.metrics.scorer import Scorer, Scores
 from voxmill.planning.plan import PlannedDataset
+from voxmill.report.animation import draw_animation
 from voxmill.report.pictures import draw_overlay
+from voxmill.stages.results import open_segmentation
 from voxmill.stages.statistics import checked_labels, count_labels
 from voxmill.stages.work import Work
 from voxmill.volumes import store
@@ -18,15 +20,15 @@ log = logging.getLogger(__name__)
 def score(work: Work) -> list[Path]:
     folder = work.folder
     evaluated = [dataset for dataset in work.run.datasets.values() if dataset.split != "train"]
-    metrics = {}
+    metrics, pictures = {}, []
     for dataset in evaluated:
         if dataset.split != "predict":
             metrics[dataset.name] = _score(work, dataset)
             log.debug("%s: %s", dataset.name, metrics[dataset.name])
-        _draw(work, dataset)
+        pictures += _draw(work, dataset)
     write_json(folder.metrics_file, metrics)
     folder.write_config(folder.config() | {"datasets": as_data(work.settings)["datasets"]})
-    return [folder.metrics_file, *(folder.overlay(dataset.name) for dataset in evaluated)]
+    return [folder.metrics_file, *pictures]
 
 
 def _score(work: Work, dataset: PlannedDataset) -> Scores:
@@ -35,16 +37,19 @@ def _score(work: Work, dataset: PlannedDataset) -> Scores:
     scorer = Scorer(task.measures(geometry), task.class_names, geometry.spacing)
     for planned in dataset.items:
         item = work.open_labels(planned)
-        found = store.open_image(work.folder.result(dataset.name, planned.name, "segmentation")).read()
-        scorer.add(task.truth(item, item.labels.box), task.layers(found), item.mask.read())
+        found = open_segmentation(work.folder.result(dataset.name, planned.name, "segmentation"))
+        layers = task.truth(item, item.labels.box), task.layers(found.volume.read())
+        scorer.add(*layers, item.mask.read(), (planned.parents, found.parents))
     return scorer.scores()
 
 
-def _draw(work: Work, dataset: PlannedDataset) -> None:
-    planned = dataset.items[0]
-    prediction, found = (
-        store.open_image(work.folder.result(dataset.name, planned.name, kind))
-        for kind in ("prediction", "segmentation")
-    )
+def _draw(work: Work, dataset: PlannedDataset) -> list[Path]:
+    task, folder, planned = work.settings.task, work.folder, dataset.items[0]
+    prediction = store.open_image(folder.result(dataset.name, planned.name, "prediction"))
+    found = open_segmentation(folder.result(dataset.name, planned.name, "segmentation"))
     raw, truth = work.open(planned, "raw"), work.open_labels(planned) if planned.labels else None
-    draw_overlay(work.folder.overlay(dataset.name), work.settings.task, raw, prediction, found, truth)
+    draw_overlay(folder.overlay(dataset.name), task, raw, prediction, found.volume, truth)
+    if not task.finds_tracks(raw.geometry):
+        return [folder.overlay(dataset.name)]
+    draw_animation(folder.animation(dataset.name), task, raw, prediction, found)
+    return [folder.overlay(dataset.name), folder.animation(dataset.name)]

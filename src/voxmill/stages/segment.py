@@ -4,9 +4,9 @@ import logging
 from pathlib import Path
 
 from voxmill.files import remove, remove_partials, replacing
-from voxmill.stages.objects import write_objects
+from voxmill.stages.results import OBJECTS, finish_segmentation, open_prediction, table_suffix, write_image, write_table
 from voxmill.stages.work import Work, read_versioned
-from voxmill.volumes import export, store
+from voxmill.volumes import export
 
 log = logging.getLogger(__name__)
 
@@ -16,25 +16,22 @@ def segment(work: Work) -> list[Path]:
     settings, predictions = work.run.settings.prediction, work.folder.predictions(work.job.dataset)
     results = []
     for item in work.items:
-        prediction = store.open_image(work.folder.result(work.job.dataset, item.name, "prediction"))
-        ((_, segments),) = task.decode(prediction.read())
+        ((_, segmentation),) = task.decode(
+            open_prediction(work.folder.result(work.job.dataset, item.name, "prediction"))
+        )
         result = work.folder.result(work.job.dataset, item.name, "segmentation")
         remove_partials(result)
         with replacing(result) as partial:
-            image = store.create_image(
-                partial, segments.shape, segments.dtype, prediction.geometry, settings.zarr_format
-            )
-            image.write(image.box, segments)
-            store.set_names(partial, classes=task.class_names)
-            store.add_scales(partial, are_ids=True)
+            write_image(partial, segmentation.volume, settings.zarr_format)
+            finish_segmentation(partial, task, segmentation)
         log.debug("Wrote %s.", result)
         results.append(result)
 
-    names, table = [item.name for item in work.items], work.folder.objects(work.job.dataset)
-    remove(table)
-    if task.finds_objects:
-        write_objects(table, task, predictions, names)
-        results.append(table)
+    names = [item.name for item in work.items]
+    remove(predictions.with_suffix(OBJECTS))
+    if table := table_suffix(task, work.run.geometry):
+        write_table(predictions.with_suffix(table), task, predictions, names)
+        results.append(predictions.with_suffix(table))
 
     for kind, suffix in export.SUFFIXES.items():
         file = predictions.with_suffix(suffix)

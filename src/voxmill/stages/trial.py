@@ -62,7 +62,7 @@ def _check_inputs(work: Work, network: Network, tensors: dict[str, Tensor]) -> N
 def _check_results(work: Work, results: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
     output, target = results["output"], tensors["target"]
     channels = work.settings.task.channel_names(work.run.geometry)
-    if output.ndim != target.ndim or output.shape[:2] != target.shape[:2] or not output.is_floating_point():
+    if output.ndim != target.ndim or output.shape[:2] != (len(target), len(channels)) or not output.is_floating_point():
         raise UserError(
             f"model: its output is {by(output.shape)} of {output.dtype}, and the task needs {len(channels)} channels "
             f"of floats: {', '.join(channels)}. Return them as one tensor, and name that in model.output."

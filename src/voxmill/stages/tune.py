@@ -12,31 +12,30 @@ from voxmill.metrics.scorer import Scorer, Scores
 from voxmill.planning.plan import PlannedDataset
 from voxmill.sampling.item import Item
 from voxmill.settings import flatten
+from voxmill.stages.results import open_prediction
 from voxmill.stages.work import JSON_FORMAT, Work
 from voxmill.tasks import Candidate, Task
 from voxmill.training import checkpoints
-from voxmill.volumes import store
-from voxmill.volumes.box import Box, halve_to_fit
+from voxmill.volumes.box import Box, Point
 
-# Every candidate decodes these voxels again.
-VOXELS_PER_ITEM = 2**21
 log = logging.getLogger(__name__)
 
 
 def tune(work: Work) -> list[Path]:
     task, folder = work.settings.task, work.folder
+    ranking = task.ranking(work.run.geometry)
     by_dataset = [_try(work, dataset) for dataset in work.run.datasets.values() if dataset.split == "validation"]
     trials = [(own[0][0], _mean([scores for _, scores in own])) for own in zip(*by_dataset)]
-    chosen = task.choose(trials)
+    chosen = task.choose(trials, ranking)
     if chosen:
         log.info("validation data chose %s", ", ".join(f"{name} {value}" for name, value in flatten(chosen).items()))
 
     for name in task.class_names:
-        if name and trials[0][1][f"{task.ranking}/{name}"] is None:
+        if name and trials[0][1][f"{ranking}/{name}"] is None:
             log.warning("the validation data have no %s, so that class tunes nothing and ranks nothing", name)
 
     candidates = [tried | scores for tried, scores in trials]
-    record = {"format": JSON_FORMAT, "ranking": task.ranking, "chosen": chosen, "candidates": candidates}
+    record = {"format": JSON_FORMAT, "ranking": ranking, "chosen": chosen, "candidates": candidates}
     write_json(folder.decoder_file, record)
     tuned = task.with_decoder(chosen).model_dump(mode="json")
     checkpoints.save(folder.model_file, checkpoints.load(folder.model_file) | {"task": tuned})
@@ -47,18 +46,20 @@ def tune(work: Work) -> list[Path]:
 def _try(work: Work, dataset: PlannedDataset) -> list[tuple[Candidate, Scores]]:
     """Each candidate with the score that ranks, in all and for each class."""
     task, geometry = work.settings.task, work.run.geometry
-    ranks = [measure for measure in task.measures(geometry) if task.ranking in measure.names]
+    ranking = task.ranking(geometry)
+    ranks = [measure for measure in task.measures(geometry) if ranking in measure.names]
     trials: dict[int, tuple[Candidate, Scorer]] = {}
     for planned in dataset.items:
         item = work.open_labels(planned)
-        for box in _best_labelled_parts(task, item):
-            prediction = store.open_image(work.folder.result(dataset.name, planned.name, "prediction")).read(box)
+        prediction = open_prediction(work.folder.result(dataset.name, planned.name, "prediction"))
+        for box in _best_labelled_parts(task, item, task.tuning_part(prediction)):
             truth, known = task.truth(item, box), item.mask.read(box)
-            for number, (tried, found) in enumerate(task.decode(prediction)):
+            part = prediction._replace(volume=prediction.volume.crop(box))
+            for number, (tried, found) in enumerate(task.decode(part)):
                 _, scorer = trials.setdefault(number, (tried, Scorer(ranks, task.class_names, geometry.spacing)))
-                scorer.add(truth, task.layers(found), known)
+                scorer.add(truth, task.layers(found.volume.read()), known, (planned.parents, found.parents))
     return [
-        (tried, {name: value for name, value in scorer.scores().items() if name.partition("/")[0] == task.ranking})
+        (tried, {name: value for name, value in scorer.scores().items() if name.partition("/")[0] == ranking})
         for tried, scorer in trials.values()
     ]
 
@@ -69,8 +70,8 @@ def _mean(by_dataset: list[Scores]) -> Scores:
     return {name: statistics.fmean(values) if values else None for name, values in defined.items()}
 
 
-def _best_labelled_parts(task: Task, item: Item) -> list[Box]:
+def _best_labelled_parts(task: Task, item: Item, shape: Point) -> list[Box]:
     """For each class, the part that has most of it."""
-    parts = list(item.labels.box.blocks(halve_to_fit(item.labels.shape, VOXELS_PER_ITEM)))
+    parts = list(item.labels.box.blocks(shape))
     counts = [[np.count_nonzero(inside) for inside in task.members(item, box)] for box in parts]
     return [parts[number] for number in np.unique(np.argmax(counts, axis=0))]

@@ -68,4 +68,6 @@ class Work:
     def open_labels(self, item: PlannedItem) -> Item:
         masks = [self.open(item, role) for role in ("mask", "kept") if role in item.inputs]
         classes = [self.open(item, CLASS_ROLE + name) for name in item.annotation.files]
-        return Item.of(as_bits(classes) if classes else self.open(item, "labels"), *masks, annotation=item.annotation)
+        arrays = [self.open(item, "labels")] if "labels" in item.inputs else []
+        labels, *beside = arrays + ([as_bits(classes)] if classes else [])
+        return Item.of(labels, *masks, annotation=item.annotation, classes=next(iter(beside), None))

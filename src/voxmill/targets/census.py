@@ -20,20 +20,31 @@ class Census:
     open_background: int
     values: list[int]
     """In order, and only the lowest `MOST_VALUES`."""
+    foreground: int = 0
+    runs: int = 0
+    """How often a row enters an object."""
+
+    @property
+    def object_width(self) -> float:
+        """The mean length of a row within an object, in voxels: one and a half radii of a disc."""
+        return self.foreground / max(self.runs, 1)
 
     @staticmethod
     def of(labels: np.ndarray, known: np.ndarray, axes: Sequence[bool]) -> "Census":
         background, values = labels == 0, labels[known]
         wide = np.count_nonzero(interior(background, known, MEMBRANE_STEPS, axes) & background)
-        return Census(len(values), int(wide), np.unique(values[run_starts(values)])[:MOST_VALUES].tolist())
+        runs = values[run_starts(values)]
+        objects = int(np.count_nonzero(values)), int(np.count_nonzero(runs))
+        return Census(len(values), int(wide), np.unique(runs)[:MOST_VALUES].tolist(), *objects)
 
     @staticmethod
     def merge(parts: Iterable["Census"]) -> "Census":
-        voxels, open_background, values = 0, 0, set[int]()
+        counts, values = np.zeros(4, np.int64), set[int]()
         for part in parts:
-            voxels, open_background = voxels + part.voxels, open_background + part.open_background
+            counts += part.voxels, part.open_background, part.foreground, part.runs
             values.update(part.values)
-        return Census(voxels, open_background, sorted(values)[:MOST_VALUES])
+        voxels, open_background, *objects = counts.tolist()
+        return Census(voxels, open_background, sorted(values)[:MOST_VALUES], *objects)
 
     def lacks(self, value: int) -> bool:
         return value not in self.values and (len(self.values) < MOST_VALUES or value < self.values[-1])

@@ -4,9 +4,9 @@ import importlib
 import pkgutil
 
 from voxmill.errors import UserError, suggest
-from voxmill.tasks._task import Candidate, Labelled, Task
+from voxmill.tasks._task import Candidate, Labelled, Prediction, Segmentation, Task
 
-__all__ = ["Candidate", "Labelled", "Task", "kinds", "task_class"]
+__all__ = ["Candidate", "Labelled", "Prediction", "Segmentation", "Task", "kinds", "task_class"]
 
 
 def kinds() -> list[str]:

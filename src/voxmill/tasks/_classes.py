@@ -59,6 +59,8 @@ class ClassTask(Task):
 
     def check_annotation(self, dataset: str, annotation: Annotation, options: Mapping[str, Any]) -> None:
         key = f"datasets.{dataset}.{'classes' if annotation.files else 'annotates'}"
+        if annotation.beside_ids:
+            raise UserError(f"{key}: for this task, these files stand for `labels`. Remove either them or that.")
         for name in annotation.only or ():
             if not self.classes:
                 example = f"[{', '.join(annotation.files)}]" if annotation.files else f"{{{name}: [1]}}"

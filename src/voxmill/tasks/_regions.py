@@ -17,7 +17,7 @@ from voxmill.metrics.pair import Measure
 from voxmill.metrics.scorer import Layers, Scores
 from voxmill.settings import Auto, Count, Length, OneOrMore, Section, Unkeyed, problem
 from voxmill.tasks._classes import ClassTask
-from voxmill.tasks._task import Candidate, best
+from voxmill.tasks._task import Candidate, Prediction, Segmentation, best
 from voxmill.volumes.geometry import Geometry
 
 Level = Annotated[float, Field(ge=-1, le=1)]
@@ -90,8 +90,7 @@ class RegionTask(ClassTask):
     def finds_objects(self) -> bool:
         return self._decoding in ("components", "watershed")
 
-    @property
-    def ranking(self) -> str:
+    def ranking(self, geometry: Geometry) -> str:
         return "ap50" if self.finds_objects else "dice"
 
     def measures(self, geometry: Geometry) -> list[Measure]:
@@ -99,8 +98,9 @@ class RegionTask(ClassTask):
         tolerance = self.tolerance or TOLERANCE * min(geometry.spacing)
         return [*of_objects, VOXELS, nearness(tolerance, by_frame="t" in geometry.axes)]
 
-    def decode(self, prediction: np.ndarray) -> Iterator[tuple[Candidate, np.ndarray]]:
-        decoder, readers = self.decoder, [self._reader(prediction, n) for n in range(len(self.class_names))]
+    def decode(self, prediction: Prediction) -> Iterator[tuple[Candidate, Segmentation]]:
+        decoder, channels = self.decoder, prediction.volume.read()
+        readers = [self._reader(channels, number) for number in range(len(self.class_names))]
         options: dict[str, list[Any]] = {
             "threshold": decoder.threshold or self.thresholds(),
             "prominence": decoder.prominence or PROMINENCES * (self._decoding == "watershed"),
@@ -110,12 +110,13 @@ class RegionTask(ClassTask):
         for values in itertools.product(*options.values()):
             candidate = dict(zip(options, values))
             fixed = (decoder.by_class.get(name, Choice()).keyed() for name in self.class_names)
-            yield candidate, self._joined([read(**candidate | own) for read, own in zip(readers, fixed)])
+            layers = [read(**candidate | own) for read, own in zip(readers, fixed)]
+            yield candidate, Segmentation.of(self._joined(layers), prediction)
 
-    def choose(self, trials: Sequence[tuple[Candidate, Scores]]) -> Candidate:
+    def choose(self, trials: Sequence[tuple[Candidate, Scores]], ranking: str) -> Candidate:
         """A class that validation lacks gets what is best for the others."""
-        common, fixed = best(trials, self.ranking), self.decoder.by_class
-        own = {n: best(trials, f"{self.ranking}/{n}") | fixed.get(n, Choice()).keyed() for n in self.classes or ()}
+        common, fixed = best(trials, ranking), self.decoder.by_class
+        own = {n: best(trials, f"{ranking}/{n}") | fixed.get(n, Choice()).keyed() for n in self.classes or ()}
         by_class = {name: chosen for name, chosen in own.items() if chosen and chosen != common}
         return common | ({"by_class": by_class} if by_class else {})
 

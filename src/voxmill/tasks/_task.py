@@ -12,17 +12,36 @@ from voxmill.metrics.scorer import Layers, Scores, cost
 from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Derived, Section
 from voxmill.targets.census import Census
-from voxmill.volumes.box import Box, Point
+from voxmill.volumes.box import Box, Point, halve_to_fit
+from voxmill.volumes.clips import Clips
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import AxisGroups, Turn, swappable_axes
+from voxmill.volumes.volume import Volume
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 # Of a prediction that is decoded at once.
 MOST_DECODED = 2**29
+# Every candidate decodes these voxels of an item again.
+VOXELS_TUNED_ON = 2**21
 Candidate = dict[str, Any]
 """One value for each setting of a decoder."""
+
+
+class Prediction(NamedTuple):
+    volume: Volume
+    clips: Clips | None = None
+    """If the network saw clips. The volume then has the task's channels for each of their layers."""
+
+
+class Segmentation(NamedTuple):
+    volume: Volume
+    parents: Mapping[int, int] = {}
+
+    @staticmethod
+    def of(values: Any, prediction: Prediction, parents: Mapping[int, int] | None = None) -> "Segmentation":
+        return Segmentation(Volume.of(values, prediction.volume.geometry), parents or {})
 
 
 class Labelled(NamedTuple):
@@ -89,11 +108,15 @@ class Task(Section):
 
     @abstractmethod
     def channel_names(self, geometry: Geometry) -> list[str]:
-        """Of the target, which the network's output matches."""
+        """Of the network's output."""
+
+    def target_names(self, geometry: Geometry) -> list[str]:
+        """The channels that have a target and a weight."""
+        return self.channel_names(geometry)
 
     def signed(self, geometry: Geometry) -> list[bool]:
-        """Which channels go from −1 to 1, and not from 0."""
-        return [False] * len(self.channel_names(geometry))
+        """Which of those go from −1 to 1, and not from 0."""
+        return [False] * len(self.target_names(geometry))
 
     def members(self, item: Item, box: Box) -> np.ndarray:
         """For each class, the voxels that are known to be of it."""
@@ -126,7 +149,7 @@ class Task(Section):
         return known.astype(np.float32)
 
     @abstractmethod
-    def loss(self) -> "nn.Module": ...
+    def loss(self, geometry: Geometry) -> "nn.Module": ...
 
     # Prediction and decoding
 
@@ -147,15 +170,23 @@ class Task(Section):
         """How many voxels `decode` can take at once."""
 
     @abstractmethod
-    def decode(self, prediction: np.ndarray) -> Iterator[tuple[Candidate, np.ndarray]]:
+    def decode(self, prediction: Prediction) -> Iterator[tuple[Candidate, Segmentation]]:
         """Each candidate setting of the decoder, with the segmentation that it gives."""
 
-    def choose(self, trials: Sequence[tuple[Candidate, Scores]]) -> Candidate:
-        return best(trials, self.ranking)
+    def tuning_part(self, prediction: Prediction) -> Point:
+        """The shape of the parts of an item, of which the best labelled are tuned on."""
+        return halve_to_fit(prediction.volume.shape, VOXELS_TUNED_ON)
+
+    def choose(self, trials: Sequence[tuple[Candidate, Scores]], ranking: str) -> Candidate:
+        return best(trials, ranking)
 
     def with_decoder(self, chosen: Candidate) -> Self:
         """The task with that candidate alone."""
         return self
+
+    def views(self, section: np.ndarray, geometry: Geometry) -> dict[str, np.ndarray]:
+        """Pictures of one section of a prediction that say more than its channels: one or three channels, 0 to 1."""
+        return {}
 
     # Scores
 
@@ -168,9 +199,12 @@ class Task(Section):
         """Whether a segmentation holds ids."""
         return True
 
-    @property
+    def finds_tracks(self, geometry: Geometry) -> bool:
+        """Whether those are of tracks through time. Then the network predicts clip by clip, as it was trained."""
+        return False
+
     @abstractmethod
-    def ranking(self) -> str:
+    def ranking(self, geometry: Geometry) -> str:
         """The score that tunes the decoder and ranks the runs."""
 
     @abstractmethod

@@ -19,7 +19,7 @@ from voxmill.targets.cleaning import connected_pieces
 from voxmill.targets.edges import affinities, known_edges, reach
 from voxmill.targets.labels import interior
 from voxmill.targets.weights import Balance, balanced, class_counts
-from voxmill.tasks._task import Candidate, Labelled, Task
+from voxmill.tasks._task import Candidate, Labelled, Prediction, Segmentation, Task
 from voxmill.volumes.box import Box, Point, edge_ends
 from voxmill.volumes.geometry import Geometry, fine_axes
 from voxmill.volumes.turn import AxisGroups, Turn
@@ -75,8 +75,7 @@ class Affinities(Task):
 
     version = 1
 
-    @property
-    def ranking(self) -> str:
+    def ranking(self, geometry: Geometry) -> str:
         return "ap50" if self.decoder.background else "voi"
 
     @property
@@ -155,7 +154,7 @@ class Affinities(Task):
     def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
         return balanced(target[:, : len(self.edges)], known, self._exchanged(geometry) @ counts, self.balance)
 
-    def loss(self) -> "nn.Module":
+    def loss(self, geometry: Geometry) -> "nn.Module":
         from voxmill.losses import AffinityLoss
 
         return AffinityLoss(len(self.edges), self.lsds.weight if self.lsds else 0)
@@ -181,10 +180,10 @@ class Affinities(Task):
     def largest_decodable(self) -> int:
         return MOST_EDGES // len(self.edges)
 
-    def decode(self, prediction: np.ndarray) -> Iterator[tuple[Candidate, np.ndarray]]:
+    def decode(self, prediction: Prediction) -> Iterator[tuple[Candidate, Segmentation]]:
         from voxmill.decoding.mutex import absorb_fragments, cohesion, mutex_watershed
 
-        decoder, edges = self.decoder, prediction[: len(self.edges)]
+        decoder, edges = self.decoder, prediction.volume.read()[: len(self.edges)]
         sizes = decoder.min_size or ([5, 15, 40] if decoder.background else [25, 100])
         strength = cohesion(edges, self.edges) if decoder.background else None
 
@@ -199,7 +198,7 @@ class Affinities(Task):
             for own, fragments in without_background(mutex_watershed(edges, self.edges, short, long)):
                 for size in sizes:
                     candidate = {"short_bias": short, "long_bias": long, **own, "min_size": size}
-                    yield candidate, absorb_fragments(fragments, edges, self.edges, size)
+                    yield candidate, Segmentation.of(absorb_fragments(fragments, edges, self.edges, size), prediction)
 
     def with_decoder(self, chosen: Candidate) -> Self:
         return self.model_copy(update={"decoder": Decoder(**chosen, background=self.decoder.background)})

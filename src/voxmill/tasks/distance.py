@@ -90,7 +90,7 @@ class Distance(RegionTask):
     def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
         return balanced(target > 0, known, counts, self.balance)
 
-    def loss(self) -> "nn.Module":
+    def loss(self, geometry: Geometry) -> "nn.Module":
         from voxmill.losses import SquaredError
 
         return SquaredError()

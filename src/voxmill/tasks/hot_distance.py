@@ -33,7 +33,7 @@ class HotDistance(Distance):
         distances, known = super().patch(item, box, turn)
         return np.concatenate([distances > 0, distances]), known
 
-    def loss(self) -> "nn.Module":
+    def loss(self, geometry: Geometry) -> "nn.Module":
         from voxmill.losses import HotDistanceLoss
 
         return HotDistanceLoss()

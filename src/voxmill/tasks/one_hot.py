@@ -81,7 +81,7 @@ class OneHot(RegionTask):
         # Of several classes that a voxel may be, it weighs like the commonest.
         return known * np.where(target > 0, each, each.max()).min(axis=1, keepdims=True)
 
-    def loss(self) -> "nn.Module":
+    def loss(self, geometry: Geometry) -> "nn.Module":
         from voxmill.losses import SoftmaxLoss
 
         return SoftmaxLoss()

@@ -11,7 +11,7 @@ from voxmill.metrics.pair import Measure
 from voxmill.metrics.scorer import Layers
 from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Positive
-from voxmill.tasks._task import MOST_DECODED, Candidate, Labelled, Task
+from voxmill.tasks._task import MOST_DECODED, Candidate, Labelled, Prediction, Segmentation, Task
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import Turn
@@ -50,7 +50,7 @@ class Zeros(Task):
         known = np.stack([turn.apply(item.mask.read(box))] * self.channels)
         return np.zeros(known.shape, np.float32), known
 
-    def loss(self) -> "nn.Module":
+    def loss(self, geometry: Geometry) -> "nn.Module":
         from voxmill.losses import SquaredError
 
         return SquaredError()
@@ -58,15 +58,15 @@ class Zeros(Task):
     def largest_decodable(self) -> int:
         return MOST_DECODED // self.channels
 
-    def decode(self, prediction: np.ndarray) -> Iterator[tuple[Candidate, np.ndarray]]:
-        yield {}, (np.abs(prediction) < NEAR_ZERO).all(axis=0).view(np.uint8)
+    def decode(self, prediction: Prediction) -> Iterator[tuple[Candidate, Segmentation]]:
+        near = (np.abs(prediction.volume.read()) < NEAR_ZERO).all(axis=0)
+        yield {}, Segmentation.of(near.view(np.uint8), prediction)
 
     @property
     def finds_objects(self) -> bool:
         return False
 
-    @property
-    def ranking(self) -> str:
+    def ranking(self, geometry: Geometry) -> str:
         return "zero_share"
 
     def measures(self, geometry: Geometry) -> list[Measure]:

@@ -20,7 +20,7 @@ from voxmill.tracking.store import Store
 
 ID_TAG = "voxmill.id"
 PROXIED = "mlflow-artifacts:/"
-ARTIFACTS = ("*.yaml", "*.json", "model.pt", "checkpoints/*.pt", "snapshots/*.png", "overlays/*.png")
+ARTIFACTS = ("*.yaml", "*.json", "model.pt", "checkpoints/*.pt", "snapshots/*.png", "overlays/[!.]*")
 CODE = ("code/**/*.py", "code/*.pt2")
 STATUS = {
     "training": "RUNNING",

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load as load_safetensors
 from torch import Tensor, nn
 
 from voxmill.errors import UserError, by, suggest
@@ -26,7 +27,10 @@ def read_weights(file: Path) -> tuple[dict[str, Any], dict[str, Any], int | None
     stored = file.read_bytes()
     try:
         sound = not zipfile.is_zipfile(io.BytesIO(stored)) or passes_checksums(stored)
-        content = torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
+        is_safetensors = stored[8:9] == b"{"
+        content: Any = (
+            load_safetensors(stored) if is_safetensors else torch.load(io.BytesIO(stored), "cpu", weights_only=True)
+        )
     except Exception as error:
         raise UserError(f"{file} is damaged, or holds more than weights. {advice}") from error
     if not sound:
@@ -39,10 +43,14 @@ def read_weights(file: Path) -> tuple[dict[str, Any], dict[str, Any], int | None
     return dict(weights), content.get("loss_state_dict", {}), iteration
 
 
+def without_wrappers(weights: Mapping[str, Any]) -> dict[str, Any]:
+    return {WRAPPERS.sub("", name): value for name, value in weights.items()}
+
+
 def take_weights(module: nn.Module, offered: Mapping[str, Any]) -> tuple[set[str], list[str]]:
     """Load those whose names and shapes fit. Returns their names, and says which did not."""
     own = module.state_dict()
-    bare = {WRAPPERS.sub("", name): value for name, value in offered.items()}
+    bare = without_wrappers(offered)
     own_bare = {name: WRAPPERS.sub("", name) for name in own}
     found = {name: bare[short] for name, short in own_bare.items() if short in bare}
     unused = bare.keys() - own_bare.values()

@@ -1,6 +1,6 @@
-"""Results as TIFF and HDF5, for programs that read no Zarr."""
+"""Results as TIFF, HDF5 and the files of the Cell Tracking Challenge, for programs that read no Zarr."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import h5py
@@ -8,9 +8,10 @@ import numpy as np
 import tifffile
 
 from voxmill.volumes import store
+from voxmill.volumes.challenge import write_challenge
 from voxmill.volumes.volume import Volume
 
-SUFFIXES = {"tiff": ".tif", "hdf5": ".h5"}
+SUFFIXES = {"tiff": ".tif", "hdf5": ".h5", "ctc": ".ctc"}
 _OME_UNITS = {"um": "µm"}
 
 
@@ -21,15 +22,19 @@ def write(results: Path, items: Sequence[str], path: Path, kind: str) -> None:
         write_hdf5(path, {name: results / name for name in names})
         return
     for item in items:
-        file = path / f"{item}.tif" if item else path
-        file.parent.mkdir(exist_ok=True)
-        image = results / item / "segmentation"
-        write_tiff(file, store.open_image(image), store.read_names(image).get("classes", ()))
+        volume = store.open_image(image := results / item / "segmentation")
+        if kind == "ctc":
+            frames = (frame.reshape(-1, *volume.shape[1:]).max(axis=0) for frame in store.sections(volume))
+            write_challenge(path / item, frames, volume.shape[0], store.read_parents(image), _largest(volume))
+        else:
+            file = path / f"{item}.tif" if item else path
+            file.parent.mkdir(exist_ok=True)
+            write_tiff(file, volume, store.read_names(image).get("classes", ()))
 
 
 def write_tiff(path: Path, volume: Volume, classes: Sequence[str] = ()) -> None:
     """Ids as OME-TIFF. They get 16 bits if they fit, since many viewers know no more, and otherwise what they need."""
-    geometry, dtype = volume.geometry, _narrowest(volume)
+    geometry, dtype = volume.geometry, np.promote_types(np.min_scalar_type(_largest(volume)), np.uint16)
     metadata: dict[str, object] = {"axes": "C" * len(volume.channel_shape) + geometry.axes.upper()}
     if classes:
         metadata["Description"] = ", ".join(f"{number}: {name}" for number, name in enumerate(classes, start=1))
@@ -39,7 +44,11 @@ def write_tiff(path: Path, volume: Volume, classes: Sequence[str] = ()) -> None:
             metadata[f"PhysicalSize{axis}Unit"] = _OME_UNITS.get(geometry.unit, geometry.unit)
     tifffile.imwrite(
         path,
-        (plane.astype(dtype) for plane in _planes(volume)),
+        (
+            plane[channel].astype(dtype)
+            for channel in np.ndindex(volume.channel_shape)
+            for plane in store.sections(volume)
+        ),
         shape=volume.channel_shape + volume.shape,
         dtype=dtype,
         photometric="minisblack",
@@ -62,14 +71,5 @@ def write_hdf5(path: Path, images: dict[str, Path]) -> None:
                 array[box.index] = volume.read(box)
 
 
-def _narrowest(volume: Volume) -> np.dtype:
-    largest = max(int(volume.read(box).max()) for box in store.blocks(volume))
-    return np.promote_types(np.min_scalar_type(largest), np.uint16)
-
-
-def _planes(volume: Volume) -> Iterator[np.ndarray]:
-    """A slab of whole chunks at a time."""
-    slab = (*store.CHUNK[3][:1] * (len(volume.shape) == 3), *volume.shape[-2:])
-    for channel in np.ndindex(volume.channel_shape):
-        for box in volume.box.blocks(slab):
-            yield from volume.read(box)[channel].reshape(-1, *volume.shape[-2:])
+def _largest(volume: Volume) -> int:
+    return max(int(volume.read(box).max()) for box in store.blocks(volume))

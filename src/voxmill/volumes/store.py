@@ -18,14 +18,21 @@ from voxmill.volumes.units import OME_NAMES
 from voxmill.volumes.volume import Volume
 
 FORMAT = 1
-CHUNK = {2: (512, 512), 3: (64, 64, 64)}
+# By the axes. A video is read a few frames at a time.
+CHUNK = {"yx": (512, 512), "zyx": (64, 64, 64), "tyx": (4, 256, 256)}
 # Whole chunks, so that no chunk is written twice.
-BLOCK = {2: (2048, 2048), 3: (128, 256, 256)}
+BLOCK = {"yx": (2048, 2048), "zyx": (128, 256, 256), "tyx": (16, 768, 768)}
 SMALLEST_SCALE = 128
 
 
 def blocks(volume: Volume) -> Iterator[Box]:
-    return volume.box.blocks(BLOCK[volume.geometry.ndim])
+    return volume.box.blocks(BLOCK[volume.geometry.axes])
+
+
+def sections(volume: Volume) -> Iterator[np.ndarray]:
+    """Or frames, each with its channels. They are read a slab of whole chunks at a time."""
+    for box in volume.box.blocks((*CHUNK[volume.geometry.axes][:-2], *volume.shape[-2:])):
+        yield from np.moveaxis(volume.read(box).reshape(*volume.channel_shape, -1, *volume.shape[-2:]), -3, 0)
 
 
 def create_group(path: Path, zarr_format: Any = 3) -> zarr.Group:
@@ -60,6 +67,20 @@ def read_names(path: Path) -> dict[str, Any]:
     return {kind: attributes[kind] for kind in ("channels", "classes") if kind in attributes}
 
 
+def set_facts(path: Path, **facts: Any) -> None:
+    """What voxmill needs to know of an image, besides its geometry."""
+    group: Any = zarr.open_group(path, mode="r+")
+    group.update_attributes({"voxmill": group.attrs["voxmill"] | facts})
+
+
+def read_facts(path: Path) -> dict[str, Any]:
+    return dict(zarr.open_group(path, mode="r").attrs["voxmill"])  # type: ignore[arg-type]
+
+
+def read_parents(path: Path) -> dict[int, int]:
+    return dict(read_facts(path).get("parents", ()))
+
+
 def add_scales(path: Path, are_ids: bool) -> None:
     """Coarser copies for viewers. Each halves the axes whose voxels are finest."""
     group, scales = zarr.open_group(path, mode="r+"), [open_image(path)]
@@ -73,7 +94,7 @@ def add_scales(path: Path, are_ids: bool) -> None:
 
 
 def fill(image: Volume, read: Callable[[Box], np.ndarray], shape: Point, resampling: Resampling, smooth: bool) -> None:
-    for box in image.box.blocks(resampling.block(BLOCK[image.geometry.ndim])):
+    for box in image.box.blocks(resampling.block(BLOCK[image.geometry.axes])):
         image.write(box, resampling.read(read, shape, box, smooth))
 
 
@@ -101,7 +122,7 @@ def _ome_order(geometry: Geometry, has_channels: bool) -> list[str]:
 
 def _create_scale(group: zarr.Group, name: str, shape: Point, dtype: DTypeLike, geometry: Geometry) -> Volume:
     sides = dict(zip(reversed(f"c{geometry.axes}"), reversed(shape)))
-    chunk = sides | dict(zip(geometry.axes, CHUNK[geometry.ndim]))
+    chunk = sides | dict(zip(geometry.axes, CHUNK[geometry.axes]))
     order = _ome_order(geometry, "c" in sides)
     # OME-Zarr 0.4 asks for chunks in nested folders, and 0.5 for named dimensions.
     layout: dict[str, Any] = {"dimension_names": order}

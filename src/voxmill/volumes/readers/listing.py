@@ -59,26 +59,24 @@ def stem(file: Path) -> str:
     return unicodedata.normalize("NFC", re.sub(r"\.ome$", "", file.stem, flags=re.IGNORECASE))
 
 
-def series_fault(files: Sequence[Path]) -> str | None:
+def series_fault(files: Sequence[Path], part: str = "section") -> str | None:
     """What keeps these from being numbered sections, one after the other."""
     names = [_name_parts(file) for file in files]
     for (file, name), (other, following) in itertools.pairwise(zip(files, names)):
         if name == following:
-            return f"{file.name} and {other.name} are the same section. Give a pattern that matches only one kind."
+            return f"{file.name} and {other.name} are the same {part}. Give a pattern that matches only one kind."
         if name[::2] != following[::2]:
-            return (
-                f"{file.name} and {other.name} are not numbered alike. Give a pattern that matches only the sections."
-            )
+            return f"{file.name} and {other.name} are not numbered alike. Give a pattern that matches only the {part}s."
     varying = {numbers for numbers in zip(*(name[1::2] for name in names)) if len(set(numbers)) > 1}
     if len(varying) > 1:
         return (
             f"more than one number changes from {files[0].name} to {files[-1].name}, as with channels or tiles. "
-            "Give a pattern that leaves only the section's."
+            f"Give a pattern that leaves only the {part}'s."
         )
     steps = [after - before for before, after in itertools.pairwise(section_numbers(files))]
     for step, (file, other) in zip(steps, itertools.pairwise(files)):
         if step > min(steps):
-            return f"a section is missing between {file.name} and {other.name}. Put it back, or a copy of a neighbour."
+            return f"a {part} is missing between {file.name} and {other.name}. Put it back, or a copy of a neighbour."
     return None
 
 

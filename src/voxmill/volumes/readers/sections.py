@@ -42,7 +42,7 @@ class _Stack:
 
 
 def stack_of(sections: Sequence["Origin"], axis: str) -> Stored:
-    layouts, found = [], []
+    layouts, found, parts = [], [], "frames" if axis == "t" else "sections"
     for section in sections:
         with section.open() as stored, about(section):
             if not is_flat(stored) and not _may_have_channels(stored):
@@ -53,12 +53,12 @@ def stack_of(sections: Sequence["Origin"], axis: str) -> Stored:
         if layouts[-1].shape != layouts[0].shape or (not section.as_ids and ours != first):
             raise UserError(
                 f"{section} has {ours}, but {sections[0].files[0].name} has {first}. "
-                "Save all sections alike, or if they are separate images, give `axes: yx`."
+                f"Save all {parts} alike, or if they are separate images, give `axes: yx`."
             )
 
     counts = {layout.channels for layout in layouts}
     if len(counts) > 1 and not counts <= {1, 3, 4}:
-        raise UserError(f"its sections have {' or '.join(map(str, sorted(counts)))} channels. Save them alike.")
+        raise UserError(f"its {parts} have {' or '.join(map(str, sorted(counts)))} channels. Save them alike.")
     channels = min(counts - {1}, default=1)
     stored, dtype = found[0][0], np.result_type(*{dtype for _, dtype in found})
     if dtype.kind == "f" and all(own.kind != "f" for _, own in found):

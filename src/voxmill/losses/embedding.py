@@ -1,0 +1,100 @@
+"""The loss of spatio-temporal embeddings (STEm-Seg; Athar et al., ECCV 2020)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from voxmill.losses.instances import Gaussians, Members
+from voxmill.losses.lovasz import lovasz_of_gaussians
+
+TERMS = ("lovasz", "smoothness", "seediness")
+LARGEST_BANDWIDTH = 30
+
+
+class SpatialEmbeddingLoss(nn.Module):
+    """Pulls the embeddings of each instance under a Gaussian of its own, and pushes all others out of it.
+
+    `output` is `(N, C, *space)`. Its channels are `embedding_dims` embeddings, with their coordinates added and the
+    free ones last; a raw bandwidth for each that is not free; and a seediness from 0 to 1. `instances` has for each
+    sample either ids, with 0 for none, or a stack of masks that may overlap. `ignore` is true where nothing is known.
+
+    It returns the three terms as they are, and `loss`: their sum with those factors, times `weight`.
+
+    >>> ids = torch.tensor([[[1, 1, 0, 2]]])
+    >>> embedding, bandwidth, seediness = ids * 9.0, ids * 0.0, (ids > 0).float()
+    >>> SpatialEmbeddingLoss(1)(torch.stack([embedding, bandwidth, seediness], dim=1), ids)["loss"]
+    tensor(0.)
+    """
+
+    def __init__(
+        self,
+        embedding_dims: int,
+        free_dim_stds: Sequence[float] = (),
+        *,
+        lovasz: float = 1,
+        smoothness: float = 10,
+        seediness: float = 1,
+        weight: float = 1,
+        ignored_as_background: bool = False,
+        learn_from_empty: bool = False,
+    ) -> None:
+        super().__init__()
+        if embedding_dims < max(len(free_dim_stds), 1) or not all(std > 0 for std in free_dim_stds):
+            raise ValueError("embedding_dims counts the free dimensions too, and their stds must be above 0.")
+        self.channels = [embedding_dims, embedding_dims - len(free_dim_stds), 1]
+        self.free_precisions = [std**-2.0 for std in free_dim_stds]
+        self.factors = [weight * factor for factor in (lovasz, smoothness, seediness)]
+        self.ignored_as_background, self.learn_from_empty = ignored_as_background, learn_from_empty
+
+    def forward(
+        self, output: Tensor, instances: Tensor | Sequence[Tensor], ignore: Tensor | Sequence[Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        self._check(output, instances, ignore)
+        output = output.float().contiguous()
+        # So even a batch without instances depends on every output, and none that is not finite goes unnoticed.
+        sums, count = (0 * output).sum().expand(3), 0
+        for number, sample in enumerate(output):
+            members = Members.find(instances[number].to(output.device), sample[0].numel())
+            known = torch.ones_like(sample[0], dtype=torch.bool) if ignore is None else ignore[number] == 0
+            if len(members.sizes) or self.learn_from_empty:
+                with torch.autocast(output.device.type, enabled=False):
+                    sums = sums + self._of_sample(sample.flatten(1), members, known.flatten().to(output.device))
+                count += len(members.sizes)
+        terms = sums / sums.new_tensor([max(count, 1), len(output), count + 1])
+        return {"loss": (terms * terms.new_tensor(self.factors)).sum()} | dict(zip(TERMS, terms))
+
+    def _of_sample(self, output: Tensor, members: Members, known: Tensor) -> Tensor:
+        """The three terms, before they are divided."""
+        background = torch.ones_like(known).index_fill_(0, members.voxel, False)
+        stray_seeds = (output[-1].square() * (background & known)).sum() / background.sum().clamp(min=1)
+        if not len(members.sizes):
+            return stray_seeds * stray_seeds.new_tensor([0, 0, 1])
+
+        own, raw, seediness = members.of(output).split(self.channels)
+        centres, precisions, mean_raw = members.means(own, 10 * raw.clamp(max=LARGEST_BANDWIDTH).exp(), raw)
+        free = output.new_tensor(self.free_precisions)[:, None].expand(-1, len(members.sizes))
+        gaussians = Gaussians(centres, torch.cat([precisions, free]))
+        with torch.no_grad():
+            inside = gaussians.at(own, members.instance)
+
+        counted = known | self.ignored_as_background
+        lovasz = lovasz_of_gaussians(output[: len(own)], gaussians, members, inside, counted)
+        # The mean of the raw bandwidths gets no gradient from deviations that sum to 0.
+        deviations, misses = members.means(
+            (raw - members.spread(mean_raw.detach())).square(), (seediness - inside).square()
+        )
+        return torch.stack([lovasz, deviations.sum() / max(deviations.numel(), 1), misses.sum() + stray_seeds])
+
+    def _check(self, output: Tensor, instances: Sequence | Tensor, ignore: Sequence | Tensor | None) -> None:
+        if output.ndim < 3 or output.shape[1] != sum(self.channels):
+            raise ValueError(
+                f"output is {list(output.shape)}, and must be (N, {sum(self.channels)}, *space): "
+                "{} embeddings, {} bandwidths and {} seediness.".format(*self.channels)
+            )
+        space = output.shape[2:]
+        for name, given, extra in (("instances", instances, 1), ("ignore", ignore, 0)):
+            shapes = [space] * len(output) if given is None else [sample.shape for sample in given]
+            fitting = (s == space or (s[1:] == space and (extra or s[0] == 1)) or (extra and s == (0,)) for s in shapes)
+            if len(shapes) != len(output) or not all(fitting):
+                raise ValueError(f"{name} must have {len(output)} samples of {list(space)} voxels, as output has.")

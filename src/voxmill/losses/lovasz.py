@@ -1,0 +1,77 @@
+"""The Lovász hinge (Berman et al., CVPR 2018) of many instances, without a sort of all voxels for each.
+
+With the logits `2p − 1`, a voxel inside an instance has the error `2 − 2p`, and one outside `2p`. Once all voxels
+inside count as mistakes, the Jaccard loss is 1 and rises no further. So those outside whose errors are lower than
+every one inside weigh nothing, and that is nearly all of them.
+"""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from voxmill.losses.instances import Gaussians, Members, take
+
+# Leaving out the voxels with a lower `p` changes an instance's term by less than twice this.
+NEGLIGIBLE = 1e-6
+# Pairs of an instance and a voxel. A CPU is fastest within its cache, and a GPU with few calls.
+SEARCHED_AT_ONCE, SORTED_AT_ONCE, MORE_ON_A_GPU = 2**21, 2**17, 64
+ROUNDING = 4e-6
+MEMBER = 2
+# An error is from 0 to 2, and the bits of such a float32 sort as it does.
+ERROR_BITS = 31
+
+
+def lovasz_of_gaussians(
+    points: Tensor, gaussians: Gaussians, members: Members, inside: Tensor, counted: Tensor
+) -> Tensor:
+    """The sum over the instances, on the `counted` voxels. `inside` is the `p` of the members."""
+    more = 1 if points.is_cpu else MORE_ON_A_GPU
+    found = _pairs_that_weigh(points, gaussians, members, inside, counted, SEARCHED_AT_ONCE * more)
+    instance, voxel, positive = (torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found))
+    groups = [0]
+    for length in torch.bincount(instance).tolist():
+        groups[-1:] = [groups[-1], length] if groups[-1] >= SORTED_AT_ONCE * more else [groups[-1] + length]
+    return sum(
+        _hinge(gaussians.at(take(points, voxels), instances), instances, positives)
+        for instances, voxels, positives in zip(instance.split(groups), voxel.split(groups), positive.split(groups))
+    )  # type: ignore[return-value]
+
+
+@torch.no_grad()
+def _pairs_that_weigh(
+    points: Tensor, gaussians: Gaussians, members: Members, inside: Tensor, counted: Tensor, at_once: int
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Instances in order, their voxels, and which of those are members."""
+    errors = (1 - inside).where(counted[members.voxel], 0)
+    least = torch.ones_like(gaussians.centres[0]).scatter_reduce_(0, members.instance, errors, "amin")
+    # Multiplied out, the distances are one product of matrices. Its terms cancel, so the bounds allow for rounding.
+    middle = gaussians.centres.mean(1, keepdim=True)
+    points, centres, precisions = points - middle, (gaussians.centres - middle).T, gaussians.precisions.T
+    powers, factors = torch.cat([points.square(), points]), torch.cat([precisions, -2 * precisions * centres], dim=1)
+    bounds = -2 * least.clamp(min=NEGLIGIBLE).log() - (1 - ROUNDING) * (precisions * centres.square()).sum(1)
+
+    firsts, rows = [0, *accumulate(members.sizes.tolist())], max(at_once // len(counted), 1)
+    for first in range(0, len(least), rows):
+        group, span = slice(first, first + rows), slice(firsts[first], firsts[min(first + rows, len(least))])
+        kinds = (factors[group] @ powers < bounds[group, None]).view(torch.uint8)
+        kinds[members.instance[span] - first, members.voxel[span]] = MEMBER
+        instance, voxel = kinds.mul_(counted).nonzero(as_tuple=True)
+        yield instance + first, voxel, kinds[instance, voxel] == MEMBER
+
+
+def _hinge(p: Tensor, instance: Tensor, positive: Tensor) -> Tensor:
+    """The instances are in order, and one sort serves them all."""
+    errors = 2 * torch.where(positive, 1 - p, p)
+    with torch.no_grad():
+        order = ((instance << ERROR_BITS) - errors.view(torch.int32)).sort().indices
+        lengths, positive = torch.bincount(instance), positive.index_select(0, order)
+        ends, hits = lengths.cumsum(0), positive.cumsum(0)
+        # Once the errors up to each place count as mistakes: what is left of the intersection, and the union.
+        left = hits[ends - 1].index_select(0, instance) - hits
+        union = left + torch.arange(1, len(order) + 1, device=p.device) - (ends - lengths).index_select(0, instance)
+        # The Jaccard loss is 1 − left / union. In closed form, its increments lose no digits.
+        increments = torch.where(positive, 1, left / (union - 1)).nan_to_num_(1) / union
+        weights = torch.empty_like(errors).index_copy_(0, order, increments)
+    return (weights * errors).sum()

@@ -1,0 +1,115 @@
+"""The scores of the Cell Tracking Challenge (Matula et al., PLoS ONE 2015; Ulman et al., Nature Methods 2017).
+
+A vertex is an object in a frame. A true one is found by the predicted one that covers more than half of it.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from voxmill.metrics.pair import Measure, Pair, share
+from voxmill.volumes.ids import Overlaps
+
+Vertex = tuple[int, int]
+"""A frame and an id."""
+# What it costs to mend each fault.
+OF_VERTICES = {"merged": 5, "missed": 10, "spurious": 1}
+OF_EDGES = {"redundant": 1, "absent": 1.5, "misnamed": 1}
+
+
+class Graph(NamedTuple):
+    vertices: list[Vertex]
+    edges: dict[tuple[Vertex, Vertex], bool]
+    """Whether each is from a parent, or past a gap, for which the challenge needs a parent too."""
+
+    @staticmethod
+    def of(vertices: list[Vertex], parents: Mapping[int, int]) -> "Graph":
+        """They are in the order of time. A parent that is not among them counts as none."""
+        last: dict[int, Vertex] = {}
+        ends, edges = {id_: frame for frame, id_ in vertices}, {}
+        for vertex in vertices:
+            frame, id_ = vertex
+            if id_ in last:
+                edges[last[id_], vertex] = frame > last[id_][0] + 1
+            elif ends.get(parent := parents.get(id_, 0), frame) < frame:
+                edges[last[parent], vertex] = True
+            last[id_] = vertex
+        return Graph(vertices, edges)
+
+    def divisions(self) -> dict[Vertex, frozenset[Vertex]]:
+        children = defaultdict(set)
+        for parent, child in self.edges:
+            children[parent].add(child)
+        return {parent: frozenset(own) for parent, own in children.items() if len(own) > 1}
+
+    def identities(self) -> dict[Vertex, Vertex]:
+        """The first vertex of the same cell: an only child is its parent, under another id."""
+        first, divisions = {vertex: vertex for vertex in self.vertices}, self.divisions()
+        for earlier, later in self.edges:
+            first[later] = later if earlier in divisions else first[earlier]
+        return first
+
+
+def count_faults(pair: Pair) -> Counter[str]:
+    true_vertices, found_vertices, finder, ious = [], [], dict[Vertex, Vertex](), 0.0
+    for frame, (truth, found, known) in enumerate(zip(pair.truth, pair.found, pair.known)):
+        overlaps = Pair(truth, found, known, pair.voxel_size[1:]).overlaps
+        true_vertices += _vertices(frame, overlaps.truth)
+        found_vertices += _vertices(frame, overlaps.found)
+        rows = _finding(overlaps)
+        finder |= {(frame, int(t)): (frame, int(f)) for t, f in zip(overlaps.truth[rows], overlaps.found[rows])}
+        ious += overlaps.ious()[rows].sum()
+    true, predicted = map(Graph.of, (true_vertices, found_vertices), pair.parents)
+
+    finds = Counter(finder.values())
+    alone = {theirs: ours for ours, theirs in finder.items() if finds[theirs] == 1}
+    edges = {(alone[a], alone[b]): kind for (a, b), kind in predicted.edges.items() if a in alone and b in alone}
+    divisions = {(alone.get(parent), frozenset(map(alone.get, own))) for parent, own in predicted.divisions().items()}
+    counts = {
+        "vertices": len(true.vertices),
+        "edges": len(true.edges),
+        "ious": ious,
+        "merged": len(finder) - len(finds),
+        "missed": len(true.vertices) - len(finder),
+        "spurious": len(predicted.vertices) - len(finds),
+        "redundant": len(edges.keys() - true.edges.keys()),
+        "absent": len(true.edges.keys() - edges.keys()),
+        "misnamed": sum(kind != true.edges.get(edge, kind) for edge, kind in edges.items()),
+        "switches": _switches(finder, true.identities(), predicted.identities()),
+        "divisions": len(true.divisions()) + len(predicted.divisions()),
+        "divisions found": len(divisions & true.divisions().items()),
+    }
+    return Counter(counts)
+
+
+def _vertices(frame: int, ids: np.ndarray) -> list[Vertex]:
+    return [(frame, id_) for id_ in np.unique(ids[ids != 0]).tolist()]
+
+
+def _finding(overlaps: Overlaps) -> np.ndarray:
+    return (overlaps.truth != 0) & (overlaps.found != 0) & (2 * overlaps.voxels > overlaps.sizes()[0])
+
+
+def _switches(finder: dict[Vertex, Vertex], true: dict[Vertex, Vertex], predicted: dict[Vertex, Vertex]) -> int:
+    """How often a cell is found by another than the last time."""
+    last: dict[Vertex, Vertex] = {}
+    switches = 0
+    for ours, theirs in finder.items():
+        switches += last.get(true[ours], predicted[theirs]) != predicted[theirs]
+        last[true[ours]] = predicted[theirs]
+    return switches
+
+
+def _pool(videos: Iterable[Counter[str]]) -> list[float | None]:
+    counts = sum(videos, Counter[str]())
+    vertices, edges = (sum(cost * counts[name] for name, cost in own.items()) for own in (OF_VERTICES, OF_EDGES))
+    from_nothing = OF_VERTICES["missed"] * counts["vertices"]
+    seg, det = share(counts["ious"], counts["vertices"]), max(1 - vertices / from_nothing, 0)
+    tra = max(1 - (vertices + edges) / (from_nothing + OF_EDGES["absent"] * counts["edges"]), 0)
+    division_f1 = share(2 * counts["divisions found"], counts["divisions"]) if counts["divisions"] else None
+    return [(seg + tra) / 2, seg, det, tra, counts["switches"], division_f1]
+
+
+TRACKS = Measure(("op_ctb", "seg", "det", "tra", "identity_switches", "division_f1"), count_faults, _pool)
