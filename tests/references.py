@@ -111,12 +111,19 @@ def embedding_loss_by_loop(output, masks, dims, stds=(), ignore=None, ignored_as
     return terms | {"loss": terms["lovasz"] + 10 * terms["smoothness"] + terms["seediness"]}
 
 
-def clusters_by_loop(points, precisions, seediness, threshold, leftovers=0.3):
+def clusters_by_loop(points, precisions, seediness, threshold, leftovers=0.3, recentre=0):
     """Each seed is set against every voxel."""
     ids, probabilities = np.zeros(len(seediness), int), []
-    while (ids == 0).any() and seediness[ids == 0].max() >= threshold:
-        seed = np.where(ids == 0, seediness, -1).argmax()
-        probabilities.append(np.exp(-0.5 * precisions[:, seed] @ (points - points[:, [seed]]) ** 2))
-        ids[(ids == 0) & (probabilities[-1] > 0.5)] = len(probabilities)
+    for seed in np.argsort(-seediness):
+        if seediness[seed] >= threshold and not ids[seed]:
+            taken = np.arange(len(ids)) == seed
+            for _ in range(1 + recentre):
+                centre, precision = points[:, taken].mean(axis=1, keepdims=True), precisions[:, taken].mean(axis=1)
+                p = np.exp(-0.5 * precision @ (points - centre) ** 2)
+                if not (taken := (ids == 0) & (p > 0.5)).any():
+                    break
+            else:
+                probabilities.append(p)
+                ids[taken] = len(probabilities)
     nearest = np.argmax([np.full(len(ids), leftovers), *probabilities], axis=0)
     return np.where(ids == 0, nearest, ids)

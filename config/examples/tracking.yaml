@@ -24,12 +24,13 @@ datasets:
 task:
   kind: embedding
 
-model: {kind: resnet18, depth: 3}
+model: {kind: resnet18, depth: 2, width: 16}
 
 training:
-  iterations: 1500
+  iterations: 2000
   batch_size: 3
   patch: [2, 128, 128]
+  optimizer: {lr: 6e-3}
   validate_every: 250
 
 prediction: {export: ctc}

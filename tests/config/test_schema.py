@@ -113,7 +113,7 @@ def test_keys_stay_as_they_are(project):
     """Else an upgrade retrains what users have."""
     plan = project.change(datasets=None, task=None).change(**MINIMAL).plan()
     jobs = sorted(job for job in plan.jobs if not job.startswith("report"))
-    assert (list(plan.runs), digest(jobs)) == (["run_a25f98eb"], "d1531978d9d74826")
+    assert (list(plan.runs), digest(jobs)) == (["run_a25f98eb"], "fb46a234978a363c")
 
 
 def test_the_manual_names_every_setting():
@@ -133,7 +133,8 @@ def test_the_published_json_schema_is_current():
 def test_the_json_schema_takes_what_voxmill_takes():
     validator = jsonschema.Draft202012Validator(json.loads(json_schema()))
     for file in ROOT.glob("config/**/*.yaml"):
-        validator.validate(as_data(read_settings([file])))
+        below = [file.with_name("tracking.yaml")] * file.stem.endswith("_clips")
+        validator.validate(as_data(read_settings([*below, file])))
     short = {
         "loss": "a.py:b",
         "training": {"patch": "auto", "freeze": "down", "tensorboard": True, "schedule": "cosine"},

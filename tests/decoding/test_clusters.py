@@ -11,17 +11,18 @@ from voxmill.decoding.embeddings import EmbeddingSpace
 @settings(max_examples=150)
 @given(shapes, generators, st.integers(0, 2), st.sampled_from([0.05, 0.3, 5]), st.sampled_from([0.3, 0.01]))
 def test_the_grid_changes_nothing(shape, rng, free, spread, leftovers):
+    recentre = int(rng.integers(3))
     ndim, steps = len(shape), rng.uniform(0.05, 0.5, len(shape))
     offsets, others = rng.normal(0, spread, (ndim, *shape)), rng.normal(0, 0.1, (free, *shape))
     bandwidths, (seediness, foreground) = rng.normal(0, 1.5, offsets.shape), rng.random((2, *shape))
     prediction = np.array([*offsets, *others, *bandwidths, seediness, foreground], np.float32)
-    found = Foreground(prediction, EmbeddingSpace(steps, [0.3] * free), 0.3).clusters(0.6, leftovers=leftovers)
+    found = Foreground(prediction, EmbeddingSpace(steps, [0.3] * free), 0.3).clusters(0.6, 0, leftovers, recentre)
 
     inside = foreground > 0.3
     points = np.concatenate([offsets[:, inside] + np.argwhere(inside).T * steps[:, None], others[:, inside]])
     precisions = np.concatenate([10 * np.exp(bandwidths[:, inside]), np.full((free, inside.sum()), 0.3**-2)])
     np.testing.assert_array_equal(
-        found[inside], clusters_by_loop(points, precisions, seediness[inside], 0.6, leftovers)
+        found[inside], clusters_by_loop(points, precisions, seediness[inside], 0.6, leftovers, recentre)
     )
     assert not found[~inside].any()
 

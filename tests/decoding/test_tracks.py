@@ -19,7 +19,7 @@ from voxmill.volumes import store
 from voxmill.volumes.clips import Clips
 from voxmill.volumes.volume import Volume
 
-DECODER = {"foreground": 0.5, "seediness": 0.5, "min_size": 5, "lasting": 2, "distance": 8}
+DECODER = {"foreground": 0.5, "seediness": 0.5, "recentre": 0, "min_size": 5, "lasting": 2, "distance": 8}
 
 
 def segmentation(prediction, **decoder):

@@ -24,8 +24,10 @@ class Foreground:
         points, precisions = space.gaussians(channels, np.unravel_index(voxels, self.shape))
 
         extents = np.multiply(space.steps, self.shape)
-        sample = precisions[:ndim, :: len(voxels) // 1000 + 1]
-        counts = np.ceil(extents * np.sqrt(np.median(sample, axis=1) if len(voxels) else 0)).clip(1, self.shape)
+        shift, precision = _typical(channels.offsets), _typical(precisions[:ndim])
+        # The loss lets a network add the same to all offsets, which would crowd them into the grid's last cells.
+        points[:ndim] -= shift[:, None]
+        counts = np.ceil(extents * np.sqrt(precision)).clip(1, self.shape)
         self.counts = np.array([1, *counts][-3:], np.int64)
         self.cell_sides = np.array([1, *extents / counts][-3:], np.float64)
         places = (points[:ndim] / self.cell_sides[-ndim:, None]).clip(0, counts[:, None] - 1).astype(np.int64)
@@ -35,20 +37,25 @@ class Foreground:
         self.voxels, self.seediness = voxels[order], channels.seediness[order]
         self.points, self.precisions = (np.ascontiguousarray(values.T[order]) for values in (points, precisions))
 
-    def clusters(self, seediness: float, min_size: int = 0, leftovers: float = 0.3) -> np.ndarray:
+    def clusters(self, seediness: float, min_size: int = 0, leftovers: float = 0.3, recentre: int = 0) -> np.ndarray:
         """Ids from 1, in the order of their seeds.
 
         The voxel of highest seediness that is still free takes all free ones with `p` above a half. What is left
         in the end joins its nearest cluster, where `p` is above `leftovers`. Those who would make a cluster of
-        fewer than `min_size` voxels stay free, but seed no other.
+        fewer than `min_size` voxels stay free, but seed no other. Before all that, the cluster's centre and precision
+        may move to the means of those that it would take, `recentre` times.
         """
         seeds = np.flatnonzero(self.seediness >= seediness)
         seeds = seeds[np.argsort(-self.seediness[seeds])]
         grid = self.firsts, self.counts, self.cell_sides, len(self.shape)
         bounds = -2 * math.log(JOINS), -2 * math.log(leftovers)
         ids = np.zeros(math.prod(self.shape), np.int32)
-        ids[self.voxels] = _grow(self.points, self.precisions, seeds, *grid, *bounds, min_size)
+        ids[self.voxels] = _grow(self.points, self.precisions, seeds, *grid, *bounds, min_size, recentre)
         return ids.reshape(self.shape)
+
+
+def _typical(rows: np.ndarray) -> np.ndarray:
+    return np.median(rows[:, :: rows.shape[1] // 1000 + 1], axis=1) if rows.size else np.zeros(len(rows), np.float32)
 
 
 @compiled
@@ -76,32 +83,66 @@ def _grow(
     inner: float,
     outer: float,
     min_size: int,
+    recentre: int,
 ) -> np.ndarray:
     """`inner` and `outer` are squared distances."""
     ids, nearest = np.zeros(len(points), np.int32), np.full(len(points), outer)
     taken, spent = np.zeros(len(points), np.bool_), np.zeros(len(points), np.bool_)
     met, distances = np.empty(len(points), np.int64), np.empty(len(points))
-    low, high, found = np.zeros(3, np.int64), np.zeros(3, np.int64), 0
+    found = 0
     for seed in seeds:
         if spent[seed]:
             continue
-        for axis in range(3 - ndim, 3):
-            centre, radius = points[seed, axis - 3 + ndim], math.sqrt(outer / precisions[seed, axis - 3 + ndim])
-            low[axis] = min(max((centre - radius) / cell_sides[axis], 0), counts[axis] - 1)
-            high[axis] = min(max((centre + radius) / cell_sides[axis], 0), counts[axis] - 1)
-        reached = size = 0
-        for slab in range(low[0], high[0] + 1):
-            for row in range(slab * counts[1] + low[1], slab * counts[1] + high[1] + 1):
-                for voxel in range(firsts[row * counts[2] + low[2]], firsts[row * counts[2] + high[2] + 1]):
-                    if not taken[voxel]:
-                        distance = 0.0
-                        for axis in range(points.shape[1]):
-                            distance += precisions[seed, axis] * (points[voxel, axis] - points[seed, axis]) ** 2
-                        met[reached], distances[reached] = voxel, distance
-                        reached, size = reached + 1, size + (distance < inner)
-        found += size >= min_size
-        for voxel, distance in zip(met[:reached], distances[:reached]):
-            spent[voxel] |= distance < inner
-            if size >= min_size and distance < nearest[voxel]:
-                ids[voxel], nearest[voxel], taken[voxel] = found, distance, distance < inner
+        centre, precision, grid = points[seed], precisions[seed], (firsts, counts, cell_sides, ndim)
+        reached = _reach(points, taken, centre, precision, outer, grid, met, distances)
+        inside = met[:reached][distances[:reached] < inner]
+        for _ in range(recentre):
+            if len(inside):
+                centre, precision = _mean(points, inside), _mean(precisions, inside)
+                reached = _reach(points, taken, centre, precision, outer, grid, met, distances)
+                inside = met[:reached][distances[:reached] < inner]
+        spent[inside] = True
+        if len(inside) >= max(min_size, 1):
+            found, taken[inside] = found + 1, True
+            for voxel, distance in zip(met[:reached], distances[:reached]):
+                if distance < nearest[voxel]:
+                    ids[voxel], nearest[voxel] = found, distance
     return ids
+
+
+@compiled
+def _reach(
+    points: np.ndarray,
+    taken: np.ndarray,
+    centre: np.ndarray,
+    precision: np.ndarray,
+    outer: float,
+    grid: tuple[np.ndarray, np.ndarray, np.ndarray, int],
+    met: np.ndarray,
+    distances: np.ndarray,
+) -> int:
+    """Lists the free voxels in the cells that a Gaussian reaches, with their squared distances, and counts them."""
+    firsts, counts, cell_sides, ndim = grid
+    low, high, reached = np.zeros(3, np.int64), np.zeros(3, np.int64), 0
+    for axis in range(-ndim, 0):
+        middle, radius = centre[axis + ndim], math.sqrt(outer / precision[axis + ndim])
+        low[axis] = min(max((middle - radius) / cell_sides[axis], 0), counts[axis] - 1)
+        high[axis] = min(max((middle + radius) / cell_sides[axis], 0), counts[axis] - 1)
+    for slab in range(low[0], high[0] + 1):
+        for row in range(slab * counts[1] + low[1], slab * counts[1] + high[1] + 1):
+            for voxel in range(firsts[row * counts[2] + low[2]], firsts[row * counts[2] + high[2] + 1]):
+                if not taken[voxel]:
+                    distance = 0.0
+                    for axis in range(len(centre)):
+                        distance += precision[axis] * (points[voxel, axis] - centre[axis]) ** 2
+                    met[reached], distances[reached], reached = voxel, distance, reached + 1
+    return reached
+
+
+@compiled
+def _mean(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    sums = np.zeros(values.shape[1])
+    for row in rows:
+        for axis in range(len(sums)):
+            sums[axis] += values[row, axis]
+    return (sums / len(rows)).astype(values.dtype)

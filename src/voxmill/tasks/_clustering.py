@@ -12,8 +12,8 @@ from voxmill.settings import Auto, Count, OneOrMore, Section, Share
 from voxmill.tasks._task import Candidate, Prediction, Segmentation
 
 # Shares of `scale`, which is about three radii.
-DISTANCES = [0.6, 0.3, 0.0]
-SMALLEST_SIDES = [0.08, 0.04, 0.14]
+DISTANCES = [0.6, 1.0, 0.0]
+SMALLEST_SIDES = [0.1, 0.05, 0.14, 0.2]
 
 
 class Decoder(Section):
@@ -21,8 +21,10 @@ class Decoder(Section):
 
     foreground: OneOrMore[Share] = [0.5, 0.35, 0.65]
     """Voxels whose foreground is above this are clustered."""
-    seediness: OneOrMore[Share] = [0.8, 0.65, 0.5, 0.35]
+    seediness: OneOrMore[Share] = [0.8, 0.9, 0.5, 0.2]
     """No cluster is seeded below this."""
+    recentre: OneOrMore[Annotated[Count, Field(le=20)]] = [3, 0]
+    """How often a cluster moves to the mean of its voxels before it takes them. STEm-Seg's stays at its seed."""
     leftovers: OneOrMore[Annotated[float, Field(ge=1e-6, le=0.5)]] = [0.3]
     """A voxel that no seed takes joins its nearest cluster, where its `p` is above this."""
     min_size: Auto[OneOrMore[Count]] = None
@@ -47,7 +49,9 @@ def decode_objects(
     sizes = decoder.min_size or _sizes(space.steps)
     for threshold in decoder.foreground:
         foreground = Foreground(values, space, threshold)
-        for candidate in _grid(seediness=decoder.seediness, leftovers=decoder.leftovers, min_size=sizes):
+        for candidate in _grid(
+            seediness=decoder.seediness, recentre=decoder.recentre, leftovers=decoder.leftovers, min_size=sizes
+        ):
             ids = foreground.clusters(**candidate)
             votes = [np.bincount(ids.ravel(), channel.ravel()) for channel in space.split(values).classes]
             segments = _by_class(ids, np.array(votes)).astype(np.uint64)
@@ -64,7 +68,7 @@ def decode_tracks(
 
     assert prediction.clips
     sizes = decoder.min_size or _sizes(space.steps[1:])[:1]
-    seeding = _grid(seediness=decoder.seediness, leftovers=decoder.leftovers, min_size=sizes)
+    seeding = _grid(seediness=decoder.seediness, recentre=decoder.recentre, leftovers=decoder.leftovers, min_size=sizes)
     distances = decoder.distance or [float(f"{share * scale:.3g}") for share in DISTANCES]
 
     def cluster(clip: np.ndarray) -> Iterator[np.ndarray]:

@@ -31,6 +31,7 @@ Factor = Annotated[float, Field(ge=0)]
 SCALES = (1, 32, 4096)
 # Three radii of a disc.
 WIDTHS_PER_SCALE = 2
+LEAST_SHARE = 0.05
 FRAMES_TUNED_ON, VIDEO_VOXELS_TUNED_ON = 32, 2**23
 
 
@@ -123,6 +124,12 @@ class Embedding(Task):
         classes = self.members(item, box)[: len(self.classes or ())]
         target, known = np.stack([labels != 0, *classes]), np.stack([mask, *[classes.any(axis=0)] * len(classes)])
         return turn.apply(target).astype(np.float32), turn.apply(known)
+
+    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
+        """The classes weigh as much in a sample as its foreground does, though only its objects have one."""
+        weights = known.astype(np.float32)
+        weights[:, 1:] /= weights[:, 1:].mean(axis=tuple(range(2, known.ndim)), keepdims=True).clip(min=LEAST_SHARE)
+        return weights
 
     def loss(self, geometry: Geometry) -> "nn.Module":
         from voxmill.losses import SpatialEmbeddingLoss
