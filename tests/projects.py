@@ -46,6 +46,10 @@ TINY = {
 }
 
 
+def with_what_it_builds_on(config):
+    return [config.with_name("tracking.yaml"), config] if config.stem.endswith("_clips") else [config]
+
+
 def write_h5(path, attributes=None, **arrays):
     with h5py.File(path, "w") as file:
         for name, array in arrays.items():

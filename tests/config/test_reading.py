@@ -1,4 +1,5 @@
 import pytest
+from projects import with_what_it_builds_on
 
 from voxmill.config.dotted import as_data, with_values
 from voxmill.config.validation import validate
@@ -80,6 +81,6 @@ def test_arguments_for_the_users_code(tmp_path, typed, meant):
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("config/**/*.yaml")), ids=lambda file: file.name)
 def test_the_shipped_configs_are_valid_and_read_back_the_same(file):
-    settings = read_settings([file], {"training": {"seed": "3"}})
+    settings = read_settings(with_what_it_builds_on(file), {"training": {"seed": "3"}})
     assert settings.training.seed == 3
     assert validate(as_data(settings)) == settings

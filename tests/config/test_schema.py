@@ -2,6 +2,7 @@ import json
 
 import jsonschema
 import pytest
+from projects import with_what_it_builds_on
 
 from voxmill.config.datasets import Dataset, Labels
 from voxmill.config.dotted import as_data
@@ -113,7 +114,7 @@ def test_keys_stay_as_they_are(project):
     """Else an upgrade retrains what users have."""
     plan = project.change(datasets=None, task=None).change(**MINIMAL).plan()
     jobs = sorted(job for job in plan.jobs if not job.startswith("report"))
-    assert (list(plan.runs), digest(jobs)) == (["run_a25f98eb"], "fb46a234978a363c")
+    assert (list(plan.runs), digest(jobs)) == (["run_a25f98eb"], "de93c2c97bf33c23")
 
 
 def test_the_manual_names_every_setting():
@@ -133,8 +134,7 @@ def test_the_published_json_schema_is_current():
 def test_the_json_schema_takes_what_voxmill_takes():
     validator = jsonschema.Draft202012Validator(json.loads(json_schema()))
     for file in ROOT.glob("config/**/*.yaml"):
-        below = [file.with_name("tracking.yaml")] * file.stem.endswith("_clips")
-        validator.validate(as_data(read_settings([*below, file])))
+        validator.validate(as_data(read_settings(with_what_it_builds_on(file))))
     short = {
         "loss": "a.py:b",
         "training": {"patch": "auto", "freeze": "down", "tensorboard": True, "schedule": "cosine"},

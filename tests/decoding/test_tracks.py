@@ -13,9 +13,11 @@ from references import generators
 from scipy.optimize import linear_sum_assignment
 from videos import SCALE, VIDEO, discs, dividing, perfect_clips, renaming
 
+from voxmill.decoding import pieces
 from voxmill.decoding.linking import LEAST_OVERLAP, match
 from voxmill.tasks import Prediction
 from voxmill.volumes import store
+from voxmill.volumes.box import Box
 from voxmill.volumes.clips import Clips
 from voxmill.volumes.volume import Volume
 
@@ -91,7 +93,16 @@ def test_pieces_that_do_not_last_stay_one_object():
 def test_an_id_outlasts_an_occlusion():
     labels = discs({1: (0, 9, (20, 10), (0, 2)), 2: (0, 9, (8, 40), (1, 0))}, 10)
     labels[5][labels[5] == 1] = 0
-    assert tracked(labels, labels) == {}
+    assert tracked(labels, labels, distance=0) == {}
+    labels[4][labels[4] == 1] = 0
+    assert tracked(labels, labels, length=2, gap=2) == {}
+    assert segmentation(perfect_clips(labels, 2), gap=1).volume.read().max() == 3
+
+
+def test_any_part_of_the_tracks_can_be_read(monkeypatch):
+    monkeypatch.setattr(pieces, "TILE", (16, 24))
+    labels, box = dividing()[0], Box((3, 5, 7), (9, 35, 50))
+    renaming(segmentation(perfect_clips(labels, 4)).volume.read(box), labels[box.index])
 
 
 def test_one_that_turns_up_beside_another_is_no_daughter():

@@ -78,6 +78,14 @@ def test_without_instances_it_is_a_zero_that_depends_on_every_output(instances):
     assert not output.grad.any()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint16])
+def test_a_mask_is_whatever_is_not_0(dtype):
+    output, mask, loss = torch.rand(1, 5, 3, 4), torch.arange(12).reshape(1, 3, 4) < 5, SpatialEmbeddingLoss(2)
+    stack = (mask * (0.9 if dtype.is_floating_point else 255)).to(dtype)
+    for masks in (stack, torch.cat([stack, torch.zeros_like(stack)])):
+        assert loss(output, [masks])["loss"] == loss(output, mask)["loss"] > 0
+
+
 def test_without_background_and_with_all_ignored():
     ids = np.ones((1, 3, 4), int)
     for ignore in (None, torch.ones(1, 3, 4, dtype=bool)):

@@ -57,7 +57,16 @@ def test_a_perfect_result_with_other_ids():
     labels, parents = dividing()
     large = {2**63 + child: 2**63 + parent for child, parent in parents.items()}
     found = scores((labels, (labels + np.uint64(2**63)) * (labels != 0), (parents, large)))
-    assert found == {"op_ctb": 1, "seg": 1, "det": 1, "tra": 1, "identity_switches": 0, "division_f1": 1}
+    assert found == {
+        "op_ctb": 1,
+        "seg": 1,
+        "det": 1,
+        "tra": 1,
+        "identity_switches": 0,
+        "division_f1": 1,
+        "tracks": 6,
+        "true_tracks": 6,
+    }
 
 
 def test_a_parent_outside_the_split_counts_as_none():

@@ -49,9 +49,17 @@ def test_a_workflow_that_is_killed_in_every_way_loses_nothing(tmp_path):
         ("mitochondria", "dice", 0.87, 1),
         ("organelles", "dice", 0.78, 1),
         ("nuclei", "ap50", 0.78, 1),
+        ("nuclei_embedding", "ap50", 0.75, 1),
     ],
 )
 def test_real_data(tmp_path, real_data, name, score, least, most):
     config = ROOT / f"config/examples/{name}.yaml"
     (found,) = scores(tmp_path, name, "--configfile", config, score=score, VOXMILL_DATA=str(real_data))
     assert least <= found <= most
+
+
+def test_tracking(tmp_path, real_data):
+    example = ["tracking", "--configfile", ROOT / "config/examples/tracking.yaml"]
+    (tra,), (seg,) = (scores(tmp_path, *example, score=name, VOXMILL_DATA=str(real_data)) for name in ("tra", "seg"))
+    assert tra >= 0.95
+    assert seg >= 0.8

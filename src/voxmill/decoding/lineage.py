@@ -1,9 +1,10 @@
 """The pieces of a video, to tracks that may divide."""
 
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -24,39 +25,39 @@ class Sighting:
     centre: np.ndarray
     size: float
     track: int = 0
+    is_followed: bool = False
 
 
 def follow(
-    frames: Sequence[Frame], min_size: int, lasting: int, distance: float, divisions: bool = True
+    frames: Sequence[Frame], min_size: int, lasting: int, distance: float, gap: int = 0, divisions: bool = True
 ) -> tuple[list[np.ndarray], dict[int, int]]:
     """For each frame the track of each piece, from 1 or else 0, and the parent of each track that has one.
 
-    A track follows its chain, also past frames that lack it. Where none leads to an object, the nearest of the last
-    frame does, within `distance`: as the same track if that has ended, or as the parent of two.
+    A track follows its chain, also past frames that lack it. Where none leads to an object, the nearest within
+    `distance` does: one of the last frame, or one that was lost in the `gap` frames before.
     """
     tracks, parents, numbers = [], dict[int, int](), itertools.count(1)
-    unfinished: dict[int, list[Sighting]] = defaultdict(list)
-    previous: list[Sighting] = []
+    last_of_chain: dict[int, list[Sighting]] = {}
+    recent: deque[list[Sighting]] = deque(maxlen=gap + 1)
     for frame, current in zip(frames, _sightings(frames, min_size, lasting)):
-        successors = _along_chains(unfinished, current)
-        followed = {later for (later,) in successors.values()}
-        for earlier, new in _nearest(previous, [s for s in current if s not in followed], distance).items():
+        successors = _along_chains(last_of_chain, current)
+        reached = {later for (later,) in successors.values()}
+        loose_ends = [one for seen in recent for one in seen if not one.is_followed]
+        for earlier, new in _nearest(loose_ends, [one for one in current if one not in reached], distance).items():
             pair = [*successors.get(earlier, []), *new][:2]
             divides = divisions and len(pair) == 2 and (earlier not in successors or _lies_between(earlier, *pair))
             successors[earlier] = pair if divides else pair[:1]
 
         for earlier, later in successors.items():
-            unfinished[earlier.chain].remove(earlier)
+            earlier.is_followed = True
             for one in later:
                 one.track = earlier.track if len(later) == 1 else next(numbers)
                 parents |= {one.track: earlier.track} if len(later) > 1 else {}
         tracks.append(np.zeros(len(frame.sizes), np.int64))
-        for sighting in current:
-            sighting.track = tracks[-1][sighting.rows] = sighting.track or next(numbers)
-            unfinished[sighting.chain] = []
-        for sighting in current:
-            unfinished[sighting.chain].append(sighting)
-        previous = current
+        for one in current:
+            one.track = tracks[-1][one.rows] = one.track or next(numbers)
+        last_of_chain |= {chain: list(own) for chain, own in itertools.groupby(current, attrgetter("chain"))}
+        recent.append(current)
     return tracks, parents
 
 
@@ -87,10 +88,10 @@ def _by_chain(frame: Frame, min_size: int) -> Iterator[tuple[int, np.ndarray, np
             yield chain, rows, rows[sizes >= max(min_size, CRUMB * sizes.max())]
 
 
-def _along_chains(unfinished: dict[int, list[Sighting]], current: list[Sighting]) -> dict[Sighting, list[Sighting]]:
+def _along_chains(last: dict[int, list[Sighting]], current: list[Sighting]) -> dict[Sighting, list[Sighting]]:
     successors: dict[Sighting, list[Sighting]] = {}
-    for chain, group in itertools.groupby(current, lambda sighting: sighting.chain):
-        if earlier := unfinished.get(chain):
+    for chain, group in itertools.groupby(current, attrgetter("chain")):
+        if earlier := [one for one in last.get(chain, ()) if not one.is_followed]:
             later = list(group)
             distances = [[np.hypot(*one.centre - other.centre) for other in later] for one in earlier]
             successors |= {earlier[row]: [later[column]] for row, column in zip(*linear_sum_assignment(distances))}

@@ -9,6 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from skimage.measure import label
 
+from voxmill.volumes.box import Box
+
+TILE = (768, 768)
+
 
 class Frame(NamedTuple):
     """A row for each piece."""
@@ -25,7 +29,7 @@ class Pieces:
     def __init__(self, shape: tuple[int, ...], voxel_size: tuple[float, ...]) -> None:
         """Both are those of a frame."""
         self.shape, self.voxel_size = shape, voxel_size
-        self.frames: list[Frame] = []
+        self.frames, self.tiles = list[Frame](), list(Box.of(shape).blocks(TILE))
         self.file, self.ends = tempfile.TemporaryFile(), [0]  # noqa: SIM115
         weakref.finalize(self, self.file.close)
 
@@ -39,13 +43,20 @@ class Pieces:
         sums = np.stack([np.bincount(rows, column, count) for column in values], axis=1)
         self.frames.append(Frame(own, sums[:, 0], sums[:, 1:3] / sums[:, :1] * self.voxel_size, sums[:, 3:]))
         self.file.seek(self.ends[-1])
-        self.ends.append(self.ends[-1] + self.file.write(zlib.compress(numbers.astype(np.int32).tobytes(), 1)))
+        for tile in self.tiles:
+            stored = zlib.compress(numbers[tile.index].astype(np.int32).tobytes(), level=1)
+            self.ends.append(self.ends[-1] + self.file.write(stored))
 
-    def numbers(self, frame: int) -> np.ndarray:
+    def numbers(self, frame: int, box: Box) -> np.ndarray:
         """For each voxel, one more than the row of its piece."""
-        self.file.seek(self.ends[frame])
-        stored = zlib.decompress(self.file.read(self.ends[frame + 1] - self.ends[frame]))
-        return np.frombuffer(stored, np.int32).reshape(self.shape)
+        result = np.empty(box.shape, np.int32)
+        for number, tile in enumerate(self.tiles, start=frame * len(self.tiles)):
+            if (shared := tile & box).size:
+                self.file.seek(self.ends[number])
+                stored = zlib.decompress(self.file.read(self.ends[number + 1] - self.ends[number]))
+                values = np.frombuffer(stored, np.int32).reshape(tile.shape)
+                result[shared.relative_to(box).index] = values[shared.relative_to(tile).index]
+        return result
 
 
 @dataclass(frozen=True)
@@ -63,10 +74,8 @@ class Painted:
 
     def __getitem__(self, index: tuple) -> np.ndarray:
         *_, frames, rows, columns = index
-        painted = [
-            np.insert(self.ids[frame].astype(self.dtype), 0, 0, axis=-1).take(
-                self.pieces.numbers(frame)[rows, columns], axis=-1
-            )
-            for frame in range(len(self.ids))[frames]
-        ]
+        box, painted = Box((rows.start, columns.start), (rows.stop, columns.stop)), []
+        for frame in range(frames.start, frames.stop):
+            with_background = np.insert(self.ids[frame].astype(self.dtype), 0, 0, axis=-1)
+            painted.append(with_background.take(self.pieces.numbers(frame, box), axis=-1))
         return np.stack(painted, axis=-3)

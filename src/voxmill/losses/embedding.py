@@ -55,7 +55,7 @@ class SpatialEmbeddingLoss(nn.Module):
         # So even a batch without instances depends on every output, and none that is not finite goes unnoticed.
         sums, count = (0 * output).sum().expand(3), 0
         for number, sample in enumerate(output):
-            members = Members.find(instances[number].to(output.device), sample[0].numel())
+            members = Members.find(instances[number].to(output.device), sample.shape[1:])
             known = torch.ones_like(sample[0], dtype=torch.bool) if ignore is None else ignore[number] == 0
             if len(members.sizes) or self.learn_from_empty:
                 with torch.autocast(output.device.type, enabled=False):
@@ -93,8 +93,12 @@ class SpatialEmbeddingLoss(nn.Module):
                 "{} embeddings, {} bandwidths and {} seediness.".format(*self.channels)
             )
         space = output.shape[2:]
-        for name, given, extra in (("instances", instances, 1), ("ignore", ignore, 0)):
-            shapes = [space] * len(output) if given is None else [sample.shape for sample in given]
-            fitting = (s == space or (s[1:] == space and (extra or s[0] == 1)) or (extra and s == (0,)) for s in shapes)
-            if len(shapes) != len(output) or not all(fitting):
-                raise ValueError(f"{name} must have {len(output)} samples of {list(space)} voxels, as output has.")
+        need = f"must have {len(output)} samples of {list(space)} voxels, as output has."
+        if len(instances) != len(output) or any(
+            len(own) and space not in (own.shape, own.shape[1:]) for own in instances
+        ):
+            raise ValueError(f"instances {need}")
+        if ignore is not None and (
+            len(ignore) != len(output) or any(own.shape not in (space, (1, *space)) for own in ignore)
+        ):
+            raise ValueError(f"ignore {need}")

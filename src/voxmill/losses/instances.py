@@ -19,15 +19,15 @@ class Members(NamedTuple):
     sizes: Tensor
 
     @staticmethod
-    def find(instances: Tensor, voxels: int) -> "Members":
-        """In an array of ids with that many voxels, or in a stack of such masks."""
-        if instances.numel() == voxels:
+    def find(instances: Tensor, space: torch.Size) -> "Members":
+        """In ids of that shape, or in a stack of such masks. A stack of one array of whole numbers may be either."""
+        if instances.shape == space or (len(instances) == 1 and not instances.is_floating_point()):
             ids = instances.flatten().long()
             (voxel,) = ids.nonzero(as_tuple=True)
             ids, order = ids[voxel].sort(stable=True)
             voxel = voxel[order]
         else:
-            ids, voxel = instances.reshape(-1, voxels).nonzero(as_tuple=True)
+            ids, voxel = instances.reshape(-1, space.numel()).bool().nonzero(as_tuple=True)
         _, instance, sizes = ids.unique_consecutive(return_inverse=True, return_counts=True)
         return Members(instance, voxel, sizes)
 

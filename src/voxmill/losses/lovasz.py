@@ -28,15 +28,25 @@ def lovasz_of_gaussians(
 ) -> Tensor:
     """The sum over the instances, on the `counted` voxels. `inside` is the `p` of the members."""
     more = 1 if points.is_cpu else MORE_ON_A_GPU
-    found = _pairs_that_weigh(points, gaussians, members, inside, counted, SEARCHED_AT_ONCE * more)
-    instance, voxel, positive = (torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found))
+    sums = []
+    for found in _pairs_that_weigh(points, gaussians, members, inside, counted, SEARCHED_AT_ONCE * more):
+        groups = _grouped(torch.bincount(found[0]).tolist(), SORTED_AT_ONCE * more)
+        for instance, voxel, positive in zip(*(values.split(groups) for values in found)):
+            sums.append(_hinge(gaussians.at(take(points, voxel), instance), instance, positive))
+    return torch.stack(sums).sum()
+
+
+def _grouped(lengths: list[int], enough: int) -> list[int]:
+    """
+    >>> _grouped([3, 3, 9, 1], enough=5)
+    [6, 9, 1]
+    """
     groups = [0]
-    for length in torch.bincount(instance).tolist():
-        groups[-1:] = [groups[-1], length] if groups[-1] >= SORTED_AT_ONCE * more else [groups[-1] + length]
-    return sum(
-        _hinge(gaussians.at(take(points, voxels), instances), instances, positives)
-        for instances, voxels, positives in zip(instance.split(groups), voxel.split(groups), positive.split(groups))
-    )  # type: ignore[return-value]
+    for length in lengths:
+        if groups[-1] >= enough:
+            groups.append(0)
+        groups[-1] += length
+    return groups
 
 
 @torch.no_grad()

@@ -78,6 +78,8 @@ def count_faults(pair: Pair) -> Counter[str]:
         "absent": len(true.edges.keys() - edges.keys()),
         "misnamed": sum(kind != true.edges.get(edge, kind) for edge, kind in edges.items()),
         "switches": _switches(finder, true.identities(), predicted.identities()),
+        "true tracks": len({id_ for _, id_ in true.vertices}),
+        "tracks": len({id_ for _, id_ in predicted.vertices}),
         "divisions": len(true.divisions()) + len(predicted.divisions()),
         "divisions found": len(divisions & true.divisions().items()),
     }
@@ -109,7 +111,9 @@ def _pool(videos: Iterable[Counter[str]]) -> list[float | None]:
     seg, det = share(counts["ious"], counts["vertices"]), max(1 - vertices / from_nothing, 0)
     tra = max(1 - (vertices + edges) / (from_nothing + OF_EDGES["absent"] * counts["edges"]), 0)
     division_f1 = share(2 * counts["divisions found"], counts["divisions"]) if counts["divisions"] else None
-    return [(seg + tra) / 2, seg, det, tra, counts["switches"], division_f1]
+    return [(seg + tra) / 2, seg, det, tra, counts["switches"], division_f1, counts["tracks"], counts["true tracks"]]
 
 
-TRACKS = Measure(("op_ctb", "seg", "det", "tra", "identity_switches", "division_f1"), count_faults, _pool)
+TRACKS = Measure(
+    ("op_ctb", "seg", "det", "tra", "identity_switches", "division_f1", "tracks", "true_tracks"), count_faults, _pool
+)

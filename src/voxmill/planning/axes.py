@@ -14,7 +14,9 @@ def raw_layout(dataset: Dataset, headers: dict[str, Header], likely_axes: str | 
     if dataset.axes:
         return Layout(_with_the_files_channels(dataset.axes.lower(), raw), raw.shape)
     hint = len(dataset.voxel_size or raw.stored.voxel_size or likely_axes or ())
-    return Layout(name_axes(raw.shape, raw.stored.axes, _spatial_axes(hint, headers)), raw.shape)
+    axes = name_axes(raw.shape, raw.stored.axes, _spatial_axes(hint, headers))
+    is_video = "t" in (likely_axes or "") and "z" not in (raw.stored.axes or "") and "t" not in axes
+    return Layout(axes.replace("z", "t") if is_video else axes, raw.shape)
 
 
 def layout_beside(raw: Layout, raw_header: Header, header: Header) -> Layout:

@@ -96,6 +96,11 @@ def _checked(role: str, readings: list[np.ndarray], factor: np.ndarray, layout: 
 
 
 def misfit(role: str, layout: Layout, raw: Layout) -> str:
+    if layout.axes == raw.axes == "tyx" and layout.shape[1:] == raw.shape[1:]:
+        return (
+            f"it has {layout.shape[0]} frames, and raw has {raw.shape[0]}. Give both the same frames. "
+            f"If these are raw's first ones, write `{role}: {{path: ..., offset: [0, 0]}}`."
+        )
     cause = f"its {by(layout.stored_shape)} is read as {layout.stored_axes}"
     cause += f", but raw's {by(raw.stored_shape)} is read as {raw.stored_axes}."
     if layout.stored_shape == raw.stored_shape[1:]:

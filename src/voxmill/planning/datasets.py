@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from voxmill.config.datasets import Dataset
 from voxmill.config.schema import Experiment
-from voxmill.errors import UserError, by
+from voxmill.errors import UserError, about, by
 from voxmill.planning.grid import choose_grid, conform
 from voxmill.planning.inputs import Inspection
 from voxmill.planning.keys import digest
+from voxmill.planning.lineages import read_lineage
 from voxmill.planning.plan import PlannedDataset, PlannedItem
 from voxmill.volumes.box import Box
 
@@ -31,6 +32,10 @@ def plan_datasets(
     datasets, notes = {}, []
     for name, (items, assumed) in found.items():
         planned = [conform(name, sections[name], item, grid) for item in items]
+        if settings.task.finds_tracks(grid.geometry):
+            with about(f"datasets.{name}.lineage"):
+                lineages = [read_lineage(item.lineage) if item.lineage else {} for item in items]
+            planned = [replace(item, lineage=lineage) for item, lineage in zip(planned, lineages)]
         datasets[name] = PlannedDataset(name, sections[name].split, planned, sections[name].weight)
         notes += assumed
         if any(item.is_resampled for item in planned):

@@ -47,17 +47,20 @@ def derive(settings: Experiment, training: list[PlannedItem], labels: Sequence[L
         step = Levels.of(geometry.spacing, pooling).step
 
     patch, batch_size = settings.training.patch, settings.training.batch_size
-    stride = max(settings.training.augment.frame_stride)
+    stride, in_clips = max(settings.training.augment.frame_stride), settings.task.finds_tracks(geometry)
+    shortest = min(training, key=lambda item: item.region.shape[0])
     if patch is None:
-        largest = [max(sides) for sides in zip(*(item.region.shape for item in training))]
-        if "t" in geometry.axes:
-            largest[0] = math.ceil(min(item.region.shape[0] for item in training) / stride)
-        patch = list(round_up(list(map(min, _default_patch(geometry, model), largest)), step))
-        derived["training.patch"] = Derived(
-            patch, "the default for this voxel size, fitted to the data and the network"
+        default, reason = (
+            _default_patch(geometry, model),
+            "the default for this voxel size, fitted to the data and the network",
         )
-    if "t" in geometry.axes:
-        _check_clip((settings.training.patch or [1])[0], stride, training)
+        largest = [max(sides) for sides in zip(*(item.region.shape for item in training))]
+        if in_clips and (frames := max(math.ceil(shortest.region.shape[0] / stride), 2)) < default[0]:
+            largest[0], reason = frames, f"{reason}; {shortest.inputs['raw']} is too short for longer clips"
+        patch = list(round_up(list(map(min, default, largest)), step))
+        derived["training.patch"] = Derived(patch, reason)
+    if in_clips:
+        _check_clip(patch[0], stride, shortest)
     if model.is_built_in:
         _check_patch(patch, step, settings.training.samples_at_once)
     if batch_size * math.prod(patch) > LARGEST_BATCH:
@@ -102,13 +105,12 @@ def _check_axes(settings: Experiment, geometry: Geometry) -> None:
             )
 
 
-def _check_clip(frames: int, stride: int, training: list[PlannedItem]) -> None:
-    shortest = min(training, key=lambda item: item.region.shape[0])
+def _check_clip(frames: int, stride: int, shortest: PlannedItem) -> None:
     if (span := (frames - 1) * stride + 1) > (length := shortest.region.shape[0]):
         clip = f"a clip of {frames} frames" + f", which spans {span} with a frame_stride of {stride}," * (stride > 1)
         raise UserError(
             f"training.patch: {clip} is longer than the {length} that {shortest.inputs['raw']} has for training. "
-            f"Give at most {math.ceil(length / stride)} as its first number."
+            f"Give at most {math.ceil(length / stride)} as its first number, or leave out that video."
         )
 
 

@@ -83,16 +83,17 @@ def conform(name: str, dataset: Dataset, item: FoundItem, grid: Grid) -> Planned
             raise UserError("it holds no voxel of the labels and the mask. It counts in raw's voxels: move it.")
     only = tuple(sorted({*dataset.classes, *(dataset.annotates or ())})) or None
     annotation = Annotation(tuple(sorted(dataset.classes)), only, bool(dataset.classes and dataset.labels))
-    return PlannedItem(inputs, region, context, item.name, annotation, item.parents)
+    return PlannedItem(inputs, region, context, item.name, annotation)
 
 
 def _ratio(item: FoundItem, grid: Grid) -> np.ndarray:
     """How many of the item's voxels make one of the grid's, along each axis."""
     own, wanted = item.geometry, grid.geometry
     if own.axes != wanted.axes:
+        alike = f"If they really agree, give `axes: {wanted.axes}`." if own.ndim == wanted.ndim else None
         raise UserError(
             f"it differs from {grid.source} in its axes: {own.axes}, not {wanted.axes}. "
-            "One network sees them all: if they really agree, give `axes`."
+            + (alike or "One section or frame alone is a 2D image. If they really agree, give `axes`.")
         )
     ratio = np.divide(wanted.voxel_size, own.in_unit(wanted.unit).voxel_size)
     ratio[np.abs(ratio - 1) < SAME_SIZE] = 1

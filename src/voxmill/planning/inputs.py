@@ -10,7 +10,7 @@ from voxmill.planning.axes import layout_beside, raw_layout
 from voxmill.planning.crops import Place, misfit, place_beside
 from voxmill.planning.headers import Header, phantom_header, read_header, without_idle_channels
 from voxmill.planning.identity import Identities
-from voxmill.planning.lineages import find_parents
+from voxmill.planning.lineages import find_lineage
 from voxmill.planning.origins import find_origins
 from voxmill.planning.placement import geometry_notes, settle_geometry
 from voxmill.planning.plan import ROLES, kind_of, setting_of
@@ -34,7 +34,7 @@ class FoundItem:
     """Of raw."""
     calibrated: bool
     """Whether a file or the config gave its voxel size."""
-    parents: dict[int, int]
+    lineage: Path | None
 
 
 class Inspection(NamedTuple):
@@ -69,8 +69,8 @@ def inspect(
                     place = place_beside(role, sources[role], headers, layouts, geometry, calibrated)
             arrays[role] = Found(header, layouts[role], place)
         with about(f"datasets.{name}.lineage"):
-            parents = find_parents(dataset, own.get("labels"), geometry, alone=not item)
-        items.append(FoundItem(item, arrays, geometry, calibrated, parents))
+            lineage = find_lineage(dataset, own.get("labels"), geometry, alone=not item)
+        items.append(FoundItem(item, arrays, geometry, calibrated, lineage))
         notes += geometry_notes(dataset, aligned, layouts["raw"], geometry)
     return Inspection(items, [f"{name}: {note}" for note in dict.fromkeys(notes)])
 

@@ -8,7 +8,7 @@ from typing import Any
 # `auto` is the version of the rules that derive settings from the data.
 VERSIONS = {
     "prepare": 1,
-    "statistics": 3,
+    "statistics": 4,
     "configure": 1,
     "targets": 2,
     "preview": 1,

@@ -6,47 +6,50 @@ from pathlib import Path
 from voxmill.config.datasets import Dataset
 from voxmill.errors import UserError, as_typed
 from voxmill.planning.origins import CTC_TRACKS, expanded
+from voxmill.planning.plan import Span
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.readers import Origin
 
 LARGEST_TABLE = 2**26
-COLUMNS = "a track's id, its first frame, its last frame, and its parent or 0"
+COLUMNS = "Each line has a track's id, its first frame, its last frame, and its parent or 0. There is no header."
 
 
-def find_parents(dataset: Dataset, labels: Origin | None, geometry: Geometry, alone: bool) -> dict[int, int]:
+def find_lineage(dataset: Dataset, labels: Origin | None, geometry: Geometry, alone: bool) -> Path | None:
     """`alone` is false for an item of a collection."""
     if dataset.lineage:
         if "t" not in geometry.axes:
             raise UserError("these data have no time. Remove it, or give `axes: tyx`.")
         if not alone:
             raise UserError(f"one table cannot serve several videos. Put a {CTC_TRACKS} beside the labels of each.")
-        return read_parents(expanded(dataset.lineage))
+        return expanded(dataset.lineage)
     if labels and labels.stacked == "t" and not (dataset.labels and dataset.labels.connected):
         beside = labels.files[0].with_name(CTC_TRACKS)
-        return read_parents(beside) if beside.exists() else {}
-    return {}
+        return beside if beside.exists() else None
+    return None
 
 
-def read_parents(file: Path) -> dict[int, int]:
+def read_lineage(file: Path) -> dict[int, Span]:
     if not file.is_file():
         raise UserError(f"{file} is no file. Relative paths start at {Path.cwd()}.")
     if file.stat().st_size > LARGEST_TABLE:
         raise UserError(f"{file} is larger than {LARGEST_TABLE // 2**20} MiB, which is the limit. Split the video.")
     stored = file.read_bytes()
     text = stored.decode("utf-16" if stored[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    tracks: dict[int, tuple[int, ...]] = {}
+    tracks: dict[int, Span] = {}
     for number, line in enumerate(text.splitlines(), start=1):
         cells = re.findall(r"[^\s,;]+", line)
         if cells and (len(cells) != 4 or not all(re.fullmatch(r"[0-9]{1,20}", cell) for cell in cells)):
-            raise UserError(f"{file}, line {number}: {as_typed(line)} is not four whole numbers. Give {COLUMNS}.")
+            raise UserError(f"{file}, line {number}: {as_typed(line)} is not four whole numbers. {COLUMNS}")
         if cells:
             track, first, last, parent = map(int, cells)
             if track in tracks or first > last or not track:
                 cause = "occurs twice" if track in tracks else "ends before it begins" if track else "is the background"
-                raise UserError(f"{file}, line {number}: track {track} {cause}. Each line has {COLUMNS}.")
-            tracks[track] = first, last, parent
+                raise UserError(f"{file}, line {number}: track {track} {cause}. {COLUMNS}")
+            tracks[track] = Span(first, last, parent)
+    if not tracks:
+        raise UserError(f"{file} is empty. {COLUMNS}")
     for track, (first, _, parent) in tracks.items():
-        if parent and (parent not in tracks or tracks[parent][1] >= first):
+        if parent and (parent not in tracks or tracks[parent].last >= first):
             cause = "has not ended when it begins" if parent in tracks else "has no line"
-            raise UserError(f"{file}: the parent {parent} of track {track} {cause}. Each line has {COLUMNS}.")
-    return {track: parent for track, (*_, parent) in tracks.items() if parent}
+            raise UserError(f"{file}: the parent {parent} of track {track} {cause}. {COLUMNS}")
+    return tracks

@@ -1,8 +1,8 @@
 """Which files make up each item of a dataset. A folder is one stack of sections, or a collection of images."""
 
-import itertools
 import os
 import re
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from voxmill.volumes.readers import READERS, Origin
 from voxmill.volumes.readers.listing import Listing, list_files, section_numbers, series_fault
 from voxmill.volumes.readers.sections import is_flat
 
-CTC_TRACKS = "man_track.txt"
+CTC_TRACKS, CTC_LABELS = "man_track.txt", ("man_track", "man_seg")
 
 
 def find_origins(
@@ -37,9 +37,14 @@ def find_origins(
             is_video, likely_axes = True, "tyx"
         with about(f"datasets.{name}.raw"):
             are_sections = _are_sections(dataset, listings, likely_axes)
+        in_folders = 1 < len({file.parent for file in listings["raw"].files}) <= len(listings["raw"].files) // 2
         if not are_sections:
-            return _collection(name, listings)
-        if 1 < len({file.parent for file in listings["raw"].files}) <= len(listings["raw"].files) // 2:
+            items, notes = _collection(name, listings)
+            unsure = in_folders and not dataset.axes
+            return items, notes + [
+                "each file is read on its own. If each folder is a video, give `axes: tyx`."
+            ] * unsure
+        if in_folders:
             return _collection(name, listings, "t" if is_video else "z")
     return {"": _stacks(name, listings, "t" if is_video else "z")}, []
 
@@ -57,14 +62,21 @@ def _stacks(name: str, listings: dict[str, Listing], axis: str) -> dict[str, Ori
 
 
 def _check_in_step(name: str, origins: dict[str, Origin]) -> None:
-    """As many labels as sections, but of every second one, would seem to fit."""
+    """As many labels as sections, but of every second one, would seem to fit. Frames are never placed by an offset."""
     numbers = {role: section_numbers(origin.files) for role, origin in origins.items() if origin.stacked}
     for role, own in numbers.items():
-        raw = numbers.get("raw", own)
-        if len(own) == len(raw) and own[1] - own[0] != raw[1] - raw[0]:
+        raw, origin = numbers.get("raw", own), origins[role]
+        is_video, as_many = origin.stacked == "t", len(own) == len(raw)
+        by_number = is_video and (not as_many or origin.files[0].name.startswith(CTC_LABELS))
+        other_steps = (as_many or is_video) and own[1] - own[0] != raw[1] - raw[0]
+        if other_steps or (by_number and own[0] != raw[0]):
+            cause, parts = (
+                "in other steps" if other_steps else "from another start",
+                "frames" if is_video else "sections",
+            )
             raise UserError(
-                f"datasets.{name}.{setting_of(role)}: {origins[role]} are numbered in other steps than "
-                f"{origins['raw']}. Give patterns that match the same sections, or number them alike."
+                f"datasets.{name}.{setting_of(role)}: {origin} are numbered {cause} than "
+                f"{origins['raw']}. Give patterns that match the same {parts}, or number them alike."
             )
 
 
@@ -142,7 +154,7 @@ def _collection(
     with about(f"datasets.{name}.raw"):
         images = {item: files[0] for item, files in _by_item(listings["raw"], bool(axis)).items()}
     items: dict[str, dict[str, Listing]] = {item: {} for item in images}
-    notes = []
+    notes = [f"each of its {len(images)} folders is read as a volume of its own."] * (axis == "z")
     for role, found in listings.items():
         with about(f"datasets.{name}.{setting_of(role)}"):
             groups = _by_item(found, bool(axis))
@@ -157,8 +169,13 @@ def _collection(
 
 
 def _by_item(found: Listing, in_folders: bool) -> dict[str, tuple[Path, ...]]:
-    folders = {folder: tuple(files) for folder, files in itertools.groupby(found.files, lambda file: file.parent)}
+    folders = defaultdict(list)
+    for file in found.files:
+        folders[file.parent].append(file)
     if not in_folders or len(folders) == 1:
         return {item: (file,) for item, file in item_names(found.files).items()}
+    if lone := [folder for folder, files in folders.items() if len(files) == 1]:
+        raise UserError(f"each folder is read as one stack, but {lone[0]} has a single image. Leave it out.")
     # Files of one name are told apart by their folders.
-    return {item: folders[file.parent] for item, file in item_names([folder / "_" for folder in folders]).items()}
+    names = item_names([folder / "frames" for folder in folders])
+    return {item: tuple(folders[file.parent]) for item, file in names.items()}

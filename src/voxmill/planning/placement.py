@@ -62,7 +62,8 @@ def geometry_notes(dataset: Dataset, headers: dict[str, Header], layout: Layout,
         yield "its file says that its frames are in time. If they are sections, give `axes` with z."
     if not dataset.voxel_size and not any(header.stored.voxel_size for header in headers.values()):
         if "z" in geometry.axes and not dataset.phantom:
-            yield NO_VOXEL_SIZE
+            may_be_time = not dataset.axes and "z" not in (raw.axes or "")
+            yield NO_VOXEL_SIZE + " If it is a video, give `axes: tyx`." * may_be_time
     elif dataset.voxel_size and raw.voxel_size:
         with suppress(UserError):
             stated = layout.ordered(convert(raw.voxel_size, parse_unit(raw.unit), geometry.unit), 1, from_file=True)

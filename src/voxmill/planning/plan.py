@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -65,6 +65,14 @@ class Input:
         return "phantom" if not origin else str(origin) if origin.stacked else str(origin.files[0] / origin.array)
 
 
+class Span(NamedTuple):
+    """A track's first and last frame, and its parent or 0."""
+
+    first: int
+    last: int
+    parent: int
+
+
 @dataclass(frozen=True)
 class PlannedItem:
     """A region of one volume or image. The only item of a dataset that is no collection has no name."""
@@ -75,8 +83,12 @@ class PlannedItem:
     """The raw that training may see: more than the region, where the labels are a crop."""
     name: str = ""
     annotation: Annotation = BY_VALUE
-    parents: dict[int, int] = field(default_factory=dict)
-    """Of the tracks in its labels. Only tuning and scores depend on them."""
+    lineage: dict[int, Span] = field(default_factory=dict)
+    """By the id in its labels. Only tuning and scores depend on it."""
+
+    @property
+    def parents(self) -> dict[int, int]:
+        return {track: span.parent for track, span in self.lineage.items() if span.parent}
 
     @property
     def geometry(self) -> Geometry:
@@ -119,7 +131,7 @@ class PlannedDataset:
         return digest({item.name: item.key(*roles) for item in self.items})
 
     def lineages(self) -> list[dict[int, int]]:
-        return [item.parents for item in self.items] if any(item.parents for item in self.items) else []
+        return [item.parents for item in self.items]
 
     def statistics_key(self) -> str:
         return key("statistics", self.key(*ROLES if self.split == "train" else LABELLING))

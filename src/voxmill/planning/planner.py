@@ -79,7 +79,7 @@ def _plan_runs(experiment: Experiment, paths: Paths, identities: Identities) -> 
     planned: dict[str, tuple[dict[str, PlannedDataset], list[str]]] = {}
     notes: list[str] = []
     for swept, settings in sweep.expand(experiment):
-        data = settings.model_dump_json(include={"datasets", "voxel_size", "unit"})
+        data = settings.model_dump_json(include={"datasets", "voxel_size", "unit"}) + settings.task.kind
         if data not in planned:
             planned[data] = plan_datasets(settings, lambda name, one: inspect_once(name, one.model_dump_json()))
             _check_inputs_stay(planned[data][0], paths.root)
@@ -123,16 +123,17 @@ def _plan_run(
         also["training.iterations"] = training.iterations
     if any(dataset.weight for dataset in datasets.values()):
         also["datasets"] = sorted([d.key(), d.weight or 1] for d in datasets.values() if d.split == "train")
-    code, initial = find_code(settings, identities), None
+    code, initial, pretrained = find_code(settings, identities), None, None
     if code.files:
         also["code"] = code.key()
     if training.init_from:
         with about("training.init_from"):
             initial = find_weights(training.init_from.path, paths, identities)
         also["weights"] = initial.identity
-    with about("model.pretrained"):
-        if pretrained := find_pretrained(given, identities) if (given := settings.model.pretrained) else None:
-            also["pretrained"] = pretrained.identity
+    if settings.model.pretrained:
+        with about("model.pretrained"):
+            pretrained = find_pretrained(settings.model.pretrained, identities)
+        also["pretrained"] = pretrained.identity
     run_key = key("train", settings.keyed(), also, auto, task.version, training_data, validation_data)
 
     name = existing.get(run_key[:SHORT_KEY], f"{sweep.readable_name(swept)}_{run_key[:SHORT_KEY]}")

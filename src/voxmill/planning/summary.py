@@ -27,8 +27,9 @@ def _describe(dataset: PlannedDataset) -> str:
     item, shapes = dataset.items[0], sorted({item.region.shape for item in dataset.items}, key=math.prod)
     geometry, channels = item.geometry, item.inputs["raw"].layout.channels
     extent = by(shapes[0]) + f" to {by(shapes[-1])}" * (len(shapes) > 1)
+    several = f"{len(dataset.items)} {'videos' if 't' in geometry.axes else 'images'} of "
     lines = [
-        f"  {dataset.name} ({dataset.split}): {f'{len(dataset.items)} images of ' * bool(item.name)}{extent} voxels "
+        f"  {dataset.name} ({dataset.split}): {several * bool(item.name)}{extent} voxels "
         f"({geometry.axes}) of {describe_voxels(geometry)}, "
         f"{channels} channel{'s' * (channels > 1)}"
     ]

@@ -46,4 +46,7 @@ def check_predictable(taken: set[str], datasets: dict[str, PlannedDataset]) -> N
 
 def check_exports(settings: Experiment, geometry: Geometry) -> None:
     if "ctc" in (settings.prediction.export or ()) and not settings.task.finds_tracks(geometry):
-        raise UserError("prediction.export: ctc is for tracks, which the embedding task finds in tyx data. Remove it.")
+        raise UserError(
+            "prediction.export: ctc is for tracks, which the embedding task finds in a video. "
+            "Remove it, or give `axes: tyx`."
+        )

@@ -17,7 +17,7 @@ from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
 
 MOST_FRAMES, TAIL, MILLISECONDS = 48, 10, 300
-SIDE, HEADING = 520, 22
+SIDE, HEADING, MARGIN = 560, 22, 4
 Trails = Mapping[int, list[tuple[int, float, float]]]
 
 
@@ -34,17 +34,15 @@ def draw_animation(path: Path, task: Task, raw: Volume, prediction: Volume, foun
     for frame, (box, grey) in enumerate(zip(boxes, greys)):
         ids = _flat(found.volume, box).max(axis=0)
         name, view = next(iter(views_of(task, _flat(prediction, box), raw.geometry).items()))
-        picture = Image.new("RGB", (2 * size[0] + 4, size[1] + HEADING), "white")
-        panels = {f"tracks, frame {frame + round(raw.geometry.offset[0])}": paint(grey, ids), name: colour(view)}
-        for left, (title, values) in zip((0, size[0] + 4), panels.items()):
-            picture.paste(Image.fromarray((255 * values).astype(np.uint8)).resize(size), (left, HEADING))
-            ImageDraw.Draw(picture).text((left + 2, 3), title, "black", font_size=14)
+        left, right = (
+            Image.fromarray((255 * v).astype(np.uint8)).resize(size) for v in (paint(grey, ids), colour(view))
+        )
         for id_, _, _, y, x, *_ in measure_objects(ids, on_screen):
             trail = trails[int(id_)]
-            trail += [*([] if trail else trails[found.parents.get(int(id_), 0)]), (frame, x, y + HEADING)]
+            trail += [*([] if trail else trails[found.parents.get(int(id_), 0)]), (frame, x, y)]
             del trail[:-TAIL]
-        _draw_trails(picture, trails, frame)
-        pictures.append(picture)
+        _draw_trails(left, trails, frame)
+        pictures.append(_side_by_side({f"tracks, frame {frame + round(raw.geometry.offset[0])}": left, name: right}))
     with replacing(path) as partial:
         pictures[0].save(partial, "WEBP", save_all=True, append_images=pictures[1:], duration=MILLISECONDS, quality=75)
 
@@ -53,9 +51,19 @@ def _draw_trails(picture: Image.Image, trails: Trails, frame: int) -> None:
     pen = ImageDraw.Draw(picture)
     for id_, trail in trails.items():
         if trail and trail[-1][0] == frame:
-            points, own = [(x, y) for _, x, y in trail], 150 + 105 * tint(np.array(id_, np.uint64))
-            pen.line(points, tuple(own.astype(int)), width=2)
-            pen.text(points[-1], f" {id_}", "white", anchor="lb", font_size=10)
+            points = [(x, y) for _, x, y in trail]
+            pen.line(points, "black", width=4)
+            pen.line(points, tuple((255 * tint(np.array(id_, np.uint64))).astype(int)), width=2)
+            pen.text(points[-1], f" {id_}", "white", anchor="lb", font_size=12, stroke_width=1, stroke_fill="black")
+
+
+def _side_by_side(panels: dict[str, Image.Image]) -> Image.Image:
+    width, height = next(iter(panels.values())).size
+    picture = Image.new("RGB", (len(panels) * (width + MARGIN) - MARGIN, height + HEADING), "white")
+    for number, (title, panel) in enumerate(panels.items()):
+        picture.paste(panel, (number * (width + MARGIN), HEADING))
+        ImageDraw.Draw(picture).text((number * (width + MARGIN) + 2, 3), title, "black", font_size=14)
+    return picture
 
 
 def _flat(volume: Volume, box: Box) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A trained model applied to new data, outside any experiment."""
 
 import fnmatch
+import logging
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,10 +21,14 @@ from voxmill.stages.prepare import write_input
 from voxmill.stages.results import finish_prediction, finish_segmentation, table_suffix, write_image, write_table
 from voxmill.tasks import Prediction
 from voxmill.volumes import export, store
+from voxmill.volumes.box import halve_to_fit
 from voxmill.volumes.resampling import Resampling
+from voxmill.volumes.volume import Volume
 
 FORMATS = {".zarr": "zarr", ".tif": "tiff", ".tiff": "tiff", ".h5": "hdf5", ".hdf5": "hdf5", ".hdf": "hdf5"}
 CHALLENGE = (".ctc", "_res")
+VOXELS_COMPARED, STRANGE = 2**20, 10
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,9 @@ def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options
     if options.block and len(options.block) != predictor.geometry.ndim:
         raise UserError(f"--block: give one number each for {', '.join(predictor.geometry.axes)}.")
     items = plan_new_data(predictor, dataset)
-    written = [output, *map(output.with_suffix, filter(None, [table_suffix(predictor.task, predictor.geometry)]))]
+    stem = output.stem if output.suffix.lower() in (*FORMATS, *CHALLENGE) else output.name
+    table = table_suffix(predictor.task, predictor.geometry)
+    written = [output, output.with_name(stem + table)] if table else [output]
     for file in written:
         _check_output(file, dataset, [found for found, _ in items], options.overwrite)
 
@@ -73,8 +80,8 @@ def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options
         bar.set_description("writing")
         names = [found.name for found, _ in items]
         with replacing(output) as partial:
-            for table in written[1:]:
-                write_table(table, predictor.task, results, names)
+            if table:
+                write_table(written[1], predictor.task, results, names)
             if kind == "zarr":
                 results.rename(partial)
             else:
@@ -112,6 +119,7 @@ def _segment(
     shape = (predictor.channels, *planned.region.shape)
     prediction = store.create_image(scratch / "prediction", shape, np.float32, planned.geometry)
     volumes = {role: store.open_image(scratch / role) for role in planned.inputs}
+    _compare_intensities(predictor, volumes["raw"], planned)
     predictor.fill(prediction, volumes, options.block, options.mirrors, bar.update)
 
     bar.set_description(f"segmenting {found.name}".strip())
@@ -124,3 +132,12 @@ def _segment(
         )
     finish_prediction(results / "prediction", predictor.task, predictor.clips)
     finish_segmentation(results / "segmentation", predictor.task, segmentation)
+
+
+def _compare_intensities(predictor: Predictor, raw: Volume, planned: PlannedItem) -> None:
+    middle = raw.box.centre(halve_to_fit(raw.shape, VOXELS_COMPARED))
+    if (far := np.abs(predictor.normalisation.apply(raw.read(middle), len(raw.shape)).mean())) > STRANGE:
+        log.warning(
+            "%s is %.0f standard deviations from the intensities of training. Is it on another scale?",
+            *(planned.inputs["raw"], far),
+        )

@@ -100,8 +100,10 @@ def _build_optimizer(work: Work, objective: Objective) -> torch.optim.Optimizer:
 def _take_pretrained(work: Work, model: torch.nn.Module) -> None:
     weights, given = work.run.pretrained, work.settings.model.pretrained
     assert weights and isinstance(model, ResNet)
-    with about(f"model.pretrained: {given}"):
-        model.encoder.take_pretrained(without_wrappers(read_weights(weights.checked_file())[0]))
+    with about("model.pretrained"):
+        offered, *_ = read_weights(weights.checked_file())
+        with about(given):
+            model.encoder.take_pretrained(without_wrappers(offered))
     log.info("the encoder starts from %s", given)
 
 

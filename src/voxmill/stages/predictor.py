@@ -30,7 +30,7 @@ from voxmill.volumes.volume import Volume
 
 BLOCK_VOXELS = {2: 1024**2, 3: 128**3}
 # A clip that reaches over the end of a block is predicted twice.
-FRAMES_AT_ONCE = 12
+FRAMES_AT_ONCE, VALUES_AT_ONCE = 12, 2**27
 log = logging.getLogger(__name__)
 
 
@@ -113,7 +113,8 @@ class Predictor:
         chunk, voxels = CHUNK[self.geometry.axes], BLOCK_VOXELS[len(shape)]
         if not self.clips:
             return round_up(halve_to_fit(shape, voxels), chunk)
-        return round_up((min(FRAMES_AT_ONCE, shape[0]), *halve_to_fit(shape[1:], voxels // self.clips.length)), chunk)
+        plane = min(voxels // self.clips.length, VALUES_AT_ONCE // (FRAMES_AT_ONCE * self.channels))
+        return round_up((min(FRAMES_AT_ONCE, shape[0]), *halve_to_fit(shape[1:], plane)), chunk)
 
     def _forward(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
         try:

@@ -3,12 +3,15 @@
 import logging
 from pathlib import Path
 
+import numpy as np
+
 from voxmill.config.dotted import as_data
 from voxmill.files import write_json
 from voxmill.metrics.scorer import Scorer, Scores
-from voxmill.planning.plan import PlannedDataset
+from voxmill.planning.plan import PlannedDataset, PlannedItem
 from voxmill.report.animation import draw_animation
 from voxmill.report.pictures import draw_overlay
+from voxmill.sampling.item import Item
 from voxmill.stages.results import open_segmentation
 from voxmill.stages.statistics import checked_labels, count_labels
 from voxmill.stages.work import Work
@@ -39,8 +42,21 @@ def _score(work: Work, dataset: PlannedDataset) -> Scores:
         item = work.open_labels(planned)
         found = open_segmentation(work.folder.result(dataset.name, planned.name, "segmentation"))
         layers = task.truth(item, item.labels.box), task.layers(found.volume.read())
+        _compare_lineage(dataset.name, planned, item)
         scorer.add(*layers, item.mask.read(), (planned.parents, found.parents))
     return scorer.scores()
+
+
+def _compare_lineage(dataset: str, planned: PlannedItem, item: Item) -> None:
+    """One of another video would else pass for a video without divisions."""
+    for frame, labels in enumerate(store.sections(item.labels) if planned.lineage else (), planned.region.start[0]):
+        for track in np.unique(labels[labels != 0]).tolist():
+            if not (span := planned.lineage.get(track)) or not span.first <= frame <= span.last:
+                log.warning(
+                    "the lineage of %s lacks track %d in frame %d of %s. Is it that of another video?",
+                    *(dataset, track, frame, planned.labels),
+                )
+                return
 
 
 def _draw(work: Work, dataset: PlannedDataset) -> list[Path]:

@@ -23,6 +23,10 @@ class Census:
     foreground: int = 0
     runs: int = 0
     """How often a row enters an object."""
+    overlap: int = 0
+    """The voxels of objects that have one in the next section or frame too."""
+    continued: int = 0
+    """Those of them where it is the same."""
 
     @property
     def object_width(self) -> float:
@@ -34,14 +38,15 @@ class Census:
         background, values = labels == 0, labels[known]
         wide = np.count_nonzero(interior(background, known, MEMBRANE_STEPS, axes) & background)
         runs = values[run_starts(values)]
-        objects = int(np.count_nonzero(values)), int(np.count_nonzero(runs))
+        overlap = ~background[:-1] & ~background[1:]
+        objects = (int(np.count_nonzero(own)) for own in (values, runs, overlap, overlap & (labels[:-1] == labels[1:])))
         return Census(len(values), int(wide), np.unique(runs)[:MOST_VALUES].tolist(), *objects)
 
     @staticmethod
     def merge(parts: Iterable["Census"]) -> "Census":
-        counts, values = np.zeros(4, np.int64), set[int]()
+        counts, values = np.zeros(6, np.int64), set[int]()
         for part in parts:
-            counts += part.voxels, part.open_background, part.foreground, part.runs
+            counts += part.voxels, part.open_background, part.foreground, part.runs, part.overlap, part.continued
             values.update(part.values)
         voxels, open_background, *objects = counts.tolist()
         return Census(voxels, open_background, sorted(values)[:MOST_VALUES], *objects)

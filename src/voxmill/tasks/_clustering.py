@@ -13,7 +13,7 @@ from voxmill.tasks._task import Candidate, Prediction, Segmentation
 
 # Shares of `scale`, which is about three radii.
 DISTANCES = [0.6, 1.0, 0.0]
-SMALLEST_SIDES = [0.1, 0.05, 0.14, 0.2]
+SMALLEST_SIDES = [0.1, 0.2, 0.14, 0.05]
 
 
 class Decoder(Section):
@@ -23,7 +23,7 @@ class Decoder(Section):
     """Voxels whose foreground is above this are clustered."""
     seediness: OneOrMore[Share] = [0.8, 0.9, 0.5, 0.2]
     """No cluster is seeded below this."""
-    recentre: OneOrMore[Annotated[Count, Field(le=20)]] = [3, 0]
+    recentre: OneOrMore[Annotated[Count, Field(le=20)]] = [3]
     """How often a cluster moves to the mean of its voxels before it takes them. STEm-Seg's stays at its seed."""
     leftovers: OneOrMore[Annotated[float, Field(ge=1e-6, le=0.5)]] = [0.3]
     """A voxel that no seed takes joins its nearest cluster, where its `p` is above this."""
@@ -33,11 +33,13 @@ class Decoder(Section):
     """A cluster that is in pieces for this many frames in a row is split; with 0, never."""
     distance: Auto[OneOrMore[Annotated[float, Field(ge=0)]]] = None
     """In world units, how far a new track can be from its parent, or from a track that it goes on with."""
+    gap: Annotated[Count, Field(le=100)] = 2
+    """That track may have been lost for this many frames."""
     divisions: bool = True
 
     def of_tracks(self) -> list[str]:
         """The keys of those that were given and are only for a video."""
-        return [f"decoder.{name}" for name in self.keyed() if name in ("lasting", "distance", "divisions")]
+        return [f"decoder.{name}" for name in self.keyed() if name in ("lasting", "distance", "gap", "divisions")]
 
 
 def decode_objects(
@@ -67,9 +69,11 @@ def decode_tracks(
     from voxmill.decoding.videos import chain_clips
 
     assert prediction.clips
-    sizes = decoder.min_size or _sizes(space.steps[1:])[:1]
+    sizes = decoder.min_size or _sizes(space.steps[1:])[:2]
     seeding = _grid(seediness=decoder.seediness, recentre=decoder.recentre, leftovers=decoder.leftovers, min_size=sizes)
     distances = decoder.distance or [float(f"{share * scale:.3g}") for share in DISTANCES]
+
+    fixed = decoder.model_dump(include={"gap", "divisions"})
 
     def cluster(clip: np.ndarray) -> Iterator[np.ndarray]:
         for threshold in decoder.foreground:
@@ -81,7 +85,7 @@ def decode_tracks(
     ]
     for clustering, pieces in zip(clusterings, chain_clips(prediction.volume, prediction.clips, space, cluster)):
         for following in _grid(lasting=decoder.lasting, distance=distances):
-            tracks, parents = follow(pieces.frames, clustering["min_size"], **following, divisions=decoder.divisions)
+            tracks, parents = follow(pieces.frames, clustering["min_size"], **following, **fixed)
             columns = np.concatenate([frame.votes for frame in pieces.frames]).T
             votes = np.array([np.bincount(np.concatenate(tracks), column) for column in columns])
             painted = Painted(pieces, [_by_class(ids, votes) for ids in tracks])

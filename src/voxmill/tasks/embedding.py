@@ -1,5 +1,6 @@
 """Objects, or their tracks through a video, as clusters of embeddings (STEm-Seg; Athar et al., ECCV 2020)."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -11,7 +12,7 @@ from voxmill.errors import UserError
 from voxmill.metrics.instances import DENSE
 from voxmill.metrics.objects import OBJECTS
 from voxmill.metrics.pair import Measure
-from voxmill.metrics.scorer import Layers
+from voxmill.metrics.scorer import Layers, Scores
 from voxmill.metrics.tracks import TRACKS
 from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Auto, Derived, Length, Name, OneOrMore, Section, Unkeyed, problem, world_length
@@ -33,6 +34,7 @@ SCALES = (1, 32, 4096)
 WIDTHS_PER_SCALE = 2
 LEAST_SHARE = 0.05
 FRAMES_TUNED_ON, VIDEO_VOXELS_TUNED_ON = 32, 2**23
+log = logging.getLogger(__name__)
 
 
 class Factors(Section):
@@ -74,9 +76,9 @@ class Embedding(Task):
 
     def check(self, geometry: Geometry) -> None:
         world_length("task.scale", self.scale, min(geometry.spacing), SCALES)
-        if not self.finds_tracks(geometry):
-            for name in (*self.keyed().keys() & {"time_scale"}, *self.decoder.of_tracks()):
-                raise UserError(f"task.{name}: these data have no time. Remove it, or give `axes: tyx`.")
+        of_time = [*self.keyed().keys() & {"time_scale"}, *self.decoder.of_tracks()]
+        if of_time and not self.finds_tracks(geometry):
+            raise UserError(f"task.{of_time[0]}: these data have no time. Remove it, or give `axes: tyx`.")
 
     def check_annotation(self, dataset: str, annotation: Annotation, options: Mapping[str, Any]) -> None:
         if not self.classes and annotation.only and not annotation.files:
@@ -90,9 +92,13 @@ class Embedding(Task):
             )
 
     def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
-        width = (
-            Census.merge(own.census for own in labels if own.split == "train").object_width * geometry.voxel_size[-1]
-        )
+        for own in labels if self.finds_tracks(geometry) else ():
+            if 2 * own.census.continued < own.census.overlap:
+                log.warning(
+                    "in %s, most objects change their id from frame to frame. Tracks need lasting ids", own.name
+                )
+        counted = Census.merge(own.census for own in labels if own.split == "train")
+        width = counted.object_width * geometry.voxel_size[-1]
         least, _, most = (voxels * min(geometry.spacing) for voxels in SCALES)
         scale = min(max(float(f"{WIDTHS_PER_SCALE * width:.2g}"), least), most)
         return {"scale": Derived(scale, f"the training objects are {width:.3g} wide on average")}
@@ -174,6 +180,12 @@ class Embedding(Task):
         frames, *plane = prediction.volume.shape
         (length,) = round_up([min(frames, FRAMES_TUNED_ON)], [prediction.clips.length])
         return (length, *halve_to_fit(plane, VIDEO_VOXELS_TUNED_ON // length))
+
+    def choose(self, trials: Sequence[tuple[Candidate, Scores]], ranking: str) -> Candidate:
+        chosen = super().choose(trials, ranking) or trials[0][0]
+        if chosen.get("distance") == 0 and self.decoder.distance is None:
+            log.warning("no track will get a parent. If the validation data lack divisions, give task.decoder.distance")
+        return chosen
 
     def with_decoder(self, chosen: Candidate) -> Self:
         return self.model_copy(update={"decoder": Decoder(**self.decoder.keyed() | chosen)})

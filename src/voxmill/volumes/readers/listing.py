@@ -42,7 +42,9 @@ def list_files(path: Path) -> Listing:
     if files := _images((entry for entry in found.iterdir() if not entry.name.endswith(_CELLPOSES)), found):
         return Listing(files, "", many=True)
     folders = sorted(entry.name for entry in found.iterdir() if entry.is_dir() and not _is_litter(entry.name))
-    way_out = f"Name one of its folders: {', '.join(folders[:8])}." if folders else f"It reads {', '.join(READERS)}."
+    way_out = f"It reads {', '.join(READERS)}."
+    if folders:
+        way_out = f"Name one of its folders: {', '.join(folders[:8])}. For all of them, write {path / '*/*'}."
     raise UserError(f"{path} holds no file that voxmill reads. {way_out}")
 
 
@@ -109,9 +111,8 @@ def _matching(folder: Path, parts: Sequence[str]) -> Listing:
     matches = glob.iglob(str(Path(*folders, name)), root_dir=folder, recursive=True)  # noqa: PTH207
     if files := _images((folder / match for match in matches), folder):
         return Listing(files, "/".join(parts[last + 1 :]), many=True)
-    raise UserError(
-        f"{folder.joinpath(*parts)} matches no file that voxmill reads. Relative paths start at {Path.cwd()}."
-    )
+    way_out = f"For the files in folders, end it with /*. Relative paths start at {Path.cwd()}."
+    raise UserError(f"{folder.joinpath(*parts)} matches no file that voxmill reads. {way_out}")
 
 
 def _images(entries: Iterable[Path], folder: Path) -> tuple[Path, ...]:
