@@ -357,6 +357,6 @@ def test_the_default_clip_fits_the_shortest_video_but_has_two_frames(video):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_lineage_as_it_is_really_saved(video, encoding):
-    Path("own.csv").write_text("1,0,5,0\r\n\r\n3\t6\t11\t1 \r\n4; 6; 11; 1", encoding)
+    Path("own.csv").write_text('1,0,5,0\r\n\r\n3\t6\t11\t1 \r\n4; 6.0; 1.1e+01; "1"', encoding)
     (run,) = video.change(datasets={"cells": {"lineage": "own.csv"}}).plan().runs.values()
     assert run.first_item.parents == PARENTS

@@ -1,6 +1,7 @@
 """Which track is whose parent, from a table like the Cell Tracking Challenge's."""
 
 import re
+from decimal import Decimal
 from pathlib import Path
 
 from voxmill.config.datasets import Dataset
@@ -37,11 +38,11 @@ def read_lineage(file: Path) -> dict[int, Span]:
     text = stored.decode("utf-16" if stored[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
     tracks: dict[int, Span] = {}
     for number, line in enumerate(text.splitlines(), start=1):
-        cells = re.findall(r"[^\s,;]+", line)
-        if cells and (len(cells) != 4 or not all(re.fullmatch(r"[0-9]{1,20}", cell) for cell in cells)):
+        cells = [_whole(cell) for cell in re.findall(r'[^\s,;"]+', line)]
+        if cells and (len(cells) != 4 or min(cells) < 0):
             raise UserError(f"{file}, line {number}: {as_typed(line)} is not four whole numbers. {COLUMNS}")
         if cells:
-            track, first, last, parent = map(int, cells)
+            track, first, last, parent = cells
             if track in tracks or first > last or not track:
                 cause = "occurs twice" if track in tracks else "ends before it begins" if track else "is the background"
                 raise UserError(f"{file}, line {number}: track {track} {cause}. {COLUMNS}")
@@ -53,3 +54,13 @@ def read_lineage(file: Path) -> dict[int, Span]:
             cause = "has not ended when it begins" if parent in tracks else "has no line"
             raise UserError(f"{file}: the parent {parent} of track {track} {cause}. {COLUMNS}")
     return tracks
+
+
+def _whole(cell: str) -> int:
+    """Or −1. NumPy writes whole numbers with an exponent.
+
+    >>> _whole("1.200000000000000000e+01"), _whole("1.5")
+    (12, -1)
+    """
+    number = Decimal(cell) if re.fullmatch(r"[0-9]{1,20}(\.[0-9]{0,20})?([eE]\+?[0-9]{1,2})?", cell) else Decimal(-1)
+    return int(number) if number == int(number) else -1
