@@ -15,7 +15,7 @@ task:
 model: {width: 16}
 
 training:
-  iterations: 2200
+  iterations: 2600
   batch_size: 8
   patch: [96, 96]
   optimizer: {lr: 6e-3}

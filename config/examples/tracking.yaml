@@ -27,7 +27,7 @@ task:
 model: {kind: resnet18, depth: 2, width: 16}
 
 training:
-  iterations: 2000
+  iterations: 2500
   batch_size: 3
   patch: [2, 128, 128]
   optimizer: {lr: 6e-3}
