@@ -1,6 +1,6 @@
-# prepare ▶ statistics ▶ configure ▶ targets ▶ train ▶ predict ▶ tune ▶ segment ▶ score ▶ report
-#                                       ▼        └───▶ snapshots ───────────────────────────┘
-#                                    preview
+# images:  prepare ▶ statistics ▶ configure ▶ targets ▶ train ▶ predict ▶ tune ▶ segment ▶ score ▶ report
+# events:                         targets ▶ configure ▶ train ▶ predict ▶ tune ▶ tabulate ▶ score ▶ report
+# both:                                 sums ▶ centre ▶ train ▶ snapshots ▶ report; and on request, preview
 #
 # `snakemake --cores N --configfile FILE` runs it all; `snakemake STAGE --cores N ...` stops after that stage.
 
@@ -8,6 +8,7 @@
 include: "workflow/rules/common.smk"
 include: "workflow/rules/prepare.smk"
 include: "workflow/rules/targets.smk"
+include: "workflow/rules/centre.smk"
 include: "workflow/rules/train.smk"
 include: "workflow/rules/evaluate.smk"
 include: "workflow/rules/report.smk"

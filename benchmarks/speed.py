@@ -18,7 +18,7 @@ import h5py
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from voxmill.config.augment import Augment
+from voxmill.config.images.augment import Augment
 from voxmill.sampling.anchors import Anchors, count_cells
 from voxmill.sampling.drawing import RandomPatches
 from voxmill.sampling.item import Item

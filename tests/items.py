@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from voxmill.config.augment import Augment
+from voxmill.config.images.augment import Augment
 from voxmill.sampling.anchors import Anchors, count_cells
 from voxmill.sampling.drawing import RandomPatches
 from voxmill.sampling.item import BY_VALUE, Item

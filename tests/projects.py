@@ -1,6 +1,5 @@
 """A user's project in a folder, and the ways to run it."""
 
-import importlib
 import os
 import re
 import shutil
@@ -133,8 +132,7 @@ class Project:
             pending = [job for job in pending if not job.on_request or job.stage == until]
             last = max((n for n, job in enumerate(pending) if job.stage == until), default=-1)
             for job in pending[: last + 1]:
-                stage = getattr(importlib.import_module(f"voxmill.stages.{job.stage}"), job.stage)
-                execute(stage, str(session.plan_file), job.name, str(session.plan.paths.log(job.id)), 1)
+                execute(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1)
         return Counter(job.stage for job in pending[: last + 1])
 
     def train(self):
@@ -156,7 +154,7 @@ class Project:
         with chdir(self.folder):
             session = Session.begin([self.config], {})
         job = next(job for job in session.plan.jobs.values() if job.stage == "train")
-        arguments = [session.plan_file, job.name, session.plan.paths.log(job.id), 1]
+        arguments = [session.plan_file, job.id, session.plan.paths.log(job.id), 1]
         with (self.folder / "said.txt").open("a") as said:
             return subprocess.Popen(
                 [sys.executable, "-m", "voxmill.stages.train", *map(str, arguments)],

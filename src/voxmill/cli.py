@@ -5,18 +5,20 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from voxmill import project
-from voxmill.config.datasets import Dataset
+from voxmill.config.images.datasets import Dataset
+from voxmill.config.images.experiment import Prediction
 from voxmill.config.json_schema import json_schema
-from voxmill.config.schema import Prediction
 from voxmill.config.training import Training
-from voxmill.config.validation import checked
+from voxmill.config.validation import S, checked
 from voxmill.errors import UserError, suggest
 from voxmill.planning.paths import Paths
 from voxmill.planning.planner import make_plan, read_settings
 from voxmill.planning.summary import summarise
 from voxmill.session import messages, outlook, sole_use
+from voxmill.tasks import task_class
 from voxmill.tracking.store import Store
 
 
@@ -37,38 +39,64 @@ def leaderboard(arguments: argparse.Namespace) -> None:
 
 
 def predict(arguments: argparse.Namespace) -> None:
-    """Segment new data with a trained run."""
-    from voxmill.stages import apply
+    """Apply a trained run to new data."""
     from voxmill.stages.devices import claimed_devices, use_device
     from voxmill.stages.logs import log_to
-    from voxmill.stages.predictor import Predictor
+    from voxmill.stages.saved import load_model, model_file
 
     log_to([], "voxmill")
+    file, device = model_file(arguments.run), _from_flags(Training, device=arguments.device).device
+    apply = {"images": _predict_images, "events": _predict_events}[task_class(load_model(file)["task"]["kind"]).data]
+    with claimed_devices(device, 1) as (claimed,):
+        written = apply(arguments, file, use_device(claimed, None))
+    print(f"Wrote {' and '.join(map(str, written))}")
+
+
+def _predict_images(arguments: argparse.Namespace, file: Path, device: Any) -> list[Path]:
+    from voxmill.stages.images import apply
+    from voxmill.stages.images.predictor import Predictor
+
     given = {name: getattr(arguments, name) for name in ("axes", "voxel_size", "unit")}
-    given |= {"split": "predict", "raw": arguments.input, "arrays": dict(arguments.array)}
+    dataset = _from_flags(Dataset, **given, split="predict", raw=arguments.input, arrays=dict(arguments.array))
+    block = _from_flags(Prediction, block=arguments.block).block
+    options = apply.Options(block, arguments.mirrors, arguments.zarr_format or 3, arguments.overwrite)
+    return apply.apply(Predictor(file, device), dataset, arguments.output, options)
+
+
+def _predict_events(arguments: argparse.Namespace, file: Path, device: Any) -> list[Path]:
+    from voxmill.stages.events.apply import apply
+    from voxmill.stages.events.predictor import EventPredictor
+
+    for name in ("axes", "voxel_size", "unit", "mirrors", "zarr_format", "block"):
+        if getattr(arguments, name):
+            raise UserError(f"--{name.replace('_', '-')} is for images, and this model is for events. Leave it out.")
+    predictor = EventPredictor(file, device)
+    return apply(predictor, arguments.input, dict(arguments.array), arguments.output, arguments.overwrite)
+
+
+def _from_flags(section: type[S], **given: Any) -> S:
     try:
-        dataset, device = checked(Dataset, given), checked(Training, {"device": arguments.device}).device
-        block = checked(Prediction, {"block": arguments.block}).block
+        return checked(section, given)
     except UserError as error:
         key, _, cause = str(error).partition(":")
         raise UserError(f"--{key.partition('[')[0].replace('_', '-')}:{cause}".replace("--raw", "INPUT")) from None
-    options = apply.Options(block, arguments.mirrors, arguments.zarr_format, arguments.overwrite)
-    with claimed_devices(device, 1) as (claimed,):
-        predictor = Predictor(apply.model_file(arguments.run), use_device(claimed, None))
-        written = apply.apply(predictor, dataset, arguments.output, options)
-    print(f"Wrote {' and '.join(map(str, written))}")
 
 
 def _predict_arguments(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or its model.pt")
     sub.add_argument("input", metavar="INPUT", help="FILE, FILE/ARRAY, a folder, or a pattern in quotes")
-    sub.add_argument("output", type=Path, metavar="OUTPUT", help="ending in .zarr, .tif, .h5, or for tracks _RES")
+    sub.add_argument(
+        "output",
+        type=Path,
+        metavar="OUTPUT",
+        help="ending in .zarr, .tif, .h5, for tracks _RES; for events, .csv or .h5",
+    )
     sub.add_argument("--axes", help="as stored, such as zyx or yxc")
     sub.add_argument("--voxel-size", nargs="+", metavar="LENGTH", help="in the stored order")
     sub.add_argument("--unit", help="such as nm")
     sub.add_argument("--array", nargs=2, action="append", default=[], metavar=("NAME", "FILE"), help="a further input")
     sub.add_argument("--mirrors", action="store_true", help="average over all mirror images")
-    sub.add_argument("--zarr-format", type=int, choices=(2, 3), default=3, help="2 for older viewers")
+    sub.add_argument("--zarr-format", type=int, choices=(2, 3), help="2 for older viewers")
     sub.add_argument("--block", nargs="+", metavar="VOXELS", help="how many to predict at once")
     sub.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     sub.add_argument("--overwrite", action="store_true", help="replace OUTPUT if it exists")

@@ -45,6 +45,10 @@ class RunFolder:
         return self.path / "metrics.json"
 
     @property
+    def confusion_file(self) -> Path:
+        return self.path / "confusion.json"
+
+    @property
     def config_file(self) -> Path:
         return self.path / "config.yaml"
 

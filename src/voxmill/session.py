@@ -18,9 +18,10 @@ from voxmill.caller import Caller
 from voxmill.errors import UserError
 from voxmill.files import locked, shortened, write_text
 from voxmill.planning import markers
+from voxmill.planning.jobs import Job
 from voxmill.planning.keys import digest
 from voxmill.planning.paths import Paths
-from voxmill.planning.plan import Job, Plan
+from voxmill.planning.plan import Plan
 from voxmill.planning.planner import make_plan
 from voxmill.report import leaderboard
 

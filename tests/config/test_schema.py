@@ -4,8 +4,8 @@ import jsonschema
 import pytest
 from projects import with_what_it_builds_on
 
-from voxmill.config.datasets import Dataset, Labels
 from voxmill.config.dotted import as_data
+from voxmill.config.images.datasets import Dataset, Labels
 from voxmill.config.json_schema import json_schema
 from voxmill.config.validation import validate
 from voxmill.planning.keys import digest

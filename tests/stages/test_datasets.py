@@ -12,7 +12,7 @@ from projects import write_h5
 from scipy import ndimage
 from skimage.metrics import variation_of_information
 
-from voxmill.planning.pairing import pair
+from voxmill.planning.images.pairing import pair
 from voxmill.stages.work import Work
 from voxmill.synthetic.tissue import tissue
 from voxmill.volumes import store
@@ -26,7 +26,7 @@ def opened(project, dataset):
     """Each item's raw, and its labels with their mask."""
     project.run_stages(until="prepare")
     plan = project.plan()
-    work = Work(plan, next(job for job in plan.jobs.values() if job.stage == "train"), 1)
+    work = Work.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "train"), 1)
     items = work.run.datasets[dataset].items
     return {item.name: (work.open(item, "raw"), work.open_labels(item)) for item in items}
 

@@ -19,7 +19,7 @@ from videos import dividing, imaged, perfect_clips, write_frames, write_truth
 
 from voxmill.cli import main
 from voxmill.files import read_json
-from voxmill.stages.predictor import Predictor
+from voxmill.stages.images.predictor import Predictor
 from voxmill.synthetic.tissue import tissue
 from voxmill.volumes import store
 from voxmill.volumes.box import Box

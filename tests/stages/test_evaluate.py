@@ -10,7 +10,7 @@ from items import decoded
 from projects import write_h5
 from skimage.metrics import variation_of_information
 
-from voxmill.stages.predictor import Predictor
+from voxmill.stages.images.predictor import Predictor
 from voxmill.synthetic.tissue import tissue
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume

@@ -19,7 +19,6 @@ from references import blobs
 from voxmill.errors import UserError
 from voxmill.session import Session
 from voxmill.stages.execution import execute
-from voxmill.stages.prepare import prepare
 from voxmill.volumes import store
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.readers import Origin
@@ -420,6 +419,6 @@ def test_a_file_that_changes_after_planning_is_not_stored_under_its_old_key(proj
         file["raw"][0, 0] += 1
     os.utime("train.h5", (0, 0))
     with pytest.raises(SystemExit):
-        execute(prepare, str(session.plan_file), job.name, "log", 1)
+        execute(str(session.plan_file), job.id, "log", 1)
     assert "changed after" in capsys.readouterr().err
     assert not job.shared.exists()

@@ -19,8 +19,9 @@ rule predict_dataset:
         runtime=planned("predict", "minutes"),
     params:
         plan=PLAN,
+        job=job_pattern("predict"),
     script:
-        "../scripts/predict_dataset.py"
+        "../scripts/job.py"
 
 
 rule tune:
@@ -29,7 +30,7 @@ rule tune:
 
 
 rule tune_decoder:
-    """Choose the decoder of one run on the validation data."""
+    """Choose the decoder of one run, or calibrate its uncertainties, on the validation data."""
     input:
         needs("tune"),
     output:
@@ -44,8 +45,9 @@ rule tune_decoder:
         runtime=planned("tune", "minutes"),
     params:
         plan=PLAN,
+        job=job_pattern("tune"),
     script:
-        "../scripts/tune_decoder.py"
+        "../scripts/job.py"
 
 
 rule segment:
@@ -69,8 +71,35 @@ rule segment_dataset:
         runtime=planned("segment", "minutes"),
     params:
         plan=PLAN,
+        job=job_pattern("segment"),
     script:
-        "../scripts/segment_dataset.py"
+        "../scripts/job.py"
+
+
+rule tabulate:
+    input:
+        session.markers("tabulate"),
+
+
+rule tabulate_events:
+    """Write the predictions for one dataset of events beside their truths."""
+    input:
+        needs("tabulate"),
+    output:
+        marker("tabulate"),
+    log:
+        log_file("tabulate"),
+    conda:
+        ENVIRONMENT
+    threads: planned("tabulate", "threads")
+    resources:
+        mem_mb=planned("tabulate", "mem_mb"),
+        runtime=planned("tabulate", "minutes"),
+    params:
+        plan=PLAN,
+        job=job_pattern("tabulate"),
+    script:
+        "../scripts/job.py"
 
 
 rule score:
@@ -79,7 +108,7 @@ rule score:
 
 
 rule score_run:
-    """Score the segmentations of one run, and draw them."""
+    """Score the results of one run, and draw them."""
     input:
         needs("score"),
     output:
@@ -94,5 +123,6 @@ rule score_run:
         runtime=planned("score", "minutes"),
     params:
         plan=PLAN,
+        job=job_pattern("score"),
     script:
-        "../scripts/score_run.py"
+        "../scripts/job.py"

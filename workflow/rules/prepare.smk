@@ -4,7 +4,7 @@ rule prepare:
 
 
 rule prepare_array:
-    """Copy one array into chunked OME-Zarr, with its voxel size and offset."""
+    """Copy one array into chunked OME-Zarr, with its voxel size and offset; or generate toy events."""
     input:
         needs("prepare"),
     output:
@@ -19,8 +19,9 @@ rule prepare_array:
         runtime=planned("prepare", "minutes"),
     params:
         plan=PLAN,
+        job=job_pattern("prepare"),
     script:
-        "../scripts/prepare_array.py"
+        "../scripts/job.py"
 
 
 rule statistics:
@@ -44,8 +45,9 @@ rule measure_dataset:
         runtime=planned("statistics", "minutes"),
     params:
         plan=PLAN,
+        job=job_pattern("statistics"),
     script:
-        "../scripts/measure_dataset.py"
+        "../scripts/job.py"
 
 
 rule configure:
@@ -69,5 +71,6 @@ rule derive_settings:
         runtime=planned("configure", "minutes"),
     params:
         plan=PLAN,
+        job=job_pattern("configure"),
     script:
-        "../scripts/derive_settings.py"
+        "../scripts/job.py"

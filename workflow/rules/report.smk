@@ -19,5 +19,6 @@ rule write_report:
         runtime=planned("report", "minutes"),
     params:
         plan=PLAN,
+        job=job_pattern("report"),
     script:
-        "../scripts/write_report.py"
+        "../scripts/job.py"

@@ -19,8 +19,9 @@ rule compute_targets:
         runtime=planned("targets", "minutes"),
     params:
         plan=PLAN,
+        job=job_pattern("targets"),
     script:
-        "../scripts/compute_targets.py"
+        "../scripts/job.py"
 
 
 rule preview:
@@ -44,5 +45,6 @@ rule draw_samples:
         runtime=planned("preview", "minutes"),
     params:
         plan=PLAN,
+        job=job_pattern("preview"),
     script:
-        "../scripts/draw_samples.py"
+        "../scripts/job.py"

@@ -19,8 +19,9 @@ rule train_run:
         runtime=planned("train", "minutes"),
     params:
         plan=PLAN,
+        job=job_pattern("train"),
     script:
-        "../scripts/train_run.py"
+        "../scripts/job.py"
 
 
 rule snapshots:
@@ -44,5 +45,6 @@ rule export_snapshots:
         runtime=planned("snapshots", "minutes"),
     params:
         plan=PLAN,
+        job=job_pattern("snapshots"),
     script:
-        "../scripts/export_snapshots.py"
+        "../scripts/job.py"

@@ -1,10 +1,12 @@
 """Settings by their dotted keys, such as `training.optimizer.lr`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from voxmill.config.schema import Experiment
-from voxmill.config.validation import validate
+from voxmill.config.validation import checked, validate
+
+E = TypeVar("E", bound=Experiment)
 
 
 def as_data(experiment: Experiment) -> dict[str, Any]:
@@ -21,13 +23,13 @@ def with_values(experiment: Experiment, values: Mapping[str, Any]) -> Experiment
     return validate(settings)
 
 
-def with_derived(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
+def with_derived(experiment: E, values: Mapping[str, Any]) -> E:
     """Fill in those that it leaves `auto`."""
     settings = as_data(experiment)
     for key, value in values.items():
         section, name = _locate(settings, key)
         section[name] = value if section.get(name) is None else section[name]
-    return validate(settings)
+    return checked(type(experiment), settings)
 
 
 def value_of(experiment: Experiment, key: str) -> Any:

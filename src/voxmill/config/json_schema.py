@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from voxmill.config.schema import Experiment
+from voxmill.config.validation import EXPERIMENTS
 from voxmill.tasks import kinds, task_class
 
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
@@ -26,13 +26,19 @@ class _Plain(GenerateJsonSchema):
 
 def json_schema() -> str:
     tasks = {kind: task_class(kind) for kind in kinds()}
-    models: Any = [(model, "validation") for model in (Experiment, *tasks.values())]
+    models: Any = [(model, "validation") for model in (*EXPERIMENTS.values(), *tasks.values())]
     sections = models_json_schema(models, schema_generator=_Plain)[1]["$defs"]
     for kind, task in tasks.items():
         sections[task.__name__]["properties"]["kind"] = {"const": kind}
-    sections["Task"] = {"anyOf": [{"$ref": f"#/$defs/{task.__name__}"} for task in tasks.values()]}
+    sections["ImageTask"] = {"anyOf": [_reference(task) for task in tasks.values() if task.data == "images"]}
     for setting in (setting for section in sections.values() for setting in section.get("properties", {}).values()):
         if "$ref" in setting:
             setting.pop("default", None)
-    root = sections.pop("Experiment") | {"title": "A voxmill experiment", "$defs": sections}
-    return json.dumps({"$schema": GenerateJsonSchema.schema_dialect} | root, indent=1, ensure_ascii=False) + "\n"
+    of_events = {"required": ["task"], "properties": {"task": {"properties": {"kind": {"const": "events"}}}}}
+    root = {"$schema": GenerateJsonSchema.schema_dialect, "title": "A voxmill experiment", "if": of_events}
+    root |= {"then": _reference(EXPERIMENTS["events"]), "else": _reference(EXPERIMENTS["images"]), "$defs": sections}
+    return json.dumps(root, indent=1, ensure_ascii=False) + "\n"
+
+
+def _reference(section: type) -> dict[str, str]:
+    return {"$ref": f"#/$defs/{section.__name__}"}

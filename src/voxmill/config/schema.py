@@ -1,28 +1,16 @@
-"""An experiment. Datasets, the network, training and each task have their settings in files of their own."""
+"""What every experiment has. Each kind of data adds to it."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from pydantic import Field, SerializeAsAny, field_validator
 
-from voxmill.config.datasets import Dataset, Unit, VoxelSize
 from voxmill.config.network import Loss, Model
 from voxmill.config.training import Training
-from voxmill.errors import UserError
-from voxmill.settings import Auto, Name, OneOrMore, Section, Sides, Unkeyed, Whole, problem
+from voxmill.settings import Name, Section, Unkeyed, problem
 from voxmill.tasks import Task, task_class
 
 SHARED_FOLDERS = ("data", "targets", "downloads", "mlartifacts", "mlflow.db")
-
-
-class Prediction(Section):
-    block: Annotated[Auto[Sides], Unkeyed] = None
-    """Voxels predicted at once. It changes memory and speed, not the result."""
-    mirrors: bool = False
-    """Average the predictions on all mirror images of the data."""
-    zarr_format: Annotated[Whole, Field(ge=2, le=3)] = 3
-    """2 gives OME-Zarr 0.4, for older viewers."""
-    export: OneOrMore[Literal["tiff", "hdf5", "ctc"]] | None = None
-    """Also write the results in these formats."""
 
 
 class Sweep(Section):
@@ -38,16 +26,12 @@ class Tracking(Section):
 class Experiment(Section):
     name: Annotated[Name, Unkeyed]
     """The experiment's folder among the results, and its name in MLflow."""
-    datasets: Annotated[dict[Name, Dataset], Field(min_length=1), Unkeyed]
+    datasets: Annotated[Mapping[Name, Section], Field(min_length=1), Unkeyed]
     """Keys hold the data themselves, not their names and paths."""
-    voxel_size: Annotated[Auto[VoxelSize], Unkeyed] = None
-    """Along (z,) y, x. All datasets are resampled to it; by default it is that of most training data."""
-    unit: Annotated[Unit | None, Unkeyed] = None
     task: SerializeAsAny[Task]
-    model: Model = Model()
+    model: Model
     loss: Loss = Loss()
-    training: Training = Training()
-    prediction: Annotated[Prediction, Unkeyed] = Prediction()
+    training: Training
     sweep: Annotated[Sweep, Unkeyed] = Sweep()
     results: Annotated[str, Unkeyed] = "results"
     tracking: Annotated[Tracking, Unkeyed] = Tracking()
@@ -77,11 +61,4 @@ class Experiment(Section):
     @field_validator("task", mode="before")
     @classmethod
     def _of_its_kind(cls, given: Any) -> Task:
-        if isinstance(given, Task):
-            return given
-        if not isinstance(given, dict) or not given.get("kind"):
-            raise problem("this is missing. Write `task: {kind: affinities}`.", key="kind")
-        try:
-            return task_class(str(given["kind"])).model_validate(given)
-        except UserError as error:
-            raise problem(str(error), key="kind") from None
+        return given if isinstance(given, Task) else task_class(str(given["kind"])).model_validate(given)

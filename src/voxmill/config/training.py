@@ -5,24 +5,21 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from voxmill.config.augment import Augment
 from voxmill.config.imported import Arguments, TensorName
 from voxmill.settings import (
-    Also,
     Auto,
     Count,
     Length,
     OneOrMore,
     Positive,
     Section,
-    Share,
-    Sides,
     Switch,
     Unkeyed,
     problem,
 )
 
 LogLevel = Literal["debug", "info", "warning", "error"]
+BatchSize = Annotated[Positive, Field(le=65536)]
 
 
 class Optimizer(Section):
@@ -68,13 +65,6 @@ class Schedule(Section):
         return self
 
 
-class Normalise(Section):
-    """The network gets (raw - mean) / std."""
-
-    mean: float
-    std: Length
-
-
 class InitFrom(Section):
     """Plain text in its place is its `path`."""
 
@@ -97,10 +87,8 @@ class TensorBoard(Section):
 class Training(Section):
     iterations: Annotated[Positive, Unkeyed] = 2000
     """Raising it continues a run."""
-    batch_size: Annotated[Positive, Field(le=65536)] = 2
+    batch_size: BatchSize = 2
     """The samples of one iteration, over all devices and all that is accumulated."""
-    patch: Auto[Sides] = None
-    """Voxels along (z,) y, x."""
     seed: Count = 0
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
@@ -111,11 +99,10 @@ class Training(Section):
     """Each device takes its share of a batch in this many passes."""
     clip: Length | None = None
     """The largest norm of the gradient."""
-    normalise: Normalise | None = None
-    """In place of the training data's own statistics."""
-    favour_rare: Share = 0
-    """This share of the patches is drawn around a voxel of some class, each class as often as any other."""
-    augment: Annotated[Augment, Also('{"type": "boolean"}')] = Augment()
+    zero_centre: bool = False
+    """Subtract the mean image of the training data."""
+    centring_mib: Annotated[Positive, Unkeyed] = 256
+    """The most that is read at once to sum them."""
     init_from: InitFrom | None = None
     freeze: OneOrMore[str] | None = None
     validate_every: Positive = 100
@@ -136,7 +123,7 @@ class Training(Section):
     threads: Annotated[Positive, Unkeyed] = 8
     """At most, for each device; `--cores` limits it too."""
     workers: Annotated[Auto[Annotated[Count, Field(le=256)]], Unkeyed] = None
-    """Processes that cut patches for each device: none on the CPU, and all threads but one beside a GPU."""
+    """Processes that make batches for each device: none on the CPU, and all threads but one beside a GPU."""
     memory_mib: Annotated[Positive, Unkeyed] = 4096
     """For training data, on each device. More than that is read by chunk, through a cache of this size."""
     log_level: Annotated[LogLevel, Unkeyed] = "info"

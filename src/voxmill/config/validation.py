@@ -5,10 +5,14 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from voxmill.config.events import EventExperiment
+from voxmill.config.images.experiment import ImageExperiment
 from voxmill.config.schema import Experiment
-from voxmill.errors import UserError, as_typed
+from voxmill.errors import UserError, about, as_typed
 from voxmill.settings import Section
+from voxmill.tasks import task_class
 
+EXPERIMENTS: dict[str, type[Experiment]] = {"images": ImageExperiment, "events": EventExperiment}
 S = TypeVar("S", bound=Section)
 _EXPECTED = {
     "int": "a whole number",
@@ -23,7 +27,15 @@ _EXPECTED = {
 
 
 def validate(settings: dict[str, Any]) -> Experiment:
-    return checked(Experiment, settings)
+    task = settings.get("task")
+    if not isinstance(task, dict) or not task.get("kind"):
+        # A misspelt `task` is better named as that.
+        if settings.keys() - ImageExperiment.model_fields.keys():
+            checked(ImageExperiment, settings)
+        raise UserError("task.kind: this is missing. Write `task: {kind: affinities}`.")
+    with about("task.kind"):
+        data = task_class(str(task["kind"])).data
+    return checked(EXPERIMENTS[data], settings)
 
 
 def checked(section: type[S], settings: dict[str, Any]) -> S:

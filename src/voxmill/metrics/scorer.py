@@ -11,7 +11,7 @@ Scores = dict[str, float | None]
 Layers = Mapping[str, np.ndarray]
 """By the class's name, which is empty where a task has no classes."""
 
-ERRORS = ("voi",)
+ERRORS = ("voi", "median_absolute_error", "angular_error")
 
 
 def cost(ranking: str, score: float) -> float:

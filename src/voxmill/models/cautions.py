@@ -10,11 +10,18 @@ from voxmill.models.exported import operations
 from voxmill.models.network import Network, evaluating
 
 
-def cautions(network: Network, loss: Binding, tensors: Mapping[str, Tensor], activated: bool) -> Iterator[str]:
+def mode_cautions(model: nn.Module) -> Iterator[str]:
+    if asleep := [name for name, part in model.named_modules() if not part.training]:
+        what = asleep[0] or "all of it"
+        yield (
+            f"The model trains in eval mode ({what}), so dropout is off and norms keep their statistics there. "
+            "If that is not meant, call `train()` on it; training.freeze is the way to hold a part still."
+        )
+
+
+def image_cautions(network: Network, loss: Binding, tensors: Mapping[str, Tensor], activated: bool) -> Iterator[str]:
     model = network.model
-    with evaluating(model), torch.enable_grad():
-        last_operation = type(network(tensors)["output"].grad_fn).__name__
-    if not activated and last_operation.startswith(("Sigmoid", "Softmax")):
+    if not activated and is_activated(network, tensors, "output"):
         yield (
             "The model ends in a sigmoid or softmax, but its output is taken for logits, and gets another. "
             "Remove the model's, or write `model.activated: true`."
@@ -26,17 +33,16 @@ def cautions(network: Network, loss: Binding, tensors: Mapping[str, Tensor], act
             "The loss takes neither `weight` nor `mask`, so it also learns from what is not labelled: "
             "padding, voxels outside the mask, and edges that leave the data."
         )
-    if asleep := [name for name, part in model.named_modules() if not part.training]:
-        what = asleep[0] or "all of it"
-        yield (
-            f"The model trains in eval mode ({what}), so dropout is off and norms keep their statistics there. "
-            "If that is not meant, call `train()` on it; training.freeze is the way to hold a part still."
-        )
     if norms := [name for name, part in model.named_modules() if _measures_its_input(part)]:
         yield (
             f"The model's {', '.join(norms[:3])}{' and more' * (len(norms) > 3)} take statistics of the block at "
             "hand, so predictions will show seams between blocks. Batch norm with running statistics does not."
         )
+
+
+def is_activated(network: Network, tensors: Mapping[str, Tensor], result: str) -> bool:
+    with evaluating(network.model), torch.enable_grad():
+        return type(network(tensors)[result].grad_fn).__name__.startswith(("Sigmoid", "Softmax"))
 
 
 def _measures_its_input(part: nn.Module) -> bool:

@@ -18,15 +18,24 @@ LAYER = "model."
 class Network:
     """Its results are `output.0`, `output.1`, …, the same under any names that they have, and watched layers.
 
-    `output` is the one that the task reads: that named by `main`, or "output", or else the first.
+    `output` is the one that the task reads: that named by `main`, or "output", or else the first. Results that are
+    named like all its `parts` are joined to make it. A model that does not name the `sole` array gets that first.
     """
 
-    def __init__(self, model: nn.Module, inputs: Mapping[str, Any], outputs: Sequence[str], main: str | None) -> None:
-        self.model, self.outputs, self.main = model, outputs, main
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: Mapping[str, Any],
+        outputs: Sequence[str],
+        main: str | None,
+        sole: str | None = "raw",
+        parts: Sequence[str] = (),
+    ) -> None:
+        self.model, self.outputs, self.main, self.parts = model, outputs, main, parts
         self.binding = Binding("model", model, inputs)
-        if not inputs and len(self.binding.required) < 2 and "raw" not in self.binding.parameters:
+        if sole and not inputs and len(self.binding.required) < 2 and sole not in self.binding.parameters:
             takes_any = bool(inspect.signature(model.forward).parameters)
-            self.binding = Binding("model", model, {"0": "raw"} if takes_any else {})
+            self.binding = Binding("model", model, {"0": sole} if takes_any else {})
         self.watched: set[str] = set()
         self.layers: dict[str, Tensor] = {}
 
@@ -42,6 +51,9 @@ class Network:
     def __call__(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         self.layers = {}
         results = self._named(self.binding(tensors))
+        if self.parts and all(name in results for name in self.parts):
+            joined = torch.cat([results[name].reshape(len(results[name]), -1) for name in self.parts], dim=1)
+            results.setdefault("output", joined)
         main = self.main or ("output" if "output" in results else "output.0")
         if main not in results:
             raise UserError(f'model.output: the model returns no "{main}". {suggest(main, results)}')

@@ -14,6 +14,7 @@ from voxmill.volumes.box import Box, halve_to_fit
 from voxmill.volumes.readers.stored import Stored
 
 LARGEST_HASHED = 4 * 2**30
+LARGEST_AMONG_MANY, END = 64 * 2**20, 2**16
 VALUES_AT_ONCE = 2**24
 
 
@@ -38,6 +39,12 @@ class Identities:
         if sum(file.stat().st_size for _, file in files) > LARGEST_HASHED:
             return digest(part, stamp(stored.content))
         return digest(part, [(name, self.sha256(file)) for name, file in files])
+
+    def of_one_among_many(self, file: Path) -> str:
+        """Thousands of large files cannot all be read to plan, so such a one is known by its size, time and ends."""
+        if self.memory and file.stat().st_size <= LARGEST_AMONG_MANY:
+            return self.sha256(file)
+        return self._remembered([file], "ends", lambda: digest(_size_and_time(file), _hash_ends(file)))
 
     def fact(self, stored: Stored, question: str, compute: Callable[[], str]) -> str:
         """Anything else that takes reading all of an input."""
@@ -67,6 +74,13 @@ def stamp(content: Iterable[Path]) -> str:
 def hash_file(file: Path) -> str:
     with file.open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def _hash_ends(file: Path) -> str:
+    with file.open("rb") as opened:
+        head = opened.read(END)
+        opened.seek(max(file.stat().st_size - END, 0))
+        return hashlib.sha256(head + opened.read()).hexdigest()
 
 
 def _hash_values(data: Any) -> str:

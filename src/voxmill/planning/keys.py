@@ -9,6 +9,8 @@ from typing import Any
 VERSIONS = {
     "prepare": 1,
     "statistics": 4,
+    "sums": 1,
+    "centre": 1,
     "configure": 1,
     "targets": 2,
     "preview": 1,
@@ -17,10 +19,12 @@ VERSIONS = {
     "predict": 1,
     "tune": 1,
     "segment": 1,
+    "tabulate": 1,
     "score": 1,
     "report": 1,
     "auto": 1,
     "phantom": 1,
+    "toy": 1,
 }
 
 

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from voxmill.files import read_json, write_json
+from voxmill.planning.jobs import Job
 from voxmill.planning.paths import Paths
-from voxmill.planning.plan import Job, Plan
+from voxmill.planning.plan import Plan
 
 
 def find_done(jobs: dict[str, Job], paths: Paths) -> list[str]:

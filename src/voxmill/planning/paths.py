@@ -22,6 +22,15 @@ class Paths:
     def statistics(self, key: str) -> Path:
         return self.root / "data" / f"statistics-{key}.json"
 
+    def toy(self, key: str) -> Path:
+        return self.root / "data" / f"toy-{key}.h5"
+
+    def sums(self, key: str) -> Path:
+        return self.root / "data" / "sums" / f"{key}.npz"
+
+    def mean(self, key: str) -> Path:
+        return self.root / "data" / f"mean-{key}.npz"
+
     def configuration(self, key: str) -> Path:
         return self.root / "data" / f"configuration-{key}.json"
 

@@ -1,217 +1,23 @@
 """The plan: all that rules and jobs know of an experiment."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
-from voxmill.config.datasets import CLASS_ROLE, Phantom
-from voxmill.config.schema import Experiment
-from voxmill.planning.code import Code
-from voxmill.planning.initial import InitialWeights
-from voxmill.planning.keys import digest, key
+from voxmill.config.events import EventExperiment
+from voxmill.config.images.experiment import ImageExperiment
+from voxmill.planning.events.plan import EventRun
+from voxmill.planning.images.plan import ImageRun
+from voxmill.planning.jobs import Job
 from voxmill.planning.paths import Paths
-from voxmill.sampling.item import BY_VALUE, Annotation
-from voxmill.volumes.box import Box
-from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.layout import Layout
-from voxmill.volumes.readers import Origin
-from voxmill.volumes.resampling import Resampling
-
-# `kept` is a second mask, made of the labels: it is false at the values that they ignore.
-LABELLING = ("labels", "mask", "kept")
-ROLES = ("raw", *LABELLING)
-
-
-def kind_of(role: str) -> str:
-    """The files of single classes stand for labels."""
-    return "labels" if role.startswith(CLASS_ROLE) else role
-
-
-def setting_of(role: str) -> str:
-    """Its key within a dataset."""
-    return "labels" if role == "kept" else role if kind_of(role) in ROLES else f"arrays.{role}"
-
-
-@dataclass(frozen=True)
-class Input:
-    """One array of the user's, or of a phantom, and how it is brought to the experiment's grid."""
-
-    role: str
-    """One of `ROLES`, `classes.NAME`, or a further array's name."""
-    key: str
-    identity: str
-    scale_of: Path | None
-    layout: Layout
-    geometry: Geometry
-    box: Box
-    """What it covers of raw, on that grid."""
-    resampling: Resampling
-    options: dict[str, Any]
-    origin: Origin | None
-    stamp: str
-    phantom: Phantom | None
-    collection: str = ""
-    """The key of the store that it shares with the other items of its dataset, if it does."""
-
-    @property
-    def store_key(self) -> str:
-        return self.collection or self.key
-
-    def __str__(self) -> str:
-        origin = self.origin
-        return "phantom" if not origin else str(origin) if origin.stacked else str(origin.files[0] / origin.array)
-
-
-class Span(NamedTuple):
-    """A track's first and last frame, and its parent or 0."""
-
-    first: int
-    last: int
-    parent: int
-
-
-@dataclass(frozen=True)
-class PlannedItem:
-    """A region of one volume or image. The only item of a dataset that is no collection has no name."""
-
-    inputs: dict[str, Input]
-    region: Box
-    context: Box
-    """The raw that training may see: more than the region, where the labels are a crop."""
-    name: str = ""
-    annotation: Annotation = BY_VALUE
-    lineage: dict[int, Span] = field(default_factory=dict)
-    """By the id in its labels. Only tuning and scores depend on it."""
-
-    @property
-    def parents(self) -> dict[int, int]:
-        return {track: span.parent for track, span in self.lineage.items() if span.parent}
-
-    @property
-    def geometry(self) -> Geometry:
-        return self.inputs["raw"].geometry.moved(self.region.start)
-
-    @property
-    def is_resampled(self) -> bool:
-        return set(self.inputs["raw"].resampling.ratio) != {1}
-
-    @property
-    def further(self) -> list[str]:
-        return sorted(role for role in self.inputs if kind_of(role) not in ROLES)
-
-    @property
-    def labels(self) -> Input | None:
-        """Or the first class's file."""
-        return next((found for role, found in self.inputs.items() if kind_of(role) == "labels"), None)
-
-    def of_kinds(self, *roles: str) -> dict[str, Input]:
-        """Or all."""
-        return {role: found for role, found in self.inputs.items() if kind_of(role) in roles or not roles}
-
-    def key(self, *roles: str) -> str:
-        """Of the region of those arrays, or of all that training sees."""
-        keys: dict[str, Any] = {role: [found.key, found.box.start] for role, found in self.of_kinds(*roles).items()}
-        if self.annotation.only and ("labels" in roles or not roles):
-            keys[CLASS_ROLE] = self.annotation.only
-        boxes = [self.region] if roles else [self.region, self.context]
-        return digest(keys, [[box.start, box.stop] for box in boxes])
-
-
-@dataclass(frozen=True)
-class PlannedDataset:
-    name: str
-    split: str
-    items: list[PlannedItem]
-    weight: float | None = None
-
-    def key(self, *roles: str) -> str:
-        return digest({item.name: item.key(*roles) for item in self.items})
-
-    def lineages(self) -> list[dict[int, int]]:
-        return [item.parents for item in self.items]
-
-    def statistics_key(self) -> str:
-        return key("statistics", self.key(*ROLES if self.split == "train" else LABELLING))
-
-
-@dataclass(frozen=True)
-class PlannedRun:
-    name: str
-    key: str
-    settings: Experiment
-    swept: dict[str, Any]
-    datasets: dict[str, PlannedDataset]
-    configuration: str
-    """The key of its derived settings."""
-    targets: str
-    """The part of its targets' keys that comes from the task."""
-    until: int
-    code: Code
-    initial: InitialWeights | None
-    pretrained: InitialWeights | None
-
-    def items(self, *splits: str) -> list[tuple[str, PlannedItem]]:
-        """With their datasets' names, in an order that depends on neither those nor the config's order."""
-        found = [(d.name, item) for d in self.datasets.values() if d.split in splits for item in d.items]
-        return sorted(found, key=lambda pair: pair[1].key())
-
-    @property
-    def geometry(self) -> Geometry:
-        """The grid's. Its offset means nothing."""
-        geometry = self.first_item.geometry
-        return replace(geometry, offset=(0.0,) * geometry.ndim)
-
-    @property
-    def first_item(self) -> PlannedItem:
-        return next(dataset.items[0] for dataset in self.datasets.values() if dataset.split == "train")
-
-    @property
-    def predicts_from(self) -> list[str]:
-        """The arrays that its model may take. Only a job can ask the user's own."""
-        return ["raw"] if self.settings.model.is_built_in else ["raw", "mask", *self.first_item.further]
-
-    def targets_key(self, dataset: PlannedDataset) -> str:
-        return key("targets", self.targets, dataset.key(*LABELLING))
-
-
-@dataclass(frozen=True)
-class Job:
-    """One call of a stage. `name` ends with the key of its result, and its marker says that this exists."""
-
-    stage: str
-    name: str
-    needs: list[str]
-    threads: int
-    mem_mb: int
-    minutes: int
-    run: str = ""
-    dataset: str = ""
-    role: str = ""
-    shared: Path | None = None
-    """Its result, if that has a path of its own by key, where all runs and experiments find it."""
-
-    @property
-    def on_request(self) -> bool:
-        """Nothing needs it, so it runs only when its stage is named."""
-        return self.stage == "preview"
-
-    @property
-    def id(self) -> str:
-        return f"{self.stage}/{self.name}"
-
-    @property
-    def label(self) -> str:
-        """What its messages begin with."""
-        return self.stage if self.shared or not self.run else self.run
 
 
 @dataclass(frozen=True)
 class Plan:
-    settings: Experiment
-    runs: dict[str, PlannedRun]
+    settings: ImageExperiment | EventExperiment
+    runs: dict[str, ImageRun | EventRun]
     jobs: dict[str, Job]
     """By id, each after those that it needs."""
     notes: list[str]

@@ -1,16 +1,19 @@
 """A plan in words, for `voxmill check`."""
 
-import math
 from collections import Counter
 
-from voxmill.errors import by
-from voxmill.planning.grid import describe_voxels
-from voxmill.planning.plan import Plan, PlannedDataset
+from voxmill.planning.events.plan import EventRun
+from voxmill.planning.events.summary import describe_events
+from voxmill.planning.images.summary import describe_images
+from voxmill.planning.plan import Plan
 from voxmill.planning.sweep import as_text
 
 
 def summarise(plan: Plan) -> str:
-    datasets = {_describe(dataset): None for run in plan.runs.values() for dataset in run.datasets.values()}
+    described = (
+        describe_events(run) if isinstance(run, EventRun) else describe_images(run) for run in plan.runs.values()
+    )
+    datasets = {dataset: None for own in described for dataset in own}
     done = set(plan.done)
     trained = {job.run for job in plan.jobs.values() if job.stage == "train" and job.id in done}
     lines = [f"{plan.settings.name}: results in {plan.paths.experiment}", "", "Datasets", *datasets, "", "Runs"]
@@ -21,25 +24,6 @@ def summarise(plan: Plan) -> str:
     pending = Counter(plan.jobs[job].stage for job in _pending(plan, done))
     todo = ", ".join(f"{count} {stage}" for stage, count in pending.items()) or "none"
     return "\n".join([*lines, "", *plan.notes, f"Jobs to run: {todo}."])
-
-
-def _describe(dataset: PlannedDataset) -> str:
-    item, shapes = dataset.items[0], sorted({item.region.shape for item in dataset.items}, key=math.prod)
-    geometry, channels = item.geometry, item.inputs["raw"].layout.channels
-    extent = by(shapes[0]) + f" to {by(shapes[-1])}" * (len(shapes) > 1)
-    several = f"{len(dataset.items)} {'videos' if 't' in geometry.axes else 'images'} of "
-    lines = [
-        f"  {dataset.name} ({dataset.split}): {several * bool(item.name)}{extent} voxels "
-        f"({geometry.axes}) of {describe_voxels(geometry)}, "
-        f"{channels} channel{'s' * (channels > 1)}"
-    ]
-    for role, found in item.inputs.items():
-        if found.origin and role != "kept":
-            facts = [by(found.layout.stored_shape), f"read as {found.layout.stored_axes}"]
-            facts += ["grey"] * (set(found.layout.picked or ()) == {0})
-            facts += [f"from voxel {list(found.box.start)}"] * (found.box != item.inputs["raw"].box)
-            lines.append(f"    {role}: {found} ({', '.join(facts)}){', …' * (len(dataset.items) > 1)}")
-    return "\n".join(lines)
 
 
 def _pending(plan: Plan, done: set[str]) -> list[str]:

@@ -11,7 +11,7 @@ from voxmill.decoding.table import measure_objects
 from voxmill.files import replacing
 from voxmill.report.panels import colour, paint, stretched, tint
 from voxmill.report.pictures import LARGEST_SIDE, views_of
-from voxmill.tasks import Segmentation, Task
+from voxmill.tasks import ImageTask, Segmentation
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
@@ -21,7 +21,7 @@ SIDE, HEADING, MARGIN = 560, 22, 4
 Trails = Mapping[int, list[tuple[int, float, float]]]
 
 
-def draw_animation(path: Path, task: Task, raw: Volume, prediction: Volume, found: Segmentation) -> None:
+def draw_animation(path: Path, task: ImageTask, raw: Volume, prediction: Volume, found: Segmentation) -> None:
     """The first frames: each track with its tail, which forks where it divides, beside the task's first view."""
     plane = raw.box.centre([1, *(min(side, LARGEST_SIDE) for side in raw.shape[1:])])
     boxes = [plane.shift([frame - plane.start[0], 0, 0]) for frame in range(min(raw.shape[0], MOST_FRAMES))]

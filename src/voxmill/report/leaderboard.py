@@ -9,7 +9,9 @@ from typing import Any
 from voxmill import files
 from voxmill.metrics.scorer import Scores, cost
 from voxmill.planning import markers
-from voxmill.planning.plan import Plan, PlannedRun
+from voxmill.planning.events.plan import EventRun
+from voxmill.planning.images.plan import ImageRun
+from voxmill.planning.plan import Plan
 from voxmill.planning.sweep import as_text
 from voxmill.runs import RunFolder, by_iteration
 
@@ -18,7 +20,7 @@ from voxmill.runs import RunFolder, by_iteration
 class Entry:
     """`state` is scored, diverged or unfinished. `scores` are by "<dataset>/<metric>"."""
 
-    run: PlannedRun
+    run: ImageRun | EventRun
     folder: RunFolder
     state: str
     scores: Scores

@@ -22,6 +22,7 @@ TIMING = {
     "seconds_per_batch": ("for a batch", "{:.3g}"),
     "waiting_share": ("waiting for data", "{:.0%}"),
     "voxels_per_second": ("voxels a second", "{:,.0f}"),
+    "events_per_second": ("events a second", "{:,.0f}"),
     "peak_memory_mib": ("peak MiB", "{:,.0f}"),
     "peak_gpu_memory_mib": ("on the GPU", "{:,.0f}"),
 }
@@ -38,6 +39,7 @@ def write_report(plan: Plan) -> None:
     environment.filters["shown"] = leaderboard.shown
     page = environment.from_string(template).render(
         name=plan.settings.name,
+        data=plan.settings.task.data,
         notes=plan.notes,
         cautions=list(dict.fromkeys(line for entry in entries for line in entry.folder.record().get("cautions", []))),
         entries=entries,
@@ -71,7 +73,7 @@ def _details(entry: leaderboard.Entry) -> dict[str, Any]:
         "reason": folder.record()["reason"],
         "decoder": flatten(read_json(folder.decoder_file)["chosen"]),
         "scores": _score_tables(read_json(folder.metrics_file)),
-        "overlays": [(dataset, _embed(folder.overlay(dataset.name))) for dataset in datasets],
+        "overlays": [(d, _embed(file)) for d in datasets if (file := folder.overlay(d.name)).exists()],
         "animations": {d.name: _embed(file, "webp") for d in datasets if (file := folder.animation(d.name)).exists()},
         "snapshot": _embed(snapshots[-1]) if snapshots else None,
         "config": folder.config_file.read_text(encoding="utf-8"),
@@ -80,8 +82,13 @@ def _details(entry: leaderboard.Entry) -> dict[str, Any]:
 
 def _score_tables(metrics: dict[str, Scores]) -> list[list[list[str]]]:
     """A row for each score and a column for each dataset; with several classes, a table for each dataset."""
-    names = [name.partition("/") for name in next(iter(metrics.values()))]
+    first = next(iter(metrics.values()))
+    names = [name.partition("/") for name in first]
     scores, classes = dict.fromkeys(name[0] for name in names), dict.fromkeys(name[2] for name in names if name[2])
+
+    if not scores.keys() <= first.keys():
+        # Heads have scores of different kinds, and no mean.
+        scores, classes = dict.fromkeys(first), {}
 
     def table(corner: str, columns: list[tuple[str, Scores, str]]) -> list[list[str]]:
         rows = ([score, *(leaderboard.shown(found[score + end]) for _, found, end in columns)] for score in scores)

@@ -9,7 +9,7 @@ from voxmill.metrics.scorer import Layers
 from voxmill.report.panels import colour, colour_key, paint, save_panels, stretched
 from voxmill.sampling.batch import Batch
 from voxmill.sampling.item import Annotation, Item
-from voxmill.tasks import Task
+from voxmill.tasks import ImageTask
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
@@ -18,7 +18,7 @@ LARGEST_SIDE = 768
 SNAPSHOT_ARRAYS = ("raw", "gt", "mask", "target", "prediction", "weight", "gradients")
 
 
-def draw_snapshot(path: Path, volumes: dict[str, Volume], task: Task, title: str) -> None:
+def draw_snapshot(path: Path, volumes: dict[str, Volume], task: ImageTask, title: str) -> None:
     """The middle section. Below the inputs, a row for each three channels, as red, green and blue."""
     box = _section(volumes["prediction"])
     # Where the network's output is smaller than its input, show what it covers.
@@ -48,7 +48,7 @@ def draw_snapshot(path: Path, volumes: dict[str, Volume], task: Task, title: str
     save_panels(path, [list(row.items()) for row in rows], captions, 2.0, title)
 
 
-def draw_samples(path: Path, samples: Sequence[tuple[Batch, Annotation]], task: Task, geometry: Geometry) -> None:
+def draw_samples(path: Path, samples: Sequence[tuple[Batch, Annotation]], task: ImageTask, geometry: Geometry) -> None:
     """A column for each sample, through the section where most of its labels are. All have the same scales."""
     channels, columns = task.target_names(geometry), []
     heaviest = max(float(sample.arrays["weight"].max()) for sample, _ in samples)
@@ -72,7 +72,9 @@ def draw_samples(path: Path, samples: Sequence[tuple[Batch, Annotation]], task: 
     save_panels(path, rows, [name for name, _ in columns[0]], 1.6, legend=_legend(task))
 
 
-def draw_overlay(path: Path, task: Task, raw: Volume, prediction: Volume, found: Volume, truth: Item | None) -> None:
+def draw_overlay(
+    path: Path, task: ImageTask, raw: Volume, prediction: Volume, found: Volume, truth: Item | None
+) -> None:
     """The middle section of a result, beside the truth if there is one."""
     box = _section(raw)
     grey = stretched(_flat(raw.read(box), box))
@@ -89,17 +91,17 @@ def draw_overlay(path: Path, task: Task, raw: Volume, prediction: Volume, found:
     )
 
 
-def views_of(task: Task, section: np.ndarray, geometry: Geometry) -> dict[str, np.ndarray]:
+def views_of(task: ImageTask, section: np.ndarray, geometry: Geometry) -> dict[str, np.ndarray]:
     """Of a prediction; where it has layers of clips, of the first."""
     first = section[: len(task.channel_names(geometry))]
     return task.views(first, geometry) or {"prediction": _from_zero(first, task, geometry)}
 
 
-def _legend(task: Task) -> list[str]:
+def _legend(task: ImageTask) -> list[str]:
     return [] if task.finds_objects else list(filter(None, task.class_names))
 
 
-def _fullest_section(item: Item, task: Task) -> Box:
+def _fullest_section(item: Item, task: ImageTask) -> Box:
     """Of equally full ones, that nearest to the middle."""
     whole = item.labels.box
     sections = list(whole.blocks([1, *whole.shape[-2:]][-len(whole.shape) :]))
@@ -107,11 +109,11 @@ def _fullest_section(item: Item, task: Task) -> Box:
     return max(sections, key=lambda box: task.members(item, box).sum() + item.mask.read(box).sum())
 
 
-def _from_zero(channels: np.ndarray, task: Task, geometry: Geometry) -> np.ndarray:
+def _from_zero(channels: np.ndarray, task: ImageTask, geometry: Geometry) -> np.ndarray:
     return np.where(np.reshape(task.signed(geometry), (-1, 1, 1)), (channels + 1) / 2, channels)
 
 
-def _merged(layers: Layers, task: Task, box: Box) -> np.ndarray:
+def _merged(layers: Layers, task: ImageTask, box: Box) -> np.ndarray:
     """The ids of all classes in one section. A region gets its class's number, from 1."""
     result, names = np.zeros(box.shape[-2:], np.uint64), task.class_names
     for name, layer in layers.items():

@@ -1,6 +1,8 @@
 """What a source of samples gives the trainer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -21,13 +23,29 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Row:
+    """Where an event came from."""
+
+    dataset: str
+    item: str
+    row: int
+
+    def __str__(self) -> str:
+        return f"{self.dataset}, row {self.row} of {self.item}"
+
+
+@dataclass(frozen=True)
 class Batch:
     """Named arrays, each with the samples along its first axis."""
 
     arrays: dict[str, np.ndarray]
-    places: list[Place]
+    places: Sequence[Place | Row]
 
     def split(self, parts: int) -> list["Batch"]:
         size = len(self.places) // parts
         spans = [slice(first, first + size) for first in range(0, len(self.places), size)]
         return [Batch({name: array[s] for name, array in self.arrays.items()}, self.places[s]) for s in spans]
+
+
+class Source(Protocol):
+    def __getitem__(self, iteration: int) -> Batch: ...

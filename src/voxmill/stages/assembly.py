@@ -2,21 +2,21 @@
 
 import inspect
 import logging
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor, nn
 
 from voxmill.errors import UserError, about
-from voxmill.models.cautions import cautions
-from voxmill.models.footprint import Footprint
-from voxmill.models.network import evaluating
-from voxmill.models.resnet import ResNet
-from voxmill.sampling.drawing import RandomPatches
-from voxmill.stages.network import activation, build_loss, build_network
+from voxmill.models.binding import Binding
+from voxmill.models.cautions import mode_cautions
+from voxmill.models.footprint import Scale
+from voxmill.models.network import Network, evaluating
+from voxmill.sampling.batch import Batch, Source
+from voxmill.stages.network import build_loss
 from voxmill.stages.own_code import import_code
-from voxmill.stages.patches import open_patches, validation_batches
-from voxmill.stages.trial import try_network
 from voxmill.stages.work import Work
 from voxmill.training.loop import Trainer, seed_generators
 from voxmill.training.objective import PRECISIONS, Objective, Pass, as_tensors
@@ -24,33 +24,60 @@ from voxmill.training.optimizers import build_optimizer, torch_optimizer
 from voxmill.training.schedules import Schedule
 from voxmill.training.snapshots import Snapshots
 from voxmill.training.team import Team
-from voxmill.training.transfer import freeze, read_weights, some, take_weights, without_wrappers
+from voxmill.training.transfer import freeze, read_weights, some, take_weights
 from voxmill.training.updates import Updates
 from voxmill.training.validation import Validation
 
 log = logging.getLogger(__name__)
 
 
+class Setup(Protocol):
+    """What a kind of data brings to training. Its methods are called in this order."""
+
+    unit: str
+    """What timing counts."""
+    network: Network
+    loss: nn.Module
+    activate: Callable[[Tensor], Tensor]
+    scales: Mapping[str, Scale]
+    """The voxel lengths of those results that are images. Where `output` has none, it is no image."""
+
+    def open(self, positions: range, readers: int) -> Source:
+        """Those samples of each batch, for that many processes to draw. It tries the network on some."""
+
+    def cautions(self, loss: Binding, tensors: Mapping[str, Tensor]) -> Iterator[str]: ...
+
+    def take_pretrained(self) -> str | None:
+        """Returns the part of the model that has weights now."""
+
+    def held_back(self) -> list[Batch]: ...
+
+    def size(self, batch: Batch) -> int: ...
+
+    def for_prediction(self) -> dict[str, Any]:
+        """What `model.pt` needs besides weights and settings."""
+
+
 @dataclass(frozen=True)
 class Assembly:
     trainer: Trainer
-    source: RandomPatches
+    source: Source
     workers: int
     validation: Validation
     snapshots: Snapshots
-    footprint: Footprint
+    setup: Setup
+    sample_size: int
     cautions: list[str]
 
 
 def assemble(work: Work, device: torch.device, team: Team, resumed: bool) -> Assembly:
     """A run that is `resumed` is about to load its own checkpoint, and so takes no other weights."""
-    settings, training, geometry = work.settings, work.settings.training, work.run.geometry
-    imports, code, activate = work.run.code.imports, work.folder.code, activation(settings.model, settings.task)
+    settings, training = work.settings, work.settings.training
     seed_generators(device, training.seed)
     torch.manual_seed(training.seed)
-    channels = len(work.configuration["normalisation"]["mean"]), len(settings.task.channel_names(geometry))
-    network = build_network(settings.model, imports.get("model"), code, geometry, *channels, device)
-    loss = build_loss(settings.loss, imports.get("loss"), code, settings.task, geometry, device)
+    setup: Setup = work.part("setup")(work, device)
+    network = setup.network
+    loss = build_loss(settings.loss, work.run.code.imports.get("loss"), work.folder.code, setup.loss, device)
     with about("loss.inputs"):
         network.watch(loss.names)
     for setting in ("snapshot_activations", "snapshot_gradients"):
@@ -58,33 +85,30 @@ def assemble(work: Work, device: torch.device, team: Team, resumed: bool) -> Ass
             network.watch(getattr(training, setting))
 
     workers = (0 if device.type == "cpu" else work.threads - 1) if training.workers is None else training.workers
-    source = open_patches(work, team.part_of(training.batch_size), max(workers, 1))
-    tensors = as_tensors(source[1].split(training.accumulate)[0], device)
-    footprint, scales = try_network(work, network, tensors)
-    source = replace(source, patches=replace(source.patches, shape=footprint.covered, margin=footprint.margin))
-    objective = Objective(network, loss, activate, footprint.scale, device, PRECISIONS[training.precision])
+    source = setup.open(team.part_of(training.batch_size), max(workers, 1))
+    first, scale = source[1].split(training.accumulate)[0], setup.scales.get("output", ())
+    objective = Objective(network, loss, setup.activate, scale, device, PRECISIONS[training.precision])
     with evaluating(objective):
-        objective(Pass(source[1].split(training.accumulate)[0]))
-    doubts = list(cautions(network, loss, tensors, settings.model.activated))
+        objective(Pass(first))
+    doubts = [*setup.cautions(loss, as_tensors(first, device)), *mode_cautions(network.model)]
 
-    if work.run.pretrained and not resumed:
-        _take_pretrained(work, network.model)
+    pretrained = None if resumed else setup.take_pretrained()
     with about("training.freeze"):
         freeze(network.model, training.freeze or ())
-    start = _take_initial_weights(work, objective) if training.init_from and not resumed else 0
+    start = _take_initial_weights(work, objective, pretrained) if training.init_from and not resumed else 0
     schedule = Schedule(**training.schedule.model_dump(), warmup=training.warmup, start=start, end=training.iterations)
     scaler = torch.amp.GradScaler(device.type, enabled=training.precision == "fp16")
     with about("training.optimizer"):
         updates = Updates(_build_optimizer(work, objective), schedule, scaler, training.clip)
     trainer = Trainer(objective, updates, team, training.seed, training.accumulate)
 
-    held_back = validation_batches(work, source.patches, footprint) if team.rank == 0 else []
+    held_back = setup.held_back() if team.rank == 0 else []
     validation = Validation(trainer, held_back, training.validate_every, training.patience)
     watched = training.snapshot_activations, training.snapshot_gradients
-    snapshots = Snapshots(
-        work.folder.snapshots, activate, training.snapshot_every, *watched, scales | {"output": (1,) * geometry.ndim}
-    )
-    return Assembly(trainer, source, workers, validation, snapshots, footprint, doubts)
+    on_grid = {**setup.scales, "output": (1,) * len(scale)}
+    snapshots = Snapshots(work.folder.snapshots, setup.activate, training.snapshot_every, *watched, on_grid)
+    sample_size = setup.size(first) // len(first.places)
+    return Assembly(trainer, source, workers, validation, snapshots, setup, sample_size, doubts)
 
 
 def _build_optimizer(work: Work, objective: Objective) -> torch.optim.Optimizer:
@@ -97,17 +121,7 @@ def _build_optimizer(work: Work, objective: Objective) -> torch.optim.Optimizer:
     return build_optimizer(make, objective.model, objective.loss, offered | settings.args)
 
 
-def _take_pretrained(work: Work, model: torch.nn.Module) -> None:
-    weights, given = work.run.pretrained, work.settings.model.pretrained
-    assert weights and isinstance(model, ResNet)
-    with about("model.pretrained"):
-        offered, *_ = read_weights(weights.checked_file())
-        with about(given):
-            model.encoder.take_pretrained(without_wrappers(offered))
-    log.info("the encoder starts from %s", given)
-
-
-def _take_initial_weights(work: Work, objective: Objective) -> int:
+def _take_initial_weights(work: Work, objective: Objective, pretrained: str | None) -> int:
     """Returns the iteration to count on from."""
     training, initial = work.settings.training, work.run.initial
     assert training.init_from and initial
@@ -122,7 +136,7 @@ def _take_initial_weights(work: Work, objective: Objective) -> int:
         for cause in left_out:
             log.warning("not loaded, since %s", cause)
         frozen = [name for name, parameter in objective.model.named_parameters() if not parameter.requires_grad]
-        taken |= {name for name in frozen if work.run.pretrained and name.startswith("encoder.")}
+        taken |= {name for name in frozen if pretrained and name.startswith(f"{pretrained}.")}
         if training.freeze and (untaught := [name for name in frozen if name not in taken]):
             raise UserError(f"{some(untaught)} would be frozen without weights. Check the model, or training.freeze.")
         for cause in take_weights(objective.loss, of_loss)[1]:

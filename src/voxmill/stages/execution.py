@@ -11,16 +11,14 @@ from voxmill.planning.plan import Plan
 from voxmill.stages.logs import leaving_on_error, log_to
 from voxmill.stages.work import Work
 
-# A stage with a shared result is given the path to write it at; the others return what they wrote.
-Stage = Callable[[Work, Path], None] | Callable[[Work], list[Path]]
 log = logging.getLogger("voxmill")
 
 
-def execute(stage: Stage, plan_file: str, name: str, log_file: str, threads: int) -> None:
-    """Run the job of that name. A stage's function is named after the stage."""
+def execute(plan_file: str, job_id: str, log_file: str, threads: int) -> None:
+    """A stage with a shared result is given the path to write it at; the others return what they wrote."""
     plan = Plan.load(Path(plan_file))
-    job = plan.jobs[f"{stage.__name__}/{name}"]
-    work, label = Work(plan, job, threads), job.label
+    work = Work.of(plan, job_id, threads)
+    job, label, stage = work.job, work.job.label, work.part(work.job.stage)
     with leaving_on_error(log_file), following_caller():
         if job.stage == "train":
             # Snakemake empties a job's log whenever it starts the job again.

@@ -1,57 +1,38 @@
-"""The network and the loss that settings describe."""
+"""The user's own model, the loss that settings describe, and the names that bind them."""
 
 import inspect
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from voxmill.config.network import Loss, Model
-from voxmill.errors import UserError, about, blaming
+from voxmill.config.network import FROM_LABELS, Loss, Model
+from voxmill.config.training import Training
+from voxmill.errors import UserError, about, blaming, suggest
 from voxmill.models.binding import Binding
 from voxmill.models.exported import load_exported
-from voxmill.models.levels import Levels
-from voxmill.models.network import Network
-from voxmill.models.resnet import ResNet
-from voxmill.models.unet import UNet
 from voxmill.stages.own_code import import_code
-from voxmill.tasks import Task
-from voxmill.volumes.geometry import Geometry
 
 
-def build_network(
-    settings: Model, path: str | None, code: Path, geometry: Geometry, inputs: int, outputs: int, device: torch.device
-) -> Network:
-    """`path` is where the user's own model is found, in the folder `code`."""
-    if settings.is_resnet:
-        assert settings.depth
-        shape = geometry.ndim, settings.width, settings.depth, settings.per_section
-        model: nn.Module = ResNet(settings.kind, inputs, outputs, *shape)
-    elif path is None:
-        assert settings.pooling is not None
-        levels = Levels.of(geometry.spacing, settings.pooling, settings.per_section)
-        model = UNet(inputs, outputs, settings.width, levels)
-    elif settings.is_saved:
+def own_model(settings: Model, path: str, code: Path, offered: dict[str, Any], device: torch.device) -> nn.Module:
+    """`path` is where it is found, in the folder `code`. It gets those of the `offered` arguments that it needs."""
+    if settings.is_saved:
         with about("model.kind"), blaming(f"reading {settings.kind} with torch.export.load"):
-            model = load_exported(code / path, device)
-    else:
-        with about("model.kind"):
-            make = import_code(path, code)
-            offered = {"in_channels": inputs, "out_channels": outputs, "ndim": geometry.ndim}
-            with blaming(f"calling {settings.kind} with model.args"):
-                required = [name for name, p in inspect.signature(make).parameters.items() if p.default is p.empty]
-                model = make(**{name: offered[name] for name in required if name in offered} | settings.args)
-            if not isinstance(model, nn.Module):
-                raise UserError(f"{settings.kind} gives a {type(model).__name__}. It must give a torch.nn.Module.")
-    return Network(model.to(device), settings.inputs, settings.outputs, settings.output)
+            return load_exported(code / path, device)
+    with about("model.kind"):
+        make = import_code(path, code)
+        with blaming(f"calling {settings.kind} with model.args"):
+            required = [name for name, p in inspect.signature(make).parameters.items() if p.default is p.empty]
+            model = make(**{name: offered[name] for name in required if name in offered} | settings.args)
+        if not isinstance(model, nn.Module):
+            raise UserError(f"{settings.kind} gives a {type(model).__name__}. It must give a torch.nn.Module.")
+    return model
 
 
-def build_loss(
-    settings: Loss, path: str | None, code: Path, task: Task, geometry: Geometry, device: torch.device
-) -> Binding:
+def build_loss(settings: Loss, path: str | None, code: Path, of_task: nn.Module, device: torch.device) -> Binding:
     if path is None:
-        return Binding("loss", task.loss(geometry).to(device), settings.inputs)
+        return Binding("loss", of_task.to(device), settings.inputs)
     with about("loss.kind"):
         found = import_code(path, code)
         if isinstance(found, type):
@@ -64,5 +45,23 @@ def build_loss(
     return Binding("loss", found.to(device) if isinstance(found, nn.Module) else found, constants | settings.inputs)
 
 
-def activation(settings: Model, task: Task) -> Callable[[Tensor], Tensor]:
-    return (lambda output: output) if settings.activated else task.activate
+def check_inputs(binding: Binding, tensors: dict[str, Tensor]) -> None:
+    binding.check(tensors)
+    for parameter in binding.required:
+        if binding.sources[parameter] in FROM_LABELS:
+            raise UserError(
+                f'model.inputs: "{binding.sources[parameter]}" comes from labels, which a prediction must do without. '
+                f"Give the parameter {parameter} a default."
+            )
+
+
+def check_names(training: Training, results: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
+    for name in results.keys() & tensors.keys():
+        raise UserError(f'model: its output "{name}" has the name of an array. Rename it in model.outputs.')
+    for setting in ("snapshot_activations", "snapshot_gradients"):
+        for name in getattr(training, setting):
+            if name not in results:
+                raise UserError(
+                    f'training.{setting}: the model gives no "{name}". A layer is named model.NAME, and must be '
+                    f"called. {suggest(name, results)}"
+                )

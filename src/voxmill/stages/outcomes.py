@@ -1,11 +1,11 @@
 """What a training writes into its folder when it starts, and however it ends."""
 
 import logging
-import math
 import platform
 import uuid
-from dataclasses import asdict
 from importlib import metadata
+
+import torch
 
 from voxmill.config.dotted import as_data
 from voxmill.errors import Interrupted
@@ -49,7 +49,6 @@ def record_end(work: Work, run: Assembly, validated: bool) -> None:
     if not validated:
         return _mark_diverged(work, "the validation loss was never finite")
     settings, validation, iteration = as_data(work.settings), run.validation, run.trainer.iteration
-    first, taken = work.run.first_item, run.trainer.objective.network.binding.names
     model = {
         "model_state_dict": validation.best_weights,
         "iteration": validation.best_iteration,
@@ -57,11 +56,9 @@ def record_end(work: Work, run: Assembly, validated: bool) -> None:
         "model": settings["model"],
         "import": work.run.code.imports.get("model"),
         "needs_code": work.run.code.has_file_of("model"),
-        "arrays": {name: first.inputs[name].layout.channels for name in first.further if name in taken},
-        "footprint": asdict(run.footprint),
         "task": settings["task"],
-        "geometry": asdict(work.run.geometry),
-        "normalisation": work.configuration["normalisation"],
+        "means": {name: torch.from_numpy(mean) for name, mean in work.means.items()},
+        **run.setup.for_prediction(),
     }
     checkpoints.save(work.folder.model_file, model)
     reason = None
@@ -87,14 +84,16 @@ def record_failure(work: Work, error: Exception) -> None:
 def record_timing(work: Work, run: Assembly) -> None:
     if not (history := work.folder.history()):
         return
-    voxels, earlier = math.prod(run.footprint.covered), work.folder.timing().get("training", {})
+    unit, earlier = run.setup.unit, work.folder.timing().get("training", {})
     peaks = {
         name: max(mib, earlier.get(name, 0)) for name, mib in timing.peak_memory(run.trainer.objective.device).items()
     }
-    found = {"training": timing.training_timing(history, voxels * work.settings.training.batch_size) | peaks}
+    found = {
+        "training": timing.training_timing(history, run.sample_size * work.settings.training.batch_size, unit) | peaks
+    }
     if times := [row["validation_time"] for row in history if "validation_time" in row]:
         batches = list(run.validation.batches) * len(times)
-        found["validation"] = timing.timing(sum(times), len(batches), sum(b.arrays["gt"].size for b in batches))
+        found["validation"] = timing.timing(sum(times), len(batches), sum(map(run.setup.size, batches)), unit)
     write_json(work.folder.timing_file(), found)
     for name, figures in found.items():
         log.info("%s took %s", name, timing.describe(figures))

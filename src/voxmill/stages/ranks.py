@@ -77,7 +77,7 @@ def _cause(statuses: dict[int, int]) -> Exception:
 
 def _main(folder: str, job: str, threads: str, *devices: str) -> None:
     plan, rank = Plan.load(Path(folder, "plan.json")), int(os.environ["RANK"])
-    work = Work(plan, plan.jobs[job], int(threads))
+    work = Work.of(plan, job, int(threads))
     training, files = work.run.settings.training, [plan.paths.log(job), work.folder.log_file]
     log_to(files, work.run.name, training.other_ranks_log_level if rank else training.log_level, rank)
     with leaving_on_error(str(work.folder.log_file)), following_caller():

@@ -3,10 +3,8 @@
 import logging
 from pathlib import Path
 
-from voxmill.report.pictures import draw_snapshot
 from voxmill.runs import by_iteration
 from voxmill.stages.work import Work
-from voxmill.volumes import store
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +15,7 @@ def snapshots(work: Work) -> list[Path]:
         picture = work.folder.pictures / f"{iteration}.png"
         if not picture.exists() or picture.stat().st_mtime_ns < snapshot.stat().st_mtime_ns:
             title = f"{work.run.name}, iteration {iteration}"
-            draw_snapshot(picture, store.read_arrays(snapshot / "volumes"), work.settings.task, title)
+            work.part("drawing")(work, picture, snapshot, title)
             log.debug("Drew %s.", picture)
         pictures.append(picture)
     return pictures

@@ -23,4 +23,4 @@ def train(work: Work) -> list[Path]:
 
 if __name__ == "__main__":
     plan_file, job, log_file, threads = sys.argv[1:]
-    execute(train, plan_file, job, log_file, int(threads))
+    execute(plan_file, job, log_file, int(threads))

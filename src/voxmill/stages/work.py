@@ -1,29 +1,46 @@
 """One job of a plan, as its stage sees it."""
 
+import zipfile
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from voxmill.config.datasets import CLASS_ROLE
+import numpy as np
+
 from voxmill.config.dotted import with_derived
 from voxmill.config.schema import Experiment
 from voxmill.errors import check_format
 from voxmill.files import read_json
-from voxmill.planning.plan import Job, Plan, PlannedDataset, PlannedItem, PlannedRun
+from voxmill.planning.jobs import Job
+from voxmill.planning.plan import Plan
+from voxmill.planning.run import PlannedRun
 from voxmill.runs import RunFolder
-from voxmill.sampling.item import Item, as_bits
-from voxmill.volumes import store
-from voxmill.volumes.box import Box
-from voxmill.volumes.volume import Volume
 
-JSON_FORMAT = 1
+FORMAT = 1
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
     found = read_json(path)
-    check_format(found.pop("format"), JSON_FORMAT, path)
+    check_format(found.pop("format"), FORMAT, path)
     return found
+
+
+def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
+    """No input's name starts with an underscore."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in (arrays | {"_format": FORMAT}).items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, array)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with np.load(path) as file:
+        check_format(int(file["_format"]), FORMAT, path)
+        return {name: file[name] for name in file if name != "_format"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +49,19 @@ class Work:
     job: Job
     threads: int
 
+    @staticmethod
+    def of(plan: Plan, job: str, threads: int) -> "Work":
+        """With what its kind of data adds."""
+        return _of_its_data(plan, "work").WORK(plan, plan.jobs[job], threads)
+
+    def part(self, name: str) -> Any:
+        """A stage, the `setup` of training, or the `drawing` of a snapshot.
+
+        What differs with the kind of data is in that kind's folder.
+        """
+        shared = f"{__package__}.{name}"
+        return getattr(import_module(shared) if find_spec(shared) else _of_its_data(self.plan, name), name)
+
     @property
     def run(self) -> PlannedRun:
         return self.plan.runs[self.job.run]
@@ -39,14 +69,6 @@ class Work:
     @property
     def folder(self) -> RunFolder:
         return self.plan.paths.run(self.job.run)
-
-    @property
-    def dataset(self) -> PlannedDataset:
-        return self.run.datasets[self.job.dataset]
-
-    @property
-    def items(self) -> list[PlannedItem]:
-        return self.dataset.items
 
     @cached_property
     def configuration(self) -> dict[str, Any]:
@@ -59,15 +81,11 @@ class Work:
         derived = record["derived"] if record else self.configuration["derived"]
         return with_derived(self.run.settings, {name: found["value"] for name, found in derived.items()})
 
-    def open(self, item: PlannedItem, role: str, box: Box | None = None) -> Volume:
-        """A prepared array, through the window of that box of raw, or of the item's region."""
-        found = item.inputs[role]
-        image = store.open_image(self.plan.paths.prepared(role, found.store_key) / item.name)
-        return image.crop((box or item.region).relative_to(found.box))
+    @cached_property
+    def means(self) -> dict[str, np.ndarray]:
+        """The mean image of each input, if the run subtracts those."""
+        return read_arrays(self.plan.paths.mean(self.run.mean_key)) if self.run.sums else {}
 
-    def open_labels(self, item: PlannedItem) -> Item:
-        masks = [self.open(item, role) for role in ("mask", "kept") if role in item.inputs]
-        classes = [self.open(item, CLASS_ROLE + name) for name in item.annotation.files]
-        arrays = [self.open(item, "labels")] if "labels" in item.inputs else []
-        labels, *beside = arrays + ([as_bits(classes)] if classes else [])
-        return Item.of(labels, *masks, annotation=item.annotation, classes=next(iter(beside), None))
+
+def _of_its_data(plan: Plan, module: str) -> ModuleType:
+    return import_module(f"{__package__}.{plan.settings.task.data}.{module}")

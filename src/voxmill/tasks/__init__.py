@@ -4,9 +4,10 @@ import importlib
 import pkgutil
 
 from voxmill.errors import UserError, suggest
-from voxmill.tasks._task import Candidate, Labelled, Prediction, Segmentation, Task
+from voxmill.tasks._images import Candidate, ImageTask, Labelled, Prediction, Segmentation
+from voxmill.tasks._task import Task
 
-__all__ = ["Candidate", "Labelled", "Prediction", "Segmentation", "Task", "kinds", "task_class"]
+__all__ = ["Candidate", "ImageTask", "Labelled", "Prediction", "Segmentation", "Task", "kinds", "task_class"]
 
 
 def kinds() -> list[str]:

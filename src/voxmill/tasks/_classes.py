@@ -13,7 +13,7 @@ from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Also, Derived, Name, Value, problem
 from voxmill.targets.census import Census
 from voxmill.targets.labels import is_among
-from voxmill.tasks._task import MOST_DECODED, Labelled, Task
+from voxmill.tasks._images import MOST_DECODED, ImageTask, Labelled
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 
@@ -45,7 +45,7 @@ Classes = Annotated[
 ]
 
 
-class ClassTask(Task):
+class ClassTask(ImageTask):
     classes: Classes | None = None
     """The label values of each class, or only their names if each has a file. Without, all objects are one class."""
 

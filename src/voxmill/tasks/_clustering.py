@@ -9,7 +9,7 @@ from pydantic import Field
 
 from voxmill.decoding.embeddings import EmbeddingSpace
 from voxmill.settings import Auto, Count, OneOrMore, Section, Share
-from voxmill.tasks._task import Candidate, Prediction, Segmentation
+from voxmill.tasks._images import Candidate, Prediction, Segmentation
 
 # Shares of `scale`, which is about three radii.
 DISTANCES = [0.6, 1.0, 0.0]

@@ -17,7 +17,7 @@ from voxmill.metrics.pair import Measure
 from voxmill.metrics.scorer import Layers, Scores
 from voxmill.settings import Auto, Count, Length, OneOrMore, Section, Unkeyed, problem
 from voxmill.tasks._classes import ClassTask
-from voxmill.tasks._task import Candidate, Prediction, Segmentation, best
+from voxmill.tasks._images import Candidate, Prediction, Segmentation, best
 from voxmill.volumes.geometry import Geometry
 
 Level = Annotated[float, Field(ge=-1, le=1)]

@@ -19,7 +19,7 @@ from voxmill.targets.cleaning import connected_pieces
 from voxmill.targets.edges import affinities, known_edges, reach
 from voxmill.targets.labels import interior
 from voxmill.targets.weights import Balance, balanced, class_counts
-from voxmill.tasks._task import Candidate, Labelled, Prediction, Segmentation, Task
+from voxmill.tasks._images import Candidate, ImageTask, Labelled, Prediction, Segmentation
 from voxmill.volumes.box import Box, Point, edge_ends
 from voxmill.volumes.geometry import Geometry, fine_axes
 from voxmill.volumes.turn import AxisGroups, Turn
@@ -60,7 +60,7 @@ class Decoder(Section):
     """Voxels whose short edges are weaker than this, on average, become that background."""
 
 
-class Affinities(Task):
+class Affinities(ImageTask):
     offsets: Auto[Annotated[list[list[Whole]], Field(min_length=1, max_length=64)]] = None
     """The edges to predict, in voxels along z, y, x."""
     lsds: Descriptors | None = None

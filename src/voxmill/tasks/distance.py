@@ -11,8 +11,8 @@ from voxmill.sampling.item import Item
 from voxmill.settings import Auto, Derived, Length, world_length
 from voxmill.targets.distances import CLIP, boundary_distance, trustworthy
 from voxmill.targets.weights import Balance, balanced, class_counts
+from voxmill.tasks._images import Labelled
 from voxmill.tasks._regions import RegionTask
-from voxmill.tasks._task import Labelled
 from voxmill.volumes.box import Box, Point
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import Turn

@@ -18,7 +18,7 @@ from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Auto, Derived, Length, Name, OneOrMore, Section, Unkeyed, problem, world_length
 from voxmill.targets.census import Census
 from voxmill.tasks._clustering import Decoder, decode_objects, decode_tracks
-from voxmill.tasks._task import MOST_DECODED, Candidate, Labelled, Prediction, Segmentation, Task
+from voxmill.tasks._images import MOST_DECODED, Candidate, ImageTask, Labelled, Prediction, Segmentation
 from voxmill.volumes.box import Box, Point, halve_to_fit, round_up
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.ids import Overlaps
@@ -49,7 +49,7 @@ class Factors(Section):
     classes: Factor = 1
 
 
-class Embedding(Task):
+class Embedding(ImageTask):
     scale: Auto[Length] = None
     """A voxel's coordinate is its position over this, in world units."""
     time_scale: Annotated[float, Field(ge=0.1)] = 8

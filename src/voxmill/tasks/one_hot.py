@@ -10,8 +10,8 @@ from voxmill.errors import UserError
 from voxmill.sampling.item import Item
 from voxmill.settings import Auto, Derived
 from voxmill.targets.weights import Balance, class_weights
+from voxmill.tasks._images import Labelled
 from voxmill.tasks._regions import RegionTask
-from voxmill.tasks._task import Labelled
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import Turn

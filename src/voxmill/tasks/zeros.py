@@ -11,7 +11,7 @@ from voxmill.metrics.pair import Measure
 from voxmill.metrics.scorer import Layers
 from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Positive
-from voxmill.tasks._task import MOST_DECODED, Candidate, Labelled, Prediction, Segmentation, Task
+from voxmill.tasks._images import MOST_DECODED, Candidate, ImageTask, Labelled, Prediction, Segmentation
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import Turn
@@ -23,7 +23,7 @@ NEAR_ZERO = 0.05
 ZERO_SHARE = Measure(("zero_share",), VOXELS.take, lambda parts: VOXELS.pool(parts)[-1:])
 
 
-class Zeros(Task):
+class Zeros(ImageTask):
     channels: Annotated[Positive, Field(le=256)] = 1
 
     version = 1

@@ -10,14 +10,13 @@ import traceback
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
 
 from voxmill.errors import UserError
-from voxmill.sampling.batch import Batch
+from voxmill.sampling.batch import Batch, Source
 from voxmill.training.interruptions import SIGNALS
 
 
-def load(source: Any, iterations: range, workers: int) -> Generator[Batch, None, None]:
+def load(source: Source, iterations: range, workers: int) -> Generator[Batch, None, None]:
     """`source[iteration]` for each iteration. Closing the generator ends the workers."""
     if not workers:
         yield from (source[iteration] for iteration in iterations)
@@ -56,7 +55,7 @@ def _receive(pipe: Connection, process: multiprocessing.Process) -> Batch:
     raise UserError(f"a data worker raised {found.strip().splitlines()[-1]}") from RuntimeError(found)
 
 
-def _work(source: Any, iterations: Sequence[int], pipe: Connection, inherited: Sequence[Connection]) -> None:
+def _work(source: Source, iterations: Sequence[int], pipe: Connection, inherited: Sequence[Connection]) -> None:
     # Signals reach whole groups of processes, and the trainer needs this one's batch to finish its step.
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -66,7 +65,7 @@ def _work(source: Any, iterations: Sequence[int], pipe: Connection, inherited: S
     with suppress(BrokenPipeError):
         for iteration in iterations:
             try:
-                found = source[iteration]
+                found: Batch | str = source[iteration]
             except Exception:
                 found = traceback.format_exc()
             pipe.send(found)

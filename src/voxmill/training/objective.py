@@ -15,10 +15,10 @@ from voxmill.models.binding import Binding
 from voxmill.models.footprint import Scale, on_data_grid
 from voxmill.models.network import Network
 from voxmill.sampling.batch import Batch
+from voxmill.training.columns import OWN_COLUMNS
 from voxmill.volumes.box import Box
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-OWN_COLUMNS = re.compile(r"iteration|learning_rate|gradient_norm|loss_scale|validation_loss|\w+_time")
 
 
 @dataclass
@@ -59,7 +59,8 @@ class Objective(nn.Module):
 
         shape = output.shape[2:]
         covered = {
-            name: array[Box.of(array.shape[-len(shape) :]).centre(shape).index] for name, array in arrays.items()
+            name: array[Box.of(array.shape[array.ndim - len(shape) :]).centre(shape).index]
+            for name, array in arrays.items()
         }
         # torch's own losses call the output `input`.
         tensors = {"input": output} | covered | results

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from voxmill.files import replacing
 from voxmill.models.footprint import Scale
-from voxmill.sampling.batch import Place
+from voxmill.sampling.batch import Place, Row
 from voxmill.training.step import Step
 from voxmill.volumes import store
 from voxmill.volumes.volume import Volume
@@ -19,7 +19,7 @@ from voxmill.volumes.volume import Volume
 
 @dataclass(frozen=True)
 class Sample:
-    place: Place
+    place: Place | Row
     arrays: dict[str, np.ndarray]
     sound: bool
     """Whether the loss of its pass was finite."""
@@ -65,8 +65,13 @@ class Snapshots:
                 self._write(partial / "batch" / str(position), sample)
 
     def _write(self, path: Path, sample: Sample) -> None:
-        group, geometry = store.create_group(path), sample.place.geometry
-        group.attrs.update({"dataset": sample.place.dataset, "item": sample.place.item})
+        group = store.create_group(path)
+        group.attrs.update({name: value for name, value in vars(sample.place).items() if name != "geometry"})
+        if isinstance(sample.place, Row):
+            for name, array in sample.arrays.items():
+                group.require_group("volumes").create_array(name, data=np.atleast_1d(array))
+            return
+        geometry = sample.place.geometry
         ndim, volumes = geometry.ndim, {}
         named = {*self.activations, *(f"{name}_gradients" for name in self.gradients)}
         for name, array in sample.arrays.items():

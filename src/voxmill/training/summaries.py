@@ -37,7 +37,7 @@ class Summaries:
                 self.writer.add_scalar(name, value, step.iteration)
         if step.due(self.images_every):
             arrays = next(self.samples(step)).arrays
-            for name in PICTURED:
+            for name in PICTURED if "gt" in arrays else ():
                 image = _middle_section(arrays[name], arrays["gt"].shape)
                 if name not in ("target", "prediction"):
                     image = (image - image.min()) / (np.ptp(image) or 1)

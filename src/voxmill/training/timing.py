@@ -9,16 +9,16 @@ import torch
 Timing = dict[str, float]
 
 
-def timing(seconds: float, batches: int, voxels: int, waiting: float | None = None) -> Timing:
+def timing(seconds: float, batches: int, count: int, unit: str, waiting: float | None = None) -> Timing:
     """`waiting` is the part of `seconds` that was spent on data."""
-    found = {"seconds": seconds, "seconds_per_batch": seconds / batches, "voxels_per_second": voxels / seconds}
+    found = {"seconds": seconds, "seconds_per_batch": seconds / batches, f"{unit}_per_second": count / seconds}
     return found if waiting is None else found | {"waiting_share": waiting / seconds}
 
 
-def training_timing(history: Sequence[dict[str, float]], voxels: int) -> Timing:
+def training_timing(history: Sequence[dict[str, float]], per_batch: int, unit: str) -> Timing:
     """From the history, so that it spans interruptions and counts each iteration once."""
     waiting, stepping = (sum(row.get(column, 0) for row in history) for column in ("fetch_time", "step_time"))
-    return timing(waiting + stepping, len(history), voxels * len(history), waiting)
+    return timing(waiting + stepping, len(history), per_batch * len(history), unit, waiting)
 
 
 def peak_memory(device: torch.device) -> Timing:
@@ -32,13 +32,14 @@ def peak_memory(device: torch.device) -> Timing:
 
 def describe(found: Timing) -> str:
     """
-    >>> describe(timing(30, batches=200, voxels=10**7, waiting=3) | {"peak_memory_mib": 512})
+    >>> describe(timing(30, batches=200, count=10**7, unit="voxels", waiting=3) | {"peak_memory_mib": 512})
     '30.0 s, 0.15 s a batch, 333,333 voxels a second, 10% waiting for data, at most 512 MiB'
     """
     words = {
         "seconds": "{:,.1f} s",
         "seconds_per_batch": "{:.3g} s a batch",
         "voxels_per_second": "{:,.0f} voxels a second",
+        "events_per_second": "{:,.0f} events a second",
         "waiting_share": "{:.0%} waiting for data",
         "peak_memory_mib": "at most {:,.0f} MiB",
         "peak_gpu_memory_mib": "{:,.0f} MiB on the GPU",

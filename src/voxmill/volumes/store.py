@@ -39,6 +39,12 @@ def create_group(path: Path, zarr_format: Any = 3) -> zarr.Group:
     return zarr.open_group(path, mode="a", zarr_format=zarr_format, attributes={"voxmill": {"format": FORMAT}})
 
 
+def open_group(path: Path) -> zarr.Group:
+    group: Any = zarr.open_group(path, mode="r")
+    check_format(group.attrs["voxmill"]["format"], FORMAT, path)
+    return group
+
+
 def create_image(path: Path, shape: Point, dtype: DTypeLike, geometry: Geometry, zarr_format: Any = 3) -> Volume:
     """An empty image. A `shape` with one more axis than the geometry starts with its channels."""
     own: Any = {"voxmill": {"format": FORMAT, "geometry": asdict(geometry)}}
@@ -49,9 +55,8 @@ def create_image(path: Path, shape: Point, dtype: DTypeLike, geometry: Geometry,
 
 
 def open_image(path: Path) -> Volume:
-    group = zarr.open_group(path, mode="r")
+    group = open_group(path)
     own: Any = group.attrs["voxmill"]
-    check_format(own["format"], FORMAT, path)
     found = own["geometry"]
     geometry = Geometry(found["axes"], tuple(found["voxel_size"]), tuple(found["offset"]), found["unit"])
     return _as_volume(group["0"], geometry)

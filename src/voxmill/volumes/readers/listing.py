@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -46,6 +47,16 @@ def list_files(path: Path) -> Listing:
     if folders:
         way_out = f"Name one of its folders: {', '.join(folders[:8])}. For all of them, write {path / '*/*'}."
     raise UserError(f"{path} holds no file that voxmill reads. {way_out}")
+
+
+def expanded(path: str) -> Path:
+    """It may start with `~`, or with a variable that names a folder."""
+    variable = re.fullmatch(r"\$(?:(\w+)|\{(\w+)\})/(.*)", path)
+    if not variable or Path(path.partition("/")[0]).exists():
+        return Path(path).expanduser()
+    if not (folder := os.environ.get(name := variable[1] or variable[2])):
+        raise UserError(f"the variable {name} is not set. Set it to the folder that holds {variable[3]}.")
+    return Path(f"{folder}/{variable[3]}").expanduser()
 
 
 def natural(text: str) -> list[str | int]:

@@ -1,0 +1,1 @@
+"""The settings of experiments on images, volumes and videos."""

@@ -1,0 +1,89 @@
+"""What images add to an experiment, its model and its training."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, SerializeAsAny, model_validator
+
+from voxmill.config.images.augment import Augment
+from voxmill.config.images.datasets import Dataset, Unit, VoxelSize
+from voxmill.config.network import Depth, Model, Width
+from voxmill.config.schema import Experiment
+from voxmill.config.training import Training
+from voxmill.models.levels import RESNET_STAGES, RESNETS
+from voxmill.settings import Also, Auto, Count, Length, Name, OneOrMore, Section, Share, Sides, Unkeyed, Whole, problem
+from voxmill.tasks import ImageTask
+
+OF_BOTH = ("width", "depth", "per_section")
+
+
+class ImageModel(Model):
+    kind: str = "unet"
+    """`unet`, `resnet18`, `resnet34`, `resnet50`, `resnet101`, an import path, or a file that torch.export saved."""
+    width: Width = 8
+    """The feature maps at the top level of the U-Net, or of a ResNet's decoder; they double with each level."""
+    depth: Depth = None
+    """The U-Net's number of levels, or how many of a ResNet's four stages are used."""
+    pooling: Auto[Annotated[list[Sides], Field(max_length=7)]] = None
+    """The U-Net's factor along each axis from each level to the next."""
+    per_section: bool = False
+    """The network sees each section or frame on its own."""
+    pretrained: Annotated[str | None, Unkeyed] = None
+    """A ResNet's encoder starts from this file, or this model on the Hugging Face hub. Keys hold its content."""
+    activated: bool = False
+    """That output is the prediction itself: the model ends in its own sigmoid."""
+    output_voxel_size: Auto[list[Length]] = None
+    step: Sides | None = None
+    """Inputs may grow by multiples of this."""
+    context: list[Count] | None = None
+    """How far an output can be from an input that it depends on."""
+
+    built_in = {"unet": (*OF_BOTH, "pooling"), **dict.fromkeys(RESNETS, (*OF_BOTH, "pretrained"))}
+
+    @property
+    def is_resnet(self) -> bool:
+        return self.kind in RESNETS
+
+    @model_validator(mode="after")
+    def _has_those_stages(self) -> Self:
+        if self.is_resnet and (self.depth or 0) > RESNET_STAGES:
+            raise problem(f"a ResNet has {RESNET_STAGES} stages. Give at most that.", "depth")
+        return self
+
+
+class Normalise(Section):
+    """The network gets (raw - mean) / std."""
+
+    mean: float
+    std: Length
+
+
+class ImageTraining(Training):
+    patch: Auto[Sides] = None
+    """Voxels along (z,) y, x."""
+    normalise: Normalise | None = None
+    """In place of the training data's own statistics."""
+    favour_rare: Share = 0
+    """This share of the patches is drawn around a voxel of some class, each class as often as any other."""
+    augment: Annotated[Augment, Also('{"type": "boolean"}')] = Augment()
+
+
+class Prediction(Section):
+    block: Annotated[Auto[Sides], Unkeyed] = None
+    """Voxels predicted at once. It changes memory and speed, not the result."""
+    mirrors: bool = False
+    """Average the predictions on all mirror images of the data."""
+    zarr_format: Annotated[Whole, Field(ge=2, le=3)] = 3
+    """2 gives OME-Zarr 0.4, for older viewers."""
+    export: OneOrMore[Literal["tiff", "hdf5", "ctc"]] | None = None
+    """Also write the results in these formats."""
+
+
+class ImageExperiment(Experiment):
+    datasets: Annotated[dict[Name, Dataset], Field(min_length=1), Unkeyed]
+    voxel_size: Annotated[Auto[VoxelSize], Unkeyed] = None
+    """Along (z,) y, x. All datasets are resampled to it; by default it is that of most training data."""
+    unit: Annotated[Unit | None, Unkeyed] = None
+    task: SerializeAsAny[ImageTask]
+    model: ImageModel = ImageModel()
+    training: ImageTraining = ImageTraining()
+    prediction: Annotated[Prediction, Unkeyed] = Prediction()

@@ -1,0 +1,1 @@
+"""Users' HDF5 files of detector events, read in place."""

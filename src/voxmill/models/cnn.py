@@ -1,0 +1,53 @@
+"""A network that makes a few numbers of several images of one event."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from voxmill.volumes.box import Point
+
+LAYERS: dict[int, tuple[Any, ...]] = {
+    1: (nn.Conv1d, nn.BatchNorm1d, nn.AvgPool1d, torch.contiguous_format),
+    2: (nn.Conv2d, nn.BatchNorm2d, nn.AvgPool2d, torch.channels_last),
+    3: (nn.Conv3d, nn.BatchNorm3d, nn.AvgPool3d, torch.channels_last_3d),
+}
+WIDEST = 8
+
+
+class Branch(nn.Module):
+    """Each level halves the long axes. The last is flattened, not pooled, since place matters in a detector."""
+
+    def __init__(self, shape: Point, width: int, depth: int | None, features: int) -> None:
+        super().__init__()
+        convolution, norm, pool, self.layout = LAYERS[len(shape) - 1]
+        channels, sides = shape[0], np.array(shape[1:])
+        self.levels = nn.Sequential()
+        while len(self.levels) < (depth or 1) or (depth is None and sides.max() > 2):
+            wide = width * min(2 ** len(self.levels), WIDEST)
+            factors = np.where(sides > 2, 2, 1)
+            layers = convolution(channels, wide, 3, padding=1, bias=False), norm(wide), nn.ReLU(inplace=True)
+            self.levels.append(nn.Sequential(*layers, pool(factors.tolist(), ceil_mode=True)))
+            channels, sides = wide, -(-sides // factors)
+        self.features = nn.Sequential(nn.Flatten(), nn.Linear(channels * int(sides.prod()), features), nn.SiLU())
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.features(self.levels(image.contiguous(memory_format=self.layout)))
+
+
+class EventCNN(nn.Module):
+    """A branch for each input, of the shape `(channels, *space)`. Dense layers join them."""
+
+    def __init__(
+        self, shapes: Sequence[Point], outputs: int, width: int, depth: int | None, features: int, dropout: float
+    ) -> None:
+        super().__init__()
+        self.branches = nn.ModuleList(Branch(shape, width, depth, features) for shape in shapes)
+        self.trunk = nn.Sequential(nn.Dropout(dropout), nn.Linear(features * len(shapes), features), nn.SiLU())
+        self.head = nn.Linear(features, outputs)
+
+    def forward(self, *images: Tensor) -> Tensor:
+        features = [branch(image) for branch, image in zip(self.branches, images, strict=True)]
+        return self.head(self.trunk(torch.cat(features, dim=1)))

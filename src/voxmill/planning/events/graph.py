@@ -1,0 +1,63 @@
+"""The jobs of a run on events."""
+
+from pathlib import Path
+
+from voxmill.planning.events.plan import EventRun, PlannedEvents, sums_key
+from voxmill.planning.jobs import Graph
+
+
+class EventGraph(Graph):
+    run: EventRun
+
+    def results(self) -> list[str]:
+        run, task = self.run, self.run.settings.task
+        trained_on, evaluated = run.of_splits("train"), run.of_splits("validation", "test", "predict")
+        configured = self.shared("configure", self.paths.configuration(run.configuration), self.targets("train"))
+        # A fault in the test data's truths should show before training, too.
+        data = self.targets("train", "validation", "test") + self.prepare(*run.of_splits("train", "validation"))
+        trained, pictures = self.train([configured, *data, *self.centre(self.sums(trained_on))])
+
+        predicted = {
+            d.name: self.derived("predict", [trained, *self.prepare(d)], [trained, d.key()], d.name) for d in evaluated
+        }
+        tuned_on = [predicted[dataset.name] for dataset in run.of_splits("validation")]
+        tuned = self.derived(
+            "tune", tuned_on + self.targets("validation"), [tuned_on, task.calibrate, task.ranking, task.ids]
+        )
+        tables = [
+            self.derived(
+                "tabulate",
+                [tuned, predicted[d.name], *self.prepare(d)],
+                [tuned, predicted[d.name], [item.name for item in d.items], run.settings.prediction.keyed()],
+                d.name,
+            )
+            for d in evaluated
+        ]
+        truths = self.targets("validation", "test") + self.prepare(*evaluated)
+        return [pictures, self.derived("score", tables + truths, [tables, [d.split for d in evaluated], task.against])]
+
+    def prepare(self, *datasets: PlannedEvents) -> list[str]:
+        """Only generated events need it."""
+        return [self.shared("prepare", Path(d.items[0].name), [], dataset=d.name) for d in datasets if d.toy]
+
+    def targets(self, *splits: str) -> list[str]:
+        task = self.run.settings.task
+        return [
+            self.shared("targets", self.paths.targets(d.targets_key(task)), self.prepare(d), dataset=d.name)
+            for d in self.run.of_splits(*splits)
+        ]
+
+    def sums(self, datasets: list[PlannedEvents]) -> list[str]:
+        return [
+            self.shared(
+                "sums",
+                self.paths.sums(sums_key(item, name, self.run.readings[name])),
+                self.prepare(d),
+                dataset=d.name,
+                role=name,
+                item=number,
+            )
+            for d in datasets
+            for number, item in enumerate(d.items)
+            for name in self.run.sums
+        ]

@@ -1,0 +1,156 @@
+"""A dataset's files and their headers, to checked items."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from voxmill.config.events import EventDataset, Toy
+from voxmill.errors import UserError, about, by, suggest
+from voxmill.events.files import EventFile, EventItem
+from voxmill.events.inputs import Channels, Reading
+from voxmill.events.tables import Table, find
+from voxmill.planning.events.listing import list_inputs
+from voxmill.planning.events.plan import PlannedEvents
+from voxmill.planning.identity import Identities
+from voxmill.planning.keys import key
+from voxmill.planning.paths import Paths
+from voxmill.synthetic import detector
+from voxmill.tasks._inputs import Input
+from voxmill.tasks.events import USUAL_ENERGY, USUAL_IDS, Events
+from voxmill.volumes.box import Point
+from voxmill.volumes.layout import MOST_COLOURS
+
+
+class Header(NamedTuple):
+    """Of one input in one file."""
+
+    reading: Reading
+    rows: int
+    chunk: int
+    row_bytes: int
+    columns: list[str] | None
+    """Of the file's table, if it has one."""
+
+
+class Inspection(NamedTuple):
+    dataset: PlannedEvents
+    readings: dict[str, Reading]
+
+
+def inspect(name: str, section: EventDataset, task: Events, paths: Paths, identities: Identities) -> Inspection:
+    if section.toy:
+        with about(f"datasets.{name}.toy"):
+            found = [_toy(section.toy, task, paths)]
+    else:
+        with about(f"datasets.{name}.files"):
+            listed = list_inputs(section, list(task.inputs))
+            files = [
+                {n: _identified(path, identities) for n, path in zip(listed, own)} for own in zip(*listed.values())
+            ]
+            found = [(own, _read_headers(own, task, labelled=section.split != "predict")) for own in files]
+            _check_alike(found)
+
+    items, wanted = [], [*task.learned_columns, *(task.ids or USUAL_IDS), task.against or USUAL_ENERGY]
+    for own, headers in found:
+        (rows,) = {header.rows for header in headers.values()}
+        start, stop = section.region.of(rows) if section.region else (0, rows)
+        chunk, row_bytes = max(h.chunk for h in headers.values()), sum(h.row_bytes for h in headers.values())
+        items.append(EventItem(own, start, stop, chunk, row_bytes))
+        if not start < stop <= rows:
+            raise UserError(
+                f"datasets.{name}.region: rows {start} to {stop} are no part of {items[-1].name}, which has {rows:,}. "
+                "It counts in each file: end it with `end`, or give `share`."
+            )
+        wanted = [column for column in wanted if any(column in (h.columns or ()) for h in headers.values())]
+    dataset = PlannedEvents(name, section.split, items, list(dict.fromkeys(wanted)), section.toy)
+    return Inspection(dataset, {input_: header.reading for input_, header in found[0][1].items()})
+
+
+def _identified(path: Path, identities: Identities) -> EventFile:
+    status = path.stat()
+    if not status.st_size:
+        raise UserError(f"{path} is empty. Write it again, or leave it out.")
+    return EventFile(path, identities.of_one_among_many(path), (status.st_size, status.st_mtime_ns))
+
+
+def _read_headers(files: dict[str, EventFile], task: Events, labelled: bool) -> dict[str, Header]:
+    headers = {}
+    for name, file in files.items():
+        with file.blamed(), file.open() as opened:
+            settings = task.inputs.get(name, Input())
+            bins = tuple((column, own.as_edges()) for column, own in settings.bins.items())
+            reading = Reading(
+                settings.array or "x", tuple(map(len, settings.bins.values())), "none", bins, settings.weight
+            )
+            stored = reading.open(opened)
+            if not stored.rows:
+                raise UserError("it is empty: it has no events. Leave it out.")
+            reading = replace(reading, stored_shape=stored.shape, channels=_channels(name, settings, stored.shape))
+            table = Table(opened[task.table]) if task.table in opened else None
+            if table and table.rows != stored.rows:
+                raise UserError(
+                    f"{reading.array} has {stored.rows:,} events, and {table.name} has {table.rows:,} rows. "
+                    "Write the file again, or name the right table in task.table."
+                )
+            columns = table.columns if table else None
+            headers[name] = Header(reading, stored.rows, stored.chunk, stored.row_bytes, columns)
+    (first, ours), *others = headers.items()
+    for name, theirs in others:
+        if theirs.rows != ours.rows:
+            raise UserError(
+                f"{files[first].path} ({first}) has {ours.rows:,} rows, and {files[name].path} ({name}) has "
+                f"{theirs.rows:,}. List files of the same events for all inputs, in the same order."
+            )
+    offered = {column for header in headers.values() for column in header.columns or ()}
+    if labelled and (lacking := [column for column in _required(task) if column not in offered]):
+        file = files[next((name for name, header in headers.items() if header.columns), first)]
+        with file.blamed(), file.open() as opened:
+            Table(find(opened, task.table, "task.table")).require(lacking)
+    return headers
+
+
+def _required(task: Events) -> list[str]:
+    return [*task.learned_columns, *(task.ids or ()), *filter(None, [task.against])]
+
+
+def _channels(name: str, settings: Input, shape: Point) -> Channels:
+    """Either reading of a short axis gives the network all values, so a guess does no harm."""
+    guess: Channels = "none"
+    if len(shape) == 4 or (len(shape) > 1 and not settings.bins and min(shape[0], shape[-1]) <= MOST_COLOURS):
+        guess = "first" if shape[0] <= MOST_COLOURS < shape[-1] and not settings.bins else "last"
+    channels = settings.channels or guess
+    if not 1 <= (axes := len(shape) - (channels != "none")) <= 3:
+        raise UserError(
+            f"task.inputs.{name}.channels: `{channels}` leaves {axes} axes of space in an image of {by(shape)}, and "
+            "there can be 1 to 3. Remove it."
+        )
+    return channels
+
+
+def _check_alike(found: list[tuple[dict[str, EventFile], dict[str, Header]]]) -> None:
+    (first, ours), *others = found
+    for files, theirs in others:
+        for name in files:
+            check_same_shape((first[name], ours[name].reading), (files[name], theirs[name].reading))
+
+
+def check_same_shape(ours: tuple[EventFile, Reading], theirs: tuple[EventFile, Reading]) -> None:
+    if ours[1] != theirs[1]:
+        raise UserError(
+            f"the images in {theirs[0].path} are {by(theirs[1].stored_shape)}, and those in {ours[0].path} are "
+            f"{by(ours[1].stored_shape)}. One network sees them all: leave out the one, or bin them alike."
+        )
+
+
+def _toy(toy: Toy, task: Events, paths: Paths) -> tuple[dict[str, EventFile], dict[str, Header]]:
+    identity, headers = key("toy", toy.model_dump()), {}
+    for name, settings in sorted((task.inputs or dict.fromkeys(detector.SHAPES, Input())).items()):
+        if (array := settings.array or name) not in detector.SHAPES or settings.bins:
+            raise UserError(f"its inputs are the images {' and '.join(detector.SHAPES)}. Name those in task.inputs.")
+        reading = Reading(array, shape := detector.SHAPES[array], _channels(name, settings, shape))
+        headers[name] = Header(reading, toy.events, detector.CHUNK, 2 * math.prod(shape), list(detector.COLUMNS))
+    for column in _required(task):
+        if column not in detector.COLUMNS or task.table != "y":
+            raise UserError(f'its table is y, and has no column "{column}". {suggest(column, detector.COLUMNS)}')
+    return dict.fromkeys(headers, EventFile(paths.toy(identity), identity)), headers

@@ -1,0 +1,80 @@
+"""A point of a sweep on events, as a run."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from voxmill.config.events import EventExperiment
+from voxmill.config.network import FROM_LABELS
+from voxmill.errors import UserError, suggest
+from voxmill.events.inputs import Reading
+from voxmill.planning.events.datasets import plan_datasets
+from voxmill.planning.events.graph import EventGraph
+from voxmill.planning.events.headers import inspect
+from voxmill.planning.events.plan import EventRun, PlannedEvents, of_splits, piece_bytes, sums_key
+from voxmill.planning.keys import VERSIONS, key
+from voxmill.planning.run import Namer
+from voxmill.training.columns import OWN_COLUMNS
+
+LARGEST_BATCH = 2**30
+
+
+class EventPlanner:
+    """It reads each header once, however many runs there are."""
+
+    graph = EventGraph
+
+    def __init__(self, namer: Namer) -> None:
+        self.namer = namer
+        self.planned: dict[str, tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]] = {}
+
+    def plan(self, settings: EventExperiment, swept: dict[str, Any]) -> tuple[EventRun, list[str]]:
+        """With notes on its datasets."""
+        task, namer = settings.task, self.namer
+        if (data := settings.model_dump_json(include={"datasets", "task"})) not in self.planned:
+            found = [inspect(name, one, task, namer.paths, namer.identities) for name, one in settings.datasets.items()]
+            self.planned[data] = plan_datasets(found)
+        datasets, readings, notes = self.planned[data]
+        _check_names(settings, readings)
+        _check_batch(settings, readings)
+
+        training, validation = (of_splits(datasets, settings, split) for split in ("train", "validation"))
+        items = [item for dataset in training for item in dataset.items]
+        inputs = {name: asdict(reading) for name, reading in readings.items()}
+        keys = [[dataset.key() for dataset in split] for split in (training, validation)]
+        sums = {name: sorted(sums_key(item, name, reading) for item in items) for name, reading in readings.items()}
+        run = EventRun(
+            **namer.fields(settings, swept, {}, inputs, VERSIONS["auto"], task.version, *keys),
+            configuration=key(
+                "configure", sorted(d.targets_key(task) for d in training), task.keyed(), VERSIONS["auto"]
+            ),
+            sums=sums if settings.training.zero_centre else {},
+            datasets=datasets,
+            readings=readings,
+        )
+        widest = max(items, key=lambda item: item.chunk * item.row_bytes)
+        if widest.chunk * widest.row_bytes > piece_bytes(settings.training):
+            notes = [
+                *notes,
+                f"The chunks of {widest.name} span {widest.chunk:,} events, too many to shuffle whole, so each is "
+                "decompressed several times an epoch. Raise training.shuffle_mib, or save it with fewer in a chunk.",
+            ]
+        return run, notes
+
+
+def _check_names(settings: EventExperiment, readings: dict[str, Reading]) -> None:
+    for name in settings.task.heads:
+        if name in readings or OWN_COLUMNS.fullmatch(name):
+            user = "an input" if name in readings else "a column of history.csv"
+            raise UserError(f"task.heads.{name}: {user} has such a name. Choose another.")
+    provided = [*readings, *FROM_LABELS[1:]]
+    for name in {source for source in settings.model.inputs.values() if isinstance(source, str)} - set(provided):
+        raise UserError(f'model.inputs: no dataset provides "{name}". {suggest(name, provided)}')
+
+
+def _check_batch(settings: EventExperiment, readings: dict[str, Reading]) -> None:
+    batch_size, values = settings.training.batch_size, sum(math.prod(own.shape) for own in readings.values())
+    if batch_size * values > LARGEST_BATCH:
+        raise UserError(
+            f"training.batch_size: {batch_size} events of {values:,} values exceed {LARGEST_BATCH:,}. Give fewer."
+        )

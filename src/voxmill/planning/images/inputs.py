@@ -1,0 +1,114 @@
+"""A dataset's section of the config and its files' headers, to checked arrays as the files have them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from voxmill.config.images.datasets import Dataset
+from voxmill.errors import UserError, about, by
+from voxmill.planning.identity import Identities
+from voxmill.planning.images.axes import layout_beside, raw_layout
+from voxmill.planning.images.crops import Place, misfit, place_beside
+from voxmill.planning.images.headers import Header, phantom_header, read_header, without_idle_channels
+from voxmill.planning.images.lineages import find_lineage
+from voxmill.planning.images.origins import find_origins
+from voxmill.planning.images.placement import geometry_notes, settle_geometry
+from voxmill.planning.images.plan import ROLES, kind_of, setting_of
+from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.layout import Layout
+from voxmill.volumes.readers import Origin
+
+
+class Found(NamedTuple):
+    header: Header
+    layout: Layout
+    place: Place
+
+
+@dataclass(frozen=True)
+class FoundItem:
+    name: str
+    arrays: dict[str, Found]
+    """By role."""
+    geometry: Geometry
+    """Of raw."""
+    calibrated: bool
+    """Whether a file or the config gave its voxel size."""
+    lineage: Path | None
+
+
+class Inspection(NamedTuple):
+    items: list[FoundItem]
+    notes: list[str]
+    """What was assumed or overruled."""
+
+
+def inspect(
+    name: str, dataset: Dataset, downloads: Path, identities: Identities, likely_axes: str | None = None
+) -> Inspection:
+    """`likely_axes` settles what the files and the dataset leave open."""
+    origins, notes = find_origins(name, dataset, downloads, identities, likely_axes)
+    items = []
+    for item, own in origins.items():
+        headers = _read_headers(name, dataset, own, identities)
+        layouts: dict[str, Layout] = {}
+        for role, header in headers.items():
+            with about(f"datasets.{name}.{setting_of(role)}: {header}"):
+                layouts[role] = _layout(role, dataset, headers, layouts, identities, likely_axes)
+
+        sources = dataset.sources()
+        placed = {role for role in headers if getattr(sources.get(role), "is_placed", False)}
+        aligned = {r: h for r, h in headers.items() if layouts[r].shape == layouts["raw"].shape and r not in placed}
+        geometry = settle_geometry(name, dataset, aligned, layouts)
+        calibrated = bool(dataset.voxel_size) or any(header.stored.voxel_size for header in aligned.values())
+        arrays = {}
+        for role, header in headers.items():
+            with about(f"datasets.{name}.{setting_of(role)}: {header}"):
+                place = Place.on(geometry)
+                if role not in aligned:
+                    place = place_beside(role, sources[role], headers, layouts, geometry, calibrated)
+            arrays[role] = Found(header, layouts[role], place)
+        with about(f"datasets.{name}.lineage"):
+            lineage = find_lineage(dataset, own.get("labels"), geometry, alone=not item)
+        items.append(FoundItem(item, arrays, geometry, calibrated, lineage))
+        notes += geometry_notes(dataset, aligned, layouts["raw"], geometry)
+    return Inspection(items, [f"{name}: {note}" for note in dict.fromkeys(notes)])
+
+
+def _read_headers(name: str, dataset: Dataset, origins: dict[str, Origin], identities: Identities) -> dict[str, Header]:
+    headers = {}
+    if dataset.phantom:
+        with about(f"datasets.{name}.phantom"):
+            generated = ["raw"] if dataset.split == "predict" else ["raw", "labels"]
+            headers = dict.fromkeys(generated, phantom_header(dataset.phantom))
+    for role, origin in origins.items():
+        with about(f"datasets.{name}.{setting_of(role)}"):
+            headers[role] = read_header(origin, identities)
+    return headers
+
+
+def _layout(
+    role: str,
+    dataset: Dataset,
+    headers: dict[str, Header],
+    layouts: dict[str, Layout],
+    identities: Identities,
+    likely_axes: str | None,
+) -> Layout:
+    header = headers[role]
+    if role == "raw":
+        return without_idle_channels(header, raw_layout(dataset, headers, likely_axes), identities)
+    raw = layouts["raw"]
+    layout = layout_beside(raw, headers["raw"], header)
+    if layout.axes != raw.axes:
+        raise UserError(misfit(role, layout, raw))
+    if kind_of(role) not in ROLES:
+        return layout
+    layout = without_idle_channels(header, layout, identities)
+    if layout.channel_shape:
+        cause = f"its shape {by(header.shape)} has {layout.channels} channels"
+        cause += f", and raw's {by(raw.stored_shape)} is read as {raw.stored_axes}."
+        if layout.stored_axes.endswith("c"):
+            raise UserError(f"{cause} Convert the colours to one number for each voxel, as in a palette PNG.")
+        raise UserError(f"{cause} If those are sections, give `axes: zyx`; else save it with one channel.")
+    return layout

@@ -1,0 +1,169 @@
+"""Which files make up each item of a dataset. A folder is one stack of sections, or a collection of images."""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from voxmill.config.images.datasets import Dataset, Source
+from voxmill.errors import UserError, about
+from voxmill.planning.downloads import fetch
+from voxmill.planning.identity import Identities
+from voxmill.planning.images.pairing import item_names, pair
+from voxmill.planning.images.plan import LABELLING, kind_of, setting_of
+from voxmill.volumes.readers import READERS, Origin
+from voxmill.volumes.readers.listing import Listing, expanded, list_files, section_numbers, series_fault
+from voxmill.volumes.readers.sections import is_flat
+
+CTC_TRACKS, CTC_LABELS = "man_track.txt", ("man_track", "man_seg")
+
+
+def find_origins(
+    name: str, dataset: Dataset, downloads: Path, identities: Identities, likely_axes: str | None = None
+) -> tuple[dict[str, dict[str, Origin]], list[str]]:
+    """By item and role, with notes. The only item of a dataset that is no collection has no name."""
+    listings = {}
+    for role, source in dataset.sources().items():
+        with about(f"datasets.{name}.{setting_of(role)}"):
+            listings[role] = _list(source, downloads, identities)
+    is_video = "t" in (dataset.axes or likely_axes or "").lower()
+    if "raw" in listings and listings["raw"].many:
+        # Masks often lie beside their images, where a pattern for those matches them too.
+        others = {(file, found.array) for role, found in listings.items() if role != "raw" for file in found.files}
+        own = tuple(file for file in listings["raw"].files if (file, listings["raw"].array) not in others)
+        listings["raw"] = replace(listings["raw"], files=own or listings["raw"].files)
+        if not dataset.axes and "labels" in listings and listings["labels"].files[0].with_name(CTC_TRACKS).exists():
+            is_video, likely_axes = True, "tyx"
+        with about(f"datasets.{name}.raw"):
+            are_sections = _are_sections(dataset, listings, likely_axes)
+        in_folders = 1 < len({file.parent for file in listings["raw"].files}) <= len(listings["raw"].files) // 2
+        if not are_sections:
+            items, notes = _collection(name, listings)
+            unsure = in_folders and not dataset.axes
+            return items, notes + [
+                "each file is read on its own. If each folder is a video, give `axes: tyx`."
+            ] * unsure
+        if in_folders:
+            return _collection(name, listings, "t" if is_video else "z")
+    return {"": _stacks(name, listings, "t" if is_video else "z")}, []
+
+
+def _stacks(name: str, listings: dict[str, Listing], axis: str) -> dict[str, Origin]:
+    """The arrays of one item. Those of several files are stacked along that axis."""
+    origins = {}
+    for role, found in listings.items():
+        stacked = axis * (len(found.files) > 1)
+        if stacked and (fault := series_fault(found.files, "frame" if axis == "t" else "section")):
+            raise UserError(f"datasets.{name}.{setting_of(role)}: in {found.files[0].parent}, {fault}")
+        origins[role] = Origin(found.files, found.array, stacked, as_ids=kind_of(role) in LABELLING)
+    _check_in_step(name, origins)
+    return origins
+
+
+def _check_in_step(name: str, origins: dict[str, Origin]) -> None:
+    """As many labels as sections, but of every second one, would seem to fit. Frames are never placed by an offset."""
+    numbers = {role: section_numbers(origin.files) for role, origin in origins.items() if origin.stacked}
+    for role, own in numbers.items():
+        raw, origin = numbers.get("raw", own), origins[role]
+        is_video, as_many = origin.stacked == "t", len(own) == len(raw)
+        by_number = is_video and (not as_many or origin.files[0].name.startswith(CTC_LABELS))
+        other_steps = (as_many or is_video) and own[1] - own[0] != raw[1] - raw[0]
+        if other_steps or (by_number and own[0] != raw[0]):
+            cause, parts = (
+                "in other steps" if other_steps else "from another start",
+                "frames" if is_video else "sections",
+            )
+            raise UserError(
+                f"datasets.{name}.{setting_of(role)}: {origin} are numbered {cause} than "
+                f"{origins['raw']}. Give patterns that match the same {parts}, or number them alike."
+            )
+
+
+def _list(source: Source, downloads: Path, identities: Identities) -> Listing:
+    if source.url and source.sha256:
+        return Listing((fetch(source.url, source.sha256, downloads, identities),), source.array or "", many=False)
+    found = list_files(expanded(source.path or ""))
+    return _one_of_each_set(replace(found, array=source.array or found.array))
+
+
+def _one_of_each_set(found: Listing) -> Listing:
+    """Each file of an OME-TIFF in several files opens all of it."""
+    if not found.many or READERS.get(found.files[0].suffix.lower()) != "tiff":
+        return found
+    files: list[Path] = []
+    covered: set[Path] = set()
+    for file in found.files:
+        if file.resolve() not in covered:
+            with Origin((file,), found.array).open() as stored:
+                if not files and len(stored.content) == 1:
+                    return found
+                covered.update(part.resolve() for part in stored.content)
+            files.append(file)
+    return Listing(tuple(files), found.array, many=len(files) > 1)
+
+
+def _are_sections(dataset: Dataset, listings: dict[str, Listing], likely_axes: str | None) -> bool:
+    raw = listings["raw"]
+    if dataset.axes and dataset.axes[0] in "ztZT" and len(raw.files) > 1:
+        with Origin(raw.files[:1], raw.array).open() as first:
+            if len(dataset.axes) == len(first.data.shape) + 1:
+                return True
+    all_are_many = all(found.many for found in listings.values())
+    if len(raw.files) == 1:
+        return not all_are_many
+    if not (shape := _shape(raw, 0)):
+        return False
+    if not all_are_many:
+        return True
+    if axes := dataset.axes or likely_axes:
+        return bool(set(axes.lower()) & set("zt"))
+    if len(dataset.voxel_size or ()) == 3:
+        return True
+    if any(_shape(raw, number) != shape for number in range(1, len(raw.files))):
+        return False
+    if dataset.voxel_size and series_fault(raw.files):
+        return False
+    raise UserError(
+        f"{raw.files[0].parent} holds {len(raw.files)} images of one size. Give `axes: zyx` if they are sections, "
+        "`axes: tyx` if they are frames in time, or `axes: yx` if they are separate images."
+    )
+
+
+def _shape(listing: Listing, number: int) -> list[int] | None:
+    """Of that file's image, without its channels, or `None` if it is a volume."""
+    with Origin((listing.files[number],), listing.array).open() as stored:
+        axes = stored.axes or "?" * len(stored.data.shape)
+        return [n for axis, n in zip(axes, stored.data.shape) if axis != "c" and n > 1] if is_flat(stored) else None
+
+
+def _collection(
+    name: str, listings: dict[str, Listing], axis: str = ""
+) -> tuple[dict[str, dict[str, Origin]], list[str]]:
+    """Each file is an item. With an `axis`, each folder is, and its files lie along that."""
+    with about(f"datasets.{name}.raw"):
+        images = {item: files[0] for item, files in _by_item(listings["raw"], bool(axis)).items()}
+    items: dict[str, dict[str, Listing]] = {item: {} for item in images}
+    notes = [f"each of its {len(images)} folders is read as a volume of its own."] * (axis == "z")
+    for role, found in listings.items():
+        with about(f"datasets.{name}.{setting_of(role)}"):
+            groups = _by_item(found, bool(axis))
+            paired = pair(images, {item: files[0] for item, files in groups.items()})
+        unused = {files[0]: files for files in groups.values()}
+        for item, first in paired.items():
+            items[item][role] = replace(found, files=unused.pop(first))
+        if unused:
+            count = sum(map(len, unused.values()))
+            notes.append(f"{count} files of {role} have no image and are not used, such as {min(unused)}.")
+    return {item: _stacks(name, own, axis) for item, own in items.items()}, notes
+
+
+def _by_item(found: Listing, in_folders: bool) -> dict[str, tuple[Path, ...]]:
+    folders = defaultdict(list)
+    for file in found.files:
+        folders[file.parent].append(file)
+    if not in_folders or len(folders) == 1:
+        return {item: (file,) for item, file in item_names(found.files).items()}
+    if lone := [folder for folder, files in folders.items() if len(files) == 1]:
+        raise UserError(f"each folder is read as one stack, but {lone[0]} has a single image. Leave it out.")
+    # Files of one name are told apart by their folders.
+    names = item_names([folder / "frames" for folder in folders])
+    return {item: tuple(folders[file.parent]) for item, file in names.items()}

@@ -1,0 +1,92 @@
+"""A point of a sweep on images, as a run."""
+
+from pathlib import Path
+from typing import Any
+
+from voxmill.config.dotted import with_derived
+from voxmill.config.images.datasets import Dataset
+from voxmill.config.images.experiment import ImageExperiment
+from voxmill.errors import UserError, about
+from voxmill.planning.images import inputs
+from voxmill.planning.images.datasets import plan_datasets
+from voxmill.planning.images.derivation import derive
+from voxmill.planning.images.graph import ImageGraph
+from voxmill.planning.images.limits import check_sizes
+from voxmill.planning.images.plan import ImageRun, PlannedDataset
+from voxmill.planning.images.wiring import check_centring, check_exports, check_wiring
+from voxmill.planning.initial import find_pretrained
+from voxmill.planning.keys import VERSIONS, digest, key
+from voxmill.planning.run import Namer
+from voxmill.settings import lies_under
+
+
+class ImagePlanner:
+    """It reads each header once, however many runs there are."""
+
+    graph = ImageGraph
+
+    def __init__(self, namer: Namer) -> None:
+        self.namer = namer
+        self.inspected: dict[str, inputs.Inspection] = {}
+        self.planned: dict[str, tuple[dict[str, PlannedDataset], list[str]]] = {}
+
+    def plan(self, settings: ImageExperiment, swept: dict[str, Any]) -> tuple[ImageRun, list[str]]:
+        """With notes on its datasets."""
+        data = settings.model_dump_json(include={"datasets", "voxel_size", "unit"}) + settings.task.kind
+        if data not in self.planned:
+            self.planned[data] = plan_datasets(settings, self._inspect)
+            _check_inputs_stay(self.planned[data][0], self.namer.paths.root)
+        datasets, notes = self.planned[data]
+        return self._run(settings, swept, datasets), notes
+
+    def _inspect(self, name: str, dataset: Dataset) -> inputs.Inspection:
+        if (section := name + dataset.model_dump_json()) not in self.inspected:
+            self.inspected[section] = inputs.inspect(name, dataset, self.namer.paths.downloads, self.namer.identities)
+        return self.inspected[section]
+
+    def _run(self, settings: ImageExperiment, swept: dict[str, Any], datasets: dict[str, PlannedDataset]) -> ImageRun:
+        def items(split: str) -> list:
+            return [item for dataset in datasets.values() if dataset.split == split for item in dataset.items]
+
+        task, training, geometry = settings.task, settings.training, items("train")[0].geometry
+        check_wiring(settings, datasets)
+        check_centring(settings, datasets)
+        for dataset in datasets.values():
+            if labels := (first := dataset.items[0]).labels:
+                task.check_annotation(dataset.name, first.annotation, labels.options)
+        derived = derive(settings, items("train"))
+        check_exports(settings, geometry)
+        check_sizes(with_derived(settings, {name: found.value for name, found in derived.items()}), datasets, geometry)
+        auto = {name: VERSIONS["auto"] for name in derived if not lies_under(name, settings.unkeyed())}
+        data = [sorted(item.key() for item in items(split)) for split in ("train", "validation")]
+        trained_on = [dataset for dataset in datasets.values() if dataset.split == "train"]
+
+        also: dict[str, Any] = {}
+        if any(dataset.weight for dataset in trained_on):
+            also["datasets"] = sorted([dataset.key(), dataset.weight or 1] for dataset in trained_on)
+        pretrained = None
+        if settings.model.pretrained:
+            with about("model.pretrained"):
+                pretrained = find_pretrained(settings.model.pretrained, self.namer.identities)
+            also["pretrained"] = pretrained.identity
+
+        targets = digest(task.target_settings(), task.version, {k: v for k, v in auto.items() if k.startswith("task.")})
+        fixed = {
+            name: value for name, value in training.keyed().items() if name in ("patch", "normalise", "zero_centre")
+        }
+        fixed |= {"stride": stride} if (stride := max(training.augment.frame_stride)) > 1 else {}
+        return ImageRun(
+            **self.namer.fields(settings, swept, also, auto, task.version, *data),
+            configuration=key("configure", *data, targets, settings.model.keyed(), fixed, auto),
+            sums={"raw": sorted(d.sums_key() for d in trained_on)} if training.zero_centre else {},
+            datasets=datasets,
+            targets=targets,
+            pretrained=pretrained,
+        )
+
+
+def _check_inputs_stay(datasets: dict[str, PlannedDataset], results: Path) -> None:
+    for dataset in datasets.values():
+        for found in dataset.items[0].inputs.values():
+            if found.origin and results.resolve().is_relative_to(found.origin.files[0].resolve()):
+                raise UserError(f"results: {results} lies in the input {found.origin}. Name another folder.")

@@ -1,0 +1,72 @@
+"""What the config alone shows to be wrong with the names that a model asks for, the exports and centring."""
+
+from voxmill.config.images.experiment import ImageExperiment
+from voxmill.config.network import FROM_LABELS
+from voxmill.errors import UserError, by, suggest
+from voxmill.planning.images.plan import PlannedDataset
+from voxmill.volumes.geometry import Geometry
+
+LARGEST_MEAN = 2**25
+
+
+def check_wiring(settings: ImageExperiment, datasets: dict[str, PlannedDataset]) -> None:
+    first, *others = (d for d in datasets.values() if d.split in ("train", "validation"))
+    for other in others:
+        for name in set(first.items[0].further) ^ set(other.items[0].further):
+            has, lacks = (first, other) if name in first.items[0].further else (other, first)
+            raise UserError(
+                f'datasets.{lacks.name}.arrays: it lacks "{name}", which {has.name} has. '
+                "Give all training and validation datasets the same arrays."
+            )
+    channels = {name: first.items[0].inputs[name].layout.channels for name in first.items[0].further}
+    for dataset in datasets.values():
+        for name in channels.keys() & dataset.items[0].further:
+            if (found := dataset.items[0].inputs[name].layout.channels) != channels[name]:
+                raise UserError(
+                    f"datasets.{dataset.name}.arrays.{name}: it has {found} channels, and that of {first.name} has "
+                    f"{channels[name]}. Give arrays that agree."
+                )
+
+    names = {source for source in settings.model.inputs.values() if isinstance(source, str)}
+    provided = ["raw", "mask", *FROM_LABELS, *channels]
+    for name in names - set(provided):
+        raise UserError(f'model.inputs: no dataset provides "{name}". {suggest(name, provided)}')
+    check_predictable(names, datasets)
+    if settings.model.activated and not settings.loss.kind:
+        raise UserError("model.activated: the task's loss needs logits. Name a `loss`, or drop the model's sigmoid.")
+
+
+def check_predictable(taken: set[str], datasets: dict[str, PlannedDataset]) -> None:
+    """An array that the model is trained with must be there when it predicts."""
+    trained_with = {name for d in datasets.values() if d.split == "train" for name in d.items[0].further}
+    for dataset in datasets.values():
+        for name in (taken & trained_with) - set(dataset.items[0].further):
+            raise UserError(f'datasets.{dataset.name}.arrays: the model takes "{name}". Name its file here too.')
+
+
+def check_exports(settings: ImageExperiment, geometry: Geometry) -> None:
+    if "ctc" in (settings.prediction.export or ()) and not settings.task.finds_tracks(geometry):
+        raise UserError(
+            "prediction.export: ctc is for tracks, which the embedding task finds in a video. "
+            "Remove it, or give `axes: tyx`."
+        )
+
+
+def check_centring(settings: ImageExperiment, datasets: dict[str, PlannedDataset]) -> None:
+    if not settings.training.zero_centre:
+        return
+    if settings.training.normalise:
+        raise UserError("training.zero_centre: it takes the place of `normalise`. Remove one of them.")
+    items = [(dataset, item) for dataset in datasets.values() for item in dataset.items]
+    first, *others = (item for dataset, item in items if dataset.split == "train")
+    if not others:
+        raise UserError("training.zero_centre: the mean of one image would leave nothing of it. Give a collection.")
+    if (size := first.region.size * first.inputs["raw"].layout.channels) > LARGEST_MEAN:
+        raise UserError(f"training.zero_centre: the images have {size:,} values, and the limit is {LARGEST_MEAN:,}.")
+    for dataset, item in items:
+        if item.region != first.region:
+            raise UserError(
+                f"datasets.{dataset.name}: training.zero_centre needs images of one size, but {item.inputs['raw']} has "
+                f"{by(item.region.shape)} voxels from {list(item.region.start)}, and {first.inputs['raw']} has "
+                f"{by(first.region.shape)} from {list(first.region.start)}. Give them the same `region`, or remove it."
+            )

@@ -1,0 +1,120 @@
+"""How well each head did on a dataset of events: a row of three figures."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
+
+from voxmill.files import replacing
+from voxmill.metrics.events import HIGH, LOW, ONE_SIGMA, Classified, Outcome, Pointed, Regressed
+
+MOST_BINS, LEAST_IN_A_BIN = 12, 8
+MOST_LABELLED, CURVE_POINTS = 10, 2000
+
+
+class Energies(NamedTuple):
+    name: str
+    values: np.ndarray
+
+
+def draw_outcomes(path: Path, outcomes: Mapping[str, Outcome], energies: Energies | None) -> None:
+    # Names of columns and classes stay text, whatever dollar signs they have.
+    with rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
+        figure = Figure(figsize=(12, 3.5 * len(outcomes)), layout="constrained")
+        for (name, outcome), row in zip(outcomes.items(), figure.subplots(len(outcomes), 3, squeeze=False)):
+            if isinstance(outcome, Classified):
+                _confusion(row[0], outcome)
+                _roc(row[1], outcome)
+                _against(row[2], energies, outcome.right, "accuracy")
+            elif isinstance(outcome, Regressed):
+                _correlation(row[0], outcome)
+                _against(row[1], energies, outcome.errors, f"error in {outcome.label}")
+                _calibration(row[2], outcome)
+            else:
+                _angles(row[0], outcome)
+                _against(row[1], energies, outcome.angles, "angular error in degrees")
+            for axes in row:
+                axes.set_visible(axes.has_data())
+                axes.set_title(f"{name}: {axes.get_title()}")
+        with replacing(path) as partial:
+            figure.savefig(partial, format="png", dpi=100)
+
+
+def _confusion(axes: Axes, outcome: Classified) -> None:
+    counts, ticks = outcome.confusion(), range(len(outcome.names))
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.set(title="confusion matrix", xlabel="predicted", ylabel="true")
+    axes.set_xticks(ticks, outcome.names, rotation=45 * (len(ticks) > 3), ha="right" if len(ticks) > 3 else "center")
+    axes.set_yticks(ticks, outcome.names)
+    for (row, column), count in np.ndenumerate(counts) if len(counts) <= MOST_LABELLED else ():
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, f"{count:,}", ha="center", va="center", color=colour)
+
+
+def _roc(axes: Axes, outcome: Classified) -> None:
+    curves = outcome.curves()
+    for name, (false, true) in curves.items():
+        kept = np.unique(np.linspace(0, len(false) - 1, CURVE_POINTS).astype(int))
+        axes.plot(false[kept], true[kept], label=f" {name} ({np.trapezoid(true, false):.3f})")
+    axes.set(
+        title="ROC, each class against the rest", xlabel="share of the rest that passes", ylabel="share of the class"
+    )
+    if 0 < len(curves) <= MOST_LABELLED:
+        axes.legend(title="area", frameon=False, loc="lower right")
+
+
+def _correlation(axes: Axes, outcome: Regressed) -> None:
+    low, high = np.quantile(np.concatenate([outcome.truth, outcome.values]), [0.001, 0.999])
+    edges = np.linspace(low, high if high > low else low + 1, min(60, 5 + math.isqrt(len(outcome.truth))))
+    counts = np.histogram2d(outcome.values, outcome.truth, [edges, edges])[0]
+    axes.pcolormesh(edges, edges, np.ma.masked_equal(counts, 0), norm=LogNorm(1, max(counts.max(), 2)))
+    axes.axline((low, low), slope=1, color="grey", linewidth=0.8)
+    axes.set(title="predicted against true", xlabel=f"true {outcome.label}", ylabel="predicted")
+
+
+def _calibration(axes: Axes, outcome: Regressed) -> None:
+    if outcome.sigma is None:
+        return
+    sigmas = np.linspace(0, 3.5, 71)
+    held = np.searchsorted(np.sort(outcome.pulls), sigmas, side="right") / len(outcome.truth)
+    axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
+    axes.plot([math.erf(sigma / 2**0.5) for sigma in sigmas], held)
+    axes.plot(ONE_SIGMA, covered := (outcome.pulls <= 1).mean(), "o", label=f"68% intervals hold {covered:.1%}")
+    axes.set(title="calibration", xlabel="share that an interval should hold", ylabel="share that it holds")
+    axes.legend(frameon=False, loc="lower right")
+
+
+def _angles(axes: Axes, outcome: Pointed) -> None:
+    angles = outcome.angles
+    axes.hist(angles, min(60, 5 + math.isqrt(len(angles))), range=(0, np.quantile(angles, 0.99) or 1))
+    axes.set(title="angular error", xlabel="degrees", ylabel="events")
+
+
+def _against(axes: Axes, energies: Energies | None, values: np.ndarray, label: str) -> None:
+    """In bins of equally many events: a share, or the median within its central 68%."""
+    if not energies or not (known := np.flatnonzero(np.isfinite(energies.values))).size:
+        return
+    ordered = known[np.argsort(energies.values[known])]
+    bins = np.array_split(ordered, min(max(len(known) // LEAST_IN_A_BIN, 1), MOST_BINS))
+    middles = np.array([np.median(energies.values[own]) for own in bins])
+    if values.dtype == bool:
+        axes.plot(middles, [values[own].mean() for own in bins], "o-")
+    else:
+        low, median, high = np.transpose([np.quantile(values[own], [LOW, 0.5, HIGH]) for own in bins])
+        axes.plot(middles, median, "o-", label="median")
+        axes.fill_between(middles, low, high, alpha=0.25, label="central 68%")
+        axes.legend(frameon=False)
+    if 0 < 10 * middles[0] < middles[-1]:
+        axes.set_xscale("log")
+        axes.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+    kind = "accuracy" if values.dtype == bool else "resolution"
+    axes.set(title=f"{kind} against {energies.name}", xlabel=f"true {energies.name}", ylabel=label)
+    axes.grid(alpha=0.3)

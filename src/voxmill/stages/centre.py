@@ -1,0 +1,13 @@
+"""The mean image of each input, from the sums of its files."""
+
+from pathlib import Path
+
+from voxmill.sampling.centring import Sum
+from voxmill.stages.work import Work, read_arrays, write_arrays
+
+
+def centre(work: Work, result: Path) -> None:
+    def parts(keys: list[str]) -> Sum:
+        return Sum.merge(Sum(**read_arrays(work.plan.paths.sums(key))) for key in keys)
+
+    write_arrays(result, {name: parts(keys).mean for name, keys in work.run.sums.items()})

@@ -1,0 +1,78 @@
+"""A trained model applied to new files of events, outside any experiment."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from voxmill.config.events import ALL_INPUTS, EventDataset
+from voxmill.errors import UserError, by, suggest
+from voxmill.planning.events.headers import inspect
+from voxmill.planning.events.plan import PlannedEvents
+from voxmill.planning.identity import Identities
+from voxmill.planning.paths import Paths
+from voxmill.stages.events.predictor import EventPredictor
+from voxmill.stages.events.table import table_pieces, write_table
+from voxmill.stages.saved import check_output
+from voxmill.tasks._inputs import Input
+
+ENDINGS = (".csv", ".h5", ".hdf5", ".hdf")
+
+
+def apply(predictor: EventPredictor, files: str, by_input: dict[str, str], output: Path, overwrite: bool) -> list[Path]:
+    """`files` are for each input that has none of its own."""
+    if output.suffix.lower() not in ENDINGS:
+        raise UserError(f"{output}: its ending says no format for a table of events. Use .csv or .h5.")
+    for name in by_input.keys() - predictor.readings.keys():
+        raise UserError(f'--array: the model takes no "{name}". {suggest(name, predictor.readings)}')
+    dataset = _plan(predictor, {name: [path] for name, path in ({ALL_INPUTS: files} | by_input).items()})
+    inputs = {file.path for item in dataset.items for file in item.files.values()}
+    check_output(output, [files, *by_input.values()], inputs, overwrite)
+
+    def pieces() -> Iterator[np.ndarray]:
+        with tqdm(total=dataset.rows, unit=" events", unit_scale=True) as bar:
+            for piece in (piece for item in dataset.items for piece in predictor.pieces(item)):
+                bar.update(len(piece))
+                yield piece
+
+    write_table(output, table_pieces(predictor.task, dataset, pieces(), predictor.spreads))
+    return [output]
+
+
+def _plan(predictor: EventPredictor, files: dict[str, list[str]]) -> PlannedEvents:
+    readings, task = predictor.readings, predictor.task
+    inputs = {
+        name: task.inputs.get(name, Input()).model_copy(update={"array": r.array}) for name, r in readings.items()
+    }
+    try:
+        section = EventDataset(split="predict", files=files)
+        dataset, found = inspect(
+            "", section, task.model_copy(update={"inputs": inputs}), Paths(Path(), ""), Identities(None)
+        )
+    except UserError as error:
+        raise UserError(_in_flags(str(error))) from None
+    for name, reading in readings.items():
+        if found[name] != reading:
+            raise UserError(
+                f"the images in {dataset.items[0].files[name].path} are {by(found[name].stored_shape)}, and the model "
+                f"takes {by(reading.stored_shape)} for {name}. Give that input's files with --array {name} FILES."
+            )
+    _check_distinct(predictor, dataset)
+    return dataset
+
+
+def _check_distinct(predictor: EventPredictor, dataset: PlannedEvents) -> None:
+    """Two inputs that are read alike were trained on different files, even if their shapes agree."""
+    read: dict[tuple, str] = {}
+    for name, reading in predictor.readings.items():
+        if (other := read.setdefault((dataset.items[0].files[name].path, reading), name)) != name:
+            raise UserError(
+                f"{other} and {name} would be the same images. Give one its own, with --array {name} FILES."
+            )
+
+
+def _in_flags(message: str) -> str:
+    message = message.removeprefix("datasets..files: ").replace(" of task.inputs", "")
+    return re.sub(r" (Name the right one in task|Say how to bin).*", " Give files like those of training.", message)

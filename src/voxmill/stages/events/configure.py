@@ -1,0 +1,16 @@
+"""What follows from the truths of the training events."""
+
+from pathlib import Path
+
+from voxmill.errors import UserError
+from voxmill.stages.derived import write_configuration
+from voxmill.stages.events.work import EventWork
+
+
+def configure(work: EventWork, result: Path) -> None:
+    task = work.run.settings.task
+    datasets = sorted(work.run.of_splits("train"), key=lambda dataset: dataset.key())
+    derived = {f"task.{name}": found for name, found in task.derive(work.stored("truth", *datasets)).items()}
+    if not (mean_weight := float(work.stored("weight", *datasets).mean())):
+        raise UserError(f"task.weight: {task.weight} is 0 in all training events. Name another column.")
+    write_configuration(work, result, derived, mean_weight=mean_weight)

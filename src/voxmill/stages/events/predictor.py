@@ -1,0 +1,57 @@
+"""A trained model for events, ready to be applied."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from voxmill.config.events import EventModel
+from voxmill.errors import UserError
+from voxmill.events.files import ROWS_AT_ONCE, EventItem
+from voxmill.events.inputs import Reading
+from voxmill.events.reader import Reader
+from voxmill.models.network import evaluating
+from voxmill.runs import RunFolder
+from voxmill.sampling.rows import centre
+from voxmill.stages.events.network import build_event_network
+from voxmill.stages.saved import load_model, saved_means
+from voxmill.tasks.events import Events
+
+PIECE_BYTES = 2**29
+
+
+class EventPredictor:
+    """It needs nothing but a `model.pt` and, for the user's own model, the code beside it."""
+
+    def __init__(self, file: Path, device: torch.device) -> None:
+        saved = load_model(file)
+        self.task, self.device, self.batch_size = Events.model_validate(saved["task"]), device, saved["batch_size"]
+        self.readings = {name: Reading(**reading) for name, reading in saved["inputs"].items()}
+        self.means = {name: mean.astype(np.float32) for name, mean in saved_means(saved).items()}
+        self.spreads: dict[str, float] = saved.get("sigma_factor", {})
+        model, code = EventModel(**saved["model"]), RunFolder(file.parent).code
+        self.network = build_event_network(model, saved["import"], code, self.task, self.readings, device)
+        self.network.model.load_state_dict(saved["model_state_dict"])
+        self.batches, self.waiting = 0, 0.0
+
+    def pieces(self, item: EventItem) -> Iterator[np.ndarray]:
+        """Its prediction, in the pieces in which its table is read."""
+        reader = Reader([item], self.readings, PIECE_BYTES, PIECE_BYTES + item.row_bytes)
+        for rows in item.pieces(ROWS_AT_ONCE):
+            numbers = np.arange(rows.start, rows.stop) - item.start
+            batches = np.split(numbers, range(self.batch_size, len(numbers), self.batch_size))
+            with evaluating(self.network.model):
+                piece = np.concatenate([self._forward(reader, batch) for batch in batches])
+            if not np.isfinite(piece).all():
+                row = rows[np.isfinite(piece).all(axis=1).argmin()]
+                raise UserError(f"the model's output for row {row} of {item.name} is not finite. Look at that event.")
+            yield piece
+
+    def _forward(self, reader: Reader, numbers: np.ndarray) -> np.ndarray:
+        started = time.perf_counter()
+        images = centre(reader.take(numbers), self.means)
+        self.batches, self.waiting = self.batches + 1, self.waiting + time.perf_counter() - started
+        tensors = {name: torch.from_numpy(values).to(self.device) for name, values in images.items()}
+        return self.task.activate(self.network(tensors)["output"].float()).cpu().numpy()

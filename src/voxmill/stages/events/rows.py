@@ -1,0 +1,45 @@
+"""A run's events and truths, as batches for training and validation."""
+
+import math
+
+import numpy as np
+
+from voxmill.events.reader import Reader
+from voxmill.planning.events.plan import piece_bytes
+from voxmill.sampling.batch import Batch
+from voxmill.sampling.order import Order
+from voxmill.sampling.rows import Rows
+from voxmill.stages.events.work import EventWork
+
+VALIDATION_EVENTS, VALIDATION_BYTES = 2048, 2**30
+
+
+def open_rows(work: EventWork, positions: range, readers: int = 1, split: str = "train") -> Rows:
+    """Those samples of each batch. `readers` processes will draw them: they share what fits in memory, or the cache."""
+    training, datasets = work.settings.training, work.run.of_splits(split)
+    items = [item for dataset in datasets for item in dataset.items]
+    size, limit = sum(item.rows * item.row_bytes for item in items), training.memory_mib * 2**20
+    reader = Reader(items, work.run.readings, piece_bytes(training), limit if size <= limit else limit // readers)
+    if size <= limit and readers > 1:
+        reader.load()
+    pooled = max(training.shuffle_mib * 2**20 * len(reader) // size, 1) if training.shuffle else 0
+    return Rows(
+        reader,
+        [(dataset.name, item.name) for dataset in datasets for item in dataset.items],
+        {name: mean.astype(np.float32) for name, mean in work.means.items()},
+        work.settings.task.targets(work.stored("truth", *datasets)),
+        (work.stored("weight", *datasets) / work.configuration["mean_weight"]).astype(np.float32),
+        Order(reader.lengths, training.batch_size, training.seed, pooled),
+        positions,
+    )
+
+
+def validation_batches(work: EventWork) -> list[Batch]:
+    """All events, or as many as are allowed at even steps through all files."""
+    rows, at_once = open_rows(work, range(0), split="validation"), work.settings.training.samples_at_once
+    event_bytes = 4 * sum(math.prod(reading.shape) for reading in work.run.readings.values())
+    count = max(min(rows.order.rows, VALIDATION_EVENTS, VALIDATION_BYTES // event_bytes), 1)
+    # Steps that are exactly even could fall in with a rhythm of the classes.
+    steps = np.arange(count + 1) * rows.order.rows // count
+    numbers = np.random.default_rng(0).integers(steps[:-1], steps[1:])
+    return [rows.batch(numbers[first : first + at_once]) for first in range(0, count, at_once)]

@@ -1,0 +1,45 @@
+"""A run's scores on every dataset with truths that it did not train on, and their figures."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from voxmill.config.dotted import as_data
+from voxmill.files import write_json
+from voxmill.metrics.events import Classified
+from voxmill.planning.events.plan import PlannedEvents
+from voxmill.report.outcomes import Energies, draw_outcomes
+from voxmill.stages.events.work import EventWork
+
+log = logging.getLogger(__name__)
+
+
+def score(work: EventWork) -> list[Path]:
+    task, folder = work.settings.task, work.folder
+    datasets = [dataset for dataset in work.run.datasets.values() if dataset.split in ("validation", "test")]
+    metrics, confusions = {}, {}
+    for dataset in datasets:
+        outcomes = task.outcomes(work.prediction(dataset)[...], work.stored("truth", dataset), work.spreads)
+        scores = {f"{score}/{name}": value for name, own in outcomes.items() for score, value in own.scores().items()}
+        if scores[task.ranking] is None:
+            log.warning("the events of %s are of one class, so it has no %s", dataset.name, task.ranking)
+        metrics[dataset.name] = scores
+        confusions[dataset.name] = {
+            name: {"classes": own.names, "counts": own.confusion().tolist()}
+            for name, own in outcomes.items()
+            if isinstance(own, Classified)
+        }
+        draw_outcomes(folder.overlay(dataset.name), outcomes, _energies(work, dataset))
+    write_json(folder.confusion_file, confusions)
+    write_json(folder.metrics_file, metrics)
+    folder.write_config(folder.config() | {name: as_data(work.settings)[name] for name in ("datasets", "task")})
+    return [folder.metrics_file, folder.confusion_file, *(folder.overlay(dataset.name) for dataset in datasets)]
+
+
+def _energies(work: EventWork, dataset: PlannedEvents) -> Energies | None:
+    task = work.settings.task
+    if not (name := task.energy_column(dataset.columns)):
+        return None
+    values = np.concatenate([own[name] for item in dataset.items for _, own in item.columns(task.table, [name], [])])
+    return Energies(name, values.astype(np.float64)) if values.dtype.kind in "buif" else None

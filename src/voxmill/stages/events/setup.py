@@ -1,0 +1,76 @@
+"""What events bring to training."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxmill.errors import UserError, about, by
+from voxmill.models.binding import Binding
+from voxmill.models.cautions import is_activated
+from voxmill.models.network import evaluating
+from voxmill.sampling.batch import Batch, Source
+from voxmill.stages.assembly import Setup
+from voxmill.stages.events.network import build_event_network
+from voxmill.stages.events.rows import open_rows, validation_batches
+from voxmill.stages.events.work import EventWork
+from voxmill.stages.network import check_inputs, check_names
+from voxmill.training.objective import as_tensors
+
+
+class EventSetup(Setup):
+    unit = "events"
+
+    def __init__(self, work: EventWork, device: torch.device) -> None:
+        self.work, self.device, self.task, path = work, device, work.settings.task, work.run.code.imports.get("model")
+        self.network = build_event_network(
+            work.settings.model, path, work.folder.code, self.task, work.run.readings, device
+        )
+        self.loss, self.activate, self.scales = self.task.loss(), self.task.activate, {}
+
+    def open(self, positions: range, readers: int) -> Source:
+        training, rows = self.work.settings.training, open_rows(self.work, positions, readers)
+        tensors = as_tensors(rows[1].split(training.accumulate)[0], self.device)
+        check_inputs(self.network.binding, tensors)
+        shapes = " and ".join(f"{name} of {by(tensors[name].shape)}" for name in self.work.run.readings)
+        with evaluating(self.network.model), about(f"with {shapes}"):
+            results = self.network(tensors)
+        self._check_output(results, len(tensors["target"]))
+        check_names(training, results, tensors)
+        self.returned = [name for name in results if name.startswith("output.")]
+        return rows
+
+    def cautions(self, loss: Binding, tensors: Mapping[str, Tensor]) -> Iterator[str]:
+        if not self.work.settings.loss.kind and any(is_activated(self.network, tensors, n) for n in self.returned):
+            yield "The model ends in a sigmoid or softmax, but its output is taken for logits. Remove the model's."
+        if self.task.weight and "weight" not in loss.names:
+            yield "The loss does not take `weight`, so task.weight has no effect."
+
+    def take_pretrained(self) -> str | None:
+        return None
+
+    def held_back(self) -> list[Batch]:
+        return validation_batches(self.work)
+
+    def size(self, batch: Batch) -> int:
+        return len(batch.places)
+
+    def for_prediction(self) -> dict[str, Any]:
+        readings = {name: asdict(reading) for name, reading in self.work.run.readings.items()}
+        return {"inputs": readings, "batch_size": self.work.settings.training.samples_at_once}
+
+    def _check_output(self, results: dict[str, Tensor], events: int) -> None:
+        output, widths = results["output"], {name: len(head.outputs) for name, head in self.task.heads.items()}
+        parts_fit = all(results[name].numel() == events * width for name, width in widths.items() if name in results)
+        if output.shape != (events, sum(widths.values())) or not output.is_floating_point() or not parts_fit:
+            returned = ", ".join(by(value.shape) for name, value in results.items() if name.startswith("output."))
+            raise UserError(
+                f"model: for {events} events it returns {returned} of {output.dtype}, and the heads need floats: "
+                f"{', '.join(f'{width} for {name}' for name, width in widths.items())}. Return them side by side in "
+                "one tensor, or in a dict by the heads' names."
+            )
+
+
+setup = EventSetup

@@ -1,0 +1,43 @@
+"""The sum of one input's images in one file."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from voxmill.errors import UserError
+from voxmill.events.files import EventItem
+from voxmill.events.inputs import Hits, Images, check_finite
+from voxmill.events.reader import piece_length
+from voxmill.sampling.centring import Sum
+from voxmill.stages.events.work import EventWork
+from voxmill.stages.work import write_arrays
+
+# About this much stays in the processor's cache between reading and adding.
+BYTES_AT_ONCE = 2**23
+
+
+def sums(work: EventWork, result: Path) -> None:
+    item, reading = work.dataset.items[work.job.item], work.run.readings[work.job.role]
+    file = item.files[work.job.role]
+    with file.blamed(), file.open() as opened:
+        found = Sum.merge(_parts(reading.open(opened), item, work.run.settings.training.centring_mib * 2**20))
+        if reading.bins and not found.total.any():
+            columns = " and ".join(column for column, _ in reading.bins)
+            raise UserError(f"no hit lies within the bins of {columns}. Check task.inputs.{work.job.role}.bins.")
+    write_arrays(result, {"total": reading.channels_first(found.total[None])[0], "samples": found.samples})
+
+
+def _parts(stored: Images | Hits, item: EventItem, most_bytes: int) -> Iterator[Sum]:
+    own = replace(item, chunk=stored.chunk, row_bytes=stored.row_bytes)
+    for rows in own.pieces(piece_length(own, most_bytes, BYTES_AT_ONCE)):
+        yield _add_up(stored.read(rows.start, rows.stop), rows.start)
+
+
+def _add_up(images: np.ndarray, start: int) -> Sum:
+    with np.errstate(invalid="ignore"):
+        part = Sum.of(images)
+    if not np.isfinite(part.total).all():
+        check_finite(images, start)
+    return part

@@ -1,0 +1,64 @@
+"""The table of predictions, beside the events' ids and truths."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from voxmill.errors import UserError
+from voxmill.files import replacing, write_csv
+from voxmill.planning.events.plan import PlannedEvents
+from voxmill.tasks.events import Events, Spreads
+
+Piece = dict[str, np.ndarray]
+HDF5_TABLE = "predictions"
+
+
+def table_pieces(
+    task: Events, dataset: PlannedEvents, predictions: Iterable[np.ndarray], spreads: Spreads
+) -> Iterator[Piece]:
+    """The predictions come in the pieces in which the files' tables are read."""
+    read = (
+        (item, *own)
+        for item in dataset.items
+        for own in item.columns(task.table, dataset.columns, task.matching_columns)
+    )
+    for (item, rows, columns), prediction in zip(read, predictions, strict=True):
+        piece = {"file": np.full(len(rows), item.name, object), "row": np.array(rows)}
+        piece |= task.tabulated(prediction, columns, spreads)
+        ids = {f"y_{name}" if name in piece else name: columns[name] for name in task.copied_columns(dataset.columns)}
+        yield {"file": piece["file"], "row": piece["row"]} | ids | piece
+
+
+def write_table(path: Path, pieces: Iterator[Piece]) -> None:
+    """As CSV or HDF5, by its ending."""
+    first = next(pieces)
+    pieces = itertools.chain([first], pieces)
+    if path.suffix.lower() == ".csv":
+        write_csv(path, list(first), (row for piece in pieces for row in zip(*map(_cells, piece.values()))))
+        return
+    with replacing(path) as partial, h5py.File(partial, "w") as file:
+        kinds = np.dtype([(name, _stored_kind(values)) for name, values in first.items()])
+        table = file.create_dataset(HDF5_TABLE, (0,), kinds, maxshape=(None,), compression=1)
+        for piece in pieces:
+            rows = np.empty(len(piece["row"]), kinds)
+            for name, values in piece.items():
+                rows[name] = values
+                if kinds[name].kind in "iu" and (rows[name] != values).any():
+                    raise UserError(
+                        f"{name} holds whole numbers in the first file, but not in all. Write the table as CSV."
+                    )
+            table.resize(len(table) + len(rows), axis=0)
+            table[-len(rows) :] = rows
+
+
+def _cells(values: np.ndarray) -> Iterable:
+    """NumPy's own numbers print with no more digits than their type has."""
+    return values if values.dtype == np.float32 else values.tolist()
+
+
+def _stored_kind(values: np.ndarray) -> np.dtype:
+    """Wide enough for a file that has more bits than the first."""
+    return h5py.string_dtype() if values.dtype.kind in "UO" else np.dtype(values.dtype.kind.replace("b", "u") + "8")

@@ -1,0 +1,23 @@
+"""The truths of one dataset, checked and stored once for all runs that share them."""
+
+from pathlib import Path
+from typing import Any
+
+from voxmill.errors import about
+from voxmill.events.files import ROWS_AT_ONCE
+from voxmill.stages.events.work import EventWork
+from voxmill.volumes import store
+
+
+def targets(work: EventWork, result: Path) -> None:
+    task, dataset, first = work.run.settings.task, work.dataset, 0
+    group: Any = store.create_group(result)
+    for item in dataset.items:
+        for rows, columns in item.columns(task.table, task.learned_columns, task.matching_columns):
+            with about(f"datasets.{dataset.name}: {item.name}"):
+                arrays = task.truths(columns, rows)
+            for name, values in arrays.items():
+                shape, chunks = (dataset.rows, *values.shape[1:]), (min(dataset.rows, ROWS_AT_ONCE), *values.shape[1:])
+                array = group.require_array(name, shape=shape, dtype=values.dtype, chunks=chunks)
+                array[first : first + len(rows)] = values
+            first += len(rows)

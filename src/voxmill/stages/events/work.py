@@ -1,0 +1,42 @@
+"""A job's stored truths and predictions."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from voxmill.config.events import EventExperiment
+from voxmill.planning.events.plan import EventRun, PlannedEvents
+from voxmill.stages.work import Work, read_versioned
+from voxmill.tasks.events import Spreads
+
+
+class EventWork(Work):
+    run: EventRun
+    settings: EventExperiment
+
+    @property
+    def dataset(self) -> PlannedEvents:
+        return self.run.datasets[self.job.dataset]
+
+    @property
+    def spreads(self) -> Spreads:
+        return read_versioned(self.folder.decoder_file)["chosen"].get("sigma_factor", {})
+
+    def stored(self, name: str, *datasets: PlannedEvents) -> np.ndarray:
+        """Their `truth` or `weight`."""
+        places = (self.plan.paths.targets(dataset.targets_key(self.run.settings.task)) for dataset in datasets)
+        return np.concatenate([_open(place)[name][...] for place in places])
+
+    def prediction(self, dataset: PlannedEvents) -> Any:
+        return _open(self.folder.predictions(dataset.name))["prediction"]
+
+
+def _open(path: Path) -> Any:
+    # Summing a file does without Zarr, and so starts sooner.
+    from voxmill.volumes.store import open_group
+
+    return open_group(path)
+
+
+WORK = EventWork

@@ -1,0 +1,1 @@
+"""The stages that are particular to images, volumes and videos."""

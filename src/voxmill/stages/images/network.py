@@ -1,0 +1,45 @@
+"""The network for images that settings describe."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from voxmill.config.images.experiment import ImageModel
+from voxmill.models.levels import Levels
+from voxmill.models.network import Network
+from voxmill.models.resnet import ResNet
+from voxmill.models.unet import UNet
+from voxmill.stages.network import own_model
+from voxmill.tasks import ImageTask
+from voxmill.volumes.geometry import Geometry
+
+
+def build_image_network(
+    settings: ImageModel,
+    path: str | None,
+    code: Path,
+    geometry: Geometry,
+    inputs: int,
+    outputs: int,
+    device: torch.device,
+) -> Network:
+    if path is not None:
+        offered = {"in_channels": inputs, "out_channels": outputs, "ndim": geometry.ndim}
+        model: nn.Module = own_model(settings, path, code, offered, device)
+    elif settings.is_resnet:
+        assert settings.depth
+        model = ResNet(
+            settings.kind, inputs, outputs, geometry.ndim, settings.width, settings.depth, settings.per_section
+        )
+    else:
+        assert settings.pooling is not None
+        model = UNet(
+            inputs, outputs, settings.width, Levels.of(geometry.spacing, settings.pooling, settings.per_section)
+        )
+    return Network(model.to(device), settings.inputs, settings.outputs, settings.output)
+
+
+def activation(settings: ImageModel, task: ImageTask) -> Callable[[Tensor], Tensor]:
+    return (lambda output: output) if settings.activated else task.activate

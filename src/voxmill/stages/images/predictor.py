@@ -1,0 +1,135 @@
+"""A trained model, ready to be applied."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from voxmill.config.images.experiment import ImageModel
+from voxmill.errors import UserError, by
+from voxmill.models.blockwise import TooLarge, predict_blocks
+from voxmill.models.footprint import Footprint, on_data_grid
+from voxmill.models.network import evaluating
+from voxmill.runs import RunFolder
+from voxmill.sampling.centring import centred
+from voxmill.sampling.normalisation import Normalisation, with_channels
+from voxmill.stages.images.network import activation, build_image_network
+from voxmill.stages.saved import load_model, saved_means
+from voxmill.tasks import ImageTask, task_class
+from voxmill.volumes.box import Box, Point, halve_to_fit, round_up
+from voxmill.volumes.clips import Clips
+from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.store import CHUNK
+from voxmill.volumes.turn import Turn
+from voxmill.volumes.volume import Volume
+
+BLOCK_VOXELS = {2: 1024**2, 3: 128**3}
+# A clip that reaches over the end of a block is predicted twice.
+FRAMES_AT_ONCE, VALUES_AT_ONCE = 12, 2**27
+log = logging.getLogger(__name__)
+
+
+class Predictor:
+    """It needs nothing but a `model.pt` and, for the user's own model, the code beside it."""
+
+    def __init__(self, file: Path, device: torch.device) -> None:
+        saved = load_model(file)
+        model, task = ImageModel(**saved["model"]), task_class(saved["task"]["kind"]).model_validate(saved["task"])
+        assert isinstance(task, ImageTask)
+        self.task, self.mean = task, saved_means(saved).get("raw")
+        self.normalisation, self.geometry = Normalisation(**saved["normalisation"]), Geometry(**saved["geometry"])
+        self.device, self.arrays, self.activate = device, saved["arrays"], activation(model, self.task)
+        self.footprint = Footprint(**saved["footprint"] | {"in_clips": self.task.finds_tracks(self.geometry)})
+        self.clips = Clips(self.footprint.covered[0]) if self.footprint.in_clips else None
+        outputs = len(self.task.channel_names(self.geometry))
+        self.channels = outputs * (self.clips.layers if self.clips else 1)
+        code, inputs = RunFolder(file.parent).code, len(self.normalisation.mean)
+        self.network = build_image_network(model, saved["import"], code, self.geometry, inputs, outputs, device)
+        self.network.model.load_state_dict(saved["model_state_dict"])
+        self.network.model.eval()
+        self.blocks, self.waiting = 0, 0.0
+
+    def fill(
+        self,
+        image: Volume,
+        volumes: dict[str, Volume],
+        block: list[int] | None,
+        mirrors: bool,
+        advance: Callable[[int], object] = lambda voxels: None,
+    ) -> None:
+        """Write the prediction of those arrays. Without a `mask`, everything counts as inside it."""
+        footprint, taken = self.footprint, self.network.binding.names
+        volumes = volumes | {"raw": centred(volumes["raw"], self.mean)}
+        everywhere = Volume.of(np.broadcast_to(True, image.shape), image.geometry)
+        volumes = {name: volume for name, volume in ({"mask": everywhere} | volumes).items() if name in taken}
+        if mirrors and footprint.context is not None:
+            footprint = replace(footprint, context=tuple(np.add(footprint.context, self.task.mirror_reach()).tolist()))
+        forward = partial(self._in_clips if self.clips else self, volumes, mirrors=mirrors)
+        wanted = tuple(block or self._default_block(image.shape))
+        for box, values in predict_blocks(forward, image.box, wanted, footprint, on_shrinking=_note_shrinking):
+            image.write(box, values)
+            advance(box.size)
+
+    def __call__(self, volumes: dict[str, Volume], box: Box, mirrors: bool = False) -> np.ndarray:
+        started, ndim = time.perf_counter(), self.geometry.ndim
+        arrays = {name: self._read(name, volume, box) for name, volume in volumes.items()}
+        self.blocks, self.waiting = self.blocks + 1, self.waiting + time.perf_counter() - started
+        total = self._forward(arrays)
+        if not mirrors:
+            return total
+        count = np.ones_like(total)
+        for mirrored in list(itertools.product((False, True), repeat=ndim))[1:]:
+            turn = Turn(tuple(range(ndim)), mirrored)
+            seen = turn.apply(self._forward({name: turn.apply(array) for name, array in arrays.items()}))
+            values = self.task.unmirror(seen, mirrored)
+            total, count = total + np.nan_to_num(values), count + ~np.isnan(values)
+        return total / count
+
+    def _in_clips(self, volumes: dict[str, Volume], box: Box, mirrors: bool) -> np.ndarray:
+        """The channels of each layer of clips."""
+        assert self.clips
+        margin = self.footprint.margin
+        output = box.grow([-side for side in margin])
+        layers = np.empty((self.clips.layers, self.channels // self.clips.layers, *output.shape), np.float32)
+        for layer, frames in self.clips.touching(range(output.start[0], output.stop[0])):
+            clip = Box((frames.start, *output.start[1:]), (frames.stop, *output.stop[1:]))
+            values = self(volumes, clip.grow(margin), mirrors)
+            layers[layer][(clip & output).relative_to(output).index] = values[(clip & output).relative_to(clip).index]
+        return layers.reshape(self.channels, *output.shape)
+
+    def _default_block(self, shape: Point) -> Point:
+        """Of whole chunks, and wider where the data are thin: a small block spends its time on its context."""
+        chunk, voxels = CHUNK[self.geometry.axes], BLOCK_VOXELS[len(shape)]
+        if not self.clips:
+            return round_up(halve_to_fit(shape, voxels), chunk)
+        plane = min(voxels // self.clips.length, VALUES_AT_ONCE // (FRAMES_AT_ONCE * self.channels))
+        return round_up((min(FRAMES_AT_ONCE, shape[0]), *halve_to_fit(shape[1:], plane)), chunk)
+
+    def _forward(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        try:
+            with evaluating(self.network.model):
+                tensors = {name: torch.from_numpy(a[None].copy()).to(self.device) for name, a in arrays.items()}
+                output = on_data_grid(self.network(tensors)["output"], self.footprint.scale)
+                return self.activate(output)[0].float().cpu().numpy()
+        except (torch.OutOfMemoryError, UserError) as error:
+            if not isinstance(error.__cause__ or error, torch.OutOfMemoryError):
+                raise
+        # Out here, the failed pass no longer holds its memory.
+        torch.cuda.empty_cache()
+        raise TooLarge
+
+    def _read(self, name: str, volume: Volume, box: Box) -> np.ndarray:
+        if name == "mask":
+            return volume.read(box)
+        values, ndim = volume.read_with_context(box), self.geometry.ndim
+        return self.normalisation.apply(values, ndim) if name == "raw" else with_channels(values, ndim)
+
+
+def _note_shrinking(block: Point) -> None:
+    log.warning("the device ran out of memory, so blocks are now %s voxels", by(block))

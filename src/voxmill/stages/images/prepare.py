@@ -1,0 +1,138 @@
+"""One of a dataset's arrays, to chunked OME-Zarr on the experiment's grid: an image, or one for each item."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from voxmill.errors import UserError, about, by
+from voxmill.planning.identity import stamp
+from voxmill.planning.images.plan import LABELLING, Input, kind_of, setting_of
+from voxmill.stages.images.work import ImageWork
+from voxmill.targets.cleaning import connected_pieces, open_gaps
+from voxmill.targets.labels import is_among
+from voxmill.volumes import store
+from voxmill.volumes.box import Box
+from voxmill.volumes.geometry import fine_axes
+from voxmill.volumes.readers.stored import decoding
+
+Read = Callable[[Box], np.ndarray]
+log = logging.getLogger(__name__)
+
+
+def prepare(work: ImageWork, result: Path) -> None:
+    if work.items[0].name:
+        store.create_group(result)
+    for item in work.items:
+        source = item.inputs[work.job.role]
+        with about(f"datasets.{work.job.dataset}.{setting_of(source.role)}: {source}"):
+            write_input(source, result / item.name)
+        log.debug("Wrote %s voxels of %s to %s.", by(source.box.shape), source, work.job.shared)
+
+
+def write_input(source: Input, path: Path) -> None:
+    layout = source.layout
+    with _reading(source) as as_stored:
+        read = _converted(source, as_stored)
+        dtype = read(Box.of([1] * len(layout.shape))).dtype
+        image = store.create_image(path, layout.channel_shape + source.box.shape, dtype, source.geometry)
+        store.fill(image, read, layout.shape, source.resampling, smooth=kind_of(source.role) not in LABELLING)
+
+
+@contextmanager
+def _reading(source: Input) -> Iterator[Read]:
+    if source.phantom:
+        from voxmill.synthetic.tissue import tissue
+
+        raw, labels = tissue(source.phantom.shape, source.phantom.seed)
+        yield lambda box: source.layout.read(raw if source.role == "raw" else labels, box)
+        return
+
+    origin = source.origin
+    assert origin
+    with origin.open() as stored:
+
+        def read(box: Box) -> np.ndarray:
+            with decoding(origin.files[0]):
+                return source.layout.read(stored.data, box)
+
+        yield read
+        # Else new content would be stored, for good, under the key of the old.
+        if stamp(stored.content) != source.stamp:
+            raise UserError("it changed after the jobs were planned. Call snakemake again.")
+
+
+def _converted(source: Input, read: Read) -> Read:
+    options = source.options
+    if source.role == "kept":
+        return lambda box: ~is_among(read(box), options["ignore"])
+    if source.role != "labels":
+        as_class = partial(_as_class, met=None if options.get("nonzero") else set())
+        converters: dict[str, Callable] = {"raw": _as_raw, "mask": _as_mask, "labels": as_class}
+        return lambda box: converters.get(kind_of(source.role), _as_further)(read(box))
+
+    def ids(box: Box) -> np.ndarray:
+        values = read(box)
+        wanted = ~is_among(values, options.get("ignore", []))
+        if "select" in options:
+            wanted &= is_among(values, options["select"])
+        return _as_labels(np.where(wanted, values, np.zeros((), values.dtype)))
+
+    if not options.get("connected") and not options.get("gap"):
+        return ids
+    whole = ids(Box.of(source.layout.shape))
+    whole = connected_pieces(whole) if options.get("connected") else whole
+    whole = open_gaps(whole, options.get("gap", 0), fine_axes(source.geometry.spacing))
+    return lambda box: whole[box.index]
+
+
+def _as_raw(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind != "f":
+        return values.astype(np.uint8 if values.dtype == bool else values.dtype.newbyteorder("="))
+    if not (np.abs(values) <= np.finfo(np.float32).max).all() or np.isinf(values).any():
+        raise UserError("it holds NaN or infinite values. Replace them, and give a `mask` that leaves them out.")
+    return values.astype(np.float32)
+
+
+def _as_further(values: np.ndarray) -> np.ndarray:
+    converted = _as_raw(values).astype(np.float32)
+    if values.dtype.kind in "iu" and (np.abs(converted) >= 2**24).any():
+        raise UserError("it holds whole numbers from 2²⁴ up, which float32 would change. Save it with smaller ones.")
+    return converted
+
+
+def _as_labels(values: np.ndarray) -> np.ndarray:
+    wrong = values < 0
+    if values.dtype.kind == "f":
+        wrong |= (values != np.floor(values)) | np.isinf(values)
+    if wrong.any():
+        value = values[wrong][0]
+        way_out = (
+            f" If it marks what is not annotated, add `ignore: {value:.0f}`." if value < 0 and value % 1 == 0 else ""
+        )
+        raise UserError(f"it holds {value}, which is no id. Labels are whole numbers from 0 up.{way_out}")
+    return values.astype(np.uint64)
+
+
+def _as_mask(values: np.ndarray) -> np.ndarray:
+    if np.isnan(values).any():
+        raise UserError("it holds NaN. A mask is 0 where the labels are unknown, and any other number elsewhere.")
+    return values != 0
+
+
+def _as_class(values: np.ndarray, met: set | None) -> np.ndarray:
+    """`met` collects the values of all blocks, unless any are welcome."""
+    if np.isnan(values).any() or (values < 0).any():
+        raise UserError("it holds NaN or negative values. A class is 0 outside; give a `mask` for what is unknown.")
+    inside = values != 0
+    if met is not None and inside.any():
+        met |= {values[inside].min().item(), values[inside].max().item()}
+        if len(met) > 1:
+            raise UserError(
+                f"it is not binary: it holds {min(met)} and {max(met)}. If all values but 0 are the class, write "
+                "`{path: ..., nonzero: true}`; if they are several classes, give it as `labels`."
+            )
+    return inside

@@ -1,0 +1,39 @@
+"""A job's prepared images."""
+
+from voxmill.config.images.datasets import CLASS_ROLE
+from voxmill.config.images.experiment import ImageExperiment
+from voxmill.planning.images.plan import ImageRun, PlannedDataset, PlannedItem
+from voxmill.sampling.item import Item, as_bits
+from voxmill.stages.work import Work
+from voxmill.volumes import store
+from voxmill.volumes.box import Box
+from voxmill.volumes.volume import Volume
+
+
+class ImageWork(Work):
+    run: ImageRun
+    settings: ImageExperiment
+
+    @property
+    def dataset(self) -> PlannedDataset:
+        return self.run.datasets[self.job.dataset]
+
+    @property
+    def items(self) -> list[PlannedItem]:
+        return self.dataset.items
+
+    def open(self, item: PlannedItem, role: str, box: Box | None = None) -> Volume:
+        """A prepared array, through the window of that box of raw, or of the item's region."""
+        found = item.inputs[role]
+        image = store.open_image(self.plan.paths.prepared(role, found.store_key) / item.name)
+        return image.crop((box or item.region).relative_to(found.box))
+
+    def open_labels(self, item: PlannedItem) -> Item:
+        masks = [self.open(item, role) for role in ("mask", "kept") if role in item.inputs]
+        classes = [self.open(item, CLASS_ROLE + name) for name in item.annotation.files]
+        arrays = [self.open(item, "labels")] if "labels" in item.inputs else []
+        labels, *beside = arrays + ([as_bits(classes)] if classes else [])
+        return Item.of(labels, *masks, annotation=item.annotation, classes=next(iter(beside), None))
+
+
+WORK = ImageWork

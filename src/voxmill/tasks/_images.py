@@ -1,0 +1,215 @@
+"""What the stages ask of a task on images."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from voxmill.errors import UserError
+from voxmill.metrics.pair import Measure
+from voxmill.metrics.scorer import Layers, Scores, cost
+from voxmill.sampling.item import Annotation, Item
+from voxmill.settings import Derived
+from voxmill.targets.census import Census
+from voxmill.tasks._task import Task
+from voxmill.volumes.box import Box, Point, halve_to_fit
+from voxmill.volumes.clips import Clips
+from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.turn import AxisGroups, Turn, swappable_axes
+from voxmill.volumes.volume import Volume
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# Of a prediction that is decoded at once.
+MOST_DECODED = 2**29
+# Every candidate decodes these voxels of an item again.
+VOXELS_TUNED_ON = 2**21
+Candidate = dict[str, Any]
+"""One value for each setting of a decoder."""
+
+
+class Prediction(NamedTuple):
+    volume: Volume
+    clips: Clips | None = None
+    """If the network saw clips. The volume then has the task's channels for each of their layers."""
+
+
+class Segmentation(NamedTuple):
+    volume: Volume
+    parents: Mapping[int, int] = {}
+
+    @staticmethod
+    def of(values: Any, prediction: Prediction, parents: Mapping[int, int] | None = None) -> "Segmentation":
+        return Segmentation(Volume.of(values, prediction.volume.geometry), parents or {})
+
+
+class Labelled(NamedTuple):
+    """A dataset's labels, once they have been counted."""
+
+    name: str
+    split: str
+    files: str
+    annotation: Annotation
+    options: Mapping[str, Any]
+    census: Census
+
+
+class ImageTask(Task):
+    """What is not abstract suits objects of no particular class."""
+
+    data = "images"
+
+    # Settings and data
+
+    def check(self, geometry: Geometry) -> None:
+        """Raise a `UserError` if the settings do not fit such data."""
+
+    def check_annotation(self, dataset: str, annotation: Annotation, options: Mapping[str, Any]) -> None:
+        """The same for what the config says of a dataset's labels."""
+        if annotation.only is not None:
+            setting = "classes" if annotation.files else "annotates"
+            raise UserError(f"datasets.{dataset}.{setting}: this task has no classes. Give `labels` alone.")
+
+    def check_labels(self, labels: Labelled) -> None:
+        """The same for their values. Single images of a collection may be empty, or hold one object."""
+        ids = [value for value in labels.census.values[:3] if value]
+        if not ids:
+            raise UserError(
+                f"datasets.{labels.name}: no voxel inside its region and mask has a label other than 0, in "
+                f"{labels.files}. Check `labels`, `mask` and `region`; if it is a held-back part, add a "
+                "`split: validation` dataset."
+            )
+        if len(ids) == 1 and self.finds_objects and "connected" not in labels.options:
+            raise UserError(
+                f"datasets.{labels.name}: its labels have the single value {ids[0]}, in {labels.files}. If each "
+                "connected piece is an object, write `labels: {path: ..., connected: true}`; if all are one, "
+                "`connected: false`."
+            )
+
+    def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
+        """Values for the settings that may be `auto`, by dotted key. The methods below may rely on having them.
+
+        `labels` are those for training and validation. Planning has none yet, and only needs the keys to be right.
+        """
+        return {}
+
+    # Training
+
+    @abstractmethod
+    def target_settings(self) -> dict[str, Any]:
+        """The settings that the stored targets depend on."""
+
+    @abstractmethod
+    def channel_names(self, geometry: Geometry) -> list[str]:
+        """Of the network's output."""
+
+    def target_names(self, geometry: Geometry) -> list[str]:
+        """The channels that have a target and a weight."""
+        return self.channel_names(geometry)
+
+    def signed(self, geometry: Geometry) -> list[bool]:
+        """Which of those go from −1 to 1, and not from 0."""
+        return [False] * len(self.target_names(geometry))
+
+    def members(self, item: Item, box: Box) -> np.ndarray:
+        """For each class, the voxels that are known to be of it."""
+        return item.read_labels(box)[0][None] != 0
+
+    def context(self, geometry: Geometry) -> Point:
+        """How far from a voxel the labels lie that its targets depend on."""
+        return (0,) * geometry.ndim
+
+    @abstractmethod
+    def targets(self, item: Item, box: Box) -> dict[str, np.ndarray]:
+        """The arrays to store for one block. They must not depend on how the item is cut into blocks."""
+
+    def count(self, stored: dict[str, np.ndarray]) -> np.ndarray:
+        """The class counts of one block of stored targets. They are summed over the training set."""
+        return np.zeros(0, int)
+
+    def check_counts(self, dataset: str, counts: np.ndarray) -> None:
+        """Raise a `UserError` if a dataset with those counts would teach nothing."""
+
+    def swappable(self, geometry: Geometry) -> AxisGroups:
+        return swappable_axes(geometry.spacing)
+
+    @abstractmethod
+    def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+        """The target that the turned labels would give in the turned box, and where it is known."""
+
+    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
+        """The loss weights of a batch of patches."""
+        return known.astype(np.float32)
+
+    @abstractmethod
+    def loss(self, geometry: Geometry) -> "nn.Module": ...
+
+    # Prediction and decoding
+
+    def mirror_reach(self) -> Point | int:
+        """How far `unmirror` moves a value."""
+        return 0
+
+    def unmirror(self, prediction: np.ndarray, mirrored: Sequence[bool]) -> np.ndarray:
+        """What a prediction on mirrored data, turned back like an image, says of the data; NaN where nothing."""
+        return prediction
+
+    @abstractmethod
+    def largest_decodable(self) -> int:
+        """How many voxels `decode` can take at once."""
+
+    @abstractmethod
+    def decode(self, prediction: Prediction) -> Iterator[tuple[Candidate, Segmentation]]:
+        """Each candidate setting of the decoder, with the segmentation that it gives."""
+
+    def tuning_part(self, prediction: Prediction) -> Point:
+        """The shape of the parts of an item, of which the best labelled are tuned on."""
+        return halve_to_fit(prediction.volume.shape, VOXELS_TUNED_ON)
+
+    def choose(self, trials: Sequence[tuple[Candidate, Scores]], ranking: str) -> Candidate:
+        return best(trials, ranking)
+
+    def with_decoder(self, chosen: Candidate) -> Self:
+        """The task with that candidate alone."""
+        return self
+
+    def views(self, section: np.ndarray, geometry: Geometry) -> dict[str, np.ndarray]:
+        """Pictures of one section of a prediction that say more than its channels: one or three channels, 0 to 1."""
+        return {}
+
+    # Scores
+
+    @property
+    def class_names(self) -> list[str]:
+        return [""]
+
+    @property
+    def finds_objects(self) -> bool:
+        """Whether a segmentation holds ids."""
+        return True
+
+    def finds_tracks(self, geometry: Geometry) -> bool:
+        """Whether those are of tracks through time. Then the network predicts clip by clip, as it was trained."""
+        return False
+
+    @abstractmethod
+    def ranking(self, geometry: Geometry) -> str:
+        """The score that tunes the decoder and ranks the runs."""
+
+    @abstractmethod
+    def measures(self, geometry: Geometry) -> list[Measure]: ...
+
+    def truth(self, item: Item, box: Box) -> Layers:
+        """What `layers` would give for a perfect segmentation, for the classes that are annotated."""
+        return {"": item.read_labels(box)[0]}
+
+    def layers(self, segmentation: np.ndarray) -> Layers:
+        return {"": segmentation}
+
+
+def best(trials: Sequence[tuple[Candidate, Scores]], score: str) -> Candidate:
+    """The first of the best, or nothing if the score is absent."""
+    defined = [(candidate, value) for candidate, scores in trials if (value := scores[score]) is not None]
+    return min(defined, key=lambda trial: cost(score, trial[1]))[0] if defined else {}

@@ -1,0 +1,173 @@
+"""A few numbers for each detector event, from its images: any number of heads on the columns of a table."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from voxmill.errors import UserError, about, suggest
+from voxmill.metrics.events import ONE_SIGMA, Outcome, Regressed
+from voxmill.settings import Auto, Derived, OneOrMore, Unkeyed, problem
+from voxmill.tasks._heads import AnyHead, Columns, Head, finite
+from voxmill.tasks._inputs import FreeName, Input
+from voxmill.tasks._task import Task
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+USUAL_IDS, USUAL_ENERGY = ("run_id", "event_id"), "energy"
+Spreads = Mapping[str, float]
+"""For each head with an uncertainty, the factor on it."""
+
+
+class Placed(NamedTuple):
+    """A head, with its part of the network's output and of the truths."""
+
+    name: str
+    head: Head
+    outputs: slice
+    targets: slice
+
+
+class Events(Task):
+    heads: Annotated[dict[FreeName, AnyHead], Field(min_length=1, max_length=64)]
+    inputs: Annotated[dict[FreeName, Input], Field(max_length=16), Unkeyed] = {}
+    """Keys hold how each is read in the end."""
+    table: str = "y"
+    """The truths in each file, with a row for each event."""
+    weight: str | None = None
+    """The column of the events' weights in the loss."""
+    ids: Annotated[Auto[OneOrMore[str]], Unkeyed] = None
+    """Columns to copy into the table of predictions."""
+    against: Annotated[Auto[str], Unkeyed] = None
+    """The column that the report draws resolutions against."""
+    rank_by: Annotated[str | None, Unkeyed] = None
+    """The head whose score ranks the runs; by default the first."""
+    calibrate: Annotated[bool, Unkeyed] = True
+    """Scale each uncertainty so that its intervals hold 68% of the validation events."""
+
+    data = "events"
+    version = 1
+
+    @model_validator(mode="after")
+    def _names_fit(self) -> Self:
+        if self.rank_by and self.rank_by not in self.heads:
+            raise problem(f'there is no head "{self.rank_by}". {suggest(self.rank_by, self.heads)}', "rank_by")
+        return self
+
+    def keyed(self) -> dict[str, Any]:
+        """Keys sort what is a dict, but the order of the heads is that of the channels."""
+        return super().keyed() | {"heads": [[name, head.keyed()] for name, head in self.heads.items()]}
+
+    def placed(self) -> Iterator[Placed]:
+        outputs = targets = 0
+        for name, head in self.heads.items():
+            more_outputs, more_targets = outputs + len(head.outputs), targets + len(head.sources)
+            yield Placed(name, head, slice(outputs, more_outputs), slice(targets, more_targets))
+            outputs, targets = more_outputs, more_targets
+
+    @property
+    def channel_names(self) -> list[str]:
+        return [f"{name}: {output}" for name, head in self.heads.items() for output in head.outputs]
+
+    @property
+    def learned_columns(self) -> list[str]:
+        columns = itertools.chain(*(head.sources for head in self.heads.values()), filter(None, [self.weight]))
+        return list(dict.fromkeys(columns))
+
+    @property
+    def matching_columns(self) -> list[str]:
+        """Those that tell whether two files are of the same events."""
+        return [*USUAL_IDS, *(column for head in self.heads.values() for column in head.sources)]
+
+    @property
+    def ranking(self) -> str:
+        name = self.rank_by or next(iter(self.heads))
+        return f"{self.heads[name].ranking}/{name}"
+
+    # Training
+
+    def target_settings(self) -> list[Any]:
+        """The settings that the stored truths depend on."""
+        free = ("factor", "uncertainty", "mean", "std")
+        heads = [
+            {name: value for name, value in head.keyed().items() if name not in free} for head in self.heads.values()
+        ]
+        return [heads, self.table, self.weight, self.version]
+
+    def truths(self, columns: Columns, rows: range) -> dict[str, np.ndarray]:
+        """The arrays to store for those rows."""
+        parts = []
+        for name, head in self.heads.items():
+            with about(f"task.heads.{name}"):
+                parts.append(head.truth(columns, rows))
+        with about("task.weight"):
+            weights = finite(columns, self.weight, rows) if self.weight else np.ones(len(rows))
+            if weights.min() < 0:
+                raise UserError(f"{self.weight} is negative in row {rows[weights.argmin()]}. Name another column.")
+        return {"truth": np.concatenate(parts, axis=1, dtype=np.float64), "weight": weights}
+
+    def derive(self, truth: np.ndarray) -> dict[str, Derived]:
+        derived: dict[str, Derived] = {}
+        for name, head, _, targets in self.placed():
+            with about(f"task.heads.{name}"):
+                derived |= {f"heads.{name}.{key}": found for key, found in head.derive(truth[:, targets]).items()}
+        return derived
+
+    def targets(self, truth: np.ndarray) -> np.ndarray:
+        return np.concatenate([own.head.target(truth[:, own.targets]) for own in self.placed()], 1, dtype=np.float32)
+
+    def loss(self) -> "nn.Module":
+        from voxmill.losses.heads import HeadsLoss, Term
+
+        return HeadsLoss({p.name: Term(p.head.error(), p.outputs, p.targets, p.head.factor) for p in self.placed()})
+
+    # Results
+
+    def activate(self, output: "Tensor") -> "Tensor":
+        import torch
+
+        return torch.cat([own.head.activate(output[:, own.outputs]) for own in self.placed()], dim=1)
+
+    def outcomes(self, prediction: np.ndarray, truth: np.ndarray, spreads: Spreads) -> dict[str, Outcome]:
+        return {
+            name: head.outcome(prediction[:, outputs], truth[:, targets], spreads.get(name, 1))
+            for name, head, outputs, targets in self.placed()
+        }
+
+    def spreads(self, prediction: np.ndarray, truth: np.ndarray) -> Spreads:
+        """From validation events."""
+        return {
+            name: float(np.quantile(outcome.pulls, ONE_SIGMA)) or 1
+            for name, outcome in self.outcomes(prediction, truth, {}).items()
+            if self.calibrate and isinstance(outcome, Regressed) and outcome.sigma is not None
+        }
+
+    def copied_columns(self, present: list[str]) -> list[str]:
+        return [column for column in (*(self.ids or USUAL_IDS), self.weight) if column and column in present]
+
+    def energy_column(self, present: list[str]) -> str | None:
+        regressed = [head.column for head in self.heads.values() if head.kind == "regression"]
+        return next((column for column in [self.against or USUAL_ENERGY, *regressed] if column in present), None)
+
+    def tabulated(self, prediction: np.ndarray, columns: Columns, spreads: Spreads) -> dict[str, np.ndarray]:
+        """Each head's predictions, after its truths where `columns` has those."""
+        found: dict[str, np.ndarray] = {}
+        for name, head, outputs, _ in self.placed():
+            truths = head.shown(columns) if set(head.sources) <= columns.keys() else {}
+            own = {**truths, **head.predicted(prediction[:, outputs], spreads.get(name, 1))}
+            found |= {f"{name}_{ending}": values for ending, values in own.items()}
+        return found
+
+    def in_words(self, target: np.ndarray, prediction: np.ndarray | None = None) -> list[str]:
+        """A line for each head, on one event."""
+        return [
+            f"{name}: {head.in_words(target[targets], is_target=True)}"
+            + ("" if prediction is None else f", predicted {head.in_words(prediction[outputs], is_target=False)}")
+            for name, head, outputs, targets in self.placed()
+        ]
+
+
+TASK = Events

@@ -1,0 +1,5 @@
+"""The names in `history.csv` that no term of a loss may take."""
+
+import re
+
+OWN_COLUMNS = re.compile(r"iteration|learning_rate|gradient_norm|loss_scale|validation_loss|\w+_time")

@@ -1,4 +1,0 @@
-from voxmill.stages.execution import execute
-from voxmill.stages.predict import predict
-
-execute(predict, snakemake.params.plan, snakemake.wildcards.job, snakemake.log[0], snakemake.threads)

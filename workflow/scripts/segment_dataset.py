@@ -1,4 +1,0 @@
-from voxmill.stages.execution import execute
-from voxmill.stages.segment import segment
-
-execute(segment, snakemake.params.plan, snakemake.wildcards.job, snakemake.log[0], snakemake.threads)
