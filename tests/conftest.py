@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import detectors
 import pytest
 import torch
 from hypothesis import settings
@@ -19,6 +20,13 @@ def project(tmp_path, monkeypatch):
     """A tiny experiment on files, in the working directory."""
     monkeypatch.chdir(tmp_path)
     return Project.create(tmp_path)
+
+
+@pytest.fixture
+def events(tmp_path, monkeypatch):
+    """The same on detector events."""
+    monkeypatch.chdir(tmp_path)
+    return detectors.create(tmp_path)
 
 
 @pytest.fixture

@@ -54,6 +54,7 @@ KEYED_DEFAULTS = {
     "training.accumulate": 1,
     "training.clip": None,
     "training.normalise": None,
+    "training.zero_centre": False,
     "training.init_from": None,
     "training.freeze": None,
     "training.patience": None,
@@ -94,13 +95,38 @@ TASK_DEFAULTS = {
     "one_hot": {"classes": None, "background": None, "balance": "none"},
     "zeros": {"channels": 1},
 }
+EVENT_DEFAULTS = {
+    "task.table": "y",
+    "task.heads.a.factor": 1,
+    "task.heads.a.log": False,
+    "task.heads.a.uncertainty": False,
+    "model.kind": "cnn",
+    "model.width": 16,
+    "model.features": 128,
+    "model.dropout": 0,
+    "training.batch_size": 64,
+    "training.zero_centre": True,
+    "training.shuffle": True,
+    "training.shuffle_mib": 1024,
+}
 
 
-@pytest.mark.parametrize("kind", sorted({*kinds()} - {"affinities"}))
+@pytest.mark.parametrize("kind", sorted({*kinds()} - {"affinities", "events"}))
 def test_no_default_of_a_task_changes_unnoticed_or_undocumented(kind):
     task, manual = validate(MINIMAL | {"task": {"kind": kind}}).task, (ROOT / "docs/configuration.md").read_text()
     assert task.model_dump(exclude={"kind", *task.unkeyed()}) == TASK_DEFAULTS[kind]
     assert not [name for name in flatten(task.model_dump()) if f"`task.{name}`" not in manual]
+
+
+def test_no_default_for_events_changes_unnoticed_or_undocumented():
+    heads = {"a": {"kind": "regression", "column": "energy"}}
+    settings = validate(MINIMAL | {"datasets": {"a": {"files": "a.h5"}}, "task": {"kind": "events", "heads": heads}})
+    found, manual = (
+        flatten(settings.model_dump(exclude={"datasets", "sweep"})),
+        (ROOT / "docs/configuration.md").read_text(),
+    )
+    assert found.items() >= EVENT_DEFAULTS.items()
+    assert not [name for name in found if f"`{name.removeprefix('task.heads.a.')}`" not in manual]
 
 
 def test_no_default_changes_unnoticed():

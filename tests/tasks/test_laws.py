@@ -1,4 +1,4 @@
-"""What holds for every task."""
+"""What holds for every task on images."""
 
 import numpy as np
 from hypothesis import given, settings
@@ -7,11 +7,13 @@ from items import make_task, target_and_weight, with_targets
 from references import IDS, blobs, generators, offset_lists, shapes, voxel_sizes
 
 from voxmill.sampling.augment import Augmentation
-from voxmill.tasks import kinds
+from voxmill.tasks import kinds, task_class
 from voxmill.tasks.affinities import LSD_LEVELS
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import Turn
+
+ON_IMAGES = [kind for kind in kinds() if task_class(kind).data == "images"]
 
 
 def settings_of(kind, ndim):
@@ -33,7 +35,7 @@ def settings_of(kind, ndim):
 
 @st.composite
 def cases(draw):
-    shape, rng, kind = draw(shapes), draw(generators), draw(st.sampled_from([*kinds(), "affinities"]))
+    shape, rng, kind = draw(shapes), draw(generators), draw(st.sampled_from([*ON_IMAGES, "affinities"]))
     ndim = len(shape)
     task = make_task(kind, **draw(settings_of(kind, ndim)))
     geometry = Geometry("zyx"[-ndim:], draw(voxel_sizes(ndim)), (0,) * ndim)

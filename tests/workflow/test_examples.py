@@ -50,6 +50,7 @@ def test_a_workflow_that_is_killed_in_every_way_loses_nothing(tmp_path):
         ("organelles", "dice", 0.78, 1),
         ("nuclei", "ap50", 0.78, 1),
         ("nuclei_embedding", "ap50", 0.75, 1),
+        ("km3net", "roc_auc/particle", 0.8, 1),
     ],
 )
 def test_real_data(tmp_path, real_data, name, score, least, most):
@@ -63,3 +64,12 @@ def test_tracking(tmp_path, real_data):
     (tra,), (seg,) = (scores(tmp_path, *example, score=name, VOXMILL_DATA=str(real_data)) for name in ("tra", "seg"))
     assert tra >= 0.95
     assert seg >= 0.8
+
+
+def test_toy_events(tmp_path):
+    example = ["events", "--configfile", ROOT / "config/examples/events.yaml"]
+    names = "roc_auc/topology", "interval_68/energy", "coverage_68/energy"
+    (area,), (resolution,), (coverage,) = (scores(tmp_path, *example, score=name) for name in names)
+    assert area >= 0.95
+    assert resolution < 0.1
+    assert 0.6 <= coverage <= 0.76

@@ -42,6 +42,9 @@ class Setup(Protocol):
     scales: Mapping[str, Scale]
     """The voxel lengths of those results that are images. Where `output` has none, it is no image."""
 
+    def workers(self, wanted: int) -> int:
+        return wanted
+
     def open(self, positions: range, readers: int) -> Source:
         """Those samples of each batch, for that many processes to draw. It tries the network on some."""
 
@@ -84,7 +87,8 @@ def assemble(work: Work, device: torch.device, team: Team, resumed: bool) -> Ass
         with about(f"training.{setting}"):
             network.watch(getattr(training, setting))
 
-    workers = (0 if device.type == "cpu" else work.threads - 1) if training.workers is None else training.workers
+    spare_threads = 0 if device.type == "cpu" else work.threads - 1
+    workers = setup.workers(spare_threads if training.workers is None else training.workers)
     source = setup.open(team.part_of(training.batch_size), max(workers, 1))
     first, scale = source[1].split(training.accumulate)[0], setup.scales.get("output", ())
     objective = Objective(network, loss, setup.activate, scale, device, PRECISIONS[training.precision])

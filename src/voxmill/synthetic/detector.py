@@ -9,7 +9,7 @@ import numpy as np
 SHAPES = {"xyz": (8, 8, 12), "zt": (12, 20)}
 COLUMNS = ("event_id", "is_track", "energy", "dir_x", "dir_y", "dir_z")
 CHUNK, SPOTS = 64, 8
-ABSORPTION, BRIGHTNESS, NOISE = 1.5, 6, 0.01
+ABSORPTION, BRIGHTNESS, NOISE = 1.5, 1.5, 0.02
 
 
 def write_events(path: Path, count: int, seed: int) -> None:
@@ -35,7 +35,7 @@ def _events(first: int, count: int, rng: np.random.Generator) -> dict[str, np.nd
     sensors = np.indices(SHAPES["xyz"]).reshape(3, -1).T
     rays = (sensors - spots[:, :, None]).astype(np.float32)
     distance = np.sqrt(np.einsum("nsdk,nsdk->nsd", rays, rays))
-    forward = 1 + 0.7 * np.einsum("nsdk,nk->nsd", rays, direction.astype(np.float32)) / distance
+    forward = np.exp(1.5 * np.einsum("nsdk,nk->nsd", rays, direction.astype(np.float32)) / distance)
     light = BRIGHTNESS * energy[:, None, None] / SPOTS * forward * np.exp(-distance / ABSORPTION) / (distance**2 + 1)
 
     photons = rng.poisson(light)

@@ -12,6 +12,7 @@ from voxmill.models.binding import Binding
 from voxmill.models.cautions import is_activated
 from voxmill.models.network import evaluating
 from voxmill.sampling.batch import Batch, Source
+from voxmill.sampling.order import LANES
 from voxmill.stages.assembly import Setup
 from voxmill.stages.events.network import build_event_network
 from voxmill.stages.events.rows import open_rows, validation_batches
@@ -29,6 +30,10 @@ class EventSetup(Setup):
             work.settings.model, path, work.folder.code, self.task, work.run.readings, device
         )
         self.loss, self.activate, self.scales = self.task.loss(), self.task.activate, {}
+
+    def workers(self, wanted: int) -> int:
+        """So that each keeps to lanes of its own."""
+        return max(count for count in range(wanted + 1) if not count or LANES % count == 0)
 
     def open(self, positions: range, readers: int) -> Source:
         training, rows = self.work.settings.training, open_rows(self.work, positions, readers)
