@@ -55,13 +55,13 @@ def test_indices_that_point_past_the_hits_are_refused():
 
 
 def test_tables_read_alike_however_they_are_stored():
-    columns = {"id": np.array([5, 2**62 + 1, 7], ">i8"), "name": np.array([b"mu", b"e", "ν".encode()])}
+    columns = {"id": np.array([5, 2**62 + 1, 7], ">i8"), "name": np.array([b"mu", b"e", "é".encode()])}
     with in_memory() as file:
         file["fields"], file["upright"] = table(**columns), table(**columns)[:, None]
         file.create_group("group").update(columns)
         for stored in file.values():
             found = Table(stored).read(["name", "id"], 1, 3)
-            assert {name: own.tolist() for name, own in found.items()} == {"name": ["e", "ν"], "id": [2**62 + 1, 7]}
+            assert {name: own.tolist() for name, own in found.items()} == {"name": ["e", "é"], "id": [2**62 + 1, 7]}
 
 
 @pytest.fixture

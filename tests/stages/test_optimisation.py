@@ -7,6 +7,7 @@ from projects import Project
 from voxmill.errors import UserError
 from voxmill.stages import devices
 from voxmill.stages.devices import claimed_devices
+from voxmill.training.precision import mixed
 
 
 def weights(project, iteration):
@@ -65,7 +66,9 @@ def test_schedules_match_torchs(project, schedule, peer):
 
 @pytest.mark.parametrize("kind", ["RMSprop", "LBFGS", "torch.optim.Adagrad"])
 def test_any_torch_optimizer_learns_and_resumes(project, kind):
-    optimizer = {"kind": kind, "lr": 0.05} | ({"args": {"max_iter": 3}} if kind == "LBFGS" else {})
+    # Without a line search, rounding decides whether L-BFGS overshoots.
+    searching = {"args": {"max_iter": 3, "line_search_fn": "strong_wolfe"}}
+    optimizer = {"kind": kind, "lr": 0.05} | (searching if kind == "LBFGS" else {})
     plain(project, optimizer=optimizer, iterations=10).change(training={"iterations": 20}).train()
     assert project.history[-1]["validation_loss"] < project.history[1]["validation_loss"]
 
@@ -98,3 +101,14 @@ def test_jobs_on_one_machine_get_different_gpus(tmp_path, monkeypatch):
 def test_auto_says_that_it_falls_back(project, capsys):
     project.change(training={"device": "auto"}).train()
     assert "no CUDA GPU, so this runs on the CPU" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("sections", "kernel"), [(1, 3), (2, 3), (3, 3), (2, 5), (4, 5), (5, 5)])
+def test_gradients_in_bf16_are_right_for_thin_volumes(sections, kernel):
+    torch.manual_seed(0)
+    layer, volume = torch.nn.Conv3d(32, 32, kernel, padding=kernel // 2), torch.randn(2, 32, sections, 4, 4)
+    (exact,) = torch.autograd.grad(layer(volume).square().mean(), layer.weight)
+    with mixed(torch.device("cpu"), torch.bfloat16):
+        output = layer(volume)
+    (found,) = torch.autograd.grad(output.float().square().mean(), layer.weight)
+    assert (found - exact).norm() < 0.02 * exact.norm()

@@ -19,8 +19,9 @@ from voxmill.stages.network import build_loss
 from voxmill.stages.own_code import import_code
 from voxmill.stages.work import Work
 from voxmill.training.loop import Trainer, seed_generators
-from voxmill.training.objective import PRECISIONS, Objective, Pass, as_tensors
+from voxmill.training.objective import Objective, Pass, as_tensors
 from voxmill.training.optimizers import build_optimizer, torch_optimizer
+from voxmill.training.precision import PRECISIONS
 from voxmill.training.schedules import Schedule
 from voxmill.training.snapshots import Snapshots
 from voxmill.training.team import Team

@@ -16,9 +16,8 @@ from voxmill.models.footprint import Scale, on_data_grid
 from voxmill.models.network import Network
 from voxmill.sampling.batch import Batch
 from voxmill.training.columns import OWN_COLUMNS
+from voxmill.training.precision import mixed
 from voxmill.volumes.box import Box
-
-PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass
@@ -50,7 +49,7 @@ class Objective(nn.Module):
 
     def forward(self, done: Pass) -> Tensor:
         arrays = as_tensors(done.batch, self.device)
-        with torch.autocast(self.device.type, self.precision, enabled=self.precision is not None):
+        with mixed(self.device, self.precision):
             results = self.network(arrays)
         output = results["output"] = on_data_grid(results["output"], self.scale)
         for value in results.values():
