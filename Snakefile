@@ -1,6 +1,6 @@
 # images:  prepare ▶ statistics ▶ configure ▶ targets ▶ train ▶ predict ▶ tune ▶ segment ▶ score ▶ report
 # events:                         targets ▶ configure ▶ train ▶ predict ▶ tune ▶ tabulate ▶ score ▶ report
-# both:                                 sums ▶ centre ▶ train ▶ snapshots ▶ report; and on request, preview
+# both:                                 sums ▶ centre ▶ train ▶ snapshots ▶ report; and on request, preview and export
 #
 # `snakemake --cores N --configfile FILE` runs it all; `snakemake STAGE --cores N ...` stops after that stage.
 

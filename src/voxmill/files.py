@@ -94,12 +94,12 @@ def read_json(path: Path) -> Any:
 
 
 @contextmanager
-def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
+def locked(path: Path, refusal: str | None = None, shared: bool = False) -> Iterator[None]:
     """Hold the lock at `path`. Wait for it, or with a `refusal` raise that at once and name the holder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+") as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (fcntl.LOCK_NB if refusal else 0))
         except BlockingIOError:
             raise Busy(f"{refusal} ({path.read_text()}). Wait for it, or stop it.") from None
         job = f", Slurm job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""

@@ -23,6 +23,7 @@ from voxmill.planning.keys import digest
 from voxmill.planning.paths import Paths
 from voxmill.planning.plan import Plan
 from voxmill.planning.planner import make_plan
+from voxmill.planning.resources import Resources
 from voxmill.report import leaderboard
 
 PLAN_VARIABLE = "VOXMILL_PLAN"
@@ -63,8 +64,12 @@ class Session:
     def job(self, stage: str, name: str) -> Job:
         return self.plan.jobs[f"{stage}/{name}"]
 
+    def resources(self, stage: str, name: str, attempt: int) -> Resources:
+        return self.job(stage, name).resources.on_attempt(attempt, self.plan.settings.jobs)
+
     def markers(self, stage: str) -> list[str]:
-        return [str(self.plan.paths.marker(job.id)) for job in self.plan.jobs.values() if job.stage == stage]
+        jobs = (job for job in self.plan.jobs.values() if job.stage == stage and not job.share)
+        return [str(self.plan.paths.marker(job.id)) for job in jobs]
 
     def needs(self, job: Job) -> list[str]:
         """A job that is done needs no shared data: remaking deleted targets must not retrain anything."""

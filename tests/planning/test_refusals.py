@@ -245,9 +245,9 @@ def test_a_folder_that_is_ambiguous_or_wrong(project, raw, labels, axes, message
     assert message in said
 
 
-def test_more_than_can_be_segmented_at_once(project, monkeypatch):
-    monkeypatch.setattr("voxmill.tasks.affinities.MOST_EDGES", 4000)
-    assert "datasets.unseen: it has 3,600 voxels, and this task segments at most 1,000" in project.refusal()
+@pytest.mark.parametrize(("block", "message"), [([8, 8, 8], "one number each for y, x"), ([2, 2], "Give 64 to")])
+def test_blocks_that_cannot_be_segmented(project, block, message):
+    assert message in project.change(prediction={"segment_block": block}).refusal()
 
 
 def test_a_mask_on_one_side_does_not_part_test_from_training_data(project):

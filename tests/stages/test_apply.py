@@ -108,7 +108,7 @@ def test_volumes_and_videos_are_valid_ome_zarr_too(tmp_path, zarr_format, axes):
     values = np.random.default_rng(0).random((2, 3, 140, 130), np.float32)
     image = store.create_image(tmp_path, values.shape, values.dtype, Geometry(axes, (1, 1, 1), (0, 0, 0)), zarr_format)
     image.write(image.box, values)
-    store.add_scales(tmp_path, are_ids=False)
+    store.create_scales(tmp_path, are_ids=False)
     yaozarrs.validate_zarr_store(str(tmp_path))
     assert zarr.open_array(tmp_path / "1").shape == {"zyx": (2, 2, 70, 65), "tyx": (3, 2, 70, 65)}[axes]
     np.testing.assert_array_equal(store.open_image(tmp_path).read(), values)

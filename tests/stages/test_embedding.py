@@ -120,16 +120,15 @@ def test_the_report_has_an_animation(tracked):
 def test_tiles_change_nothing_and_each_clip_is_seen_alone(tracked, mirrors):
     predictor, stored = Predictor(tracked.run / "model.pt", torch.device("cpu")), result(tracked, "prediction")
     raw = Volume.of(imaged(LABELS[:, :, ::-1], 2), stored.geometry)
-    whole, tiled = (Volume.of(np.zeros_like(stored.read()), stored.geometry) for _ in range(2))
-    predictor.fill(whole, {"raw": raw}, None, mirrors)
-    predictor.fill(tiled, {"raw": raw}, [3, 24, 32], mirrors)
-    np.testing.assert_allclose(tiled.data, whole.data, atol=1e-4)
+    whole, part = predictor.predict({"raw": raw}, raw.box, None, mirrors), Box((3, 5, 9), raw.shape)
+    tiled = predictor.predict({"raw": raw}, part, [3, 24, 32], mirrors)
+    np.testing.assert_allclose(tiled, whole[part.index], atol=1e-4)
     for layer, first in enumerate([4, 6]):
         alone = predictor({"raw": raw}, Box((first, -20, -20), (first + 4, 60, 76)), mirrors)[..., 20:-20, 20:-20]
-        np.testing.assert_allclose(whole.data[8 * layer : 8 * layer + 8, first : first + 4], alone, atol=1e-4)
+        np.testing.assert_allclose(whole[8 * layer : 8 * layer + 8, first : first + 4], alone, atol=1e-4)
     # Offsets that were averaged without turning back would cancel.
     inside = stored.read()[7] > 0.5
-    assert all(np.corrcoef(whole.data[axis, inside], stored.read()[axis, inside])[0, 1] > 0.5 for axis in (1, 2))
+    assert all(np.corrcoef(whole[axis, inside], stored.read()[axis, inside])[0, 1] > 0.5 for axis in (1, 2))
 
 
 def test_predict_gives_the_same_tracks(tracked, tmp_path):
@@ -150,7 +149,7 @@ def test_another_lineage_retrains_nothing(perfect, tmp_path):
     project = perfect.copy(tmp_path / "copy")
     for number in range(3):
         write_truth(project.folder / f"0{number}_GT", LABELS[:, :, ::-1] if number == 2 else LABELS, {})
-    assert project.run_stages() == {"tune": 1, "segment": 2, "score": 1, "report": 1}
+    assert project.run_stages() == {"tune": 1, "segment": 2, "export": 2, "score": 1, "report": 1}
     assert read_json(project.run / "decoder.json")["chosen"]["distance"] == 0
 
 

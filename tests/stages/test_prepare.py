@@ -258,7 +258,8 @@ def voxmills_own_zarr():
     ],
 )
 def test_each_format(project, save, monkeypatch):
-    monkeypatch.setitem(store.BLOCK, 3, (4, 16, 16))
+    monkeypatch.setitem(store.CHUNK, "zyx", (2, 8, 8))
+    monkeypatch.setitem(store.BLOCK, "zyx", (4, 16, 16))
     dataset = save()
     for role, expected in [("raw", RAW), ("labels", LABELS)]:
         image = prepared(project, role, **dataset)

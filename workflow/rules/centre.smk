@@ -13,10 +13,10 @@ rule sum_images:
         log_file("sums"),
     conda:
         ENVIRONMENT
-    threads: planned("sums", "threads")
+    threads: threads_of("sums")
     resources:
-        mem_mb=planned("sums", "mem_mb"),
-        runtime=planned("sums", "minutes"),
+        mem_mb=asked("sums", "mem_mb"),
+        runtime=asked("sums", "minutes"),
     params:
         plan=PLAN,
         job=job_pattern("sums"),
@@ -39,10 +39,10 @@ rule average_images:
         log_file("centre"),
     conda:
         ENVIRONMENT
-    threads: planned("centre", "threads")
+    threads: threads_of("centre")
     resources:
-        mem_mb=planned("centre", "mem_mb"),
-        runtime=planned("centre", "minutes"),
+        mem_mb=asked("centre", "mem_mb"),
+        runtime=asked("centre", "minutes"),
     params:
         plan=PLAN,
         job=job_pattern("centre"),

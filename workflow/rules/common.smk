@@ -41,5 +41,13 @@ def needs(stage):
     return lambda wildcards: ancient(session.needs(session.job(stage, wildcards.job)))
 
 
-def planned(stage, resource):
-    return lambda wildcards: getattr(session.job(stage, wildcards.job), resource)
+def threads_of(stage):
+    return lambda wildcards: session.job(stage, wildcards.job).threads
+
+
+def gpus_of(stage):
+    return lambda wildcards: session.job(stage, wildcards.job).gpus
+
+
+def asked(stage, resource):
+    return lambda wildcards, attempt: getattr(session.resources(stage, wildcards.job, attempt), resource)

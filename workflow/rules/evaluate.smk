@@ -13,10 +13,12 @@ rule predict_dataset:
         log_file("predict"),
     conda:
         ENVIRONMENT
-    threads: planned("predict", "threads")
+    threads: threads_of("predict")
     resources:
-        mem_mb=planned("predict", "mem_mb"),
-        runtime=planned("predict", "minutes"),
+        mem_mb=asked("predict", "mem_mb"),
+        runtime=asked("predict", "minutes"),
+        gpu=gpus_of("predict"),
+        nodes=1,
     params:
         plan=PLAN,
         job=job_pattern("predict"),
@@ -39,10 +41,10 @@ rule tune_decoder:
         log_file("tune"),
     conda:
         ENVIRONMENT
-    threads: planned("tune", "threads")
+    threads: threads_of("tune")
     resources:
-        mem_mb=planned("tune", "mem_mb"),
-        runtime=planned("tune", "minutes"),
+        mem_mb=asked("tune", "mem_mb"),
+        runtime=asked("tune", "minutes"),
     params:
         plan=PLAN,
         job=job_pattern("tune"),
@@ -65,13 +67,60 @@ rule segment_dataset:
         log_file("segment"),
     conda:
         ENVIRONMENT
-    threads: planned("segment", "threads")
+    threads: threads_of("segment")
     resources:
-        mem_mb=planned("segment", "mem_mb"),
-        runtime=planned("segment", "minutes"),
+        mem_mb=asked("segment", "mem_mb"),
+        runtime=asked("segment", "minutes"),
     params:
         plan=PLAN,
         job=job_pattern("segment"),
+    script:
+        "../scripts/job.py"
+
+
+rule add_scale:
+    """Fill blocks of a coarser scale of a large prediction or segmentation."""
+    input:
+        needs("scales"),
+    output:
+        marker("scales"),
+    log:
+        log_file("scales"),
+    conda:
+        ENVIRONMENT
+    threads: threads_of("scales")
+    resources:
+        mem_mb=asked("scales", "mem_mb"),
+        runtime=asked("scales", "minutes"),
+    params:
+        plan=PLAN,
+        job=job_pattern("scales"),
+    script:
+        "../scripts/job.py"
+
+
+rule export:
+    input:
+        session.markers("export"),
+
+
+rule export_dataset:
+    """Write the results of one dataset in other formats."""
+    input:
+        needs("export"),
+    output:
+        marker("export"),
+    log:
+        log_file("export"),
+    conda:
+        ENVIRONMENT
+    threads: threads_of("export")
+    resources:
+        mem_mb=asked("export", "mem_mb"),
+        runtime=asked("export", "minutes"),
+    params:
+        plan=PLAN,
+        job=job_pattern("export"),
     script:
         "../scripts/job.py"
 
@@ -91,10 +140,10 @@ rule tabulate_events:
         log_file("tabulate"),
     conda:
         ENVIRONMENT
-    threads: planned("tabulate", "threads")
+    threads: threads_of("tabulate")
     resources:
-        mem_mb=planned("tabulate", "mem_mb"),
-        runtime=planned("tabulate", "minutes"),
+        mem_mb=asked("tabulate", "mem_mb"),
+        runtime=asked("tabulate", "minutes"),
     params:
         plan=PLAN,
         job=job_pattern("tabulate"),
@@ -117,10 +166,10 @@ rule score_run:
         log_file("score"),
     conda:
         ENVIRONMENT
-    threads: planned("score", "threads")
+    threads: threads_of("score")
     resources:
-        mem_mb=planned("score", "mem_mb"),
-        runtime=planned("score", "minutes"),
+        mem_mb=asked("score", "mem_mb"),
+        runtime=asked("score", "minutes"),
     params:
         plan=PLAN,
         job=job_pattern("score"),

@@ -13,10 +13,10 @@ rule prepare_array:
         log_file("prepare"),
     conda:
         ENVIRONMENT
-    threads: planned("prepare", "threads")
+    threads: threads_of("prepare")
     resources:
-        mem_mb=planned("prepare", "mem_mb"),
-        runtime=planned("prepare", "minutes"),
+        mem_mb=asked("prepare", "mem_mb"),
+        runtime=asked("prepare", "minutes"),
     params:
         plan=PLAN,
         job=job_pattern("prepare"),
@@ -39,10 +39,10 @@ rule measure_dataset:
         log_file("statistics"),
     conda:
         ENVIRONMENT
-    threads: planned("statistics", "threads")
+    threads: threads_of("statistics")
     resources:
-        mem_mb=planned("statistics", "mem_mb"),
-        runtime=planned("statistics", "minutes"),
+        mem_mb=asked("statistics", "mem_mb"),
+        runtime=asked("statistics", "minutes"),
     params:
         plan=PLAN,
         job=job_pattern("statistics"),
@@ -65,10 +65,10 @@ rule derive_settings:
         log_file("configure"),
     conda:
         ENVIRONMENT
-    threads: planned("configure", "threads")
+    threads: threads_of("configure")
     resources:
-        mem_mb=planned("configure", "mem_mb"),
-        runtime=planned("configure", "minutes"),
+        mem_mb=asked("configure", "mem_mb"),
+        runtime=asked("configure", "minutes"),
     params:
         plan=PLAN,
         job=job_pattern("configure"),

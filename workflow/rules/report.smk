@@ -13,10 +13,10 @@ rule write_report:
         log_file("report"),
     conda:
         ENVIRONMENT
-    threads: planned("report", "threads")
+    threads: threads_of("report")
     resources:
-        mem_mb=planned("report", "mem_mb"),
-        runtime=planned("report", "minutes"),
+        mem_mb=asked("report", "mem_mb"),
+        runtime=asked("report", "minutes"),
     params:
         plan=PLAN,
         job=job_pattern("report"),

@@ -13,10 +13,10 @@ rule compute_targets:
         log_file("targets"),
     conda:
         ENVIRONMENT
-    threads: planned("targets", "threads")
+    threads: threads_of("targets")
     resources:
-        mem_mb=planned("targets", "mem_mb"),
-        runtime=planned("targets", "minutes"),
+        mem_mb=asked("targets", "mem_mb"),
+        runtime=asked("targets", "minutes"),
     params:
         plan=PLAN,
         job=job_pattern("targets"),
@@ -39,10 +39,10 @@ rule draw_samples:
         log_file("preview"),
     conda:
         ENVIRONMENT
-    threads: planned("preview", "threads")
+    threads: threads_of("preview")
     resources:
-        mem_mb=planned("preview", "mem_mb"),
-        runtime=planned("preview", "minutes"),
+        mem_mb=asked("preview", "mem_mb"),
+        runtime=asked("preview", "minutes"),
     params:
         plan=PLAN,
         job=job_pattern("preview"),

@@ -13,10 +13,12 @@ rule train_run:
         log_file("train"),
     conda:
         ENVIRONMENT
-    threads: planned("train", "threads")
+    threads: threads_of("train")
     resources:
-        mem_mb=planned("train", "mem_mb"),
-        runtime=planned("train", "minutes"),
+        mem_mb=asked("train", "mem_mb"),
+        runtime=asked("train", "minutes"),
+        gpu=gpus_of("train"),
+        nodes=1,
     params:
         plan=PLAN,
         job=job_pattern("train"),
@@ -39,10 +41,10 @@ rule export_snapshots:
         log_file("snapshots"),
     conda:
         ENVIRONMENT
-    threads: planned("snapshots", "threads")
+    threads: threads_of("snapshots")
     resources:
-        mem_mb=planned("snapshots", "mem_mb"),
-        runtime=planned("snapshots", "minutes"),
+        mem_mb=asked("snapshots", "mem_mb"),
+        runtime=asked("snapshots", "minutes"),
     params:
         plan=PLAN,
         job=job_pattern("snapshots"),

@@ -7,7 +7,7 @@ from pydantic import Field, SerializeAsAny, field_validator
 
 from voxmill.config.network import Loss, Model
 from voxmill.config.training import Training
-from voxmill.settings import Name, Section, Unkeyed, problem
+from voxmill.settings import Name, Positive, Section, Unkeyed, problem
 from voxmill.tasks import Task, task_class
 
 SHARED_FOLDERS = ("data", "targets", "downloads", "mlartifacts", "mlflow.db")
@@ -23,6 +23,15 @@ class Tracking(Section):
     """Any MLflow tracking URI; by default the SQLite file `mlflow.db` among the results."""
 
 
+class Jobs(Section):
+    minutes: Annotated[float, Field(ge=0)] = 5
+    """Work on blocks is shared out among jobs of about this length. With 0, each block is a job."""
+    most: Annotated[Positive, Field(le=100_000)] = 1000
+    """For one step of one stage. Past this, the jobs get longer."""
+    longest_minutes: Positive = 240
+    """No job asks a cluster for more."""
+
+
 class Experiment(Section):
     name: Annotated[Name, Unkeyed]
     """The experiment's folder among the results, and its name in MLflow."""
@@ -33,6 +42,7 @@ class Experiment(Section):
     loss: Loss = Loss()
     training: Training
     sweep: Annotated[Sweep, Unkeyed] = Sweep()
+    jobs: Annotated[Jobs, Unkeyed] = Jobs()
     results: Annotated[str, Unkeyed] = "results"
     tracking: Annotated[Tracking, Unkeyed] = Tracking()
     environment: Annotated[str, Unkeyed] = "cpu"

@@ -1,13 +1,13 @@
 """What a segmentation's objects measure."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.ids import ranked
+from voxmill.volumes.ids import run_starts
 
 TRACK_COLUMNS = ["track_id", "t", "y", "x", "parent", "voxels", "size"]
 
@@ -16,21 +16,49 @@ def columns(axes: str) -> list[str]:
     return ["id", "voxels", "size", *(f"{part}_{axis}" for part in ("centre", "start", "stop") for axis in axes)]
 
 
-def measure_objects(segments: np.ndarray, geometry: Geometry) -> list[list[float]]:
-    """A row of `columns` for each object, in world units. Its box goes to its voxels' outer faces.
+class Moments(NamedTuple):
+    """A row for each object, in voxels. Those of blocks can be merged."""
 
+    ids: np.ndarray
+    voxels: np.ndarray
+    sums: np.ndarray
+    """Of its voxels' places."""
+    first: np.ndarray
+    last: np.ndarray
+
+    @staticmethod
+    def of(segments: np.ndarray, corner: Sequence[int]) -> "Moments":
+        """From the runs of one id along the last axis."""
+        flat = segments.ravel()
+        starts = np.union1d(run_starts(flat), np.arange(0, flat.size, segments.shape[-1]))
+        lengths = np.diff(starts, append=flat.size)[kept := flat[starts] != 0]
+        first, last = (
+            np.transpose(np.unravel_index(starts[kept] + n, segments.shape)) + corner for n in (0, lengths - 1)
+        )
+        return Moments.merge([Moments(flat[starts[kept]], lengths, (first + last) / 2 * lengths[:, None], first, last)])
+
+    @staticmethod
+    def merge(parts: Iterable["Moments"]) -> "Moments":
+        ids, *measures = map(np.concatenate, zip(*parts))
+        order = np.argsort(ids, kind="stable")
+        starts, ways = run_starts(ids[order]), (np.add, np.add, np.minimum, np.maximum)
+        return Moments(ids[order[starts]], *(way.reduceat(own[order], starts) for way, own in zip(ways, measures)))
+
+    def rows(self, geometry: Geometry) -> Iterator[list[float]]:
+        """Of `columns`, in world units. A box goes to its voxels' outer faces."""
+        points = (self.sums / self.voxels[:, None], self.first - 0.5, self.last + 0.5)
+        places = (point * geometry.voxel_size + geometry.offset for point in points)
+        lengths = np.column_stack([self.voxels * math.prod(geometry.voxel_size), *places])
+        for id_, voxels, own in zip(self.ids, self.voxels, lengths):
+            yield [int(id_), int(voxels), *(float(f"{length:.12g}") for length in own)]
+
+
+def measure_objects(segments: np.ndarray, geometry: Geometry) -> list[list[float]]:
+    """
     >>> measure_objects(np.array([[0, 7, 7]]), Geometry("yx", voxel_size=(2, 4), offset=(0, 100)))
     [[7, 2, 16.0, 0.0, 106.0, -1.0, 102.0, 1.0, 110.0]]
     """
-    rows, ranks = [], ranked(segments)
-    for rank, spans in enumerate(ndimage.find_objects(ranks), start=1):
-        places = np.nonzero(ranks[spans] == rank)
-        id_, voxels = int(segments[spans][tuple(place[0] for place in places)]), len(places[0])
-        centre = [span.start + float(place.mean()) for span, place in zip(spans, places)]
-        points = (centre, [span.start - 0.5 for span in spans], [span.stop - 0.5 for span in spans])
-        lengths = [voxels * math.prod(geometry.voxel_size), *(n for p in points for n in geometry.moved(p).offset)]
-        rows.append([id_, voxels, *(float(f"{length:.12g}") for length in lengths)])
-    return rows
+    return list(Moments.of(segments, [0] * segments.ndim).rows(geometry))
 
 
 def measure_tracks(frame: np.ndarray, geometry: Geometry, parents: Mapping[int, int]) -> list[list[float]]:

@@ -1,7 +1,9 @@
 """Scores of a class: how its voxels overlap the truth's, and how near they lie."""
 
 import itertools
-from collections.abc import Sequence
+import operator
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +11,13 @@ import numpy as np
 from voxmill.metrics.pair import Measure, Pair, share
 from voxmill.volumes.box import edge_ends
 
+# In the finest voxels: where an image is scored in blocks, a longer distance counts as this.
+FURTHEST = 32
+
 
 def _count(pair: Pair) -> list[int]:
     true, found = (pair.truth != 0) & pair.known, (pair.found != 0) & pair.known
-    return [int(np.count_nonzero(voxels)) for voxels in (true & found, true, found)]
+    return [int(np.count_nonzero(voxels[pair.core])) for voxels in (true & found, true, found)]
 
 
 def _pool_counts(parts: list[list[int]]) -> list[float]:
@@ -20,52 +25,75 @@ def _pool_counts(parts: list[list[int]]) -> list[float]:
     return [share(2 * both, true + found), share(both, true + found - both), share(both, found), share(both, true)]
 
 
-VOXELS = Measure(("dice", "jaccard", "voxel_precision", "voxel_recall"), _count, _pool_counts)
+VOXELS = Measure(
+    ("dice", "jaccard", "voxel_precision", "voxel_recall"), _count, lambda parts: np.sum(parts, 0), _pool_counts
+)
 
 
 class Nearness(NamedTuple):
     counts: list[int]
     """The predicted voxels that are near a true one, and all of them; then the same the other way."""
-    between_surfaces: np.ndarray
+    between_surfaces: list[Counter[float]]
+    """How often each distance occurs, from either side."""
+
+    @staticmethod
+    def merge(parts: Iterable["Nearness"]) -> "Nearness":
+        total = Nearness([0] * 4, [Counter(), Counter()])
+        for part in parts:
+            total.counts[:] = map(operator.add, total.counts, part.counts)
+            for ours, theirs in zip(total.between_surfaces, part.between_surfaces):
+                ours.update(theirs)
+        return total
 
 
-def nearness(tolerance: float, by_frame: bool = False) -> Measure:
-    """`by_frame` takes the first axis for time, across which there is no distance."""
+def nearness(tolerance: float, by_frame: bool = False, voxel: float = 1) -> Measure:
+    """`by_frame` takes the first axis for time, across which there is no distance. Frames are then whole."""
 
     def take(pair: Pair) -> list[Nearness]:
-        true, found, size = (pair.truth != 0) & pair.known, (pair.found != 0) & pair.known, pair.voxel_size[by_frame:]
-        images: Sequence = range(len(true)) if by_frame else [...]
-        return [_measure(true[n], found[n], pair.known[n], size, tolerance) for n in images]
+        if not by_frame:
+            return [_measure(pair, tolerance)]
+        frames = zip(*(own[pair.core] for own in (pair.truth, pair.found, pair.known)))
+        return [_measure(Pair(truth, found, known, pair.voxel_size[1:]), tolerance) for truth, found, known in frames]
+
+    def join(blocks: list[list[Nearness]]) -> Nearness:
+        """Where one side has no surface, there are no distances."""
+        images = itertools.chain(*blocks) if by_frame else [Nearness.merge(itertools.chain(*blocks))]
+        return Nearness.merge(own if all(own.between_surfaces) else Nearness(own.counts, []) for own in images)
 
     names = ("tolerant_precision", "tolerant_recall", "tolerant_f1", "surface_distance", "surface_distance_95")
-    return Measure(names, take, lambda parts: _pool_nearness(list(itertools.chain(*parts))))
+    return Measure(names, take, join, _pool_nearness, max(FURTHEST * voxel, 1.5 * tolerance))
 
 
-def _measure(
-    true: np.ndarray, found: np.ndarray, known: np.ndarray, voxel_size: Sequence[float], tolerance: float
-) -> Nearness:
-    counts = []
+def _measure(pair: Pair, tolerance: float) -> Nearness:
+    true, found, counts = (pair.truth != 0) & pair.known, (pair.found != 0) & pair.known, []
     for own, other in ((found, true), (true, found)):
-        near = _distances(own, other, voxel_size) <= tolerance * (1 + 1e-6)
-        counts += [int(np.count_nonzero(near)), int(np.count_nonzero(own))]
-    one, other = _surface(true, known), _surface(found, known)
-    between = np.concatenate([_distances(one, other, voxel_size), _distances(other, one, voxel_size)])
-    return Nearness(counts, between)
+        near = _distances(own, other, pair) <= tolerance * (1 + 1e-6)
+        counts += [int(np.count_nonzero(near)), len(near)]
+    one, other = _surface(true, pair.known), _surface(found, pair.known)
+    between = (np.unique(_distances(*sides, pair), return_counts=True) for sides in ((one, other), (other, one)))
+    return Nearness(counts, [Counter(dict(zip(values.tolist(), times.tolist()))) for values, times in between])
 
 
-def _pool_nearness(parts: list[Nearness]) -> list[float | None]:
-    precision, recall = (share(*counts) for counts in np.sum([part.counts for part in parts], axis=0).reshape(2, 2))
+def _pool_nearness(images: list[Nearness]) -> list[float | None]:
+    counts, (there, back) = Nearness.merge(images)
+    precision, recall = share(*counts[:2]), share(*counts[2:])
     tolerant = [precision, recall, share(2 * precision * recall, precision + recall)]
-    distances = np.concatenate([part.between_surfaces for part in parts])
-    surface = [float(distances.mean()), float(np.percentile(distances, 95))] if len(distances) else [None, None]
-    return [*tolerant, *surface]
+    if not there:
+        return [*tolerant, None, None]
+    distances, times = np.transpose(sorted((there + back).items()))
+    # As NumPy's percentile of them all: between the two that it falls between.
+    rank = 0.95 * (times.sum() - 1)
+    low, high = distances[np.searchsorted(times.cumsum(), [np.floor(rank), np.ceil(rank)], side="right")]
+    return [*tolerant, float(np.average(distances, weights=times)), float(low + (high - low) * (rank % 1))]
 
 
-def _distances(voxels: np.ndarray, others: np.ndarray, voxel_size: Sequence[float]) -> np.ndarray:
-    """From each of the voxels to the nearest of the others, and nothing if there are none."""
+def _distances(voxels: np.ndarray, others: np.ndarray, pair: Pair) -> np.ndarray:
+    """From each of the block's voxels to the nearest of the others, up to its reach."""
     from scipy.ndimage import distance_transform_edt
 
-    return distance_transform_edt(~others, voxel_size)[voxels] if others.any() and voxels.any() else np.empty(0)
+    if not others.any() or not voxels[pair.core].any():
+        return np.full(np.count_nonzero(voxels[pair.core]), pair.reach)
+    return np.minimum(distance_transform_edt(~others, pair.voxel_size)[pair.core][voxels[pair.core]], pair.reach)
 
 
 def _surface(inside: np.ndarray, known: np.ndarray) -> np.ndarray:

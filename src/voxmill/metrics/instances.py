@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from voxmill.metrics.pair import Measure
+from voxmill.metrics.pair import of_overlaps
 from voxmill.volumes.ids import Overlaps
 
 
@@ -23,8 +23,8 @@ def dense_scores(overlaps: Overlaps) -> tuple[float, ...]:
     return split, merge, split + merge, float(1 - 2 * pairs_in_both / pairs_in_either) if pairs_in_either else 0.0
 
 
-DENSE = Measure(
+DENSE = of_overlaps(
     ("voi_split", "voi_merge", "voi", "adapted_rand_error"),
-    lambda pair: dense_scores(pair.overlaps),
+    dense_scores,
     lambda parts: np.mean(list(filter(None, parts)), axis=0).tolist(),
 )

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxmill.metrics.pair import Measure, Pair, share
+from voxmill.metrics.pair import of_overlaps, share
+from voxmill.volumes.ids import Overlaps
 
 THRESHOLDS = np.arange(10, 20) / 20
 
@@ -15,9 +16,8 @@ class Matches(NamedTuple):
     found: int
 
 
-def match(pair: Pair) -> Matches:
+def match(overlaps: Overlaps) -> Matches:
     """Above one half, an object can have only one partner. At one half exactly it may have two, and keeps one."""
-    overlaps = pair.overlaps
     ious = overlaps.ious()
     rows = np.flatnonzero((overlaps.truth != 0) & (overlaps.found != 0) & (ious >= THRESHOLDS[0]))
     for ids in (overlaps.truth, overlaps.found):
@@ -39,4 +39,4 @@ def _average_precision(matched: float, true: int, found: int) -> float:
     return share(matched, true + found - matched)
 
 
-OBJECTS = Measure(("precision", "recall", "f1", "ap50", "ap50_by_image", "map", "panoptic_quality"), match, _pool)
+OBJECTS = of_overlaps(("precision", "recall", "f1", "ap50", "ap50_by_image", "map", "panoptic_quality"), match, _pool)

@@ -10,6 +10,8 @@ from voxmill.metrics.pair import NO_LINEAGES, Lineages, Measure, Pair
 Scores = dict[str, float | None]
 Layers = Mapping[str, np.ndarray]
 """By the class's name, which is empty where a task has no classes."""
+Block = dict[str, tuple[bool, list]]
+"""For each class, whether a block has it, and what each measure took."""
 
 ERRORS = ("voi", "median_absolute_error", "angular_error")
 
@@ -28,12 +30,22 @@ class Scorer:
         self.present: set[str] = set()
 
     def add(self, truth: Layers, found: Layers, known: np.ndarray, parents: Lineages = NO_LINEAGES) -> None:
-        """Classes that the truth leaves out are not annotated there."""
-        for name, layer in truth.items():
-            pair = Pair(layer, found[name], known, self.voxel_size, parents)
-            self.parts[name].append([measure.take(pair) for measure in self.measures])
-            if name not in self.present and layer[known].any():
-                self.present.add(name)
+        """A whole image. Classes that the truth leaves out are not annotated there."""
+        pairs = {name: Pair(layer, found[name], known, self.voxel_size, parents) for name, layer in truth.items()}
+        self.add_blocks([self.take(pairs)])
+
+    def take(self, pairs: Mapping[str, Pair]) -> Block:
+        return {
+            name: (bool(pair.truth[pair.core][pair.known[pair.core]].any()), [m.take(pair) for m in self.measures])
+            for name, pair in pairs.items()
+        }
+
+    def add_blocks(self, blocks: Sequence[Block]) -> None:
+        """All those of an image."""
+        for name in blocks[0]:
+            present, parts = zip(*(block[name] for block in blocks))
+            self.parts[name].append([measure.join(list(own)) for measure, own in zip(self.measures, zip(*parts))])
+            self.present |= {name} if any(present) else set()
 
     def scores(self) -> Scores:
         by_class = {name: self._pool(name) for name in self.parts}

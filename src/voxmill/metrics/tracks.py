@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxmill.metrics.pair import Measure, Pair, share
+from voxmill.metrics.pair import Lineages, Measure, Pair, share
 from voxmill.volumes.ids import Overlaps
 
 Vertex = tuple[int, int]
@@ -52,16 +52,20 @@ class Graph(NamedTuple):
         return first
 
 
-def count_faults(pair: Pair) -> Counter[str]:
+def _frames(pair: Pair) -> tuple[list[Overlaps], Lineages]:
+    frames = zip(*(own[pair.core] for own in (pair.truth, pair.found, pair.known)))
+    return [Pair(truth, found, known, ()).overlaps for truth, found, known in frames], pair.parents
+
+
+def count_faults(clips: list[tuple[list[Overlaps], Lineages]]) -> Counter[str]:
     true_vertices, found_vertices, finder, ious = [], [], dict[Vertex, Vertex](), 0.0
-    for frame, (truth, found, known) in enumerate(zip(pair.truth, pair.found, pair.known)):
-        overlaps = Pair(truth, found, known, pair.voxel_size[1:]).overlaps
+    for frame, overlaps in enumerate(overlaps for frames, _ in clips for overlaps in frames):
         true_vertices += _vertices(frame, overlaps.truth)
         found_vertices += _vertices(frame, overlaps.found)
         rows = _finding(overlaps)
         finder |= {(frame, int(t)): (frame, int(f)) for t, f in zip(overlaps.truth[rows], overlaps.found[rows])}
         ious += overlaps.ious()[rows].sum()
-    true, predicted = map(Graph.of, (true_vertices, found_vertices), pair.parents)
+    true, predicted = map(Graph.of, (true_vertices, found_vertices), clips[0][1])
 
     finds = Counter(finder.values())
     alone = {theirs: ours for ours, theirs in finder.items() if finds[theirs] == 1}
@@ -114,6 +118,5 @@ def _pool(videos: Iterable[Counter[str]]) -> list[float | None]:
     return [(seg + tra) / 2, seg, det, tra, counts["switches"], division_f1, counts["tracks"], counts["true tracks"]]
 
 
-TRACKS = Measure(
-    ("op_ctb", "seg", "det", "tra", "identity_switches", "division_f1", "tracks", "true_tracks"), count_faults, _pool
-)
+NAMES = ("op_ctb", "seg", "det", "tra", "identity_switches", "division_f1", "tracks", "true_tracks")
+TRACKS = Measure(NAMES, _frames, count_faults, _pool)

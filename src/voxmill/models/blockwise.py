@@ -15,7 +15,7 @@ class TooLarge(Exception):
 
 def predict_blocks(
     forward: Callable[[Box], np.ndarray],
-    whole: Box,
+    wanted: Box,
     block: Point,
     footprint: Footprint,
     on_shrinking: Callable[[Point], None] = lambda block: None,
@@ -32,7 +32,7 @@ def predict_blocks(
         halo[0], step = 0, step and (footprint.covered[0], *step[1:])
     if step is None or footprint.context is None:
         step = block = tuple((covered - 2 * halo).tolist())
-    block, pending = round_up(block, step), [whole]
+    block, pending = round_up(block, step), [Box(tuple(a // b * b for a, b in zip(wanted.start, step)), wanted.stop)]
     while pending:
         kept = pending.pop()
         if (np.array(kept.shape) > block).any():
@@ -46,7 +46,7 @@ def predict_blocks(
             on_shrinking(block := _halved(kept.shape, block, step))
             pending.append(kept)
         else:
-            yield kept, values[kept.relative_to(output).index]
+            yield kept & wanted, values[(kept & wanted).relative_to(output).index]
 
 
 def _halved(shape: Point, block: Point, step: Point) -> Point:

@@ -2,12 +2,25 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from voxmill.planning.keys import key
 from voxmill.planning.paths import Paths
-from voxmill.planning.resources import Resources, estimate
+from voxmill.planning.resources import Load, Resources
 from voxmill.planning.run import PlannedRun
+
+SCALE_STEP = "scale-{}"
+
+
+class Share(NamedTuple):
+    """One of that many equal parts of a step's blocks, counted from 1."""
+
+    step: str
+    number: int
+    parts: int
+
+    def of(self, blocks: int) -> range:
+        return range((self.number - 1) * blocks // self.parts, self.number * blocks // self.parts)
 
 
 @dataclass(frozen=True)
@@ -18,14 +31,25 @@ class Job:
     name: str
     needs: list[str]
     threads: int
-    mem_mb: int
-    minutes: int
+    loads: list[Load]
     run: str = ""
     dataset: str = ""
     role: str = ""
     item: int = 0
     shared: Path | None = None
     """Its result, if that has a path of its own by key, where all runs and experiments find it."""
+    gpus: int = 0
+    share: Share | None = None
+    """If it works ahead for the job of its name, which does all that is left."""
+
+    @property
+    def resources(self) -> Resources:
+        return Resources.of(self.loads, self.share.parts if self.share else 1)
+
+    @property
+    def rule(self) -> str:
+        """Coarser scales have one of their own, since a prediction's need no GPU."""
+        return "scales" if self.share and self.share.step.startswith(SCALE_STEP.format("")) else self.stage
 
     @property
     def on_request(self) -> bool:
@@ -34,7 +58,7 @@ class Job:
 
     @property
     def id(self) -> str:
-        return f"{self.stage}/{self.name}"
+        return f"{self.rule}/{self.name}" + ("/{}-{}-of-{}".format(*self.share) if self.share else "")
 
     @property
     def label(self) -> str:
@@ -57,8 +81,8 @@ class Graph:
     def centre(self, sums: list[str]) -> list[str]:
         return [self.shared("centre", self.paths.mean(self.run.mean_key), sums)] if sums else []
 
-    def resources(self, stage: str, dataset: str) -> Resources:
-        return estimate(stage, self.run.settings.training)
+    def loads(self, stage: str, dataset: str = "", role: str = "", item: int = 0) -> list[Load]:
+        raise NotImplementedError
 
     def shared(self, stage: str, result: Path, needs: list[str], **subject: Any) -> str:
         """The first run that needs a shared result lends the job its settings."""
@@ -68,7 +92,11 @@ class Graph:
         name = Path(self.run.name, dataset, key(stage, depends_on)).as_posix()
         return self.add(stage, name, needs, dataset=dataset)
 
-    def add(self, stage: str, name: str, needs: list[str], **subject: Any) -> str:
-        resources = self.resources(stage, subject.get("dataset", ""))
-        job = Job(stage, name, list(dict.fromkeys(needs)), *resources, run=self.run.name, **subject)
-        return self.jobs.setdefault(job.id, job).id
+    def add(self, stage: str, name: str, needs: list[str], shared: Path | None = None, **subject: Any) -> str:
+        if (id_ := f"{stage}/{name}") not in self.jobs:
+            training, loads = self.run.settings.training, self.loads(stage, **subject)
+            devices = {"train": training.devices, "predict": 1}.get(stage, 0)
+            threads, subject["gpus"] = max(devices * training.threads, 1), devices * (training.device != "cpu")
+            needs = list(dict.fromkeys(needs))
+            self.jobs[id_] = Job(stage, name, needs, threads, loads, self.run.name, shared=shared, **subject)
+        return id_

@@ -19,6 +19,7 @@ VERSIONS = {
     "predict": 1,
     "tune": 1,
     "segment": 1,
+    "export": 1,
     "tabulate": 1,
     "score": 1,
     "report": 1,

@@ -7,7 +7,7 @@ marker, which is named by key, says which version lies there; it also lists them
 from collections.abc import Iterable
 from pathlib import Path
 
-from voxmill.files import read_json, write_json
+from voxmill.files import read_json, remove, write_json
 from voxmill.planning.jobs import Job
 from voxmill.planning.paths import Paths
 from voxmill.planning.plan import Plan
@@ -26,6 +26,15 @@ def find_done(jobs: dict[str, Job], paths: Paths) -> list[str]:
     return list(done)
 
 
+def find_shares_done(jobs: dict[str, Job], done: set[str], paths: Paths) -> list[str]:
+    found: dict[str, None] = {}
+    for job in (job for job in jobs.values() if job.share):
+        met = (need in done or need in found or (jobs[need].shared and not jobs[need].share) for need in job.needs)
+        if is_marked(job, paths) and all(met):
+            found[job.id] = None
+    return list(found)
+
+
 def is_marked(job: Job, paths: Paths) -> bool:
     marker = paths.marker(job.id)
     return marker.exists() and all((paths.root / result).exists() for result in read_json(marker))
@@ -38,8 +47,11 @@ def reconcile(plan: Plan) -> None:
         marker = plan.paths.marker(job.id)
         if job.id not in done:
             marker.unlink(missing_ok=True)
-        elif job.shared and not marker.exists():
-            mark(job, plan.paths, [job.shared])
+        elif not job.share:
+            for rule in (job.stage, "scales"):
+                remove(plan.paths.marker(f"{rule}/{job.name}").with_suffix(""))
+            if job.shared and not marker.exists():
+                mark(job, plan.paths, [job.shared])
 
 
 def mark(job: Job, paths: Paths, results: Iterable[Path]) -> None:

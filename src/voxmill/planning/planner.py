@@ -19,8 +19,9 @@ from voxmill.planning.jobs import Job
 from voxmill.planning.keys import key
 from voxmill.planning.paths import Paths
 from voxmill.planning.plan import Plan
-from voxmill.planning.resources import estimate
+from voxmill.planning.resources import Load
 from voxmill.planning.run import Namer, PlannedRun
+from voxmill.planning.shares import share_out
 from voxmill.project import conda_environment
 
 
@@ -42,7 +43,9 @@ def make_plan(files: Sequence[Path], overrides: Mapping[str, Any] | None = None)
     if paths.root.exists():
         identities.save()
     assert isinstance(experiment, ImageExperiment | EventExperiment)
-    return Plan(experiment, runs, jobs, notes, markers.find_done(jobs, paths))
+    done = markers.find_done(jobs, paths)
+    jobs = share_out(jobs, set(done), experiment.jobs)
+    return Plan(experiment, runs, jobs, notes, done + markers.find_shares_done(jobs, set(done), paths))
 
 
 def _subject(files: Sequence[Path], overrides: Mapping[str, Any] | None) -> str:
@@ -71,7 +74,7 @@ def _plan_runs(experiment: Experiment, namer: Namer) -> tuple[dict[str, Any], di
         notes += on_datasets + _notes_on(run)
     notes = list(dict.fromkeys(notes))
     name = key("report", results, [run.swept for run in runs.values()], notes)
-    report = Job("report", name, results, *estimate("report"))
+    report = Job("report", name, results, 1, [Load(minutes=len(runs) / 20)])
     return {run.name: run for run in runs.values()}, jobs | {report.id: report}, notes
 
 

@@ -21,14 +21,14 @@ def summarise(plan: Plan) -> str:
         state = "diverged" if plan.paths.run(run.name).diverged else "trained" if run.name in trained else "to train"
         swept = "".join(f", {name}: {as_text(value)}" for name, value in run.swept.items())
         lines.append(f"  {run.name} ({state}): {run.until} iterations{swept}")
-    pending = Counter(plan.jobs[job].stage for job in _pending(plan, done))
+    pending = Counter(plan.jobs[job].rule for job in _pending(plan, done))
     todo = ", ".join(f"{count} {stage}" for stage, count in pending.items()) or "none"
     return "\n".join([*lines, "", *plan.notes, f"Jobs to run: {todo}."])
 
 
 def _pending(plan: Plan, done: set[str]) -> list[str]:
     """A shared result that is gone is made again only for a job that needs it."""
-    wanted = {job.id for job in plan.jobs.values() if not job.shared and not job.on_request}
+    wanted = {job.id for job in plan.jobs.values() if not (job.shared or job.share or job.on_request)}
     for job in reversed(plan.jobs.values()):
         if job.id in wanted and job.id not in done:
             wanted.update(job.needs)

@@ -12,7 +12,7 @@ from voxmill.config.schema import Experiment
 from voxmill.errors import UserError, about
 
 MOST_RUNS = 1000
-WHOLE_EXPERIMENT = ("name", "results", "tracking", "sweep", "environment")
+WHOLE_EXPERIMENT = ("name", "results", "tracking", "sweep", "environment", "jobs")
 
 
 def expand(experiment: Experiment) -> Iterator[tuple[dict[str, Any], Experiment]]:

@@ -51,7 +51,8 @@ class Entry:
 
 def rank(plan: Plan) -> list[Entry]:
     """By the mean validation score; test data choose nothing. Runs without scores come last."""
-    scored = {job.run for job in plan.jobs.values() if job.stage == "score" and markers.is_marked(job, plan.paths)}
+    scoring = (job for job in plan.jobs.values() if job.stage == "score" and not job.share)
+    scored = {job.run for job in scoring if markers.is_marked(job, plan.paths)}
     entries = []
     for run in plan.runs.values():
         folder = plan.paths.run(run.name)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from voxmill.caller import following_caller
-from voxmill.files import locked, remove_partials, replacing
+from voxmill.files import locked, remove_partials
 from voxmill.planning import markers
 from voxmill.planning.plan import Plan
 from voxmill.stages.logs import leaving_on_error, log_to
+from voxmill.stages.steps import ShareDone
 from voxmill.stages.work import Work
 
 log = logging.getLogger("voxmill")
@@ -25,7 +26,10 @@ def execute(plan_file: str, job_id: str, log_file: str, threads: int) -> None:
             log_to([Path(log_file), work.folder.log_file], label, work.run.settings.training.log_level)
         else:
             log_to([Path(log_file)], label)
-        results = (_make_shared if job.shared else _replace_own)(stage, work)
+        try:
+            results = (_make_shared if job.shared else _replace_own)(stage, work)
+        except ShareDone:
+            results = [work.steps.folder]
         markers.mark(job, plan.paths, results)
 
 
@@ -33,19 +37,21 @@ def _make_shared(stage: Callable, work: Work) -> list[Path]:
     """Another experiment may be making the same result: wait for it, and do not make it twice."""
     result = work.job.shared
     assert result
-    with locked(work.plan.paths.shared_state / "locks" / result.name):
+    with locked(work.plan.paths.shared_state / "locks" / result.name, shared=bool(work.job.share)):
         if not result.exists():
             remove_partials(result)
-            with replacing(result) as partial:
-                stage(work, partial)
+            stage(work, work.steps.draft)
+            work.steps.deliver({work.steps.draft: result})
     return [result]
 
 
 def _replace_own(stage: Callable, work: Work) -> list[Path]:
-    marker = work.plan.paths.marker(work.job.id)
-    with locked(marker.with_name("lock"), f"Another {work.job.stage} job is at work here"):
-        markers.unmark_versions(work.job, work.plan.paths)
-        if work.job.run and work.job.stage not in ("preview", "train", "snapshots") and work.folder.diverged:
-            log.debug("The run diverged, so there is nothing to %s.", work.job.stage)
+    job, paths = work.job, work.plan.paths
+    lock = paths.marker(f"{job.stage}/{job.name}").with_name("lock")
+    with locked(lock, f"Another {job.stage} job is at work here", shared=bool(job.share)):
+        if not job.share:
+            markers.unmark_versions(job, paths)
+        if job.run and job.stage not in ("preview", "train", "snapshots") and work.folder.diverged:
+            log.debug("The run diverged, so there is nothing to %s.", job.stage)
             return []
         return stage(work)

@@ -1,6 +1,7 @@
 """One job of a plan, as its stage sees it."""
 
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -19,6 +20,7 @@ from voxmill.planning.jobs import Job
 from voxmill.planning.plan import Plan
 from voxmill.planning.run import PlannedRun
 from voxmill.runs import RunFolder
+from voxmill.stages.steps import Steps
 
 FORMAT = 1
 
@@ -69,6 +71,21 @@ class Work:
     @property
     def folder(self) -> RunFolder:
         return self.plan.paths.run(self.job.run)
+
+    @cached_property
+    def steps(self) -> Steps:
+        """In a hidden folder that is named by the job's key. Those of a run's earlier keys can no longer be needed."""
+        job = self.job
+        if job.shared:
+            steps = Steps(job.shared.with_name(f".unfinished-{job.shared.name}"), job.share)
+        else:
+            steps = Steps(self.folder.path / f".unfinished-{job.stage}-{job.dataset}-{Path(job.name).name}", job.share)
+            for other in self.folder.path.glob(".unfinished-*"):
+                if other != steps.folder and other.name.rpartition("-")[0] == steps.folder.name.rpartition("-")[0]:
+                    with suppress(OSError):
+                        Steps(other).discard()
+        steps.resume()
+        return steps
 
     @cached_property
     def configuration(self) -> dict[str, Any]:

@@ -48,6 +48,8 @@ class Census:
         for part in parts:
             counts += part.voxels, part.open_background, part.foreground, part.runs, part.overlap, part.continued
             values.update(part.values)
+            if len(values) > 2 * MOST_VALUES:
+                values = set(sorted(values)[:MOST_VALUES])
         voxels, open_background, *objects = counts.tolist()
         return Census(voxels, open_background, sorted(values)[:MOST_VALUES], *objects)
 

@@ -13,7 +13,7 @@ from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Also, Derived, Name, Value, problem
 from voxmill.targets.census import Census
 from voxmill.targets.labels import is_among
-from voxmill.tasks._images import MOST_DECODED, ImageTask, Labelled
+from voxmill.tasks._images import VALUES_DECODED_AT_ONCE, ImageTask, Labelled
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 
@@ -119,8 +119,12 @@ class ClassTask(ImageTask):
         """For each class, in a shape that broadcasts over space."""
         return np.reshape([item.annotation.covers(name) for name in self.class_names], (-1, *[1] * item.geometry.ndim))
 
-    def largest_decodable(self) -> int:
-        return MOST_DECODED // (len(self.class_names) + 1)
+    def decoded_at_once(self) -> int:
+        return VALUES_DECODED_AT_ONCE // (len(self.class_names) + 1)
+
+    @property
+    def numbers_its_truth(self) -> bool:
+        return bool(self.classes) and self.finds_objects
 
     def truth(self, item: Item, box: Box) -> Layers:
         from voxmill.decoding.regions import components

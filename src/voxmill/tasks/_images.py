@@ -22,10 +22,10 @@ from voxmill.volumes.volume import Volume
 if TYPE_CHECKING:
     from torch import nn
 
-# Of a prediction that is decoded at once.
-MOST_DECODED = 2**29
 # Every candidate decodes these voxels of an item again.
 VOXELS_TUNED_ON = 2**21
+# Of a prediction, with all its channels.
+VALUES_DECODED_AT_ONCE = 2**25
 Candidate = dict[str, Any]
 """One value for each setting of a decoder."""
 
@@ -43,6 +43,26 @@ class Segmentation(NamedTuple):
     @staticmethod
     def of(values: Any, prediction: Prediction, parents: Mapping[int, int] | None = None) -> "Segmentation":
         return Segmentation(Volume.of(values, prediction.volume.geometry), parents or {})
+
+
+class Joining(NamedTuple):
+    """How the fragments of blocks become objects."""
+
+    context: Point
+    """What is decoded with a block, on each side."""
+    min_sizes: Sequence[int]
+    """Of the whole objects, in each layer."""
+    threshold: float = 0.5
+    absorb: bool = False
+    """Whether smaller ones join a neighbour, if they have one."""
+    within: bool = False
+    """Whether fragments of one block may be merged too."""
+
+
+class Fragments(NamedTuple):
+    layers: np.ndarray
+    affinities: np.ndarray | None = None
+    """With the next voxel along each axis. Without them, fragments are merged where the blocks agree on that."""
 
 
 class Labelled(NamedTuple):
@@ -157,12 +177,24 @@ class ImageTask(Task):
         return prediction
 
     @abstractmethod
-    def largest_decodable(self) -> int:
-        """How many voxels `decode` can take at once."""
+    def decoded_at_once(self) -> int:
+        """An item of more voxels is decoded in blocks."""
 
     @abstractmethod
     def decode(self, prediction: Prediction) -> Iterator[tuple[Candidate, Segmentation]]:
         """Each candidate setting of the decoder, with the segmentation that it gives."""
+
+    def joining(self, geometry: Geometry) -> Joining | None:
+        """Nothing, if each voxel is decoded on its own."""
+        return None
+
+    def fragments(self, prediction: Prediction) -> Fragments:
+        """Of a block with its context, by the first candidate."""
+        return Fragments(np.stack([*self.layers(next(self.decode(prediction))[1].volume.read()).values()]))
+
+    def joined(self, layers: Sequence[np.ndarray]) -> np.ndarray:
+        """The segmentation with those ids in its layers."""
+        return np.stack(layers) if len(layers) > 1 else layers[0]
 
     def tuning_part(self, prediction: Prediction) -> Point:
         """The shape of the parts of an item, of which the best labelled are tuned on."""
@@ -200,6 +232,11 @@ class ImageTask(Task):
 
     @abstractmethod
     def measures(self, geometry: Geometry) -> list[Measure]: ...
+
+    @property
+    def numbers_its_truth(self) -> bool:
+        """Whether the true objects are connected pieces, whose ids `truth` makes up for each box."""
+        return False
 
     def truth(self, item: Item, box: Box) -> Layers:
         """What `layers` would give for a perfect segmentation, for the classes that are annotated."""

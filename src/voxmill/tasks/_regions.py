@@ -1,6 +1,7 @@
 """How the tasks with classes decode and score: each class on its own, as a region or as objects."""
 
 import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
@@ -17,13 +18,15 @@ from voxmill.metrics.pair import Measure
 from voxmill.metrics.scorer import Layers, Scores
 from voxmill.settings import Auto, Count, Length, OneOrMore, Section, Unkeyed, problem
 from voxmill.tasks._classes import ClassTask
-from voxmill.tasks._images import Candidate, Prediction, Segmentation, best
+from voxmill.tasks._images import Candidate, Fragments, Joining, Prediction, Segmentation, best
 from voxmill.volumes.geometry import Geometry
 
 Level = Annotated[float, Field(ge=-1, le=1)]
 PROMINENCES = [0.15, 0.1, 0.2, 0.05, 0.3, 0.5]
 SIZES = [0, 5, 10, 20, 40, 80, 160, 320]
 TOLERANCE = 2
+# In the finest voxels: how far from a block the peak of one of its objects is looked for.
+WATERSHED_CONTEXT = 32
 
 
 class Choice(Section):
@@ -96,22 +99,31 @@ class RegionTask(ClassTask):
     def measures(self, geometry: Geometry) -> list[Measure]:
         of_objects = [OBJECTS, *[DENSE] * (not self.classes)] if self.finds_objects else []
         tolerance = self.tolerance or TOLERANCE * min(geometry.spacing)
-        return [*of_objects, VOXELS, nearness(tolerance, by_frame="t" in geometry.axes)]
+        return [*of_objects, VOXELS, nearness(tolerance, "t" in geometry.axes, min(geometry.spacing))]
 
     def decode(self, prediction: Prediction) -> Iterator[tuple[Candidate, Segmentation]]:
-        decoder, channels = self.decoder, prediction.volume.read()
+        channels = prediction.volume.read()
         readers = [self._reader(channels, number) for number in range(len(self.class_names))]
-        options: dict[str, list[Any]] = {
-            "threshold": decoder.threshold or self.thresholds(),
-            "prominence": decoder.prominence or PROMINENCES * (self._decoding == "watershed"),
-            "min_size": decoder.min_size or SIZES * self.finds_objects,
-        }
-        options = {name: values for name, values in options.items() if values}
-        for values in itertools.product(*options.values()):
-            candidate = dict(zip(options, values))
-            fixed = (decoder.by_class.get(name, Choice()).keyed() for name in self.class_names)
-            layers = [read(**candidate | own) for read, own in zip(readers, fixed)]
-            yield candidate, Segmentation.of(self._joined(layers), prediction)
+        for candidate in self._candidates():
+            layers = [read(**own) for read, own in zip(readers, self._by_class(candidate))]
+            yield candidate, Segmentation.of(self.joined(layers), prediction)
+
+    def joining(self, geometry: Geometry) -> Joining | None:
+        sizes = [own.get("min_size", 0) for own in self._by_class(self._candidates()[0])]
+        reach = (WATERSHED_CONTEXT if self._decoding == "watershed" else 1) * min(geometry.spacing)
+        context = tuple(math.ceil(reach / size) for size in geometry.spacing)
+        return Joining(context, sizes) if self.finds_objects or any(sizes) else None
+
+    def fragments(self, prediction: Prediction) -> Fragments:
+        """Small ones stay, since they may be the tips of large objects."""
+        channels, chosen = prediction.volume.read(), enumerate(self._by_class(self._candidates()[0]))
+        return Fragments(np.stack([self._reader(channels, n)(**own | {"min_size": 1}) for n, own in chosen]))
+
+    def joined(self, layers: Sequence[np.ndarray]) -> np.ndarray:
+        layers = layers if self.finds_objects else [(layer != 0).view(np.uint8) for layer in layers]
+        if self._decoding == "argmax":
+            return np.max([np.uint8(number) * layer for number, layer in enumerate(layers, start=1)], axis=0)
+        return super().joined(layers)
 
     def choose(self, trials: Sequence[tuple[Candidate, Scores]], ranking: str) -> Candidate:
         """A class that validation lacks gets what is best for the others."""
@@ -133,10 +145,17 @@ class RegionTask(ClassTask):
     def _decoding(self) -> str:
         return self.decoder.kind or self.decoders()[0 if self.classes else -1]
 
-    def _joined(self, layers: list[np.ndarray]) -> np.ndarray:
-        if self._decoding == "argmax":
-            return np.max([np.uint8(number) * layer for number, layer in enumerate(layers, start=1)], axis=0)
-        return np.stack(layers) if len(layers) > 1 else layers[0]
+    def _candidates(self) -> list[Candidate]:
+        options: dict[str, list[Any]] = {
+            "threshold": self.decoder.threshold or self.thresholds(),
+            "prominence": self.decoder.prominence or PROMINENCES * (self._decoding == "watershed"),
+            "min_size": self.decoder.min_size or SIZES * self.finds_objects,
+        }
+        options = {name: values for name, values in options.items() if values}
+        return [dict(zip(options, values)) for values in itertools.product(*options.values())]
+
+    def _by_class(self, candidate: Candidate) -> list[Candidate]:
+        return [candidate | self.decoder.by_class.get(name, Choice()).keyed() for name in self.class_names]
 
     def _reader(self, prediction: np.ndarray, channel: int) -> Callable[..., np.ndarray]:
         """Decodes one class. Its distances, if it has any, are among the last channels."""
@@ -151,8 +170,7 @@ class RegionTask(ClassTask):
 
         def read(threshold: float = 0, prominence: float | None = None, min_size: int = 0) -> np.ndarray:
             if not self.finds_objects and not min_size:
-                return self.foreground(prediction, channel, threshold).view(np.uint8)
-            objects = without_small(pieces(threshold, prominence), min_size)
-            return objects if self.finds_objects else (objects != 0).view(np.uint8)
+                return self.foreground(prediction, channel, threshold)
+            return without_small(pieces(threshold, prominence), min_size)
 
         return read

@@ -1,6 +1,5 @@
 """Instance segmentation by affinities, with local shape descriptors as an auxiliary target."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -12,14 +11,14 @@ from voxmill.metrics.instances import DENSE
 from voxmill.metrics.objects import OBJECTS
 from voxmill.metrics.pair import Measure
 from voxmill.sampling.item import Item
-from voxmill.settings import Auto, Count, Derived, Length, OneOrMore, Section, Share, Unkeyed, Whole
+from voxmill.settings import Auto, Count, Derived, Length, Section, Unkeyed, Whole
 from voxmill.targets import descriptors
 from voxmill.targets.census import Census
-from voxmill.targets.cleaning import connected_pieces
 from voxmill.targets.edges import affinities, known_edges, reach
 from voxmill.targets.labels import interior
 from voxmill.targets.weights import Balance, balanced, class_counts
-from voxmill.tasks._images import Candidate, ImageTask, Labelled, Prediction, Segmentation
+from voxmill.tasks._edges import Decoder
+from voxmill.tasks._images import Candidate, Fragments, ImageTask, Joining, Labelled, Prediction, Segmentation
 from voxmill.volumes.box import Box, Point, edge_ends
 from voxmill.volumes.geometry import Geometry, fine_axes
 from voxmill.volumes.turn import AxisGroups, Turn
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
 
 LONG_RANGE = 4
 LONGEST_REACH = 256
-MOST_EDGES = 250_000_000
+EDGES_AT_ONCE = 6 * 2**22
 # Even, so that 0.5 is stored exactly and a mirror's `1 − value` commutes with the rounding.
 LSD_LEVELS = 254
 # From this share of the training voxels on, label 0 is more than membranes and slips of the annotator.
@@ -43,21 +42,6 @@ class Descriptors(Section):
     """The factor on their term of the loss."""
     per_section: bool = False
     """Describe each section in 2D, for thick sections."""
-
-
-class Decoder(Section):
-    """Each setting is one value or several candidates; validation data choose among all combinations."""
-
-    short_bias: OneOrMore[Share] = [0.4, 0.5]
-    """Edges between touching voxels attract above this affinity and repel below it."""
-    long_bias: OneOrMore[Share] = [0.5, 0.55, 0.6, 0.7]
-    """The same for all longer edges."""
-    min_size: Auto[OneOrMore[Count]] = None
-    """Segments of fewer voxels are shared out among their neighbours."""
-    background: Auto[bool] = None
-    """Objects lie on a real background, as nuclei do, and are scored one by one."""
-    threshold: OneOrMore[Share] = [0.2, 0.35, 0.5, 0.65]
-    """Voxels whose short edges are weaker than this, on average, become that background."""
 
 
 class Affinities(ImageTask):
@@ -93,6 +77,11 @@ class Affinities(ImageTask):
                 raise UserError(f"task.offsets: {offset} {cause}. Remove it.")
             if max(map(abs, offset)) > LONGEST_REACH:
                 raise UserError(f"task.offsets: {offset} is too long. Give at most {LONGEST_REACH} voxels.")
+        for step in np.eye(geometry.ndim, dtype=int) if self.offsets and self.decoder.kind == "agglomeration" else ():
+            if not {tuple(step), tuple(-step)} & set(self.edges):
+                raise UserError(
+                    f"task.offsets: agglomeration needs the next voxel along each axis. Add {step.tolist()}."
+                )
         if self.lsds and not 1 <= max(self._window(geometry)) <= LONGEST_REACH:
             raise UserError(
                 f"task.lsds.sigma: {self.lsds.sigma:g} is {self.lsds.sigma / min(geometry.spacing):.3g} "
@@ -177,31 +166,22 @@ class Affinities(ImageTask):
                 result[channel][here] = prediction[channel][there]
         return result
 
-    def largest_decodable(self) -> int:
-        return MOST_EDGES // len(self.edges)
+    def decoded_at_once(self) -> int:
+        return EDGES_AT_ONCE // max(len(self.edges), 4)
 
     def decode(self, prediction: Prediction) -> Iterator[tuple[Candidate, Segmentation]]:
-        from voxmill.decoding.mutex import absorb_fragments, cohesion, mutex_watershed
+        for candidate, ids in self.decoder.segmentations(prediction.volume.read()[: len(self.edges)], self.edges):
+            yield candidate, Segmentation.of(ids, prediction)
 
-        decoder, edges = self.decoder, prediction.volume.read()[: len(self.edges)]
-        sizes = decoder.min_size or ([5, 15, 40] if decoder.background else [25, 100])
-        strength = cohesion(edges, self.edges) if decoder.background else None
+    def joining(self, geometry: Geometry) -> Joining:
+        return self.decoder.joining(geometry)
 
-        def without_background(fragments: np.ndarray) -> Iterator[tuple[Candidate, np.ndarray]]:
-            if strength is None:
-                yield {}, fragments
-                return
-            for threshold in decoder.threshold:
-                yield {"threshold": threshold}, connected_pieces(fragments * (strength >= threshold))
-
-        for short, long in itertools.product(decoder.short_bias, decoder.long_bias):
-            for own, fragments in without_background(mutex_watershed(edges, self.edges, short, long)):
-                for size in sizes:
-                    candidate = {"short_bias": short, "long_bias": long, **own, "min_size": size}
-                    yield candidate, Segmentation.of(absorb_fragments(fragments, edges, self.edges, size), prediction)
+    def fragments(self, prediction: Prediction) -> Fragments:
+        return self.decoder.fragments(prediction.volume.read()[: len(self.edges)], self.edges)
 
     def with_decoder(self, chosen: Candidate) -> Self:
-        return self.model_copy(update={"decoder": Decoder(**chosen, background=self.decoder.background)})
+        fixed = self.decoder.model_dump(include={"kind", "background"})
+        return self.model_copy(update={"decoder": Decoder(**fixed, **chosen)})
 
     def measures(self, geometry: Geometry) -> list[Measure]:
         return [OBJECTS, DENSE] if self.decoder.background else [DENSE]

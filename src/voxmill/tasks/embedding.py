@@ -1,6 +1,7 @@
 """Objects, or their tracks through a video, as clusters of embeddings (STEm-Seg; Athar et al., ECCV 2020)."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -18,7 +19,15 @@ from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Auto, Derived, Length, Name, OneOrMore, Section, Unkeyed, problem, world_length
 from voxmill.targets.census import Census
 from voxmill.tasks._clustering import Decoder, decode_objects, decode_tracks
-from voxmill.tasks._images import MOST_DECODED, Candidate, ImageTask, Labelled, Prediction, Segmentation
+from voxmill.tasks._images import (
+    VALUES_DECODED_AT_ONCE,
+    Candidate,
+    ImageTask,
+    Joining,
+    Labelled,
+    Prediction,
+    Segmentation,
+)
 from voxmill.volumes.box import Box, Point, halve_to_fit, round_up
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.ids import Overlaps
@@ -166,8 +175,13 @@ class Embedding(ImageTask):
         result[len(mirrored) : len(mirrored) + len(self.free_stds)] = np.nan
         return result
 
-    def largest_decodable(self) -> int:
-        return MOST_DECODED // (8 + len(self.free_stds) + len(self.class_names))
+    def decoded_at_once(self) -> int:
+        return 2 * VALUES_DECODED_AT_ONCE // (7 + len(self.free_stds) + len(self.class_names))
+
+    def joining(self, geometry: Geometry) -> Joining:
+        """`scale` is about three radii, so an object that reaches into a block is seen whole."""
+        assert self.scale
+        return Joining(tuple(math.ceil(self.scale / size) for size in geometry.spacing), [0] * len(self.class_names))
 
     def decode(self, prediction: Prediction) -> Iterator[tuple[Candidate, Segmentation]]:
         assert self.scale

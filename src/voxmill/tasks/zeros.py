@@ -11,7 +11,7 @@ from voxmill.metrics.pair import Measure
 from voxmill.metrics.scorer import Layers
 from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Positive
-from voxmill.tasks._images import MOST_DECODED, Candidate, ImageTask, Labelled, Prediction, Segmentation
+from voxmill.tasks._images import VALUES_DECODED_AT_ONCE, Candidate, ImageTask, Labelled, Prediction, Segmentation
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import Turn
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 NEAR_ZERO = 0.05
-ZERO_SHARE = Measure(("zero_share",), VOXELS.take, lambda parts: VOXELS.pool(parts)[-1:])
+ZERO_SHARE = VOXELS._replace(names=("zero_share",), pool=lambda parts: VOXELS.pool(parts)[-1:])
 
 
 class Zeros(ImageTask):
@@ -55,8 +55,8 @@ class Zeros(ImageTask):
 
         return SquaredError()
 
-    def largest_decodable(self) -> int:
-        return MOST_DECODED // self.channels
+    def decoded_at_once(self) -> int:
+        return VALUES_DECODED_AT_ONCE // (self.channels + 1)
 
     def decode(self, prediction: Prediction) -> Iterator[tuple[Candidate, Segmentation]]:
         near = (np.abs(prediction.volume.read()) < NEAR_ZERO).all(axis=0)

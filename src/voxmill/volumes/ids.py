@@ -35,13 +35,15 @@ class Overlaps:
     voxels: np.ndarray
 
     @staticmethod
-    def of(truth: np.ndarray, found: np.ndarray) -> "Overlaps":
+    def of(truth: np.ndarray, found: np.ndarray, voxels: np.ndarray | None = None) -> "Overlaps":
+        """Each entry stands for one voxel, or for that many."""
         truth, found = truth.ravel(), found.ravel()
         starts = run_starts(truth, found)
         (truths, t), (founds, f) = (np.unique(ids[starts], return_inverse=True) for ids in (truth, found))
         pairs, rank = np.unique(t * len(founds) + f, return_inverse=True)
         t, f = np.divmod(pairs, max(len(founds), 1))
-        return Overlaps(truths[t], founds[f], np.bincount(rank, np.diff(starts, append=len(truth))).astype(np.int64))
+        lengths = np.diff(starts, append=len(truth)) if voxels is None else np.add.reduceat(voxels, starts)
+        return Overlaps(truths[t], founds[f], np.bincount(rank, lengths).astype(np.int64))
 
     def where(self, rows: np.ndarray) -> "Overlaps":
         return Overlaps(self.truth[rows], self.found[rows], self.voxels[rows])

@@ -8,6 +8,8 @@ import numpy as np
 
 from voxmill.volumes.box import Box, Point
 
+READ_AT_ONCE = 2**24
+
 
 @dataclass(frozen=True)
 class Resampling:
@@ -20,16 +22,20 @@ class Resampling:
     def by(ratio: Sequence[float]) -> "Resampling":
         return Resampling(tuple(ratio), (0.0,) * len(ratio))
 
-    def block(self, usual: Point) -> Point:
-        """One that reads no more old voxels than the usual."""
-        return tuple(max(side // math.ceil(ratio), 1) for side, ratio in zip(usual, self.ratio))
-
     def read(self, read: Callable[[Box], np.ndarray], shape: Point, box: Box, smooth: bool) -> np.ndarray:
         """That box of the new grid, from an old array of that `shape`. It keeps its type.
 
         Ids take the voxel at their centre. Intensities are `smooth`: weighed by a tent that is as wide as the
         larger voxels, which interpolates linearly and does not alias.
         """
+        reach = np.multiply(box.shape, np.maximum(self.ratio, 1))
+        if reach.prod() <= READ_AT_ONCE or box.size == 1:
+            return self._read(read, shape, box, smooth)
+        axis = int(np.argmax(reach * (np.array(box.shape) > 1)))
+        halves = box.blocks([-(-side // 2) if n == axis else side for n, side in enumerate(box.shape)])
+        return np.concatenate([self.read(read, shape, half, smooth) for half in halves], axis - len(shape))
+
+    def _read(self, read: Callable[[Box], np.ndarray], shape: Point, box: Box, smooth: bool) -> np.ndarray:
         taps = [_taps(*along, smooth) for along in zip(box.start, box.stop, self.ratio, self.shift, shape)]
         needed = Box(tuple(int(p.min()) for p, _ in taps), tuple(int(p.max()) + 1 for p, _ in taps))
         values = read(needed)

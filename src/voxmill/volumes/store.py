@@ -1,7 +1,6 @@
 """The Zarr that voxmill writes: OME-Zarr images, and plain arrays for snapshots."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,18 +10,14 @@ import zarr
 from numpy.typing import DTypeLike
 
 from voxmill.errors import check_format
-from voxmill.volumes.box import Box, Point
-from voxmill.volumes.geometry import Geometry, fine_axes
+from voxmill.volumes.blocks import BLOCK, CHUNK, coarser_scales
+from voxmill.volumes.box import Box, Point, round_up
+from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.resampling import Resampling
 from voxmill.volumes.units import OME_NAMES
 from voxmill.volumes.volume import Volume
 
 FORMAT = 1
-# By the axes. A video is read a few frames at a time.
-CHUNK = {"yx": (512, 512), "zyx": (64, 64, 64), "tyx": (4, 256, 256)}
-# Whole chunks, so that no chunk is written twice.
-BLOCK = {"yx": (2048, 2048), "zyx": (128, 256, 256), "tyx": (16, 768, 768)}
-SMALLEST_SCALE = 128
 
 
 def blocks(volume: Volume) -> Iterator[Box]:
@@ -39,8 +34,8 @@ def create_group(path: Path, zarr_format: Any = 3) -> zarr.Group:
     return zarr.open_group(path, mode="a", zarr_format=zarr_format, attributes={"voxmill": {"format": FORMAT}})
 
 
-def open_group(path: Path) -> zarr.Group:
-    group: Any = zarr.open_group(path, mode="r")
+def open_group(path: Path, mode: Any = "r") -> zarr.Group:
+    group: Any = zarr.open_group(path, mode=mode)
     check_format(group.attrs["voxmill"]["format"], FORMAT, path)
     return group
 
@@ -54,8 +49,8 @@ def create_image(path: Path, shape: Point, dtype: DTypeLike, geometry: Geometry,
     return image
 
 
-def open_image(path: Path) -> Volume:
-    group = open_group(path)
+def open_image(path: Path, mode: Any = "r") -> Volume:
+    group = open_group(path, mode)
     own: Any = group.attrs["voxmill"]
     found = own["geometry"]
     geometry = Geometry(found["axes"], tuple(found["voxel_size"]), tuple(found["offset"]), found["unit"])
@@ -86,21 +81,20 @@ def read_parents(path: Path) -> dict[int, int]:
     return dict(read_facts(path).get("parents", ()))
 
 
-def add_scales(path: Path, are_ids: bool) -> None:
-    """Coarser copies for viewers. Each halves the axes whose voxels are finest."""
-    group, scales = zarr.open_group(path, mode="r+"), [open_image(path)]
-    while max((last := scales[-1]).shape[-2:]) > SMALLEST_SCALE:
-        factors = [2 if fine else 1 for fine in fine_axes(last.geometry.spacing)]
-        geometry = last.geometry.resampled([size * factor for size, factor in zip(last.geometry.voxel_size, factors)])
-        shape = last.channel_shape + tuple(math.ceil(side / factor) for side, factor in zip(last.shape, factors))
-        scales.append(_create_scale(group, str(len(scales)), shape, last.data.dtype, geometry))
-        fill(scales[-1], last.read, last.shape, Resampling.by(factors), smooth=not are_ids)
+def create_scales(path: Path, are_ids: bool) -> None:
+    """Empty, coarser copies for viewers."""
+    group, scales = zarr.open_group(path, mode="r+"), [image := open_image(path)]
+    for shape, geometry, _ in coarser_scales(image.shape, image.geometry):
+        scales.append(_create_scale(group, str(len(scales)), image.channel_shape + shape, image.data.dtype, geometry))
     _describe(group, scales, are_ids)
 
 
-def fill(image: Volume, read: Callable[[Box], np.ndarray], shape: Point, resampling: Resampling, smooth: bool) -> None:
-    for box in image.box.blocks(resampling.block(BLOCK[image.geometry.axes])):
-        image.write(box, resampling.read(read, shape, box, smooth))
+def fill_scale(path: Path, level: int, box: Box) -> None:
+    """One block, from the scale before."""
+    group, image = zarr.open_group(path, mode="r+"), open_image(path)
+    scale = coarser_scales(image.shape, image.geometry)[level - 1]
+    finer, coarser = (_as_volume(group[str(number)], scale.geometry) for number in (level - 1, level))
+    coarser.write(box, Resampling.by(scale.factors).read(finer.read, finer.shape, box, image.data.dtype.kind == "f"))
 
 
 class _TimeFirst:
@@ -127,13 +121,17 @@ def _ome_order(geometry: Geometry, has_channels: bool) -> list[str]:
 
 def _create_scale(group: zarr.Group, name: str, shape: Point, dtype: DTypeLike, geometry: Geometry) -> Volume:
     sides = dict(zip(reversed(f"c{geometry.axes}"), reversed(shape)))
-    chunk = sides | dict(zip(geometry.axes, CHUNK[geometry.axes]))
     order = _ome_order(geometry, "c" in sides)
+    stored, limits = (
+        [sides[axis] for axis in order],
+        (dict(zip(geometry.axes, of[geometry.axes])) for of in (CHUNK, BLOCK)),
+    )
+    chunks, block = (tuple(min(sides[axis], limit.get(axis, sides[axis])) for axis in order) for limit in limits)
+    shards = round_up(block, chunks)
     # OME-Zarr 0.4 asks for chunks in nested folders, and 0.5 for named dimensions.
-    layout: dict[str, Any] = {"dimension_names": order}
+    layout: dict[str, Any] = {"dimension_names": order, "shards": shards if shards != chunks else None}
     if group.metadata.zarr_format == 2:
         layout = {"chunk_key_encoding": {"name": "v2", "separator": "/"}, "compressors": {"id": "blosc"}}
-    stored, chunks = [sides[axis] for axis in order], tuple(min(sides[axis], chunk[axis]) for axis in order)
     return _as_volume(group.create_array(name, shape=stored, dtype=np.dtype(dtype), chunks=chunks, **layout), geometry)
 
 

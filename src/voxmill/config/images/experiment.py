@@ -70,6 +70,8 @@ class ImageTraining(Training):
 class Prediction(Section):
     block: Annotated[Auto[Sides], Unkeyed] = None
     """Voxels predicted at once. It changes memory and speed, not the result."""
+    segment_block: Auto[Sides] = None
+    """Voxels segmented at once. The blocks' objects are joined, nearly as one block would have them."""
     mirrors: bool = False
     """Average the predictions on all mirror images of the data."""
     zarr_format: Annotated[Whole, Field(ge=2, le=3)] = 3

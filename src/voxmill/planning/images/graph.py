@@ -1,13 +1,12 @@
 """The jobs of a run on images."""
 
-from voxmill.planning.images.derivation import THICK_SIDE
-from voxmill.planning.images.limits import decoded_at_once
+from voxmill.planning.images.loads import Loads
 from voxmill.planning.images.plan import LABELLING, ROLES, ImageRun, PlannedDataset
 from voxmill.planning.jobs import Graph
-from voxmill.planning.resources import Resources
+from voxmill.planning.resources import Load
 
-DECODING_BYTES_PER_VOXEL = 600
-DECODED_VOXELS_PER_MINUTE = 1_000_000
+# Where a job is of no one dataset.
+SPLITS = {"train": ("train",), "tune": ("validation",), "score": ("validation", "test")}
 
 
 class ImageGraph(Graph):
@@ -22,7 +21,8 @@ class ImageGraph(Graph):
 
         evaluated, validation = self.datasets("validation", "test", "predict"), self.datasets("validation")
         seen, prediction = run.predicts_from, run.settings.prediction.keyed()
-        made = {name: value for name, value in prediction.items() if name != "export"}
+        exports = prediction.pop("export", None)
+        made = {name: value for name, value in prediction.items() if name != "segment_block"}
         predicted = {
             d.name: self.derived("predict", [trained, *self.prepare([d], *seen)], [trained, d.key(*seen), made], d.name)
             for d in evaluated
@@ -37,7 +37,10 @@ class ImageGraph(Graph):
         truths = self.prepare(evaluated, *ROLES)
         against = [[dataset.split, dataset.key(), dataset.lineages()] for dataset in evaluated]
         scored = self.derived("score", segmented + truths, [segmented, against])
-        return [pictures, scored]
+        exported = [
+            self.derived("export", [job], [job, exports], name) for name, job in zip(predicted, segmented) if exports
+        ]
+        return [pictures, scored, *exported]
 
     def datasets(self, *splits: str) -> list[PlannedDataset]:
         return [dataset for _, dataset in sorted(self.run.datasets.items()) if dataset.split in splits]
@@ -79,12 +82,7 @@ class ImageGraph(Graph):
             if self.run.sums
         ]
 
-    def resources(self, stage: str, dataset: str) -> Resources:
-        if stage != "segment":
-            return super().resources(stage, dataset)
-        run = self.run
-        regions = [item.region for item in run.datasets[dataset].items]
-        patch = run.settings.training.patch or [THICK_SIDE]
-        clip = patch[0] if run.settings.task.finds_tracks(run.geometry) else None
-        mem_mb = 2_000 + max(decoded_at_once(r.shape, clip) for r in regions) * DECODING_BYTES_PER_VOXEL // 2**20
-        return Resources(1, mem_mb, 30 + sum(region.size for region in regions) // DECODED_VOXELS_PER_MINUTE)
+    def loads(self, stage: str, dataset: str = "", role: str = "", item: int = 0) -> list[Load]:
+        datasets = [self.run.datasets[dataset]] if dataset else self.datasets(*SPLITS.get(stage, ()))
+        items = [item for own in datasets for item in own.items]
+        return Loads(self.run, items, role).of(stage) if items else [Load(1, 2 * Load().mem_mb)]

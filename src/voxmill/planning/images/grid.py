@@ -145,6 +145,8 @@ def _input(role: str, dataset: Dataset, found: Found, geometry: Geometry, ratio:
         header.origin,
         stamp(header.stored.content),
         None if header.origin else dataset.phantom,
+        content=header.stored.content,
+        decoded_whole=header.stored.decoded_whole or not header.origin,
     )
 
 

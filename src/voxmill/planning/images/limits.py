@@ -3,36 +3,56 @@
 import math
 
 from voxmill.config.images.experiment import ImageExperiment
-from voxmill.errors import UserError, by
+from voxmill.errors import UserError, about, by
 from voxmill.planning.images.plan import PlannedDataset
+from voxmill.tasks import ImageTask
+from voxmill.volumes.blocks import CHUNK
 from voxmill.volumes.box import Box, Point
 from voxmill.volumes.geometry import Geometry
 
-LARGEST_WARP, LARGEST_SCORED = 2**26, 2**29
+LARGEST_WARP, LARGEST_CLIP, LARGEST_PLANES = 2**26, 2**26, 2**28
+# How many times what the task decodes at once by itself a block may be.
+LARGEST_BLOCK = 16
+SMALLEST_BLOCK = 64
 
 
-def decoded_at_once(shape: Point, clip: int | None) -> int:
-    return min(shape[0], clip or shape[0]) * math.prod(shape[1:])
+def check_clips(shape: Point, frames: int) -> None:
+    """Tracking cannot cut a frame."""
+    if (size := min(shape[0], frames) * math.prod(shape[1:])) > LARGEST_CLIP:
+        raise UserError(f"it has {size:,} voxels in a clip, and tracking takes {LARGEST_CLIP:,}. Give a part of it.")
 
 
 def check_sizes(settings: ImageExperiment, datasets: dict[str, PlannedDataset], geometry: Geometry) -> None:
     """The settings have their derived values."""
-    task, patch = settings.task, settings.training.patch
-    largest, clip = task.largest_decodable(), patch[0] if patch and task.finds_tracks(geometry) else None
+    task, patch, prediction = settings.task, settings.training.patch, settings.prediction
     for dataset in (dataset for dataset in datasets.values() if dataset.split != "train"):
-        way_out = "Give a smaller dataset of this split, with a `region`."
-        if (size := max(decoded_at_once(item.region.shape, clip) for item in dataset.items)) > largest:
-            raise UserError(
-                f"datasets.{dataset.name}: it has {size:,} voxels{' in a clip' * bool(clip)}, and this task segments "
-                f"at most {largest:,} at once. {way_out}"
-            )
-        if dataset.split != "predict" and (size := max(item.region.size for item in dataset.items)) > LARGEST_SCORED:
-            raise UserError(
-                f"datasets.{dataset.name}: it has {size:,} voxels, and {LARGEST_SCORED:,} can be scored. {way_out}"
-            )
+        for shape in {item.region.shape for item in dataset.items}:
+            with about(f"datasets.{dataset.name}"):
+                if patch and task.finds_tracks(geometry):
+                    check_clips(shape, patch[0])
+                if "tiff" in (prediction.export or ()):
+                    check_tiff(shape, geometry)
+    with about("prediction.segment_block"):
+        check_segment_block(prediction.segment_block, task, geometry)
     extent = Box.of(settings.training.patch or ()).grow(settings.task.context(geometry))
     if settings.training.augment.warps and extent.size > LARGEST_WARP:
         raise UserError(
             f"training.augment: with the task's context, each patch would warp {by(extent.shape)} voxels, and the "
             f"limit is {LARGEST_WARP:,}. Give a smaller patch, or a task with shorter lengths, or do not warp."
         )
+
+
+def check_tiff(shape: Point, geometry: Geometry) -> None:
+    """It is written plane by plane, from whole chunks."""
+    if math.prod(map(min, shape, (*CHUNK[geometry.axes][:-2], *shape[-2:]))) > LARGEST_PLANES:
+        raise UserError(f"its {by(shape)} voxels are too many for a TIFF. Use Zarr or HDF5.")
+
+
+def check_segment_block(block: list[int] | None, task: ImageTask, geometry: Geometry) -> None:
+    if block and task.finds_tracks(geometry):
+        raise UserError("tracks are found clip by clip, in whole frames. Remove this.")
+    if block and len(block) != geometry.ndim:
+        raise UserError(f"give one number each for {', '.join(geometry.axes)}.")
+    most = LARGEST_BLOCK * task.decoded_at_once()
+    if block and not SMALLEST_BLOCK <= math.prod(block) <= most:
+        raise UserError(f"{by(block)} is {math.prod(block):,} voxels. Give {SMALLEST_BLOCK} to {most:,}.")

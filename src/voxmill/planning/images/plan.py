@@ -51,6 +51,14 @@ class Input:
     phantom: Phantom | None
     collection: str = ""
     """The key of the store that it shares with the other items of its dataset, if it does."""
+    decoded_whole: bool = False
+    content: tuple[Path, ...] = ()
+    """What `stamp` is of."""
+
+    @property
+    def is_cleaned(self) -> bool:
+        """That takes all of it at once."""
+        return bool(self.options.get("connected") or self.options.get("gap"))
 
     @property
     def store_key(self) -> str:
@@ -143,6 +151,10 @@ class ImageRun(PlannedRun):
     targets: str
     """The part of its targets' keys that comes from the task."""
     pretrained: InitialWeights | None
+    channels: int
+    decoded_at_once: int
+    joins_blocks: bool
+    """These three are the task's, with such derived settings as planning knows."""
 
     def items(self, *splits: str) -> list[tuple[str, PlannedItem]]:
         """With their datasets' names, in an order that depends on neither those nor the config's order."""

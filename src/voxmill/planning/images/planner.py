@@ -56,7 +56,8 @@ class ImagePlanner:
                 task.check_annotation(dataset.name, first.annotation, labels.options)
         derived = derive(settings, items("train"))
         check_exports(settings, geometry)
-        check_sizes(with_derived(settings, {name: found.value for name, found in derived.items()}), datasets, geometry)
+        filled = with_derived(settings, {name: found.value for name, found in derived.items()})
+        check_sizes(filled, datasets, geometry)
         auto = {name: VERSIONS["auto"] for name in derived if not lies_under(name, settings.unkeyed())}
         data = [sorted(item.key() for item in items(split)) for split in ("train", "validation")]
         trained_on = [dataset for dataset in datasets.values() if dataset.split == "train"]
@@ -82,6 +83,9 @@ class ImagePlanner:
             datasets=datasets,
             targets=targets,
             pretrained=pretrained,
+            channels=len(filled.task.channel_names(geometry)),
+            decoded_at_once=filled.task.decoded_at_once(),
+            joins_blocks=filled.task.joining(geometry) is not None,
         )
 
 

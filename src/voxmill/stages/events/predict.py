@@ -8,22 +8,23 @@ import numpy as np
 from voxmill.events.files import ROWS_AT_ONCE
 from voxmill.stages.events.predictor import EventPredictor
 from voxmill.stages.events.work import EventWork
-from voxmill.stages.predicting import predicting, record_timing
+from voxmill.stages.predicting import prediction_device, record_timing
 from voxmill.training import timing
 from voxmill.volumes import store
 
 
 def predict(work: EventWork) -> list[Path]:
     dataset, first = work.dataset, 0
-    with predicting(work) as (device, partial):
+    with prediction_device(work) as device:
         predictor, started = EventPredictor(work.folder.model_file, device), time.perf_counter()
         names = predictor.task.channel_names
         shape, chunks = ((rows, len(names)) for rows in (dataset.rows, min(dataset.rows, ROWS_AT_ONCE)))
-        array = store.create_group(partial).create_array(
+        array = store.create_group(work.steps.draft).create_array(
             "prediction", shape=shape, dtype=np.float32, chunks=chunks, attributes={"channels": names}
         )
         for piece in (piece for item in dataset.items for piece in predictor.pieces(item)):
             array[first : (first := first + len(piece))] = piece
-    seconds = time.perf_counter() - started
-    record_timing(work, timing.timing(seconds, predictor.batches, dataset.rows, "events", predictor.waiting), device)
+    found = timing.timing(time.perf_counter() - started, predictor.batches, dataset.rows, "events", predictor.waiting)
+    record_timing(work, found | timing.peak_memory(device))
+    work.steps.deliver({work.steps.draft: work.folder.predictions(dataset.name)})
     return [work.folder.predictions(dataset.name)]

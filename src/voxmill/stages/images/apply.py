@@ -11,15 +11,24 @@ from tqdm import tqdm
 from voxmill.config.images.datasets import Dataset
 from voxmill.errors import UserError, about
 from voxmill.files import remove, replacing
-from voxmill.planning.images.inputs import FoundItem
+from voxmill.planning.images.limits import check_tiff
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.sampling.centring import centred
 from voxmill.stages.images.new_data import plan_new_data
 from voxmill.stages.images.predictor import Predictor
-from voxmill.stages.images.prepare import write_input
-from voxmill.stages.images.results import finish_prediction, finish_segmentation, table_suffix, write_image, write_table
+from voxmill.stages.images.prepare import write_inputs
+from voxmill.stages.images.results import (
+    Objects,
+    describe_prediction,
+    describe_segmentation,
+    measure,
+    table_suffix,
+    write_table,
+)
+from voxmill.stages.images.segmenting import segment_images
+from voxmill.stages.images.writing import Draft, fill_scales
 from voxmill.stages.saved import check_output
-from voxmill.tasks import Prediction
+from voxmill.stages.steps import Steps
 from voxmill.volumes import export, store
 from voxmill.volumes.box import halve_to_fit
 from voxmill.volumes.resampling import Resampling
@@ -51,6 +60,9 @@ def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options
     if options.block and len(options.block) != predictor.geometry.ndim:
         raise UserError(f"--block: give one number each for {', '.join(predictor.geometry.axes)}.")
     items = plan_new_data(predictor, dataset)
+    for found, _ in items if kind == "tiff" else ():
+        with about(output):
+            check_tiff(found.arrays["raw"].layout.shape, found.geometry)
     stem = output.stem if output.suffix.lower() in (*FORMATS, *CHALLENGE) else output.name
     table = table_suffix(predictor.task, predictor.geometry)
     written = [output, output.with_name(stem + table)] if table else [output]
@@ -66,55 +78,60 @@ def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options
         tempfile.TemporaryDirectory(prefix=".partial-", dir=output.parent) as scratch,
         tqdm(total=voxels, unit=" voxels", unit_scale=True) as bar,
     ):
-        results = Path(scratch, "results.zarr")
+        steps, measured, drafts = Steps(Path(scratch, "results")), {}, []
         for found, planned in items:
-            for group in (results, results / found.name):
-                store.create_group(group, options.zarr_format)
-            _segment(predictor, found, planned, results / found.name, Path(scratch, "inputs"), options, bar)
+            layout, ratio = found.arrays["raw"].layout, planned.inputs["raw"].resampling.ratio
+            for name, image in _segment(predictor, planned, Path(scratch, "inputs"), options, bar).items():
+                drafts.append(Draft(steps, Path(found.name, name), layout.shape, found.geometry, options.zarr_format))
+                measured[found.name] = _resample(predictor, image, drafts[-1], Resampling.by([1 / n for n in ratio]))
             remove(Path(scratch, "inputs"))
+        fill_scales(steps, drafts)
+        results = steps.draft
         bar.set_description("writing")
-        names = [found.name for found, _ in items]
         with replacing(output) as partial:
             if table:
-                write_table(written[1], predictor.task, results, names)
+                write_table(written[1], predictor.task, results, measured)
             if kind == "zarr":
                 results.rename(partial)
             else:
-                export.write(results, names, partial, kind)
+                export.write(results, list(measured), partial, kind)
         bar.set_description("done")
     return written
 
 
-def _segment(
-    predictor: Predictor,
-    found: FoundItem,
-    planned: PlannedItem,
-    results: Path,
-    scratch: Path,
-    options: Options,
-    bar: tqdm,
-) -> None:
-    bar.set_description(f"reading {found.name}".strip())
+def _segment(predictor: Predictor, planned: PlannedItem, scratch: Path, options: Options, bar: tqdm) -> dict[str, Path]:
+    """The prediction and the segmentation, on the model's grid."""
+    bar.set_description(f"reading {planned.name}".strip())
     for role, source in planned.inputs.items():
-        with about(source):
-            write_input(source, scratch / role)
-    bar.set_description(f"predicting {found.name}".strip())
-    shape = (predictor.channels, *planned.region.shape)
-    prediction = store.create_image(scratch / "prediction", shape, np.float32, planned.geometry)
-    volumes = {role: store.open_image(scratch / role) for role in planned.inputs}
+        write_inputs(Steps(scratch / "read" / role), {"": source})
+    volumes = {role: store.open_image(Steps(scratch / "read" / role).draft) for role in planned.inputs}
     _compare_intensities(predictor, centred(volumes["raw"], predictor.mean), planned)
-    predictor.fill(prediction, volumes, options.block, options.mirrors, bar.update)
 
-    bar.set_description(f"segmenting {found.name}".strip())
-    # A run that was not tuned yet has several candidates.
-    _, segmentation = next(predictor.task.decode(Prediction(prediction, predictor.clips)))
-    back = Resampling.by([1 / ratio for ratio in planned.inputs["raw"].resampling.ratio])
-    for name, volume in (("prediction", prediction), ("segmentation", segmentation.volume)):
-        write_image(
-            results / name, volume, options.zarr_format, (found.arrays["raw"].layout.shape, found.geometry, back)
-        )
-    finish_prediction(results / "prediction", predictor.task, predictor.clips)
-    finish_segmentation(results / "segmentation", predictor.task, segmentation)
+    bar.set_description(f"predicting {planned.name}".strip())
+    steps, names = Steps(scratch / "made"), ("prediction", "segmentation")
+    prediction, segmentation = (Draft(steps, Path(name), planned.region.shape, planned.geometry) for name in names)
+    for box in prediction.blocks:
+        values = predictor.predict(volumes, box, options.block, options.mirrors)
+        prediction.write(box, values, lambda path: describe_prediction(path, predictor.task, predictor.clips))
+        bar.update(box.size)
+
+    bar.set_description(f"segmenting {planned.name}".strip())
+    segment_images(steps, predictor.task, {prediction.path: segmentation})
+    return dict(zip(names, (prediction.path, segmentation.path)))
+
+
+def _resample(predictor: Predictor, image: Path, draft: Draft, back: Resampling) -> list[Objects]:
+    """Returns the objects in each block of a segmentation."""
+    volume, task, objects = store.open_image(image), predictor.task, []
+    is_prediction = volume.data.dtype.kind == "f"
+    for box in draft.blocks:
+        values = back.read(volume.read, volume.shape, box, smooth=is_prediction)
+        if is_prediction:
+            draft.write(box, values, lambda path: describe_prediction(path, task, predictor.clips))
+        else:
+            draft.write(box, values, lambda path: describe_segmentation(path, task, store.read_parents(image)))
+            objects.append(measure(task, values, box, draft.geometry))
+    return objects
 
 
 def _compare_intensities(predictor: Predictor, raw: Volume, planned: PlannedItem) -> None:

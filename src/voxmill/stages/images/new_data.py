@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from voxmill.config.images.datasets import Dataset
-from voxmill.errors import UserError, by
+from voxmill.errors import UserError, about, by
 from voxmill.planning.identity import Identities
 from voxmill.planning.images.grid import Grid, conform
 from voxmill.planning.images.inputs import FoundItem, inspect
-from voxmill.planning.images.limits import decoded_at_once
+from voxmill.planning.images.limits import check_clips
 from voxmill.planning.images.placement import NO_VOXEL_SIZE
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.stages.images.predictor import Predictor
@@ -55,12 +55,9 @@ def _plan(predictor: Predictor, dataset: Dataset) -> list[tuple[FoundItem, Plann
                 f"{planned.inputs['raw']} has {by(planned.region.shape)} voxels, and the model subtracts a mean image "
                 f"of {by(shape)}. Give images of that size."
             )
-        size = decoded_at_once(planned.region.shape, predictor.clips.length if predictor.clips else None)
-        if size > (largest := predictor.task.largest_decodable()):
-            raise UserError(
-                f"{planned.inputs['raw']} has {size:,} voxels at the model's voxel size, and this task segments "
-                f"at most {largest:,} at once. Give it in parts."
-            )
+        if predictor.clips:
+            with about(planned.inputs["raw"]):
+                check_clips(planned.region.shape, predictor.clips.length)
         items.append((item if item.calibrated else comparable, planned))
         notes += filter(None, [note])
     for line in dict.fromkeys(notes):

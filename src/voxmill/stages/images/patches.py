@@ -14,7 +14,7 @@ from voxmill.sampling.normalisation import Normalisation
 from voxmill.sampling.patches import Example, Patches
 from voxmill.stages.images.targets import Stored, open_targets
 from voxmill.stages.images.work import ImageWork
-from voxmill.volumes import store
+from voxmill.volumes.blocks import CHUNK
 from voxmill.volumes.box import round_up
 from voxmill.volumes.cache import ChunkCache
 from voxmill.volumes.volume import Volume
@@ -31,7 +31,7 @@ def open_patches(work: ImageWork, positions: range, readers: int = 1) -> RandomP
     assert training.patch
     (examples, stored), limit = _open(work, "train"), training.memory_mib * 2**20
     fits = sum(example.nbytes for example in examples) <= limit
-    hold = Volume.in_memory if fits else ChunkCache(limit // readers, store.CHUNK[geometry.axes]).through
+    hold = Volume.in_memory if fits else ChunkCache(limit // readers, CHUNK[geometry.axes]).through
     examples = [example.map(hold) for example in examples]
 
     normalisation = Normalisation(**work.configuration["normalisation"])

@@ -1,32 +1,53 @@
 """A run's best weights, applied to one dataset block by block."""
 
 import time
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
+from voxmill.planning.images.plan import PlannedItem
 from voxmill.stages.images.predictor import Predictor
-from voxmill.stages.images.results import finish_prediction
+from voxmill.stages.images.results import describe_prediction
 from voxmill.stages.images.work import ImageWork
-from voxmill.stages.predicting import predicting, record_timing
+from voxmill.stages.images.writing import Draft, fill_scales
+from voxmill.stages.predicting import prediction_device, record_timing
 from voxmill.training import timing
-from voxmill.volumes import store
+from voxmill.volumes.box import Box
+
+
+class _Spent(NamedTuple):
+    seconds: float
+    passes: int
+    waiting: float
+    memory: timing.Timing
 
 
 def predict(work: ImageWork) -> list[Path]:
-    settings, folder, dataset = work.run.settings.prediction, work.folder, work.job.dataset
-    with predicting(work) as (device, partial):
-        predictor, started = Predictor(folder.model_file, device), time.perf_counter()
-        for item in work.items:
-            for group in (partial, partial / item.name):
-                store.create_group(group, settings.zarr_format)
-            path, shape = partial / item.name / "prediction", (predictor.channels, *item.region.shape)
-            image = store.create_image(path, shape, np.float32, item.geometry, settings.zarr_format)
-            volumes = {name: work.open(item, name) for name in work.run.predicts_from if name in item.inputs}
-            predictor.fill(image, volumes, settings.block, settings.mirrors)
-            finish_prediction(path, predictor.task, predictor.clips)
+    settings, folder, steps = work.run.settings.prediction, work.folder, work.steps
+    drafts = {
+        item.name: Draft(steps, Path(item.name, "prediction"), item.region.shape, item.geometry, settings.zarr_format)
+        for item in work.items
+    }
 
+    @cache
+    def loaded() -> Predictor:
+        return Predictor(folder.model_file, held.enter_context(prediction_device(work)))
+
+    def apply(block: tuple[PlannedItem, Box]) -> _Spent:
+        (item, box), predictor, started = block, loaded(), time.perf_counter()
+        predictor.blocks, predictor.waiting = 0, 0
+        volumes = {name: work.open(item, name) for name in work.run.predicts_from if name in item.inputs}
+        values = predictor.predict(volumes, box, settings.block, settings.mirrors)
+        drafts[item.name].write(box, values, lambda path: describe_prediction(path, predictor.task, predictor.clips))
+        seconds = time.perf_counter() - started
+        return _Spent(seconds, predictor.blocks, predictor.waiting, timing.peak_memory(predictor.device))
+
+    with ExitStack() as held:
+        seconds, passes, waiting, memory = zip(*steps.each("predict", work.blocks, apply))
+    fill_scales(steps, list(drafts.values()))
     voxels = sum(item.region.size for item in work.items)
-    found = timing.timing(time.perf_counter() - started, predictor.blocks, voxels, "voxels", predictor.waiting)
-    record_timing(work, found, device)
-    return [folder.result(dataset, item.name, "prediction") for item in work.items]
+    peaks = {name: max(own.get(name, 0) for own in memory) for name in memory[0]}
+    record_timing(work, timing.timing(sum(seconds), sum(passes), voxels, "voxels", sum(waiting)) | peaks)
+    steps.deliver({steps.draft: folder.predictions(work.job.dataset)})
+    return [folder.result(work.job.dataset, item.name, "prediction") for item in work.items]

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,16 +21,16 @@ from voxmill.sampling.normalisation import Normalisation, with_channels
 from voxmill.stages.images.network import activation, build_image_network
 from voxmill.stages.saved import load_model, saved_means
 from voxmill.tasks import ImageTask, task_class
+from voxmill.volumes.blocks import CHUNK
 from voxmill.volumes.box import Box, Point, halve_to_fit, round_up
 from voxmill.volumes.clips import Clips
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.store import CHUNK
 from voxmill.volumes.turn import Turn
 from voxmill.volumes.volume import Volume
 
 BLOCK_VOXELS = {2: 1024**2, 3: 128**3}
 # A clip that reaches over the end of a block is predicted twice.
-FRAMES_AT_ONCE, VALUES_AT_ONCE = 12, 2**27
+FRAMES_AT_ONCE, VALUES_AT_ONCE = 16, 2**27
 log = logging.getLogger(__name__)
 
 
@@ -55,26 +54,22 @@ class Predictor:
         self.network.model.eval()
         self.blocks, self.waiting = 0, 0.0
 
-    def fill(
-        self,
-        image: Volume,
-        volumes: dict[str, Volume],
-        block: list[int] | None,
-        mirrors: bool,
-        advance: Callable[[int], object] = lambda voxels: None,
-    ) -> None:
-        """Write the prediction of those arrays. Without a `mask`, everything counts as inside it."""
+    def predict(self, volumes: dict[str, Volume], box: Box, block: list[int] | None, mirrors: bool) -> np.ndarray:
+        """That box of the prediction of those arrays. Without a `mask`, everything counts as inside it."""
         footprint, taken = self.footprint, self.network.binding.names
         volumes = volumes | {"raw": centred(volumes["raw"], self.mean)}
-        everywhere = Volume.of(np.broadcast_to(True, image.shape), image.geometry)
+        everywhere = Volume.of(np.broadcast_to(True, volumes["raw"].shape), volumes["raw"].geometry)
         volumes = {name: volume for name, volume in ({"mask": everywhere} | volumes).items() if name in taken}
         if mirrors and footprint.context is not None:
             footprint = replace(footprint, context=tuple(np.add(footprint.context, self.task.mirror_reach()).tolist()))
         forward = partial(self._in_clips if self.clips else self, volumes, mirrors=mirrors)
-        wanted = tuple(block or self._default_block(image.shape))
-        for box, values in predict_blocks(forward, image.box, wanted, footprint, on_shrinking=_note_shrinking):
-            image.write(box, values)
-            advance(box.size)
+        at_once, prediction = (
+            tuple(block or self._default_block(box.shape)),
+            np.empty((self.channels, *box.shape), "f4"),
+        )
+        for part, values in predict_blocks(forward, box, at_once, footprint, on_shrinking=_note_shrinking):
+            prediction[part.relative_to(box).index] = values
+        return prediction
 
     def __call__(self, volumes: dict[str, Volume], box: Box, mirrors: bool = False) -> np.ndarray:
         started, ndim = time.perf_counter(), self.geometry.ndim

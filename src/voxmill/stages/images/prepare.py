@@ -1,20 +1,22 @@
 """One of a dataset's arrays, to chunked OME-Zarr on the experiment's grid: an image, or one for each item."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
-from voxmill.errors import UserError, about, by
+from voxmill.errors import UserError, about
 from voxmill.planning.identity import stamp
 from voxmill.planning.images.plan import LABELLING, Input, kind_of, setting_of
 from voxmill.stages.images.work import ImageWork
+from voxmill.stages.images.writing import Draft
+from voxmill.stages.steps import Steps
 from voxmill.targets.cleaning import connected_pieces, open_gaps
 from voxmill.targets.labels import is_among
-from voxmill.volumes import store
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import fine_axes
 from voxmill.volumes.readers.stored import decoding
@@ -24,22 +26,40 @@ log = logging.getLogger(__name__)
 
 
 def prepare(work: ImageWork, result: Path) -> None:
-    if work.items[0].name:
-        store.create_group(result)
-    for item in work.items:
-        source = item.inputs[work.job.role]
-        with about(f"datasets.{work.job.dataset}.{setting_of(source.role)}: {source}"):
-            write_input(source, result / item.name)
-        log.debug("Wrote %s voxels of %s to %s.", by(source.box.shape), source, work.job.shared)
+    sources = {item.name: item.inputs[work.job.role] for item in work.items}
+    write_inputs(work.steps, sources, f"datasets.{work.job.dataset}.{setting_of(work.job.role)}: ")
+    log.debug("Wrote %s to %s.", next(iter(sources.values())), work.job.shared)
 
 
-def write_input(source: Input, path: Path) -> None:
-    layout = source.layout
-    with _reading(source) as as_stored:
-        read = _converted(source, as_stored)
-        dtype = read(Box.of([1] * len(layout.shape))).dtype
-        image = store.create_image(path, layout.channel_shape + source.box.shape, dtype, source.geometry)
-        store.fill(image, read, layout.shape, source.resampling, smooth=kind_of(source.role) not in LABELLING)
+def write_inputs(steps: Steps, sources: dict[str, Input], setting: str = "") -> None:
+    """Each at its name in the draft."""
+    drafts = {name: Draft(steps, Path(name), own.box.shape, own.geometry) for name, own in sources.items()}
+    met = set[float]()
+
+    @lru_cache(maxsize=1)
+    def opened(name: str) -> Read:
+        held.close()
+        met.clear()
+        return _converted(sources[name], held.enter_context(_reading(sources[name])), met)
+
+    def copy(block: tuple[str, Box]) -> set[float]:
+        (name, box), source = block, sources[block[0]]
+        with about(f"{setting}{source}"):
+            smooth = kind_of(source.role) not in LABELLING
+            drafts[name].write(box, source.resampling.read(opened(name), source.layout.shape, box, smooth))
+        return met
+
+    wanted, values = [(name, box) for name, draft in drafts.items() for box in draft.blocks], defaultdict[str, set](set)
+    with ExitStack() as held:
+        for (name, _), own in zip(wanted, steps.each("copy", wanted, copy)):
+            values[name] |= own
+    for name, source in sources.items():
+        with about(f"{setting}{source}"):
+            _check_binary(values[name])
+            # Else new content would be stored, for good, under the key of the old.
+            if stamp(source.content) != source.stamp:
+                steps.discard()
+                raise UserError("it changed after the jobs were planned. Call snakemake again.")
 
 
 @contextmanager
@@ -60,17 +80,14 @@ def _reading(source: Input) -> Iterator[Read]:
                 return source.layout.read(stored.data, box)
 
         yield read
-        # Else new content would be stored, for good, under the key of the old.
-        if stamp(stored.content) != source.stamp:
-            raise UserError("it changed after the jobs were planned. Call snakemake again.")
 
 
-def _converted(source: Input, read: Read) -> Read:
+def _converted(source: Input, read: Read, met: set[float]) -> Read:
     options = source.options
     if source.role == "kept":
         return lambda box: ~is_among(read(box), options["ignore"])
     if source.role != "labels":
-        as_class = partial(_as_class, met=None if options.get("nonzero") else set())
+        as_class = partial(_as_class, met=None if options.get("nonzero") else met)
         converters: dict[str, Callable] = {"raw": _as_raw, "mask": _as_mask, "labels": as_class}
         return lambda box: converters.get(kind_of(source.role), _as_further)(read(box))
 
@@ -81,7 +98,7 @@ def _converted(source: Input, read: Read) -> Read:
             wanted &= is_among(values, options["select"])
         return _as_labels(np.where(wanted, values, np.zeros((), values.dtype)))
 
-    if not options.get("connected") and not options.get("gap"):
+    if not source.is_cleaned:
         return ids
     whole = ids(Box.of(source.layout.shape))
     whole = connected_pieces(whole) if options.get("connected") else whole
@@ -130,9 +147,13 @@ def _as_class(values: np.ndarray, met: set | None) -> np.ndarray:
     inside = values != 0
     if met is not None and inside.any():
         met |= {values[inside].min().item(), values[inside].max().item()}
-        if len(met) > 1:
-            raise UserError(
-                f"it is not binary: it holds {min(met)} and {max(met)}. If all values but 0 are the class, write "
-                "`{path: ..., nonzero: true}`; if they are several classes, give it as `labels`."
-            )
+        _check_binary(met)
     return inside
+
+
+def _check_binary(met: set[float]) -> None:
+    if len(met) > 1:
+        raise UserError(
+            f"it is not binary: it holds {min(met)} and {max(met)}. If all values but 0 are the class, write "
+            "`{path: ..., nonzero: true}`; if they are several classes, give it as `labels`."
+        )

@@ -1,55 +1,92 @@
 """A run's scores on every labelled dataset that it did not train on, and a picture of each result."""
 
+import itertools
 import logging
+import math
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from voxmill.config.dotted import as_data
 from voxmill.files import write_json
-from voxmill.metrics.scorer import Scorer, Scores
+from voxmill.metrics.pair import Pair
+from voxmill.metrics.scorer import Block, Scorer
+from voxmill.metrics.seams import seams
 from voxmill.planning.images.plan import PlannedDataset, PlannedItem
 from voxmill.report.animation import draw_animation
 from voxmill.report.pictures import draw_overlay
-from voxmill.sampling.item import Item
 from voxmill.stages.images.results import open_segmentation
-from voxmill.stages.images.statistics import checked_labels, count_labels
+from voxmill.stages.images.statistics import checked_labels
 from voxmill.stages.images.work import ImageWork
+from voxmill.targets.census import Census
 from voxmill.volumes import store
+from voxmill.volumes.blocks import scored_block
+from voxmill.volumes.box import Box
 
 log = logging.getLogger(__name__)
 
 
+class _Block(NamedTuple):
+    dataset: str
+    item: PlannedItem
+    box: Box
+    number: int
+
+
 def score(work: ImageWork) -> list[Path]:
-    folder = work.folder
+    folder, task, geometry = work.folder, work.settings.task, work.run.geometry
     evaluated = [dataset for dataset in work.run.datasets.values() if dataset.split != "train"]
-    metrics, pictures = {}, []
-    for dataset in evaluated:
-        if dataset.split != "predict":
-            metrics[dataset.name] = _score(work, dataset)
-            log.debug("%s: %s", dataset.name, metrics[dataset.name])
-        pictures += _draw(work, dataset)
+    scorers = {d.name: Scorer(task.measures(geometry), task.class_names, geometry.spacing) for d in evaluated}
+    # In an order that the job's key fixes.
+    blocks = [
+        _Block(name, item, box, number)
+        for name, dataset in sorted(work.run.datasets.items())
+        for item in (dataset.items if dataset.split in ("validation", "test") else ())
+        for number, box in enumerate(Box.of(item.region.shape).blocks(scored_block(item.region.shape, geometry.axes)))
+    ]
+    compared = work.steps.each("compare", blocks, lambda block: _compare(work, scorers[block.dataset], block))
+    counted: dict[str, Census] = {}
+    for (name, _), own in itertools.groupby(zip(blocks, compared), key=lambda pair: pair[0][:2]):
+        censuses, parts = zip(*(outcome for _, outcome in own))
+        counted[name] = Census.merge([*censuses, *filter(None, [counted.get(name)])])
+        scorers[name].add_blocks(parts)
+    for name, census in counted.items():
+        checked_labels(task, work.run.datasets[name], census)
+
+    metrics = {name: scorer.scores() for name, scorer in scorers.items() if name in counted}
+    pictures = [picture for dataset in evaluated for picture in _draw(work, dataset)]
     write_json(folder.metrics_file, metrics)
     folder.write_config(folder.config() | {"datasets": as_data(work.settings)["datasets"]})
+    work.steps.discard()
     return [folder.metrics_file, *pictures]
 
 
-def _score(work: ImageWork, dataset: PlannedDataset) -> Scores:
-    task, geometry = work.settings.task, work.run.geometry
-    checked_labels(task, dataset, count_labels(work, dataset))
-    scorer = Scorer(task.measures(geometry), task.class_names, geometry.spacing)
-    for planned in dataset.items:
-        item = work.open_labels(planned)
-        found = open_segmentation(work.folder.result(dataset.name, planned.name, "segmentation"))
-        layers = task.truth(item, item.labels.box), task.layers(found.volume.read())
-        _compare_lineage(dataset.name, planned, item)
-        scorer.add(*layers, item.mask.read(), (planned.parents, found.parents))
-    return scorer.scores()
+def _compare(work: ImageWork, scorer: Scorer, block: _Block) -> tuple[Census, Block]:
+    (dataset, planned, core, _), task, spacing = block, work.settings.task, work.run.geometry.spacing
+    item, found = (
+        work.open_labels(planned),
+        open_segmentation(work.folder.result(dataset, planned.name, "segmentation")),
+    )
+    reach = math.inf if core == item.labels.box else max(measure.reach for measure in scorer.measures)
+    seen = core.grow([1 + int(reach / size) for size in spacing]) & item.labels.box if reach < math.inf else core
+    layers, known, pairs = task.layers(found.volume.read(seen)), item.mask.read(seen), {}
+    for name, truth in task.truth(item, seen).items():
+        parents, inner = (planned.parents, found.parents), core.relative_to(seen).index
+        pairs[name] = Pair(truth, layers[name], known, spacing, parents, inner, reach)
+        if task.numbers_its_truth and seen != core:
+            truth = (truth.astype(np.int64) + (block.number << 32)) * (truth != 0)
+            pairs[name] = replace(pairs[name], truth=truth, seams=seams(truth, seen, core, item.labels.shape))
+    labels, mask = item.read_labels(core)
+    _compare_lineage(block, labels)
+    return Census.of(labels, mask, [False] * len(spacing)), scorer.take(pairs)
 
 
-def _compare_lineage(dataset: str, planned: PlannedItem, item: Item) -> None:
+def _compare_lineage(block: _Block, frames: np.ndarray) -> None:
     """One of another video would else pass for a video without divisions."""
-    for frame, labels in enumerate(store.sections(item.labels) if planned.lineage else (), planned.region.start[0]):
+    dataset, planned, box, _ = block
+    for frame, labels in enumerate(frames if planned.lineage else (), planned.region.start[0] + box.start[0]):
         for track in np.unique(labels[labels != 0]).tolist():
             if not (span := planned.lineage.get(track)) or not span.first <= frame <= span.last:
                 log.warning(

@@ -6,31 +6,32 @@ from pathlib import Path
 
 from voxmill.errors import UserError
 from voxmill.files import write_json
-from voxmill.planning.images.plan import PlannedDataset
+from voxmill.planning.images.plan import PlannedDataset, PlannedItem
 from voxmill.sampling.normalisation import Normalisation
 from voxmill.stages.images.work import ImageWork
 from voxmill.stages.work import FORMAT
 from voxmill.targets.census import Census
 from voxmill.tasks import ImageTask, Labelled
-from voxmill.volumes import store
+from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import fine_axes
 
 log = logging.getLogger(__name__)
 
 
 def statistics(work: ImageWork, result: Path) -> None:
-    found = {"format": FORMAT, "labels": asdict(count_labels(work, work.dataset))}
-    if work.dataset.split == "train":
-        raws, ndim = [work.open(item, "raw") for item in work.items], work.run.geometry.ndim
-        parts = (Normalisation.of(raw.read(box), ndim) for raw in raws for box in store.blocks(raw))
-        found["intensities"] = asdict(Normalisation.merge(parts))
+    geometry, is_for_training = work.run.geometry, work.dataset.split == "train"
+
+    def count(block: tuple[PlannedItem, Box]) -> tuple[Census, Normalisation | None]:
+        item, box = block
+        census = Census.of(*work.open_labels(item).read_labels(box), fine_axes(geometry.spacing))
+        return census, Normalisation.of(work.open(item, "raw").read(box), geometry.ndim) if is_for_training else None
+
+    counted = work.steps.each("count", work.blocks, count)
+    found = {"format": FORMAT, "labels": asdict(Census.merge(labels for labels, _ in counted))}
+    if is_for_training:
+        found["intensities"] = asdict(Normalisation.merge(part for _, part in counted if part))
     write_json(result, found)
     log.debug("Counted %s into %s.", work.job.dataset, work.job.shared)
-
-
-def count_labels(work: ImageWork, dataset: PlannedDataset) -> Census:
-    items, axes = map(work.open_labels, dataset.items), fine_axes(work.run.geometry.spacing)
-    return Census.merge(Census.of(*item.read_labels(box), axes) for item in items for box in store.blocks(item.labels))
 
 
 def checked_labels(task: ImageTask, dataset: PlannedDataset, census: Census) -> Labelled:

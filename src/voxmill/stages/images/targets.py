@@ -1,5 +1,6 @@
 """The task's targets for one dataset, computed once for all runs that share them."""
 
+import itertools
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import zarr
 
+from voxmill.planning.images.plan import PlannedItem
 from voxmill.sampling.anchors import CELL, count_cells
 from voxmill.sampling.item import Item
 from voxmill.stages.images.work import ImageWork
-from voxmill.tasks import ImageTask
+from voxmill.stages.images.writing import Draft
 from voxmill.volumes import store
-from voxmill.volumes.box import Box
-from voxmill.volumes.volume import Volume
+from voxmill.volumes.box import Box, Point
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +28,30 @@ class Stored(NamedTuple):
     """Of the voxels that can anchor a patch."""
 
 
+class _Counted(NamedTuple):
+    """In one block."""
+
+    images: list[str]
+    counts: np.ndarray
+    cells: np.ndarray
+
+
 def targets(work: ImageWork, result: Path) -> None:
+    task, steps = work.settings.task, work.steps
+
+    def compute(block: tuple[PlannedItem, Box]) -> _Counted:
+        (planned, box), item = block, work.open_labels(block[0])
+        stored = task.targets(item, box)
+        for name, values in stored.items():
+            Draft(steps, Path(planned.name, name), item.labels.shape, item.geometry).write(box, values)
+        return _Counted(list(stored), task.count(stored), count_cells(item, box, task.members))
+
+    counted = zip(work.blocks, steps.each("compute", work.blocks, compute))
     store.create_group(result)
-    task = work.settings.task
-    parts = [_write_targets(task, work.open_labels(planned), result / planned.name) for planned in work.items]
+    parts = [
+        _describe(result / item.name, item.region.shape, [(box, part) for (_, box), part in own])
+        for item, own in itertools.groupby(counted, key=lambda pair: pair[0][0])
+    ]
     counts, (known, *by_class) = (np.sum(own, axis=0) for own in zip(*parts))
     task.check_counts(work.job.dataset, counts)
     annotated = [pair for pair in zip(task.class_names, by_class) if work.items[0].annotation.covers(pair[0])]
@@ -39,23 +60,15 @@ def targets(work: ImageWork, result: Path) -> None:
     log.debug("Wrote the targets of %s to %s.", work.job.dataset, work.job.shared)
 
 
-def _write_targets(task: ImageTask, item: Item, path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Returns its counts, and the sums of its cells."""
-    group, cell = store.create_group(path), CELL[item.geometry.ndim]
-    images: dict[str, Volume] = {}
-    counts, cells = [], np.zeros((1 + len(task.class_names), *-(-np.array(item.labels.shape) // cell)), np.int32)
-    for box in store.blocks(item.labels):
-        stored, part = task.targets(item, box), count_cells(item, box, task.members)
-        counts.append(task.count(stored))
-        cells[Box.of(part.shape[1:]).shift(np.floor_divide(box.start, cell).tolist()).index] = part
-        for name, values in stored.items():
-            if name not in images:
-                shape = values.shape[: -item.geometry.ndim] + item.labels.shape
-                images[name] = store.create_image(path / name, shape, values.dtype, item.geometry)
-            images[name].write(box, values)
-    group.create_array("cells", data=cells)
-    total = np.sum(counts, axis=0)
-    group.attrs.update({"images": list(images), "counts": total.tolist()})
+def _describe(path: Path, shape: Point, parts: list[tuple[Box, _Counted]]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the item's counts, and the sums of its cells."""
+    group, cell, first = store.create_group(path), CELL[len(shape)], parts[0][1]
+    cells = np.zeros((len(first.cells), *-(-np.array(shape) // cell)), np.int32)
+    for box, part in parts:
+        cells[Box.of(part.cells.shape[1:]).shift(np.floor_divide(box.start, cell).tolist()).index] = part.cells
+    group.create_array("cells", data=cells, overwrite=True)
+    total = np.sum([part.counts for _, part in parts], axis=0)
+    group.attrs.update({"images": first.images, "counts": total.tolist()})
     return total, cells.reshape(len(cells), -1).sum(axis=1)
 
 

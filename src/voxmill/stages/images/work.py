@@ -1,11 +1,14 @@
 """A job's prepared images."""
 
+from functools import cached_property
+
 from voxmill.config.images.datasets import CLASS_ROLE
 from voxmill.config.images.experiment import ImageExperiment
 from voxmill.planning.images.plan import ImageRun, PlannedDataset, PlannedItem
 from voxmill.sampling.item import Item, as_bits
 from voxmill.stages.work import Work
 from voxmill.volumes import store
+from voxmill.volumes.blocks import blocks
 from voxmill.volumes.box import Box
 from voxmill.volumes.volume import Volume
 
@@ -21,6 +24,10 @@ class ImageWork(Work):
     @property
     def items(self) -> list[PlannedItem]:
         return self.dataset.items
+
+    @cached_property
+    def blocks(self) -> list[tuple[PlannedItem, Box]]:
+        return [(item, box) for item in self.items for box in blocks(item.region.shape, self.run.geometry.axes)]
 
     def open(self, item: PlannedItem, role: str, box: Box | None = None) -> Volume:
         """A prepared array, through the window of that box of raw, or of the item's region."""

@@ -59,7 +59,7 @@ def open_array(file: Path, as_ids: bool) -> Iterator[Stored]:
             if image.format != "PNG":
                 _check_jpeg(file, image, as_ids)
             pixels = _Pixels(file, image, bits, as_ids)
-        yield Stored(pixels, axes="yxc"[: len(pixels.shape)], content=(file,))
+        yield Stored(pixels, axes="yxc"[: len(pixels.shape)], content=(file,), decoded_whole=True)
 
 
 def _table(image: Image.Image, as_ids: bool) -> np.ndarray:

@@ -72,6 +72,7 @@ def stack_of(sections: Sequence["Origin"], axis: str) -> Stored:
         offset=None,
         content=tuple(path for stored, _ in found for path in stored.content),
         shares_file=False,
+        decoded_whole=False,
     )
 
 

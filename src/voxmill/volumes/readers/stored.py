@@ -33,6 +33,8 @@ class Stored:
     """Whether other arrays may lie in the same file."""
     scale_of: Path | None = None
     """The OME-Zarr image that it is a scale of. There, an offset is the centre of the first voxel, not its corner."""
+    decoded_whole: bool = False
+    """Whether reading any part decodes all of it."""
 
 
 @contextmanager

@@ -18,7 +18,7 @@ _LETTERS = {"Z": "z", "Y": "y", "X": "x", "C": "c", "S": "c", "T": "t"}
 
 
 class _Pixels:
-    """A series that is decoded at its first use, into a temporary file rather than into memory."""
+    """Unless it has tiles, a series is decoded at its first use, into a temporary file rather than into memory."""
 
     def __init__(self, series: tifffile.TiffPageSeries, imagej: dict[str, Any]) -> None:
         # ImageJ stores signed values as unsigned ones, with a calibration that shifts them.
@@ -27,8 +27,12 @@ class _Pixels:
         self.dtype = np.dtype(np.int16) if self.is_shifted else series.dtype
 
     @cached_property
-    def _values(self) -> np.ndarray:
-        return self.series.asarray(out="memmap")
+    def _values(self) -> Any:
+        if not self.series.keyframe.is_tiled:
+            return self.series.asarray(out="memmap")
+        import zarr
+
+        return zarr.open_array(self.series.aszarr(level=0), mode="r")
 
     def __getitem__(self, index: Any) -> np.ndarray:
         values = self._values[index]
@@ -53,9 +57,8 @@ def open_array(file: Path, array: str) -> Iterator[Stored]:
             _check_complete(tiff, series)
             content = sorted({Path(page.parent.filehandle.path) for page in pages if page}) or [file]
         name = name if len(tiff.series) > 1 else ""
-        yield Stored(
-            _Pixels(series, tiff.imagej_metadata or {}), name, axes, size, None, unit if size else None, tuple(content)
-        )
+        pixels, whole = _Pixels(series, tiff.imagej_metadata or {}), not series.keyframe.is_tiled
+        yield Stored(pixels, name, axes, size, None, unit if size else None, tuple(content), decoded_whole=whole)
 
 
 def _written_by_section(tiff: tifffile.TiffFile) -> bool:

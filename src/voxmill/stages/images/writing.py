@@ -1,0 +1,58 @@
+"""Images that several jobs write, a block each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from voxmill.planning.jobs import SCALE_STEP
+from voxmill.stages.steps import Steps
+from voxmill.volumes import store
+from voxmill.volumes.blocks import blocks, coarser_scales
+from voxmill.volumes.box import Box, Point
+from voxmill.volumes.geometry import Geometry
+
+
+@dataclass(frozen=True)
+class Draft:
+    """An image at `name` in the stage's draft. Its first block gives it its channels and type."""
+
+    steps: Steps
+    name: Path
+    shape: Point
+    geometry: Geometry
+    zarr_format: int = 3
+
+    @property
+    def path(self) -> Path:
+        return self.steps.draft / self.name
+
+    @property
+    def blocks(self) -> list[Box]:
+        return blocks(self.shape, self.geometry.axes)
+
+    def write(self, box: Box, values: np.ndarray, describe: Callable[[Path], object] | None = None) -> None:
+        def create(path: Path) -> None:
+            shape = values.shape[: -len(self.shape)] + self.shape
+            store.create_image(path, shape, values.dtype, self.geometry, self.zarr_format)
+            if describe:
+                describe(path)
+
+        for group in reversed(self.name.parents):
+            self.steps.require(self.steps.draft / group, lambda path: store.create_group(path, self.zarr_format))
+        self.steps.require(self.path, create)
+        store.open_image(self.path, "r+").write(box, values)
+
+
+def fill_scales(steps: Steps, drafts: Sequence[Draft]) -> None:
+    """Each is a step, since a block is made of several of the scale before."""
+    scales = [coarser_scales(draft.shape, draft.geometry) for draft in drafts]
+    for level in range(1, max(map(len, scales)) + 1):
+        wanted = [
+            (draft.path, level, box)
+            for draft, own in zip(drafts, scales)
+            for scale in own[level - 1 : level]
+            for box in blocks(scale.shape, draft.geometry.axes)
+        ]
+        steps.each(SCALE_STEP.format(level), wanted, lambda block: store.fill_scale(*block))

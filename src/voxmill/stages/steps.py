@@ -1,0 +1,111 @@
+"""A stage as steps over blocks. Each block's outcome is kept until the stage ends, so none is worked on twice.
+
+All jobs of a stage run the same code. One that has a share of a step finds the earlier steps done, works on its blocks,
+and leaves. The last finds nearly everything done, and delivers the result.
+"""
+
+import pickle
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from voxmill.files import locked, remove, remove_partials, replacing
+from voxmill.planning.jobs import Share
+
+Block = TypeVar("Block")
+Outcome = TypeVar("Outcome")
+
+
+class ShareDone(Exception):
+    """The rest of the stage is for other jobs."""
+
+
+@dataclass(frozen=True)
+class Outcomes(Generic[Outcome]):
+    """Those of a step, by the blocks' numbers. They are read when they are asked for."""
+
+    folder: Path
+    count: int
+
+    def __getitem__(self, number: int) -> Outcome:
+        return pickle.loads(zlib.decompress((self.folder / str(number)).read_bytes()))
+
+    def __iter__(self) -> Iterator[Outcome]:
+        return map(self.__getitem__, range(self.count))
+
+    def keep(self, number: int, outcome: Outcome) -> None:
+        with replacing(self.folder / str(number)) as partial:
+            partial.write_bytes(zlib.compress(pickle.dumps(outcome), 1))
+
+    def missing(self, numbers: range) -> list[int]:
+        present = {file.name for file in self.folder.iterdir()}
+        return [number for number in numbers if str(number) not in present]
+
+
+@dataclass(frozen=True)
+class Steps:
+    folder: Path
+    share: Share | None = None
+
+    @property
+    def draft(self) -> Path:
+        """Where the result grows."""
+        return self.folder / "draft"
+
+    def resume(self) -> None:
+        """Without outcomes, whatever lies there is what a killed job left."""
+        with locked(self.folder / "create.lock"):
+            if not self._outcomes.exists():
+                for left in (path for path in self.folder.iterdir() if path.suffix != ".lock"):
+                    remove(left)
+
+    def each(self, step: str, blocks: Sequence[Block], work: Callable[[Block], Outcome]) -> Outcomes[Outcome]:
+        """Whatever the work writes must be that block's alone, and may be written again."""
+        outcomes: Outcomes[Outcome] = Outcomes(self._outcomes / step, len(blocks))
+        outcomes.folder.mkdir(parents=True, exist_ok=True)
+
+        def complete(numbers: range) -> None:
+            for number in outcomes.missing(numbers):
+                outcomes.keep(number, work(blocks[number]))
+
+        if self.share and self.share.step == step:
+            complete(self.share.of(len(blocks)))
+            raise ShareDone
+        if outcomes.missing(everything := range(len(blocks))):
+            with locked(self.folder / "step.lock"):
+                complete(everything)
+        return outcomes
+
+    def require(self, path: Path, create: Callable[[Path], object]) -> None:
+        """The first job that needs it makes it."""
+        if not path.exists():
+            with locked(self.folder / "create.lock"):
+                if not path.exists():
+                    remove_partials(path)
+                    with replacing(path) as partial:
+                        create(partial)
+
+    def deliver(self, drafts: dict[Path, Path]) -> None:
+        """Move each to its place, and end the stage."""
+        self._forget()
+        for draft, result in drafts.items():
+            for left in [*draft.rglob("*.partial"), *draft.rglob(".partial-*")]:
+                remove(left)
+            with replacing(result) as partial:
+                draft.rename(partial)
+        self.discard()
+
+    def discard(self) -> None:
+        self._forget()
+        remove(self.folder)
+
+    def _forget(self) -> None:
+        """At once, so that no outcome vouches for a draft that has gone."""
+        if self._outcomes.exists():
+            self._outcomes.rename(self.folder / "spent")
+
+    @property
+    def _outcomes(self) -> Path:
+        return self.folder / "outcomes"

@@ -1,0 +1,112 @@
+"""The decoders of the affinities task."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from voxmill.settings import Auto, Count, Length, OneOrMore, Section, Share, problem
+from voxmill.targets.cleaning import connected_pieces
+from voxmill.tasks._images import Candidate, Fragments, Joining
+from voxmill.volumes.geometry import Geometry
+
+Offsets = list[tuple[int, ...]]
+OWN_SETTINGS = {"mutex": ("short_bias", "long_bias"), "agglomeration": ("prominence", "merge")}
+# In the finest voxels, on each side of a block.
+CONTEXT = 12
+
+
+class Decoder(Section):
+    """Validation data choose among all combinations of the candidates. Plain text in its place is its `kind`."""
+
+    kind: Literal["mutex", "agglomeration"] = "mutex"
+    short_bias: OneOrMore[Share] = [0.4, 0.5]
+    """Edges between touching voxels attract above this affinity and repel below it."""
+    long_bias: OneOrMore[Share] = [0.5, 0.55, 0.6, 0.7]
+    """The same for all longer edges."""
+    prominence: OneOrMore[Length] = [0.05]
+    """A peak of the mean short affinity seeds a fragment if it rises this far above the pass to a higher one."""
+    merge: OneOrMore[Share] = [0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8]
+    """Fragments are merged while the mean affinity between them is above this."""
+    min_size: Auto[OneOrMore[Count]] = None
+    """Segments of fewer voxels go to their neighbours."""
+    background: Auto[bool] = None
+    """Objects lie on a real background, as nuclei do, and are scored one by one."""
+    threshold: OneOrMore[Share] = [0.2, 0.35, 0.5, 0.65]
+    """Voxels whose short edges are weaker than this, on average, become that background."""
+
+    shorthand = "kind"
+
+    @model_validator(mode="after")
+    def _of_its_kind(self) -> Self:
+        for kind, names in OWN_SETTINGS.items():
+            for name in self.keyed().keys() & names if kind != self.kind else ():
+                raise problem(f"this is for `kind: {kind}`. Write that, or remove it.", name)
+        return self
+
+    @property
+    def sizes(self) -> list[int]:
+        return self.min_size or ([5, 15, 40] if self.background else [25, 100])
+
+    def segmentations(self, edges: np.ndarray, offsets: Offsets) -> Iterator[tuple[Candidate, np.ndarray]]:
+        return (self._by_mutex if self.kind == "mutex" else self._by_agglomeration)(edges, offsets)
+
+    def joining(self, geometry: Geometry) -> Joining:
+        context = tuple(math.ceil(CONTEXT * min(geometry.spacing) / size) for size in geometry.spacing)
+        if self.kind == "mutex":
+            return Joining(context, self.sizes[:1], absorb=True)
+        return Joining(context, self.sizes[:1], self.merge[0], absorb=True, within=True)
+
+    def fragments(self, edges: np.ndarray, offsets: Offsets) -> Fragments:
+        from voxmill.decoding.mutex import next_voxel_affinities
+
+        _, fragments = next((self._by_mutex if self.kind == "mutex" else self._basins)(edges, offsets))
+        return Fragments(fragments[None], next_voxel_affinities(edges, offsets))
+
+    def _by_mutex(self, edges: np.ndarray, offsets: Offsets) -> Iterator[tuple[Candidate, np.ndarray]]:
+        from voxmill.decoding.mutex import absorb_fragments, mutex_watershed
+
+        for short, long in itertools.product(self.short_bias, self.long_bias):
+            for own, fragments in self._without_background(
+                mutex_watershed(edges, offsets, short, long), edges, offsets
+            ):
+                for size in self.sizes:
+                    candidate = {"short_bias": short, "long_bias": long, **own, "min_size": size}
+                    yield candidate, absorb_fragments(fragments, edges, offsets, size)
+
+    def _by_agglomeration(self, edges: np.ndarray, offsets: Offsets) -> Iterator[tuple[Candidate, np.ndarray]]:
+        from voxmill.decoding.graph import Graph, merge_by_mean, numbered
+        from voxmill.decoding.mutex import next_voxel_affinities
+
+        short = next_voxel_affinities(edges, offsets)
+        assert short is not None
+        for own, fragments in self._basins(edges, offsets):
+            graph, voxels = Graph.within(fragments, short), np.bincount(fragments.ravel().astype(np.intp))
+            for merge, size in itertools.product(self.merge, self.sizes):
+                ids = numbered(merge_by_mean(graph, voxels, merge, size), voxels, size)
+                yield own | {"merge": merge, "min_size": size}, ids[fragments]
+
+    def _basins(self, edges: np.ndarray, offsets: Offsets) -> Iterator[tuple[Candidate, np.ndarray]]:
+        from voxmill.decoding.mutex import cohesion
+        from voxmill.decoding.regions import seeded_watershed
+
+        strength = cohesion(edges, offsets)
+        for prominence in self.prominence:
+            basins = seeded_watershed(np.ones(strength.shape, bool), strength, prominence).astype(np.uint64)
+            for own, fragments in self._without_background(basins, edges, offsets):
+                yield {"prominence": prominence} | own, fragments
+
+    def _without_background(
+        self, fragments: np.ndarray, edges: np.ndarray, offsets: Offsets
+    ) -> Iterator[tuple[Candidate, np.ndarray]]:
+        from voxmill.decoding.mutex import cohesion
+
+        if not self.background:
+            yield {}, fragments
+            return
+        strength = cohesion(edges, offsets)
+        for threshold in self.threshold:
+            yield {"threshold": threshold}, connected_pieces(fragments * (strength >= threshold))
