@@ -5,18 +5,12 @@
 
 import argparse
 import contextlib
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import h5py
 import numpy as np
-import yaml
-
-from voxmill.session import Session
+from jobs import measure, run_jobs
 
 SHAPE, CHUNK, SHARES = (11, 13, 18, 60), 32, (0.1, 0.2, 0.3, 0.4)
 READ = """
@@ -26,7 +20,6 @@ with h5py.File(sys.argv[1]) as file:
     for first in range(0, len(images), images.chunks[0]):
         images[first : first + images.chunks[0]]
 """
-JOB = "import sys; from voxmill.stages.execution import execute; execute(*sys.argv[1:], 1)"
 
 
 def write(path, rows, dtype, rng):
@@ -43,16 +36,6 @@ def write(path, rows, dtype, rng):
     return total
 
 
-def measure(commands):
-    """Seconds in all and the most MiB, for a process each, with its start-up."""
-    started, peak = time.perf_counter(), 0
-    for command in commands:
-        _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-c", *map(str, command)]).pid, 0)
-        assert status == 0
-        peak = max(peak, usage.ru_maxrss / 1024)
-    return time.perf_counter() - started, peak
-
-
 def main(gigabytes, dtype):
     rng, event_bytes = np.random.default_rng(0), np.prod(SHAPE) * np.dtype(dtype).itemsize
     rows = {f"{share}.h5": round(share * gigabytes * 1e9 / event_bytes) for share in SHARES}
@@ -60,13 +43,9 @@ def main(gigabytes, dtype):
     write("held.h5", 2 * CHUNK, dtype, rng)
     datasets = {"all": {"files": list(rows)}, "held": {"split": "validation", "files": "held.h5"}}
     task = {"kind": "events", "heads": {"energy": {"kind": "regression", "column": "energy"}}}
-    Path("config.yaml").write_text(yaml.safe_dump({"name": "centring", "datasets": datasets, "task": task}))
-    session = Session.begin([Path("config.yaml")], {})
-    jobs = [job.id for job in session.plan.jobs.values() if job.stage in ("sums", "centre")]
-
-    before, _ = measure([READ, name] for name in rows)
-    seconds, peak = measure([JOB, session.plan_file, job, session.plan.paths.log(job)] for job in jobs)
-    reading = (before + measure([READ, name] for name in rows)[0]) / 2
+    before = sum(measure(READ, name)[0] for name in rows)
+    _, times, peaks = zip(*run_jobs({"name": "centring", "datasets": datasets, "task": task}, "sums", "centre"))
+    seconds, peak, reading = sum(times), max(peaks), (before + sum(measure(READ, name)[0] for name in rows)) / 2
     error = np.abs(np.load(next(Path("results").glob("data/mean-*.npz")))["x"] - np.moveaxis(expected, -1, 0)).max()
     stored = sum(Path(name).stat().st_size for name in rows) / 1e9
     print(f"{sum(rows.values()):,} events of {dtype}: {gigabytes:g} GB, compressed to {stored:.2f} GB")

@@ -74,7 +74,7 @@ def create(folder):
     for seed, (stem, rows) in enumerate(SIZES.items()):
         add_events(folder, stem, rows, seed)
     project = Project(folder)
-    project.config.write_text(yaml.safe_dump(TINY))
+    project.config.write_text(yaml.safe_dump(TINY, sort_keys=False))
     return project
 
 

@@ -92,7 +92,9 @@ class Project:
         return Project(shutil.copytree(self.folder, folder, copy_function=shutil.copyfile))
 
     def change(self, **settings):
-        self.config.write_text(yaml.safe_dump(merged(yaml.safe_load(self.config.read_text()), settings)))
+        self.config.write_text(
+            yaml.safe_dump(merged(yaml.safe_load(self.config.read_text()), settings), sort_keys=False)
+        )
         return self
 
     def with_own_code(self, model="Noisy", **args):

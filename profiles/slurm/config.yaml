@@ -4,18 +4,16 @@
 executor: slurm
 jobs: 100
 latency-wait: 60
-# A training job that was cut off continues from its newest checkpoint.
-retries: 2
+# A job that failed or was cut off goes on where it was, with twice the memory and time.
+retries: 3
 
 default-resources:
   slurm_account: my_account
   slurm_partition: cpu
 
-# Only training and prediction ask for a GPU.
+# Only training and prediction ask for GPUs.
 set-resources:
   train_run:
     slurm_partition: gpu
-    gpu: 1
   predict_dataset:
     slurm_partition: gpu
-    gpu: 1

@@ -181,6 +181,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             which.add_argument("--all", action="store_true")
         if command is ui:
             sub.add_argument("--port", type=int, default=5000)
-    arguments = parser.parse_args(argv)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        hint = " For several files, give a pattern in quotes." * (arguments.command is predict)
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
     with messages():
         arguments.command(arguments)

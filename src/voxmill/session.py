@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any
 
 from voxmill import project
+from voxmill.allowance import SUBMITTED
 from voxmill.caller import Caller
 from voxmill.errors import UserError
 from voxmill.files import locked, shortened, write_text
@@ -42,7 +43,7 @@ class Session:
         """Plan the experiment, or leave with a message. Cluster jobs find the plan through their environment."""
         default = project.DEFAULT_CONFIG if project.DEFAULT_CONFIG.exists() else project.ROOT / project.DEFAULT_CONFIG
         with messages():
-            plan = make_plan(config_files or [default], overrides)
+            plan = make_plan(config_files or [default], overrides, to_run=True)
             # The markers of an experiment that is running are its own business.
             with suppress(UserError), sole_use(plan.paths):
                 markers.reconcile(plan)
@@ -59,7 +60,8 @@ class Session:
     def rejoin() -> "Session":
         """In a cluster job: the plan as it was made, whatever has happened to the config since."""
         plan_file = Path(os.environ[PLAN_VARIABLE])
-        return Session(Plan.load(plan_file), plan_file)
+        os.environ.setdefault(SUBMITTED, str(time.time()))
+        return Session(Plan.load(plan_file, with_runs=False), plan_file)
 
     def job(self, stage: str, name: str) -> Job:
         return self.plan.jobs[f"{stage}/{name}"]

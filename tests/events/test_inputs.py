@@ -20,7 +20,7 @@ def in_memory():
     return h5py.File("memory", "w", driver="core", backing_store=False)
 
 
-def write_hits(file, hits, layout, rng):
+def write_hits(file, hits, layout):
     """Each event's hits have the columns z, time and charge."""
     names, counts = ["z", "time", "charge"], np.array([len(own) for own in hits])
     if layout == "padded":
@@ -28,9 +28,7 @@ def write_hits(file, hits, layout, rng):
         for row, own in zip(stored, hits):
             row[: len(own), :3], row[: len(own), 3] = own, 1
     else:
-        order, firsts = rng.permutation(len(hits)), np.empty(len(hits), int)
-        stored, firsts[order] = np.concatenate([hits[n] for n in order]), counts[order].cumsum() - counts[order]
-        file["x_indices"] = table(index=firsts, n_items=counts)
+        stored, file["x_indices"] = np.concatenate(hits), table(index=counts.cumsum() - counts, n_items=counts)
     file["x"] = table(**dict(zip(names, stored.T))) if layout == "fields" else stored
     if layout != "fields":
         file["x"].attrs.update({f"hit_info_{number}": name for number, name in enumerate(names)})
@@ -42,16 +40,17 @@ def test_hits_are_binned_as_numpy_bins_each_event(rng, layout, weight):
     hits = [rng.integers(-3, 8, (count, 3)) / 2 for count in rng.integers(0, 20, 7)]
     expected = [np.histogramdd(h[:, :2], list(EDGES.values()), weights=h[:, 2] if weight else None)[0] for h in hits]
     with in_memory() as file:
-        write_hits(file, hits, layout, rng)
+        write_hits(file, hits, layout)
         stored = Reading("x", (3, 2), "none", tuple(EDGES.items()), weight).open(file)
         np.testing.assert_array_equal(np.concatenate([stored.read(0, 3), stored.read(3, 7)]), expected)
 
 
-def test_indices_that_point_past_the_hits_are_refused():
+@pytest.mark.parametrize(("index", "start"), [([0, 2], 0), ([0, 0], 0), ([0, 0], 1)])
+def test_indices_that_point_past_the_hits_or_start_again_are_refused(index, start):
     with in_memory() as file:
-        file["x"], file["x_indices"] = table(z=[0.0, 1], time=[0.0, 1]), table(index=[0, 1], n_items=[1, 2])
+        file["x"], file["x_indices"] = table(z=[0.0, 1], time=[0.0, 1]), table(index=index, n_items=[1, 1])
         with pytest.raises(UserError, match="row 1 of x_indices points outside the 2 hits"):
-            Reading("x", (3, 2), "none", tuple(EDGES.items())).open(file).read(0, 2)
+            Reading("x", (3, 2), "none", tuple(EDGES.items())).open(file).read(start, 2)
 
 
 def test_tables_read_alike_however_they_are_stored():

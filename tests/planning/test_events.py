@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import detectors
+import h5py
 import numpy as np
 import pytest
 from detectors import read_events, truths, write_events
@@ -49,6 +50,11 @@ def of(stem):
         ),
         (lambda e: e.change(task={"inputs": {"front": {"bins": {"z": [0, 1]}}}}), "If it holds images, remove `bins`"),
         (unseen(files=of("b"), region={"rows": [80, "end"]}), "rows 80 to 90 of cube/b.h5 are also in known"),
+        (unseen(files="front/test.h5", split="predict"), "its inputs are x, and those of known are cube, front"),
+        (
+            lambda e: e.change(datasets={"known": {"files": {"cube": "front/?.h5"}}}),
+            "cube and front are the same images",
+        ),
         (unseen(region={"rows": [5, 22]}), "rows 5 to 22 are no part of cube/test.h5, which has 21"),
         (lambda _: [shutil.copy(of("a")[n], f) for n, f in of("test").items()], "which is a copy of it"),
     ],
@@ -72,6 +78,34 @@ def test_orcanets_list_gives_the_same_run(events, encoding):
         list(events.change(datasets={name: {"files": "list.toml"} for name in ("known", "unseen")}).plan().runs) == runs
     )
     assert "[front] lists no validation_files" in events.change(datasets={"unseen": {"split": "validation"}}).refusal()
+
+
+def test_a_lists_validation_files_are_used(events):
+    detectors.add_events(events.folder, "held", 5, seed=4)
+    Path("list.toml").write_text(
+        LIST.replace('inference_files = ["front/test', 'validation_files = ["front/held').replace(
+            'inference_files = ["cube/test', 'validation_files = ["cube/held'
+        )
+    )
+    (run,) = events.change(datasets={"known": {"files": "list.toml"}}).plan().runs.values()
+    assert {name: dataset.rows for name, dataset in run.datasets.items()} == {
+        "known": 127,
+        "known_validation": 5,
+        "unseen": 21,
+    }
+
+
+def test_the_sources_of_a_virtual_dataset_are_part_of_it(events):
+    Path("front/a.h5").rename("front/source.hdf")
+    layout = h5py.VirtualLayout((37, 6, 5), "u1")
+    layout[...] = h5py.VirtualSource("source.hdf", "x", (37, 6, 5))
+    with h5py.File("front/a.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    before = events.plan().runs.keys()
+    replace("front/source.hdf", (37, 6, 5))
+    assert events.plan().runs.keys() != before
+    Path("front/source.hdf").unlink()
+    assert "front/source.hdf, which holds a part of it, does not exist" in events.refusal()
 
 
 def test_regions_may_share_a_file(events):

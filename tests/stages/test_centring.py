@@ -7,7 +7,9 @@ import zarr
 from projects import write_h5
 
 from voxmill.cli import main
+from voxmill.stages.images.predictor import Predictor
 from voxmill.synthetic.tissue import tissue
+from voxmill.volumes.volume import Volume
 
 
 @pytest.mark.parametrize(
@@ -61,7 +63,17 @@ def test_images_are_centred_in_training_and_wherever_they_are_predicted(shaded):
     shaded.run_stages(until="segment")
     mean = np.mean([h5py.File(f"raw/train/{n}.h5")["image"] for n in range(3)], axis=0, dtype=np.float64)
     np.testing.assert_allclose(torch.load(shaded.run / "model.pt")["means"]["raw"].squeeze(), mean)
-    assert np.abs(zarr.open_array(shaded.run / "snapshots.zarr/1/volumes/raw")[...]).max() < 0.05
+    saved, residues = (
+        torch.load(shaded.run / "model.pt"),
+        [h5py.File(f"raw/train/{n}.h5")["image"] - mean for n in range(3)],
+    )
+    assert saved["normalisation"]["std"] == pytest.approx([np.std(residues)], rel=1e-6)
+    assert 0.5 < zarr.open_array(shaded.run / "snapshots.zarr/1/volumes/raw")[...].std() < 2
+    predictor, seen = Predictor(shaded.run / "model.pt", torch.device("cpu")), []
+    predictor.network.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numpy()))
+    raw = Volume.of(mean + 3 * np.std(residues), predictor.geometry)
+    predictor.predict({"raw": raw}, raw.box, None, mirrors=False)
+    np.testing.assert_allclose(seen[0], 3, rtol=1e-4)
     main(["predict", str(shaded.run), "raw/test/0.h5", "out.zarr"])
     (within,) = shaded.run.glob("predictions/test.zarr/**/prediction/0")
     np.testing.assert_allclose(zarr.open_array("out.zarr/prediction/0")[...], zarr.open_array(within)[...], atol=1e-6)

@@ -11,6 +11,8 @@ from projects import assert_same_training, rules_run
 from sklearn import metrics
 
 from voxmill.cli import main
+from voxmill.stages.events.rows import open_rows
+from voxmill.stages.work import Work
 
 OWN_MODEL = """
 import torch
@@ -83,10 +85,33 @@ def test_the_model_alone_predicts_files_without_truths_as_the_run_did(done, tmp_
             main(["predict", "model.pt", *arguments])
 
 
-def test_training_resumes_exactly_across_epochs_and_with_workers(events, tmp_path_factory):
-    other = events.change(training={"iterations": 30}, model={"dropout": 0.2}).copy(tmp_path_factory.mktemp("x") / "y")
-    other.change(training={"iterations": 10}).train().change(training={"iterations": 30, "workers": 3}).train()
+def test_data_beyond_the_pool_are_shuffled_whole_and_resume_exactly(events, tmp_path_factory):
+    detectors.add_events(events.folder, "c", 1500, seed=5)
+    events.change(training={"shuffle_mib": 1, "batch_size": 62, "iterations": 30}, task={"weight": "share"})
+    other = events.copy(tmp_path_factory.mktemp("x") / "y")
+    other.change(training={"iterations": 10}).train().change(training={"iterations": 30, "workers": 2}).train()
     assert_same_training(events.train(), other)
+
+    plan = events.plan()
+    rows = open_rows(Work.of(plan, next(job for job in plan.jobs if job.startswith("train")), 1), range(62))
+    epoch = [rows[iteration] for iteration in range(1, 22)]
+    places = [(place.item, place.row) for batch in epoch for place in batch.places]
+    assert rows.order.pooled < len(set(places)) == len(places) == 30 + 72 + 1200
+    assert np.mean(np.diff([row for _, row in places]) == 1) < 0.1
+    assert np.mean([batch.arrays["weight"] for batch in epoch]) == pytest.approx(1)
+
+
+def test_hits_outside_all_bins_are_refused_in_new_files(events):
+    for name, shift in (("near", 0), ("far", 100)):
+        with h5py.File(f"{name}.h5", "w") as file:
+            file["x"] = detectors.table(time=shift + np.random.default_rng(0).random(120))
+            file["x_indices"] = detectors.table(index=np.arange(0, 120, 3), n_items=np.full(40, 3))
+            file["y"] = detectors.table(**detectors.truths(40, 0))
+    hits = {"inputs": {"t": {"bins": {"time": {"range": [0, 1], "count": 6}}}}}
+    events.change(datasets=None).change(datasets={"all": {"files": "near.h5"}}, task=hits).train()
+    with pytest.raises(SystemExit, match=r"no hit of far\.h5 lies within the bins of t"):
+        main(["predict", str(events.run), "far.h5", "out.csv"])
+    assert not (events.folder / "out.csv").exists()
 
 
 def test_events_without_weight_teach_nothing(events, tmp_path_factory):

@@ -15,11 +15,12 @@ ip address add 127.0.0.2/8 dev lo
 mkdir -p "$home/etc" "$home/state" "$home/spool"
 echo CgroupPlugin=cgroup/v1 >"$home/etc/cgroup.conf"
 # Slurm schedules a GPU if it is given any device file for it. Training then finds none and takes the CPU.
-echo "Name=gpu File=/dev/zero" >"$home/etc/gres.conf"
+echo "Name=gpu File=/dev/zero
+Name=gpu File=/dev/full" >"$home/etc/gres.conf"
 cat >"$home/etc/slurm.conf" <<END
 ClusterName=test
 SlurmctldHost=$(hostname -s)(127.0.0.1)
-AuthInfo=socket=$home/munge.socket
+AuthInfo=socket=$home/munge.socket,cred_expire=5
 StateSaveLocation=$home/state
 SlurmdSpoolDir=$home/spool
 SlurmctldPidFile=$home/slurmctld.pid
@@ -32,10 +33,10 @@ JobAcctGatherType=jobacct_gather/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core
 SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MinJobAge=3600
 GresTypes=gpu
-NodeName=$(hostname -s) NodeAddr=127.0.0.1 CPUs=4 RealMemory=64000 Gres=gpu:1
+NodeName=$(hostname -s) NodeAddr=127.0.0.1 CPUs=4 RealMemory=256000 Gres=gpu:2
 PartitionName=cpu Nodes=ALL
 PartitionName=gpu Nodes=ALL
 END
@@ -48,5 +49,10 @@ munged --force --key-file "$home/munge.key" --socket "$home/munge.socket" --pid-
 slurmctld
 slurmd
 
-"$@"
+# Notes each call of sbatch, and passes it on.
+mkdir "$home/bin"
+printf '#!/bin/sh\necho "$*" >>"%s/sbatch"\nexec %s "$@"\n' "$home" "$(command -v sbatch)" >"$home/bin/sbatch"
+chmod +x "$home/bin/sbatch"
+
+PATH="$home/bin:$PATH" "$@"
 scontrol --oneliner show jobs >"$home/jobs"

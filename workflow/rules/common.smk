@@ -12,6 +12,8 @@ sys.executable = shlex.quote(PYTHON)
 
 if workflow.is_main_process:
     session = Session.begin(workflow.overwrite_configfiles, workflow.config_settings.config)
+    # Each cluster job would open the config again, and fail on one that is being edited. They need only the plan.
+    workflow.config_settings.configfiles = []
 else:
     session = Session.rejoin()
 

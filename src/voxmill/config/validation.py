@@ -32,7 +32,7 @@ def validate(settings: dict[str, Any]) -> Experiment:
         # A misspelt `task` is better named as that.
         if settings.keys() - ImageExperiment.model_fields.keys():
             checked(ImageExperiment, settings)
-        raise UserError("task.kind: this is missing. Write `task: {kind: affinities}`.")
+        raise UserError("task.kind: this is missing. Write `task: {kind: affinities}`, or another kind.")
     with about("task.kind"):
         data = task_class(str(task["kind"])).data
     return checked(EXPERIMENTS[data], settings)

@@ -12,10 +12,13 @@ def components(foreground: np.ndarray) -> np.ndarray:
     return ndimage.label(foreground)[0]
 
 
-def seeded_watershed(foreground: np.ndarray, distance: np.ndarray, prominence: float) -> np.ndarray:
+def seeded_watershed(
+    foreground: np.ndarray, distance: np.ndarray, prominence: float, walls: np.ndarray | None = None
+) -> np.ndarray:
     """Seeds are the peaks that rise by `prominence` above their pass to any higher one, and each piece's highest.
 
-    Unlike a threshold on the distance, that parts large objects and small ones alike.
+    Unlike a threshold on the distance, that parts large objects and small ones alike. `walls` say, for each axis,
+    where a voxel is cut off from the next.
 
     >>> distance = np.array([0.9, 0.5, 0.6, 0.1, 0.8, -1, 0.1])
     >>> seeded_watershed(distance > 0, distance, prominence=0.3).tolist()
@@ -24,22 +27,32 @@ def seeded_watershed(foreground: np.ndarray, distance: np.ndarray, prominence: f
     heights = np.pad(np.ascontiguousarray(distance, np.float32), 1)
     voxels, steps = np.flatnonzero(np.pad(foreground, 1)), np.array(heights.strides) // heights.itemsize
     order = voxels[np.argsort(-heights.flat[voxels], kind="stable")]
-    basins = _flood(heights.ravel(), order, np.concatenate([steps, -steps]), prominence)
+    shut = np.zeros(heights.shape, np.uint8)
+    for axis, wall in enumerate(() if walls is None else walls):
+        ahead = np.pad(wall, 1).view(np.uint8)
+        shut |= ahead << axis | np.roll(ahead, 1, axis) << (heights.ndim + axis)
+    basins = _flood(heights.ravel(), order, np.concatenate([steps, -steps]), shut.ravel(), prominence)
     return ranked(basins.reshape(heights.shape)[(slice(1, -1),) * heights.ndim])
 
 
 @compiled
-def _flood(heights: np.ndarray, order: np.ndarray, steps: np.ndarray, prominence: float) -> np.ndarray:
-    """From the top down, each voxel joins its highest neighbour. A basin is a tree with its peak for a root."""
+def _flood(
+    heights: np.ndarray, order: np.ndarray, steps: np.ndarray, shut: np.ndarray, prominence: float
+) -> np.ndarray:
+    """From the top down, each voxel joins its highest neighbour. A basin is a tree with its peak for a root.
+
+    `shut` has a bit for each step that a voxel cannot take.
+    """
     parents = np.zeros(len(heights), np.int64)
     for voxel in order:
         parents[voxel] = voxel
-        for step in steps:
+        for bit, step in enumerate(steps):
             other = voxel + step
-            if parents[other] and (parents[voxel] == voxel or heights[other] > heights[parents[voxel]]):
+            is_open = parents[other] and not shut[voxel] >> bit & 1
+            if is_open and (parents[voxel] == voxel or heights[other] > heights[parents[voxel]]):
                 parents[voxel] = other
-        for step in steps:
-            if parents[voxel + step]:
+        for bit, step in enumerate(steps):
+            if parents[voxel + step] and not shut[voxel] >> bit & 1:
                 high, low = _peak(parents, voxel), _peak(parents, voxel + step)
                 high, low = (high, low) if heights[high] >= heights[low] else (low, high)
                 if heights[low] - heights[voxel] < prominence:

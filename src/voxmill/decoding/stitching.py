@@ -24,10 +24,10 @@ class Piece(NamedTuple):
     """For each axis and layer: the affinities across the block's first face, and its last, as it sees them."""
 
     @staticmethod
-    def of(fragments: np.ndarray, core: Box, affinities: np.ndarray | None, within: bool) -> "Piece":
+    def of(fragments: np.ndarray, core: Box, affinities: np.ndarray | None, ceiling: float) -> "Piece":
         """From a block with its context. Without `affinities`, an edge has 1 within a fragment and 0 between two.
 
-        With `within`, its own fragments may be merged too.
+        No mean between its own fragments is above the `ceiling`.
         """
         ids, counts = np.zeros((len(fragments), *core.shape), np.int32), list[int]()
         for layer, own in zip(ids, fragments):
@@ -42,7 +42,8 @@ class Piece(NamedTuple):
                 return affinities[axis][*at[0], before, *at[1]][None].astype(np.float32)
             return fragments[:, *at[0], before, *at[1]] == fragments[:, *at[0], after, *at[1]]
 
-        inner = Graph.within(ids[0], affinities[core.index]) if within and affinities is not None else Graph.pooled([])
+        inner = Graph.within(ids[0], affinities[core.index]) if affinities is not None else Graph.pooled([])
+        inner = inner._replace(total=np.minimum(inner.total, ceiling * inner.edges))
         below, above = ([face(axis, place) for axis, place in enumerate(side)] for side in (core.start, core.stop))
         return Piece(ids, np.bincount(ids.ravel())[1:], np.repeat(range(len(counts)), counts), inner, below, above)
 

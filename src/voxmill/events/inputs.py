@@ -11,6 +11,7 @@ from voxmill.errors import UserError, by
 from voxmill.events.binning import bin_hits
 from voxmill.events.tables import NAME_ATTRIBUTE, Table, find
 from voxmill.volumes.box import Point
+from voxmill.volumes.readers.hdf5 import require_filters
 
 Channels = Literal["first", "last", "none"]
 # OrcaSong marks the padding of lists of a fixed length with a 0 in this column.
@@ -96,12 +97,17 @@ class Hits:
         return bin_hits(events, stop - start, places, edges, hits.get(self.reading.weight or ""))
 
     def _listed(self, indices: Table, start: int, stop: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        firsts, counts = (v.astype(np.int64) for v in indices.read(["index", "n_items"], start, stop).values())
-        if (wrong := (firsts < 0) | (counts < 0) | (firsts + counts > self.hits.rows)).any():
+        before = min(start, 1)
+        firsts, counts = (v.astype(np.int64) for v in indices.read(["index", "n_items"], start - before, stop).values())
+        earlier_end = np.append(0, np.maximum.accumulate((firsts + counts) * (counts > 0))[:-1])
+        if (
+            wrong := (counts < 0) | ((counts > 0) & ((firsts < earlier_end) | (firsts + counts > self.hits.rows)))
+        ).any():
             raise UserError(
-                f"row {start + wrong.argmax()} of {indices.name} points outside the {self.hits.rows:,} hits. "
-                "Write the file again."
+                f"row {start - before + wrong.argmax()} of {indices.name} points outside the {self.hits.rows:,} hits, "
+                "or before the end of the last row's. Write the file again, with the hits in the events' order."
             )
+        firsts, counts = firsts[before:], counts[before:]
         events = np.repeat(np.arange(stop - start), counts)
         numbers = np.arange(len(events)) + (firsts - (counts.cumsum() - counts))[events]
         low, high = (int(numbers.min()), int(numbers.max()) + 1) if len(numbers) else (0, 0)
@@ -124,4 +130,5 @@ def _array(file: h5py.File, name: str) -> h5py.Dataset:
     stored = find(file, name, "task.inputs, as `array`")
     if not isinstance(stored, h5py.Dataset) or not stored.shape:
         raise UserError(f"{name} is no array with a row for each event. Name one in task.inputs, as `array`.")
+    require_filters(stored)
     return stored

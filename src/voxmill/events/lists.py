@@ -2,6 +2,7 @@
 
 import tomllib
 from pathlib import Path
+from typing import Any
 
 from voxmill.errors import UserError, suggest
 
@@ -14,18 +15,21 @@ KEYS = {
 LARGEST_LIST = 2**26
 
 
-def read_list(file: Path, split: str) -> dict[str, list[str]]:
-    """The paths of each input."""
+def read_tables(file: Path) -> dict[str, Any]:
     if file.stat().st_size > LARGEST_LIST:
         raise UserError(f"{file} is larger than {LARGEST_LIST // 2**20} MiB, which is the limit. Use patterns in it.")
     stored = file.read_bytes()
     try:
-        inputs = tomllib.loads(stored.decode("utf-16" if stored[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(stored.decode("utf-16" if stored[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise UserError(
             f"{file} is no valid TOML: {error}. Mend it, write paths with /, and save it as UTF-8."
         ) from None
-    wanted, found = KEYS[split], {}
+
+
+def read_list(file: Path, split: str) -> dict[str, list[str]]:
+    """The paths of each input."""
+    inputs, wanted, found = read_tables(file), KEYS[split], {}
     if not inputs or not all(isinstance(lists, dict) for lists in inputs.values()):
         raise UserError(f'{file} is no list of OrcaNet\'s. Write [INPUT] for each input, then {wanted} = ["a.h5", …].')
     for name, lists in inputs.items():

@@ -7,6 +7,7 @@ import h5py
 import numpy as np
 
 from voxmill.errors import UserError, by, suggest
+from voxmill.volumes.readers.hdf5 import require_filters
 
 NAME_ATTRIBUTE = "hit_info_{}"
 ENTRIES_SHOWN = 12
@@ -23,13 +24,28 @@ def find(file: h5py.File, name: str, setting: str) -> Any:
     return found
 
 
+def arrays_of(stored: h5py.Dataset | h5py.Group | None) -> list[h5py.Dataset]:
+    return [
+        own
+        for own in (stored.values() if isinstance(stored, h5py.Group) else [stored])
+        if isinstance(own, h5py.Dataset)
+    ]
+
+
 class Table:
     """A plain array's columns are named by OrcaSong's attributes, or else 0, 1, …"""
 
     def __init__(self, stored: h5py.Dataset | h5py.Group) -> None:
         self.stored, self.name = stored, stored.name.lstrip("/")
+        for array in arrays_of(stored):
+            require_filters(array)
         if isinstance(stored, h5py.Group):
-            arrays = {name: a for name, a in stored.items() if isinstance(a, h5py.Dataset) and a.ndim == 1}
+            if "pandas_type" in stored.attrs:
+                raise UserError(
+                    f"{self.name} is in pandas' own format. Save it with h5py, as "
+                    f'`file["{self.name}"] = frame.to_records(index=False)`.'
+                )
+            arrays = {name: a for name, a in stored.items() if getattr(a, "ndim", 0) and a.shape[1:] in ((), (1,))}
             if len(lengths := set(map(len, arrays.values()))) != 1:
                 raise UserError(f"the arrays in {self.name} are no columns of one length. Name a table.")
             self.rows, self.columns = lengths.pop(), list(arrays)
@@ -53,7 +69,7 @@ class Table:
         if not (columns := list(columns)):
             return {}
         if isinstance(self.stored, h5py.Group):
-            found = [self.stored[column][start:stop] for column in columns]
+            found = [self.stored[column][start:stop].reshape(-1) for column in columns]
         elif (rows := self.stored[start:stop]).dtype.names:
             # Some writers give each row an axis of its own.
             found = [rows[column].reshape(-1) if rows.shape[1:] == (1,) else rows[column] for column in columns]

@@ -1,10 +1,11 @@
 """The plan: all that rules and jobs know of an experiment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from pydantic import TypeAdapter
+from pydantic_core import to_json
 
 from voxmill.config.events import EventExperiment
 from voxmill.config.images.experiment import ImageExperiment
@@ -33,8 +34,19 @@ class Plan:
         return next(reversed(self.jobs.values()))
 
     def to_json(self) -> str:
-        return TypeAdapter(Plan).dump_json(self).decode()
+        """A line for each run, after one for the rest."""
+        lines = [TypeAdapter(Plan).dump_json(replace(self, runs={})), *map(self._runs.dump_json, self.runs.values())]
+        return b"\n".join(lines).decode()
 
     @staticmethod
-    def load(file: Path) -> "Plan":
-        return TypeAdapter(Plan).validate_json(file.read_bytes())
+    def load(file: Path, job: str | None = None, with_runs: bool = True) -> "Plan":
+        """For a job of one run, without the others: they may each list thousands of files."""
+        first, *lines = file.read_bytes().split(b"\n")[: None if with_runs else 1]
+        plan = TypeAdapter(Plan).validate_json(first)
+        if job and (name := plan.jobs[job].run):
+            lines = [line for line in lines if line.startswith(b'{"name":%b,' % to_json(name))]
+        return replace(plan, runs={run.name: run for run in map(plan._runs.validate_json, lines)})
+
+    @property
+    def _runs(self) -> TypeAdapter:
+        return TypeAdapter(EventRun if isinstance(self.settings, EventExperiment) else ImageRun)

@@ -31,8 +31,8 @@ def read_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = N
         return validate(data)
 
 
-def make_plan(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Plan:
-    """Writes nothing but downloads and, once there are results, the hashes of inputs."""
+def make_plan(files: Sequence[Path], overrides: Mapping[str, Any] | None = None, to_run: bool = False) -> Plan:
+    """Writes nothing but downloads and, once there are results or it is `to_run`, the hashes of inputs."""
     experiment = read_settings(files, overrides)
     paths = Paths.of(experiment)
     identities = Identities(paths.shared_state / "identities.json")
@@ -40,7 +40,7 @@ def make_plan(files: Sequence[Path], overrides: Mapping[str, Any] | None = None)
         conda_environment(experiment.environment)
         _check_results(paths.root)
         runs, jobs, notes = _plan_runs(experiment, Namer(paths, identities))
-    if paths.root.exists():
+    if to_run or paths.root.exists():
         identities.save()
     assert isinstance(experiment, ImageExperiment | EventExperiment)
     done = markers.find_done(jobs, paths)

@@ -75,7 +75,8 @@ def _correlation(axes: Axes, outcome: Regressed) -> None:
     low, high = np.quantile(np.concatenate([outcome.truth, outcome.values]), [0.001, 0.999])
     edges = np.linspace(low, high if high > low else low + 1, min(60, 5 + math.isqrt(len(outcome.truth))))
     counts = np.histogram2d(outcome.values, outcome.truth, [edges, edges])[0]
-    axes.pcolormesh(edges, edges, np.ma.masked_equal(counts, 0), norm=LogNorm(1, max(counts.max(), 2)))
+    mesh = axes.pcolormesh(edges, edges, np.ma.masked_equal(counts, 0), norm=LogNorm(1, max(counts.max(), 10)))
+    axes.figure.colorbar(mesh, label="events", format="{x:g}").ax.yaxis.set_minor_formatter(NullFormatter())
     axes.axline((low, low), slope=1, color="grey", linewidth=0.8)
     axes.set(title="predicted against true", xlabel=f"true {outcome.label}", ylabel="predicted")
 
@@ -106,13 +107,14 @@ def _against(axes: Axes, energies: Energies | None, values: np.ndarray, label: s
     bins = np.array_split(ordered, min(max(len(known) // LEAST_IN_A_BIN, 1), MOST_BINS))
     middles = np.array([np.median(energies.values[own]) for own in bins])
     if values.dtype == bool:
-        axes.plot(middles, [values[own].mean() for own in bins], "o-")
+        axes.plot(middles, [values[own].mean() for own in bins], "o-", clip_on=False)
+        axes.set_ylim(min(axes.get_ylim()[0], 0.9), 1)
     else:
         low, median, high = np.transpose([np.quantile(values[own], [LOW, 0.5, HIGH]) for own in bins])
         axes.plot(middles, median, "o-", label="median")
         axes.fill_between(middles, low, high, alpha=0.25, label="central 68%")
         axes.legend(frameon=False)
-    if 0 < 10 * middles[0] < middles[-1]:
+    if 0 < 20 * middles[0] < middles[-1]:
         axes.set_xscale("log")
         axes.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
     kind = "accuracy" if values.dtype == bool else "resolution"

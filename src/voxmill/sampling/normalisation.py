@@ -27,6 +27,11 @@ class Normalisation:
         variance = np.average(stds**2 + (means - mean) ** 2, 0, voxels)
         return Normalisation(int(voxels.sum()), mean.tolist(), np.sqrt(variance).tolist())
 
+    def less(self, mean_image: np.ndarray, ndim: int) -> "Normalisation":
+        """Of the same data, once their mean image is subtracted."""
+        variance = np.square(self.std) - np.square(Normalisation.of(mean_image, ndim).std)
+        return Normalisation(self.voxels, [0.0] * len(self.mean), np.sqrt(variance.clip(0)).tolist())
+
     def apply(self, raw: np.ndarray, ndim: int) -> np.ndarray:
         """Float32, with a channel axis whether or not `raw` has one. A constant channel becomes 0."""
         mean, std = (np.array(values, np.float32).reshape(-1, *[1] * ndim) for values in (self.mean, self.std))

@@ -1,13 +1,17 @@
 """What all jobs share: the log, the lock and the marker."""
 
 import logging
+import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
+from voxmill.allowance import allowed_threads
 from voxmill.caller import following_caller
 from voxmill.files import locked, remove_partials
 from voxmill.planning import markers
 from voxmill.planning.plan import Plan
+from voxmill.stages.deadline import ahead_of_the_limit
 from voxmill.stages.logs import leaving_on_error, log_to
 from voxmill.stages.steps import ShareDone
 from voxmill.stages.work import Work
@@ -15,9 +19,12 @@ from voxmill.stages.work import Work
 log = logging.getLogger("voxmill")
 
 
-def execute(plan_file: str, job_id: str, log_file: str, threads: int) -> None:
+def execute(plan_file: str, job_id: str, log_file: str, threads: int, minutes: float | None = None) -> None:
     """A stage with a shared result is given the path to write it at; the others return what they wrote."""
-    plan = Plan.load(Path(plan_file))
+    plan = Plan.load(Path(plan_file), job_id)
+    threads = allowed_threads(threads)
+    # Zarr would take a thread for each core of the node. It reads this when it is imported.
+    os.environ.setdefault("ZARR_THREADING__MAX_WORKERS", str(threads + 1))
     work = Work.of(plan, job_id, threads)
     job, label, stage = work.job, work.job.label, work.part(work.job.stage)
     with leaving_on_error(log_file), following_caller():
@@ -27,7 +34,8 @@ def execute(plan_file: str, job_id: str, log_file: str, threads: int) -> None:
         else:
             log_to([Path(log_file)], label)
         try:
-            results = (_make_shared if job.shared else _replace_own)(stage, work)
+            with ahead_of_the_limit(work, minutes) if job.stage == "train" else nullcontext():
+                results = (_make_shared if job.shared else _replace_own)(stage, work)
         except ShareDone:
             results = [work.steps.folder]
         markers.mark(job, plan.paths, results)

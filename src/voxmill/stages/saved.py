@@ -34,7 +34,7 @@ def load_model(file: Path) -> dict[str, Any]:
 
 
 def saved_means(saved: dict[str, Any]) -> dict[str, np.ndarray]:
-    return {name: mean.numpy() for name, mean in saved["means"].items()}
+    return {name: mean.numpy() for name, mean in saved.get("means", {}).items()}
 
 
 def check_output(output: Path, patterns: Iterable[str], inputs: Iterable[Path], overwrite: bool) -> None:

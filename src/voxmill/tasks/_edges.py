@@ -17,6 +17,8 @@ Offsets = list[tuple[int, ...]]
 OWN_SETTINGS = {"mutex": ("short_bias", "long_bias"), "agglomeration": ("prominence", "merge")}
 # In the finest voxels, on each side of a block.
 CONTEXT = 12
+# The mean affinity above which the mutex watershed's segments are joined across blocks.
+ACROSS_FACES = 0.4
 
 
 class Decoder(Section):
@@ -27,9 +29,9 @@ class Decoder(Section):
     """Edges between touching voxels attract above this affinity and repel below it."""
     long_bias: OneOrMore[Share] = [0.5, 0.55, 0.6, 0.7]
     """The same for all longer edges."""
-    prominence: OneOrMore[Length] = [0.05]
+    prominence: OneOrMore[Length] = [0.001, 0.0003]
     """A peak of the mean short affinity seeds a fragment if it rises this far above the pass to a higher one."""
-    merge: OneOrMore[Share] = [0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8]
+    merge: OneOrMore[Share] = [0.3, 0.4, 0.2, 0.5, 0.1, 0.6, 0.7]
     """Fragments are merged while the mean affinity between them is above this."""
     min_size: Auto[OneOrMore[Count]] = None
     """Segments of fewer voxels go to their neighbours."""
@@ -57,8 +59,8 @@ class Decoder(Section):
     def joining(self, geometry: Geometry) -> Joining:
         context = tuple(math.ceil(CONTEXT * min(geometry.spacing) / size) for size in geometry.spacing)
         if self.kind == "mutex":
-            return Joining(context, self.sizes[:1], absorb=True)
-        return Joining(context, self.sizes[:1], self.merge[0], absorb=True, within=True)
+            return Joining(context, self.sizes[:1], ACROSS_FACES, absorb=True, ceiling=0.9 * ACROSS_FACES)
+        return Joining(context, self.sizes[:1], self.merge[0], absorb=True)
 
     def fragments(self, edges: np.ndarray, offsets: Offsets) -> Fragments:
         from voxmill.decoding.mutex import next_voxel_affinities
@@ -90,12 +92,15 @@ class Decoder(Section):
                 yield own | {"merge": merge, "min_size": size}, ids[fragments]
 
     def _basins(self, edges: np.ndarray, offsets: Offsets) -> Iterator[tuple[Candidate, np.ndarray]]:
-        from voxmill.decoding.mutex import cohesion
+        from voxmill.decoding.mutex import cohesion, next_voxel_affinities
         from voxmill.decoding.regions import seeded_watershed
 
-        strength = cohesion(edges, offsets)
+        strength, short = cohesion(edges, offsets), next_voxel_affinities(edges, offsets)
+        assert short is not None
+        # A boundary that is only one edge wide barely dents the strength.
+        walls = np.stack([own < np.minimum(strength, np.roll(strength, -1, n)) / 2 for n, own in enumerate(short)])
         for prominence in self.prominence:
-            basins = seeded_watershed(np.ones(strength.shape, bool), strength, prominence).astype(np.uint64)
+            basins = seeded_watershed(np.ones(strength.shape, bool), strength, prominence, walls).astype(np.uint64)
             for own, fragments in self._without_background(basins, edges, offsets):
                 yield {"prominence": prominence} | own, fragments
 

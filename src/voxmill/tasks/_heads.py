@@ -1,5 +1,6 @@
 """What a network says of an event: its class, a value, or a direction."""
 
+import logging
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Columns = Mapping[str, np.ndarray]
+log = logging.getLogger(__name__)
 
 
 class Head(Section):
@@ -124,6 +126,8 @@ class Classes(Head):
             raise UserError(
                 f"all training events are {self.outputs[int(truth[0, 0])]}. Add files of the other classes."
             )
+        for number in sorted(set(range(len(self.classes))) - set(np.unique(truth).tolist())):
+            log.warning("no training event is of the class %s, so it cannot be learnt", self.outputs[number])
         return {}
 
     def error(self) -> Callable[["Tensor", "Tensor"], "Tensor"]:

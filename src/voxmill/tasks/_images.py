@@ -55,8 +55,8 @@ class Joining(NamedTuple):
     threshold: float = 0.5
     absorb: bool = False
     """Whether smaller ones join a neighbour, if they have one."""
-    within: bool = False
-    """Whether fragments of one block may be merged too."""
+    ceiling: float = 1
+    """On the mean between two fragments of one block. Below the threshold, they are merged only through others."""
 
 
 class Fragments(NamedTuple):

@@ -80,7 +80,7 @@ class Events(Task):
     @property
     def matching_columns(self) -> list[str]:
         """Those that tell whether two files are of the same events."""
-        return [*USUAL_IDS, *(column for head in self.heads.values() for column in head.sources)]
+        return [*USUAL_IDS, *(self.ids or ()), *(column for head in self.heads.values() for column in head.sources)]
 
     @property
     def ranking(self) -> str:
@@ -95,7 +95,7 @@ class Events(Task):
         heads = [
             {name: value for name, value in head.keyed().items() if name not in free} for head in self.heads.values()
         ]
-        return [heads, self.table, self.weight, self.version]
+        return [heads, self.table, self.weight, self.version, *(self.ids or ())]
 
     def truths(self, columns: Columns, rows: range) -> dict[str, np.ndarray]:
         """The arrays to store for those rows."""

@@ -18,7 +18,7 @@ SECONDS_BETWEEN_SYNCS = 5
 def follow(plan_file: Path) -> None:
     # A failure gets one line here. MLflow would add pages of tracebacks at each try.
     logging.disable()
-    mirror = Mirror(Store.of(Plan.load(plan_file).settings))
+    mirror = Mirror(Store.of(Plan.load(plan_file, with_runs=False).settings))
     failures, ending = 0, False
     while True:
         try:

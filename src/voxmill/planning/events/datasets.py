@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from voxmill.errors import UserError, about
 from voxmill.events.inputs import Reading
-from voxmill.planning.events.headers import Inspection, check_same_shape
+from voxmill.planning.events.headers import Inspection, check_same_shape, twins
 from voxmill.planning.events.plan import PlannedEvents
 
 HELD_BACK = 1 / 5
@@ -21,13 +21,16 @@ def plan_datasets(found: list[Inspection]) -> tuple[dict[str, PlannedEvents], di
     for one in found:
         with about(f"datasets.{one.dataset.name}"):
             _check_like(one, training[0])
-    datasets, notes = {dataset.name: dataset for dataset, _ in found}, []
+            for first, second in twins(one):
+                raise UserError(f"{first} and {second} are the same images. Give each its own files, or `array`.")
+    datasets = {one.dataset.name: one.dataset for one in found}
+    notes = [note for one in found if one.dataset.split != "train" for note in one.notes]
     _check_apart(list(datasets.values()))
     if (rows := sum(dataset.rows for dataset in datasets.values() if dataset.split != "predict")) > MOST_ROWS:
         raise UserError(f"datasets: they have {rows:,} events with truths, and the limit is {MOST_ROWS:,}. Give fewer.")
 
     if not any(dataset.split == "validation" for dataset in datasets.values()):
-        for dataset, _ in training:
+        for dataset, *_ in training:
             if (name := f"{dataset.name}_validation") in datasets:
                 raise UserError(f"datasets.{name}: the held-back part needs this name. Rename the dataset.")
             datasets[dataset.name], datasets[name] = _hold_back(dataset, name)

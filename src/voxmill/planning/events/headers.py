@@ -1,6 +1,8 @@
 """A dataset's files and their headers, to checked items."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -9,17 +11,18 @@ from voxmill.config.events import EventDataset, Toy
 from voxmill.errors import UserError, about, by, suggest
 from voxmill.events.files import EventFile, EventItem
 from voxmill.events.inputs import Channels, Reading
-from voxmill.events.tables import Table, find
+from voxmill.events.tables import Table, arrays_of, find
 from voxmill.planning.events.listing import list_inputs
 from voxmill.planning.events.plan import PlannedEvents
 from voxmill.planning.identity import Identities
-from voxmill.planning.keys import key
+from voxmill.planning.keys import digest, key
 from voxmill.planning.paths import Paths
 from voxmill.synthetic import detector
 from voxmill.tasks._inputs import Input
 from voxmill.tasks.events import USUAL_ENERGY, USUAL_IDS, Events
 from voxmill.volumes.box import Point
 from voxmill.volumes.layout import MOST_COLOURS
+from voxmill.volumes.readers.hdf5 import files_holding
 
 
 class Header(NamedTuple):
@@ -36,6 +39,7 @@ class Header(NamedTuple):
 class Inspection(NamedTuple):
     dataset: PlannedEvents
     readings: dict[str, Reading]
+    notes: list[str]
 
 
 def inspect(name: str, section: EventDataset, task: Events, paths: Paths, identities: Identities) -> Inspection:
@@ -46,7 +50,8 @@ def inspect(name: str, section: EventDataset, task: Events, paths: Paths, identi
         with about(f"datasets.{name}.files"):
             listed = list_inputs(section, list(task.inputs))
             files = [
-                {n: _identified(path, identities) for n, path in zip(listed, own)} for own in zip(*listed.values())
+                {n: _identified(path, task, identities) for n, path in zip(listed, own)}
+                for own in zip(*listed.values())
             ]
             found = [(own, _read_headers(own, task, labelled=section.split != "predict")) for own in files]
             _check_alike(found)
@@ -62,16 +67,37 @@ def inspect(name: str, section: EventDataset, task: Events, paths: Paths, identi
                 f"datasets.{name}.region: rows {start} to {stop} are no part of {items[-1].name}, which has {rows:,}. "
                 "It counts in each file: end it with `end`, or give `share`."
             )
-        wanted = [column for column in wanted if any(column in (h.columns or ()) for h in headers.values())]
-    dataset = PlannedEvents(name, section.split, items, list(dict.fromkeys(wanted)), section.toy)
-    return Inspection(dataset, {input_: header.reading for input_, header in found[0][1].items()})
+    offered = [{column for header in headers.values() for column in header.columns or ()} for _, headers in found]
+    lacking = {column: item.name for item, own in zip(items, offered) for column in wanted if column not in own}
+    partly = [column for column in lacking if any(column in own for own in offered)]
+    notes = [f"{lacking[column]} has no {column}, so the table of predictions leaves that out." for column in partly]
+    columns = [column for column in dict.fromkeys(wanted) if column not in lacking]
+    dataset = PlannedEvents(name, section.split, items, columns, section.toy)
+    return Inspection(dataset, {input_: header.reading for input_, header in found[0][1].items()}, notes)
 
 
-def _identified(path: Path, identities: Identities) -> EventFile:
+def twins(inspection: Inspection) -> Iterator[tuple[str, str]]:
+    """Inputs that would be the same images."""
+    files, readings = inspection.dataset.items[0].files, inspection.readings
+    for one, other in itertools.combinations(readings, 2):
+        if (files[one].identity, readings[one]) == (files[other].identity, readings[other]):
+            yield one, other
+
+
+def _identified(path: Path, task: Events, identities: Identities) -> EventFile:
+    """With the files that its virtual datasets and links lead to. HDF5 reads zeros for one that is missing."""
     status = path.stat()
     if not status.st_size:
         raise UserError(f"{path} is empty. Write it again, or leave it out.")
-    return EventFile(path, identities.of_one_among_many(path), (status.st_size, status.st_mtime_ns))
+    file = EventFile(path, identities.of_one_among_many(path), (status.st_size, status.st_mtime_ns))
+    images = {own.array or "x" for own in task.inputs.values()} | {"x"}
+    with file.blamed(), file.open() as opened:
+        arrays = (arrays_of(opened.get(name)) for name in (task.table, *images, *(f"{n}_indices" for n in images)))
+        others = {other for own in arrays for array in own for other in files_holding(array)} - {path}
+        for other in (other for other in others if not other.exists()):
+            raise UserError(f"{other}, which holds a part of it, does not exist. Put that file back.")
+    linked = sorted(map(identities.of_one_among_many, others))
+    return replace(file, identity=digest(file.identity, linked)) if linked else file
 
 
 def _read_headers(files: dict[str, EventFile], task: Events, labelled: bool) -> dict[str, Header]:

@@ -7,7 +7,7 @@ from pydantic_core import PydanticCustomError
 
 from voxmill.config.events import ALL_INPUTS, EventDataset
 from voxmill.errors import UserError, about, suggest
-from voxmill.events.lists import read_list
+from voxmill.events.lists import KEYS, read_list, read_tables
 from voxmill.tasks._inputs import free_name
 from voxmill.volumes.readers import READERS
 from voxmill.volumes.readers.listing import expanded, list_files
@@ -42,6 +42,15 @@ def list_inputs(dataset: EventDataset, named: list[str]) -> dict[str, list[Path]
                 f"{first} has {len(ours)} files, and {name} has {len(theirs)}. Give each input the same events."
             )
     return files
+
+
+def listed_for_validation(dataset: EventDataset) -> EventDataset | None:
+    """If it is for training, and its TOML list has such files too."""
+    lists = [path for path in dataset.files.get(ALL_INPUTS, []) if path.lower().endswith(".toml")]
+    if dataset.split != "train" or dataset.region or len(dataset.files) > 1 or not lists:
+        return None
+    has_them = all(KEYS["validation"] in own for own in read_tables(list_files(expanded(lists[0])).files[0]).values())
+    return dataset.model_copy(update={"split": "validation"}) if has_them else None
 
 
 def _hdf5_files(path: str) -> list[Path]:

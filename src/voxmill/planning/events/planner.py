@@ -1,6 +1,7 @@
 """A point of a sweep on events, as a run."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -10,13 +11,15 @@ from voxmill.errors import UserError, suggest
 from voxmill.events.inputs import Reading
 from voxmill.planning.events.datasets import plan_datasets
 from voxmill.planning.events.graph import EventGraph
-from voxmill.planning.events.headers import inspect
+from voxmill.planning.events.headers import Inspection, inspect
+from voxmill.planning.events.listing import listed_for_validation
 from voxmill.planning.events.plan import EventRun, PlannedEvents, of_splits, piece_bytes, sums_key
 from voxmill.planning.keys import VERSIONS, key
 from voxmill.planning.run import Namer
+from voxmill.sampling.order import LANES
 from voxmill.training.columns import OWN_COLUMNS
 
-LARGEST_BATCH = 2**30
+LARGEST_BATCH, WELL_MIXED = 2**30, 32
 
 
 class EventPlanner:
@@ -25,15 +28,14 @@ class EventPlanner:
     graph = EventGraph
 
     def __init__(self, namer: Namer) -> None:
-        self.namer = namer
+        self.namer, self.ranked = namer, set[str]()
         self.planned: dict[str, tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]] = {}
 
     def plan(self, settings: EventExperiment, swept: dict[str, Any]) -> tuple[EventRun, list[str]]:
         """With notes on its datasets."""
         task, namer = settings.task, self.namer
         if (data := settings.model_dump_json(include={"datasets", "task"})) not in self.planned:
-            found = [inspect(name, one, task, namer.paths, namer.identities) for name, one in settings.datasets.items()]
-            self.planned[data] = plan_datasets(found)
+            self.planned[data] = plan_datasets(list(self._inspect(settings)))
         datasets, readings, notes = self.planned[data]
         _check_names(settings, readings)
         _check_batch(settings, readings)
@@ -52,6 +54,7 @@ class EventPlanner:
             datasets=datasets,
             readings=readings,
         )
+        size, mixed = sum(item.rows * item.row_bytes for item in items), settings.training.shuffle_mib * 2**20
         widest = max(items, key=lambda item: item.chunk * item.row_bytes)
         if widest.chunk * widest.row_bytes > piece_bytes(settings.training):
             notes = [
@@ -59,7 +62,24 @@ class EventPlanner:
                 f"The chunks of {widest.name} span {widest.chunk:,} events, too many to shuffle whole, so each is "
                 "decompressed several times an epoch. Raise training.shuffle_mib, or save it with fewer in a chunk.",
             ]
-        return run, notes
+        elif size > mixed and widest.chunk * widest.row_bytes * LANES * WELL_MIXED > mixed:
+            notes = [
+                *notes,
+                f"A batch mixes fewer than {WELL_MIXED} chunks of {widest.name}. If files are of one class each, "
+                "raise training.shuffle_mib, or save them with fewer events in a chunk.",
+            ]
+        self.ranked.add(task.heads[task.ranking.partition("/")[2]].model_dump_json(include={"column", "log"}))
+        apart = "The runs are ranked by errors in different units. Compare them by another head, with task.rank_by."
+        return run, notes + [apart] * (len(self.ranked) > 1)
+
+    def _inspect(self, settings: EventExperiment) -> Iterator[Inspection]:
+        validated = any(section.split == "validation" for section in settings.datasets.values())
+        known = settings.task, self.namer.paths, self.namer.identities
+        for name, section in settings.datasets.items():
+            yield inspect(name, section, *known)
+            held_back, is_free = f"{name}_validation", f"{name}_validation" not in settings.datasets
+            if not validated and is_free and (listed := listed_for_validation(section)):
+                yield inspect(held_back, listed, *known)
 
 
 def _check_names(settings: EventExperiment, readings: dict[str, Reading]) -> None:

@@ -1,5 +1,6 @@
 """A trained model applied to new files of events, outside any experiment."""
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ from tqdm import tqdm
 
 from voxmill.config.events import ALL_INPUTS, EventDataset
 from voxmill.errors import UserError, by, suggest
-from voxmill.planning.events.headers import inspect
+from voxmill.planning.events.headers import inspect, twins
 from voxmill.planning.events.plan import PlannedEvents
 from voxmill.planning.identity import Identities
 from voxmill.planning.paths import Paths
@@ -19,6 +20,7 @@ from voxmill.stages.saved import check_output
 from voxmill.tasks._inputs import Input
 
 ENDINGS = (".csv", ".h5", ".hdf5", ".hdf")
+log = logging.getLogger(__name__)
 
 
 def apply(predictor: EventPredictor, files: str, by_input: dict[str, str], output: Path, overwrite: bool) -> list[Path]:
@@ -32,7 +34,7 @@ def apply(predictor: EventPredictor, files: str, by_input: dict[str, str], outpu
     check_output(output, [files, *by_input.values()], inputs, overwrite)
 
     def pieces() -> Iterator[np.ndarray]:
-        with tqdm(total=dataset.rows, unit=" events", unit_scale=True) as bar:
+        with tqdm(total=dataset.rows, unit=" events", unit_scale=dataset.rows > 10_000) as bar:
             for piece in (piece for item in dataset.items for piece in predictor.pieces(item)):
                 bar.update(len(piece))
                 yield piece
@@ -48,29 +50,23 @@ def _plan(predictor: EventPredictor, files: dict[str, list[str]]) -> PlannedEven
     }
     try:
         section = EventDataset(split="predict", files=files)
-        dataset, found = inspect(
+        inspection = inspect(
             "", section, task.model_copy(update={"inputs": inputs}), Paths(Path(), ""), Identities(None)
         )
     except UserError as error:
         raise UserError(_in_flags(str(error))) from None
+    dataset, found, notes = inspection
     for name, reading in readings.items():
         if found[name] != reading:
             raise UserError(
                 f"the images in {dataset.items[0].files[name].path} are {by(found[name].stored_shape)}, and the model "
                 f"takes {by(reading.stored_shape)} for {name}. Give that input's files with --array {name} FILES."
             )
-    _check_distinct(predictor, dataset)
+    for one, other in twins(inspection):
+        raise UserError(f"{one} and {other} would be the same images. Give one its own, with --array {other} FILES.")
+    for note in notes:
+        log.warning("%s", note)
     return dataset
-
-
-def _check_distinct(predictor: EventPredictor, dataset: PlannedEvents) -> None:
-    """Two inputs that are read alike were trained on different files, even if their shapes agree."""
-    read: dict[tuple, str] = {}
-    for name, reading in predictor.readings.items():
-        if (other := read.setdefault((dataset.items[0].files[name].path, reading), name)) != name:
-            raise UserError(
-                f"{other} and {name} would be the same images. Give one its own, with --array {name} FILES."
-            )
 
 
 def _in_flags(message: str) -> str:

@@ -1,5 +1,6 @@
 """A trained model for events, ready to be applied."""
 
+import logging
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +20,8 @@ from voxmill.stages.events.network import build_event_network
 from voxmill.stages.saved import load_model, saved_means
 from voxmill.tasks.events import Events
 
-PIECE_BYTES = 2**29
+PIECE_BYTES, STRANGE = 2**29, 30
+log = logging.getLogger(__name__)
 
 
 class EventPredictor:
@@ -39,6 +41,7 @@ class EventPredictor:
     def pieces(self, item: EventItem) -> Iterator[np.ndarray]:
         """Its prediction, in the pieces in which its table is read."""
         reader = Reader([item], self.readings, PIECE_BYTES, PIECE_BYTES + item.row_bytes)
+        self.totals = dict.fromkeys(self.readings, 0.0)
         for rows in item.pieces(ROWS_AT_ONCE):
             numbers = np.arange(rows.start, rows.stop) - item.start
             batches = np.split(numbers, range(self.batch_size, len(numbers), self.batch_size))
@@ -48,10 +51,25 @@ class EventPredictor:
                 row = rows[np.isfinite(piece).all(axis=1).argmin()]
                 raise UserError(f"the model's output for row {row} of {item.name} is not finite. Look at that event.")
             yield piece
+        self._compare_with_training(item)
+
+    def _compare_with_training(self, item: EventItem) -> None:
+        for name, total in self.totals.items():
+            file, usual = item.files[name].path, float(np.abs(self.means.get(name, 0)).sum())
+            if self.readings[name].bins and not total:
+                raise UserError(f"no hit of {file} lies within the bins of {name}. Are its units those of training?")
+            if (
+                usual
+                and self.means[name].min() >= 0
+                and not 1 / STRANGE < (ratio := total / item.rows / usual) < STRANGE
+            ):
+                log.warning("%s is %.2g times as bright as the training events. Is it on another scale?", file, ratio)
 
     def _forward(self, reader: Reader, numbers: np.ndarray) -> np.ndarray:
         started = time.perf_counter()
-        images = centre(reader.take(numbers), self.means)
+        images = reader.take(numbers)
+        self.totals = {name: total + abs(float(images[name].sum())) for name, total in self.totals.items()}
+        images = centre(images, self.means)
         self.batches, self.waiting = self.batches + 1, self.waiting + time.perf_counter() - started
         tensors = {name: torch.from_numpy(values).to(self.device) for name, values in images.items()}
         return self.task.activate(self.network(tensors)["output"].float()).cpu().numpy()

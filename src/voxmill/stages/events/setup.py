@@ -50,6 +50,8 @@ class EventSetup(Setup):
     def cautions(self, loss: Binding, tensors: Mapping[str, Tensor]) -> Iterator[str]:
         if not self.work.settings.loss.kind and any(is_activated(self.network, tensors, n) for n in self.returned):
             yield "The model ends in a sigmoid or softmax, but its output is taken for logits. Remove the model's."
+        for name in sorted(self.work.run.readings.keys() - self.network.binding.names):
+            yield f"The model does not take the input {name}. Give its `forward` a parameter of that name."
         if self.task.weight and "weight" not in loss.names:
             yield "The loss does not take `weight`, so task.weight has no effect."
 

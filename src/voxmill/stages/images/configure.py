@@ -1,6 +1,6 @@
 """What follows from the data: the normalisation, and each setting that was left `auto`."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from voxmill.planning.images.derivation import derive
@@ -23,7 +23,5 @@ def configure(work: ImageWork, result: Path) -> None:
     if fixed := settings.training.normalise:
         channels = len(normalisation.mean)
         normalisation = Normalisation(normalisation.voxels, [fixed.mean] * channels, [fixed.std] * channels)
-    if settings.training.zero_centre:
-        normalisation = replace(normalisation, mean=[0.0] * len(normalisation.mean))
     derived = derive(settings, [item for _, item in work.run.items("train")], labels)
     write_configuration(work, result, derived, normalisation=asdict(normalisation))

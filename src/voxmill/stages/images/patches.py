@@ -10,7 +10,6 @@ from voxmill.sampling.anchors import Anchors
 from voxmill.sampling.batch import Batch
 from voxmill.sampling.centring import centred
 from voxmill.sampling.drawing import RandomPatches
-from voxmill.sampling.normalisation import Normalisation
 from voxmill.sampling.patches import Example, Patches
 from voxmill.stages.images.targets import Stored, open_targets
 from voxmill.stages.images.work import ImageWork
@@ -34,9 +33,8 @@ def open_patches(work: ImageWork, positions: range, readers: int = 1) -> RandomP
     hold = Volume.in_memory if fits else ChunkCache(limit // readers, CHUNK[geometry.axes]).through
     examples = [example.map(hold) for example in examples]
 
-    normalisation = Normalisation(**work.configuration["normalisation"])
     counts, cells = np.sum([own.counts for own in stored], axis=0), [own.cells for own in stored]
-    patches = Patches(examples, tuple(training.patch), (0,) * geometry.ndim, normalisation, task, counts)
+    patches = Patches(examples, tuple(training.patch), (0,) * geometry.ndim, work.normalisation, task, counts)
     anchors = Anchors(cells, _density(work, examples, cells), task.members, training.favour_rare)
     augmentation = training.augment.on(geometry, task.swappable(geometry))
     return RandomPatches(patches, anchors, augmentation, positions, training.seed)

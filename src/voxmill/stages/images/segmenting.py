@@ -83,7 +83,7 @@ def _join(steps: Steps, task: ImageTask, joining: Joining, images: list[_Image])
         image, _, core = block
         seen = core.grow(joining.context) & Box.of(image.draft.shape)
         fragments = task.fragments(image.read(seen))
-        return Piece.of(fragments.layers, core.relative_to(seen), fragments.affinities, joining.within)
+        return Piece.of(fragments.layers, core.relative_to(seen), fragments.affinities, joining.ceiling)
 
     pieces = steps.each("fragments", blocks, decode)
 

@@ -29,7 +29,7 @@ class ImageSetup(Setup):
 
     def __init__(self, work: ImageWork, device: torch.device) -> None:
         model, task, geometry = work.settings.model, work.settings.task, work.run.geometry
-        channels = len(work.configuration["normalisation"]["mean"]), len(task.channel_names(geometry))
+        channels = len(work.normalisation.mean), len(task.channel_names(geometry))
         self.work, self.device, path = work, device, work.run.code.imports.get("model")
         self.network = build_image_network(model, path, work.folder.code, geometry, *channels, device)
         self.loss, self.activate = task.loss(geometry), activation(model, task)
@@ -68,7 +68,7 @@ class ImageSetup(Setup):
             "arrays": {name: first.inputs[name].layout.channels for name in first.further if name in taken},
             "footprint": asdict(self.footprint),
             "geometry": asdict(self.work.run.geometry),
-            "normalisation": self.work.configuration["normalisation"],
+            "normalisation": asdict(self.work.normalisation),
         }
 
 

@@ -6,6 +6,7 @@ from voxmill.config.images.datasets import CLASS_ROLE
 from voxmill.config.images.experiment import ImageExperiment
 from voxmill.planning.images.plan import ImageRun, PlannedDataset, PlannedItem
 from voxmill.sampling.item import Item, as_bits
+from voxmill.sampling.normalisation import Normalisation
 from voxmill.stages.work import Work
 from voxmill.volumes import store
 from voxmill.volumes.blocks import blocks
@@ -28,6 +29,11 @@ class ImageWork(Work):
     @cached_property
     def blocks(self) -> list[tuple[PlannedItem, Box]]:
         return [(item, box) for item in self.items for box in blocks(item.region.shape, self.run.geometry.axes)]
+
+    @property
+    def normalisation(self) -> Normalisation:
+        of_raw = Normalisation(**self.configuration["normalisation"])
+        return of_raw.less(self.means["raw"], self.run.geometry.ndim) if self.means else of_raw
 
     def open(self, item: PlannedItem, role: str, box: Box | None = None) -> Volume:
         """A prepared array, through the window of that box of raw, or of the item's region."""

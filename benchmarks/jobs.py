@@ -1,0 +1,30 @@
+"""The jobs of an experiment, one after the other, each in a process that is measured with its start-up."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import yaml
+
+from voxmill.session import Session
+
+JOB = "import sys; from voxmill.stages.execution import execute; execute(*sys.argv[1:], 1)"
+
+
+def measure(code, *arguments):
+    """Seconds, and the most MiB."""
+    started = time.perf_counter()
+    _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-c", code, *map(str, arguments)]).pid, 0)
+    assert status == 0, arguments
+    return time.perf_counter() - started, usage.ru_maxrss / 1024
+
+
+def run_jobs(config, *stages):
+    """Yields each pending job of those stages, with its seconds and MiB."""
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    session = Session.begin([Path("config.yaml")], {})
+    for job in session.plan.jobs.values():
+        if job.stage in stages and job.id not in session.done:
+            yield job, *measure(JOB, session.plan_file, job.id, session.plan.paths.log(job.id))
