@@ -25,8 +25,11 @@ PREPARING = ("prepare", "statistics", "configure", "targets")
 
 
 def generate(name, shape):
-    """One tile of tissue, repeated with ids and noise of its own."""
+    """One tile of tissue within a membrane, repeated with ids and noise of its own."""
     tile, rng = tissue(TILE, seed=9), np.random.default_rng(0)
+    for axis in range(3):
+        np.moveaxis(tile[0], axis, 0)[[0, 1, -1]] //= np.array([3, 2, 2], "u1")[:, None, None]
+        np.moveaxis(tile[1], axis, 0)[0] = 0
     raw, labels = (
         zarr.create_array(f"{name}-{role}.zarr", shape=shape, dtype=dtype, chunks=TILE)
         for role, dtype in (("raw", "u1"), ("labels", "u4"))

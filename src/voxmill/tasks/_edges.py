@@ -44,7 +44,8 @@ class Decoder(Section):
 
     @model_validator(mode="after")
     def _of_its_kind(self) -> Self:
-        for kind, names in OWN_SETTINGS.items():
+        """One that was stored has all settings, with the defaults of its time."""
+        for kind, names in OWN_SETTINGS.items() if len(self.model_fields_set) < len(type(self).model_fields) else ():
             for name in self.keyed().keys() & names if kind != self.kind else ():
                 raise problem(f"this is for `kind: {kind}`. Write that, or remove it.", name)
         return self
