@@ -43,9 +43,9 @@ def main(gigabytes, dtype):
     write("held.h5", 2 * CHUNK, dtype, rng)
     datasets = {"all": {"files": list(rows)}, "held": {"split": "validation", "files": "held.h5"}}
     task = {"kind": "events", "heads": {"energy": {"kind": "regression", "column": "energy"}}}
-    before = sum(measure(READ, name)[0] for name in rows)
-    _, times, peaks = zip(*run_jobs({"name": "centring", "datasets": datasets, "task": task}, "sums", "centre"))
-    seconds, peak, reading = sum(times), max(peaks), (before + sum(measure(READ, name)[0] for name in rows)) / 2
+    before = sum(measure(READ, name).seconds for name in rows)
+    _, times, _, peaks = zip(*run_jobs({"name": "centring", "datasets": datasets, "task": task}, "sums", "centre"))
+    seconds, peak, reading = sum(times), max(peaks), (before + sum(measure(READ, name).seconds for name in rows)) / 2
     error = np.abs(np.load(next(Path("results").glob("data/mean-*.npz")))["x"] - np.moveaxis(expected, -1, 0)).max()
     stored = sum(Path(name).stat().st_size for name in rows) / 1e9
     print(f"{sum(rows.values()):,} events of {dtype}: {gigabytes:g} GB, compressed to {stored:.2f} GB")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
@@ -13,16 +14,21 @@ from voxmill.session import Session
 JOB = "import sys; from voxmill.stages.execution import execute; execute(*sys.argv[1:], 1)"
 
 
+class Spent(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    mib: float
+
+
 def measure(code, *arguments):
-    """Seconds, and the most MiB."""
     started = time.perf_counter()
     _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-c", code, *map(str, arguments)]).pid, 0)
     assert status == 0, arguments
-    return time.perf_counter() - started, usage.ru_maxrss / 1024
+    return Spent(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
 def run_jobs(config, *stages):
-    """Yields each pending job of those stages, with its seconds and MiB."""
+    """Yields each pending job of those stages, with what it spent."""
     Path("config.yaml").write_text(yaml.safe_dump(config))
     session = Session.begin([Path("config.yaml")], {})
     for job in session.plan.jobs.values():

@@ -49,7 +49,7 @@ def config(decoder, **datasets):
 
 
 def stages(power):
-    """For each, the seconds and MiB of its jobs on the large volume."""
+    """For each, what its jobs on the large volume spent."""
     name, found = f"large{power}", defaultdict(list)
     # A process that is started counts what its parent holds at first.
     with Pool(1) as pool:
@@ -81,11 +81,12 @@ def main(powers):
     for power in powers:
         found = stages(power)
         for stage, spent in found.items():
-            seconds, voxels = spent[:, 0].sum(), math.prod(SHAPES[power])
-            growth = f", {seconds / before[stage][:, 0].sum():.1f} times as long" if stage in before else ""
+            seconds, voxels = spent[:, 1].sum(), math.prod(SHAPES[power])
+            growth = f", {seconds / before[stage][:, 1].sum():.1f} times as long" if stage in before else ""
             print(
-                f"10^{power}, {stage}: {seconds:.0f} s in {len(spent)} jobs{growth}; "
-                f"{voxels / seconds / 1e6:.2f} million voxels a second; at most {spent[:, 1].max():.0f} MiB",
+                f"10^{power}, {stage}: {seconds:.1f} s of CPU time{growth}; "
+                f"{spent[:, 0].sum():.0f} s in {len(spent)} jobs; "
+                f"{voxels / seconds / 1e6:.2f} million voxels a second; at most {spent[:, 2].max():.0f} MiB",
                 flush=True,
             )
         stored(power)
