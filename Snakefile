@@ -1,6 +1,7 @@
 # images:  prepare ▶ statistics ▶ configure ▶ targets ▶ train ▶ predict ▶ tune ▶ segment ▶ score ▶ report
 # events:                         targets ▶ configure ▶ train ▶ predict ▶ tune ▶ tabulate ▶ score ▶ report
 # both:                                 sums ▶ centre ▶ train ▶ snapshots ▶ report; and on request, preview and export
+# halving:                                              train ▶ promote ▶ train ▶ promote ▶ …
 #
 # `snakemake --cores N --configfile FILE` runs it all; `snakemake STAGE --cores N ...` stops after that stage.
 
@@ -16,7 +17,7 @@ include: "workflow/rules/report.smk"
 
 rule all:
     input:
-        rules.report.input,
+        all_of("report"),
 
 
 onstart:

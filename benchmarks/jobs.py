@@ -1,5 +1,6 @@
-"""The jobs of an experiment, one after the other, each in a process that is measured with its start-up."""
+"""An experiment, or each of its jobs, in a process that is measured with its start-up."""
 
+import csv
 import os
 import subprocess
 import sys
@@ -9,8 +10,10 @@ from typing import NamedTuple
 
 import yaml
 
+from voxmill.project import ROOT, SNAKEFILE
 from voxmill.session import Session
 
+WORKFLOW = "import runpy; runpy.run_module('snakemake', run_name='__main__')"
 JOB = "import sys; from voxmill.stages.execution import execute; execute(*sys.argv[1:], 1)"
 
 
@@ -34,3 +37,14 @@ def run_jobs(config, *stages):
     for job in session.plan.jobs.values():
         if job.stage in stages and job.id not in session.done:
             yield job, *measure(JOB, session.plan_file, job.id, session.plan.paths.log(job.id))
+
+
+def run_workflow(config, cores=1):
+    """Returns what Snakemake and its jobs spent, and the leaderboard's rows."""
+    Path("config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    spent = measure(WORKFLOW, "--cores", cores, "--snakefile", SNAKEFILE, "--configfile", "config.yaml", "-q", "all")
+    return spent, list(csv.DictReader(Path("results", config["name"], "leaderboard.csv").read_text().splitlines()))
+
+
+def example(name):
+    return yaml.safe_load((ROOT / f"config/examples/{name}.yaml").read_text())

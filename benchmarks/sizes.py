@@ -48,7 +48,7 @@ def config(decoder, **datasets):
     return {"name": "sizes", "datasets": datasets, "task": task, "model": model, "training": training}
 
 
-def stages(power):
+def stages(power, decoders):
     """For each, what its jobs on the large volume spent."""
     name, found = f"large{power}", defaultdict(list)
     # A process that is started counts what its parent holds at first.
@@ -58,7 +58,7 @@ def stages(power):
     for job, *spent in run_jobs(config("mutex", **{name: large}), *PREPARING):
         found[job.stage] += [spent] * (job.dataset == name)
     datasets = {"cells": {"phantom": {"shape": [64] * 3}}, name: large | {"split": "test"}}
-    for decoder in DECODERS if power < 9 else ():
+    for decoder in decoders if power < 9 else ():
         for job, *spent in run_jobs(
             config(decoder, **datasets), *PREPARING, "train", "predict", "tune", "segment", "score"
         ):
@@ -76,10 +76,10 @@ def stored(power):
             print(f"  {array.parent.name}: {sum(sizes) / 10**power:.3g} bytes a voxel, in {len(sizes)} files")
 
 
-def main(powers):
+def main(powers, decoders):
     before = {}
     for power in powers:
-        found = stages(power)
+        found = stages(power, decoders)
         for stage, spent in found.items():
             seconds, voxels = spent[:, 1].sum(), math.prod(SHAPES[power])
             growth = f", {seconds / before[stage][:, 1].sum():.1f} times as long" if stage in before else ""
@@ -96,6 +96,7 @@ def main(powers):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("powers", type=int, nargs="*", default=list(SHAPES))
-    powers = parser.parse_args().powers
+    parser.add_argument("--decoders", nargs="+", choices=DECODERS, default=list(DECODERS))
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        main(powers)
+        main(arguments.powers, arguments.decoders)

@@ -28,6 +28,7 @@ training:
   iterations: 300
   patch: [24, 24, 24]
   validate_every: 50
+  score_every: 100
   checkpoint_every: 100
   snapshot_every: 100
 

@@ -1,5 +1,6 @@
 """A user's project in a folder, and the ways to run it."""
 
+import csv
 import os
 import re
 import shutil
@@ -19,6 +20,7 @@ import yaml
 
 from voxmill.config.reading import merged
 from voxmill.errors import UserError
+from voxmill.planning.halving import decided_needs
 from voxmill.planning.planner import make_plan
 from voxmill.project import ROOT, SNAKEFILE
 from voxmill.runs import RunFolder, by_iteration
@@ -26,6 +28,7 @@ from voxmill.session import Session
 from voxmill.stages.execution import execute
 from voxmill.synthetic.tissue import tissue
 
+TRAININGS = "tags.`voxmill.id` != 'sweep'"
 TINY = {
     "name": "tiny",
     "datasets": {
@@ -136,6 +139,30 @@ class Project:
             for job in pending[: last + 1]:
                 execute(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1)
         return Counter(job.stage for job in pending[: last + 1])
+
+    def run_halving(self):
+        """The same for a sweep whose jobs are not known ahead."""
+        counts = Counter()
+
+        def make(job):
+            if job.after:
+                make(jobs[job.after])
+            if job.id not in session.done:
+                for need in decided_needs(job, jobs, session.plan.paths):
+                    make(jobs[need])
+                execute(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1)
+                session.done.add(job.id)
+                counts[job.stage] += 1
+
+        with chdir(self.folder):
+            session = Session.begin([self.config], {})
+            jobs = session.plan.jobs
+            make(session.plan.report)
+        return counts
+
+    @property
+    def leaderboard(self):
+        return list(csv.DictReader((self.results / "tiny/leaderboard.csv").read_text().splitlines()))
 
     def train(self):
         self.run_stages(until="train")

@@ -1,8 +1,12 @@
+import shutil
+
 import numpy as np
 import pytest
 from projects import write_h5
 
 from voxmill.cli import main
+from voxmill.planning.paths import Paths
+from voxmill.session import sole_use
 
 
 def test_check_lists_datasets_and_runs_and_writes_nothing(project, capsys):
@@ -45,3 +49,25 @@ def test_check_says_what_it_assumed_or_overruled(project, capsys, attributes, da
     )
     main(["check", "experiment.yaml"])
     assert note in capsys.readouterr().out
+
+
+def test_clean_removes_only_what_no_experiment_uses(project, capsys):
+    def shared():
+        return {*project.results.glob("data/*"), *project.results.glob("targets/*")}
+
+    project.change(name="other").run_stages(until="targets")
+    kept = shared() | {project.results / "data/mine.zarr"}
+    (project.results / "data/mine.zarr").mkdir()
+    project.change(name="tiny", task={"shrink": 1}).run_stages(until="targets")
+    unused = shared() - kept
+    shutil.rmtree(project.results / "tiny/.state/plans")
+    project.change(task={"shrink": 2}).run_stages(until="targets")
+    everything = shared()
+
+    main(["clean", "experiment.yaml"])
+    assert {project.folder / line.split()[-1] for line in capsys.readouterr().out.splitlines()[:-1]} == unused
+    with sole_use(Paths(project.results, "other")), pytest.raises(SystemExit, match="other is in use"):
+        main(["clean", "experiment.yaml", "--remove"])
+    assert shared() == everything
+    main(["clean", "experiment.yaml", "--remove"])
+    assert (shared(), len(unused)) == (everything - unused, 3)

@@ -32,6 +32,7 @@ model: {width: 16, per_section: true}
 training:
   iterations: 2000
   batch_size: 4
+  patch: [1, 128, 128]
   optimizer: {lr: 6e-3}
   favour_rare: 0.5
   augment: {rotate: 180, elastic: true, warp_share: 0.2}

@@ -31,6 +31,7 @@ training:
   batch_size: 3
   patch: [2, 128, 128]
   optimizer: {lr: 6e-3}
+  favour_rare: 0
   validate_every: 250
 
 prediction: {export: ctc}

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,13 @@ from voxmill.config.json_schema import json_schema
 from voxmill.config.training import Training
 from voxmill.config.validation import S, checked
 from voxmill.errors import UserError, suggest
+from voxmill.files import is_held, remove
 from voxmill.planning.paths import Paths
+from voxmill.planning.plan import Plan
 from voxmill.planning.planner import make_plan, read_settings
 from voxmill.planning.summary import summarise
+from voxmill.planning.unused import experiments, find_unused, size_of
+from voxmill.report.status import status as progress
 from voxmill.session import messages, outlook, sole_use
 from voxmill.tasks import task_class
 from voxmill.tracking.store import Store
@@ -36,6 +41,31 @@ def check(arguments: argparse.Namespace) -> None:
 def leaderboard(arguments: argparse.Namespace) -> None:
     """Print an experiment's runs, best first."""
     print(outlook(make_plan(_files(arguments)), arguments.files))
+
+
+def status(arguments: argparse.Namespace) -> None:
+    """Show each run's progress, its latest validation score, and the time that is left."""
+    paths = Paths.of(read_settings(_files(arguments)))
+    # A call removes all other plans when it starts, so its own is the oldest.
+    plans = sorted(paths.plans.glob("[!.]*.json"), key=lambda file: file.stat().st_mtime_ns)
+    print(progress(Plan.load(plans[0]) if plans and is_held(paths.lock) else make_plan(_files(arguments))))
+
+
+def clean(arguments: argparse.Namespace) -> None:
+    """List the prepared data and targets that no experiment in the results folder uses any more."""
+    plan = make_plan(_files(arguments))
+    with ExitStack() as held:
+        for paths in experiments(plan.paths.root) if arguments.remove else ():
+            held.enter_context(sole_use(paths))
+        sizes = {path: size_of(path) / 2**20 for path in find_unused(plan)}
+        for path, mib in sizes.items():
+            print(f"{mib:10,.1f} MiB  {path}")
+            if arguments.remove:
+                # A half deleted result would pass for a whole one.
+                remove(path.rename(path.with_name(f".partial-removed-{path.name}")))
+    total = f"{sum(sizes.values()):,.1f} MiB"
+    outcome = f"Removed {total}." if arguments.remove else f"{total} are unused. --remove deletes them."
+    print(outcome if sizes else f"Nothing in {plan.paths.root} is unused.")
 
 
 def predict(arguments: argparse.Namespace) -> None:
@@ -166,7 +196,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--version", action="version", version=metadata.version("voxmill"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (init, check, leaderboard, predict, set_aside, sync, ui, schema):
+    for command in (init, check, status, leaderboard, predict, set_aside, clean, sync, ui, schema):
         sub = commands.add_parser(command.__name__.replace("_", "-"), help=command.__doc__, description=command.__doc__)
         sub.set_defaults(command=command)
         if command is init:
@@ -179,6 +209,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             which = sub.add_mutually_exclusive_group(required=True)
             which.add_argument("--run", action="append", default=[], metavar="NAME", help="may be given several times")
             which.add_argument("--all", action="store_true")
+        if command is clean:
+            sub.add_argument("--remove", action="store_true", help="delete them")
         if command is ui:
             sub.add_argument("--port", type=int, default=5000)
     arguments, unknown = parser.parse_known_args(argv)

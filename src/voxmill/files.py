@@ -9,7 +9,7 @@ import shutil
 import socket
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -110,6 +110,16 @@ def locked(path: Path, refusal: str | None = None, shared: bool = False) -> Iter
             yield
         finally:
             _held.remove(file)
+
+
+def is_held(path: Path) -> bool:
+    """Asking takes the lock for an instant, so ask only where a holder is expected."""
+    with suppress(FileNotFoundError), path.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def _let_go() -> None:

@@ -1,6 +1,8 @@
 """The workflow's own files, in a checkout or in the installed wheel, and new projects made from them."""
 
 import shutil
+import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from voxmill.errors import UserError
@@ -44,3 +46,11 @@ def conda_environment(name: str) -> str:
     if not file.is_file():
         raise UserError(f"environment: {name} does not exist. Give `cpu`, `cuda` or a conda environment file.")
     return str(file)
+
+
+def commit() -> str | None:
+    """Of the working directory, ending in `-dirty` if tracked files have changed since."""
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
+    return None

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from voxmill.errors import check_format
-from voxmill.files import Busy, locked, read_json, write_json, write_text
+from voxmill.files import Busy, is_held, locked, read_json, write_json, write_text
 
 FORMAT = 1
 
@@ -78,6 +78,10 @@ class RunFolder:
     def sole_writer(self) -> AbstractContextManager[None]:
         return locked(self.path / ".lock", f"{self.path} is being trained")
 
+    @property
+    def is_training(self) -> bool:
+        return self.record().get("state") == "training" and is_held(self.path / ".lock")
+
     def predictions(self, dataset: str) -> Path:
         return self.path / "predictions" / f"{dataset}.zarr"
 
@@ -86,6 +90,9 @@ class RunFolder:
 
     def overlay(self, dataset: str) -> Path:
         return self.path / "overlays" / f"{dataset}.png"
+
+    def worst(self, dataset: str) -> Path:
+        return self.path / "worst" / f"{dataset}.png"
 
     def animation(self, dataset: str) -> Path:
         return self.overlay(dataset).with_suffix(".webp")
@@ -100,6 +107,10 @@ class RunFolder:
 
     def update_record(self, **values: Any) -> None:
         write_json(self.record_file, {"format": FORMAT} | self.record() | values)
+
+    def assessments(self) -> dict[int, dict[str, float | None]]:
+        """The validation scores that were taken during training, in the order of their iterations."""
+        return dict(sorted((int(at), scores) for at, scores in self.record().get("assessed", {}).items()))
 
     def set_aside(self, parent: Path) -> Path:
         parent.mkdir(exist_ok=True)

@@ -1,7 +1,6 @@
 """One call of the workflow: its plan as the rules see it, and what happens around its jobs."""
 
 import os
-import re
 import shlex
 import signal
 import subprocess
@@ -19,6 +18,7 @@ from voxmill.caller import Caller
 from voxmill.errors import UserError
 from voxmill.files import locked, shortened, write_text
 from voxmill.planning import markers
+from voxmill.planning.halving import decided_needs
 from voxmill.planning.jobs import Job
 from voxmill.planning.keys import digest
 from voxmill.planning.paths import Paths
@@ -26,6 +26,8 @@ from voxmill.planning.plan import Plan
 from voxmill.planning.planner import make_plan
 from voxmill.planning.resources import Resources
 from voxmill.report import leaderboard
+from voxmill.report.best import save_best
+from voxmill.report.ranking import rank
 
 PLAN_VARIABLE = "VOXMILL_PLAN"
 PYTHON = sys.executable
@@ -48,7 +50,7 @@ class Session:
             with suppress(UserError), sole_use(plan.paths):
                 markers.reconcile(plan)
             text = plan.to_json()
-            plan_file = plan.paths.state / "plans" / f"{digest(text)}.json"
+            plan_file = plan.paths.plans / f"{digest(text)}.json"
             if not plan_file.exists():
                 write_text(plan_file, text)
         os.environ[PLAN_VARIABLE] = str(plan_file)
@@ -69,14 +71,21 @@ class Session:
     def resources(self, stage: str, name: str, attempt: int) -> Resources:
         return self.job(stage, name).resources.on_attempt(attempt, self.plan.settings.jobs)
 
-    def markers(self, stage: str) -> list[str]:
-        jobs = (job for job in self.plan.jobs.values() if job.stage == stage and not job.share)
-        return [str(self.plan.paths.marker(job.id)) for job in jobs]
+    def target(self, stage: str) -> Job:
+        """What it means to name a stage: all its jobs, and in halving, those of the finalists."""
+        jobs = [job for job in self.plan.jobs.values() if job.stage == stage and not (job.share or job.rung)]
+        follows_training = any(job.run and not (job.shared or job.on_request) for job in jobs)
+        return Job("target", stage, [job.id for job in jobs], 0, [], after=self.plan.report.after * follows_training)
+
+    def undecided(self, job: Job) -> Job | None:
+        """The promotion that must be done before its needs are known."""
+        return self.plan.jobs[job.after] if job.after and not self.plan.paths.marker(job.after).exists() else None
 
     def needs(self, job: Job) -> list[str]:
         """A job that is done needs no shared data: remaking deleted targets must not retrain anything."""
-        needs = [need for need in job.needs if job.id not in self.done or not self.plan.jobs[need].shared]
-        return [str(self.plan.paths.marker(need)) for need in needs]
+        jobs, paths = self.plan.jobs, self.plan.paths
+        needs = [need for need in decided_needs(job, jobs, paths) if job.id not in self.done or not jobs[need].shared]
+        return [str(paths.marker(need)) for need in needs]
 
     def start(self) -> None:
         with messages():
@@ -89,8 +98,7 @@ class Session:
             self._pass_on(number)
         for note in self.plan.notes:
             print(note, file=sys.stderr)
-        pending = (job for job in self.plan.jobs.values() if job.id not in self.done and not job.on_request)
-        if any(job.run and not job.shared for job in pending):
+        if self.plan.report.id not in self.done:
             # In a session of its own, Ctrl-C does not reach it, and it ends with a last sync instead.
             follower = [PYTHON, "-m", "voxmill.tracking.follow", str(self.plan_file)]
             self.held.enter_context(subprocess.Popen(follower, stdin=subprocess.PIPE, start_new_session=True))
@@ -123,7 +131,7 @@ class Session:
                 paths.run(name).note_if_killed()
             if any(paths.run(name).record() for name in self.plan.runs):
                 markers.unmark_versions(self.plan.report, paths)
-                write_report(self.plan)
+                save_best(paths, write_report(self.plan))
                 print(f"\n{outlook(self.plan, self.config_files)}\n")
             errors = dict.fromkeys(self._errors())
             print(*errors, sep="\n")
@@ -132,29 +140,30 @@ class Session:
 
     def _errors(self) -> Iterator[str]:
         """The first of each job that failed in this call. Snakemake's own account has buried them by now."""
+        paths = self.plan.paths
         for job in self.plan.jobs.values():
-            file = self.plan.paths.log(job.id)
-            if job.id not in self.done and not self.plan.paths.marker(job.id).exists() and file.exists():
-                found = re.search(r"^[\d :,-]+ ERROR (.*)", file.read_text("utf-8", "replace"), re.MULTILINE)
-                if found and file.stat().st_mtime >= self.began:
-                    yield f"{job.label}: {found[1]}"
+            failed = job.id not in self.done and not paths.marker(job.id).exists()
+            if failed and (said := paths.logged_error(job.id)) and paths.log(job.id).stat().st_mtime >= self.began:
+                yield f"{job.label}: {said}"
 
 
 def sole_use(paths: Paths) -> AbstractContextManager[None]:
-    return locked(paths.state / "lock", f"{paths.experiment} is in use by another call of snakemake")
+    return locked(paths.lock, f"{paths.experiment} is in use by another call of snakemake")
 
 
 def outlook(plan: Plan, config_files: Sequence[Path]) -> str:
     """The leaderboard, and where to look next."""
-    entries = leaderboard.rank(plan)
+    groups = rank(plan)
+    best, verdict = groups[0].best, leaderboard.verdict(groups)
     on_path = Path(PYTHON).parent in map(Path, os.get_exec_path())
     command = "voxmill" if on_path else shortened(Path(PYTHON).with_name("voxmill"))
     return "\n".join(
         [
-            leaderboard.as_table(entries),
-            "",
+            leaderboard.as_text_table(leaderboard.as_cells(groups)),
+            f"\n{groups[0].name} leads. {verdict}\n" * bool(verdict),
             f"Report:   {plan.paths.report}",
-            f"Best run: {entries[0].folder.path if entries[0].state == 'scored' else 'none yet'}",
+            f"Best run: {best.folder.path if best.state == 'scored' else 'none yet'}",
+            *[f"Model:    {plan.paths.model}"] * (best.state == "scored" and plan.paths.model.exists()),
             f"MLflow:   {shlex.join([command, 'ui', *map(shortened, config_files)])}",
         ]
     )

@@ -165,6 +165,15 @@ def world_length(key: str, given: float | None, voxel: float, bounds: tuple[floa
     return given or default
 
 
+def fitted_length(wanted: float, voxel: float, least: float, most: float) -> float:
+    """To two digits, within those numbers of voxels.
+
+    >>> fitted_length(34.4, 4.6, 2, 16), fitted_length(1, 4.6, 2, 16)
+    (34.0, 9.2)
+    """
+    return float(f"{min(max(wanted, least * voxel), most * voxel):.2g}")
+
+
 def lies_under(key: str, sections: Iterable[str]) -> bool:
     """
     >>> lies_under("task.decoder.min_size", ["task.decoder"]), lies_under("training.devices", ["training.device"])

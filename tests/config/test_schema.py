@@ -29,10 +29,11 @@ KEYED_DEFAULTS = {
     "task.background_is_object": False,
     "task.balance": "dataset",
     "model.kind": "unet",
-    "model.width": 8,
+    "model.width": None,
     "model.depth": None,
     "model.pooling": None,
-    "model.per_section": False,
+    "model.stride": None,
+    "model.per_section": None,
     "model.outputs": [],
     "model.output": None,
     "model.activated": False,
@@ -40,7 +41,8 @@ KEYED_DEFAULTS = {
     "model.step": None,
     "model.context": None,
     "loss.kind": None,
-    "training.batch_size": 2,
+    "training.batch_size": None,
+    "training.budget_mib": 80,
     "training.patch": None,
     "training.seed": 0,
     "training.optimizer.lr": 0.003,
@@ -76,7 +78,7 @@ KEYED_DEFAULTS = {
     "training.augment.misaligned_sections": 0,
     "training.augment.misalignment": None,
     "training.augment.frame_stride": [1],
-    "training.favour_rare": 0,
+    "training.favour_rare": None,
     "training.validate_every": 100,
 }
 OF_DISTANCES = {"classes": None, "scale": None, "inner": False, "mask_distances": False, "balance": "dataset"}
@@ -140,14 +142,14 @@ def test_keys_stay_as_they_are(project):
     """Else an upgrade retrains what users have."""
     plan = project.change(datasets=None, task=None).change(**MINIMAL).plan()
     jobs = sorted(job for job in plan.jobs if not job.startswith("report"))
-    assert (list(plan.runs), digest(jobs)) == (["run_a25f98eb"], "f8e845ccc4c3413b")
+    assert (list(plan.runs), digest(jobs)) == (["run_c74c2996"], "08f93abb8450b19f")
 
 
 def test_the_manual_names_every_setting():
     manual = (ROOT / "docs/configuration.md").read_text()
     settings = as_data(validate(MINIMAL))
     del settings["datasets"]
-    settings["sweep"]["grid"] = None
+    settings["sweep"] = dict.fromkeys(settings["sweep"])
     assert not [
         name for name in [*flatten(settings), *Dataset.model_fields, *Labels.model_fields] if f"`{name}`" not in manual
     ]

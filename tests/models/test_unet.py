@@ -10,27 +10,28 @@ from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
 
 NETWORKS = [
-    ((4, 4), isotropic_pooling((4, 4), 4)),
-    ((4, 4), [[3, 2], [1, 3]]),
-    ((4, 4), []),
-    ((4, 4, 4), isotropic_pooling((4, 4, 4), 2)),
-    ((40, 4, 4), isotropic_pooling((40, 4, 4), 3)),
+    Levels.of((4, 4), isotropic_pooling((4, 4), 4)),
+    Levels.of((4, 4), [[3, 2], [1, 3]]),
+    Levels.of((4, 4), []),
+    Levels.of((4, 4), [[2, 2]], stride=(4, 2)),
+    Levels.of((4, 4, 4), isotropic_pooling((4, 4, 4), 2)),
+    Levels.of((40, 4, 4), isotropic_pooling((40, 4, 4), 3)),
 ]
 
 
-def network(voxel_size, pooling):
+def network(levels):
     """With positive weights, so that no ReLU hides a dependence."""
     torch.manual_seed(0)
-    unet = UNet(1, 2, 2, Levels.of(voxel_size, pooling)).eval()
+    unet = UNet(1, 2, 2, levels).eval()
     for weights in unet.parameters():
         if weights.ndim > 1:
             weights.data = weights.data.abs() / weights.data[0].abs().sum()
     return unet
 
 
-@pytest.mark.parametrize(("voxel_size", "pooling"), NETWORKS)
-def test_the_stated_context_is_how_far_an_input_reaches(voxel_size, pooling):
-    unet = network(voxel_size, pooling)
+@pytest.mark.parametrize("levels", NETWORKS)
+def test_the_stated_context_is_how_far_an_input_reaches(levels):
+    unet = network(levels)
     for axis, (context, step) in enumerate(zip(unet.context, unet.step)):
         reaches = []
         for phase in range(step):
@@ -43,11 +44,11 @@ def test_the_stated_context_is_how_far_an_input_reaches(voxel_size, pooling):
         assert max(reaches) == context
 
 
-@pytest.mark.parametrize(("voxel_size", "pooling"), NETWORKS)
-def test_blocks_leave_no_seams(voxel_size, pooling):
-    unet, ndim = network(voxel_size, pooling), len(voxel_size)
+@pytest.mark.parametrize("levels", NETWORKS)
+def test_blocks_leave_no_seams(levels):
+    unet, ndim = network(levels), len(levels.step)
     raw = np.random.default_rng(0).random((7, 23, 18)[-ndim:], np.float32)
-    volume = Volume.of(raw, Geometry("zyx"[-ndim:], voxel_size, (0,) * ndim))
+    volume = Volume.of(raw, Geometry("zyx"[-ndim:], (1,) * ndim, (0,) * ndim))
 
     footprint = Footprint(unet.step, (0,) * ndim, (1,) * ndim, unet.step, unet.context)
 

@@ -136,7 +136,7 @@ def test_with_mirrors_the_prediction_is_symmetric_and_has_no_seams(elsewhere):
     predict("my run", "mirrored.tif", "blocks.zarr", "--mirrors", "--block", "20", "30")
     whole, mirrored = read("whole.zarr/prediction"), read("blocks.zarr/prediction")[..., ::-1]
     np.testing.assert_allclose(whole[0], mirrored[0], atol=1e-5)
-    np.testing.assert_allclose(whole[3, :, :-4], mirrored[3, :, 4:], atol=1e-5)
+    np.testing.assert_allclose(whole[3, :, :-3], mirrored[3, :, 3:], atol=1e-5)
     assert 1e-3 < np.abs(whole - elsewhere["prediction"]).mean() < 0.1
 
 

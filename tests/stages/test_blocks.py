@@ -126,7 +126,7 @@ def test_many_jobs_on_blocks_give_what_one_block_gives(tmp_path, small_blocks):
         else:
             np.testing.assert_allclose(values, theirs[name], atol=1e-5, err_msg=str(name))
     scores, expected = (read_json(project.run / "metrics.json")["unseen"] for project in (many, one))
-    for name in (name for name in expected if name.startswith("surface_distance")):
+    for name in (name for name in expected if name.startswith("surface_distance") and expected[name]):
         # In blocks, the few that are longer than 32 voxels count as that.
         assert 0.97 <= scores.pop(name) / expected[name] <= 1 + 1e-9
     assert scores == pytest.approx({name: expected[name] for name in scores})

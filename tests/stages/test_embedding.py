@@ -1,5 +1,6 @@
 """The embedding task, from files to results."""
 
+import base64
 import csv
 import shutil
 import subprocess
@@ -113,7 +114,8 @@ def test_napari_takes_the_table_as_the_manual_says(perfect):
 def test_the_report_has_an_animation(tracked):
     with Image.open(tracked.run / "overlays/unseen.webp") as animation:
         assert animation.n_frames == len(LABELS)
-    assert (tracked.results / "tiny/report.html").read_text().count("data:image/webp") == 2
+    embedded = base64.b64encode((tracked.run / "overlays/unseen.webp").read_bytes()).decode()
+    assert embedded in (tracked.results / "tiny/report.html").read_text()
 
 
 @pytest.mark.parametrize("mirrors", [False, True])

@@ -3,6 +3,7 @@ import socket
 
 import pytest
 from mlflow import MlflowClient
+from projects import TRAININGS, call
 
 from voxmill.cli import main
 from voxmill.runs import RunFolder
@@ -11,11 +12,14 @@ from voxmill.runs import RunFolder
 def sync(project):
     main(["sync", str(project.config)])
     client = MlflowClient(f"sqlite:///{project.results}/mlflow.db")
-    return client, client.search_runs([client.get_experiment_by_name("tiny").experiment_id])
+    return client, client.search_runs([client.get_experiment_by_name("tiny").experiment_id], TRAININGS)
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_mlflow_mirrors_a_run_through_its_life(project):
+    git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.org"]
+    for arguments in (["init"], ["commit", "--allow-empty", "--message=Begin"]):
+        call(git + arguments, project.folder)
     project.change(results=str(project.results), sweep={"grid": {"training.optimizer.lr": ["1e-3"]}}).run_stages()
     sync(project)
     project.change(training={"iterations": 250, "keep_last": 2}, task={"decoder": {"min_size": 3}}).run_stages()
@@ -38,6 +42,14 @@ def test_mlflow_mirrors_a_run_through_its_life(project):
         assert (artifacts / name).samefile(project.run / name)
     assert sorted(file.name for file in artifacts.glob("checkpoints/*")) == ["248.pt", "250.pt"]
     assert run.data.metrics["timing/training/seconds"] == RunFolder(project.run).timing()["training"]["seconds"]
+
+    assert run.data.tags["mlflow.source.git.commit"] == call([*git, "rev-parse", "HEAD"], project.folder).stdout.strip()
+    inputs = {own.dataset.name: (own.tags[0].value, own.dataset.source) for own in run.inputs.dataset_inputs}
+    assert [inputs[name][0] for name in ("cells", "cells_validation", "unseen")] == ["train", "validation", "test"]
+    assert "test-labels.h5" in inputs["unseen"][1]
+    sweep = client.get_parent_run(run.info.run_id).info
+    assert (sweep.run_name, sweep.status) == ("tiny (sweep)", "FINISHED")
+    assert (artifacts.parents[1] / sweep.run_id / "artifacts/model/MLmodel").exists()
 
     client.delete_run(run.info.run_id)
     assert not sync(project)[1]
@@ -64,5 +76,5 @@ def test_a_folder_as_store_and_a_broken_run_that_holds_up_no_other(project, caps
     assert f"Not copied to MLflow: {project.runs[0].name}" in capsys.readouterr().err
 
     client = MlflowClient(uri)
-    runs = client.search_runs([client.get_experiment_by_name("tiny").experiment_id], order_by=["run_name"])
+    runs = client.search_runs([client.get_experiment_by_name("tiny").experiment_id], TRAININGS, order_by=["run_name"])
     assert ["datasets.unseen.split" in run.data.tags for run in runs] == [True, False]

@@ -1,6 +1,5 @@
 """Whole experiments through the real Snakemake, started from another folder."""
 
-import csv
 import json
 import os
 import re
@@ -14,7 +13,7 @@ from collections import Counter
 import h5py
 import pytest
 from mlflow import MlflowClient
-from projects import Project, call, rules_run, wait_for
+from projects import TRAININGS, Project, call, rules_run, wait_for
 
 from voxmill.project import ROOT
 from voxmill.runs import RunFolder
@@ -31,13 +30,9 @@ def sweep(*rates):
     return {"grid": {"training.optimizer.lr": list(rates)}}
 
 
-def leaderboard(project):
-    return list(csv.DictReader((project.results / "tiny/leaderboard.csv").read_text().splitlines()))
-
-
 def mlflow_runs(project):
     client = MlflowClient(f"sqlite:///{project.results}/mlflow.db")
-    return client, client.search_runs([client.get_experiment_by_name("tiny").experiment_id])
+    return client, client.search_runs([client.get_experiment_by_name("tiny").experiment_id], TRAININGS)
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +68,7 @@ def test_a_sweep_leaves_what_users_rely_on(original):
 
 
 def test_training_beats_an_untrained_network(original):
-    trained, untrained = leaderboard(original[0])
+    trained, untrained = original[0].leaderboard
     assert (trained["training.optimizer.lr"], untrained["training.optimizer.lr"]) == ("0.01", "1e-09")
     assert float(trained["unseen/voi"]) < float(untrained["unseen/voi"]) / 3
 
@@ -82,7 +77,7 @@ def test_mlflow_has_each_run_once(original):
     project = original[0]
     client, runs = mlflow_runs(project)
     assert {run.info.run_name: run.data.metrics["unseen/voi"] for run in runs} == {
-        row["run"]: float(row["unseen/voi"]) for row in leaderboard(project)
+        row["run"]: float(row["unseen/voi"]) for row in project.leaderboard
     }
     assert [len(client.get_metric_history(run.info.run_id, "loss")) for run in runs] == [150, 150]
 
@@ -102,15 +97,15 @@ def test_a_copy_with_changed_scripts_does_nothing(finished, tmp_path):
 
 def test_one_more_value_is_one_more_run(finished):
     assert rules_run(finished.change(sweep=sweep(1e-9, 1e-2, 3e-3)).snakemake()) == RUN + REPORT
-    assert len(leaderboard(finished)) == len(mlflow_runs(finished)[1]) == 3
+    assert len(finished.leaderboard) == len(mlflow_runs(finished)[1]) == 3
 
 
 def test_changed_test_labels_are_only_scored_again(finished):
     with h5py.File(finished.folder / "test-labels.h5", "a") as file:
         file["labels"][:20] = 999
-    before = leaderboard(finished)
+    before = finished.leaderboard
     assert rules_run(finished.snakemake()) == Counter(prepare_array=1, score_run=2) + REPORT
-    assert float(leaderboard(finished)[0]["unseen/voi"]) > float(before[0]["unseen/voi"])
+    assert float(finished.leaderboard[0]["unseen/voi"]) > float(before[0]["unseen/voi"])
 
 
 def test_deleted_targets_retrain_nothing(finished):
@@ -130,7 +125,7 @@ def test_a_diverged_run_is_reported_and_the_others_finish(finished):
         done = finished.snakemake(check=False)
         assert done.returncode != 0
         assert "diverged. All other runs are done" in done.stdout
-        assert [row["state"] for row in leaderboard(finished)] == ["scored", "diverged"]
+        assert [row["state"] for row in finished.leaderboard] == ["scored", "diverged"]
     assert "train_run" not in rules_run(done)
     assert re.search(
         r"failed. It diverged: the [\w ]+ at iteration", (finished.results / "tiny/report.html").read_text()
@@ -145,7 +140,7 @@ def test_a_failed_job_still_leaves_a_report(finished):
     assert done.returncode != 0
     assert re.search("datasets.unseen: no voxel.*\nNothing is lost. Once that is mended", done.stdout)
     assert "Traceback" not in done.stdout
-    assert [row["state"] for row in leaderboard(finished)] == ["unfinished"] * 2
+    assert [row["state"] for row in finished.leaderboard] == ["unfinished"] * 2
 
 
 def test_bad_input_is_one_message_before_any_job(project):
@@ -197,6 +192,7 @@ def test_sigterm_to_snakemake_reaches_the_trainer_while_the_tracking_server_is_d
 
 
 def test_on_slurm_only_training_and_prediction_ask_for_a_gpu(project):
+    project.change(training={"device": "auto"})
     done = project.snakemake("--profile", str(ROOT / "profiles/slurm"), "--dry-run")
     resources = dict(re.findall(r"^rule (\w+_\w+):\n(?:    .*\n)*?    resources: (.*)", done.stdout, re.MULTILINE))
     assert resources.keys() == (DATA + RUN + REPORT).keys()

@@ -1,6 +1,6 @@
 rule sums:
     input:
-        session.markers("sums"),
+        all_of("sums"),
 
 
 rule sum_images:
@@ -26,7 +26,7 @@ rule sum_images:
 
 rule centre:
     input:
-        session.markers("centre"),
+        all_of("centre"),
 
 
 rule average_images:

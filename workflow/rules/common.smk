@@ -38,9 +38,20 @@ def log_file(stage):
     return str(session.plan.paths.log(job_pattern(stage)))
 
 
+def inputs_of(job):
+    if promotion := session.undecided(job):
+        # This makes Snakemake run that job first, and then ask again.
+        checkpoints.promote_runs.get(job=promotion.name)
+    return session.needs(job)
+
+
 def needs(stage):
     """Keys decide what is stale, never the times of files."""
-    return lambda wildcards: ancient(session.needs(session.job(stage, wildcards.job)))
+    return lambda wildcards: ancient(inputs_of(session.job(stage, wildcards.job)))
+
+
+def all_of(stage):
+    return lambda wildcards: inputs_of(session.target(stage))
 
 
 def threads_of(stage):

@@ -1,6 +1,6 @@
 rule predict:
     input:
-        session.markers("predict"),
+        all_of("predict"),
 
 
 rule predict_dataset:
@@ -28,7 +28,7 @@ rule predict_dataset:
 
 rule tune:
     input:
-        session.markers("tune"),
+        all_of("tune"),
 
 
 rule tune_decoder:
@@ -54,7 +54,7 @@ rule tune_decoder:
 
 rule segment:
     input:
-        session.markers("segment"),
+        all_of("segment"),
 
 
 rule segment_dataset:
@@ -101,7 +101,7 @@ rule add_scale:
 
 rule export:
     input:
-        session.markers("export"),
+        all_of("export"),
 
 
 rule export_dataset:
@@ -127,7 +127,7 @@ rule export_dataset:
 
 rule tabulate:
     input:
-        session.markers("tabulate"),
+        all_of("tabulate"),
 
 
 rule tabulate_events:
@@ -153,7 +153,7 @@ rule tabulate_events:
 
 rule score:
     input:
-        session.markers("score"),
+        all_of("score"),
 
 
 rule score_run:

@@ -1,6 +1,6 @@
 rule prepare:
     input:
-        session.markers("prepare"),
+        all_of("prepare"),
 
 
 rule prepare_array:
@@ -26,7 +26,7 @@ rule prepare_array:
 
 rule statistics:
     input:
-        session.markers("statistics"),
+        all_of("statistics"),
 
 
 rule measure_dataset:
@@ -51,8 +51,15 @@ rule measure_dataset:
 
 
 rule configure:
+    """Print each derived setting with its reason, and the class balance."""
     input:
-        session.markers("configure"),
+        all_of("configure"),
+    localrule: True
+    params:
+        python=PYTHON,
+        plan=PLAN,
+    shell:
+        "{params.python:q} -m voxmill.stages.derived {params.plan:q}"
 
 
 rule derive_settings:

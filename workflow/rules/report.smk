@@ -1,6 +1,6 @@
 rule report:
     input:
-        session.markers("report"),
+        all_of("report"),
 
 
 rule write_report:

@@ -1,6 +1,6 @@
 rule targets:
     input:
-        session.markers("targets"),
+        all_of("targets"),
 
 
 rule compute_targets:
@@ -26,7 +26,7 @@ rule compute_targets:
 
 rule preview:
     input:
-        session.markers("preview"),
+        all_of("preview"),
 
 
 rule draw_samples:

@@ -1,6 +1,6 @@
 rule train:
     input:
-        session.markers("train"),
+        all_of("train"),
 
 
 rule train_run:
@@ -26,9 +26,27 @@ rule train_run:
         "../scripts/job.py"
 
 
+checkpoint promote_runs:
+    """In halving, choose the runs that go on from a rung."""
+    input:
+        needs("promote"),
+    output:
+        marker("promote"),
+    log:
+        log_file("promote"),
+    localrule: True
+    conda:
+        ENVIRONMENT
+    params:
+        plan=PLAN,
+        job=job_pattern("promote"),
+    script:
+        "../scripts/job.py"
+
+
 rule snapshots:
     input:
-        session.markers("snapshots"),
+        all_of("snapshots"),
 
 
 rule export_snapshots:

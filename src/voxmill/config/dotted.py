@@ -1,10 +1,12 @@
 """Settings by their dotted keys, such as `training.optimizer.lr`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from voxmill.config.schema import Experiment
 from voxmill.config.validation import checked, validate
+from voxmill.errors import about
+from voxmill.tasks import task_class
 
 E = TypeVar("E", bound=Experiment)
 
@@ -23,6 +25,22 @@ def with_values(experiment: Experiment, values: Mapping[str, Any]) -> Experiment
     return validate(settings)
 
 
+def with_variant(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
+    """They are merged in, nested or dotted. Of a task of another kind, only the classes are kept."""
+    task, changes = experiment.task.model_dump(mode="json", exclude_unset=True), dict(_leaves(changes))
+    if (kind := changes.get("task.kind", task["kind"])) != task["kind"]:
+        with about("task.kind"):
+            task = {name: task[name] for name in task.keys() & {"classes"} & task_class(str(kind)).model_fields.keys()}
+    return with_values(experiment, {"task": task} | changes)
+
+
+def _leaves(changes: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in changes.items():
+        yield from (
+            _leaves(value, f"{prefix}{name}.") if value and isinstance(value, dict) else [(f"{prefix}{name}", value)]
+        )
+
+
 def with_derived(experiment: E, values: Mapping[str, Any]) -> E:
     """Fill in those that it leaves `auto`."""
     settings = as_data(experiment)
@@ -33,7 +51,7 @@ def with_derived(experiment: E, values: Mapping[str, Any]) -> E:
 
 
 def value_of(experiment: Experiment, key: str) -> Any:
-    section, name = _locate(as_data(experiment), key)
+    section, name = _locate(experiment.model_dump(mode="json", include={key.partition(".")[0]}), key)
     return section.get(name)
 
 

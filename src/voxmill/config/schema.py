@@ -6,16 +6,12 @@ from typing import Annotated, Any
 from pydantic import Field, SerializeAsAny, field_validator
 
 from voxmill.config.network import Loss, Model
+from voxmill.config.sweep import Sweep
 from voxmill.config.training import Training
 from voxmill.settings import Name, Positive, Section, Unkeyed, problem
 from voxmill.tasks import Task, task_class
 
 SHARED_FOLDERS = ("data", "targets", "downloads", "mlartifacts", "mlflow.db")
-
-
-class Sweep(Section):
-    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
-    """Values for any settings, by dotted key. Each combination is a run."""
 
 
 class Tracking(Section):

@@ -19,6 +19,7 @@ from voxmill.settings import (
 )
 
 LogLevel = Literal["debug", "info", "warning", "error"]
+LEAST_BATCH = 2
 BatchSize = Annotated[Positive, Field(le=65536)]
 
 
@@ -87,7 +88,7 @@ class TensorBoard(Section):
 class Training(Section):
     iterations: Annotated[Positive, Unkeyed] = 2000
     """Raising it continues a run."""
-    batch_size: BatchSize = 2
+    batch_size: Auto[BatchSize] = None
     """The samples of one iteration, over all devices and all that is accumulated."""
     seed: Count = 0
     optimizer: Optimizer = Optimizer()
@@ -106,6 +107,8 @@ class Training(Section):
     init_from: InitFrom | None = None
     freeze: OneOrMore[str] | None = None
     validate_every: Positive = 100
+    score_every: Annotated[Positive | None, Unkeyed] = None
+    """Iterations between scores on the validation data."""
     patience: Positive | None = None
     """Stop early, after this many validations without a lower loss."""
     checkpoint_every: Annotated[Positive, Unkeyed] = 500
@@ -130,9 +133,14 @@ class Training(Section):
     other_ranks_log_level: Annotated[LogLevel, Unkeyed] = "warning"
 
     @property
+    def batch(self) -> int:
+        """Its size. One that is yet to be derived will be a multiple of this."""
+        return self.batch_size or LEAST_BATCH
+
+    @property
     def samples_at_once(self) -> int:
         """In one pass on one device."""
-        return self.batch_size // self.devices // self.accumulate
+        return self.batch // self.devices // self.accumulate
 
     @field_validator("device")
     @classmethod
@@ -143,9 +151,9 @@ class Training(Section):
 
     @model_validator(mode="after")
     def _batch_divides(self) -> Self:
-        if self.batch_size % (parts := self.devices * self.accumulate):
+        if self.batch % (parts := self.devices * self.accumulate):
             raise problem(
-                f"{self.batch_size} samples cannot be shared out evenly, with devices: {self.devices} and accumulate: "
+                f"{self.batch} samples cannot be shared out evenly, with devices: {self.devices} and accumulate: "
                 f"{self.accumulate}. It counts all samples of an iteration, so give a multiple of {parts}.",
                 "batch_size",
             )

@@ -1,7 +1,7 @@
 """A head's predictions beside its truths, and their scores."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,10 @@ class Classified:
     @property
     def right(self) -> np.ndarray:
         return self.probabilities.argmax(axis=1) == self.truth
+
+    @property
+    def faults(self) -> np.ndarray:
+        return 1 - self.probabilities[np.arange(len(self.truth)), self.truth]
 
     def confusion(self) -> np.ndarray:
         """A row for each true class."""
@@ -53,6 +57,10 @@ class Regressed:
         return self.values - self.truth
 
     @property
+    def faults(self) -> np.ndarray:
+        return np.abs(self.errors)
+
+    @property
     def pulls(self) -> np.ndarray:
         assert self.sigma is not None
         return np.abs(self.errors) / self.sigma
@@ -77,11 +85,17 @@ class Pointed:
         apart, together = (np.linalg.norm(self.directions + sign * self.truth, axis=1) for sign in (-1, 1))
         return np.degrees(2 * np.arctan2(apart, together))
 
+    faults = angles
+
     def scores(self) -> Scores:
         return dict(zip(("angular_error", "angular_error_68"), np.quantile(self.angles, [0.5, ONE_SIGMA]).tolist()))
 
 
 Outcome = Classified | Regressed | Pointed
+
+
+def all_scores(by_head: Mapping[str, Outcome]) -> Scores:
+    return {f"{score}/{name}": value for name, own in by_head.items() for score, value in own.scores().items()}
 
 
 def roc(scores: np.ndarray, positive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """The scores of a dataset, from its images."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -19,6 +19,11 @@ ERRORS = ("voi", "median_absolute_error", "angular_error")
 def cost(ranking: str, score: float) -> float:
     """The score, or its negative where higher is better."""
     return score if ranking.partition("/")[0] in ERRORS else -score
+
+
+def common_ranking(rankings: Iterable[str], runs: Collection[Scores]) -> str:
+    """Tasks rank by different scores. The first of those that all the runs have, if there is one."""
+    return next((ranking for ranking in sorted(rankings) if all(ranking in scores for scores in runs)), "")
 
 
 class Scorer:

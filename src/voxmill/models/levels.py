@@ -25,28 +25,40 @@ class Levels:
 
     kernels: tuple[Point, ...]
     pooling: tuple[Point, ...]
+    stride: Point
+    """The voxels of the input in one of the top level."""
 
     @staticmethod
-    def of(voxel_size: Sequence[float], pooling: Sequence[Sequence[int]], per_section: bool = False) -> "Levels":
+    def of(
+        voxel_size: Sequence[float],
+        pooling: Sequence[Sequence[int]],
+        per_section: bool = False,
+        stride: Sequence[int] | None = None,
+    ) -> "Levels":
         """Kernels are flat across thick sections, but for the last two levels: edges cross sections too."""
-        sizes = [scale * voxel_size for scale in _scales(len(voxel_size), pooling)]
+        stride = tuple(stride or [1] * len(voxel_size))
+        sizes = [scale * voxel_size for scale in _scales(stride, pooling)]
         kernels = [tuple(3 if fine else 1 for fine in fine_axes(size)) for size in sizes[:-2]]
         kernels += [(3,) * len(voxel_size)] * len(sizes[-2:])
         kernels = [(1, 3, 3)] * len(kernels) if per_section else kernels
-        return Levels(tuple(kernels), tuple(map(tuple, pooling)))
+        return Levels(tuple(kernels), tuple(map(tuple, pooling)), stride)
 
     @property
     def step(self) -> Point:
         """Inputs are multiples of this, and the output moves with the input when that moves by this."""
-        return tuple(_scales(len(self.kernels[0]), self.pooling)[-1].tolist())
+        return tuple(_scales(self.stride, self.pooling)[-1].tolist())
 
     @property
     def context(self) -> Point:
         """How far, in voxels, an output can be from an input that it depends on."""
-        scales = _scales(len(self.kernels[0]), self.pooling)
+        scales = _scales(self.stride, self.pooling)
         reach = [CONVOLUTIONS_PER_LEVEL * scale * (np.array(k) // 2) for scale, k in zip(scales, self.kernels)]
-        down, up = sum(reach), sum(reach[:-1])
-        return tuple((down + up + scales[-1] - 1).tolist())
+        down, up, interpolated = sum(reach), sum(reach[:-1]), scales[0] // 2
+        return tuple((down + up + interpolated + scales[-1] - 1).tolist())
+
+    def features(self, width: int) -> float:
+        """For each voxel of the input, the values in one set of feature maps at each level."""
+        return sum(width * 2**level / int(s.prod()) for level, s in enumerate(_scales(self.stride, self.pooling)))
 
 
 def isotropic_pooling(voxel_size: Sequence[float], depth: int) -> list[list[int]]:
@@ -66,5 +78,5 @@ def resnet_step(depth: int, ndim: int) -> Point:
     return (1, 2 ** (depth + 1), 2 ** (depth + 1))[-ndim:]
 
 
-def _scales(ndim: int, pooling: Sequence[Sequence[int]]) -> np.ndarray:
-    return np.cumprod([[1] * ndim, *pooling], axis=0)
+def _scales(stride: Point, pooling: Sequence[Sequence[int]]) -> np.ndarray:
+    return np.cumprod([stride, *pooling], axis=0)

@@ -95,7 +95,7 @@ class Decoder(nn.Module):
 
     def __init__(self, given: list[int], outputs: int, width: int, ndim: int, per_section: bool) -> None:
         super().__init__()
-        convolution, _, _, transposed = LAYERS[ndim]
+        convolution, _, _, transposed, *_ = LAYERS[ndim]
         widths, double = [width * 2**level for level in range(len(given))], (1, 2, 2)[-ndim:]
         self.kernels = [(3 if level and not per_section else 1, 3, 3)[-ndim:] for level in range(len(given))]
         self.lateral = nn.ModuleList(convolution(theirs, ours, 1) for theirs, ours in zip(given, widths))

@@ -9,8 +9,8 @@ from voxmill.models.levels import CONVOLUTIONS_PER_LEVEL, Levels
 from voxmill.volumes.box import Point
 
 LAYERS: dict[int, tuple[Any, ...]] = {
-    2: (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.ConvTranspose2d),
-    3: (nn.Conv3d, nn.BatchNorm3d, nn.MaxPool3d, nn.ConvTranspose3d),
+    2: (nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.ConvTranspose2d, nn.AvgPool2d, "bilinear"),
+    3: (nn.Conv3d, nn.BatchNorm3d, nn.MaxPool3d, nn.ConvTranspose3d, nn.AvgPool3d, "trilinear"),
 }
 
 
@@ -25,7 +25,7 @@ class UNet(nn.Module):
         super().__init__()
         self.step, self.context = levels.step, levels.context
         ndim = len(self.step)
-        convolution, _, pool, transposed = LAYERS[ndim]
+        convolution, _, pool, transposed, average, linear = LAYERS[ndim]
         widths = [width * 2**level for level in range(len(levels.kernels))]
 
         self.down = nn.ModuleList(map(convolutions, [inputs, *widths], widths, levels.kernels))
@@ -33,19 +33,22 @@ class UNet(nn.Module):
         self.unpool = nn.ModuleList(transposed(2 * w, w, f, f) for w, f in zip(widths, levels.pooling))
         self.up = nn.ModuleList(convolutions(2 * w, w, k) for w, k in zip(widths[:-1], levels.kernels))
         self.head = convolution(width, outputs, 1)
+        is_strided, factors = max(levels.stride) > 1, tuple(map(float, levels.stride))
+        self.coarsen = average(levels.stride) if is_strided else nn.Identity()
+        self.refine = nn.Upsample(scale_factor=factors, mode=linear) if is_strided else nn.Identity()
 
         self.layout = torch.channels_last_3d if ndim == 3 else torch.channels_last
         self.to(memory_format=self.layout)  # type: ignore[call-overload]
 
     def forward(self, raw: Tensor) -> Tensor:
-        features = self.down[0](raw.contiguous(memory_format=self.layout))
+        features = self.down[0](self.coarsen(raw).contiguous(memory_format=self.layout))
         skipped = []
         for pool, down in zip(self.pool, self.down[1:]):
             skipped.append(features)
             features = down(pool(features))
         for unpool, up in zip(reversed(self.unpool), reversed(self.up)):
             features = up(torch.cat([skipped.pop(), unpool(features)], dim=1))
-        return self.head(features)
+        return self.refine(self.head(features))
 
 
 def convolutions(inputs: int, outputs: int, kernel: Point) -> nn.Sequential:

@@ -1,6 +1,7 @@
 """Jobs: what each needs, and the key of what it makes."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +42,11 @@ class Job:
     gpus: int = 0
     share: Share | None = None
     """If it works ahead for the job of its name, which does all that is left."""
+    rung: int = 0
+    """In halving, the iteration that it trains to or judges at."""
+    keep: int = 0
+    after: str = ""
+    """The promotion that says which of its needs count."""
 
     @property
     def resources(self) -> Resources:
@@ -69,13 +75,19 @@ class Job:
 class Graph:
     """Adds one run's jobs to those of the experiment. Each method returns the ids of its jobs."""
 
-    def __init__(self, run: PlannedRun, paths: Paths, jobs: dict[str, Job]) -> None:
-        self.run, self.paths, self.jobs = run, paths, jobs
+    def __init__(self, run: PlannedRun, paths: Paths, jobs: dict[str, Job], rungs: Sequence[int] = ()) -> None:
+        self.run, self.paths, self.jobs, self.rungs = run, paths, jobs, rungs
 
     def train(self, needs: list[str]) -> tuple[str, str]:
         """And draw its snapshots."""
         self.derived("preview", needs, [self.run.key])
-        trained = self.derived("train", needs, [self.run.key, self.run.until])
+        earlier: list[str] = []
+        for rung in self.rungs:
+            earlier = [self.add("train", f"{self.run.name}/{rung}/{key('train', self.run.key)}", needs + earlier)]
+            job, share = self.jobs[earlier[0]], rung / self.run.settings.training.iterations
+            loads = [load._replace(minutes=share * load.minutes) for load in job.loads]
+            self.jobs[job.id] = replace(job, rung=rung, loads=loads)
+        trained = self.derived("train", needs + earlier, [self.run.key, self.run.until])
         return trained, self.derived("snapshots", [trained], [trained])
 
     def centre(self, sums: list[str]) -> list[str]:

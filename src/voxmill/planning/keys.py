@@ -8,13 +8,14 @@ from typing import Any
 # `auto` is the version of the rules that derive settings from the data.
 VERSIONS = {
     "prepare": 1,
-    "statistics": 4,
+    "statistics": 5,
     "sums": 1,
     "centre": 1,
     "configure": 1,
     "targets": 2,
     "preview": 1,
     "train": 2,
+    "promote": 1,
     "snapshots": 1,
     "predict": 1,
     "tune": 1,
@@ -23,7 +24,7 @@ VERSIONS = {
     "tabulate": 1,
     "score": 1,
     "report": 1,
-    "auto": 1,
+    "auto": 2,
     "phantom": 1,
     "toy": 1,
 }

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from voxmill.files import read_json, remove, write_json
+from voxmill.planning.halving import decided_needs
 from voxmill.planning.jobs import Job
 from voxmill.planning.paths import Paths
 from voxmill.planning.plan import Plan
@@ -18,9 +19,9 @@ def find_done(jobs: dict[str, Job], paths: Paths) -> list[str]:
     for job in jobs.values():
         if job.shared:
             whole = job.shared.exists()
-        else:
+        elif whole := is_marked(job, paths) and (not job.after or job.after in done):
             # What a run makes anew, all that it derived from that is made anew too.
-            whole = is_marked(job, paths) and all(need in done or jobs[need].shared for need in job.needs)
+            whole = all(need in done or jobs[need].shared for need in decided_needs(job, jobs, paths))
         if whole:
             done[job.id] = None
     return list(done)

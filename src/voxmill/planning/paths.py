@@ -1,5 +1,6 @@
 """Where results go."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,6 +64,13 @@ class Paths:
     def set_aside(self) -> Path:
         return self.experiment / "set-aside"
 
+    def rung(self, iteration: int) -> Path:
+        return self.experiment / "halving" / f"{iteration}.json"
+
+    @property
+    def model(self) -> Path:
+        return self.experiment / "model"
+
     @property
     def leaderboard(self) -> Path:
         return self.experiment / "leaderboard.csv"
@@ -75,6 +83,14 @@ class Paths:
     def state(self) -> Path:
         return self.experiment / ".state"
 
+    @property
+    def lock(self) -> Path:
+        return self.state / "lock"
+
+    @property
+    def plans(self) -> Path:
+        return self.state / "plans"
+
     def marker(self, job: str) -> Path:
         return self.state / f"{job}.json"
 
@@ -84,3 +100,8 @@ class Paths:
 
     def log(self, job: str) -> Path:
         return self.logs / f"{job}.log"
+
+    def logged_error(self, job: str) -> str | None:
+        """The first in that job's log."""
+        text = self.log(job).read_text("utf-8", "replace") if self.log(job).exists() else ""
+        return found[1] if (found := re.search(r"^[\d :,-]+ ERROR (.*)", text, re.MULTILINE)) else None

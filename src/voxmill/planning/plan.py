@@ -24,6 +24,8 @@ class Plan:
     notes: list[str]
     done: list[str]
     """The jobs that were done when the plan was made."""
+    commit: str | None = None
+    """Of the working directory."""
 
     @cached_property
     def paths(self) -> Paths:
@@ -32,6 +34,10 @@ class Plan:
     @property
     def report(self) -> Job:
         return next(reversed(self.jobs.values()))
+
+    @property
+    def promotions(self) -> list[Job]:
+        return [job for job in self.jobs.values() if job.stage == "promote"]
 
     def to_json(self) -> str:
         """A line for each run, after one for the rest."""

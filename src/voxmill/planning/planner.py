@@ -11,7 +11,7 @@ from voxmill.config.schema import Experiment
 from voxmill.config.validation import validate
 from voxmill.errors import UserError, about
 from voxmill.files import shortened
-from voxmill.planning import markers, sweep
+from voxmill.planning import halving, markers, sweep
 from voxmill.planning.events.planner import EventPlanner
 from voxmill.planning.identity import Identities
 from voxmill.planning.images.planner import ImagePlanner
@@ -22,7 +22,7 @@ from voxmill.planning.plan import Plan
 from voxmill.planning.resources import Load
 from voxmill.planning.run import Namer, PlannedRun
 from voxmill.planning.shares import share_out
-from voxmill.project import conda_environment
+from voxmill.project import commit, conda_environment
 
 
 def read_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Experiment:
@@ -45,7 +45,7 @@ def make_plan(files: Sequence[Path], overrides: Mapping[str, Any] | None = None,
     assert isinstance(experiment, ImageExperiment | EventExperiment)
     done = markers.find_done(jobs, paths)
     jobs = share_out(jobs, set(done), experiment.jobs)
-    return Plan(experiment, runs, jobs, notes, done + markers.find_shares_done(jobs, set(done), paths))
+    return Plan(experiment, runs, jobs, notes, done + markers.find_shares_done(jobs, set(done), paths), commit())
 
 
 def _subject(files: Sequence[Path], overrides: Mapping[str, Any] | None) -> str:
@@ -62,20 +62,22 @@ def _plan_runs(experiment: Experiment, namer: Namer) -> tuple[dict[str, Any], di
     planner: Any = {"images": ImagePlanner, "events": EventPlanner}[experiment.task.data](namer)
     runs: dict[str, PlannedRun] = {}
     jobs: dict[str, Job] = {}
-    results, notes = [], []
-    for swept, settings in sweep.expand(experiment):
-        run, on_datasets = planner.plan(settings, swept)
+    results, points = [], list(sweep.expand(experiment))
+    rungs, notes = halving.find_rungs(experiment, points)
+    for point in points:
+        run, on_datasets = planner.plan(point.settings, point)
         if twin := runs.get(run.key):
             raise UserError(
-                f"sweep.grid: {sweep.as_text(twin.swept)} and {sweep.as_text(swept)} are the same run. Remove one."
+                f"sweep: {sweep.as_text(twin.swept)} and {sweep.as_text(run.swept)} are the same run. Remove one."
             )
         runs[run.key] = run
-        results += planner.graph(run, namer.paths, jobs).results()
+        results += planner.graph(run, namer.paths, jobs, [rung.iteration for rung in rungs]).results()
         notes += on_datasets + _notes_on(run)
-    notes = list(dict.fromkeys(notes))
-    name = key("report", results, [run.swept for run in runs.values()], notes)
-    report = Job("report", name, results, 1, [Load(minutes=len(runs) / 20)])
-    return {run.name: run for run in runs.values()}, jobs | {report.id: report}, notes
+    notes, promotions = list(dict.fromkeys(notes)), halving.promotions(rungs, jobs)
+    after = promotions[-1].id if promotions else ""
+    name = key("report", results, [run.swept for run in runs.values()], notes, after)
+    report = Job("report", name, results, 1, [Load(minutes=len(runs) / 20)], after=after)
+    return {run.name: run for run in runs.values()}, jobs | {job.id: job for job in (*promotions, report)}, notes
 
 
 def _notes_on(run: PlannedRun) -> list[str]:

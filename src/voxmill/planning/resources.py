@@ -46,5 +46,5 @@ class Resources(NamedTuple):
 def training_load(training: Training, sample_values: int, data_bytes: int) -> Load:
     held_mb = min(data_bytes // 2**20, training.memory_mib)
     step_mb = training.samples_at_once * sample_values * BYTES_PER_VALUE // 2**20
-    minutes = training.iterations * training.batch_size * sample_values / VALUES_PER_MINUTE / training.devices
+    minutes = training.iterations * training.batch * sample_values / VALUES_PER_MINUTE / training.devices
     return Load(minutes, training.devices * (TORCH_MB + held_mb + step_mb))

@@ -32,6 +32,7 @@ class PlannedRun:
     """The key of its derived settings."""
     sums: dict[str, list[str]]
     """For each input whose mean image it subtracts, the keys of the sums that make that."""
+    datasets: Mapping[str, Any]
 
     @property
     def mean_key(self) -> str:
@@ -47,13 +48,12 @@ class Namer:
     def existing(self) -> dict[str, str]:
         return {folder.name[-SHORT_KEY:]: folder.name for folder in self.paths.runs.glob("*")}
 
-    def fields(
-        self, settings: Experiment, swept: dict[str, Any], also: Mapping[str, Any], *data: Any
-    ) -> dict[str, Any]:
+    def fields(self, point: sweep.Point, also: Mapping[str, Any], *data: Any) -> dict[str, Any]:
         """Those of a run up to `initial`. Its key holds `also` and `data` besides its settings."""
-        training, also = settings.training, dict(also)
+        (settings, swept, changed), training, also = point, point.settings.training, dict(also)
         # Each point of a sweep is a run of its own, also where its setting is otherwise left out of the key.
-        also |= {name: value for name, value in swept.items() if lies_under(name, settings.unkeyed())}
+        unkeyed = list(settings.unkeyed())
+        also |= {name: value for name, value in changed.items() if lies_under(name, unkeyed)}
         if training.schedule.kind == "cosine":
             also["training.iterations"] = training.iterations
         code, initial = find_code(settings, self.identities), None

@@ -4,6 +4,7 @@ from collections import Counter
 
 from voxmill.planning.events.plan import EventRun
 from voxmill.planning.events.summary import describe_events
+from voxmill.planning.halving import decided_needs
 from voxmill.planning.images.summary import describe_images
 from voxmill.planning.plan import Plan
 from voxmill.planning.sweep import as_text
@@ -15,7 +16,7 @@ def summarise(plan: Plan) -> str:
     )
     datasets = {dataset: None for own in described for dataset in own}
     done = set(plan.done)
-    trained = {job.run for job in plan.jobs.values() if job.stage == "train" and job.id in done}
+    trained = {job.run for job in plan.jobs.values() if job.stage == "train" and not job.rung and job.id in done}
     lines = [f"{plan.settings.name}: results in {plan.paths.experiment}", "", "Datasets", *datasets, "", "Runs"]
     for run in plan.runs.values():
         state = "diverged" if plan.paths.run(run.name).diverged else "trained" if run.name in trained else "to train"
@@ -23,13 +24,15 @@ def summarise(plan: Plan) -> str:
         lines.append(f"  {run.name} ({state}): {run.until} iterations{swept}")
     pending = Counter(plan.jobs[job].rule for job in _pending(plan, done))
     todo = ", ".join(f"{count} {stage}" for stage, count in pending.items()) or "none"
-    return "\n".join([*lines, "", *plan.notes, f"Jobs to run: {todo}."])
+    later = ", and then those of the runs that go on" * any(job.id not in done for job in plan.promotions)
+    return "\n".join([*lines, "", *plan.notes, f"Jobs to run: {todo}{later}."])
 
 
 def _pending(plan: Plan, done: set[str]) -> list[str]:
     """A shared result that is gone is made again only for a job that needs it."""
-    wanted = {job.id for job in plan.jobs.values() if not (job.shared or job.share or job.on_request)}
+    wanted = {plan.report.id}
     for job in reversed(plan.jobs.values()):
         if job.id in wanted and job.id not in done:
-            wanted.update(job.needs)
+            is_open = job.after and job.after not in done
+            wanted.update([job.after] if is_open else decided_needs(job, plan.jobs, plan.paths))
     return [job for job in plan.jobs if job in wanted and job not in done]

@@ -5,28 +5,50 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from voxmill.config.dotted import value_of, with_values
+from voxmill.config.dotted import value_of, with_values, with_variant
 from voxmill.config.schema import Experiment
+from voxmill.config.sweep import MOST_RUNS, SEED
 from voxmill.errors import UserError, about
+from voxmill.planning.ranges import draw
+from voxmill.settings import flatten
 
-MOST_RUNS = 1000
-WHOLE_EXPERIMENT = ("name", "results", "tracking", "sweep", "environment", "jobs")
+VARIANT = "variant"
 
 
-def expand(experiment: Experiment) -> Iterator[tuple[dict[str, Any], Experiment]]:
-    """Each point's swept values, as the schema reads them, and its settings."""
-    grid = experiment.sweep.grid
-    if (count := math.prod(map(len, grid.values()))) > MOST_RUNS:
-        raise UserError(f"sweep.grid: it has {count:,} combinations, and the limit is {MOST_RUNS:,}. Split it.")
-    for name in grid:
-        if name.split(".")[0] in WHOLE_EXPERIMENT:
-            raise UserError(f"sweep.grid: {name} belongs to the experiment, not to a run. Take it out.")
-    for values in itertools.product(*grid.values()):
+class Point(NamedTuple):
+    settings: Experiment
+    swept: dict[str, Any]
+    """Its variant's name, and the other values as the schema reads them."""
+    changed: dict[str, Any]
+    """With the variant's values in place of its name."""
+
+
+def expand(experiment: Experiment) -> Iterator[Point]:
+    sweep, plain = experiment.sweep, with_values(experiment, {"sweep": None})
+    counts = [len(sweep.variants), *map(len, sweep.grid.values()), sweep.samples * bool(sweep.ranges), sweep.seeds]
+    if (count := math.prod(filter(None, counts))) > MOST_RUNS:
+        raise UserError(f"sweep: it has {count:,} combinations, and the limit is {MOST_RUNS:,}. Split it.")
+    for variant, changes in (sweep.variants or {"": {}}).items():
+        with about(f"sweep.variants.{variant}"):
+            base = with_variant(plain, changes)
+        of_variant = {name: value_of(base, name) for name in flatten(changes)}
+        grid = [dict(zip(sweep.grid, values)) for values in itertools.product(*sweep.grid.values())]
         with about("sweep.grid"):
-            settings = with_values(experiment, {**dict(zip(grid, values)), "sweep": None})
-        yield {name: _as_given(value_of(settings, name), given) for name, given in zip(grid, values)}, settings
+            first = with_values(base, grid[0])
+        with about("sweep.ranges"):
+            samples = draw(sweep, first)
+        seeds = [{SEED: base.training.seed + number} for number in range(sweep.seeds or 0)] or [{}]
+        for on_grid, sample, seed in itertools.product(grid, samples, seeds):
+            with about("sweep" if sample else "sweep.grid"):
+                settings = with_values(base, given := on_grid | sample | seed)
+            values = {name: _as_given(value_of(settings, name), value) for name, value in given.items()}
+            yield Point(settings, ({VARIANT: variant} if variant else {}) | values, of_variant | values)
+
+
+def apart_from_seed(swept: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in swept.items() if name != SEED}
 
 
 def _as_given(value: Any, given: Any) -> Any:
@@ -62,5 +84,5 @@ def readable_name(swept: dict[str, Any]) -> str:
         # Of a path, the end says most.
         return re.split(r"[:/]", as_text(value))[-1]
 
-    parts = [f"{name.split('.')[-1]}-{slug(value)}"[:28] for name, value in swept.items()]
+    parts = [f"{name.split('.')[-1]}-{slug(value)}".removeprefix(f"{VARIANT}-")[:28] for name, value in swept.items()]
     return re.sub(r"[^A-Za-z0-9._-]+", "-", "_".join(parts))[:80].strip("._-") or "run"

@@ -1,99 +1,96 @@
-"""The runs of a plan, best first."""
+"""The ranking as tables, and what it says in words."""
 
-import math
 import statistics
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from voxmill import files
-from voxmill.metrics.scorer import Scores, cost
-from voxmill.planning import markers
-from voxmill.planning.events.plan import EventRun
-from voxmill.planning.images.plan import ImageRun
-from voxmill.planning.plan import Plan
-from voxmill.planning.sweep import as_text
-from voxmill.runs import RunFolder, by_iteration
+from voxmill.metrics.scorer import Scores
+from voxmill.metrics.seeds import CONFIDENCE, chance, interval
+from voxmill.planning.sweep import apart_from_seed, as_text
+from voxmill.report.ranking import Entry, Group
+from voxmill.runs import by_iteration
+
+NAMED, ROWS_PRINTED = 3, 30
 
 
-@dataclass(frozen=True)
-class Entry:
-    """`state` is scored, diverged or unfinished. `scores` are by "<dataset>/<metric>"."""
-
-    run: ImageRun | EventRun
-    folder: RunFolder
-    state: str
-    scores: Scores
-    ranking: str = ""
-
-    @property
-    def cost(self) -> float:
-        values = [value for value in self.headline("validation").values() if value is not None]
-        return cost(self.ranking, statistics.fmean(values)) if values else math.inf
-
-    def headline(self, *splits: str) -> Scores:
-        """The score that ranks runs, on each dataset of those splits."""
-        datasets = [dataset for split in splits for dataset in self.run.datasets.values() if dataset.split == split]
-        names = [f"{dataset.name}/{self.ranking}" for dataset in datasets]
-        return {name: self.scores[name] for name in names if name in self.scores}
-
-    def row(self, scores: Scores) -> dict[str, Any]:
-        record = self.folder.record()
-        lengths = {name: record.get(name, "") for name in ("iterations", "best_iteration")}
-        if record.get("state") != "trained":
-            lengths = {
-                "iterations": max(by_iteration(self.folder.checkpoints, ".pt"), default=""),
-                "best_iteration": "",
-            }
-        swept = {name: as_text(value) for name, value in self.run.swept.items()}
-        return {"run": self.run.name, **swept, **scores, **lengths, "state": self.state}
+def has_seeds(groups: list[Group]) -> bool:
+    return any(group.entries[1:] for group in groups)
 
 
-def rank(plan: Plan) -> list[Entry]:
-    """By the mean validation score; test data choose nothing. Runs without scores come last."""
-    scoring = (job for job in plan.jobs.values() if job.stage == "score" and not job.share)
-    scored = {job.run for job in scoring if markers.is_marked(job, plan.paths)}
-    entries = []
-    for run in plan.runs.values():
-        folder = plan.paths.run(run.name)
-        diverged = folder.diverged
-        scores = folder.scores() if run.name in scored and not diverged else {}
-        state = "diverged" if diverged else "scored" if scores else "unfinished"
-        entries.append(
-            Entry(run, folder, state, scores, files.read_json(folder.decoder_file)["ranking"] if scores else "")
-        )
-    return sorted(_by_one_score(entries), key=lambda entry: (not entry.scores, entry.ranking, entry.cost))
+def write_csv(path: Path, groups: list[Group]) -> None:
+    def of_seeds(group: Group) -> dict[str, Any]:
+        return {"seeds": len(group.values), "mean": group.mean, "interval": interval(group.values)}
+
+    repeats = has_seeds(groups)
+    rows = [_row(own, own.scores) | (of_seeds(group) if repeats else {}) for group in groups for own in group.entries]
+    files.write_csv(path, *_table(rows))
 
 
-def _by_one_score(entries: list[Entry]) -> list[Entry]:
-    """Tasks rank by different scores. If all runs have one of those, it ranks them all."""
-    for ranking in sorted({entry.ranking for entry in entries} - {""}):
-        alike = [replace(entry, ranking=ranking) if entry.scores else entry for entry in entries]
-        if all(entry.headline("validation") for entry in alike if entry.scores):
-            return alike
-    return entries
-
-
-def write_csv(path: Path, entries: list[Entry]) -> None:
-    files.write_csv(path, *_table([entry.row(entry.scores) for entry in entries]))
-
-
-def as_cells(entries: list[Entry]) -> list[list[str]]:
-    """A short table for reading, header first."""
-    header, rows = _table([entry.row(entry.headline("validation", "test")) for entry in entries])
+def as_cells(groups: list[Group]) -> list[list[str]]:
+    """A short table for reading, header first. Seeds share a row."""
+    if has_seeds(groups):
+        header, rows = _table(list(map(_group_row, groups)))
+    else:
+        header, rows = _table([_row(group.best, group.best.headline("validation", "test")) for group in groups])
     return [header, *(list(map(shown, row)) for row in rows)]
+
+
+def as_text_table(table: list[list[str]]) -> str:
+    printed, left = table[: 1 + ROWS_PRINTED], len(table) - 1 - ROWS_PRINTED
+    widths = [max(map(len, column)) for column in zip(*printed)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in printed]
+    return "\n".join(lines + [f"and {left} more"] * (left > 0))
+
+
+def verdict(groups: list[Group]) -> str:
+    """Whether the lead is more than chance. Nothing, without a contest."""
+    rivals = [own for own in groups if own.best.state == "scored" and own.values]
+    if len(rivals := [own for own in rivals if own.best.ranking == rivals[0].best.ranking]) < 2:
+        return ""
+    leader, second, *_ = rivals
+    lead = f"{abs(statistics.fmean(leader.values) - statistics.fmean(second.values)):.2g} over {second.name}"
+    if min(len(leader.values), len(second.values)) < 2:
+        return f"With one seed, its lead of {lead} cannot be told from chance. `sweep: {{seeds: 3}}` would show."
+    tied = [own.name for own in rivals[1:] if not own.values[1:] or chance(leader.values, own.values) > 1 - CONFIDENCE]
+    if not tied:
+        return f"Its lead of {lead} is more than the seeds explain."
+    named = "; ".join(tied[:NAMED]) + f"; and {len(tied) - NAMED} more" * (len(tied) > NAMED)
+    return f"The seeds differ too much to tell it apart from {named}. Take the cheapest, or add seeds."
 
 
 def shown(cell: Any) -> str:
     return "absent" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell)
 
 
+def _row(entry: Entry, scores: Scores) -> dict[str, Any]:
+    record = entry.folder.record()
+    lengths = {name: record.get(name, "") for name in ("iterations", "best_iteration")}
+    if record.get("state") != "trained":
+        lengths = {"iterations": max(by_iteration(entry.folder.checkpoints, ".pt"), default=""), "best_iteration": ""}
+    row = {"run": entry.run.name, **_as_texts(entry.run.swept), **scores, **lengths}
+    row |= {"minutes": f"{entry.minutes:.1f}", "state": entry.state}
+    return row | ({"rung_score": entry.score} if entry.state == "dropped" else {})
+
+
+def _group_row(group: Group) -> dict[str, Any]:
+    best, spread = group.best, interval(group.values)
+    row: dict[str, Any] = _as_texts(apart_from_seed(best.run.swept))
+    row["seeds"] = f"{len(group.values)}" + f" of {len(group.entries)}" * (len(group.values) < len(group.entries))
+    if group.values:
+        row[f"validation {best.ranking}"] = shown(group.mean) + ("" if spread is None else f" ± {spread:.3f}")
+    for name in best.headline("test"):
+        values = [value for entry in group.counted if (value := entry.scores[name]) is not None]
+        row[name] = statistics.fmean(values) if values else None
+    minutes = statistics.fmean(entry.minutes for entry in group.counted or group.entries)
+    state = f"dropped at {max(best.rungs)}" if best.state == "dropped" else best.state
+    return row | {"minutes a run": f"{minutes:.1f}", "state": state, "best run": best.run.name}
+
+
+def _as_texts(swept: dict[str, Any]) -> dict[str, str]:
+    return {name: as_text(value) for name, value in swept.items()}
+
+
 def _table(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]:
     header = list({name: None for row in rows for name in row})
     return header, [[row.get(name, "") for name in header] for row in rows]
-
-
-def as_table(entries: list[Entry]) -> str:
-    table = as_cells(entries)
-    widths = [max(map(len, column)) for column in zip(*table)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.colors import hsv_to_rgb
@@ -10,7 +11,10 @@ from matplotlib.patches import Patch
 
 from voxmill.files import replacing
 
-Panels = Sequence[tuple[str, np.ndarray]]
+Panel = tuple[str, np.ndarray]
+Panels = Sequence[Panel]
+Legend = dict[str, Any]
+"""Colours by name."""
 
 
 def colour(channels: np.ndarray) -> np.ndarray:
@@ -41,7 +45,12 @@ def paint(grey: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def save_panels(
-    path: Path, rows: Sequence[Panels], captions: list[str], inches: float, title: str = "", legend: Sequence[str] = ()
+    path: Path,
+    rows: Sequence[Panels],
+    captions: list[str],
+    inches: float,
+    title: str = "",
+    legend: Legend | None = None,
 ) -> None:
     height, width = rows[0][0][1].shape[:2]
     heading = 0.3 if rows[-1][0][0] else 0.1
@@ -58,8 +67,7 @@ def save_panels(
     if title:
         figure.suptitle(title, fontsize=10)
     if legend:
-        tints = 0.3 + 0.4 * tint(np.arange(1, len(legend) + 1, dtype=np.uint64))
-        keys = [Patch(color=tint) for tint in tints]
+        keys = [Patch(color=own) for own in legend.values()]
         figure.legend(keys, legend, loc="outside lower right", ncols=min(len(keys), 8), fontsize=9, frameon=False)
     with replacing(path) as partial:
         figure.savefig(partial, format="png", dpi=100)

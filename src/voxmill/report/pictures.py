@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from voxmill.metrics.instances import DENSE
+from voxmill.metrics.mistakes import KINDS, mistakes
 from voxmill.metrics.scorer import Layers
-from voxmill.report.panels import colour, colour_key, paint, save_panels, stretched
+from voxmill.report.panels import Legend, Panel, colour, colour_key, paint, save_panels, stretched, tint
 from voxmill.sampling.batch import Batch
 from voxmill.sampling.item import Annotation, Item
 from voxmill.tasks import ImageTask
@@ -15,6 +18,8 @@ from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
 
 LARGEST_SIDE = 768
+# For the kinds of mistake: blue, vermilion, yellow and pink.
+MARKS = ((0, 0.45, 0.9), (0.9, 0.3, 0), (0.95, 0.9, 0.25), (0.85, 0.45, 0.75))
 SNAPSHOT_ARRAYS = ("raw", "gt", "mask", "target", "prediction", "weight", "gradients")
 
 
@@ -82,13 +87,49 @@ def draw_overlay(
     section = f", {'frame' if 't' in raw.geometry.axes else 'section'} {number}" if len(box.start) == 3 else ""
     views = views_of(task, _flat(prediction.read(box), box), raw.geometry)
     panels = [(f"raw{section}", grey), *((name, colour(view)) for name, view in views.items())]
-    panels.append(("segmentation", paint(grey, _merged(task.layers(found.read(box)), task, box))))
-    if truth:
-        panels.append(("truth", paint(grey, _merged(task.truth(truth, box), task, box))))
+    panels += _comparison(task, grey, found, truth, box)
     key = colour_key(task.channel_names(raw.geometry)[:3]).replace("\n", "; ")
-    save_panels(
-        path, [panels], [""], 3.2, f"In the prediction, {key}" * (len(views.get("prediction", ())) > 1), _legend(task)
-    )
+    title = f"In the prediction, {key}" * (len(views.get("prediction", ())) > 1)
+    save_panels(path, [panels], [""], 3.2, title, _legend(task) | (_marks(task) if truth else {}))
+
+
+class Case(NamedTuple):
+    """A section of a result."""
+
+    name: str
+    box: Box
+    raw: Volume
+    found: Volume
+    truth: Item
+
+
+def draw_cases(path: Path, task: ImageTask, cases: Sequence[Case]) -> None:
+    rows = []
+    for name, box, raw, found, truth in cases:
+        grey = stretched(_flat(raw.read(box), box))
+        rows.append([(name, grey), *_comparison(task, grey, found, truth, box)])
+    save_panels(path, rows, [""] * len(rows), 3.0, legend=_legend(task) | _marks(task))
+
+
+def wrong_voxels(task: ImageTask, truth: Layers, found: Layers, known: np.ndarray, geometry: Geometry) -> np.ndarray:
+    """The kinds of mistake, over all classes that are annotated."""
+    is_dense = task.ranking(geometry) in DENSE.names
+    return np.max([mistakes(layer * known, found[name] * known, is_dense) for name, layer in truth.items()], axis=0)
+
+
+def _comparison(task: ImageTask, grey: np.ndarray, found: Volume, truth: Item | None, box: Box) -> list[Panel]:
+    layers = task.layers(found.read(box))
+    panels = [("segmentation", paint(grey, _merged(layers, task, box)))]
+    if not truth:
+        return panels
+    true = task.truth(truth, box)
+    (kinds,) = _flat(wrong_voxels(task, true, layers, truth.mask.read(box), found.geometry), box).astype(int)
+    marked = np.where(kinds[..., None], 0.2 * grey + 0.8 * np.array(MARKS)[kinds - 1], 0.25 + grey / 2)
+    return [*panels, ("truth", paint(grey, _merged(true, task, box))), ("mistakes", marked)]
+
+
+def _marks(task: ImageTask) -> Legend:
+    return {f"{kind} voxels": mark for kind, mark in list(zip(KINDS, MARKS))[0 if task.finds_objects else 2 :]}
 
 
 def views_of(task: ImageTask, section: np.ndarray, geometry: Geometry) -> dict[str, np.ndarray]:
@@ -97,8 +138,9 @@ def views_of(task: ImageTask, section: np.ndarray, geometry: Geometry) -> dict[s
     return task.views(first, geometry) or {"prediction": _from_zero(first, task, geometry)}
 
 
-def _legend(task: ImageTask) -> list[str]:
-    return [] if task.finds_objects else list(filter(None, task.class_names))
+def _legend(task: ImageTask) -> Legend:
+    names = [] if task.finds_objects else list(filter(None, task.class_names))
+    return dict(zip(names, 0.3 + 0.4 * tint(np.arange(1, len(names) + 1, dtype=np.uint64))))
 
 
 def _fullest_section(item: Item, task: ImageTask) -> Box:

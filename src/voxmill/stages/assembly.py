@@ -90,7 +90,7 @@ def assemble(work: Work, device: torch.device, team: Team, resumed: bool) -> Ass
 
     spare_threads = 0 if device.type == "cpu" else work.threads - 1
     workers = setup.workers(spare_threads if training.workers is None else training.workers)
-    source = setup.open(team.part_of(training.batch_size), max(workers, 1))
+    source = setup.open(team.part_of(training.batch), max(workers, 1))
     first, scale = source[1].split(training.accumulate)[0], setup.scales.get("output", ())
     objective = Objective(network, loss, setup.activate, scale, device, PRECISIONS[training.precision])
     with evaluating(objective):
@@ -150,7 +150,7 @@ def _take_initial_weights(work: Work, objective: Objective, pretrained: str | No
             return 0
         if iteration is None:
             raise UserError(f"{initial.file} does not say which iteration it is from. Remove `keep_count`.")
-        if iteration >= work.run.until:
+        if iteration >= work.until:
             raise UserError(
                 f"with `keep_count` the run starts at {iteration}. Give more training.iterations than that."
             )

@@ -12,6 +12,7 @@ from voxmill.errors import Interrupted, UserError
 from voxmill.runs import by_iteration
 from voxmill.stages import outcomes
 from voxmill.stages.assembly import Assembly, assemble
+from voxmill.stages.assessing import Assessor
 from voxmill.stages.own_code import copy_code
 from voxmill.stages.work import Work
 from voxmill.training import checkpoints, loading
@@ -47,11 +48,13 @@ def _lead(work: Work, device: torch.device, team: Team) -> None:
         interruptions = stack.enter_context(Interruptions(team))
         outcomes.record_start(work, run)
         # Validation adds to what the others record, and a checkpoint vouches for all before it.
-        recorders: list[Observer] = [run.validation, history, *_summaries(work, run, stack), run.snapshots, saver]
+        scored: list[Observer] = [run.validation, assessor := Assessor(work, run), history]
+        recorders: list[Observer] = [*scored, *_summaries(work, run, stack), run.snapshots, saver]
         with _recording_the_outcome(work, run, saver):
-            if checkpoint:
-                _catch_up(run, history, work.run.until)
-            _take_steps(work, run, [*recorders, Progress(work.run.until), interruptions])
+            if checkpoint and history.iteration < run.trainer.iteration:
+                _catch_up(run, scored, work.until)
+            _take_steps(work, run, [*recorders, Progress(work.until), interruptions])
+            assessor.secure()
 
 
 def _follow(work: Work, device: torch.device, team: Team) -> None:
@@ -61,7 +64,7 @@ def _follow(work: Work, device: torch.device, team: Team) -> None:
         run.trainer.load_state_dict(checkpoints.load(checkpoint))
     with Interruptions(team) as interruptions:
         try:
-            _take_steps(work, run, [Progress(work.run.until), interruptions])
+            _take_steps(work, run, [Progress(work.until), interruptions])
         except Diverged as error:
             _whole_batch(run, error.step)
         except Interrupted:
@@ -72,7 +75,7 @@ def _follow(work: Work, device: torch.device, team: Team) -> None:
 
 
 def _take_steps(work: Work, run: Assembly, observers: list[Observer]) -> None:
-    trainer, until = run.trainer, work.run.until
+    trainer, until = run.trainer, work.until
     device, team = trainer.objective.device, trainer.team
     if team.decide(run.validation.out_of_patience):
         return
@@ -97,13 +100,11 @@ def _summaries(work: Work, run: Assembly, stack: ExitStack) -> list[Observer]:
     return [stack.enter_context(closing(summaries))]
 
 
-def _catch_up(run: Assembly, history: History, until: int) -> None:
-    """The checkpoint's step may have been taken, and then its validation or its row failed."""
-    trainer = run.trainer
-    if history.iteration < trainer.iteration:
-        step = Step(trainer.iteration, last=trainer.iteration == until, scalars=trainer.scalars)
-        run.validation(step)
-        history(step)
+def _catch_up(run: Assembly, observers: list[Observer], until: int) -> None:
+    """The checkpoint's step was taken, and then its validation or its row failed."""
+    step = Step(run.trainer.iteration, last=run.trainer.iteration == until, scalars=run.trainer.scalars)
+    for observe in observers:
+        observe(step)
 
 
 def _whole_batch(run: Assembly, step: Step) -> list[Sample]:

@@ -4,6 +4,7 @@ import logging
 import platform
 import uuid
 from importlib import metadata
+from typing import Any
 
 import torch
 
@@ -40,19 +41,17 @@ def record_start(work: Work, run: Assembly) -> None:
         changeable=[name for name in work.settings.unkeyed() if name not in work.run.swept],
         derived=work.configuration["derived"],
         init_from={"path": origin.path, "identity": initial.identity} if origin and initial else None,
+        data={name: {"split": own.split, "key": own.key()} for name, own in work.run.datasets.items()},
+        commit=work.plan.commit,
         cautions=run.cautions,
         versions={"python": platform.python_version()} | {name: _version(name) for name in RECORDED_PACKAGES},
     )
 
 
-def record_end(work: Work, run: Assembly, validated: bool) -> None:
-    if not validated:
-        return _mark_diverged(work, "the validation loss was never finite")
-    settings, validation, iteration = as_data(work.settings), run.validation, run.trainer.iteration
-    model = {
-        "model_state_dict": validation.best_weights,
-        "iteration": validation.best_iteration,
-        "validation_loss": validation.best_loss,
+def saved_model(work: Work, run: Assembly) -> dict[str, Any]:
+    """What `model.pt` holds besides the weights."""
+    settings = as_data(work.settings)
+    return {
         "model": settings["model"],
         "import": work.run.code.imports.get("model"),
         "needs_code": work.run.code.has_file_of("model"),
@@ -60,9 +59,18 @@ def record_end(work: Work, run: Assembly, validated: bool) -> None:
         "means": {name: torch.from_numpy(mean) for name, mean in work.means.items()},
         **run.setup.for_prediction(),
     }
-    checkpoints.save(work.folder.model_file, model)
+
+
+def record_end(work: Work, run: Assembly, validated: bool) -> None:
+    if not validated:
+        return _mark_diverged(work, "the validation loss was never finite")
+    validation, iteration = run.validation, run.trainer.iteration
+    best = {"iteration": validation.best_iteration, "validation_loss": validation.best_loss}
+    checkpoints.save(
+        work.folder.model_file, {"model_state_dict": validation.best_weights} | best | saved_model(work, run)
+    )
     reason = None
-    if iteration < work.run.until:
+    if iteration < work.until:
         reason = f"stopped early at iteration {iteration}: validation was best at {validation.best_iteration}"
         log.info("%s", reason)
     lengths = {"iterations": iteration, "best_iteration": validation.best_iteration}
@@ -88,12 +96,12 @@ def record_timing(work: Work, run: Assembly) -> None:
     peaks = {
         name: max(mib, earlier.get(name, 0)) for name, mib in timing.peak_memory(run.trainer.objective.device).items()
     }
-    found = {
-        "training": timing.training_timing(history, run.sample_size * work.settings.training.batch_size, unit) | peaks
-    }
+    found = {"training": timing.training_timing(history, run.sample_size * work.settings.training.batch, unit) | peaks}
     if times := [row["validation_time"] for row in history if "validation_time" in row]:
         batches = list(run.validation.batches) * len(times)
         found["validation"] = timing.timing(sum(times), len(batches), sum(map(run.setup.size, batches)), unit)
+    if seconds := sum(row.get("scoring_time", 0) for row in history):
+        found["scoring"] = {"seconds": seconds}
     write_json(work.folder.timing_file(), found)
     for name, figures in found.items():
         log.info("%s took %s", name, timing.describe(figures))

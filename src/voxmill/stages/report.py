@@ -1,19 +1,20 @@
-"""The leaderboard and the report."""
+"""The leaderboard, the report and the best model."""
 
 from pathlib import Path
 
 from voxmill.errors import UserError
+from voxmill.report.best import save_best
 from voxmill.report.page import write_report
 from voxmill.stages.work import Work
 
 
 def report(work: Work) -> list[Path]:
     paths = work.plan.paths
-    write_report(work.plan)
+    model = save_best(paths, write_report(work.plan))
     # Failing here, when all else is done, keeps every call's exit status true without costing any result.
     if diverged := [name for name in work.plan.runs if paths.run(name).diverged]:
         raise UserError(
             f"{', '.join(diverged)} diverged. All other runs are done, and {paths.report} says more. "
             "Change its settings, or take it out of the sweep."
         )
-    return [paths.leaderboard, paths.report]
+    return [paths.leaderboard, paths.report, *model]

@@ -57,7 +57,7 @@ class Work:
         return _of_its_data(plan, "work").WORK(plan, plan.jobs[job], threads)
 
     def part(self, name: str) -> Any:
-        """A stage, the `setup` of training, or the `drawing` of a snapshot.
+        """A stage, the `setup` of training, its `assessment`, or the `drawing` of a snapshot.
 
         What differs with the kind of data is in that kind's folder.
         """
@@ -67,6 +67,10 @@ class Work:
     @property
     def run(self) -> PlannedRun:
         return self.plan.runs[self.job.run]
+
+    @property
+    def until(self) -> int:
+        return self.job.rung or self.run.until
 
     @property
     def folder(self) -> RunFolder:

@@ -1,5 +1,6 @@
 """What a set of labels holds. The counts of blocks add up."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,9 @@ class Census:
     open_background: int
     values: list[int]
     """In order, and only the lowest `MOST_VALUES`."""
+    sizes: list[int]
+    entries: list[int]
+    """For each of those values, its voxels, and how often a row enters it."""
     foreground: int = 0
     runs: int = 0
     """How often a row enters an object."""
@@ -28,30 +32,30 @@ class Census:
     continued: int = 0
     """Those of them where it is the same."""
 
-    @property
-    def object_width(self) -> float:
-        """The mean length of a row within an object, in voxels: one and a half radii of a disc."""
-        return self.foreground / max(self.runs, 1)
-
     @staticmethod
     def of(labels: np.ndarray, known: np.ndarray, axes: Sequence[bool]) -> "Census":
         background, values = labels == 0, labels[known]
         wide = np.count_nonzero(interior(background, known, MEMBRANE_STEPS, axes) & background)
-        runs = values[run_starts(values)]
+        runs = values[starts := run_starts(values)]
+        present, rank = np.unique(runs, return_inverse=True)
+        each = present, np.bincount(rank, np.diff(starts, append=len(values))).astype(int), np.bincount(rank)
         overlap = ~background[:-1] & ~background[1:]
         objects = (int(np.count_nonzero(own)) for own in (values, runs, overlap, overlap & (labels[:-1] == labels[1:])))
-        return Census(len(values), int(wide), np.unique(runs)[:MOST_VALUES].tolist(), *objects)
+        lowest, sizes, entries = (own[:MOST_VALUES].tolist() for own in each)
+        return Census(len(values), int(wide), lowest, sizes, entries, *objects)
 
     @staticmethod
     def merge(parts: Iterable["Census"]) -> "Census":
-        counts, values = np.zeros(6, np.int64), set[int]()
+        counts, sizes, entries = np.zeros(6, np.int64), Counter[int](), Counter[int]()
         for part in parts:
             counts += part.voxels, part.open_background, part.foreground, part.runs, part.overlap, part.continued
-            values.update(part.values)
-            if len(values) > 2 * MOST_VALUES:
-                values = set(sorted(values)[:MOST_VALUES])
-        voxels, open_background, *objects = counts.tolist()
-        return Census(voxels, open_background, sorted(values)[:MOST_VALUES], *objects)
+            sizes.update(dict(zip(part.values, part.sizes)))
+            entries.update(dict(zip(part.values, part.entries)))
+            for value in sorted(sizes)[MOST_VALUES:] if len(sizes) > 2 * MOST_VALUES else ():
+                del sizes[value], entries[value]
+        (voxels, open_background, *objects), values = counts.tolist(), sorted(sizes)[:MOST_VALUES]
+        each = [sizes[value] for value in values], [entries[value] for value in values]
+        return Census(voxels, open_background, values, *each, *objects)
 
     def lacks(self, value: int) -> bool:
         return value not in self.values and (len(self.values) < MOST_VALUES or value < self.values[-1])

@@ -13,7 +13,7 @@ from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Also, Derived, Name, Value, problem
 from voxmill.targets.census import Census
 from voxmill.targets.labels import is_among
-from voxmill.tasks._images import VALUES_DECODED_AT_ONCE, ImageTask, Labelled
+from voxmill.tasks._images import VALUES_DECODED_AT_ONCE, Extent, ImageTask, Labelled
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 
@@ -96,6 +96,16 @@ class ClassTask(ImageTask):
                     "Give a `split: validation` dataset that has some."
                 )
         return {}
+
+    def extents(self, geometry: Geometry, labels: Sequence[Labelled]) -> dict[str, Extent]:
+        if not self.classes:
+            return super().extents(geometry, labels)
+        counts = {name: np.zeros(3, np.int64) for name in self.classes}
+        for own in (own for own in labels if own.split == "train"):
+            for name, held in self.held(own).items():
+                known = own.census.voxels * own.annotation.covers(name)
+                counts[name] += held @ own.census.sizes, held @ own.census.entries, known
+        return {name: Extent.of(geometry, *own.tolist()) for name, own in counts.items()}
 
     def held(self, labels: Labelled) -> dict[str, np.ndarray]:
         """For each class, which of the values that those labels hold are of it."""

@@ -19,6 +19,8 @@ OWN_SETTINGS = {"mutex": ("short_bias", "long_bias"), "agglomeration": ("promine
 CONTEXT = 12
 # The mean affinity above which the mutex watershed's segments are joined across blocks.
 ACROSS_FACES = 0.4
+# Fragments of fewer voxels go to a neighbour within their block.
+CRUMB = 25
 
 
 class Decoder(Section):
@@ -61,13 +63,19 @@ class Decoder(Section):
         context = tuple(math.ceil(CONTEXT * min(geometry.spacing) / size) for size in geometry.spacing)
         if self.kind == "mutex":
             return Joining(context, self.sizes[:1], ACROSS_FACES, absorb=True, ceiling=0.9 * ACROSS_FACES)
-        return Joining(context, self.sizes[:1], self.merge[0], absorb=True)
+        return Joining(context, self.sizes[:1], self.merge[0], absorb=True, voxels_per_mb=1_000_000)
 
     def fragments(self, edges: np.ndarray, offsets: Offsets) -> Fragments:
+        from voxmill.decoding.graph import Graph, merge_by_mean
         from voxmill.decoding.mutex import next_voxel_affinities
 
         _, fragments = next((self._by_mutex if self.kind == "mutex" else self._basins)(edges, offsets))
-        return Fragments(fragments[None], next_voxel_affinities(edges, offsets))
+        short = next_voxel_affinities(edges, offsets)
+        if self.kind == "agglomeration" and short is not None:
+            # The graph of the whole must fit in memory, so a block makes the merges that are not in doubt.
+            graph, voxels = Graph.within(fragments, short), np.bincount(fragments.ravel().astype(np.intp))
+            fragments = merge_by_mean(graph, voxels, (1 + self.merge[0]) / 2, min(self.sizes[0], CRUMB))[fragments]
+        return Fragments(fragments[None], short)
 
     def _by_mutex(self, edges: np.ndarray, offsets: Offsets) -> Iterator[tuple[Candidate, np.ndarray]]:
         from voxmill.decoding.mutex import absorb_fragments, mutex_watershed

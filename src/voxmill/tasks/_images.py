@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 VOXELS_TUNED_ON = 2**21
 # Of a prediction, with all its channels.
 VALUES_DECODED_AT_ONCE = 2**25
+USUAL_WIDTH = 16
 Candidate = dict[str, Any]
 """One value for each setting of a decoder."""
 
@@ -57,6 +58,8 @@ class Joining(NamedTuple):
     """Whether smaller ones join a neighbour, if they have one."""
     ceiling: float = 1
     """On the mean between two fragments of one block. Below the threshold, they are merged only through others."""
+    voxels_per_mb: int = 10_000_000
+    """Of the graph of the whole, as a guess."""
 
 
 class Fragments(NamedTuple):
@@ -74,6 +77,18 @@ class Labelled(NamedTuple):
     annotation: Annotation
     options: Mapping[str, Any]
     census: Census
+
+
+class Extent(NamedTuple):
+    """Of a class, or of all objects, in the training labels."""
+
+    share: float
+    width: float
+    """The mean length of a row within it, in world units: one and a half radii of a disc."""
+
+    @staticmethod
+    def of(geometry: Geometry, voxels: int, rows: int, known: int) -> "Extent":
+        return Extent(voxels / max(known, 1), voxels / max(rows, 1) * geometry.voxel_size[-1])
 
 
 class ImageTask(Task):
@@ -114,6 +129,17 @@ class ImageTask(Task):
         `labels` are those for training and validation. Planning has none yet, and only needs the keys to be right.
         """
         return {}
+
+    def extents(self, geometry: Geometry, labels: Sequence[Labelled]) -> dict[str, Extent]:
+        """By class."""
+        counted = Census.merge(own.census for own in labels if own.split == "train")
+        return {"": Extent.of(geometry, counted.foreground, counted.runs, counted.voxels)}
+
+    def narrowest(self, geometry: Geometry, labels: Sequence[Labelled]) -> Derived:
+        """The width that other lengths follow. Before the labels are counted, it is a usual one."""
+        name, extent = min(self.extents(geometry, labels).items(), key=lambda pair: pair[1].width)
+        width = extent.width or USUAL_WIDTH * min(geometry.spacing)
+        return Derived(width, f"{name or 'an object'} is {width:.3g} wide on average")
 
     # Training
 

@@ -11,7 +11,7 @@ from voxmill.metrics.instances import DENSE
 from voxmill.metrics.objects import OBJECTS
 from voxmill.metrics.pair import Measure
 from voxmill.sampling.item import Item
-from voxmill.settings import Auto, Count, Derived, Length, Section, Unkeyed, Whole
+from voxmill.settings import Auto, Count, Derived, Length, Section, Switch, Unkeyed, Whole, fitted_length
 from voxmill.targets import descriptors
 from voxmill.targets.census import Census
 from voxmill.targets.edges import affinities, known_edges, reach
@@ -26,7 +26,8 @@ from voxmill.volumes.turn import AxisGroups, Turn
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-LONG_RANGE = 4
+# The least and the most that are derived, in the finest voxels.
+LONG_OFFSETS, SIGMAS = (3, 16), (2, 32)
 LONGEST_REACH = 256
 EDGES_AT_ONCE = 6 * 2**22
 # Even, so that 0.5 is stored exactly and a mirror's `1 − value` commutes with the rounding.
@@ -36,7 +37,9 @@ REAL_BACKGROUND = 0.1
 
 
 class Descriptors(Section):
-    sigma: Length
+    """`true` in its place takes the defaults."""
+
+    sigma: Auto[Length] = None
     """The window's standard deviation, in world units."""
     weight: Annotated[float, Field(ge=0)] = 1.0
     """The factor on their term of the loss."""
@@ -47,7 +50,7 @@ class Descriptors(Section):
 class Affinities(ImageTask):
     offsets: Auto[Annotated[list[list[Whole]], Field(min_length=1, max_length=64)]] = None
     """The edges to predict, in voxels along z, y, x."""
-    lsds: Descriptors | None = None
+    lsds: Switch[Descriptors] = None
     """Also learn local shape descriptors."""
     shrink: Annotated[Count, Field(le=32)] = 0
     """Shrink objects by this many voxels first; within sections only, where those are thick."""
@@ -82,21 +85,24 @@ class Affinities(ImageTask):
                 raise UserError(
                     f"task.offsets: agglomeration needs the next voxel along each axis. Add {step.tolist()}."
                 )
-        if self.lsds and not 1 <= max(self._window(geometry)) <= LONGEST_REACH:
+        if self.lsds and self.lsds.sigma and not 1 <= max(self._window(geometry)) <= LONGEST_REACH:
             raise UserError(
                 f"task.lsds.sigma: {self.lsds.sigma:g} is {self.lsds.sigma / min(geometry.spacing):.3g} "
                 f"voxels. It is in world units: about {8 * min(geometry.spacing):g} suits this voxel size."
             )
 
     def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
-        short = np.eye(geometry.ndim, dtype=int)
-        offsets = [*short.tolist(), *(LONG_RANGE * short[list(fine_axes(geometry.spacing))]).tolist()]
-        reason = f"the next voxel along each axis, and {LONG_RANGE} voxels on along the fine axes"
+        (width, wide), voxel = self.narrowest(geometry, labels), min(geometry.spacing)
+        short, long = np.eye(geometry.ndim, dtype=int), int(np.clip(round(width / voxel / 4), *LONG_OFFSETS))
+        offsets = [*short.tolist(), *(long * short[list(fine_axes(geometry.spacing))]).tolist()]
+        reason = f"the next voxel along each axis, and a quarter of the width along the fine ones: {wide}"
+        sigma = Derived(fitted_length(width / 2, voxel, *SIGMAS), f"half the width: {wide}")
         counted = Census.merge(own.census for own in labels if own.split == "train")
         share = counted.open_background / max(counted.voxels, 1)
         real = share >= REAL_BACKGROUND and not self.background_is_object
         return {
             "offsets": Derived(offsets, reason),
+            **({"lsds.sigma": sigma} if self.lsds else {}),
             "decoder.background": Derived(real, f"{share:.0%} of the training voxels are 0 and far from any object"),
         }
 
@@ -222,13 +228,13 @@ class Affinities(ImageTask):
         return 2 if self.lsds and self.lsds.per_section else len(geometry.space)
 
     def _window(self, geometry: Geometry) -> list[int]:
-        assert self.lsds
+        assert self.lsds and self.lsds.sigma
         radii = [descriptors.window_radius(self.lsds.sigma / size) for size in geometry.voxel_size]
         flat = geometry.ndim - self._lsd_ndim(geometry)
         return [0] * flat + radii[flat:]
 
     def _compute_lsds(self, item: Item, box: Box) -> np.ndarray:
-        assert self.lsds
+        assert self.lsds and self.lsds.sigma
         around = box.grow(self._window(item.geometry)) & item.labels.box
         labels, inner = item.read_labels(around)[0], box.relative_to(around)
         sigmas = [self.lsds.sigma / size for size in item.geometry.voxel_size[-self._lsd_ndim(item.geometry) :]]

@@ -8,7 +8,7 @@ import numpy as np
 
 from voxmill.errors import UserError
 from voxmill.sampling.item import Item
-from voxmill.settings import Auto, Derived, Length, world_length
+from voxmill.settings import Auto, Derived, Length, fitted_length, world_length
 from voxmill.targets.distances import CLIP, boundary_distance, trustworthy
 from voxmill.targets.weights import Balance, balanced, class_counts
 from voxmill.tasks._images import Labelled
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # In the finest voxels.
 LEAST_SCALE, DEFAULT_SCALE, MOST_SCALE = 0.5, 6, 64
+DERIVED_SCALES, SCALES_PER_WIDTH = (2, 16), 7
 LEVELS = np.iinfo(np.int16).max
 
 
@@ -42,8 +43,9 @@ class Distance(RegionTask):
         world_length("task.scale", self.scale, min(geometry.spacing), (LEAST_SCALE, DEFAULT_SCALE, MOST_SCALE))
 
     def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
-        scale = Derived(round(DEFAULT_SCALE * min(geometry.spacing), 12), f"{DEFAULT_SCALE} of the finest voxels")
-        return super().derive(geometry, labels) | {"scale": scale}
+        derived, (width, wide) = super().derive(geometry, labels), self.narrowest(geometry, labels)
+        scale = fitted_length(width / SCALES_PER_WIDTH, min(geometry.spacing), *DERIVED_SCALES)
+        return derived | {"scale": Derived(scale, f"a seventh of the width: {wide}")}
 
     def target_settings(self) -> dict[str, Any]:
         return {name: value for name, value in self.keyed().items() if name != "balance"}

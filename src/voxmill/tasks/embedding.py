@@ -16,8 +16,18 @@ from voxmill.metrics.pair import Measure
 from voxmill.metrics.scorer import Layers, Scores
 from voxmill.metrics.tracks import TRACKS
 from voxmill.sampling.item import Annotation, Item
-from voxmill.settings import Auto, Derived, Length, Name, OneOrMore, Section, Unkeyed, problem, world_length
-from voxmill.targets.census import Census
+from voxmill.settings import (
+    Auto,
+    Derived,
+    Length,
+    Name,
+    OneOrMore,
+    Section,
+    Unkeyed,
+    fitted_length,
+    problem,
+    world_length,
+)
 from voxmill.tasks._clustering import Decoder, decode_objects, decode_tracks
 from voxmill.tasks._images import (
     VALUES_DECODED_AT_ONCE,
@@ -38,7 +48,7 @@ if TYPE_CHECKING:
 
 Factor = Annotated[float, Field(ge=0)]
 # In the finest voxels: the least, a usual value and the most.
-SCALES = (1, 32, 4096)
+SCALES, DERIVED_SCALES = (1, 32, 4096), (2, 2048)
 # Three radii of a disc.
 WIDTHS_PER_SCALE = 2
 LEAST_SHARE = 0.05
@@ -106,11 +116,9 @@ class Embedding(ImageTask):
                 log.warning(
                     "in %s, most objects change their id from frame to frame. Tracks need lasting ids", own.name
                 )
-        counted = Census.merge(own.census for own in labels if own.split == "train")
-        width = counted.object_width * geometry.voxel_size[-1]
-        least, _, most = (voxels * min(geometry.spacing) for voxels in SCALES)
-        scale = min(max(float(f"{WIDTHS_PER_SCALE * width:.2g}"), least), most)
-        return {"scale": Derived(scale, f"the training objects are {width:.3g} wide on average")}
+        width, wide = self.narrowest(geometry, labels)
+        scale = fitted_length(WIDTHS_PER_SCALE * width, min(geometry.spacing), *DERIVED_SCALES)
+        return {"scale": Derived(scale, f"twice the width: {wide}")}
 
     def target_settings(self) -> dict[str, Any]:
         return {"kind": self.kind, "classes": self.classes}

@@ -116,6 +116,12 @@ class Events(Task):
                 derived |= {f"heads.{name}.{key}": found for key, found in head.derive(truth[:, targets]).items()}
         return derived
 
+    def balance(self, truth: np.ndarray) -> Iterator[str]:
+        for name, head, _, targets in (own for own in self.placed() if own.head.kind == "classes"):
+            counts = np.bincount(truth[:, targets.start].astype(int), minlength=len(head.outputs))
+            shares = (f"{own} {count / len(truth):.1%}" for own, count in zip(head.outputs, counts))
+            yield f"Of the training events, in {name}: {', '.join(shares)}."
+
     def targets(self, truth: np.ndarray) -> np.ndarray:
         return np.concatenate([own.head.target(truth[:, own.targets]) for own in self.placed()], 1, dtype=np.float32)
 

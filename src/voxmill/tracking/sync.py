@@ -1,14 +1,16 @@
 """Copy what is new in the runs' folders to MLflow. Calling it again, or after a crash, repeats nothing."""
 
+import json
 import os
 import re
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag, ViewType
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag, ViewType
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from voxmill.errors import UserError
@@ -20,8 +22,10 @@ from voxmill.tracking.store import Store
 
 ID_TAG = "voxmill.id"
 PROXIED = "mlflow-artifacts:/"
-ARTIFACTS = ("*.yaml", "*.json", "model.pt", "checkpoints/*.pt", "snapshots/*.png", "overlays/[!.]*")
+ARTIFACTS = ("*.yaml", "*.json", "model.pt", "checkpoints/*.pt", "snapshots/*.png", "overlays/[!.]*", "worst/*")
+OF_THE_SWEEP = ("leaderboard.csv", "report.html", "halving/*.json", "model/**/*")
 CODE = ("code/**/*.py", "code/*.pt2")
+SOURCES = ("raw", "labels", "phantom", "files", "toy", "region")
 STATUS = {
     "training": "RUNNING",
     "trained": "FINISHED",
@@ -41,16 +45,17 @@ class Mirror:
     def sync(self) -> tuple[str, list[str]]:
         """The experiment's id, and what kept any run from being copied. One such run holds up no other."""
         folders = [RunFolder(record.parent) for record in sorted(self.store.paths.runs.glob("*/run.json"))]
-        stamps = {folder: _stamps(folder, (*ARTIFACTS, "history.csv", "timing/*.json")) for folder in folders}
+        stamps = {folder: _stamps(folder.path, (*ARTIFACTS, "history.csv", "timing/*.json")) for folder in folders}
         # One writer at a time, also across experiments: two that create a SQLite store together both fail.
         with locked(self.store.paths.shared_state / "locks" / "mlflow"):
             client = MlflowClient(self.store.uri)
             experiment = self._experiment(client)
             problems = []
+            sweep = self._sweep(client, experiment, folders)
             for folder in folders:
                 if self.mirrored.get(folder.path) != stamps[folder]:
                     try:
-                        self._sync_run(client, experiment, folder)
+                        self._sync_run(client, experiment, folder, sweep)
                         self.mirrored[folder.path] = stamps[folder]
                     except Exception as error:
                         problems.append(f"{folder.path.name}: {describe(error)}")
@@ -66,31 +71,37 @@ class Mirror:
         # Without a kind, the UI takes an experiment for one with language models.
         return client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
 
-    def _sync_run(self, client: MlflowClient, experiment: str, folder: RunFolder) -> None:
+    def _sweep(self, client: MlflowClient, experiment: str, folders: list[RunFolder]) -> str | None:
+        """The id of the swept runs' parent, which holds the report and the best model."""
+        states = set()
+        for folder in folders:
+            with suppress(OSError, ValueError, UserError):
+                states |= {record["state"]} if (record := folder.record())["swept"] else set()
+        if not states or not (run := _find_run(client, experiment, "sweep", f"{self.store.paths.name} (sweep)")):
+            return None
+        self._sync_artifacts(client, run, self.store.paths.experiment, OF_THE_SWEEP)
+        _sync_status(client, run, "training" if "training" in states else "trained")
+        return run.info.run_id
+
+    def _sync_run(self, client: MlflowClient, experiment: str, folder: RunFolder, sweep: str | None) -> None:
         record = folder.record()
-        found = client.search_runs([experiment], f"tags.`{ID_TAG}` = '{record['id']}'", ViewType.ALL)
-        run = (
-            found[0] if found else client.create_run(experiment, tags={ID_TAG: record["id"]}, run_name=folder.path.name)
-        )
-        if run.info.lifecycle_stage != "active":
+        if not (run := _find_run(client, experiment, record["id"], folder.path.name)):
             return
+        _sync_origins(client, run, folder.config(), record, sweep)
         _sync_settings(client, run, folder.config(), record)
         last = _sync_history(client, run, folder.history())
         _sync_scores(client, run, folder, last)
-        self._sync_artifacts(client, run, folder)
-        if (status := STATUS[record["state"]]) == "RUNNING":
-            client.update_run(run.info.run_id, status)
-        elif status != run.info.status:
-            client.set_terminated(run.info.run_id, status)
+        self._sync_artifacts(client, run, folder.path, ARTIFACTS + CODE)
+        _sync_status(client, run, record["state"])
 
-    def _sync_artifacts(self, client: MlflowClient, run: Run, folder: RunFolder) -> None:
+    def _sync_artifacts(self, client: MlflowClient, run: Run, folder: Path, patterns: tuple[str, ...]) -> None:
         memory = self.store.artifacts / ".sent" / f"{run.info.run_id}.json"
         sent = read_json(memory) if memory.exists() else {}
-        present, uri = _stamps(folder, ARTIFACTS + CODE), run.info.artifact_uri
+        present, uri = _stamps(folder, patterns), run.info.artifact_uri
         links = self.store.artifacts / uri.removeprefix(PROXIED) if uri.startswith(PROXIED) else None
         links = None if self.store.is_server else links
         # Else checkpoints that the run has replaced would go on taking up the disk.
-        for name in [name for name in sent if name.startswith("checkpoints/") and name not in present]:
+        for name in [name for name in sent if name.startswith(("checkpoints/", "model/")) and name not in present]:
             if links:
                 (links / name).unlink(missing_ok=True)
             else:
@@ -101,10 +112,10 @@ class Mirror:
             if sent.get(name) == stamp:
                 continue
             if links:
-                _link(folder.path / name, links / name)
+                _link(folder / name, links / name)
             else:
                 client.log_artifact(
-                    run.info.run_id, str(folder.path / name), "/".join(PurePosixPath(name).parts[:-1]) or None
+                    run.info.run_id, str(folder / name), "/".join(PurePosixPath(name).parts[:-1]) or None
                 )
             sent[name] = stamp
             write_json(memory, sent)
@@ -116,9 +127,42 @@ def describe(error: Exception) -> str:
     return (cause[1] if cause else str(error)).partition("\n")[0][:200].rstrip(".") or type(error).__name__
 
 
-def _stamps(folder: RunFolder, patterns: tuple[str, ...]) -> dict[str, list[int]]:
-    files = [file for pattern in patterns for file in folder.path.glob(pattern) if not file.name.startswith(".")]
-    return {file.relative_to(folder.path).as_posix(): [(s := file.stat()).st_size, s.st_mtime_ns] for file in files}
+def _stamps(folder: Path, patterns: tuple[str, ...]) -> dict[str, list[int]]:
+    found = (file for pattern in patterns for file in folder.glob(pattern))
+    files = [file for file in found if not file.name.startswith(".") and file.is_file()]
+    return {file.relative_to(folder).as_posix(): [(s := file.stat()).st_size, s.st_mtime_ns] for file in files}
+
+
+def _find_run(client: MlflowClient, experiment: str, id_: str, name: str) -> Run | None:
+    """It is made if it is new. One that the user has deleted stays so."""
+    found = client.search_runs([experiment], f"tags.`{ID_TAG}` = '{id_}'", ViewType.ALL)
+    run = found[0] if found else client.create_run(experiment, tags={ID_TAG: id_}, run_name=name)
+    return run if run.info.lifecycle_stage == "active" else None
+
+
+def _sync_status(client: MlflowClient, run: Run, state: str) -> None:
+    if (status := STATUS[state]) != run.info.status:
+        (client.update_run if status == "RUNNING" else client.set_terminated)(run.info.run_id, status)
+
+
+def _sync_origins(
+    client: MlflowClient, run: Run, config: dict[str, Any], record: dict[str, Any], sweep: str | None
+) -> None:
+    """Its sweep, its commit and its datasets."""
+    commit, dirty, _ = (record.get("commit") or "").partition("-dirty")
+    tags = {"mlflow.source.git.commit": commit, "mlflow.source.git.dirty": dirty and "true"}
+    tags["mlflow.parentRunId"] = (record["swept"] and sweep) or ""
+    for name, value in tags.items():
+        if value and name not in run.data.tags:
+            client.set_tag(run.info.run_id, name, value)
+    known, inputs = {own.dataset.name for own in run.inputs.dataset_inputs} if run.inputs else set(), []
+    for name, own in record.get("data", {}).items():
+        section = config["datasets"].get(name) or config["datasets"].get(name.removesuffix("_validation"), {})
+        source = json.dumps({key: section[key] for key in SOURCES if section.get(key)})[:LONGEST_VALUE]
+        dataset = Dataset(name, own["key"], "voxmill", source)
+        inputs += [DatasetInput(dataset, [InputTag("mlflow.data.context", own["split"])])] * (name not in known)
+    if inputs:
+        client.log_inputs(run.info.run_id, inputs)
 
 
 def _sync_settings(client: MlflowClient, run: Run, config: dict[str, Any], record: dict[str, Any]) -> None:

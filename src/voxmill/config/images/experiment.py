@@ -10,7 +10,21 @@ from voxmill.config.network import Depth, Model, Width
 from voxmill.config.schema import Experiment
 from voxmill.config.training import Training
 from voxmill.models.levels import RESNET_STAGES, RESNETS
-from voxmill.settings import Also, Auto, Count, Length, Name, OneOrMore, Section, Share, Sides, Unkeyed, Whole, problem
+from voxmill.settings import (
+    Also,
+    Auto,
+    Count,
+    Length,
+    Name,
+    OneOrMore,
+    Positive,
+    Section,
+    Share,
+    Sides,
+    Unkeyed,
+    Whole,
+    problem,
+)
 from voxmill.tasks import ImageTask
 
 OF_BOTH = ("width", "depth", "per_section")
@@ -19,13 +33,15 @@ OF_BOTH = ("width", "depth", "per_section")
 class ImageModel(Model):
     kind: str = "unet"
     """`unet`, `resnet18`, `resnet34`, `resnet50`, `resnet101`, an import path, or a file that torch.export saved."""
-    width: Width = 8
+    width: Auto[Width] = None
     """The feature maps at the top level of the U-Net, or of a ResNet's decoder; they double with each level."""
     depth: Depth = None
     """The U-Net's number of levels, or how many of a ResNet's four stages are used."""
     pooling: Auto[Annotated[list[Sides], Field(max_length=7)]] = None
     """The U-Net's factor along each axis from each level to the next."""
-    per_section: bool = False
+    stride: Auto[Sides] = None
+    """The U-Net averages its input over this many voxels along each axis, and interpolates its output back."""
+    per_section: Auto[bool] = None
     """The network sees each section or frame on its own."""
     pretrained: Annotated[str | None, Unkeyed] = None
     """A ResNet's encoder starts from this file, or this model on the Hugging Face hub. Keys hold its content."""
@@ -37,7 +53,7 @@ class ImageModel(Model):
     context: list[Count] | None = None
     """How far an output can be from an input that it depends on."""
 
-    built_in = {"unet": (*OF_BOTH, "pooling"), **dict.fromkeys(RESNETS, (*OF_BOTH, "pretrained"))}
+    built_in = {"unet": (*OF_BOTH, "pooling", "stride"), **dict.fromkeys(RESNETS, (*OF_BOTH, "pretrained"))}
 
     @property
     def is_resnet(self) -> bool:
@@ -60,9 +76,11 @@ class Normalise(Section):
 class ImageTraining(Training):
     patch: Auto[Sides] = None
     """Voxels along (z,) y, x."""
+    budget_mib: Annotated[Positive, Field(le=2**20)] = 80
+    """The memory for a step's activations, which an `auto` width, patch and batch size are fitted to."""
     normalise: Normalise | None = None
     """In place of the training data's own statistics."""
-    favour_rare: Share = 0
+    favour_rare: Auto[Share] = None
     """This share of the patches is drawn around a voxel of some class, each class as often as any other."""
     augment: Annotated[Augment, Also('{"type": "boolean"}')] = Augment()
 

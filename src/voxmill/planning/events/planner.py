@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
 
 from voxmill.config.events import EventExperiment
 from voxmill.config.network import FROM_LABELS
@@ -16,6 +15,7 @@ from voxmill.planning.events.listing import listed_for_validation
 from voxmill.planning.events.plan import EventRun, PlannedEvents, of_splits, piece_bytes, sums_key
 from voxmill.planning.keys import VERSIONS, key
 from voxmill.planning.run import Namer
+from voxmill.planning.sweep import Point
 from voxmill.sampling.order import LANES
 from voxmill.training.columns import OWN_COLUMNS
 
@@ -31,7 +31,7 @@ class EventPlanner:
         self.namer, self.ranked = namer, set[str]()
         self.planned: dict[str, tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]] = {}
 
-    def plan(self, settings: EventExperiment, swept: dict[str, Any]) -> tuple[EventRun, list[str]]:
+    def plan(self, settings: EventExperiment, point: Point) -> tuple[EventRun, list[str]]:
         """With notes on its datasets."""
         task, namer = settings.task, self.namer
         if (data := settings.model_dump_json(include={"datasets", "task"})) not in self.planned:
@@ -46,7 +46,7 @@ class EventPlanner:
         keys = [[dataset.key() for dataset in split] for split in (training, validation)]
         sums = {name: sorted(sums_key(item, name, reading) for item in items) for name, reading in readings.items()}
         run = EventRun(
-            **namer.fields(settings, swept, {}, inputs, VERSIONS["auto"], task.version, *keys),
+            **namer.fields(point, {}, inputs, VERSIONS["auto"], task.version, *keys),
             configuration=key(
                 "configure", sorted(d.targets_key(task) for d in training), task.keyed(), VERSIONS["auto"]
             ),
@@ -93,7 +93,7 @@ def _check_names(settings: EventExperiment, readings: dict[str, Reading]) -> Non
 
 
 def _check_batch(settings: EventExperiment, readings: dict[str, Reading]) -> None:
-    batch_size, values = settings.training.batch_size, sum(math.prod(own.shape) for own in readings.values())
+    batch_size, values = settings.training.batch, sum(math.prod(own.shape) for own in readings.values())
     if batch_size * values > LARGEST_BATCH:
         raise UserError(
             f"training.batch_size: {batch_size} events of {values:,} values exceed {LARGEST_BATCH:,}. Give fewer."

@@ -5,7 +5,7 @@ from voxmill.planning.events.plan import EventRun, PlannedEvents
 
 
 def describe_events(run: EventRun) -> list[str]:
-    epoch = sum(dataset.rows for dataset in run.of_splits("train")) / run.settings.training.batch_size
+    epoch = sum(dataset.rows for dataset in run.of_splits("train")) / run.settings.training.batch
     return [*(_describe(run, dataset) for dataset in run.datasets.values()), f"  An epoch is {epoch:,.1f} iterations."]
 
 

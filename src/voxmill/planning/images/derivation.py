@@ -4,101 +4,98 @@ import math
 from collections.abc import Sequence
 
 from voxmill.config.dotted import value_of
-from voxmill.config.images.experiment import ImageExperiment, ImageModel
+from voxmill.config.images.experiment import ImageExperiment
 from voxmill.errors import UserError, by
-from voxmill.models.levels import RESNET_STAGES, Levels, isotropic_pooling, resnet_step
+from voxmill.planning.images.network import Network, derive_network
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.settings import Derived, lies_under
 from voxmill.tasks import Labelled
-from voxmill.volumes.box import round_up
+from voxmill.volumes.box import Point, round_up
 from voxmill.volumes.geometry import Geometry, fine_axes
 
-DEPTH = {2: 4, 3: 3}
-THICK_SIDE = 8
-# For a model that states none. It suits up to four poolings.
-ANY_STEP = 16
-LARGEST_BATCH = 2**28
+# By the network's dimensions. The longest side is in voxels of its top level.
+LEAST_BATCH, LONGEST_SIDE = {2: 4, 3: 2}, {2: 256, 3: 128}
+THICK_SIDE, MOST_SAMPLES, LARGEST_BATCH = 8, 64, 2**28
+# A larger batch would see little but the same data again.
+SHARE_IN_A_BATCH = 0.05
+RARE, FAVOURED = 0.2, 0.33
+SIDES = ("step", "context", "output_voxel_size", "stride")
 
 
 def derive(
     settings: ImageExperiment, training: list[PlannedItem], labels: Sequence[Labelled] = ()
 ) -> dict[str, Derived]:
     """The values by dotted key. Raises a `UserError` for settings that do not fit the data or each other."""
-    geometry, model = training[0].geometry, settings.model
-    settings.task.check(geometry)
+    geometry, task, given = training[0].geometry, settings.task, settings.training
+    task.check(geometry)
     _check_axes(settings, geometry)
-    settings.training.augment.on(geometry, [])
-    offered = {f"task.{name}": value for name, value in settings.task.derive(geometry, labels).items()}
-    # A setting outside the run's key may be taken out of the config later, so its value is kept at hand.
-    derived = {
-        name: value
-        for name, value in offered.items()
-        if value_of(settings, name) is None or lies_under(name, settings.unkeyed())
-    }
+    given.augment.on(geometry, [])
+    offered = {f"task.{name}": value for name, value in task.derive(geometry, labels).items()}
+    network, of_model = derive_network(settings, geometry, labels, _channels(settings, offered, geometry))
+    offered |= {f"model.{name}": value for name, value in of_model.items()}
 
-    step = tuple(model.step or [ANY_STEP if fine else 1 for fine in fine_axes(geometry.spacing)])
-    if model.per_section and geometry.ndim == 2:
-        raise UserError("model.per_section: these data are 2D, and have no sections. Remove it.")
-    if model.is_resnet:
-        derived |= {} if model.depth else {"model.depth": Derived(RESNET_STAGES, "all stages of the ResNet")}
-        step = resnet_step(model.depth or RESNET_STAGES, geometry.ndim)
-    elif model.is_built_in:
-        derived |= _derive_levels(model, geometry)
-        pooling = derived["model.pooling"].value if model.pooling is None else model.pooling
-        step = Levels.of(geometry.spacing, pooling).step
-
-    patch, batch_size = settings.training.patch, settings.training.batch_size
-    stride, in_clips = max(settings.training.augment.frame_stride), settings.task.finds_tracks(geometry)
-    shortest = min(training, key=lambda item: item.region.shape[0])
-    if patch is None:
-        default, reason = (
-            _default_patch(geometry, model),
-            "the default for this voxel size, fitted to the data and the network",
-        )
+    voxels, stride = given.budget_mib * 2**20 / network.bytes_per_voxel, max(given.augment.frame_stride)
+    shortest, in_clips = min(training, key=lambda item: item.region.shape[0]), task.finds_tracks(geometry)
+    if not (patch := given.patch):
         largest = [max(sides) for sides in zip(*(item.region.shape for item in training))]
-        if in_clips and (frames := max(math.ceil(shortest.region.shape[0] / stride), 2)) < default[0]:
+        reason = f"the largest that fits the data, the network's pooling, and {given.budget_mib} MiB for a batch"
+        if in_clips and (frames := max(math.ceil(shortest.region.shape[0] / stride), 2)) < THICK_SIDE:
             largest[0], reason = frames, f"{reason}; {shortest.inputs['raw']} is too short for longer clips"
-        patch = list(round_up(list(map(min, default, largest)), step))
-        derived["training.patch"] = Derived(patch, reason)
+        patch = _grow_patch(geometry, network, largest, voxels / (given.batch_size or LEAST_BATCH[network.ndim]))
+        offered["training.patch"] = Derived(patch, reason)
+    at_most = min(voxels, SHARE_IN_A_BATCH * sum(item.region.size for item in training)) / math.prod(patch)
+    least = given.batch if given.patch else LEAST_BATCH[network.ndim]
+    offered["training.batch_size"] = Derived(
+        2 ** int(math.log2(min(max(at_most, least), MOST_SAMPLES))),
+        f"at least {least}, and as many as fit {given.budget_mib} MiB and a twentieth of the data",
+    )
+    name, rarest = min(task.extents(geometry, labels).items(), key=lambda pair: pair[1].share)
+    reason = f"{rarest.share:.1%} of the voxels are of {name or 'an object'}"
+    offered["training.favour_rare"] = Derived(FAVOURED * (rarest.share < RARE), reason)
+
     if in_clips:
         _check_clip(patch[0], stride, shortest)
-    if model.is_built_in:
-        _check_patch(patch, step, settings.training.samples_at_once)
-    if batch_size * math.prod(patch) > LARGEST_BATCH:
+    if settings.model.is_built_in:
+        _check_patch(patch, network.step, given.samples_at_once)
+    if given.batch * math.prod(patch) > LARGEST_BATCH:
         raise UserError(
-            f"training.patch: {batch_size} of {patch} exceed {LARGEST_BATCH:,} voxels. Give fewer or smaller."
+            f"training.patch: {given.batch} of {patch} exceed {LARGEST_BATCH:,} voxels. Give fewer or smaller."
         )
-    return derived
+    # A setting outside the run's key may be taken out of the config later, so its value is kept at hand.
+    unkeyed = list(settings.unkeyed())
+    return {name: own for name, own in offered.items() if value_of(settings, name) is None or lies_under(name, unkeyed)}
 
 
-def _derive_levels(model: ImageModel, geometry: Geometry) -> dict[str, Derived]:
-    derived, pooling, flat = {}, model.pooling, int(model.per_section)
-    if pooling is None:
-        within = isotropic_pooling(geometry.spacing[flat:], model.depth or DEPTH[geometry.ndim - flat])
-        pooling = [[1] * flat + factors for factors in within]
-        derived["model.pooling"] = Derived(pooling, "each level halves the axes whose voxels are finest")
-    if flat and any(factors[0] > 1 for factors in pooling):
-        raise UserError("model.pooling: it pools across sections, which `per_section` rules out. Start each with 1.")
-    if model.depth is None:
-        reason = f"the default in {geometry.ndim - flat}D" if model.pooling is None else "one more than the poolings"
-        derived["model.depth"] = Derived(len(pooling) + 1, reason)
-    elif model.depth != len(pooling) + 1:
-        raise UserError(f"model.depth: {len(pooling)} poolings make {len(pooling) + 1} levels. Leave it out.")
-    return derived
+def _channels(settings: ImageExperiment, derived: dict[str, Derived], geometry: Geometry) -> int:
+    own = {name.removeprefix("task."): found.value for name, found in derived.items() if name.count(".") == 1}
+    unset = {name: value for name, value in own.items() if getattr(settings.task, name) is None}
+    return len(settings.task.model_copy(update=unset).channel_names(geometry))
 
 
-def _default_patch(geometry: Geometry, model: ImageModel) -> list[int]:
-    if geometry.ndim == 2 or model.per_section:
-        return [1, 128, 128][-geometry.ndim :]
-    fine = fine_axes(geometry.spacing)
-    side = 32 if all(fine) else 64
-    return [side if is_fine else THICK_SIDE for is_fine in fine]
+def _grow_patch(geometry: Geometry, network: Network, largest: list[int], voxels: float) -> list[int]:
+    """Step by step, along the axes where it is shortest in the world. Time stays as it starts."""
+    most = round_up(
+        [min(side, LONGEST_SIDE[network.ndim] * n) for side, n in zip(largest, network.stride)], network.step
+    )
+    least = [step if fine else THICK_SIDE for step, fine in zip(network.step, fine_axes(geometry.spacing))]
+    patch, axes = list(round_up(list(map(min, least, most)), network.step)), range(geometry.ndim)
+    if network.ndim < geometry.ndim:
+        patch[0], axes = 1, axes[1:]
+    while lengths := {
+        n: patch[n] * geometry.spacing[n] for n in axes if patch[n] < most[n] and geometry.axes[n] != "t"
+    }:
+        shortest = [axis for axis, length in lengths.items() if length == min(lengths.values())]
+        grown = [side + step * (axis in shortest) for axis, (side, step) in enumerate(zip(patch, network.step))]
+        if math.prod(grown) > voxels and tuple(patch) != network.step:
+            break
+        patch = grown
+    return patch
 
 
 def _check_axes(settings: ImageExperiment, geometry: Geometry) -> None:
     lists: list[tuple[str, list | None]] = [("training.patch", settings.training.patch)]
     lists += [("prediction.block", settings.prediction.block)]
-    lists += [(f"model.{name}", getattr(settings.model, name)) for name in ("step", "context", "output_voxel_size")]
+    lists += [(f"model.{name}", getattr(settings.model, name)) for name in SIDES]
     for name, sides in lists + [("model.pooling", factors) for factors in settings.model.pooling or []]:
         if sides and len(sides) != geometry.ndim:
             raise UserError(
@@ -115,7 +112,7 @@ def _check_clip(frames: int, stride: int, shortest: PlannedItem) -> None:
         )
 
 
-def _check_patch(patch: list[int], step: tuple[int, ...], samples_at_once: int) -> None:
+def _check_patch(patch: list[int], step: Point, samples_at_once: int) -> None:
     if tuple(patch) != round_up(patch, step):
         raise UserError(
             f"training.patch: {patch} does not fit the network, which pools by {by(step)} in all. "

@@ -14,16 +14,16 @@ from voxmill.volumes.box import Point
 VOXELS_PER_MINUTE = {
     "copy": 1000e6,
     "statistics": 500e6,
-    "targets": 150e6,
-    "predict": 60e6,
-    "fragments": 12e6,
+    "targets": 200e6,
+    "predict": 40e6,
+    "fragments": 8e6,
     "merge": 2000e6,
-    "score": 60e6,
+    "score": 150e6,
 }
 MINUTES_PER_ITEM = 0.002
 # For each voxel of a block: while its targets are made, or it is scored; and for each channel of those.
 BYTES_PER_VOXEL, BYTES_PER_CHANNEL = 100, 16
-DECODING_MB, MERGING_VOXELS_PER_MB, USUAL_PATCH = 2_000, 2_000_000, 2**16
+DECODING_MB, PATCH_VOXELS_PER_MIB = 2_000, 800
 
 
 class Loads:
@@ -53,7 +53,11 @@ class Loads:
     def train(self) -> list[Load]:
         training, channels = self.run.settings.training, self.run.channels
         data_bytes = sum(item.region.size for item in self.items) * (16 + 2 * channels)
-        return [training_load(training, math.prod(training.patch or [USUAL_PATCH]), data_bytes)]
+        return [
+            training_load(
+                training, math.prod(training.patch or [training.budget_mib * PATCH_VOXELS_PER_MIB]), data_bytes
+            )
+        ]
 
     def predict(self) -> list[Load]:
         prediction, load = self.run.settings.prediction, self._step("predict", "predict")
@@ -72,11 +76,11 @@ class Loads:
         decoding = self._step("fragments", "fragments", block)._replace(mem_mb=BASE_MB + DECODING_MB)
         if self.run.settings.task.finds_tracks(self.run.geometry) or decoding.blocks == len(self.items):
             return [decoding._replace(step="paint", blocks=len(self.items)), *self._scales(1)]
-        merging_mb = BASE_MB + max(map(math.prod, self.shapes)) // MERGING_VOXELS_PER_MB
+        merging_mb = BASE_MB + (max(map(math.prod, self.shapes)) // per_mb if (per_mb := self.run.merged_per_mb) else 0)
         merging = self._step("merge", "merge", lambda shape: shape)._replace(mem_mb=merging_mb)
         painting = self._step("paint", "statistics")
         painting = painting._replace(mem_mb=painting.mem_mb + (merging_mb - BASE_MB) // 20)
-        joining = [decoding, self._step("link", "copy", block), merging] * self.run.joins_blocks
+        joining = [decoding, self._step("link", "copy", block), merging] * bool(per_mb)
         return [*joining, painting, *self._scales(1)]
 
     def score(self) -> list[Load]:

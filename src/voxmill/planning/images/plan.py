@@ -153,8 +153,8 @@ class ImageRun(PlannedRun):
     pretrained: InitialWeights | None
     channels: int
     decoded_at_once: int
-    joins_blocks: bool
-    """These three are the task's, with such derived settings as planning knows."""
+    merged_per_mb: int
+    """These three are the task's, with such derived settings as planning knows. With 0, no blocks are joined."""
 
     def items(self, *splits: str) -> list[tuple[str, PlannedItem]]:
         """With their datasets' names, in an order that depends on neither those nor the config's order."""

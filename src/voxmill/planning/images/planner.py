@@ -12,12 +12,15 @@ from voxmill.planning.images.datasets import plan_datasets
 from voxmill.planning.images.derivation import derive
 from voxmill.planning.images.graph import ImageGraph
 from voxmill.planning.images.limits import check_sizes
-from voxmill.planning.images.plan import ImageRun, PlannedDataset
+from voxmill.planning.images.plan import LABELLING, ImageRun, PlannedDataset
 from voxmill.planning.images.wiring import check_centring, check_exports, check_wiring
 from voxmill.planning.initial import find_pretrained
 from voxmill.planning.keys import VERSIONS, digest, key
 from voxmill.planning.run import Namer
+from voxmill.planning.sweep import Point
 from voxmill.settings import lies_under
+
+CONFIGURE_READS = ("patch", "batch_size", "budget_mib", "normalise", "zero_centre")
 
 
 class ImagePlanner:
@@ -30,21 +33,21 @@ class ImagePlanner:
         self.inspected: dict[str, inputs.Inspection] = {}
         self.planned: dict[str, tuple[dict[str, PlannedDataset], list[str]]] = {}
 
-    def plan(self, settings: ImageExperiment, swept: dict[str, Any]) -> tuple[ImageRun, list[str]]:
+    def plan(self, settings: ImageExperiment, point: Point) -> tuple[ImageRun, list[str]]:
         """With notes on its datasets."""
         data = settings.model_dump_json(include={"datasets", "voxel_size", "unit"}) + settings.task.kind
         if data not in self.planned:
             self.planned[data] = plan_datasets(settings, self._inspect)
             _check_inputs_stay(self.planned[data][0], self.namer.paths.root)
         datasets, notes = self.planned[data]
-        return self._run(settings, swept, datasets), notes
+        return self._run(settings, point, datasets), notes
 
     def _inspect(self, name: str, dataset: Dataset) -> inputs.Inspection:
         if (section := name + dataset.model_dump_json()) not in self.inspected:
             self.inspected[section] = inputs.inspect(name, dataset, self.namer.paths.downloads, self.namer.identities)
         return self.inspected[section]
 
-    def _run(self, settings: ImageExperiment, swept: dict[str, Any], datasets: dict[str, PlannedDataset]) -> ImageRun:
+    def _run(self, settings: ImageExperiment, point: Point, datasets: dict[str, PlannedDataset]) -> ImageRun:
         def items(split: str) -> list:
             return [item for dataset in datasets.values() if dataset.split == split for item in dataset.items]
 
@@ -58,7 +61,8 @@ class ImagePlanner:
         check_exports(settings, geometry)
         filled = with_derived(settings, {name: found.value for name, found in derived.items()})
         check_sizes(filled, datasets, geometry)
-        auto = {name: VERSIONS["auto"] for name in derived if not lies_under(name, settings.unkeyed())}
+        unkeyed = list(settings.unkeyed())
+        auto = {name: VERSIONS["auto"] for name in derived if not lies_under(name, unkeyed)}
         data = [sorted(item.key() for item in items(split)) for split in ("train", "validation")]
         trained_on = [dataset for dataset in datasets.values() if dataset.split == "train"]
 
@@ -71,13 +75,15 @@ class ImagePlanner:
                 pretrained = find_pretrained(settings.model.pretrained, self.namer.identities)
             also["pretrained"] = pretrained.identity
 
-        targets = digest(task.target_settings(), task.version, {k: v for k, v in auto.items() if k.startswith("task.")})
-        fixed = {
-            name: value for name, value in training.keyed().items() if name in ("patch", "normalise", "zero_centre")
-        }
+        of_task: dict[str, Any] = {name: version for name, version in auto.items() if name.startswith("task.")}
+        # Lengths that are derived follow the training labels, and so do the targets of all datasets.
+        if filled.task.target_settings() != task.target_settings():
+            of_task["labels"] = sorted(item.key(*LABELLING) for item in items("train"))
+        targets = digest(task.target_settings(), task.version, of_task)
+        fixed = {name: value for name, value in training.keyed().items() if name in CONFIGURE_READS}
         fixed |= {"stride": stride} if (stride := max(training.augment.frame_stride)) > 1 else {}
         return ImageRun(
-            **self.namer.fields(settings, swept, also, auto, task.version, *data),
+            **self.namer.fields(point, also, auto, task.version, *data),
             configuration=key("configure", *data, targets, settings.model.keyed(), fixed, auto),
             sums={"raw": sorted(d.sums_key() for d in trained_on)} if training.zero_centre else {},
             datasets=datasets,
@@ -85,7 +91,7 @@ class ImagePlanner:
             pretrained=pretrained,
             channels=len(filled.task.channel_names(geometry)),
             decoded_at_once=filled.task.decoded_at_once(),
-            joins_blocks=filled.task.joining(geometry) is not None,
+            merged_per_mb=joining.voxels_per_mb if (joining := filled.task.joining(geometry)) else 0,
         )
 
 

@@ -10,7 +10,8 @@ from voxmill.stages.events.work import EventWork
 def configure(work: EventWork, result: Path) -> None:
     task = work.run.settings.task
     datasets = sorted(work.run.of_splits("train"), key=lambda dataset: dataset.key())
-    derived = {f"task.{name}": found for name, found in task.derive(work.stored("truth", *datasets)).items()}
+    truth = work.stored("truth", *datasets)
+    derived = {f"task.{name}": found for name, found in task.derive(truth).items()}
     if not (mean_weight := float(work.stored("weight", *datasets).mean())):
         raise UserError(f"task.weight: {task.weight} is 0 in all training events. Name another column.")
-    write_configuration(work, result, derived, mean_weight=mean_weight)
+    write_configuration(work, result, derived, list(task.balance(truth)), mean_weight=mean_weight)

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,8 +28,8 @@ log = logging.getLogger(__name__)
 class EventPredictor:
     """It needs nothing but a `model.pt` and, for the user's own model, the code beside it."""
 
-    def __init__(self, file: Path, device: torch.device) -> None:
-        saved = load_model(file)
+    def __init__(self, file: Path, device: torch.device, saved: dict[str, Any] | None = None) -> None:
+        saved = saved or load_model(file)
         self.task, self.device, self.batch_size = Events.model_validate(saved["task"]), device, saved["batch_size"]
         self.readings = {name: Reading(**reading) for name, reading in saved["inputs"].items()}
         self.means = {name: mean.astype(np.float32) for name, mean in saved_means(saved).items()}
@@ -45,8 +46,7 @@ class EventPredictor:
         for rows in item.pieces(ROWS_AT_ONCE):
             numbers = np.arange(rows.start, rows.stop) - item.start
             batches = np.split(numbers, range(self.batch_size, len(numbers), self.batch_size))
-            with evaluating(self.network.model):
-                piece = np.concatenate([self._forward(reader, batch) for batch in batches])
+            piece = np.concatenate([self._forward(reader, batch) for batch in batches])
             if not np.isfinite(piece).all():
                 row = rows[np.isfinite(piece).all(axis=1).argmin()]
                 raise UserError(f"the model's output for row {row} of {item.name} is not finite. Look at that event.")
@@ -65,11 +65,15 @@ class EventPredictor:
             ):
                 log.warning("%s is %.2g times as bright as the training events. Is it on another scale?", file, ratio)
 
+    def predict(self, images: dict[str, np.ndarray]) -> np.ndarray:
+        """Of one batch, as it was read."""
+        tensors = {name: torch.from_numpy(own).to(self.device) for name, own in centre(images, self.means).items()}
+        with evaluating(self.network.model):
+            return self.task.activate(self.network(tensors)["output"].float()).cpu().numpy()
+
     def _forward(self, reader: Reader, numbers: np.ndarray) -> np.ndarray:
         started = time.perf_counter()
         images = reader.take(numbers)
         self.totals = {name: total + abs(float(images[name].sum())) for name, total in self.totals.items()}
-        images = centre(images, self.means)
         self.batches, self.waiting = self.batches + 1, self.waiting + time.perf_counter() - started
-        tensors = {name: torch.from_numpy(values).to(self.device) for name, values in images.items()}
-        return self.task.activate(self.network(tensors)["output"].float()).cpu().numpy()
+        return self.predict(images)

@@ -29,17 +29,21 @@ def open_rows(work: EventWork, positions: range, readers: int = 1, split: str = 
         {name: mean.astype(np.float32) for name, mean in work.means.items()},
         work.settings.task.targets(work.stored("truth", *datasets)),
         (work.stored("weight", *datasets) / work.configuration["mean_weight"]).astype(np.float32),
-        Order(reader.lengths, training.batch_size, training.seed, pooled),
+        Order(reader.lengths, training.batch, training.seed, pooled),
         positions,
     )
 
 
 def validation_batches(work: EventWork) -> list[Batch]:
-    """All events, or as many as are allowed at even steps through all files."""
-    rows, at_once = open_rows(work, range(0), split="validation"), work.settings.training.samples_at_once
+    rows = open_rows(work, range(0), split="validation")
+    return list(map(rows.batch, held_back(work, rows)))
+
+
+def held_back(work: EventWork, rows: Rows) -> list[np.ndarray]:
+    """Each batch's numbers: of all events, or of as many as are allowed at even steps through all files."""
+    at_once = work.settings.training.samples_at_once
     event_bytes = 4 * sum(math.prod(reading.shape) for reading in work.run.readings.values())
     count = max(min(rows.order.rows, VALIDATION_EVENTS, VALIDATION_BYTES // event_bytes), 1)
     # Steps that are exactly even could fall in with a rhythm of the classes.
     steps = np.arange(count + 1) * rows.order.rows // count
-    numbers = np.random.default_rng(0).integers(steps[:-1], steps[1:])
-    return [rows.batch(numbers[first : first + at_once]) for first in range(0, count, at_once)]
+    return np.split(np.random.default_rng(0).integers(steps[:-1], steps[1:]), range(at_once, count, at_once))

@@ -7,11 +7,12 @@ import numpy as np
 
 from voxmill.config.dotted import as_data
 from voxmill.files import write_json
-from voxmill.metrics.events import Classified
+from voxmill.metrics.events import Classified, all_scores
 from voxmill.planning.events.plan import PlannedEvents
 from voxmill.report.outcomes import Energies, draw_outcomes
 from voxmill.stages.events.work import EventWork
 
+WORST_SHOWN = 10
 log = logging.getLogger(__name__)
 
 
@@ -20,8 +21,13 @@ def score(work: EventWork) -> list[Path]:
     datasets = [dataset for dataset in work.run.datasets.values() if dataset.split in ("validation", "test")]
     metrics, confusions = {}, {}
     for dataset in datasets:
-        outcomes = task.outcomes(work.prediction(dataset)[...], work.stored("truth", dataset), work.spreads)
-        scores = {f"{score}/{name}": value for name, own in outcomes.items() for score, value in own.scores().items()}
+        prediction, truth = work.prediction(dataset)[...], work.stored("truth", dataset)
+        outcomes = task.outcomes(prediction, truth, work.spreads)
+        worst = np.argsort(-outcomes[task.ranking.partition("/")[2]].faults, kind="stable")[:WORST_SHOWN]
+        said = map(task.in_words, task.targets(truth[worst]), prediction[worst])
+        rows = [[*_place(dataset, number), "; ".join(lines)] for number, lines in zip(worst.tolist(), said)]
+        write_json(folder.worst(dataset.name).with_suffix(".json"), rows)
+        scores = all_scores(outcomes)
         if scores[task.ranking] is None:
             log.warning("the events of %s are of one class, so it has no %s", dataset.name, task.ranking)
         metrics[dataset.name] = scores
@@ -35,6 +41,15 @@ def score(work: EventWork) -> list[Path]:
     write_json(folder.metrics_file, metrics)
     folder.write_config(folder.config() | {name: as_data(work.settings)[name] for name in ("datasets", "task")})
     return [folder.metrics_file, folder.confusion_file, *(folder.overlay(dataset.name) for dataset in datasets)]
+
+
+def _place(dataset: PlannedEvents, number: int) -> tuple[str, int]:
+    """An event's file, and its row there."""
+    for item in dataset.items:
+        if number < item.rows:
+            break
+        number -= item.rows
+    return item.name, item.start + number
 
 
 def _energies(work: EventWork, dataset: PlannedEvents) -> Energies | None:

@@ -46,6 +46,7 @@ class Options:
     mirrors: bool = False
     zarr_format: int = 3
     overwrite: bool = False
+    quiet: bool = False
 
 
 def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options) -> list[Path]:
@@ -76,7 +77,7 @@ def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options
     # Beside the output there is room for it, which the system's temporary folder may lack.
     with (
         tempfile.TemporaryDirectory(prefix=".partial-", dir=output.parent) as scratch,
-        tqdm(total=voxels, unit=" voxels", unit_scale=True) as bar,
+        tqdm(total=voxels, unit=" voxels", unit_scale=True, disable=options.quiet) as bar,
     ):
         steps, measured, drafts = Steps(Path(scratch, "results")), {}, []
         for found, planned in items:

@@ -25,19 +25,17 @@ def build_image_network(
     outputs: int,
     device: torch.device,
 ) -> Network:
+    per_section = bool(settings.per_section)
     if path is not None:
         offered = {"in_channels": inputs, "out_channels": outputs, "ndim": geometry.ndim}
         model: nn.Module = own_model(settings, path, code, offered, device)
     elif settings.is_resnet:
-        assert settings.depth
-        model = ResNet(
-            settings.kind, inputs, outputs, geometry.ndim, settings.width, settings.depth, settings.per_section
-        )
+        assert settings.depth and settings.width
+        model = ResNet(settings.kind, inputs, outputs, geometry.ndim, settings.width, settings.depth, per_section)
     else:
-        assert settings.pooling is not None
-        model = UNet(
-            inputs, outputs, settings.width, Levels.of(geometry.spacing, settings.pooling, settings.per_section)
-        )
+        assert settings.pooling is not None and settings.width
+        levels = Levels.of(geometry.spacing, settings.pooling, per_section, settings.stride)
+        model = UNet(inputs, outputs, settings.width, levels)
     return Network(model.to(device), settings.inputs, settings.outputs, settings.output)
 
 

@@ -35,7 +35,7 @@ def open_patches(work: ImageWork, positions: range, readers: int = 1) -> RandomP
 
     counts, cells = np.sum([own.counts for own in stored], axis=0), [own.cells for own in stored]
     patches = Patches(examples, tuple(training.patch), (0,) * geometry.ndim, work.normalisation, task, counts)
-    anchors = Anchors(cells, _density(work, examples, cells), task.members, training.favour_rare)
+    anchors = Anchors(cells, _density(work, examples, cells), task.members, training.favour_rare or 0)
     augmentation = training.augment.on(geometry, task.swappable(geometry))
     return RandomPatches(patches, anchors, augmentation, positions, training.seed)
 

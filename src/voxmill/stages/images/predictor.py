@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,8 +38,8 @@ log = logging.getLogger(__name__)
 class Predictor:
     """It needs nothing but a `model.pt` and, for the user's own model, the code beside it."""
 
-    def __init__(self, file: Path, device: torch.device) -> None:
-        saved = load_model(file)
+    def __init__(self, file: Path, device: torch.device, saved: dict[str, Any] | None = None) -> None:
+        saved = saved or load_model(file)
         model, task = ImageModel(**saved["model"]), task_class(saved["task"]["kind"]).model_validate(saved["task"])
         assert isinstance(task, ImageTask)
         self.task, self.mean = task, saved_means(saved).get("raw")

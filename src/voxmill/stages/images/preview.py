@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def preview(work: ImageWork) -> list[Path]:
-    batch_size, picture = work.settings.training.batch_size, work.plan.paths.preview(work.run.name)
+    batch_size, picture = work.settings.training.batch, work.plan.paths.preview(work.run.name)
     source = open_patches(work, range(min(batch_size, SAMPLES)))
     batches = (source[iteration] for iteration in range(1, -(-SAMPLES // batch_size) + 1))
     samples = [sample for batch in batches for sample in batch.split(len(batch.places))][:SAMPLES]

@@ -20,6 +20,7 @@ from voxmill.report.pictures import draw_overlay
 from voxmill.stages.images.results import open_segmentation
 from voxmill.stages.images.statistics import checked_labels
 from voxmill.stages.images.work import ImageWork
+from voxmill.stages.images.worst import Section, draw_worst, worst_sections
 from voxmill.targets.census import Census
 from voxmill.volumes import store
 from voxmill.volumes.blocks import scored_block
@@ -48,8 +49,10 @@ def score(work: ImageWork) -> list[Path]:
     ]
     compared = work.steps.each("compare", blocks, lambda block: _compare(work, scorers[block.dataset], block))
     counted: dict[str, Census] = {}
+    worst: dict[str, list[Section]] = {dataset.name: [] for dataset in evaluated}
     for (name, _), own in itertools.groupby(zip(blocks, compared), key=lambda pair: pair[0][:2]):
-        censuses, parts = zip(*(outcome for _, outcome in own))
+        censuses, parts, sections = zip(*(outcome for _, outcome in own))
+        worst[name] += itertools.chain(*sections)
         counted[name] = Census.merge([*censuses, *filter(None, [counted.get(name)])])
         scorers[name].add_blocks(parts)
     for name, census in counted.items():
@@ -57,13 +60,14 @@ def score(work: ImageWork) -> list[Path]:
 
     metrics = {name: scorer.scores() for name, scorer in scorers.items() if name in counted}
     pictures = [picture for dataset in evaluated for picture in _draw(work, dataset)]
+    pictures += [picture for dataset in evaluated for picture in draw_worst(work, dataset, worst[dataset.name])]
     write_json(folder.metrics_file, metrics)
     folder.write_config(folder.config() | {"datasets": as_data(work.settings)["datasets"]})
     work.steps.discard()
     return [folder.metrics_file, *pictures]
 
 
-def _compare(work: ImageWork, scorer: Scorer, block: _Block) -> tuple[Census, Block]:
+def _compare(work: ImageWork, scorer: Scorer, block: _Block) -> tuple[Census, Block, list[Section]]:
     (dataset, planned, core, _), task, spacing = block, work.settings.task, work.run.geometry.spacing
     item, found = (
         work.open_labels(planned),
@@ -72,7 +76,7 @@ def _compare(work: ImageWork, scorer: Scorer, block: _Block) -> tuple[Census, Bl
     reach = math.inf if core == item.labels.box else max(measure.reach for measure in scorer.measures)
     seen = core.grow([1 + int(reach / size) for size in spacing]) & item.labels.box if reach < math.inf else core
     layers, known, pairs = task.layers(found.volume.read(seen)), item.mask.read(seen), {}
-    for name, truth in task.truth(item, seen).items():
+    for name, truth in (truths := task.truth(item, seen)).items():
         parents, inner = (planned.parents, found.parents), core.relative_to(seen).index
         pairs[name] = Pair(truth, layers[name], known, spacing, parents, inner, reach)
         if task.numbers_its_truth and seen != core:
@@ -80,7 +84,8 @@ def _compare(work: ImageWork, scorer: Scorer, block: _Block) -> tuple[Census, Bl
             pairs[name] = replace(pairs[name], truth=truth, seams=seams(truth, seen, core, item.labels.shape))
     labels, mask = item.read_labels(core)
     _compare_lineage(block, labels)
-    return Census.of(labels, mask, [False] * len(spacing)), scorer.take(pairs)
+    worst = worst_sections(work, planned.name, core, seen, truths, layers, known)
+    return Census.of(labels, mask, [False] * len(spacing)), scorer.take(pairs), worst
 
 
 def _compare_lineage(block: _Block, frames: np.ndarray) -> None:

@@ -1,0 +1,78 @@
+"""The settings of a sweep. Its runs are all combinations of a variant, a point of the grid, a sample and a seed."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from voxmill.settings import Also, Auto, Count, Name, Positive, Section, Switch, flatten, lies_under, problem
+
+MOST_RUNS, SEED = 1000, "training.seed"
+WHOLE_EXPERIMENT = ("name", "results", "tracking", "sweep", "environment", "jobs")
+Variant = Annotated[
+    dict[str, Any], BeforeValidator(lambda given: {} if given is None else given), Also('{"type": "null"}')
+]
+
+
+class Range(Section):
+    min: float
+    max: float
+    log: bool = False
+    """Each factor of ten is as likely as any other."""
+    whole: Auto[bool] = None
+    """Round the values, as is done for a setting that takes only whole numbers."""
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.min >= self.max:
+            raise problem(f"{self.max:g} is not above `min`, {self.min:g}. Give the lower end as `min`.", "max")
+        if self.log and self.min <= 0:
+            raise problem("with `log`, this must be above 0.", "min")
+        return self
+
+
+class Halving(Section):
+    """`true` in its place takes the defaults."""
+
+    factor: Annotated[Positive, Field(ge=2)] = 2
+    """From each rung, one in this many goes on, to this many times the iterations."""
+    finalists: Positive = 2
+    """This many are trained to the end, with all their seeds."""
+    least: Positive = 100
+    """No run is judged on fewer iterations."""
+
+
+class Sweep(Section):
+    variants: dict[Name, Variant] = {}
+    """By name, settings that are changed together."""
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    """Values for any settings, by dotted key."""
+    ranges: Annotated[dict[str, Range], Field(max_length=16)] = {}
+    """The same for numbers, which are sampled."""
+    samples: Annotated[Positive, Field(le=MOST_RUNS)] = 8
+    """How many are drawn from the ranges. Raising it keeps the earlier ones."""
+    sample_seed: Count = 0
+    seeds: Annotated[Positive, Field(le=MOST_RUNS)] | None = None
+    """Train each point this often, with seeds from `training.seed` on."""
+    halving: Switch[Halving] = None
+    """Train all runs a little, and only the best further."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ranges_have_ends(cls, given: Any) -> Any:
+        ranges = given.get("ranges") if isinstance(given, dict) else None
+        for name in (name for name, own in ranges.items() if isinstance(own, list)) if isinstance(ranges, dict) else ():
+            raise problem("write {min: …, max: …}, or put a list of values under `grid`.", f"ranges.{name}")
+        return given
+
+    @model_validator(mode="after")
+    def _each_once(self) -> Self:
+        swept = {"grid": list(self.grid), "ranges": list(self.ranges), "seeds": [SEED] * bool(self.seeds)}
+        places = {f"variants.{name}": list(flatten(own)) + list(own) for name, own in self.variants.items()} | swept
+        for place, name in ((place, name) for place, names in places.items() for name in names):
+            if name.split(".")[0] in WHOLE_EXPERIMENT:
+                raise problem(f"{name} belongs to the experiment, not to a run. Take it out.", place)
+            for other in (other for other, names in swept.items() if other != place and lies_under(name, names)):
+                raise problem(f"{name} is set by sweep.{other} too. Keep one of them.", place)
+        for name in self.keyed().keys() & {"samples", "sample_seed"} if not self.ranges else ():
+            raise problem("there are no `ranges` to draw from. Give some, or remove this.", name)
+        return self

@@ -1,0 +1,72 @@
+"""What `mlflow.pyfunc.load_model` makes of an experiment's `model` folder. Saved models name this module."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from voxmill.config.images.datasets import Dataset
+from voxmill.config.validation import checked
+from voxmill.errors import UserError, by, suggest
+from voxmill.stages.events.predictor import EventPredictor
+from voxmill.stages.images.apply import Options, apply
+from voxmill.stages.images.predictor import Predictor
+from voxmill.stages.saved import load_model, model_file
+from voxmill.tasks import task_class
+from voxmill.volumes import store
+
+OUTPUTS = ("segmentation", "prediction")
+Arrays = np.ndarray | Mapping[str, np.ndarray]
+
+
+class ImageModel:
+    """It takes the way of `voxmill predict`, through temporary files."""
+
+    def __init__(self, file: Path, device: torch.device) -> None:
+        self.predictor = Predictor(file, device)
+
+    def predict(self, data: Arrays, params: Mapping[str, Any] | None = None) -> np.ndarray:
+        params, arrays = params or {}, _named(data, ["raw", *self.predictor.arrays])
+        if (output := params.get("output", OUTPUTS[0])) not in OUTPUTS:
+            raise UserError(f'output: there is no "{output}". {suggest(output, OUTPUTS)}')
+        with tempfile.TemporaryDirectory() as folder:
+            files = {name: str(Path(folder, f"{name}.npy")) for name in arrays}
+            for name, values in arrays.items():
+                np.save(files[name], values)
+            section = {"split": "predict", "raw": files.pop("raw"), "arrays": files, "axes": params.get("axes") or None}
+            if sizes := list(params.get("voxel_size", ())):
+                section |= {"voxel_size": sizes, "unit": self.predictor.geometry.unit}
+            options, results = Options(mirrors=bool(params.get("mirrors")), quiet=True), Path(folder, "results.zarr")
+            apply(self.predictor, checked(Dataset, section), results, options)
+            return store.open_image(results / output).read()
+
+
+class EventModel:
+    def __init__(self, file: Path, device: torch.device) -> None:
+        self.predictor = EventPredictor(file, device)
+
+    def predict(self, data: Arrays, params: Mapping[str, Any] | None = None) -> dict[str, np.ndarray]:
+        predictor, images = self.predictor, _named(data, list(self.predictor.readings))
+        events = len(next(iter(images.values())))
+        for name, reading in predictor.readings.items():
+            if not events or images[name].shape != (events, *reading.shape):
+                raise UserError(f"{name} is {by(images[name].shape)}. Give events×{by(reading.shape)}, channels first.")
+        batches = (slice(first, first + predictor.batch_size) for first in range(0, events, predictor.batch_size))
+        parts = [predictor.predict({n: own[part].astype(np.float32) for n, own in images.items()}) for part in batches]
+        return predictor.task.tabulated(np.concatenate(parts), {}, predictor.spreads)
+
+
+def _named(data: Arrays, names: list[str]) -> dict[str, np.ndarray]:
+    arrays = data if isinstance(data, Mapping) else {names[0]: data}
+    if arrays.keys() != set(names):
+        raise UserError(f"The model takes {' and '.join(names)}. Give a dict with an array for each.")
+    return {name: np.asarray(arrays[name]) for name in names}
+
+
+def _load_pyfunc(path: str) -> ImageModel | EventModel:
+    file, device = model_file(Path(path)), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    is_for_events = task_class(load_model(file)["task"]["kind"]).data == "events"
+    return (EventModel if is_for_events else ImageModel)(file, device)

@@ -1,0 +1,46 @@
+"""The best run as an MLflow model. That is a folder with a description, so writing it needs no MLflow."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from voxmill.files import remove, replacing
+from voxmill.planning.paths import Paths
+from voxmill.report.ranking import Group
+from voxmill.runs import RunFolder
+
+# By the kind of data: what `predict` takes besides it.
+PARAMETERS = {
+    "images": [
+        {"name": "output", "type": "string", "default": "segmentation", "shape": None},
+        {"name": "axes", "type": "string", "default": "", "shape": None},
+        {"name": "voxel_size", "type": "double", "default": [], "shape": [-1]},
+        {"name": "mirrors", "type": "boolean", "default": False, "shape": None},
+    ]
+}
+
+
+def save_best(paths: Paths, groups: list[Group]) -> list[Path]:
+    """Without a scored run there is none: an earlier one would pass for this sweep's."""
+    best = groups[0].best
+    if best.state != "scored" or not best.folder.model_file.exists():
+        remove(paths.model)
+        return []
+    # It names no requirements, or MLflow would look for voxmill on a registry.
+    flavour = {"loader_module": "voxmill.pyfunc", "data": "data"}
+    described: dict[str, Any] = {
+        "flavors": {"python_function": flavour},
+        "metadata": {"run": best.run.name, "scores": best.scores},
+    }
+    if parameters := PARAMETERS.get(best.run.settings.task.data):
+        described["signature"] = {"inputs": None, "outputs": None, "params": json.dumps(parameters)}
+    with replacing(paths.model) as partial:
+        (data := RunFolder(partial / "data")).path.mkdir(parents=True)
+        shutil.copyfile(best.folder.model_file, data.model_file)
+        if best.folder.code.is_dir():
+            shutil.copytree(best.folder.code, data.code)
+        (partial / "MLmodel").write_text(yaml.safe_dump(described, allow_unicode=True), encoding="utf-8")
+    return [paths.model]

@@ -1,0 +1,120 @@
+"""The runs of a plan, best first, with the seeds of a point together."""
+
+import math
+import statistics
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from voxmill.files import read_json
+from voxmill.metrics.scorer import Scores, common_ranking, cost
+from voxmill.planning import markers
+from voxmill.planning.events.plan import EventRun
+from voxmill.planning.halving import read_outcome
+from voxmill.planning.images.plan import ImageRun
+from voxmill.planning.plan import Plan
+from voxmill.planning.sweep import apart_from_seed, as_text
+from voxmill.runs import RunFolder
+
+STATES = ("scored", "dropped", "unfinished", "diverged")
+TRAINING = ("training", "validation", "scoring")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`scores` are by "<dataset>/<metric>", and `rungs` has the score at each rung of halving that it reached."""
+
+    run: ImageRun | EventRun
+    folder: RunFolder
+    state: str
+    scores: Scores
+    ranking: str
+    rungs: dict[int, float | None]
+
+    @cached_property
+    def score(self) -> float | None:
+        """On the validation data; for a run that was dropped, at its last rung."""
+        if self.state == "dropped":
+            return self.rungs[max(self.rungs)]
+        values = [value for value in self.headline("validation").values() if value is not None]
+        return statistics.fmean(values) if values else None
+
+    @cached_property
+    def minutes(self) -> float:
+        return sum(found["seconds"] for work, found in self.folder.timing().items() if work in TRAINING) / 60
+
+    def headline(self, *splits: str) -> Scores:
+        """The score that ranks runs, on each dataset of those splits."""
+        datasets = [dataset for split in splits for dataset in self.run.datasets.values() if dataset.split == split]
+        names = [f"{dataset.name}/{self.ranking}" for dataset in datasets]
+        return {name: self.scores[name] for name in names if name in self.scores}
+
+
+@dataclass(frozen=True)
+class Group:
+    """The runs that differ only in their seed, best first."""
+
+    entries: list[Entry]
+
+    @property
+    def best(self) -> Entry:
+        return self.entries[0]
+
+    @property
+    def name(self) -> str:
+        point = apart_from_seed(self.best.run.swept)
+        named = ", ".join(f"{name} {as_text(value)}" for name, value in point.items())
+        return named if self.entries[1:] else self.best.run.name
+
+    @property
+    def counted(self) -> list[Entry]:
+        """Those that got as far as the best."""
+        return [entry for entry in self.entries if entry.state == self.best.state and entry.score is not None]
+
+    @property
+    def values(self) -> list[float]:
+        return [entry.score for entry in self.counted if entry.score is not None]
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.values) if self.values else None
+
+
+def rank(plan: Plan) -> list[Group]:
+    """By the mean validation score; test data choose nothing."""
+    points: dict[str, list[Entry]] = {}
+    for entry in sorted(_by_one_score(_entries(plan)), key=lambda entry: _place(entry, entry.score)):
+        points.setdefault(as_text(apart_from_seed(entry.run.swept)), []).append(entry)
+    return sorted(map(Group, points.values()), key=lambda group: _place(group.best, group.mean))
+
+
+def in_order(groups: list[Group]) -> list[Entry]:
+    return [entry for group in groups for entry in group.entries]
+
+
+def _place(entry: Entry, score: float | None) -> tuple:
+    reached = max(entry.rungs) if entry.state == "dropped" else 0
+    return STATES.index(entry.state), -reached, entry.ranking, math.inf if score is None else cost(entry.ranking, score)
+
+
+def _entries(plan: Plan) -> list[Entry]:
+    scoring = (job for job in plan.jobs.values() if job.stage == "score" and not job.share)
+    scored = {job.run for job in scoring if markers.is_marked(job, plan.paths)}
+    outcomes = [read_outcome(job, plan.paths) for job in plan.promotions if markers.is_marked(job, plan.paths)]
+    entries = []
+    for name, run in plan.runs.items():
+        folder, reached = plan.paths.run(name), [outcome for outcome in outcomes if name in outcome["scores"]]
+        entry = Entry(run, folder, "unfinished", {}, "", {own["iteration"]: own["scores"][name] for own in reached})
+        if folder.diverged:
+            entry = replace(entry, state="diverged")
+        elif name in scored and (scores := folder.scores()):
+            entry = replace(entry, state="scored", scores=scores, ranking=read_json(folder.decoder_file)["ranking"])
+        elif reached and name not in reached[-1]["promoted"]:
+            entry = replace(entry, state="dropped", ranking=reached[-1]["ranking"])
+        entries.append(entry)
+    return entries
+
+
+def _by_one_score(entries: list[Entry]) -> list[Entry]:
+    by_name = [{name.partition("/")[2]: own for name, own in entry.scores.items()} for entry in entries if entry.scores]
+    ranking = common_ranking({entry.ranking for entry in entries} - {""}, by_name)
+    return [replace(entry, ranking=ranking) if ranking and entry.scores else entry for entry in entries]

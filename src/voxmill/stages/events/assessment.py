@@ -1,0 +1,21 @@
+"""The scores of weights that are still being trained, on the events that validate them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from voxmill.metrics.events import all_scores
+from voxmill.metrics.scorer import Scores
+from voxmill.stages.events.predictor import EventPredictor
+from voxmill.stages.events.rows import held_back, open_rows
+from voxmill.stages.events.work import EventWork
+
+
+def assessment(work: EventWork, saved: dict[str, Any], device: torch.device) -> tuple[str, Scores]:
+    """With the name of the one that ranks."""
+    task, rows = work.settings.task, open_rows(work, range(0), split="validation")
+    predictor, batches = EventPredictor(work.folder.model_file, device, saved), held_back(work, rows)
+    prediction = np.concatenate([predictor.predict(rows.events.take(numbers)) for numbers in batches])
+    truth = work.stored("truth", *work.run.of_splits("validation"))[np.concatenate(batches)]
+    return task.ranking, all_scores(task.outcomes(prediction, truth, {}))
