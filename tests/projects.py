@@ -28,7 +28,6 @@ from voxmill.session import Session
 from voxmill.stages.execution import execute
 from voxmill.synthetic.tissue import tissue
 
-TRAININGS = "tags.`voxmill.id` != 'sweep'"
 TINY = {
     "name": "tiny",
     "datasets": {

@@ -3,7 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -47,8 +47,11 @@ def status(arguments: argparse.Namespace) -> None:
     """Show each run's progress, its latest validation score, and the time that is left."""
     paths = Paths.of(read_settings(_files(arguments)))
     # A call removes all other plans when it starts, so its own is the oldest.
-    plans = sorted(paths.plans.glob("[!.]*.json"), key=lambda file: file.stat().st_mtime_ns)
-    print(progress(Plan.load(plans[0]) if plans and is_held(paths.lock) else make_plan(_files(arguments))))
+    plans, plan = sorted(paths.plans.glob("[!.]*.json"), key=lambda file: file.stat().st_mtime_ns), None
+    # Another version of voxmill may have written it.
+    with suppress(ValueError):
+        plan = Plan.load(plans[0]) if plans and is_held(paths.lock) else None
+    print(progress(plan or make_plan(_files(arguments))))
 
 
 def clean(arguments: argparse.Namespace) -> None:

@@ -1,5 +1,6 @@
 """What `mlflow.pyfunc.load_model` makes of an experiment's `model` folder. Saved models name this module."""
 
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -40,7 +41,11 @@ class ImageModel:
             if sizes := list(params.get("voxel_size", ())):
                 section |= {"voxel_size": sizes, "unit": self.predictor.geometry.unit}
             options, results = Options(mirrors=bool(params.get("mirrors")), quiet=True), Path(folder, "results.zarr")
-            apply(self.predictor, checked(Dataset, section), results, options)
+            try:
+                apply(self.predictor, checked(Dataset, section), results, options)
+            except UserError as error:
+                named = re.sub(rf"{re.escape(folder)}/(\S+)\.npy", r"\1", str(error))
+                raise UserError(named.replace("--axes", "`axes`").replace("--voxel-size", "`voxel_size`")) from None
             return store.open_image(results / output).read()
 
 
@@ -61,8 +66,8 @@ class EventModel:
 
 def _named(data: Arrays, names: list[str]) -> dict[str, np.ndarray]:
     arrays = data if isinstance(data, Mapping) else {names[0]: data}
-    if arrays.keys() != set(names):
-        raise UserError(f"The model takes {' and '.join(names)}. Give a dict with an array for each.")
+    if arrays.keys() != set(names) or not all(hasattr(own, "__array__") for own in arrays.values()):
+        raise UserError(f"The model takes {' and '.join(names)}. Give one array, or a dict with one for each.")
     return {name: np.asarray(arrays[name]) for name in names}
 
 

@@ -18,7 +18,7 @@ def runs(project, **sweep):
 
 def test_variants_are_merged_in_and_combine_with_the_grid_and_the_seeds(project):
     variants = {
-        "plain": None,
+        "plain": {"model": {}, "training": {}},
         "described": {"task.lsds": {"sigma": 12}, "training": {"optimizer": {"lr": 0.01}}},
         "embedded": {"task": {"kind": "embedding"}},
     }
@@ -28,12 +28,23 @@ def test_variants_are_merged_in_and_combine_with_the_grid_and_the_seeds(project)
     plain, described, embedded = (run.settings for run in found[::4])
     assert (plain.task.lsds, described.task.lsds.sigma, embedded.task.kind) == (None, 12, "embedding")
     assert (described.training.optimizer.lr, described.training.patch) == (0.01, [16, 16])
+    assert (plain.model.depth, plain.training.iterations) == (2, 6)
     assert described.task.decoder == plain.task.decoder
 
 
 def test_a_variant_or_a_seed_that_changes_nothing_is_the_run_that_was_there(project):
     (before,) = runs(project)
-    assert runs(project, variants={"as_it_was": {}}, seeds=2)[0].key == before.key
+    assert runs(project, variants={"as_it_was": None}, seeds=2)[0].key == before.key
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_section_and_a_setting_in_it_both_count(project, order):
+    given = [("training.optimizer", "SGD"), ("training.optimizer.lr", 0.1), ("task.lsds", True), ("task.lsds.sigma", 9)]
+    project.change(training={"optimizer": {"weight_decay": 0.5}})
+    for sweep in ({"variants": {"a": dict(given[::order])}}, {"grid": {key: [own] for key, own in given[::order]}}):
+        (settings,) = (run.settings for run in runs(project, **sweep))
+        assert settings.training.optimizer.keyed() == {"kind": "SGD", "lr": 0.1, "weight_decay": 0.5}
+        assert settings.task.lsds.sigma == 9
 
 
 def test_samples_follow_their_seed_and_stay_when_more_are_drawn(project):
@@ -63,13 +74,16 @@ def test_rungs_rise_and_narrow_down_to_the_finalists(points, iterations, factor,
 @pytest.mark.parametrize(
     ("sweep", "message"),
     [
-        ({"ranges": {"model.width": [2, 8]}}, "sweep.ranges.model.width: write {min"),
+        ({"ranges": {"model.width": [2, 8]}}, "sweep.ranges.model.width: write DOTTED.KEY: {min"),
         ({"ranges": {"model.width": {"min": 8, "max": 2}}}, "2 is not above `min`"),
         ({"ranges": {"model.width": {"min": 2, "max": 4}}}, "only 3 different samples"),
         ({"ranges": {"model.widht": {"min": 2, "max": 40}}}, 'Did you mean "width"'),
         ({"ranges": {"training.clip": {"min": 0, "max": 1, "log": True}}}, "must be above 0"),
         ({"ranges": {"training.favour_rare": {"min": 0, "max": 2}}}, "training.favour_rare: 2.0 is not allowed"),
         ({"ranges": RATES, "grid": {"training.optimizer.lr": [1]}}, "is set by sweep.ranges too"),
+        ({"grid": {"learning_rate": [1]}}, "Give its whole dotted key: training.optimizer.lr."),
+        ({"grid": {"task.lsds": [False, True], "task.lsds.sigma": [12]}}, "task.lsds is switched off"),
+        ({"variants": {"a": {"task.lsds": False}}, "grid": {"task.lsds.sigma": [12]}}, "it switches off what"),
         ({"samples": 4}, "no `ranges` to draw from"),
         ({"seeds": 2, "grid": {"training.seed": [1]}}, "is set by sweep.seeds too"),
         ({"variants": {"a": {"model": {"width": 2}}}, "grid": {"model.width": [4]}}, "is set by sweep.grid too"),

@@ -12,6 +12,7 @@ from voxmill.metrics.seeds import chance
 from voxmill.planning.markers import mark
 from voxmill.report import details
 from voxmill.report.page import write_report
+from voxmill.runs import RunFolder
 from voxmill.stages.images import worst
 from voxmill.synthetic.tissue import tissue
 
@@ -67,6 +68,10 @@ def test_seeds_are_ranked_by_their_mean_and_the_report_says_whether_that_is_chan
     assert [(row["model.width"], row["training.seed"]) for row in project.leaderboard[:3]] == [("2", n) for n in "120"]
     low, high = stats.t.interval(0.95, 2, 0.25, stats.sem([0.3, 0.2, 0.25]))
     assert (float(first["mean"]), float(first["interval"])) == pytest.approx((0.25, (high - low) / 2))
+
+    RunFolder(project.runs[0]).update_record(state="diverged", reason="of its rate")
+    assert "It diverged: of its rate." in report(0.5, 0.5, 0.5)
+    assert project.leaderboard[0]["model.width"] == "4"
 
 
 @given(*[st.lists(st.integers(0, 50), min_size=2, max_size=6, unique=True)] * 2)

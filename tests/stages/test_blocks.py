@@ -12,7 +12,7 @@ from items import make_task
 from projects import Project, rules_run
 from scipy import ndimage
 
-from voxmill.files import read_json
+from voxmill.files import read_json, write_json
 from voxmill.metrics.instances import dense_scores
 from voxmill.stages.images.segmenting import segment_images
 from voxmill.stages.images.writing import Draft
@@ -174,3 +174,12 @@ def test_parallel_jobs_give_exactly_what_one_job_gives(tmp_path):
     assert rules_run(many.snakemake())["add_scale"] == 4
     np.testing.assert_equal(stored(many), stored(one))
     assert (many.run / "metrics.json").read_text() == (one.run / "metrics.json").read_text()
+
+
+def test_jobs_that_were_to_join_blocks_leave_at_once_if_the_tuned_decoder_joins_none(tmp_path, monkeypatch):
+    project = wide(tmp_path, {"kind": "distance", "classes": TWO_CLASSES, "decoder": {"min_size": [10**6, 0]}})
+    project.change(jobs={"minutes": 0}, prediction={"segment_block": [90, 80]}).run_stages(until="tune")
+    write_json(file := project.run / "decoder.json", read_json(file) | {"chosen": {"threshold": 0, "min_size": 0}})
+    delivered, deliver = [], Steps.deliver
+    monkeypatch.setattr(Steps, "deliver", lambda steps, drafts: [delivered.append(steps), deliver(steps, drafts)])
+    assert project.run_stages(until="segment")["segment"] > 2 == len(delivered)

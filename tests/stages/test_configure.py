@@ -30,7 +30,7 @@ def test_lengths_follow_the_objects(project, side):
     derived, said = tiles(project, (256, 256), side, [2, 2], {"kind": "affinities", "lsds": True})
     assert derived["task.offsets"] == [[1, 0], [0, 1], [side // 4, 0], [0, side // 4]]
     assert derived["task.lsds.sigma"] == side
-    assert f"task.lsds.sigma is {side}.0: half the width: an object is {2 * side} wide on average." in said
+    assert f"task.lsds.sigma is {side}.0: half the width: an object is {2 * side} units ({side} voxels) wide" in said
     assert "objects 50.0%" in said
 
 
@@ -72,3 +72,8 @@ def test_a_step_holds_most_of_its_budget_and_no_more(project, shape, budget):
 def test_the_balance_of_events_is_named(events):
     events.run_stages("configure")
     assert "Of the training events, in particle: muon " in explain(events.plan())
+
+
+def test_runs_whose_outputs_differ_are_configured_apart(project):
+    project.change(task=None).change(task={"kind": "embedding"}, sweep={"grid": {"task.free_stds": [[], [0.3]]}})
+    assert len({run.configuration for run in project.plan().runs.values()}) == 2

@@ -3,12 +3,15 @@ import os
 import signal
 import subprocess
 
+import numpy as np
 import pytest
 import torch
 from projects import rules_run, wait_for
 
 from voxmill.cli import main
 from voxmill.runs import RunFolder
+from voxmill.stages.images import assessment
+from voxmill.synthetic.tissue import tissue
 
 RATES = [1e-9, 1e12, 0.02, 1e-4, 0.01]
 
@@ -60,11 +63,30 @@ def test_seeds_go_on_together_and_a_finalist_has_the_weights_of_a_plain_run(proj
 
 
 @pytest.mark.slow
-def test_runs_that_were_trained_before_are_judged_as_they_are_and_keep_their_decoder(project):
+def test_runs_that_were_trained_before_are_judged_as_they_are_and_keep_their_results(project):
     halved(project, [1e-9, 0.02], 8).change(sweep={"halving": False}).run_stages()
     assert halved(project, [1e-9, 0.02], 8).run_halving()["promote"] == 1
-    assert [len(RunFolder(run).history()) for run in project.runs] == [8, 8]
-    assert len(torch.load(project.results / "tiny/model/data/model.pt")["task"]["decoder"]["short_bias"]) == 1
+    for run in project.runs:
+        assert (len(RunFolder(run).history()), bool(RunFolder(run).scores())) == (8, True)
+        assert len(torch.load(run / "model.pt")["task"]["decoder"]["short_bias"]) == 1
+
+
+def test_a_rare_class_is_scored_though_only_some_images_are(project, monkeypatch):
+    for name in ("raw", "labels"):
+        (project.folder / name).mkdir()
+        for number in range(2):
+            np.save(f"{name}/{number}.npy", tissue((40, 40), 0)[name == "labels"] * number)
+    monkeypatch.setattr(assessment, "VOXELS", 1600)
+    held_back = {"split": "validation", "raw": "raw", "labels": "labels", "axes": "yx"}
+    project.change(datasets={"unseen": held_back}, training={"score_every": 6}).train()
+    assert "validation_voi" in project.history[-1]
+
+
+@pytest.mark.slow
+def test_rungs_are_judged_again_by_another_head(events):
+    events.change(sweep={"grid": {"model.width": [2, 3]}, "halving": {"finalists": 1, "least": 1}}).run_halving()
+    events.change(task={"rank_by": "energy"}).run_halving()
+    assert rung(events, 3)["ranking"] == "median_absolute_error/energy"
 
 
 @pytest.mark.slow
@@ -98,7 +120,7 @@ def test_snakemake_halves_a_sweep_through_a_kill(project, tmp_path, capsys):
     os.killpg(call.pid, signal.SIGKILL)
     call.wait()
     said = capsys.readouterr().out
-    assert all(words in said for words in ("tiny is running", " of 200", "1 dropped", "Training takes about"))
+    assert all(words in said for words in ("tiny is running", " of 200", "1 dropped", "training take about"))
 
     ran = rules_run(project.snakemake())
     assert (ran["train_run"], ran["promote_runs"], ran["score_run"]) == (3, 1, 1)

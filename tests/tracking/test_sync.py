@@ -3,10 +3,11 @@ import socket
 
 import pytest
 from mlflow import MlflowClient
-from projects import TRAININGS, call
+from projects import call
 
 from voxmill.cli import main
 from voxmill.runs import RunFolder
+from voxmill.tracking.store import TRAININGS
 
 
 def sync(project):

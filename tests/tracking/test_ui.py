@@ -14,6 +14,7 @@ from mlflow import MlflowClient
 from projects import Project, free_port, wait_for
 
 from voxmill.cli import main
+from voxmill.tracking.store import TRAININGS
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 BROWSER = os.environ.get("VOXMILL_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")
@@ -71,9 +72,10 @@ def test_runs_can_be_compared_and_their_artifacts_open(moved, page, tmp_path):
         page.get_by_text("Comparing 2 Runs").wait_for()
         row = page.get_by_role("row").filter(has_text="training.optimizer.lr").first
         assert {"0.003", "0.01"} <= set(row.inner_text().split())
+        page.locator(".parcoords .axis-title").filter(has_text="training.optimizer.lr").first.wait_for()
         page.screenshot(path=tmp_path / "compare.png")
 
-        run = MlflowClient(address).search_runs(["1"])[0]
+        run = MlflowClient(address).search_runs(["1"], TRAININGS)[0]
         artifacts = f"{address}/#/experiments/1/runs/{run.info.run_id}/artifacts"
         page.goto(f"{artifacts}/config.yaml")
         page.get_by_text("weight_decay").first.wait_for()
@@ -104,5 +106,14 @@ def test_the_report_shows_its_pictures_offline(moved, page, tmp_path):
     page.context.set_offline(True)
     page.goto(Path(shutil.copy(moved.results / "tiny/report.html", tmp_path)).as_uri())
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert len(widths) == 7
+    assert len(widths) == 10
     assert min(widths) > 300
+
+    snapshots = page.locator(".snapshots").first
+    assert snapshots.locator("img:visible").get_attribute("alt") == "iteration 40"
+    snapshots.locator("input").press("ArrowLeft")
+    assert (
+        snapshots.locator("img:visible").get_attribute("alt")
+        == snapshots.locator("output").inner_text()
+        == "iteration 1"
+    )

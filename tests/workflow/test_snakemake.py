@@ -13,10 +13,11 @@ from collections import Counter
 import h5py
 import pytest
 from mlflow import MlflowClient
-from projects import TRAININGS, Project, call, rules_run, wait_for
+from projects import Project, call, rules_run, wait_for
 
 from voxmill.project import ROOT
 from voxmill.runs import RunFolder
+from voxmill.tracking.store import TRAININGS
 
 DATA = Counter(prepare_array=4, measure_dataset=2, derive_settings=1, compute_targets=2)
 RUN = Counter(train_run=1, export_snapshots=1, predict_dataset=2, tune_decoder=1, segment_dataset=2, score_run=1)

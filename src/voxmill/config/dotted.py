@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 from voxmill.config.schema import Experiment
 from voxmill.config.validation import checked, validate
-from voxmill.errors import about
+from voxmill.errors import UserError, about
+from voxmill.settings import switched
 from voxmill.tasks import task_class
 
 E = TypeVar("E", bound=Experiment)
@@ -19,9 +20,13 @@ def as_data(experiment: Experiment) -> dict[str, Any]:
 def with_values(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
     # The task's kind may change, and another has other defaults.
     settings = as_data(experiment) | {"task": experiment.task.model_dump(mode="json", exclude_unset=True)}
-    for key, value in values.items():
+    # A section comes before the settings in it, whatever their order.
+    for key, value in sorted(values.items(), key=lambda pair: pair[0].count(".")):
+        for outer in (outer for outer in values if key.startswith(f"{outer}.") and switched(values[outer]) is None):
+            raise UserError(f"{outer} is switched off, and {key} would switch it on. Make each case a variant.")
         section, name = _locate(settings, key)
-        section[name] = value
+        names_a_kind = isinstance(value, str) and isinstance(section.get(name), dict) and "kind" in section[name]
+        section[name] = section[name] | {"kind": value} if names_a_kind else value
     return validate(settings)
 
 
@@ -31,6 +36,8 @@ def with_variant(experiment: Experiment, changes: Mapping[str, Any]) -> Experime
     if (kind := changes.get("task.kind", task["kind"])) != task["kind"]:
         with about("task.kind"):
             task = {name: task[name] for name in task.keys() & {"classes"} & task_class(str(kind)).model_fields.keys()}
+    # An empty section changes nothing, unless it switches one on.
+    changes = {key: value for key, value in changes.items() if value != {} or value_of(experiment, key) is None}
     return with_values(experiment, {"task": task} | changes)
 
 
@@ -60,6 +67,6 @@ def _locate(section: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
     if key in section or "." not in key:
         return section, key
     head = max((name for name in section if key.startswith(f"{name}.")), key=len, default=key.split(".")[0])
-    inner = section.get(head)
-    section[head] = dict(inner) if isinstance(inner, dict) else {}
+    inner = switched(section.get(head))
+    section[head] = dict(inner) if isinstance(inner, dict) else {"kind": inner} if isinstance(inner, str) else {}
     return _locate(section[head], key.removeprefix(f"{head}."))

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from voxmill.settings import Also, Auto, Count, Name, Positive, Section, Switch, flatten, lies_under, problem
+from voxmill.settings import Also, Auto, Count, Name, Positive, Section, Switch, flatten, lies_under, problem, switched
 
 MOST_RUNS, SEED = 1000, "training.seed"
 WHOLE_EXPERIMENT = ("name", "results", "tracking", "sweep", "environment", "jobs")
@@ -58,10 +58,13 @@ class Sweep(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _ranges_have_ends(cls, given: Any) -> Any:
-        ranges = given.get("ranges") if isinstance(given, dict) else None
-        for name in (name for name, own in ranges.items() if isinstance(own, list)) if isinstance(ranges, dict) else ():
-            raise problem("write {min: …, max: …}, or put a list of values under `grid`.", f"ranges.{name}")
+    def _in_their_forms(cls, given: Any) -> Any:
+        parts = {part: own for part, own in given.items() if isinstance(own, dict)} if isinstance(given, dict) else {}
+        for name, own in parts.get("ranges", {}).items():
+            if not isinstance(own, dict) or not own.keys() & {"min", "max"}:
+                raise problem("write DOTTED.KEY: {min: …, max: …}, or a list of values under `grid`.", f"ranges.{name}")
+        for name in (name for name, own in parts.get("grid", {}).items() if isinstance(own, dict)):
+            raise problem("write DOTTED.KEY: [VALUE, …], or put {min: …, max: …} under `ranges`.", f"grid.{name}")
         return given
 
     @model_validator(mode="after")
@@ -71,8 +74,15 @@ class Sweep(Section):
         for place, name in ((place, name) for place, names in places.items() for name in names):
             if name.split(".")[0] in WHOLE_EXPERIMENT:
                 raise problem(f"{name} belongs to the experiment, not to a run. Take it out.", place)
-            for other in (other for other, names in swept.items() if other != place and lies_under(name, names)):
-                raise problem(f"{name} is set by sweep.{other} too. Keep one of them.", place)
+            for other, names in swept.items():
+                if other != place and (name in names or (place not in swept and lies_under(name, names))):
+                    raise problem(f"{name} is set by sweep.{other} too. Keep one of them.", place)
+        for variant, changes in self.variants.items():
+            off = [name for name, value in flatten(changes).items() if switched(value) is None]
+            for name in (name for name in [*self.grid, *self.ranges] if lies_under(name, off)):
+                raise problem(
+                    f"it switches off what {name} would switch on. Make each value a variant.", f"variants.{variant}"
+                )
         for name in self.keyed().keys() & {"samples", "sample_seed"} if not self.ranges else ():
             raise problem("there are no `ranges` to draw from. Give some, or remove this.", name)
         return self

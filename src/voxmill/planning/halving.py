@@ -46,21 +46,25 @@ def find_rungs(experiment: Experiment, points: Sequence[Point]) -> tuple[list[Ru
     iterations, *others = {point.settings.training.iterations for point in points}
     if others:
         raise UserError("sweep.halving: it sets how long each run trains. Take training.iterations out of the sweep.")
+    if any((origin := point.settings.training.init_from) and origin.keep_count for point in points):
+        raise UserError("sweep.halving: its rungs count from 0. Remove training.init_from.keep_count.")
     count = len({as_text(apart_from_seed(point.swept)) for point in points})
     if not (rungs := ladder(count, iterations, halving)):
         why = f"there are only {count} to choose from" if count <= halving.finalists else "the iterations are too few"
         return [], [f"sweep.halving drops nothing: {why}. See its `finalists` and `least`."]
     stages = list(zip([count, *(rung.keep for rung in rungs)], [*(rung.iteration for rung in rungs), iterations]))
     spent = sum(left * (end - start) for (left, end), start in zip(stages, [0, *(rung.iteration for rung in rungs)]))
-    steps = ", ".join(f"{left} to {end}" for left, end in stages)
-    return rungs, [f"Halving trains {steps} iterations: {spent / count / iterations:.0%} of training them all."]
+    steps = ", then ".join(f"{left} to iteration {end}" for left, end in stages)
+    return rungs, [f"Of the points, halving trains {steps}: {spent / count / iterations:.0%} of training them all."]
 
 
-def promotions(rungs: Sequence[Rung], jobs: dict[str, Job]) -> list[Job]:
+def promotions(rungs: Sequence[Rung], jobs: dict[str, Job], points: Sequence[Point]) -> list[Job]:
     found: list[Job] = []
+    # These may change the score that ranks.
+    tasks = [own.settings.task.model_dump(include=set(own.settings.task.unkeyed())) for own in points if rungs]
     for iteration, keep in rungs:
         needs, after = [job.id for job in jobs.values() if job.rung == iteration], found[-1].id if found else ""
-        name = f"{iteration}/{key('promote', sorted(needs), after, keep)}"
+        name = f"{iteration}/{key('promote', sorted(needs), after, keep, tasks)}"
         found.append(Job("promote", name, needs, 1, [Load()], rung=iteration, keep=keep, after=after))
     return found
 

@@ -39,7 +39,7 @@ def make_plan(files: Sequence[Path], overrides: Mapping[str, Any] | None = None,
     with about(_subject(files, overrides)):
         conda_environment(experiment.environment)
         _check_results(paths.root)
-        runs, jobs, notes = _plan_runs(experiment, Namer(paths, identities))
+        runs, jobs, notes = _plan_runs(experiment, Namer(paths, identities, bool(experiment.sweep.halving)))
     if to_run or paths.root.exists():
         identities.save()
     assert isinstance(experiment, ImageExperiment | EventExperiment)
@@ -64,6 +64,9 @@ def _plan_runs(experiment: Experiment, namer: Namer) -> tuple[dict[str, Any], di
     jobs: dict[str, Job] = {}
     results, points = [], list(sweep.expand(experiment))
     rungs, notes = halving.find_rungs(experiment, points)
+    for name, ends in experiment.sweep.ranges.items():
+        if not ends.log and 0 < 30 * ends.min < ends.max:
+            notes.append(f"Few samples of {name} will be near {ends.min:g}. `log: true` would spread them.")
     for point in points:
         run, on_datasets = planner.plan(point.settings, point)
         if twin := runs.get(run.key):
@@ -73,7 +76,7 @@ def _plan_runs(experiment: Experiment, namer: Namer) -> tuple[dict[str, Any], di
         runs[run.key] = run
         results += planner.graph(run, namer.paths, jobs, [rung.iteration for rung in rungs]).results()
         notes += on_datasets + _notes_on(run)
-    notes, promotions = list(dict.fromkeys(notes)), halving.promotions(rungs, jobs)
+    notes, promotions = list(dict.fromkeys(notes)), halving.promotions(rungs, jobs, points)
     after = promotions[-1].id if promotions else ""
     name = key("report", results, [run.swept for run in runs.values()], notes, after)
     report = Job("report", name, results, 1, [Load(minutes=len(runs) / 20)], after=after)

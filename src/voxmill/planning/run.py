@@ -43,6 +43,7 @@ class PlannedRun:
 class Namer:
     paths: Paths
     identities: Identities
+    halves: bool
 
     @cached_property
     def existing(self) -> dict[str, str]:
@@ -66,17 +67,17 @@ class Namer:
         run_key = key("train", settings.keyed(), also, *data)
 
         name = self.existing.get(run_key[:SHORT_KEY], f"{sweep.readable_name(swept)}_{run_key[:SHORT_KEY]}")
-        until = _until(self.paths.run(name), training.iterations)
+        until = _until(self.paths.run(name), training.iterations, self.halves)
         if initial and not initial.file and not self.paths.run(name).record():
             raise UserError(f"training.init_from: {name} has not started, and those weights are gone. Put them back.")
         named = {"name": name, "key": run_key, "settings": settings, "swept": swept}
         return named | {"until": until, "code": code, "initial": initial}
 
 
-def _until(folder: RunFolder, wanted: int) -> int:
-    """Training is never undone, and never done again over a finished one."""
+def _until(folder: RunFolder, wanted: int, halves: bool) -> int:
+    """Training is never undone, and never done again over a finished one. In halving, a run may not have to go on."""
     saved, finished = by_iteration(folder.checkpoints, ".pt"), folder.record().get("iterations", 0)
-    if finished and not saved and (wanted > finished or not folder.model_file.exists()):
+    if finished and not saved and not halves and (wanted > finished or not folder.model_file.exists()):
         raise UserError(
             f"{folder.path} was trained to iteration {finished}, but has no checkpoint to go on from. "
             "Put one back, or start afresh with `voxmill set-aside`."

@@ -16,10 +16,13 @@ def summarise(plan: Plan) -> str:
     )
     datasets = {dataset: None for own in described for dataset in own}
     done = set(plan.done)
-    trained = {job.run for job in plan.jobs.values() if job.stage == "train" and not job.rung and job.id in done}
     lines = [f"{plan.settings.name}: results in {plan.paths.experiment}", "", "Datasets", *datasets, "", "Runs"]
     for run in plan.runs.values():
-        state = "diverged" if plan.paths.run(run.name).diverged else "trained" if run.name in trained else "to train"
+        record = plan.paths.run(run.name).record()
+        reached = record.get("iterations", 0)
+        is_over = reached >= run.until or (record.get("state") == "trained" and record["reason"])
+        state = "trained" if is_over else f"trained to {reached}" if reached else "to train"
+        state = "diverged" if record.get("state") == "diverged" else state
         swept = "".join(f", {name}: {as_text(value)}" for name, value in run.swept.items())
         lines.append(f"  {run.name} ({state}): {run.until} iterations{swept}")
     pending = Counter(plan.jobs[job].rule for job in _pending(plan, done))

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from voxmill.config.dotted import value_of, with_values, with_variant
+from voxmill.config.dotted import as_data, value_of, with_values, with_variant
 from voxmill.config.schema import Experiment
 from voxmill.config.sweep import MOST_RUNS, SEED
 from voxmill.errors import UserError, about
@@ -30,18 +30,24 @@ def expand(experiment: Experiment) -> Iterator[Point]:
     counts = [len(sweep.variants), *map(len, sweep.grid.values()), sweep.samples * bool(sweep.ranges), sweep.seeds]
     if (count := math.prod(filter(None, counts))) > MOST_RUNS:
         raise UserError(f"sweep: it has {count:,} combinations, and the limit is {MOST_RUNS:,}. Split it.")
+    known = flatten(as_data(plain))
+    for name in {*sweep.grid, *sweep.ranges}:
+        ending = f".{name}".replace(".learning_rate", ".lr")
+        if name.split(".")[0] not in type(plain).model_fields and (meant := [n for n in known if n.endswith(ending)]):
+            raise UserError(f"sweep: {name} is no setting. Give its whole dotted key: {' or '.join(meant)}.")
     for variant, changes in (sweep.variants or {"": {}}).items():
         with about(f"sweep.variants.{variant}"):
             base = with_variant(plain, changes)
         of_variant = {name: value_of(base, name) for name in flatten(changes)}
         grid = [dict(zip(sweep.grid, values)) for values in itertools.product(*sweep.grid.values())]
-        with about("sweep.grid"):
+        within = f", in the variant {variant}" * bool(variant)
+        with about(f"sweep.grid{within}"):
             first = with_values(base, grid[0])
-        with about("sweep.ranges"):
+        with about(f"sweep.ranges{within}"):
             samples = draw(sweep, first)
         seeds = [{SEED: base.training.seed + number} for number in range(sweep.seeds or 0)] or [{}]
         for on_grid, sample, seed in itertools.product(grid, samples, seeds):
-            with about("sweep" if sample else "sweep.grid"):
+            with about(("sweep" if sample else "sweep.grid") + within):
                 settings = with_values(base, given := on_grid | sample | seed)
             values = {name: _as_given(value_of(settings, name), value) for name, value in given.items()}
             yield Point(settings, ({VARIANT: variant} if variant else {}) | values, of_variant | values)

@@ -1,13 +1,14 @@
 """The best run as an MLflow model. That is a folder with a description, so writing it needs no MLflow."""
 
 import json
+import platform
 import shutil
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from voxmill.files import remove, replacing
+from voxmill.files import replacing
 from voxmill.planning.paths import Paths
 from voxmill.report.ranking import Group
 from voxmill.runs import RunFolder
@@ -24,13 +25,12 @@ PARAMETERS = {
 
 
 def save_best(paths: Paths, groups: list[Group]) -> list[Path]:
-    """Without a scored run there is none: an earlier one would pass for this sweep's."""
+    """Until a run is scored, any earlier one stays."""
     best = groups[0].best
     if best.state != "scored" or not best.folder.model_file.exists():
-        remove(paths.model)
         return []
     # It names no requirements, or MLflow would look for voxmill on a registry.
-    flavour = {"loader_module": "voxmill.pyfunc", "data": "data"}
+    flavour = {"loader_module": "voxmill.pyfunc", "data": "data", "python_version": platform.python_version()}
     described: dict[str, Any] = {
         "flavors": {"python_function": flavour},
         "metadata": {"run": best.run.name, "scores": best.scores},

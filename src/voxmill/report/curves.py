@@ -15,7 +15,7 @@ def draw_curves(histories: dict[str, list[dict[str, float]]], ranking: str) -> b
     if not any(columns[2] in row for rows in histories.values() for row in rows):
         columns.pop()
     figure = Figure(figsize=(11, 4.2), layout="constrained")
-    panels = figure.subplots(1, len(columns))
+    panels = figure.subplots(1, len(columns), sharex=True)
     panels[1].sharey(panels[0])
     for axes, column, title in zip(panels, columns, ("training loss", "validation loss", f"validation {ranking}")):
         for rows in histories.values():

@@ -46,6 +46,7 @@ def as_text_table(table: list[list[str]]) -> str:
 def verdict(groups: list[Group]) -> str:
     """Whether the lead is more than chance. Nothing, without a contest."""
     rivals = [own for own in groups if own.best.state == "scored" and own.values]
+    rivals = [own for own in rivals if not own.has_diverged] or rivals
     if len(rivals := [own for own in rivals if own.best.ranking == rivals[0].best.ranking]) < 2:
         return ""
     leader, second, *_ = rivals
@@ -78,7 +79,8 @@ def _group_row(group: Group) -> dict[str, Any]:
     row: dict[str, Any] = _as_texts(apart_from_seed(best.run.swept))
     row["seeds"] = f"{len(group.values)}" + f" of {len(group.entries)}" * (len(group.values) < len(group.entries))
     if group.values:
-        row[f"validation {best.ranking}"] = shown(group.mean) + ("" if spread is None else f" ± {spread:.3f}")
+        column = "at its last rung" if best.state == "dropped" else f"validation {best.ranking}"
+        row[column] = shown(group.mean) + ("" if spread is None else f" ± {spread:.3f}")
     for name in best.headline("test"):
         values = [value for entry in group.counted if (value := entry.scores[name]) is not None]
         row[name] = statistics.fmean(values) if values else None

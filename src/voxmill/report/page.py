@@ -40,7 +40,8 @@ def write_report(plan: Plan) -> list[Group]:
     by_name = {entry.run.name: entry for entry in entries}
     effects = find_effects([by_name[name] for name in plan.runs]) if comparable else []
     first_rung = min((rung for entry in entries for rung in entry.rungs), default=None)
-    label = f"validation {best.ranking}" + f" at iteration {first_rung}" * bool(first_rung)
+    judged_by = best.first_ranking or best.ranking
+    label = f"validation {judged_by}" + f" at iteration {first_rung}" * bool(first_rung)
     template = resources.files("voxmill.report").joinpath("report.html.jinja").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"shown": leaderboard.shown, "as_text": as_text}
@@ -60,6 +61,7 @@ def write_report(plan: Plan) -> list[Group]:
         table=leaderboard.as_cells(groups),
         effects=effects,
         effect_of=label,
+        effects_are_errors=cost(judged_by, 1) > 0,
         effect_picture=embed(draw_effects(effects, label)) if effects else None,
         timing=_timing_table(detailed),
         curves=embed(draw_curves(histories, best.ranking)) if histories else None,

@@ -15,7 +15,7 @@ from voxmill.planning.plan import Plan
 from voxmill.planning.sweep import apart_from_seed, as_text
 from voxmill.runs import RunFolder
 
-STATES = ("scored", "dropped", "unfinished", "diverged")
+STATES = ("scored", "unfinished", "dropped", "diverged")
 TRAINING = ("training", "validation", "scoring")
 
 
@@ -29,6 +29,8 @@ class Entry:
     scores: Scores
     ranking: str
     rungs: dict[int, float | None]
+    first_ranking: str
+    """That of the first rung."""
 
     @cached_property
     def score(self) -> float | None:
@@ -66,6 +68,10 @@ class Group:
         return named if self.entries[1:] else self.best.run.name
 
     @property
+    def has_diverged(self) -> bool:
+        return any(entry.state == "diverged" for entry in self.entries)
+
+    @property
     def counted(self) -> list[Entry]:
         """Those that got as far as the best."""
         return [entry for entry in self.entries if entry.state == self.best.state and entry.score is not None]
@@ -84,16 +90,17 @@ def rank(plan: Plan) -> list[Group]:
     points: dict[str, list[Entry]] = {}
     for entry in sorted(_by_one_score(_entries(plan)), key=lambda entry: _place(entry, entry.score)):
         points.setdefault(as_text(apart_from_seed(entry.run.swept)), []).append(entry)
-    return sorted(map(Group, points.values()), key=lambda group: _place(group.best, group.mean))
+    return sorted(map(Group, points.values()), key=lambda group: _place(group.best, group.mean, group.has_diverged))
 
 
 def in_order(groups: list[Group]) -> list[Entry]:
     return [entry for group in groups for entry in group.entries]
 
 
-def _place(entry: Entry, score: float | None) -> tuple:
+def _place(entry: Entry, score: float | None, has_diverged: bool = False) -> tuple:
     reached = max(entry.rungs) if entry.state == "dropped" else 0
-    return STATES.index(entry.state), -reached, entry.ranking, math.inf if score is None else cost(entry.ranking, score)
+    worth = math.inf if score is None else cost(entry.ranking, score)
+    return STATES.index(entry.state), has_diverged, -reached, entry.ranking, worth
 
 
 def _entries(plan: Plan) -> list[Entry]:
@@ -103,7 +110,8 @@ def _entries(plan: Plan) -> list[Entry]:
     entries = []
     for name, run in plan.runs.items():
         folder, reached = plan.paths.run(name), [outcome for outcome in outcomes if name in outcome["scores"]]
-        entry = Entry(run, folder, "unfinished", {}, "", {own["iteration"]: own["scores"][name] for own in reached})
+        rungs = {own["iteration"]: own["scores"][name] for own in reached}
+        entry = Entry(run, folder, "unfinished", {}, "", rungs, reached[0]["ranking"] if reached else "")
         if folder.diverged:
             entry = replace(entry, state="diverged")
         elif name in scored and (scores := folder.scores()):

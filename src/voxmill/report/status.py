@@ -47,11 +47,11 @@ def status(plan: Plan) -> str:
     ends = [*(job.rung for job in pending), max(entry.run.until for entry in entries)]
     seeds = plan.settings.sweep.seeds or 1
     later = sum(job.keep * seeds * (end - job.rung) for job, end in zip(pending, ends[1:]))
-    at_once, total = sum(run.state == "training" for run in runs), sum(seconds) + later * usual
+    at_once, total = sum(run.state == "training" for run in runs) or 1, sum(seconds) + later * usual
     counts = ", ".join(f"{count} {state}" for state in ORDER if (count := sum(run.state == state for run in runs)))
     summary = f"{plan.settings.name} is {'running' if is_held(plan.paths.lock) else 'not running'}: {counts}."
     if total:
-        summary += f" Training takes about {_clock(total / max(at_once, 1))} more, with {max(at_once, 1)} at a time."
+        summary += f" Its steps of training take about {_clock(total / at_once)} more, with {at_once} at a time."
     return f"{as_text_table([HEADER, *rows])}\n\n{summary}"
 
 
@@ -67,9 +67,8 @@ def _progress(entry: Entry, until: int) -> Progress:
 
     latest = [f"loss {row['validation_loss']:.4f}" for row in history if "validation_loss" in row]
     for at, scores in folder.assessments().items():
-        latest += [
-            f"{record['ranking']} {value:.3f} at {at}" for value in [scores[record["ranking"]]] if value is not None
-        ]
+        if (value := scores.get(ranking := entry.first_ranking or record["ranking"])) is not None:
+            latest.append(f"{ranking} {value:.3f} at {at}")
     if entry.state == "scored" and entry.score is not None:
         latest.append(f"{entry.ranking} {entry.score:.3f}")
     return Progress(entry, state, iteration, max(until, iteration), history[-RECENT:], latest[-1] if latest else "")

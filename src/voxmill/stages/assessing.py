@@ -35,7 +35,7 @@ class Assessor:
     def _assess(self) -> Scores:
         work, trainer = self.work, self.run.trainer
         saved = saved_model(work, self.run) | {"model_state_dict": trainer.average.values}
-        ranking, scores = work.part("assessment")(work, saved, trainer.objective.device)
+        ranking, scores = work.ranking, work.part("assessment")(work, saved, trainer.objective.device)
         work.folder.update_record(ranking=ranking, assessed=work.folder.assessments() | {trainer.iteration: scores})
         if scores[ranking] is not None:
             log.info("iteration %d has a validation %s of %.3f", trainer.iteration, ranking, scores[ranking])

@@ -21,18 +21,17 @@ log = logging.getLogger("voxmill")
 
 def execute(plan_file: str, job_id: str, log_file: str, threads: int, minutes: float | None = None) -> None:
     """A stage with a shared result is given the path to write it at; the others return what they wrote."""
-    plan = Plan.load(Path(plan_file), job_id)
     threads = allowed_threads(threads)
     # Zarr would take a thread for each core of the node. It reads this when it is imported.
     os.environ.setdefault("ZARR_THREADING__MAX_WORKERS", str(threads + 1))
-    work = Work.of(plan, job_id, threads)
-    job, label, stage = work.job, work.job.label, work.part(work.job.stage)
     with leaving_on_error(log_file), following_caller():
+        plan = Plan.load(Path(plan_file), job_id)
+        log_to([Path(log_file)], label := plan.jobs[job_id].label)
+        work = Work.of(plan, job_id, threads)
+        job, stage = work.job, work.part(work.job.stage)
         if job.stage == "train":
             # Snakemake empties a job's log whenever it starts the job again.
             log_to([Path(log_file), work.folder.log_file], label, work.run.settings.training.log_level)
-        else:
-            log_to([Path(log_file)], label)
         try:
             with ahead_of_the_limit(work, minutes) if job.stage == "train" else nullcontext():
                 results = (_make_shared if job.shared else _replace_own)(stage, work)

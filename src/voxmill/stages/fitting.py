@@ -45,10 +45,17 @@ def _lead(work: Work, device: torch.device, team: Team) -> None:
         else:
             history.rewind(0)
 
+        assessor = Assessor(work, run)
+        if 0 < work.job.rung <= run.trainer.iteration and folder.record().get("state") == "trained":
+            # It got past this rung before, and its model and scores stay as they are.
+            assessor.secure()
+            team.decide(True)  # The other ranks wait to hear whether to stop.
+            return
+
         interruptions = stack.enter_context(Interruptions(team))
         outcomes.record_start(work, run)
         # Validation adds to what the others record, and a checkpoint vouches for all before it.
-        scored: list[Observer] = [run.validation, assessor := Assessor(work, run), history]
+        scored: list[Observer] = [run.validation, assessor, history]
         recorders: list[Observer] = [*scored, *_summaries(work, run, stack), run.snapshots, saver]
         with _recording_the_outcome(work, run, saver):
             if checkpoint and history.iteration < run.trainer.iteration:

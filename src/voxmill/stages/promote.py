@@ -18,14 +18,15 @@ log = logging.getLogger(__name__)
 
 def promote(work: Work) -> list[Path]:
     plan, job = work.plan, work.job
-    entrants = [name for need in decided_needs(job, plan.jobs, plan.paths) if (name := plan.jobs[need].run)]
+    entrants = {name: need for need in decided_needs(job, plan.jobs, plan.paths) if (name := plan.jobs[need].run)}
     sound = {name: folder for name in entrants if not (folder := plan.paths.run(name)).diverged}
     assessed = {name: _at(folder, job.rung) for name, folder in sound.items()}
-    rankings = {folder.record()["ranking"] for folder in sound.values()}
-    if not (ranking := common_ranking(rankings, assessed.values())) and sound:
+    rankings = {Work.of(plan, entrants[name], 1).ranking for name in sound}
+    ranking = common_ranking(rankings, assessed.values())
+    if sound and all(own.get(ranking) is None for own in assessed.values()):
         raise UserError(
-            f"sweep.halving: the runs are ranked by {' and '.join(sorted(rankings))}, and not all have one of those. "
-            "Halve each kind of task in an experiment of its own."
+            f"sweep.halving: not all runs have a validation {' or '.join(sorted(rankings))} at iteration {job.rung}. "
+            "Give validation data of each class, and halve tasks that share no score in experiments of their own."
         )
     scores = {name: assessed.get(name, {}).get(ranking) for name in entrants}
 

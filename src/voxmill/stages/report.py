@@ -10,6 +10,10 @@ from voxmill.stages.work import Work
 
 def report(work: Work) -> list[Path]:
     paths = work.plan.paths
+    for name, run in work.plan.runs.items():
+        # A run from before the sweep joins it in MLflow.
+        if (record := paths.run(name).record()) and run.swept.keys() - record["swept"].keys():
+            paths.run(name).update_record(swept=run.swept | record["swept"])
     model = save_best(paths, write_report(work.plan))
     # Failing here, when all else is done, keeps every call's exit status true without costing any result.
     if diverged := [name for name in work.plan.runs if paths.run(name).diverged]:

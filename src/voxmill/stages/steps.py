@@ -78,6 +78,11 @@ class Steps:
                 complete(everything)
         return outcomes
 
+    def skip(self, *steps: str) -> None:
+        """They were planned, and have turned out not to be needed."""
+        if self.share and self.share.step in steps:
+            raise ShareDone
+
     def require(self, path: Path, create: Callable[[Path], object]) -> None:
         """The first job that needs it makes it."""
         if not path.exists():

@@ -76,6 +76,11 @@ class Work:
     def folder(self) -> RunFolder:
         return self.plan.paths.run(self.job.run)
 
+    @property
+    def ranking(self) -> str:
+        """The score that ranks its run."""
+        raise NotImplementedError
+
     @cached_property
     def steps(self) -> Steps:
         """In a hidden folder that is named by the job's key. Those of a run's earlier keys can no longer be needed."""

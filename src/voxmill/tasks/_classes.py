@@ -53,6 +53,10 @@ class ClassTask(ImageTask):
     def class_names(self) -> list[str]:
         return list(self.classes or [""])
 
+    @property
+    def learns_regions(self) -> bool:
+        return bool(self.classes)
+
     def keyed(self) -> dict[str, Any]:
         """Keys sort what is a dict, but the order of the classes is that of the channels."""
         return super().keyed() | ({"classes": list(self.classes.items())} if self.classes else {})

@@ -139,7 +139,8 @@ class ImageTask(Task):
         """The width that other lengths follow. Before the labels are counted, it is a usual one."""
         name, extent = min(self.extents(geometry, labels).items(), key=lambda pair: pair[1].width)
         width = extent.width or USUAL_WIDTH * min(geometry.spacing)
-        return Derived(width, f"{name or 'an object'} is {width:.3g} wide on average")
+        length = f"{width:.3g} {geometry.unit or 'units'} ({width / min(geometry.spacing):.3g} voxels)"
+        return Derived(width, f"{name or 'an object'} is {length} wide on average")
 
     # Training
 
@@ -247,6 +248,11 @@ class ImageTask(Task):
     def finds_objects(self) -> bool:
         """Whether a segmentation holds ids."""
         return True
+
+    @property
+    def learns_regions(self) -> bool:
+        """Whether its targets are of classes alone, whatever a decoder makes of them."""
+        return False
 
     def finds_tracks(self, geometry: Geometry) -> bool:
         """Whether those are of tracks through time. Then the network predicts clip by clip, as it was trained."""

@@ -109,7 +109,8 @@ class RegionTask(ClassTask):
             yield candidate, Segmentation.of(self.joined(layers), prediction)
 
     def joining(self, geometry: Geometry) -> Joining | None:
-        sizes = [own.get("min_size", 0) for own in self._by_class(self._candidates()[0])]
+        """Until one is chosen, as the candidate with the largest sizes would."""
+        sizes = max([own.get("min_size", 0) for own in self._by_class(tried)] for tried in self._candidates())
         reach = (WATERSHED_CONTEXT if self._decoding == "watershed" else 1) * min(geometry.spacing)
         context = tuple(math.ceil(reach / size) for size in geometry.spacing)
         return Joining(context, sizes) if self.finds_objects or any(sizes) else None

@@ -6,6 +6,10 @@ from pathlib import Path
 from voxmill.config.schema import Experiment
 from voxmill.planning.paths import Paths
 
+ID_TAG, SWEEP = "voxmill.id", "sweep"
+TRAININGS = f"tags.`{ID_TAG}` != '{SWEEP}'"
+"""A filter for all runs but a sweep's parent."""
+
 
 @dataclass(frozen=True)
 class Store:

@@ -18,9 +18,8 @@ from voxmill.files import locked, read_json, replacing, write_json
 from voxmill.planning.sweep import as_text
 from voxmill.runs import RunFolder
 from voxmill.settings import flatten, lies_under
-from voxmill.tracking.store import Store
+from voxmill.tracking.store import ID_TAG, SWEEP, Store
 
-ID_TAG = "voxmill.id"
 PROXIED = "mlflow-artifacts:/"
 ARTIFACTS = ("*.yaml", "*.json", "model.pt", "checkpoints/*.pt", "snapshots/*.png", "overlays/[!.]*", "worst/*")
 OF_THE_SWEEP = ("leaderboard.csv", "report.html", "halving/*.json", "model/**/*")
@@ -77,7 +76,7 @@ class Mirror:
         for folder in folders:
             with suppress(OSError, ValueError, UserError):
                 states |= {record["state"]} if (record := folder.record())["swept"] else set()
-        if not states or not (run := _find_run(client, experiment, "sweep", f"{self.store.paths.name} (sweep)")):
+        if not states or not (run := _find_run(client, experiment, SWEEP, f"{self.store.paths.name} (sweep)")):
             return None
         self._sync_artifacts(client, run, self.store.paths.experiment, OF_THE_SWEEP)
         _sync_status(client, run, "training" if "training" in states else "trained")

@@ -4,9 +4,10 @@ import os
 import socket
 import sys
 from typing import NoReturn
+from urllib.parse import quote, urlencode
 
 from voxmill.errors import UserError
-from voxmill.tracking.store import Store
+from voxmill.tracking.store import TRAININGS, Store
 
 HOST = "127.0.0.1"
 
@@ -19,7 +20,10 @@ def serve(store: Store, experiment: str, port: int) -> NoReturn:
             probe.bind((HOST, port))
         except (OSError, OverflowError):
             raise UserError(f"Port {port} is not free. Choose another with --port.") from None
-    link = f"http://{HOST}:{port}/#/experiments/{experiment}/runs?workflowType=machine_learning"
+    # Sorted by date, a sweep's runs are folded away under their parent.
+    order = {"orderByKey": "tags.`mlflow.runName`", "orderByAsc": "true"}
+    view = urlencode({"workflowType": "machine_learning", "searchFilter": TRAININGS, **order}, quote_via=quote)
+    link = f"http://{HOST}:{port}/#/experiments/{experiment}/runs?{view}"
     print(f"In a few seconds, the runs will be at {link}\nCtrl-C stops the server.", flush=True)
     command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
     command += ["--backend-store-uri", store.uri, "--artifacts-destination", str(store.artifacts.resolve())]

@@ -38,7 +38,7 @@ def derive(
     shortest, in_clips = min(training, key=lambda item: item.region.shape[0]), task.finds_tracks(geometry)
     if not (patch := given.patch):
         largest = [max(sides) for sides in zip(*(item.region.shape for item in training))]
-        reason = f"the largest that fits the data, the network's pooling, and {given.budget_mib} MiB for a batch"
+        reason = f"whole steps of the network's pooling, up to the data's size or {given.budget_mib} MiB for a batch"
         if in_clips and (frames := max(math.ceil(shortest.region.shape[0] / stride), 2)) < THICK_SIDE:
             largest[0], reason = frames, f"{reason}; {shortest.inputs['raw']} is too short for longer clips"
         patch = _grow_patch(geometry, network, largest, voxels / (given.batch_size or LEAST_BATCH[network.ndim]))

@@ -68,7 +68,7 @@ def derive_network(
 def _per_section(settings: ImageExperiment, geometry: Geometry) -> Derived:
     if settings.training.patch or settings.model.pooling or settings.model.stride:
         return Derived(False, "the patch, pooling or stride is given")
-    if settings.task.finds_objects:
+    if not settings.task.learns_regions:
         return Derived(False, "objects must hold together across sections")
     is_apart = geometry.spacing[0] >= APART_FROM * min(geometry.spacing)
     return Derived(is_apart, f"sections are {'at least' if is_apart else 'less than'} {APART_FROM} voxels apart")
@@ -77,7 +77,7 @@ def _per_section(settings: ImageExperiment, geometry: Geometry) -> Derived:
 def _stride(settings: ImageExperiment, geometry: Geometry, labels: Sequence[Labelled]) -> Derived:
     if settings.training.patch or settings.model.pooling:
         return Derived([1] * geometry.ndim, "the patch or pooling is given")
-    if settings.task.finds_objects:
+    if not settings.task.learns_regions:
         return Derived([1] * geometry.ndim, "the boundaries between objects need each voxel")
     width, wide = settings.task.narrowest(geometry, labels)
     factor = min(2 ** int(math.log2(max(width / min(geometry.spacing) / NARROWEST, 1))), MOST_STRIDE)

@@ -82,6 +82,8 @@ class ImagePlanner:
         targets = digest(task.target_settings(), task.version, of_task)
         fixed = {name: value for name, value in training.keyed().items() if name in CONFIGURE_READS}
         fixed |= {"stride": stride} if (stride := max(training.augment.frame_stride)) > 1 else {}
+        channels = len(filled.task.channel_names(geometry))
+        fixed |= {"channels": channels, "objects": task.finds_objects}
         return ImageRun(
             **self.namer.fields(point, also, auto, task.version, *data),
             configuration=key("configure", *data, targets, settings.model.keyed(), fixed, auto),
@@ -89,7 +91,7 @@ class ImagePlanner:
             datasets=datasets,
             targets=targets,
             pretrained=pretrained,
-            channels=len(filled.task.channel_names(geometry)),
+            channels=channels,
             decoded_at_once=filled.task.decoded_at_once(),
             merged_per_mb=joining.voxels_per_mb if (joining := filled.task.joining(geometry)) else 0,
         )

@@ -12,10 +12,9 @@ from voxmill.stages.events.rows import held_back, open_rows
 from voxmill.stages.events.work import EventWork
 
 
-def assessment(work: EventWork, saved: dict[str, Any], device: torch.device) -> tuple[str, Scores]:
-    """With the name of the one that ranks."""
+def assessment(work: EventWork, saved: dict[str, Any], device: torch.device) -> Scores:
     task, rows = work.settings.task, open_rows(work, range(0), split="validation")
     predictor, batches = EventPredictor(work.folder.model_file, device, saved), held_back(work, rows)
     prediction = np.concatenate([predictor.predict(rows.events.take(numbers)) for numbers in batches])
     truth = work.stored("truth", *work.run.of_splits("validation"))[np.concatenate(batches)]
-    return task.ranking, all_scores(task.outcomes(prediction, truth, {}))
+    return all_scores(task.outcomes(prediction, truth, {}))

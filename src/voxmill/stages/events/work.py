@@ -20,6 +20,10 @@ class EventWork(Work):
         return self.run.datasets[self.job.dataset]
 
     @property
+    def ranking(self) -> str:
+        return self.settings.task.ranking
+
+    @property
     def spreads(self) -> Spreads:
         return read_versioned(self.folder.decoder_file)["chosen"].get("sigma_factor", {})
 

@@ -36,7 +36,7 @@ from voxmill.volumes.volume import Volume
 
 FORMATS = {".zarr": "zarr", ".tif": "tiff", ".tiff": "tiff", ".h5": "hdf5", ".hdf5": "hdf5", ".hdf": "hdf5"}
 CHALLENGE = (".ctc", "_res")
-VOXELS_COMPARED, STRANGE = 2**20, 10
+VOXELS_COMPARED, STRANGE, FAINT = 2**20, 10, 0.02
 log = logging.getLogger(__name__)
 
 
@@ -137,8 +137,11 @@ def _resample(predictor: Predictor, image: Path, draft: Draft, back: Resampling)
 
 def _compare_intensities(predictor: Predictor, raw: Volume, planned: PlannedItem) -> None:
     middle = raw.box.centre(halve_to_fit(raw.shape, VOXELS_COMPARED))
-    if (far := np.abs(predictor.normalisation.apply(raw.read(middle), len(raw.shape)).mean())) > STRANGE:
+    values = predictor.normalisation.apply(raw.read(middle), len(raw.shape))
+    if (far := np.abs(values.mean())) > STRANGE:
         log.warning(
             "%s is %.0f standard deviations from the intensities of training. Is it on another scale?",
             *(planned.inputs["raw"], far),
         )
+    elif 0 < (contrast := max(channel.std() for channel in values)) < FAINT:
+        log.warning("%s has %.1g of the contrast of training. Is it on another scale?", planned.inputs["raw"], contrast)

@@ -4,35 +4,53 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from voxmill.metrics.scorer import Scores
-from voxmill.planning.images.plan import PlannedDataset
+from voxmill.planning.images.plan import PlannedDataset, PlannedItem
 from voxmill.stages.images.candidates import Part, best_labelled_parts, score_candidates, try_candidates
 from voxmill.stages.images.predictor import Predictor
 from voxmill.stages.images.work import ImageWork
 from voxmill.tasks import Prediction
+from voxmill.volumes.blocks import blocks
 from voxmill.volumes.volume import Volume
 
 # Of a collection, every so many images are taken, to come to about this many.
 VOXELS = 2**21
 
 
-def assessment(work: ImageWork, saved: dict[str, Any], device: torch.device) -> tuple[str, Scores]:
-    """With the name of the one that ranks."""
+def assessment(work: ImageWork, saved: dict[str, Any], device: torch.device) -> Scores:
     task, geometry, predictor = work.settings.task, work.run.geometry, Predictor(work.folder.model_file, device, saved)
     datasets = [list(_parts(work, own, predictor)) for own in work.run.datasets.values() if own.split == "validation"]
     tuned = task.with_decoder(task.choose(try_candidates(task, geometry, datasets), task.ranking(geometry)))
     _, scores = score_candidates(tuned, geometry, datasets, task.measures(geometry))[0]
-    return task.ranking(geometry), {name: value for name, value in scores.items() if "/" not in name}
+    return {name: value for name, value in scores.items() if "/" not in name}
 
 
 def _parts(work: ImageWork, dataset: PlannedDataset, predictor: Predictor) -> Iterator[Part]:
-    task, items = work.settings.task, dataset.items
-    for planned in items[:: math.ceil(sum(item.region.size for item in items) / VOXELS)]:
+    task = work.settings.task
+    for planned in _chosen(work, dataset.items):
         item = work.open_labels(planned)
         volumes = {name: work.open(planned, name) for name in work.run.predicts_from if name in planned.inputs}
         for box in best_labelled_parts(task, item, task.tuning_part(Prediction(volumes["raw"], predictor.clips))):
             values = predictor.predict(volumes, box, work.settings.prediction.block, mirrors=False)
             predicted = Volume.of(values, planned.geometry.moved(box.start))
             yield Part(item, planned.parents, box, Prediction(predicted, predictor.clips))
+
+
+def _chosen(work: ImageWork, items: list[PlannedItem]) -> list[PlannedItem]:
+    """Those at even steps, and for a class that they lack, the first that has it."""
+
+    def holds(planned: PlannedItem) -> np.ndarray:
+        item = work.open_labels(planned)
+        members = (work.settings.task.members(item, box) for box in blocks(planned.region.shape, planned.geometry.axes))
+        return np.any([inside.reshape(len(inside), -1).any(axis=1) for inside in members], axis=0)
+
+    chosen = items[:: math.ceil(sum(item.region.size for item in items) / VOXELS)]
+    if len(chosen) < len(items):
+        held = np.any([*map(holds, chosen)], axis=0)
+        for planned in items:
+            if not held.all() and ((own := holds(planned)) & ~held).any():
+                chosen, held = [*chosen, planned], held | own
+    return chosen

@@ -54,6 +54,7 @@ def segment_images(
     images = [_Image(path, draft, decoded_block(draft.shape, at_once, wanted)) for path, draft in drafts.items()]
     joining, cut = task.joining(geometry), [image for image in images if image.is_cut]
     joined = _join(steps, task, joining, cut) if joining and cut else None
+    steps.skip("fragments", "link", "merge")
 
     def paint(block: tuple[_Image, Box]) -> list[Objects]:
         image, box = block

@@ -23,6 +23,10 @@ class ImageWork(Work):
         return self.run.datasets[self.job.dataset]
 
     @property
+    def ranking(self) -> str:
+        return self.settings.task.ranking(self.run.geometry)
+
+    @property
     def items(self) -> list[PlannedItem]:
         return self.dataset.items
 
