@@ -65,9 +65,7 @@ def stages(power, decoders):
             if job.dataset == name or job.stage == "score":
                 found[job.stage + f" ({decoder})" * (job.stage in ("segment", "score"))].append(spent)
         (scores,) = (json.loads(file.read_text()) for file in Path().glob("results/sizes/runs/*/metrics.json"))
-        print(
-            f"10^{power}, {decoder}: voi {scores[name]['voi']:.2f}, and {scores['small']['voi']:.2f} on the small volume"
-        )
+        print(f"10^{power}, {decoder}: voi {scores[name]['voi']:.2f}")
     return {stage: np.array(spent) for stage, spent in found.items() if spent}
 
 

@@ -13,6 +13,7 @@ import pytest
 from projects import assert_same_training, call
 
 from voxmill.project import ROOT
+from voxmill.runs import RunFolder
 
 pytestmark = [
     pytest.mark.slow,
@@ -84,6 +85,14 @@ def test_a_sweep_runs_in_blocks_on_slurm_while_its_config_is_broken(project):
     assert "NumTasks=1 " in next(job for job in jobs if "gres:gpu:2" in job)
     with closing(sqlite3.connect(project.folder / "server.db")) as store:
         assert store.execute("select count(*) from metrics where key = 'loss'").fetchall() == [(12,)]
+
+
+def test_halving_queues_only_the_runs_that_go_on(project):
+    project.change(sweep={"grid": {"model.width": [2, 3, 4]}, "halving": {"finalists": 1, "least": 1}})
+    project.run_stages(until="targets")
+    _, submitted = on_slurm(project, "train")
+    assert len(of_rule(submitted, "train_run")) == len(submitted) == 3 + 2 + 1
+    assert sorted(len(RunFolder(run).history()) for run in project.runs) == [1, 3, 6]
 
 
 def slowly(project, iterations):

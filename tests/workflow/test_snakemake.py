@@ -201,6 +201,12 @@ def test_on_slurm_only_training_and_prediction_ask_for_a_gpu(project):
     assert all("mem_mb=" in asked and "runtime=" in asked for asked in resources.values())
 
 
+@pytest.mark.slow
+def test_configure_says_what_it_derived_each_time(project):
+    for _ in range(2):
+        assert "training.batch_size is 2: " in project.snakemake("configure").stdout
+
+
 def test_planning_imports_nothing_heavy(project):
     script = "import sys; from voxmill.session import Session; Session.begin([], {}); print(*sys.modules)"
     loaded = call([sys.executable, "-c", script], project.folder).stdout.split()

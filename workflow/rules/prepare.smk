@@ -54,12 +54,16 @@ rule configure:
     """Print each derived setting with its reason, and the class balance."""
     input:
         all_of("configure"),
+    log:
+        str(session.plan.paths.log("configure")),
     localrule: True
+    conda:
+        ENVIRONMENT
     params:
         python=PYTHON,
         plan=PLAN,
     shell:
-        "{params.python:q} -m voxmill.stages.derived {params.plan:q}"
+        "{params.python:q} -m voxmill.stages.derived {params.plan:q} | tee {log:q}"
 
 
 rule derive_settings:
