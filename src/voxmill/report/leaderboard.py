@@ -52,7 +52,7 @@ def verdict(groups: list[Group]) -> str:
     leader, second, *_ = rivals
     lead = f"{abs(statistics.fmean(leader.values) - statistics.fmean(second.values)):.2g} over {second.name}"
     if min(len(leader.values), len(second.values)) < 2:
-        return f"With one seed, its lead of {lead} cannot be told from chance. `sweep: {{seeds: 3}}` would show."
+        return f"With one seed, its lead of {lead} cannot be told from chance. Setting sweep.seeds would show."
     tied = [own.name for own in rivals[1:] if not own.values[1:] or chance(leader.values, own.values) > 1 - CONFIDENCE]
     if not tied:
         return f"Its lead of {lead} is more than the seeds explain."

@@ -44,7 +44,7 @@ def draw_worst(work: ImageWork, dataset: PlannedDataset, sections: list[Section]
         planned, found = items[name], open_segmentation(work.folder.result(dataset.name, name, "segmentation"))
         corner = zip(planned.geometry.axes, box.shift(planned.region.start).start, box.shape, planned.region.shape)
         place = [name[-20:], *(f"{axis} {start}" for axis, start, side, whole in corner if side < whole)]
-        title = f"{', '.join(filter(None, place))}: {share:.0%} wrong".removeprefix(": ")
+        title = f"{', '.join(filter(None, place))}: {share:.1%} wrong".removeprefix(": ")
         cases.append(Case(title, box, work.open(planned, "raw"), found.volume, work.open_labels(planned)))
     picture.unlink(missing_ok=True)
     # One whole image is in the overlay already.
