@@ -20,6 +20,7 @@ from videos import dividing, imaged, perfect_clips, write_frames, write_truth
 
 from voxmill.cli import main
 from voxmill.files import read_json
+from voxmill.runs import RunFolder
 from voxmill.stages.images.predictor import Predictor
 from voxmill.synthetic.tissue import tissue
 from voxmill.volumes import store
@@ -234,10 +235,18 @@ def test_a_resumed_run_is_the_same(tmp_path):
 
 
 @pytest.mark.slow
+def test_tracks_are_scored_during_training_as_they_are_after_it(tmp_path):
+    training = {"iterations": 200, "validate_every": 200, "score_every": 200, "optimizer": {"lr": 0.02}}
+    (video := tracking(tmp_path).change(training=training)).run_stages()
+    scored = RunFolder(video.run).scores()["held/op_ctb"]
+    assert 0 < scored == pytest.approx(video.history[-1]["validation_op_ctb"], rel=1e-5)
+
+
+@pytest.mark.slow
 def test_two_processes_when_one_has_no_instance(tmp_path):
     one, two = (tracking(tmp_path / name).with_own_code("Clipwise") for name in ("one", "two"))
     for project in (one, two):
-        project.change(training={"iterations": 30, "patch": [2, 8, 8]})
+        project.change(training={"iterations": 30, "patch": [2, 8, 8], "batch_size": 2, "favour_rare": 0})
     one.change(training={"accumulate": 2}).train()
     trainer = two.change(training={"devices": 2}).trainer()
     assert trainer.wait(300) == 0, two.said

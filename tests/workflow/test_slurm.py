@@ -91,7 +91,7 @@ def test_halving_queues_only_the_runs_that_go_on(project):
     project.change(sweep={"grid": {"model.width": [2, 3, 4]}, "halving": {"finalists": 1, "least": 1}})
     project.run_stages(until="targets")
     _, submitted = on_slurm(project, "train")
-    assert len(of_rule(submitted, "train_run")) == len(submitted) == 3 + 2 + 1
+    assert (len(of_rule(submitted, "train_run")), of_rule(submitted, "promote_runs")) == (3 + 2 + 1, [])
     assert sorted(len(RunFolder(run).history()) for run in project.runs) == [1, 3, 6]
 
 
