@@ -52,7 +52,7 @@ def video(tmp_path, monkeypatch):
 def tracked(tmp_path_factory):
     project = tracking(tmp_path_factory.mktemp("tracked")).change(model={"width": 8}, prediction={"export": "ctc"})
     training = {"iterations": 300, "validate_every": 150, "checkpoint_every": 999, "warmup": 10, "favour_rare": 1}
-    project.change(training=training | {"optimizer": {"lr": 0.02}}).run_stages()
+    project.change(training=training | {"optimizer": {"lr": 0.02}, "score_every": 150}).run_stages()
     return project
 
 
@@ -234,12 +234,9 @@ def test_a_resumed_run_is_the_same(tmp_path):
     assert_same_training(straight.train(), resumed)
 
 
-@pytest.mark.slow
-def test_tracks_are_scored_during_training_as_they_are_after_it(tmp_path):
-    training = {"iterations": 200, "validate_every": 200, "score_every": 200, "optimizer": {"lr": 0.02}}
-    (video := tracking(tmp_path).change(training=training)).run_stages()
-    scored = RunFolder(video.run).scores()["held/op_ctb"]
-    assert 0 < scored == pytest.approx(video.history[-1]["validation_op_ctb"], rel=1e-5)
+def test_tracks_are_scored_during_training_as_they_are_after_it(tracked):
+    during = tracked.history[tracked.record["best_iteration"] - 1]["validation_op_ctb"]
+    assert 0 < RunFolder(tracked.run).scores()["held/op_ctb"] == pytest.approx(during, rel=1e-5)
 
 
 @pytest.mark.slow
