@@ -47,7 +47,7 @@ def status(arguments: argparse.Namespace) -> None:
     """Show each run's progress, its latest validation score, and the time that is left."""
     paths = Paths.of(read_settings(_files(arguments)))
     # A call removes all other plans when it starts, so its own is the oldest.
-    plans, plan = sorted(paths.plans.glob("[!.]*.json"), key=lambda file: file.stat().st_mtime_ns), None
+    plans, plan = paths.stored_plans(), None
     # Another version of voxmill may have written it.
     with suppress(ValueError):
         plan = Plan.load(plans[0]) if plans and is_held(paths.lock) else None

@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
@@ -182,12 +182,13 @@ def lies_under(key: str, sections: Iterable[str]) -> bool:
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
-def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(settings: Mapping[str, Any], prefix: str = "", keep_empty: bool = False) -> dict[str, Any]:
     """
     >>> flatten({"training": {"optimizer": {"lr": 0.1}, "patch": [8, 8]}})
     {'training.optimizer.lr': 0.1, 'training.patch': [8, 8]}
     """
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        is_section = isinstance(value, dict) and (value or not keep_empty)
+        flat |= flatten(value, f"{prefix}{key}.", keep_empty) if is_section else {f"{prefix}{key}": value}
     return flat

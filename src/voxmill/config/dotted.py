@@ -1,12 +1,12 @@
 """Settings by their dotted keys, such as `training.optimizer.lr`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from voxmill.config.schema import Experiment
 from voxmill.config.validation import checked, validate
 from voxmill.errors import UserError, about
-from voxmill.settings import switched
+from voxmill.settings import flatten, switched
 from voxmill.tasks import task_class
 
 E = TypeVar("E", bound=Experiment)
@@ -32,20 +32,13 @@ def with_values(experiment: Experiment, values: Mapping[str, Any]) -> Experiment
 
 def with_variant(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
     """They are merged in, nested or dotted. Of a task of another kind, only the classes are kept."""
-    task, changes = experiment.task.model_dump(mode="json", exclude_unset=True), dict(_leaves(changes))
+    task, changes = experiment.task.model_dump(mode="json", exclude_unset=True), flatten(changes, keep_empty=True)
     if (kind := changes.get("task.kind", task["kind"])) != task["kind"]:
         with about("task.kind"):
             task = {name: task[name] for name in task.keys() & {"classes"} & task_class(str(kind)).model_fields.keys()}
     # An empty section changes nothing, unless it switches one on.
     changes = {key: value for key, value in changes.items() if value != {} or value_of(experiment, key) is None}
     return with_values(experiment, {"task": task} | changes)
-
-
-def _leaves(changes: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in changes.items():
-        yield from (
-            _leaves(value, f"{prefix}{name}.") if value and isinstance(value, dict) else [(f"{prefix}{name}", value)]
-        )
 
 
 def with_derived(experiment: E, values: Mapping[str, Any]) -> E:

@@ -15,7 +15,7 @@ from voxmill.planning.jobs import Job
 from voxmill.planning.keys import key
 from voxmill.planning.paths import Paths
 from voxmill.planning.resources import Load
-from voxmill.planning.sweep import Point, apart_from_seed, as_text
+from voxmill.planning.sweep import Point, point_of
 
 FORMAT = 1
 
@@ -48,7 +48,7 @@ def find_rungs(experiment: Experiment, points: Sequence[Point]) -> tuple[list[Ru
         raise UserError("sweep.halving: it sets how long each run trains. Take training.iterations out of the sweep.")
     if any((origin := point.settings.training.init_from) and origin.keep_count for point in points):
         raise UserError("sweep.halving: its rungs count from 0. Remove training.init_from.keep_count.")
-    count = len({as_text(apart_from_seed(point.swept)) for point in points})
+    count = len({point_of(point.swept) for point in points})
     if not (rungs := ladder(count, iterations, halving)):
         why = f"there are only {count} to choose from" if count <= halving.finalists else "the iterations are too few"
         return [], [f"sweep.halving drops nothing: {why}. See its `finalists` and `least`."]

@@ -91,6 +91,10 @@ class Paths:
     def plans(self) -> Path:
         return self.state / "plans"
 
+    def stored_plans(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.plans.glob("[!.]*.json"), key=lambda file: file.stat().st_mtime_ns)
+
     def marker(self, job: str) -> Path:
         return self.state / f"{job}.json"
 

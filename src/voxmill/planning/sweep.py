@@ -35,11 +35,11 @@ def expand(experiment: Experiment) -> Iterator[Point]:
         ending = f".{name}".replace(".learning_rate", ".lr")
         if name.split(".")[0] not in type(plain).model_fields and (meant := [n for n in known if n.endswith(ending)]):
             raise UserError(f"sweep: {name} is no setting. Give its whole dotted key: {' or '.join(meant)}.")
+    grid = [dict(zip(sweep.grid, values)) for values in itertools.product(*sweep.grid.values())]
     for variant, changes in (sweep.variants or {"": {}}).items():
         with about(f"sweep.variants.{variant}"):
             base = with_variant(plain, changes)
         of_variant = {name: value_of(base, name) for name in flatten(changes)}
-        grid = [dict(zip(sweep.grid, values)) for values in itertools.product(*sweep.grid.values())]
         within = f", in the variant {variant}" * bool(variant)
         with about(f"sweep.grid{within}"):
             first = with_values(base, grid[0])
@@ -55,6 +55,11 @@ def expand(experiment: Experiment) -> Iterator[Point]:
 
 def apart_from_seed(swept: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in swept.items() if name != SEED}
+
+
+def point_of(swept: dict[str, Any]) -> str:
+    """The same for all runs that differ only in their seed."""
+    return as_text(apart_from_seed(swept))
 
 
 def _as_given(value: Any, given: Any) -> Any:

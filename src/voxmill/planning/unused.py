@@ -26,7 +26,7 @@ def experiments(root: Path) -> list[Paths]:
 def find_unused(plan: Plan) -> list[Path]:
     """An experiment uses what the last call of Snakemake on it planned, and this one also what its config needs now."""
     used = {job.shared.name for job in plan.jobs.values() if job.shared}
-    for file in (file for paths in experiments(plan.paths.root) for file in paths.plans.glob("[!.]*.json")):
+    for file in (file for paths in experiments(plan.paths.root) for file in paths.stored_plans()):
         with file.open("rb") as lines:
             used |= {Path(job["shared"]).name for job in json.loads(next(lines))["jobs"].values() if job["shared"]}
     found = {path for form in MADE for start in STARTS for path in plan.paths.root.glob(form.format(start, KEY))}

@@ -12,7 +12,7 @@ from voxmill.planning.events.plan import EventRun
 from voxmill.planning.halving import read_outcome
 from voxmill.planning.images.plan import ImageRun
 from voxmill.planning.plan import Plan
-from voxmill.planning.sweep import apart_from_seed, as_text
+from voxmill.planning.sweep import apart_from_seed, as_text, point_of
 from voxmill.runs import RunFolder
 
 STATES = ("scored", "unfinished", "dropped", "diverged")
@@ -89,7 +89,7 @@ def rank(plan: Plan) -> list[Group]:
     """By the mean validation score; test data choose nothing."""
     points: dict[str, list[Entry]] = {}
     for entry in sorted(_by_one_score(_entries(plan)), key=lambda entry: _place(entry, entry.score)):
-        points.setdefault(as_text(apart_from_seed(entry.run.swept)), []).append(entry)
+        points.setdefault(point_of(entry.run.swept), []).append(entry)
     return sorted(map(Group, points.values()), key=lambda group: _place(group.best, group.mean, group.has_diverged))
 
 

@@ -9,7 +9,7 @@ from voxmill.errors import UserError
 from voxmill.files import write_json
 from voxmill.metrics.scorer import Scores, common_ranking, cost
 from voxmill.planning.halving import FORMAT, decided_needs
-from voxmill.planning.sweep import apart_from_seed, as_text
+from voxmill.planning.sweep import point_of
 from voxmill.runs import RunFolder
 from voxmill.stages.work import Work
 
@@ -32,7 +32,7 @@ def promote(work: Work) -> list[Path]:
 
     points: dict[str, list[str]] = {}
     for name in entrants:
-        points.setdefault(as_text(apart_from_seed(plan.runs[name].swept)), []).append(name)
+        points.setdefault(point_of(plan.runs[name].swept), []).append(name)
 
     def mean_cost(seeds: list[str]) -> float:
         return statistics.fmean(math.inf if (own := scores[name]) is None else cost(ranking, own) for name in seeds)
