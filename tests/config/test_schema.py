@@ -5,8 +5,8 @@ import pytest
 from projects import with_what_it_builds_on
 
 from voxmill.config.dotted import as_data
-from voxmill.config.images.datasets import Dataset, Labels
 from voxmill.config.json_schema import json_schema
+from voxmill.config.reference import reference
 from voxmill.config.validation import validate
 from voxmill.planning.keys import digest
 from voxmill.planning.planner import read_settings
@@ -114,21 +114,15 @@ EVENT_DEFAULTS = {
 
 
 @pytest.mark.parametrize("kind", sorted({*kinds()} - {"affinities", "events"}))
-def test_no_default_of_a_task_changes_unnoticed_or_undocumented(kind):
-    task, manual = validate(MINIMAL | {"task": {"kind": kind}}).task, (ROOT / "docs/configuration.md").read_text()
+def test_no_default_of_a_task_changes_unnoticed(kind):
+    task = validate(MINIMAL | {"task": {"kind": kind}}).task
     assert task.model_dump(exclude={"kind", *task.unkeyed()}) == TASK_DEFAULTS[kind]
-    assert not [name for name in flatten(task.model_dump()) if f"`task.{name}`" not in manual]
 
 
-def test_no_default_for_events_changes_unnoticed_or_undocumented():
+def test_no_default_for_events_changes_unnoticed():
     heads = {"a": {"kind": "regression", "column": "energy"}}
     settings = validate(MINIMAL | {"datasets": {"a": {"files": "a.h5"}}, "task": {"kind": "events", "heads": heads}})
-    found, manual = (
-        flatten(settings.model_dump(exclude={"datasets", "sweep"})),
-        (ROOT / "docs/configuration.md").read_text(),
-    )
-    assert found.items() >= EVENT_DEFAULTS.items()
-    assert not [name for name in found if f"`{name.removeprefix('task.heads.a.')}`" not in manual]
+    assert flatten(settings.model_dump(exclude={"datasets", "sweep"})).items() >= EVENT_DEFAULTS.items()
 
 
 def test_no_default_changes_unnoticed():
@@ -145,18 +139,17 @@ def test_keys_stay_as_they_are(project):
     assert (list(plan.runs), digest(jobs)) == (["run_c74c2996"], "7a373d1dc68ac2c0")
 
 
-def test_the_manual_names_every_setting():
-    manual = (ROOT / "docs/configuration.md").read_text()
-    settings = as_data(validate(MINIMAL))
-    del settings["datasets"]
-    settings["sweep"] = dict.fromkeys(settings["sweep"])
-    assert not [
-        name for name in [*flatten(settings), *Dataset.model_fields, *Labels.model_fields] if f"`{name}`" not in manual
-    ]
+def test_the_manual_is_current_and_names_every_setting():
+    manual = (ROOT / "docs/settings.md").read_text("utf-8")
+    assert manual == reference(), "run `make docs`"
+    for kind in {*kinds()} - {"events"}:
+        for section, own in as_data(validate(MINIMAL | {"task": {"kind": kind}})).items():
+            names = flatten(own) if isinstance(own, dict) else [section]
+            assert not [name for name in names if f"`{name.removeprefix('cells.')}`" not in manual]
 
 
 def test_the_published_json_schema_is_current():
-    assert (ROOT / SCHEMA).read_text("utf-8") == json_schema(), f"run `voxmill schema > {SCHEMA}`"
+    assert (ROOT / SCHEMA).read_text("utf-8") == json_schema(), "run `make docs`"
 
 
 def test_the_json_schema_takes_what_voxmill_takes():

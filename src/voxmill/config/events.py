@@ -18,7 +18,9 @@ ALL_INPUTS = "*"
 
 class Toy(Section):
     events: Annotated[Positive, Field(le=10**6)]
+    """How many."""
     seed: Count = 0
+    """Another gives other data."""
 
 
 class Region(Section):
@@ -51,11 +53,13 @@ class Region(Section):
 
 class EventDataset(Section):
     split: Literal["train", "validation", "test", "predict"] = "train"
+    """What it is used for. Without validation data, a fifth of the training data is held back."""
     files: Annotated[dict[str, Paths], Also('{"type": ["string", "array"]}')] = {}
     """Files, folders or patterns, for all inputs or by input; or a TOML list of OrcaNet's."""
     toy: Toy | None = None
     """Generated tracks and showers, in place of files."""
     region: Region | None = None
+    """A part of each file."""
 
     @field_validator("files", mode="before")
     @classmethod
@@ -87,6 +91,7 @@ class EventModel(Model):
     features: Annotated[Positive, Field(le=8192)] = 128
     """The width of the dense layers."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0
+    """Between them."""
 
     built_in = {"cnn": ("width", "depth", "features", "dropout")}
 
@@ -97,8 +102,9 @@ class EventTraining(Training):
     zero_centre: bool = True
     """Subtract the mean image of the training events."""
     shuffle: bool = True
+    """Mix the events in each pass over them."""
     shuffle_mib: Positive = 1024
-    """This much of the events is mixed at a time."""
+    """This much of the events is mixed at a time; at most half of `memory_mib`."""
 
     @model_validator(mode="after")
     def _pools_fit(self) -> Self:

@@ -16,6 +16,7 @@ Depth = Auto[Annotated[Positive, Field(le=8)]]
 class Model(Section):
     kind: str
     args: Arguments = {}
+    """Arguments for your own model."""
     inputs: Wiring = {}
     """What `forward` gets, by name or by position."""
     outputs: list[TensorName] = []
@@ -62,7 +63,9 @@ class Loss(Section):
     kind: str | None = None
     """The import path of a class or a function. Without one, it is the task's."""
     args: Arguments = {}
+    """Arguments for your own loss."""
     inputs: Wiring = {}
+    """What it gets, by name or by position."""
 
     shorthand = "kind"
 

@@ -40,6 +40,7 @@ class Experiment(Section):
     sweep: Annotated[Sweep, Unkeyed] = Sweep()
     jobs: Annotated[Jobs, Unkeyed] = Jobs()
     results: Annotated[str, Unkeyed] = "results"
+    """The folder for all results. Experiments that use the same one share data and targets."""
     tracking: Annotated[Tracking, Unkeyed] = Tracking()
     environment: Annotated[str, Unkeyed] = "cpu"
     """With conda deployment: `cpu`, `cuda`, or the path of your own environment file."""

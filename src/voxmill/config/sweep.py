@@ -15,7 +15,9 @@ Variant = Annotated[
 
 class Range(Section):
     min: float
+    """The lower end."""
     max: float
+    """The upper end."""
     log: bool = False
     """Each factor of ten is as likely as any other."""
     whole: Auto[bool] = None
@@ -51,6 +53,7 @@ class Sweep(Section):
     samples: Annotated[Positive, Field(le=MOST_RUNS)] = 8
     """How many are drawn from the ranges. Raising it keeps the earlier ones."""
     sample_seed: Count = 0
+    """Another gives other samples."""
     seeds: Annotated[Positive, Field(le=MOST_RUNS)] | None = None
     """Train each point this often, with seeds from `training.seed` on."""
     halving: Switch[Halving] = None

@@ -19,6 +19,7 @@ from voxmill.settings import (
 )
 
 LogLevel = Literal["debug", "info", "warning", "error"]
+Precision = Literal["fp32", "bf16", "fp16", "auto"]
 LEAST_BATCH = 2
 BatchSize = Annotated[Positive, Field(le=65536)]
 
@@ -27,11 +28,13 @@ class Optimizer(Section):
     """Plain text in its place is its `kind`."""
 
     kind: str = "AdamW"
-    """A name in torch.optim, or the import path of a class or a factory."""
+    """SOAP, a name in torch.optim, or the import path of a class or a factory."""
     lr: Length = 3e-3
+    """The learning rate."""
     weight_decay: Annotated[float, Field(ge=0)] | None = None
     """Without it, the optimizer's own default."""
     args: Arguments = {}
+    """Its other arguments."""
 
     shorthand = "kind"
 
@@ -48,6 +51,7 @@ class Schedule(Section):
     kind: Literal["constant", "step", "exponential", "cosine"] = "constant"
     """`cosine` depends on `iterations`, so raising those starts a new run."""
     factor: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """By which the rate falls, in `step` and `exponential`."""
     every: Positive | None = None
     """The rate falls by `factor` in this many iterations: at once in `step`, smoothly in `exponential`."""
     at: OneOrMore[Positive] | None = None
@@ -81,8 +85,11 @@ class TensorBoard(Section):
     """Iterations between summaries of each kind, or 0 for none. `true` in its place takes the defaults."""
 
     scalars_every: Count = 10
+    """Iterations between summaries of the history, or 0 for none."""
     images_every: Count = 500
+    """The same for a section of the first sample."""
     histograms_every: Count = 0
+    """The same for the weights and their gradients."""
 
 
 class Training(Section):
@@ -91,11 +98,13 @@ class Training(Section):
     batch_size: Auto[BatchSize] = None
     """The samples of one iteration, over all devices and all that is accumulated."""
     seed: Count = 0
+    """For the first weights, all samples, and dropout."""
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
     warmup: Count = 50
     """Iterations over which the learning rate rises."""
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Precision = "fp32"
+    """Of the model. `auto` is bf16 where the device has instructions for it, and else fp32."""
     accumulate: Positive = 1
     """Each device takes its share of a batch in this many passes."""
     clip: Length | None = None
@@ -105,32 +114,43 @@ class Training(Section):
     centring_mib: Annotated[Positive, Unkeyed] = 256
     """The most that is read at once to sum them."""
     init_from: InitFrom | None = None
+    """Start from other weights."""
     freeze: OneOrMore[str] | None = None
+    """Parts of the model that are not trained."""
     validate_every: Positive = 100
+    """Iterations between validation losses."""
     score_every: Annotated[Positive | None, Unkeyed] = None
     """Iterations between scores on the validation data."""
     patience: Positive | None = None
     """Stop early, after this many validations without a lower loss."""
     checkpoint_every: Annotated[Positive, Unkeyed] = 500
+    """Iterations between regular checkpoints."""
     checkpoint_minutes: Annotated[Length, Unkeyed] = 10
     """The longest time without a checkpoint."""
     keep_last: Annotated[Positive | None, Unkeyed] = None
+    """How many of the regular ones are kept; by default all."""
     snapshot_every: Annotated[Positive, Unkeyed] = 500
+    """Iterations between snapshots."""
     snapshot_activations: Annotated[list[TensorName], Unkeyed] = []
+    """Outputs and layers to add to them."""
     snapshot_gradients: Annotated[list[TensorName], Unkeyed] = []
+    """The same for gradients."""
     tensorboard: Annotated[Switch[TensorBoard], Unkeyed] = None
+    """Write event files too."""
     device: Annotated[str, Unkeyed] = "auto"
-    """For prediction too."""
+    """`auto`, `cpu`, `cuda` or `cuda:N`, for prediction too."""
     devices: Annotated[Positive, Field(le=64), Unkeyed] = 1
     """Processes that share each batch, with a GPU each."""
     threads: Annotated[Positive, Unkeyed] = 8
-    """At most, for each device; `--cores` limits it too."""
+    """At most, for each device; `--cores` limits it too. With fewer, runs train side by side."""
     workers: Annotated[Auto[Annotated[Count, Field(le=256)]], Unkeyed] = None
     """Processes that make batches for each device: none on the CPU, and all threads but one beside a GPU."""
     memory_mib: Annotated[Positive, Unkeyed] = 4096
     """For training data, on each device. More than that is read by chunk, through a cache of this size."""
     log_level: Annotated[LogLevel, Unkeyed] = "info"
+    """For the terminal."""
     other_ranks_log_level: Annotated[LogLevel, Unkeyed] = "warning"
+    """For all but the first of several processes."""
 
     @property
     def batch(self) -> int:

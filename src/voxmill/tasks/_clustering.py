@@ -28,14 +28,15 @@ class Decoder(Section):
     leftovers: OneOrMore[Annotated[float, Field(ge=1e-6, le=0.5)]] = [0.3]
     """A voxel that no seed takes joins its nearest cluster, where its `p` is above this."""
     min_size: Auto[OneOrMore[Count]] = None
-    """An object has at least this many voxels; in a video, in each frame."""
+    """An object has at least this many voxels; in a video, in each frame. The default follows `scale`."""
     lasting: OneOrMore[Count] = [2, 1, 0]
     """A cluster that is in pieces for this many frames in a row is split; with 0, never."""
     distance: Auto[OneOrMore[Annotated[float, Field(ge=0)]]] = None
-    """In world units, how far a new track can be from its parent, or from a track that it goes on with."""
+    """In world units, how far a new track can be from its parent or its earlier part: 0, 0.6 or 1 times `scale`."""
     gap: Annotated[Count, Field(le=100)] = 2
-    """That track may have been lost for this many frames."""
+    """That track may have been lost for this many frames. It is one value, since no score rewards it."""
     divisions: bool = True
+    """Whether tracks get parents."""
 
     def of_tracks(self) -> list[str]:
         """The keys of those that were given and are only for a video."""

@@ -27,6 +27,7 @@ class Decoder(Section):
     """Validation data choose among all combinations of the candidates. Plain text in its place is its `kind`."""
 
     kind: Literal["mutex", "agglomeration"] = "mutex"
+    """The mutex watershed, or fragments that are merged by their mean affinity."""
     short_bias: OneOrMore[Share] = [0.4, 0.5]
     """Edges between touching voxels attract above this affinity and repel below it."""
     long_bias: OneOrMore[Share] = [0.5, 0.55, 0.6, 0.7]
@@ -36,7 +37,7 @@ class Decoder(Section):
     merge: OneOrMore[Share] = [0.3, 0.4, 0.2, 0.5, 0.1, 0.6, 0.7]
     """Fragments are merged while the mean affinity between them is above this."""
     min_size: Auto[OneOrMore[Count]] = None
-    """Segments of fewer voxels go to their neighbours."""
+    """Segments of fewer voxels go to their neighbours: by default 25 or 100, and on a background 5, 15 or 40."""
     background: Auto[bool] = None
     """Objects lie on a real background, as nuclei do, and are scored one by one."""
     threshold: OneOrMore[Share] = [0.2, 0.35, 0.5, 0.65]

@@ -29,7 +29,9 @@ class Bins(Section):
     """A list in its place is its `edges`."""
 
     edges: Annotated[list[float], Field(min_length=2)] | None = None
+    """Of the bins."""
     range: tuple[float, float] | None = None
+    """The first and the last edge."""
     count: Annotated[Positive, Field(le=MOST_BINS)] | None = None
     """Of equal bins in that range."""
 

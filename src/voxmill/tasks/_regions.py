@@ -31,8 +31,11 @@ WATERSHED_CONTEXT = 32
 
 class Choice(Section):
     threshold: Level | None = None
+    """For that class."""
     prominence: Length | None = None
+    """For that class."""
     min_size: Count | None = None
+    """For that class."""
 
 
 class Decoder(Section):
@@ -55,7 +58,7 @@ class Decoder(Section):
 class RegionTask(ClassTask):
     decoder: Annotated[Decoder, Unkeyed] = Decoder()
     tolerance: Annotated[Auto[Length], Unkeyed] = None
-    """For the scores: in world units, how far from a true voxel a predicted one still counts."""
+    """For the scores: in world units, how far from a true voxel a predicted one still counts; by default 2 voxels."""
 
     @abstractmethod
     def decoders(self) -> Sequence[str]:

@@ -60,12 +60,17 @@ class Factors(Section):
     """On the terms of the loss."""
 
     lovasz: Factor = 1
+    """On that term of the loss."""
     smoothness: Factor = 10
+    """On that term of the loss."""
     seediness: Factor = 1
+    """On that term of the loss."""
     embedding: Factor = 1
     """On the sum of those three."""
     foreground: Factor = 1
+    """On that cross-entropy."""
     classes: Factor = 1
+    """On that cross-entropy."""
 
 
 class Embedding(ImageTask):

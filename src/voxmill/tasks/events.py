@@ -10,7 +10,8 @@ from pydantic import Field, model_validator
 from voxmill.errors import UserError, about, suggest
 from voxmill.metrics.events import ONE_SIGMA, Outcome, Regressed
 from voxmill.settings import Auto, Derived, OneOrMore, Unkeyed, problem
-from voxmill.tasks._heads import AnyHead, Columns, Head, finite
+from voxmill.tasks._heads import AnyHead
+from voxmill.tasks._heads.head import Columns, Head, finite
 from voxmill.tasks._inputs import FreeName, Input
 from voxmill.tasks._task import Task
 
@@ -33,6 +34,7 @@ class Placed(NamedTuple):
 
 class Events(Task):
     heads: Annotated[dict[FreeName, AnyHead], Field(min_length=1, max_length=64)]
+    """What is learnt, by name."""
     inputs: Annotated[dict[FreeName, Input], Field(max_length=16), Unkeyed] = {}
     """Keys hold how each is read in the end."""
     table: str = "y"
@@ -40,9 +42,9 @@ class Events(Task):
     weight: str | None = None
     """The column of the events' weights in the loss."""
     ids: Annotated[Auto[OneOrMore[str]], Unkeyed] = None
-    """Columns to copy into the table of predictions."""
+    """Columns to copy into the table of predictions; by default `run_id` and `event_id`."""
     against: Annotated[Auto[str], Unkeyed] = None
-    """The column that the report draws resolutions against."""
+    """The column that the report draws resolutions against; by default `energy`, or the first regression's."""
     rank_by: Annotated[str | None, Unkeyed] = None
     """The head whose score ranks the runs; by default the first."""
     calibrate: Annotated[bool, Unkeyed] = True

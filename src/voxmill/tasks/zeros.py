@@ -25,6 +25,7 @@ ZERO_SHARE = VOXELS._replace(names=("zero_share",), pool=lambda parts: VOXELS.po
 
 class Zeros(ImageTask):
     channels: Annotated[Positive, Field(le=256)] = 1
+    """Of the output."""
 
     version = 1
 

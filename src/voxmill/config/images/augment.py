@@ -22,22 +22,24 @@ class Elastic(Section):
     """`true` in its place takes the defaults."""
 
     spacing: Auto[Length] = None
-    """Between the control points of a smooth random warp."""
+    """Between the control points of a smooth random warp; by default 32 voxels."""
     jitter: Auto[Length] = None
-    """The standard deviation of their movement."""
+    """The standard deviation of their movement; by default an eighth of the spacing."""
 
 
 class Augment(Section):
     """`false` in its place turns all off."""
 
     mirror: bool = True
+    """Mirror each axis half of the time."""
     swap: bool = True
     """Swap axes of equal voxel size."""
     rotate: Annotated[float, Field(ge=0, le=180)] = 0
-    """By up to this many degrees, either way."""
+    """By up to this many degrees, either way; 180 gives any angle."""
     scale: Share = 0
     """Magnify or reduce by up to 1 + this."""
     elastic: Switch[Elastic] = None
+    """Bend the patch smoothly."""
     warp_share: Share = 0.5
     """The share of the patches that `rotate`, `scale` and `elastic` act on."""
     intensity_scale: Share = 0.2
@@ -45,6 +47,7 @@ class Augment(Section):
     intensity_shift: Annotated[float, Field(ge=0)] = 0.2
     """Brightness changes by up to this many standard deviations."""
     intensity_per_section: bool = False
+    """Draw those two for each section."""
     gamma: Share = 0
     """The exponent, or its inverse, is up to 1 + this."""
     noise: Annotated[float, Field(ge=0, le=3)] = 0
@@ -58,7 +61,7 @@ class Augment(Section):
     misaligned_sections: Share = 0
     """The chance for each to slip sideways, alone or with all that follow."""
     misalignment: Auto[Length] = None
-    """The longest slip."""
+    """The longest slip; by default 8 voxels."""
     frame_stride: OneOrMore[Annotated[Positive, Field(le=64)]] = [1]
     """A clip takes every frame, every second, and so on. With several values, each clip draws one."""
 

@@ -30,7 +30,9 @@ class Source(Section):
     path: str | None = None
     """FILE, FILE/ARRAY, a folder, or a pattern such as images/*.png."""
     url: str | None = None
+    """A download, in place of `path`."""
     sha256: str | None = None
+    """That download's checksum."""
     array: str | None = None
     """The array in a download that holds several."""
 
@@ -58,7 +60,9 @@ class Placed(Source):
     """An array beside `raw`. One of another extent needs its own geometry, from its file or from here."""
 
     voxel_size: VoxelSize | None = None
+    """Its own, if it is coarser than `raw`."""
     offset: list[float] | None = None
+    """Its own place in world units, if it is a crop."""
 
     @property
     def is_placed(self) -> bool:
@@ -89,11 +93,14 @@ class Phantom(Section):
     shape: Sides
     """Voxels along (z,) y, x."""
     seed: Count = 0
+    """Another gives other data."""
 
 
 class Dataset(Section):
     split: Literal["train", "validation", "test", "predict"] = "train"
+    """What it is used for. Without validation data, a fifth of the training data is held back."""
     raw: Source | None = None
+    """The images."""
     labels: Labels | None = None
     """An id for each object, and 0 for none."""
     classes: Annotated[dict[Name, ClassFile], Field(max_length=64)] = {}
@@ -117,6 +124,7 @@ class Dataset(Section):
     offset: list[float] | None = None
     """The first voxel's place in world units, in the same order."""
     unit: Unit | None = None
+    """Of its lengths, such as nm."""
     region: dict[Literal["t", "z", "y", "x"], tuple[Count, Count]] = {}
     """Use only the voxels from `start` up to, but without, `stop`: {x: [0, 160]}."""
 

@@ -8,7 +8,7 @@ from voxmill.config.images.augment import Augment
 from voxmill.config.images.datasets import Dataset, Unit, VoxelSize
 from voxmill.config.network import Depth, Model, Width
 from voxmill.config.schema import Experiment
-from voxmill.config.training import Training
+from voxmill.config.training import Precision, Training
 from voxmill.models.levels import RESNET_STAGES, RESNETS
 from voxmill.settings import (
     Also,
@@ -40,7 +40,7 @@ class ImageModel(Model):
     pooling: Auto[Annotated[list[Sides], Field(max_length=7)]] = None
     """The U-Net's factor along each axis from each level to the next."""
     stride: Auto[Sides] = None
-    """The U-Net averages its input over this many voxels along each axis, and interpolates its output back."""
+    """The U-Net takes this many voxels along each axis into one at its top level, and still predicts each."""
     per_section: Auto[bool] = None
     """The network sees each section or frame on its own."""
     pretrained: Annotated[str | None, Unkeyed] = None
@@ -48,6 +48,7 @@ class ImageModel(Model):
     activated: bool = False
     """That output is the prediction itself: the model ends in its own sigmoid."""
     output_voxel_size: Auto[list[Length]] = None
+    """Of your model's output, in world units, if a trial cannot show it."""
     step: Sides | None = None
     """Inputs may grow by multiples of this."""
     context: list[Count] | None = None
@@ -70,12 +71,14 @@ class Normalise(Section):
     """The network gets (raw - mean) / std."""
 
     mean: float
+    """The network gets (raw − mean) / std."""
     std: Length
+    """In the units of raw."""
 
 
 class ImageTraining(Training):
     patch: Auto[Sides] = None
-    """Voxels along (z,) y, x."""
+    """The input, in voxels along (z,) y, x, and for a video first a clip's frames."""
     budget_mib: Annotated[Positive, Field(le=2**20)] = 80
     """The memory for a step's activations, which an `auto` width, patch and batch size are fitted to."""
     normalise: Normalise | None = None
@@ -83,15 +86,18 @@ class ImageTraining(Training):
     favour_rare: Auto[Share] = None
     """This share of the patches is drawn around a voxel of some class, each class as often as any other."""
     augment: Annotated[Augment, Also('{"type": "boolean"}')] = Augment()
+    """Random changes to each patch; `false` turns all off. Lengths are in world units."""
 
 
 class Prediction(Section):
     block: Annotated[Auto[Sides], Unkeyed] = None
-    """Voxels predicted at once. It changes memory and speed, not the result."""
+    """Voxels predicted at once, by default about 1024² or 128³. It changes memory and speed, not the result."""
     segment_block: Auto[Sides] = None
     """Voxels segmented at once. The blocks' objects are joined, nearly as one block would have them."""
     mirrors: bool = False
     """Average the predictions on all mirror images of the data."""
+    precision: Precision = "fp32"
+    """As in training."""
     zarr_format: Annotated[Whole, Field(ge=2, le=3)] = 3
     """2 gives OME-Zarr 0.4, for older viewers."""
     export: OneOrMore[Literal["tiff", "hdf5", "ctc"]] | None = None
@@ -103,6 +109,7 @@ class ImageExperiment(Experiment):
     voxel_size: Annotated[Auto[VoxelSize], Unkeyed] = None
     """Along (z,) y, x. All datasets are resampled to it; by default it is that of most training data."""
     unit: Annotated[Unit | None, Unkeyed] = None
+    """Of that voxel size, and of all lengths in the config."""
     task: SerializeAsAny[ImageTask]
     model: ImageModel = ImageModel()
     training: ImageTraining = ImageTraining()
