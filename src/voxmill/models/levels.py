@@ -53,8 +53,9 @@ class Levels:
         """How far, in voxels, an output can be from an input that it depends on."""
         scales = _scales(self.stride, self.pooling)
         reach = [CONVOLUTIONS_PER_LEVEL * scale * (np.array(k) // 2) for scale, k in zip(scales, self.kernels)]
-        down, up, interpolated = sum(reach), sum(reach[:-1]), scales[0] // 2
-        return tuple((down + up + interpolated + scales[-1] - 1).tolist())
+        # The first convolution reaches over voxels of the input, not of its level.
+        down, up = sum(reach) - (scales[0] - 1) * (np.array(self.kernels[0]) // 2), sum(reach[:-1])
+        return tuple((down + up + scales[-1] - 1).tolist())
 
     def features(self, width: int) -> float:
         """For each voxel of the input, the values in one set of feature maps at each level."""
