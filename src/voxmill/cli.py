@@ -91,16 +91,16 @@ def _predict_images(arguments: argparse.Namespace, file: Path, device: Any) -> l
 
     given = {name: getattr(arguments, name) for name in ("axes", "voxel_size", "unit")}
     dataset = _from_flags(Dataset, **given, split="predict", raw=arguments.input, arrays=dict(arguments.array))
-    block = _from_flags(Prediction, block=arguments.block).block
-    options = apply.Options(block, arguments.mirrors, arguments.zarr_format or 3, arguments.overwrite)
-    return apply.apply(Predictor(file, device), dataset, arguments.output, options)
+    settings = _from_flags(Prediction, block=arguments.block, precision=arguments.precision)
+    options = apply.Options(settings.block, arguments.mirrors, arguments.zarr_format or 3, arguments.overwrite)
+    return apply.apply(Predictor(file, device, precision=settings.precision), dataset, arguments.output, options)
 
 
 def _predict_events(arguments: argparse.Namespace, file: Path, device: Any) -> list[Path]:
     from voxmill.stages.events.apply import apply
     from voxmill.stages.events.predictor import EventPredictor
 
-    for name in ("axes", "voxel_size", "unit", "mirrors", "zarr_format", "block"):
+    for name in ("axes", "voxel_size", "unit", "mirrors", "zarr_format", "block", "precision"):
         if getattr(arguments, name):
             raise UserError(f"--{name.replace('_', '-')} is for images, and this model is for events. Leave it out.")
     predictor = EventPredictor(file, device)
@@ -129,6 +129,7 @@ def _predict_arguments(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--unit", help="such as nm")
     sub.add_argument("--array", nargs=2, action="append", default=[], metavar=("NAME", "FILE"), help="a further input")
     sub.add_argument("--mirrors", action="store_true", help="average over all mirror images")
+    sub.add_argument("--precision", help="fp32, which is the default, bf16, fp16 or auto")
     sub.add_argument("--zarr-format", type=int, choices=(2, 3), help="2 for older viewers")
     sub.add_argument("--block", nargs="+", metavar="VOXELS", help="how many to predict at once")
     sub.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")

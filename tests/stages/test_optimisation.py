@@ -7,7 +7,10 @@ from projects import Project
 from voxmill.errors import UserError
 from voxmill.stages import devices
 from voxmill.stages.devices import claimed_devices
+from voxmill.stages.images import predict
 from voxmill.training.precision import mixed
+from voxmill.volumes.blocks import BLOCK, CHUNK
+from voxmill.volumes.store import open_image
 
 
 def weights(project, iteration):
@@ -112,3 +115,16 @@ def test_gradients_in_bf16_are_right_for_thin_volumes(sections, kernel):
         output = layer(volume)
     (found,) = torch.autograd.grad(output.float().square().mean(), layer.weight)
     assert (found - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_blocks_in_flight_and_in_bf16_come_close_to_one_in_float32(project, monkeypatch, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    monkeypatch.setitem(BLOCK, "yx", (16, 32))
+    monkeypatch.setitem(CHUNK, "yx", (16, 16))
+    project.change(training={"device": device, "precision": "auto"}).run_stages(until="predict")
+    exact = open_image(path := project.run / "predictions/unseen.zarr/prediction").read()
+    monkeypatch.setattr(predict, "blocks_in_flight", lambda device: 3)
+    project.change(prediction={"precision": "bf16"}).run_stages(until="predict")
+    assert 0 < abs(open_image(path).read() - exact).max() < 0.02

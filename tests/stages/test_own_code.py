@@ -190,7 +190,7 @@ def test_what_the_file_imports_from_the_project_counts_too(project):
         ({"model": {"outputs": ["mask"]}}, 'its output "mask" has the name of an array.'),
         ({"model": {"kind": "torch.nn.Conv2d", "args": {"kernel_size": 2}}}, "cannot lie in the middle"),
         ({"training": {"snapshot_gradients": ["logits"]}}, 'training.snapshot_gradients: the model gives no "logits"'),
-        ({"training": {"optimizer": "Adamm"}}, 'torch has no optimizer "Adamm".'),
+        ({"training": {"optimizer": "Adamm"}}, 'there is no optimizer "Adamm".'),
         ({"training": {"optimizer": {"args": {"momentum": 1}}}}, "training.optimizer: making it raised TypeError"),
         ({"training": {"freeze": "bdy"}}, 'training.freeze: the model has no part "bdy". Did you mean "body"?'),
         ({"training": {"freeze": "*"}}, "no parameter left to train"),

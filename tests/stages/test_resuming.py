@@ -14,6 +14,7 @@ from projects import Project, assert_same_training
 
 from voxmill.cli import main
 from voxmill.sampling.drawing import RandomPatches
+from voxmill.training import loop
 
 
 def fragile(project):
@@ -50,6 +51,18 @@ def test_a_stopped_run_ends_as_one_that_never_stopped(project, straight, capsys,
     assert_same_training(project.change(training={"workers": 2}).train(), straight)
     assert project.checkpoints == [4, 8, 10]
     assert message in (project.run / "train.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("mishap", "saved"), [("forward 3 SIGTERM", [4]), ("forward 8 raise", [4, 7]), ("optimizer 8 raise", [4])]
+)
+def test_so_does_one_that_runs_ahead_as_on_a_gpu(project, straight, capsys, monkeypatch, mishap, saved):
+    monkeypatch.setitem(loop.SECONDS_AHEAD, "cpu", 600)
+    monkeypatch.setenv("MISHAP", mishap)
+    fragile(project).failure(capsys)
+    assert project.checkpoints == saved
+    monkeypatch.delenv("MISHAP")
+    assert_same_training(project.train(), straight)
 
 
 @pytest.mark.parametrize("mishap", ["none", "killed", "cut short", "one bit flipped"])

@@ -1,10 +1,10 @@
 """Random, augmented patches."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from voxmill.sampling.anchors import Anchors
 from voxmill.sampling.augment import Augmentation
@@ -22,11 +22,12 @@ class RandomPatches:
     augmentation: Augmentation
     positions: range
     seed: int
+    confined: Callable[[], AbstractContextManager] = nullcontext
+    """Entered for each batch."""
 
     def __getitem__(self, iteration: int) -> Batch:
         generators = (np.random.default_rng([self.seed, iteration, n]) for n in self.positions)
-        # Its products are small, and threads that then spin would take the cores from training.
-        with _thread_pools().limit(limits=1, user_api="blas"):
+        with self.confined():
             return self.patches.stack([self._draw(rng) for rng in generators])
 
     def _draw(self, rng: np.random.Generator) -> Sample:
@@ -62,8 +63,3 @@ def _around(anchor: Point, shape: Point, stride: int, example: Example, rng: np.
         first, last = min(length - side, -before), max(length - side + after, 0)
         start.append(voxel - place + int(rng.integers(max(first, place - side + 1), min(last, place), endpoint=True)))
     return Box.of(shape).shift(start)
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()

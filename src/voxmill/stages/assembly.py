@@ -19,13 +19,14 @@ from voxmill.stages.network import build_loss
 from voxmill.stages.own_code import import_code
 from voxmill.stages.work import Work
 from voxmill.training.loop import Trainer, seed_generators
-from voxmill.training.objective import Objective, Pass, as_tensors
-from voxmill.training.optimizers import build_optimizer, torch_optimizer
-from voxmill.training.precision import PRECISIONS
+from voxmill.training.objective import Objective, Pass
+from voxmill.training.optimizers import build_optimizer, named_optimizer
+from voxmill.training.precision import lower_precision
 from voxmill.training.schedules import Schedule
 from voxmill.training.snapshots import Snapshots
 from voxmill.training.team import Team
 from voxmill.training.transfer import freeze, read_weights, some, take_weights
+from voxmill.training.transit import to_device
 from voxmill.training.updates import Updates
 from voxmill.training.validation import Validation
 
@@ -92,10 +93,10 @@ def assemble(work: Work, device: torch.device, team: Team, resumed: bool) -> Ass
     workers = setup.workers(spare_threads if training.workers is None else training.workers)
     source = setup.open(team.part_of(training.batch), max(workers, 1))
     first, scale = source[1].split(training.accumulate)[0], setup.scales.get("output", ())
-    objective = Objective(network, loss, setup.activate, scale, device, PRECISIONS[training.precision])
+    objective = Objective(network, loss, setup.activate, scale, device, lower_precision(training.precision, device))
     with evaluating(objective):
         objective(Pass(first))
-    doubts = [*setup.cautions(loss, as_tensors(first, device)), *mode_cautions(network.model)]
+    doubts = [*setup.cautions(loss, to_device(first.arrays, device)), *mode_cautions(network.model)]
 
     pretrained = None if resumed else setup.take_pretrained()
     with about("training.freeze"):
@@ -118,7 +119,7 @@ def assemble(work: Work, device: torch.device, team: Team, resumed: bool) -> Ass
 
 def _build_optimizer(work: Work, objective: Objective) -> torch.optim.Optimizer:
     settings, path = work.settings.training.optimizer, work.run.code.imports.get("optimizer")
-    make = import_code(path, work.folder.code) if path else torch_optimizer(settings.kind)
+    make = import_code(path, work.folder.code) if path else named_optimizer(settings.kind)
     takes_rate = any(p.name == "lr" or p.kind is p.VAR_KEYWORD for p in inspect.signature(make).parameters.values())
     # A rate that the config asks for is passed in any case, so that it fails rather than goes unused.
     offered: dict[str, Any] = {"lr": settings.lr} if takes_rate or "lr" in settings.keyed() else {}

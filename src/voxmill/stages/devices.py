@@ -1,5 +1,6 @@
 """Which devices a job runs on. Jobs on one machine take turns at its GPUs."""
 
+import ctypes
 import logging
 import os
 import re
@@ -15,6 +16,7 @@ from voxmill.errors import UserError
 from voxmill.files import Busy, locked
 
 SECONDS_BETWEEN_TRIES = 1
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 log = logging.getLogger(__name__)
 
 
@@ -60,6 +62,15 @@ def use_device(name: str, threads: int | None) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
+
+
+def prepare_for_training() -> None:
+    """Each step asks for the same memory and the same convolutions as the last."""
+    torch.backends.cudnn.benchmark = True
+    # glibc would give a step's activations back to the system, and fault them in again, page by page.
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(M_MMAP_THRESHOLD, 2**25)
+        tune(M_TRIM_THRESHOLD, 2**30)
 
 
 def _lock_of(index: int) -> Path:

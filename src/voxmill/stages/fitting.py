@@ -8,11 +8,13 @@ from pathlib import Path
 
 import torch
 
+from voxmill.config.training import Training
 from voxmill.errors import Interrupted, UserError
 from voxmill.runs import by_iteration
 from voxmill.stages import outcomes
 from voxmill.stages.assembly import Assembly, assemble
 from voxmill.stages.assessing import Assessor
+from voxmill.stages.devices import prepare_for_training
 from voxmill.stages.own_code import copy_code
 from voxmill.stages.work import Work
 from voxmill.training import checkpoints, loading
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def fit(work: Work, device: torch.device, team: Team) -> None:
+    prepare_for_training()
     (_lead if team.rank == 0 else _follow)(work, device, team)
 
 
@@ -89,7 +92,13 @@ def _take_steps(work: Work, run: Assembly, observers: list[Observer]) -> None:
     where = f"{device}, threads: {work.threads}" + f", in each of {team.size} processes" * (team.size > 1)
     log.info("training on %s, from iteration %d to %d", where, trainer.iteration, until)
     with closing(loading.load(run.source, range(trainer.iteration + 1, until + 1), run.workers)) as batches:
-        trainer.fit(batches, until, observers)
+        trainer.fit(batches, until, observers, _pauses(work.settings.training))
+
+
+def _pauses(training: Training) -> list[int]:
+    """The intervals of the observers that need a step's weights."""
+    histograms = training.tensorboard.histograms_every if training.tensorboard else 0
+    return [training.validate_every, training.score_every or 0, training.checkpoint_every, histograms]
 
 
 def _newest_checkpoint(work: Work) -> Path | None:

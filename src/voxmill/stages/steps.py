@@ -7,6 +7,7 @@ and leaves. The last finds nearly everything done, and delivers the result.
 import pickle
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -20,6 +21,12 @@ Outcome = TypeVar("Outcome")
 
 class ShareDone(Exception):
     """The rest of the stage is for other jobs."""
+
+
+def in_threads(work: Callable[[Block], object], blocks: Sequence[Block], threads: int) -> None:
+    """After a failure, no further block is begun."""
+    with ThreadPoolExecutor(threads) as pool:
+        list((pool.map if threads > 1 else map)(work, blocks))
 
 
 @dataclass(frozen=True)
@@ -61,14 +68,15 @@ class Steps:
                 for left in (path for path in self.folder.iterdir() if path.suffix != ".lock"):
                     remove(left)
 
-    def each(self, step: str, blocks: Sequence[Block], work: Callable[[Block], Outcome]) -> Outcomes[Outcome]:
+    def each(
+        self, step: str, blocks: Sequence[Block], work: Callable[[Block], Outcome], at_once: int = 1
+    ) -> Outcomes[Outcome]:
         """Whatever the work writes must be that block's alone, and may be written again."""
         outcomes: Outcomes[Outcome] = Outcomes(self._outcomes / step, len(blocks))
         outcomes.folder.mkdir(parents=True, exist_ok=True)
 
         def complete(numbers: range) -> None:
-            for number in outcomes.missing(numbers):
-                outcomes.keep(number, work(blocks[number]))
+            in_threads(lambda number: outcomes.keep(number, work(blocks[number])), outcomes.missing(numbers), at_once)
 
         if self.share and self.share.step == step:
             complete(self.share.of(len(blocks)))

@@ -15,7 +15,7 @@ def connected_pieces(labels: np.ndarray) -> np.ndarray:
     """
     from skimage.measure import label
 
-    return label(labels.view(np.int64), connectivity=1).astype(np.uint64)
+    return label(labels.astype(np.int64), connectivity=1).astype(np.uint64)
 
 
 def open_gaps(labels: np.ndarray, steps: int, axes: Sequence[bool]) -> np.ndarray:

@@ -104,7 +104,7 @@ class Checkpoints:
             _parsed(_serialised(self._state()), "this run's checkpoints")
         if step.due(self.every):
             self._save(step.iteration, regular=True)
-        elif time.monotonic() - self.saved_at >= self.seconds:
+        elif not step.overtaken and time.monotonic() - self.saved_at >= self.seconds:
             self._save(step.iteration, regular=False)
 
     def secure(self, iteration: int, last: bool = False) -> None:

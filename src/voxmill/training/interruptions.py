@@ -30,7 +30,7 @@ class Interruptions:
     def __call__(self, step: Step) -> None:
         lasts, received = zip(*self.team.gather((step.last, self.received)))
         step.last = any(lasts)
-        if any(received) and not step.last:
+        if any(received) and not (step.last or step.overtaken):
             raise Interrupted(max(received))
 
     def _note(self, number: int, frame: FrameType | None) -> None:

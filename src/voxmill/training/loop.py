@@ -6,17 +6,29 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from voxmill.sampling.batch import Batch
 from voxmill.training.averaging import Average, copied
 from voxmill.training.objective import Objective, Pass
 from voxmill.training.step import Diverged, Observer, Step
 from voxmill.training.team import Team
+from voxmill.training.transit import Returning
 from voxmill.training.updates import Updates
+
+# The longest that a GPU goes on without a pause, in which a signal can be heeded or a checkpoint written.
+SECONDS_AHEAD = {"cuda": 1.0}
+
+
+class _Taken(NamedTuple):
+    step: Step
+    numbers: Returning
+    """The norms of the gradient and the weights, and then the terms of each pass."""
+    may_skip: bool
 
 
 @dataclass
@@ -31,72 +43,108 @@ class Trainer:
         self.shared, self.average = self.team.share(self.objective), Average(self.objective.model)
         self.iteration = self.start
         self.scalars: dict[str, float] = {}
-        self.whole = True
-        """False while the weights are those of no iteration."""
+        self._intact, self._checked = True, True
 
     @property
     def start(self) -> int:
         """The iteration of the weights that the run began with."""
         return self.updates.schedule.start
 
-    def fit(self, batches: Iterable[Batch], until: int, observers: Sequence[Observer]) -> None:
-        asked = time.perf_counter()
-        for batch in batches:
-            fetched = time.perf_counter()
-            step = Step(self.iteration + 1, first=self.iteration == self.start, last=self.iteration + 1 == until)
-            with self._undone_on_failure():
-                self._differentiate(batch, step)
-            self._update(batch, step)
-            step.scalars |= {"fetch_time": fetched - asked, "step_time": time.perf_counter() - fetched}
-            for observe in observers:
-                observe(step)
+    @property
+    def whole(self) -> bool:
+        """False while the weights are those of no iteration, or are not known to be finite."""
+        return self._intact and self._checked
+
+    def fit(
+        self, batches: Iterable[Batch], until: int, observers: Sequence[Observer], pauses: Sequence[int] = ()
+    ) -> None:
+        """A GPU is given the next step before the last one's numbers are read, but not at multiples of `pauses`."""
+        ahead = SECONDS_AHEAD.get(self.objective.device.type, 0) * (self.team.size == 1)
+        batches, behind, paused = iter(batches), None, time.monotonic()
+        while True:
+            try:
+                taken = self._take(batches, until)
+            finally:
+                if behind:
+                    behind.step.overtaken = True
+                    self._conclude(behind, observers)
+            step, behind = taken.step, taken
+            if step.first or step.last or any(map(step.due, pauses)) or time.monotonic() - paused >= ahead:
+                self._conclude(taken, observers)
+                behind, paused = None, time.monotonic()
             if step.last:
                 return
-            asked = time.perf_counter()
 
-    def _differentiate(self, batch: Batch, step: Step) -> float:
+    def _take(self, batches: Iterator[Batch], until: int) -> _Taken:
+        """Nothing here waits for the device."""
+        asked, batch, fetched = time.perf_counter(), next(batches), time.perf_counter()
+        step = Step(self.iteration + 1, first=self.iteration == self.start, last=self.iteration + 1 == until)
+        may_skip = self.updates.may_skip
+        with self._undone_on_failure():
+            gradient = self._differentiate(batch, step)
+        self._intact = self._checked = False
+        step.scalars |= self.updates.apply(step.iteration, lambda: self._loss_at_present(batch, step.iteration))
+        self.average.update(step.iteration - self.start)
+        self.iteration, self._intact = step.iteration, True
+        found = [gradient, self.updates.norm_of_weights(), *(t for done in step.passes for t in done.terms.values())]
+        numbers = Returning(torch.stack([number.to(self.objective.device, torch.float32) for number in found]))
+        step.scalars |= {"fetch_time": fetched - asked, "step_time": time.perf_counter() - fetched}
+        return _Taken(step, numbers, may_skip)
+
+    def _differentiate(self, batch: Batch, step: Step) -> Tensor:
+        """Returns the norm of the gradient."""
         self.team.meet()
         seed_generators(self.objective.device, self.seed, step.iteration, self.team.rank)
         self.objective.zero_grad()
         step.passes = list(map(Pass, batch.split(self.accumulate)))
         step.gain = self.updates.scaler.get_scale() * self.team.size
-        terms = []
         for done in step.passes:
             with nullcontext() if done is step.passes[-1] else self.team.holding_back(self.shared):
                 loss = self.shared(done)
-                terms += self.team.gather(done.terms)
+                self.team.meet()
                 self.updates.backward(loss / self.accumulate)
-        names = dict.fromkeys(name for part in terms for name in part)
-        step.scalars |= {name: sum(part.get(name, 0) for part in terms) / len(terms) for name in names}
-        if math.isfinite(norm := self.updates.settle_gradients()):
-            step.scalars["gradient_norm"] = norm
-        if not math.isfinite(step.scalars["loss"]):
-            raise Diverged(step, f"the loss became {step.scalars['loss']}")
-        if not math.isfinite(norm) and not self.updates.may_skip:
-            raise Diverged(step, "the gradient was not finite")
-        return step.scalars["loss"]
+        return self.updates.settle_gradients()
 
-    def _update(self, batch: Batch, step: Step) -> None:
-        self.whole = False
-        step.scalars |= self.updates.apply(step.iteration, lambda: self._differentiate(batch, Step(step.iteration)))
-        if not self.updates.weights_are_finite():
+    def _loss_at_present(self, batch: Batch, iteration: int) -> float:
+        """With its gradient, for an optimizer that tries several weights in a step."""
+        self._differentiate(batch, trial := Step(iteration))
+        return self._mean([{"loss": done.terms["loss"].item()} for done in trial.passes])["loss"]
+
+    def _conclude(self, taken: _Taken, observers: Sequence[Observer]) -> None:
+        step, asked = taken.step, time.perf_counter()
+        gradient, weights, *terms = taken.numbers.arrived().tolist()
+        values = iter(terms)
+        losses = self._mean([{name: next(values) for name in done.terms} for done in step.passes])
+        step.scalars = losses | ({"gradient_norm": gradient} if math.isfinite(gradient) else {}) | step.scalars
+        step.scalars["step_time"] += time.perf_counter() - asked
+        if not math.isfinite(losses["loss"]):
+            raise Diverged(step, f"the loss became {losses['loss']}")
+        if not math.isfinite(gradient) and not taken.may_skip:
+            raise Diverged(step, "the gradient was not finite")
+        if not math.isfinite(weights):
             raise Diverged(step, "the optimizer made weights that are not finite")
-        self.average.update(step.iteration - self.start)
-        self.iteration, self.scalars = step.iteration, step.scalars
-        self.whole = True
+        self.scalars, self._checked = step.scalars, step.iteration == self.iteration
+        for observe in observers:
+            observe(step)
+
+    def _mean(self, own: list[dict[str, float]]) -> dict[str, float]:
+        """Over the passes of all processes."""
+        passes = [terms for theirs in self.team.gather(own) for terms in theirs]
+        names = dict.fromkeys(name for terms in passes for name in terms)
+        return {name: sum(terms.get(name, 0) for terms in passes) / len(passes) for name in names}
 
     @contextmanager
     def _undone_on_failure(self) -> Iterator[None]:
         """Until the optimizer steps, only buffers change, such as the statistics of a batch norm."""
         before = copied(dict(self.objective.named_buffers()))
-        self.whole = False
+        self._intact = False
         try:
             yield
         except Exception:
             for name in dict(self.objective.named_buffers()):
                 part, _, attribute = name.rpartition(".")
                 setattr(self.objective.get_submodule(part), attribute, before.get(name))
-            self.whole = True
+            self._intact = True
             raise
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +16,7 @@ from voxmill.models.network import Network
 from voxmill.sampling.batch import Batch
 from voxmill.training.columns import OWN_COLUMNS
 from voxmill.training.precision import mixed
+from voxmill.training.transit import to_device
 from voxmill.volumes.box import Box
 
 
@@ -26,7 +26,7 @@ class Pass:
 
     batch: Batch
     results: dict[str, Tensor] = field(default_factory=dict)
-    terms: dict[str, float] = field(default_factory=dict)
+    terms: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Objective(nn.Module):
@@ -48,7 +48,7 @@ class Objective(nn.Module):
         self.precision = precision
 
     def forward(self, done: Pass) -> Tensor:
-        arrays = as_tensors(done.batch, self.device)
+        arrays = to_device(done.batch.arrays, self.device)
         with mixed(self.device, self.precision):
             results = self.network(arrays)
         output = results["output"] = on_data_grid(results["output"], self.scale)
@@ -68,14 +68,8 @@ class Objective(nn.Module):
             tensors.setdefault("prediction", self.activate(tensors["output"]))
         self.binding.check({*tensors, "prediction"})
         terms = _as_terms(self.binding(tensors))
-        done.results, done.terms = results, {name: term.item() for name, term in terms.items()}
+        done.results, done.terms = results, {name: term.detach() for name, term in terms.items()}
         return terms["loss"]
-
-
-def as_tensors(batch: Batch, device: torch.device) -> dict[str, Tensor]:
-    """Copies, since a model or loss may work in place. Ids keep their bits as int64, which torch can work with."""
-    arrays = {name: a.view(np.int64) if a.dtype == np.uint64 else a for name, a in batch.arrays.items()}
-    return {name: torch.from_numpy(array).to(device, copy=True) for name, array in arrays.items()}
 
 
 def _as_terms(returned: Any) -> dict[str, Tensor]:

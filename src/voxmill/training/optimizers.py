@@ -9,14 +9,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from voxmill.errors import UserError, blaming, suggest
+from voxmill.training.soap import Soap
 
 
-def torch_optimizer(name: str) -> type[Optimizer]:
+def named_optimizer(name: str) -> type[Optimizer]:
     known = {n: found for n, found in vars(torch.optim).items() if _is_class(found) and found is not Optimizer}
+    known["SOAP"] = Soap
     try:
         return {n.lower(): found for n, found in known.items()}[name.lower()]
     except KeyError:
-        raise UserError(f'torch has no optimizer "{name}". {suggest(name, known)}') from None
+        raise UserError(f'there is no optimizer "{name}". {suggest(name, known)}') from None
 
 
 def build_optimizer(make: Callable, model: nn.Module, loss: nn.Module, arguments: dict[str, Any]) -> Optimizer:

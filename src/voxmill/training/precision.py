@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+def lower_precision(name: str, device: torch.device) -> torch.dtype | None:
+    """`auto` is bf16 only where the device has instructions for it: emulated, it is slower than float32."""
+    if name == "auto":
+        is_native = (
+            torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
+        )
+        name = "bf16" if is_native else "fp32"
+    return {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}[name]
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Snapshots: what the network saw, said and was told."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,7 +53,7 @@ class Snapshots:
             } | done.batch.arrays
             for row, place in enumerate(done.batch.places):
                 own = {name: array[row] if array.shape[:1] == (count,) else array for name, array in arrays.items()}
-                yield Sample(place, own, math.isfinite(done.terms["loss"]))
+                yield Sample(place, own, bool(done.terms["loss"].isfinite()))
 
     def save(self, iteration: int, shown: Sample, batch: Sequence[Sample] = ()) -> None:
         store.create_group(self.path)

@@ -17,6 +17,8 @@ class Step:
     passes: list[Pass] = field(default_factory=list)
     """This process's own. Their results keep their gradients, which are too large by `gain`."""
     gain: float = 1.0
+    overtaken: bool = False
+    """Whether the next step has begun already. An observer must then leave the weights alone."""
 
     def due(self, every: int) -> bool:
         """Never, if `every` is 0."""

@@ -2,11 +2,41 @@
 
 import resource
 import sys
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
 Timing = dict[str, float]
+
+
+class Lap(NamedTuple):
+    seconds: float
+    passes: int
+    idle: float
+
+
+class Usage:
+    """How busy a network is. Laps do not overlap, whichever threads take them, so they add up to the time gone by."""
+
+    def __init__(self) -> None:
+        self.since, self.passes, self.lock = time.perf_counter(), list[float](), threading.Lock()
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        with self.lock:
+            self.passes.append(time.perf_counter() - started)
+
+    def lap(self) -> Lap:
+        with self.lock:
+            seconds, passes = time.perf_counter() - self.since, self.passes
+            self.since, self.passes = self.since + seconds, []
+        return Lap(seconds, len(passes), seconds - sum(passes))
 
 
 def timing(seconds: float, batches: int, count: int, unit: str, waiting: float | None = None) -> Timing:

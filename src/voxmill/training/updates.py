@@ -35,21 +35,21 @@ class Updates:
         """An overflow is routine to a scaler, which skips the step and halves its scale. But not without end."""
         return self.scaler.get_scale() > 1
 
-    def weights_are_finite(self) -> bool:
-        return bool(torch.nn.utils.get_total_norm(self.parameters).isfinite())
+    def norm_of_weights(self) -> Tensor:
+        return torch.nn.utils.get_total_norm(self.parameters)
 
     def backward(self, loss: Tensor) -> None:
         with blaming("the backward pass"):
             self.scaler.scale(loss).backward()
 
-    def settle_gradients(self) -> float:
+    def settle_gradients(self) -> Tensor:
         """Unscale and clip them, and return the norm that they had."""
         self.scaler.unscale_(self.optimizer)
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         norm = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
         if self.clip:
             torch.nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm)
-        return norm.item()
+        return norm
 
     def apply(self, iteration: int, evaluate: Callable[[], float]) -> dict[str, float]:
         """An optimizer like L-BFGS calls `evaluate` for the loss and gradients at other weights."""

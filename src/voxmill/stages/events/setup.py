@@ -18,7 +18,7 @@ from voxmill.stages.events.network import build_event_network
 from voxmill.stages.events.rows import open_rows, validation_batches
 from voxmill.stages.events.work import EventWork
 from voxmill.stages.network import check_inputs, check_names
-from voxmill.training.objective import as_tensors
+from voxmill.training.transit import to_device
 
 
 class EventSetup(Setup):
@@ -37,7 +37,7 @@ class EventSetup(Setup):
 
     def open(self, positions: range, readers: int) -> Source:
         training, rows = self.work.settings.training, open_rows(self.work, positions, readers)
-        tensors = as_tensors(rows[1].split(training.accumulate)[0], self.device)
+        tensors = to_device(rows[1].split(training.accumulate)[0].arrays, self.device)
         check_inputs(self.network.binding, tensors)
         shapes = " and ".join(f"{name} of {by(tensors[name].shape)}" for name in self.work.run.readings)
         with evaluating(self.network.model), about(f"with {shapes}"):

@@ -15,7 +15,7 @@ from voxmill.planning.images.limits import check_tiff
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.sampling.centring import centred
 from voxmill.stages.images.new_data import plan_new_data
-from voxmill.stages.images.predictor import Predictor
+from voxmill.stages.images.predictor import Predictor, blocks_in_flight
 from voxmill.stages.images.prepare import write_inputs
 from voxmill.stages.images.results import (
     Objects,
@@ -28,9 +28,9 @@ from voxmill.stages.images.results import (
 from voxmill.stages.images.segmenting import segment_images
 from voxmill.stages.images.writing import Draft, fill_scales
 from voxmill.stages.saved import check_output
-from voxmill.stages.steps import Steps
+from voxmill.stages.steps import Steps, in_threads
 from voxmill.volumes import export, store
-from voxmill.volumes.box import halve_to_fit
+from voxmill.volumes.box import Box, halve_to_fit
 from voxmill.volumes.resampling import Resampling
 from voxmill.volumes.volume import Volume
 
@@ -111,11 +111,13 @@ def _segment(predictor: Predictor, planned: PlannedItem, scratch: Path, options:
     bar.set_description(f"predicting {planned.name}".strip())
     steps, names = Steps(scratch / "made"), ("prediction", "segmentation")
     prediction, segmentation = (Draft(steps, Path(name), planned.region.shape, planned.geometry) for name in names)
-    for box in prediction.blocks:
+
+    def predict(box: Box) -> None:
         values = predictor.predict(volumes, box, options.block, options.mirrors)
         prediction.write(box, values, lambda path: describe_prediction(path, predictor.task, predictor.clips))
         bar.update(box.size)
 
+    in_threads(predict, prediction.blocks, blocks_in_flight(predictor.device.type))
     bar.set_description(f"segmenting {planned.name}".strip())
     segment_images(steps, predictor.task, {prediction.path: segmentation})
     return dict(zip(names, (prediction.path, segmentation.path)))

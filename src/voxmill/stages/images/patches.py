@@ -1,9 +1,12 @@
 """A run's prepared data and targets, as batches for training and validation."""
 
 from collections import Counter
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from voxmill.models.footprint import Footprint
 from voxmill.sampling.anchors import Anchors
@@ -37,7 +40,7 @@ def open_patches(work: ImageWork, positions: range, readers: int = 1) -> RandomP
     patches = Patches(examples, tuple(training.patch), (0,) * geometry.ndim, work.normalisation, task, counts)
     anchors = Anchors(cells, _density(work, examples, cells), task.members, training.favour_rare or 0)
     augmentation = training.augment.on(geometry, task.swappable(geometry))
-    return RandomPatches(patches, anchors, augmentation, positions, training.seed)
+    return RandomPatches(patches, anchors, augmentation, positions, training.seed, _one_blas_thread)
 
 
 def validation_batches(work: ImageWork, patches: Patches, footprint: Footprint) -> list[Batch]:
@@ -76,3 +79,13 @@ def _open(work: ImageWork, split: str) -> tuple[list[Example], list[Stored]]:
             Example(dataset, centred(raw, work.means.get("raw")), stored[-1].item, corner, arrays, planned.name)
         )
     return examples, stored
+
+
+def _one_blas_thread() -> AbstractContextManager:
+    """A sample's products are small, and threads that then spin would take the cores from training."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()

@@ -1,26 +1,19 @@
 """A run's best weights, applied to one dataset block by block."""
 
-import time
+import threading
 from contextlib import ExitStack
-from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+
+from cachetools import cached
 
 from voxmill.planning.images.plan import PlannedItem
-from voxmill.stages.images.predictor import Predictor
+from voxmill.stages.images.predictor import Predictor, blocks_in_flight
 from voxmill.stages.images.results import describe_prediction
 from voxmill.stages.images.work import ImageWork
 from voxmill.stages.images.writing import Draft, fill_scales
 from voxmill.stages.predicting import prediction_device, record_timing
 from voxmill.training import timing
 from voxmill.volumes.box import Box
-
-
-class _Spent(NamedTuple):
-    seconds: float
-    passes: int
-    waiting: float
-    memory: timing.Timing
 
 
 def predict(work: ImageWork) -> list[Path]:
@@ -30,24 +23,26 @@ def predict(work: ImageWork) -> list[Path]:
         for item in work.items
     }
 
-    @cache
+    @cached({}, condition=threading.Condition())
     def loaded() -> Predictor:
-        return Predictor(folder.model_file, held.enter_context(prediction_device(work)))
+        """A job that finds all blocks done claims no device."""
+        return Predictor(folder.model_file, held.enter_context(prediction_device(work)), precision=settings.precision)
 
-    def apply(block: tuple[PlannedItem, Box]) -> _Spent:
-        (item, box), predictor, started = block, loaded(), time.perf_counter()
-        predictor.blocks, predictor.waiting = 0, 0
+    def apply(block: tuple[PlannedItem, Box]) -> tuple[timing.Lap, timing.Timing]:
+        (item, box), predictor = block, loaded()
         volumes = {name: work.open(item, name) for name in work.run.predicts_from if name in item.inputs}
         values = predictor.predict(volumes, box, settings.block, settings.mirrors)
         drafts[item.name].write(box, values, lambda path: describe_prediction(path, predictor.task, predictor.clips))
-        seconds = time.perf_counter() - started
-        return _Spent(seconds, predictor.blocks, predictor.waiting, timing.peak_memory(predictor.device))
+        return predictor.usage.lap(), timing.peak_memory(predictor.device)
 
     with ExitStack() as held:
-        seconds, passes, waiting, memory = zip(*steps.each("predict", work.blocks, apply))
+        laps, memory = zip(
+            *steps.each("predict", work.blocks, apply, blocks_in_flight(work.run.settings.training.device))
+        )
+    seconds, passes, idle = map(sum, zip(*laps))
     fill_scales(steps, list(drafts.values()))
     voxels = sum(item.region.size for item in work.items)
     peaks = {name: max(own.get(name, 0) for own in memory) for name in memory[0]}
-    record_timing(work, timing.timing(sum(seconds), sum(passes), voxels, "voxels", sum(waiting)) | peaks)
+    record_timing(work, timing.timing(seconds, passes, voxels, "voxels", idle) | peaks)
     steps.deliver({steps.draft: folder.predictions(work.job.dataset)})
     return [folder.result(work.job.dataset, item.name, "prediction") for item in work.items]

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-import time
+import threading
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,9 @@ from voxmill.sampling.normalisation import Normalisation, with_channels
 from voxmill.stages.images.network import activation, build_image_network
 from voxmill.stages.saved import load_model, saved_means
 from voxmill.tasks import ImageTask, task_class
+from voxmill.training.precision import lower_precision, mixed
+from voxmill.training.timing import Usage
+from voxmill.training.transit import BLOCKS_IN_FLIGHT, Returning, to_device
 from voxmill.volumes.blocks import CHUNK
 from voxmill.volumes.box import Box, Point, halve_to_fit, round_up
 from voxmill.volumes.clips import Clips
@@ -35,10 +38,20 @@ FRAMES_AT_ONCE, VALUES_AT_ONCE = 16, 2**27
 log = logging.getLogger(__name__)
 
 
-class Predictor:
-    """It needs nothing but a `model.pt` and, for the user's own model, the code beside it."""
+def blocks_in_flight(device: str) -> int:
+    """For a device as a config names it. On the CPU, the network leaves no core to read and write with."""
+    return BLOCKS_IN_FLIGHT if device != "cpu" and torch.cuda.is_available() else 1
 
-    def __init__(self, file: Path, device: torch.device, saved: dict[str, Any] | None = None) -> None:
+
+class Predictor:
+    """It needs nothing but a `model.pt` and, for the user's own model, the code beside it.
+
+    Threads may share it, and then take turns at the network.
+    """
+
+    def __init__(
+        self, file: Path, device: torch.device, saved: dict[str, Any] | None = None, precision: str = "fp32"
+    ) -> None:
         saved = saved or load_model(file)
         model, task = ImageModel(**saved["model"]), task_class(saved["task"]["kind"]).model_validate(saved["task"])
         assert isinstance(task, ImageTask)
@@ -53,7 +66,7 @@ class Predictor:
         self.network = build_image_network(model, saved["import"], code, self.geometry, inputs, outputs, device)
         self.network.model.load_state_dict(saved["model_state_dict"])
         self.network.model.eval()
-        self.blocks, self.waiting = 0, 0.0
+        self.precision, self.turn, self.usage = lower_precision(precision, device), threading.Lock(), Usage()
 
     def predict(self, volumes: dict[str, Volume], box: Box, block: list[int] | None, mirrors: bool) -> np.ndarray:
         """That box of the prediction of those arrays. Without a `mask`, everything counts as inside it."""
@@ -73,9 +86,7 @@ class Predictor:
         return prediction
 
     def __call__(self, volumes: dict[str, Volume], box: Box, mirrors: bool = False) -> np.ndarray:
-        started, ndim = time.perf_counter(), self.geometry.ndim
-        arrays = {name: self._read(name, volume, box) for name, volume in volumes.items()}
-        self.blocks, self.waiting = self.blocks + 1, self.waiting + time.perf_counter() - started
+        arrays, ndim = {name: self._read(name, volume, box) for name, volume in volumes.items()}, self.geometry.ndim
         total = self._forward(arrays)
         if not mirrors:
             return total
@@ -109,10 +120,12 @@ class Predictor:
 
     def _forward(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
         try:
-            with evaluating(self.network.model):
-                tensors = {name: torch.from_numpy(a[None].copy()).to(self.device) for name, a in arrays.items()}
-                output = on_data_grid(self.network(tensors)["output"], self.footprint.scale)
-                return self.activate(output)[0].float().cpu().numpy()
+            with self.turn, self.usage.busy(), evaluating(self.network.model):
+                tensors = to_device({name: a[None].copy() for name, a in arrays.items()}, self.device)
+                with mixed(self.device, self.precision):
+                    output = self.network(tensors)["output"]
+                returning = Returning(self.activate(on_data_grid(output.float(), self.footprint.scale))[0].float())
+                return returning.arrived().numpy()
         except (torch.OutOfMemoryError, UserError) as error:
             if not isinstance(error.__cause__ or error, torch.OutOfMemoryError):
                 raise

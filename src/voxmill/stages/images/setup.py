@@ -18,8 +18,8 @@ from voxmill.stages.images.network import activation, build_image_network
 from voxmill.stages.images.patches import open_patches, validation_batches
 from voxmill.stages.images.trial import try_network
 from voxmill.stages.images.work import ImageWork
-from voxmill.training.objective import as_tensors
 from voxmill.training.transfer import read_weights, without_wrappers
+from voxmill.training.transit import to_device
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class ImageSetup(Setup):
 
     def open(self, positions: range, readers: int) -> Source:
         source = open_patches(self.work, positions, readers)
-        tensors = as_tensors(source[1].split(self.work.settings.training.accumulate)[0], self.device)
+        tensors = to_device(source[1].split(self.work.settings.training.accumulate)[0].arrays, self.device)
         self.footprint, self.scales = try_network(self.work, self.network, tensors)
         self.patches = replace(source.patches, shape=self.footprint.covered, margin=self.footprint.margin)
         return replace(source, patches=self.patches)

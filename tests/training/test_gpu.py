@@ -1,0 +1,114 @@
+"""The GPU's path. Each test also runs on the CPU where it can, so that it is known to work where there is no GPU.
+
+With only pytest, torch, numpy, scipy and numba: PYTHONPATH=src pytest --noconftest tests/training/test_gpu.py
+"""
+
+import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from voxmill.losses import AffinityLoss
+from voxmill.models.binding import Binding
+from voxmill.models.levels import Levels
+from voxmill.models.network import Network
+from voxmill.models.unet import UNet
+from voxmill.sampling.batch import Batch
+from voxmill.training import loop
+from voxmill.training.objective import Objective
+from voxmill.training.schedules import Schedule
+from voxmill.training.soap import Soap
+from voxmill.training.step import Diverged
+from voxmill.training.team import Team
+from voxmill.training.transit import Returning, to_device
+from voxmill.training.updates import Updates
+
+ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+CUDA = pytest.param("cuda", marks=ON_A_GPU)
+on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
+
+
+@pytest.fixture(autouse=True)
+def running_ahead(monkeypatch):
+    monkeypatch.setattr(loop, "SECONDS_AHEAD", {"cpu": 600, "cuda": 600})
+
+
+def batches(count):
+    for raw in np.random.default_rng(0).standard_normal((count, 2, 1, 8, 8, 8), np.float32):
+        yield Batch({"raw": raw, "target": (raw > 0).astype(np.float32), "weight": np.ones_like(raw)}, [None] * 2)
+
+
+def trainer(device, precision=None, optimizer=lambda weights: torch.optim.SGD(weights, 0.1)):
+    torch.manual_seed(0)
+    model = UNet(1, 1, 4, Levels.of((1, 1, 1), [[2, 2, 2]])).to(device)
+    network, loss = Network(model, {}, [], None), Binding("loss", AffinityLoss(1), {})
+    objective = Objective(network, loss, torch.sigmoid, (1, 1, 1), torch.device(device), precision)
+    scaler = torch.amp.GradScaler(device, enabled=False)
+    return loop.Trainer(objective, Updates(optimizer(model.parameters()), Schedule("constant"), scaler, 1), Team(), 0)
+
+
+@on_each_device
+def test_arrays_come_back_as_they_went(device):
+    sent = [np.random.default_rng(n).integers(0, 2**64, 2**18, np.uint64) for n in range(8)]
+    returning = [Returning(to_device({"ids": ids}, torch.device(device))["ids"] ^ 1) for ids in sent]
+    for ids, back in zip(sent, returning):
+        np.testing.assert_array_equal(back.arrived().numpy().view(np.uint64), ids ^ np.uint64(1))
+
+
+@on_each_device
+@pytest.mark.parametrize(("precision", "error"), [(None, 2e-3), (torch.bfloat16, 5e-2)])
+def test_the_losses_are_those_of_a_plain_loop_on_the_cpu(device, precision, error):
+    ours, steps, expected = trainer(device, precision), [], []
+    model = copy.deepcopy(ours.objective.model).cpu()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for batch in batches(8):
+        raw, target, _ = map(torch.from_numpy, batch.arrays.values())
+        optimizer.zero_grad()
+        (loss := torch.nn.functional.binary_cross_entropy_with_logits(model(raw), target)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        expected.append(loss.item())
+    ours.fit(batches(8), 8, [steps.append], pauses=[3])
+    assert [step.scalars["loss"] for step in steps] == pytest.approx(expected, rel=error)
+    assert [step.iteration for step in steps if not step.overtaken] == [1, 3, 6, 8]
+
+
+@on_each_device
+def test_a_divergence_is_told_of_its_own_step_and_leaves_no_weights_to_save(device):
+    ours, given, steps = trainer(device), list(batches(8)), []
+    given[3].arrays["raw"][:] = np.nan
+    with pytest.raises(Diverged, match="iteration 4"):
+        ours.fit(given, 8, [steps.append])
+    assert (len(steps), ours.whole) == (3, False)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("device", [CUDA])
+@pytest.mark.parametrize("optimizer", [Soap, lambda weights: torch.optim.AdamW(weights, fused=True)])
+def test_a_step_does_not_wait_for_the_gpu(device, optimizer):
+    ours, given = trainer(device, torch.bfloat16, optimizer), batches(25)
+    ours.fit(given, 2, [])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(23):
+            ours._take(given, 25)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert ours.iteration == 25
+
+
+@on_each_device
+def test_the_benchmark_needs_only_four_packages(device):
+    root = Path(__file__).parents[2]
+    absent = ["cachetools", "h5py", "matplotlib", "psutil", "pydantic", "skimage", "threadpoolctl", "yaml", "zarr"]
+    code = f"import runpy, sys; sys.modules |= dict.fromkeys({absent})\n"
+    code += "runpy.run_path(sys.argv.pop(1), {}, '__main__')"
+    options = ["--device", device, "--cores=2", "--side=8", "--width=2", "--depth=2", "--steps=1"]
+    command = [sys.executable, "-c", code, root / "benchmarks/gpu.py", *options]
+    said = subprocess.check_output(command, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    assert (said.count("waiting for data"), said.count("halo")) == (8, 2)

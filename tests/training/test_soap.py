@@ -1,0 +1,63 @@
+import copy
+from functools import reduce
+
+import numpy as np
+import pytest
+import torch
+
+from voxmill.training.soap import Soap
+
+SETTINGS = {"lr": 0.05, "betas": (0.8, 0.95), "eps": 1e-8, "weight_decay": 0.1}
+
+
+def moved(optimizer, weight, gradients):
+    for gradient in gradients:
+        weight.grad = gradient.clone()
+        optimizer.step()
+    return weight
+
+
+def reference(weight, gradients, sides, longest, every, lr, betas, eps, weight_decay):
+    """With the whole basis as one Kronecker product."""
+    weight, bases = weight.ravel(), [np.eye(side) for side in sides]
+    covariances, mean, square = [0 * basis for basis in bases], 0 * weight, 0 * weight
+    for step, gradient in enumerate(gradients, 1):
+        whole = reduce(np.kron, bases)
+        turned = whole.T @ gradient.ravel()
+        mean, square = betas[0] * mean + (1 - betas[0]) * turned, betas[1] * square + (1 - betas[1]) * turned**2
+        direction = mean / (1 - betas[0] ** step) / (np.sqrt(square / (1 - betas[1] ** step)) + eps)
+        weight = weight * (1 - lr * weight_decay) - lr * whole @ direction
+        for axis, side in enumerate(sides):
+            rows = np.moveaxis(gradient.reshape(sides), axis, 0).reshape(side, -1)
+            covariances[axis] = betas[1] * covariances[axis] + (1 - betas[1]) * rows @ rows.T
+            if side <= longest and (step < every or step % every == 0):
+                bases[axis] = np.linalg.qr(covariances[axis] @ bases[axis]).Q
+        change = reduce(np.kron, bases).T @ whole
+        mean, square = change @ mean, change**2 @ square
+    return weight
+
+
+@pytest.mark.parametrize(
+    ("shape", "sides", "longest"),
+    [((4, 4), (4, 4), 9), ((3, 5, 2, 2), (3, 5, 4), 9), ((3, 5, 2, 2), (3, 5, 4), 4), ((4, 1, 2, 2), (4, 4), 9)],
+)
+def test_it_is_adam_in_the_eigenbasis(shape, sides, longest):
+    start, *gradients = torch.from_numpy(np.random.default_rng(0).standard_normal((13, *shape)))
+    weight = start.clone().to(memory_format=torch.channels_last if len(shape) == 4 else torch.contiguous_format)
+    moved(Soap([weight], **SETTINGS, every=4, longest=longest), weight, gradients)
+    expected = reference(start.numpy(), np.array(gradients), sides, longest, 4, **SETTINGS)
+    np.testing.assert_allclose(weight.numpy().ravel(), expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (1, 5, 1), (200, 130)])
+def test_with_no_axis_to_turn_it_is_adamw(shape):
+    start, *gradients = torch.from_numpy(np.random.default_rng(0).standard_normal((13, *shape)))
+    ours, theirs = (moved(kind([w := start.clone()], **SETTINGS), w, gradients) for kind in (Soap, torch.optim.AdamW))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_it_resumes_bit_for_bit_and_outlasts_gradients_of_zero():
+    weight, *gradients = torch.from_numpy(np.random.default_rng(0).standard_normal((25, 4, 200, 3), np.float32))
+    moved(first := Soap([weight]), weight, [0 * weight, *gradients[:12]])
+    (second := Soap([other := weight.clone()])).load_state_dict(copy.deepcopy(first.state_dict()))
+    assert torch.equal(moved(first, weight, gradients[12:]), moved(second, other, gradients[12:]))
