@@ -27,6 +27,7 @@ model: {kind: unet, width: 8}
 training:
   iterations: 300
   patch: [24, 24, 24]
+  threads: 1 # so that the runs train side by side; for one run, or beside a GPU, remove this
   validate_every: 50
   score_every: 100
   checkpoint_every: 100

@@ -1,6 +1,11 @@
+import atexit
+import gc
+
 from voxmill.stages.execution import execute
 
 # Data workers import this file again where processes are spawned, as on macOS.
 if __name__ == "__main__":
+    # With torch, Python's last search for garbage would take longer than many a job.
+    atexit.register(gc.freeze)
     params, minutes = snakemake.params, snakemake.resources.get("runtime")
     execute(params.plan, params.job, snakemake.log[0], snakemake.threads, minutes)

@@ -1,9 +1,10 @@
 """What all jobs share: the log, the lock and the marker."""
 
+import gc
 import logging
 import os
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from voxmill.allowance import allowed_threads
@@ -27,8 +28,9 @@ def execute(plan_file: str, job_id: str, log_file: str, threads: int, minutes: f
     with leaving_on_error(log_file), following_caller():
         plan = Plan.load(Path(plan_file), job_id)
         log_to([Path(log_file)], label := plan.jobs[job_id].label)
-        work = Work.of(plan, job_id, threads)
-        job, stage = work.job, work.part(work.job.stage)
+        with _importing():
+            work = Work.of(plan, job_id, threads)
+            job, stage = work.job, work.part(work.job.stage)
         if job.stage == "train":
             # Snakemake empties a job's log whenever it starts the job again.
             log_to([Path(log_file), work.folder.log_file], label, work.run.settings.training.log_level)
@@ -38,6 +40,16 @@ def execute(plan_file: str, job_id: str, log_file: str, threads: int, minutes: f
         except ShareDone:
             results = [work.steps.folder]
         markers.mark(job, plan.paths, results)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Imports make many objects and no garbage. Looking for some would take a fifth of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _make_shared(stage: Callable, work: Work) -> list[Path]:

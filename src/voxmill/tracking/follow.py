@@ -3,7 +3,9 @@
 It syncs once more and leaves when its standard input closes, so also when the workflow is killed.
 """
 
+import gc
 import logging
+import os
 import select
 import sys
 from pathlib import Path
@@ -36,4 +38,7 @@ def follow(plan_file: Path) -> None:
 
 
 if __name__ == "__main__":
+    # The jobs come first, and nothing need be collected on leaving.
+    os.nice(10)
     follow(Path(sys.argv[1]))
+    gc.freeze()
