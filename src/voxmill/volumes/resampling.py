@@ -52,6 +52,18 @@ class Resampling:
         return (np.rint(values) if dtype.kind != "f" and values.dtype != dtype else values).astype(dtype, copy=False)
 
 
+def halved(values: np.ndarray, factors: Point) -> np.ndarray:
+    """For viewers, and quick: along each axis with a factor of 2, the mean of each pair of floats, or its second id.
+
+    >>> halved(np.array([[1.0, 2.0, 3.0, 5.0]]), (1, 2)), halved(np.array([[1, 2, 3, 5]]), (1, 2))
+    (array([[1.5, 4. ]]), array([[2, 5]]))
+    """
+    for axis in np.flatnonzero(np.equal(factors, 2)) - len(factors):
+        first, second = (values[..., start::2, *[slice(None)] * (-1 - axis)] for start in (0, 1))
+        values = (first + second) / 2 if values.dtype.kind == "f" else second
+    return values
+
+
 def _taps(start: int, stop: int, ratio: float, shift: float, side: int, smooth: bool) -> tuple[np.ndarray, np.ndarray]:
     """Old voxels and their weights, each `(taps, new voxels)`."""
     centres = (np.arange(start, stop) + 0.5) * ratio + shift

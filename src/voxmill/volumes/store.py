@@ -13,7 +13,7 @@ from voxmill.errors import check_format
 from voxmill.volumes.blocks import BLOCK, CHUNK, coarser_scales
 from voxmill.volumes.box import Box, Point, round_up
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.resampling import Resampling
+from voxmill.volumes.resampling import halved
 from voxmill.volumes.units import OME_NAMES
 from voxmill.volumes.volume import Volume
 
@@ -94,7 +94,8 @@ def fill_scale(path: Path, level: int, box: Box) -> None:
     group, image = zarr.open_group(path, mode="r+"), open_image(path)
     scale = coarser_scales(image.shape, image.geometry)[level - 1]
     finer, coarser = (_as_volume(group[str(number)], scale.geometry) for number in (level - 1, level))
-    coarser.write(box, Resampling.by(scale.factors).read(finer.read, finer.shape, box, image.data.dtype.kind == "f"))
+    fine = Box(*(tuple(np.multiply(corner, scale.factors).tolist()) for corner in (box.start, box.stop)))
+    coarser.write(box, halved(finer.read_mirrored(fine), scale.factors))
 
 
 class _TimeFirst:
@@ -130,6 +131,9 @@ def _create_scale(group: zarr.Group, name: str, shape: Point, dtype: DTypeLike, 
     shards = round_up(block, chunks)
     # OME-Zarr 0.4 asks for chunks in nested folders, and 0.5 for named dimensions.
     layout: dict[str, Any] = {"dimension_names": order, "shards": shards if shards != chunks else None}
+    if np.dtype(dtype).kind == "f":
+        # Only the high bytes of floats compress, and Zstandard would spend a tenth of a prediction's time on the rest.
+        layout["compressors"] = zarr.codecs.BloscCodec(cname="lz4", shuffle="shuffle")
     if group.metadata.zarr_format == 2:
         layout = {"chunk_key_encoding": {"name": "v2", "separator": "/"}, "compressors": {"id": "blosc"}}
     return _as_volume(group.create_array(name, shape=stored, dtype=np.dtype(dtype), chunks=chunks, **layout), geometry)
