@@ -46,7 +46,7 @@ KEYED_DEFAULTS = {
     "training.patch": None,
     "training.seed": 0,
     "training.optimizer.lr": 0.003,
-    "training.optimizer.kind": "AdamW",
+    "training.optimizer.kind": "SOAP",
     "training.optimizer.weight_decay": None,
     "training.schedule.kind": "constant",
     "training.schedule.factor": 0.1,
@@ -81,7 +81,7 @@ KEYED_DEFAULTS = {
     "training.favour_rare": None,
     "training.validate_every": 100,
 }
-OF_DISTANCES = {"classes": None, "scale": None, "inner": False, "mask_distances": False, "balance": "dataset"}
+OF_DISTANCES = {"classes": None, "scale": None, "inner": False, "mask_distances": False, "balance": "none"}
 TASK_DEFAULTS = {
     "distance": OF_DISTANCES,
     "embedding": {
@@ -136,7 +136,7 @@ def test_keys_stay_as_they_are(project):
     """Else an upgrade retrains what users have."""
     plan = project.change(datasets=None, task=None).change(**MINIMAL).plan()
     jobs = sorted(job for job in plan.jobs if not job.startswith("report"))
-    assert (list(plan.runs), digest(jobs)) == (["run_c74c2996"], "7a373d1dc68ac2c0")
+    assert (list(plan.runs), digest(jobs)) == (["run_21ead6b3"], "910f9bef441231c6")
 
 
 def test_the_manual_is_current_and_names_every_setting():

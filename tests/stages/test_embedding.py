@@ -206,8 +206,8 @@ def test_a_class_head(video):
         video.change(datasets={name: {"classes": {own: f"{name}.h5/{own}" for own in ("bright", "dim")}}})
     assert "task.classes has none" in video.refusal()
     training = {
-        "iterations": 150,
-        "validate_every": 150,
+        "iterations": 250,
+        "validate_every": 125,
         "checkpoint_every": 999,
         "batch_size": 6,
         "patch": [2, 24, 24],

@@ -23,7 +23,7 @@ def on_row(task, labels, **keywords):
 def test_distance_targets_and_weights_follow_their_definition(shape, rng, inner, masked, data):
     size, classes = data.draw(voxel_sizes(len(shape))), {"low": [0, 1, 7], "overlapping": [7, 2**53 + 1]}
     labels, mask, geometry = blobs(shape, rng), rng.random(shape) < 0.95, Geometry("zyx"[-len(shape) :], size, size)
-    task = make_task("hot_distance", classes=classes, scale=6, inner=inner, mask_distances=masked)
+    task = make_task("hot_distance", classes=classes, scale=6, inner=inner, mask_distances=masked, balance="dataset")
     target, weight = target_and_weight(task, with_targets(task, labels, mask, geometry))
 
     border = references.nearest(shape, np.argwhere(~np.pad(mask, 1)) - 1, size)

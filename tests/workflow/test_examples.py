@@ -45,7 +45,7 @@ def test_a_workflow_that_is_killed_in_every_way_loses_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("name", "score", "least", "most"),
     [
-        ("fibsem", "voi", 0, 0.42),
+        ("fibsem", "voi", 0, 0.36),
         ("mitochondria", "dice", 0.87, 1),
         ("organelles", "dice", 0.78, 1),
         ("nuclei", "ap50", 0.78, 1),

@@ -27,7 +27,7 @@ BatchSize = Annotated[Positive, Field(le=65536)]
 class Optimizer(Section):
     """Plain text in its place is its `kind`."""
 
-    kind: str = "AdamW"
+    kind: str = "SOAP"
     """SOAP, a name in torch.optim, or the import path of a class or a factory."""
     lr: Length = 3e-3
     """The learning rate."""

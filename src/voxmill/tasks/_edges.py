@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import model_validator
@@ -26,8 +26,8 @@ CRUMB = 25
 class Decoder(Section):
     """Validation data choose among all combinations of the candidates. Plain text in its place is its `kind`."""
 
-    kind: Literal["mutex", "agglomeration"] = "mutex"
-    """The mutex watershed, or fragments that are merged by their mean affinity."""
+    kind: Literal["agglomeration", "mutex"] = "agglomeration"
+    """Fragments that are merged by their mean affinity, or the mutex watershed. A bias implies the second."""
     short_bias: OneOrMore[Share] = [0.4, 0.5]
     """Edges between touching voxels attract above this affinity and repel below it."""
     long_bias: OneOrMore[Share] = [0.5, 0.55, 0.6, 0.7]
@@ -44,6 +44,12 @@ class Decoder(Section):
     """Voxels whose short edges are weaker than this, on average, become that background."""
 
     shorthand = "kind"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _implied(cls, given: Any) -> Any:
+        has_bias = isinstance(given, dict) and any(given.get(name) is not None for name in OWN_SETTINGS["mutex"])
+        return given | {"kind": given.get("kind") or "mutex"} if has_bias else given
 
     @model_validator(mode="after")
     def _of_its_kind(self) -> Self:

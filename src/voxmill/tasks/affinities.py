@@ -83,7 +83,8 @@ class Affinities(ImageTask):
         for step in np.eye(geometry.ndim, dtype=int) if self.offsets and self.decoder.kind == "agglomeration" else ():
             if not {tuple(step), tuple(-step)} & set(self.edges):
                 raise UserError(
-                    f"task.offsets: agglomeration needs the next voxel along each axis. Add {step.tolist()}."
+                    f"task.offsets: agglomeration needs the next voxel along each axis. Add {step.tolist()}, "
+                    "or write `task.decoder: mutex`."
                 )
         if self.lsds and self.lsds.sigma and not 1 <= max(self._window(geometry)) <= LONGEST_REACH:
             raise UserError(

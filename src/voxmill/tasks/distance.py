@@ -33,7 +33,7 @@ class Distance(RegionTask):
     """The target is 0 outside."""
     mask_distances: bool = False
     """Leave out the voxels that are nearer to an unlabelled place than to a boundary."""
-    balance: Balance = "dataset"
+    balance: Balance = "none"
     """Where the shares of inside and outside are counted that the loss weights even out."""
 
     version = 1

@@ -61,7 +61,7 @@ class Trainer:
         """A GPU is given the next step before the last one's numbers are read, but not at multiples of `pauses`."""
         ahead = SECONDS_AHEAD.get(self.objective.device.type, 0) * (self.team.size == 1)
         batches, behind, paused = iter(batches), None, time.monotonic()
-        while True:
+        while self.iteration < until:
             try:
                 taken = self._take(batches, until)
             finally:
