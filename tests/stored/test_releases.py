@@ -1,0 +1,49 @@
+"""What each release stored opens whole. If one of these fails, write a migration; never make its archive anew."""
+
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from detectors import read_table
+from projects import Project
+
+from voxmill.cli import main
+from voxmill.runs import RunFolder
+from voxmill.volumes.store import open_image
+
+pytestmark = pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("*.zip")), ids=lambda path: path.stem)
+
+
+@pytest.fixture
+def stored(archive, kind, tmp_path, monkeypatch):
+    with zipfile.ZipFile(archive) as opened:
+        opened.extractall(tmp_path)
+    monkeypatch.chdir(tmp_path / kind)
+    return Project(tmp_path / kind)
+
+
+@pytest.mark.parametrize("kind", ["images", "events"])
+def test_a_run_is_reported_and_trains_on_from_its_stored_data(stored):
+    scores, history = RunFolder(stored.run).scores(), stored.history
+    assert stored.run_stages().keys() <= {"snapshots", "score", "report"}
+    assert RunFolder(stored.run).scores() == pytest.approx(scores)
+    done = stored.change(training={"iterations": len(history) + 2}).run_stages()
+    assert not done.keys() & {"prepare", "statistics", "targets", "sums", "centre"}
+    assert stored.history[:-2] == history
+    assert stored.leaderboard[0]["state"] == "scored"
+
+
+@pytest.mark.parametrize("kind", ["images"])
+def test_a_model_predicts_the_image_that_it_did(stored):
+    main(["predict", str(stored.run), "test.h5/raw", "again.zarr", "--device", "cpu"])
+    then, now = (open_image(at / "prediction") for at in (stored.run / "predictions/unseen.zarr", Path("again.zarr")))
+    np.testing.assert_allclose(now.read(), then.read(), atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["events"])
+def test_a_model_predicts_the_events_that_it_did(stored):
+    main(["predict", str(stored.run), "front/test.h5", "again.csv", "--array", "cube", "cube/test.h5"])
+    then, now = map(read_table, (stored.run / "predictions/unseen.csv", Path("again.csv")))
+    for column in ("particle_p_muon", "energy_high", "heading_predicted_x"):
+        np.testing.assert_allclose(now[column].astype(float), then[column].astype(float), rtol=1e-3)
