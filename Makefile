@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --constraint envs/constraints.txt
 CORES ?= 2
 PYTEST := $(BIN)/python -m pytest --numprocesses $(CORES) --dist loadfile
 
-.PHONY: install demo test test-all peers lint format
+.PHONY: install demo test test-all peers benchmark docs lint format
 
 install: .venv/installed
 
@@ -13,6 +13,7 @@ install: .venv/installed
 	@python=$$(PYTHON="$(PYTHON)" sh envs/find-python.sh) || exit 1; \
 	if [ -f $@ ]; then rm $@; else echo "Making .venv with $$python"; "$$python" -m venv --clear .venv; fi
 	$(PIP) --editable ".[dev,slurm]"
+	$(BIN)/python -m compileall -q src
 	@touch $@
 
 .venv/installed-all: .venv/installed
@@ -33,11 +34,21 @@ test-all: .venv/installed-all
 	$(PYTEST) --ignore tests/workflow/test_examples.py
 	$(BIN)/python -m pytest tests/workflow/test_examples.py
 
-# The peers of benchmarks/speed.py need an older Zarr than voxmill does, and pip takes minutes to resolve them.
-peers: install
+peers: .peers/installed
+
+# The peers need an older Zarr than voxmill does, and pip takes minutes to resolve them.
+.peers/installed: benchmarks/peers/requirements.in benchmarks/peers/overrides.txt | .venv/installed
 	$(BIN)/python -m venv --clear .peers
 	.peers/bin/pip install "$$(grep ^torch== envs/constraints.txt)" uv
 	.peers/bin/uv pip install -p .peers/bin/python --override benchmarks/peers/overrides.txt -r benchmarks/peers/requirements.in
+	@touch $@
+
+benchmark: install peers
+	$(BIN)/python benchmarks/compare.py --cores $(CORES)
+
+docs: install
+	$(BIN)/voxmill schema > config/schema.json
+	$(BIN)/python -m voxmill.config.reference > docs/settings.md
 
 lint: install
 	$(BIN)/ruff check .

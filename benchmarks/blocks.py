@@ -1,4 +1,4 @@
-"""What segmenting in blocks does to the test score of `fibsem`. It trains that example, unless ./results has it.
+"""What segmenting in blocks does to the test score of `fibsem` with basic.yaml. It trains that, in ./results.
 
 VOXMILL_DATA=… .venv/bin/python benchmarks/blocks.py
 """
@@ -22,7 +22,7 @@ def segment(decoder, block, minutes=5):
     """The score, and the ids."""
     changes = {"task": {"decoder": decoder}, "prediction": {"segment_block": block}, "jobs": {"minutes": minutes}}
     Path("blocks.yaml").write_text(yaml.safe_dump(changes))
-    configs = ROOT / "config/examples/fibsem.yaml", "blocks.yaml"
+    configs = ROOT / "config/examples/fibsem.yaml", ROOT / "benchmarks/basic.yaml", "blocks.yaml"
     command = [sys.executable, "-m", "snakemake", "--cores", "2", "--snakefile", SNAKEFILE, "--configfile", *configs]
     subprocess.run(command, check=True, capture_output=True)
     (row,) = csv.DictReader(Path("results/fibsem/leaderboard.csv").read_text().splitlines())

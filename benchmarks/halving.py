@@ -10,7 +10,7 @@ SCORE = "medulla_validation/voi"
 
 
 def sweep(halving):
-    config = example("fibsem") | {"name": "halving", "sweep": {"grid": GRID, "halving": halving}}
+    config = example("fibsem", "basic") | {"name": "halving", "sweep": {"grid": GRID, "halving": halving}}
     config["training"] |= {"iterations": 800, "patch": [24] * 3, "threads": 1, "log_level": "warning"}
     del config["datasets"]["unseen"]
     _, rows = run_workflow(config, cores=2)

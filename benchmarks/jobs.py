@@ -5,16 +5,19 @@ import os
 import subprocess
 import sys
 import time
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 
+from voxmill.config.reading import merged
 from voxmill.project import ROOT, SNAKEFILE
 from voxmill.session import Session
 
 WORKFLOW = "import runpy; runpy.run_module('snakemake', run_name='__main__')"
 JOB = "import sys; from voxmill.stages.execution import execute; execute(*sys.argv[1:], 1)"
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 class Spent(NamedTuple):
@@ -24,8 +27,13 @@ class Spent(NamedTuple):
 
 
 def measure(code, *arguments):
+    return measure_command(sys.executable, "-c", code, *arguments)
+
+
+def measure_command(*arguments):
+    """CPU time counts the processes that it starts, too."""
     started = time.perf_counter()
-    _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-c", code, *map(str, arguments)]).pid, 0)
+    _, status, usage = os.wait4(subprocess.Popen(list(map(str, arguments))).pid, 0)
     assert status == 0, arguments
     return Spent(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
@@ -46,5 +54,7 @@ def run_workflow(config, cores=1):
     return spent, list(csv.DictReader(Path("results", config["name"], "leaderboard.csv").read_text().splitlines()))
 
 
-def example(name):
-    return yaml.safe_load((ROOT / f"config/examples/{name}.yaml").read_text())
+def example(name, *changes):
+    """With those of this folder's configs merged onto it."""
+    files = [ROOT / f"config/examples/{name}.yaml", *(ROOT / f"benchmarks/{own}.yaml" for own in changes)]
+    return reduce(merged, (yaml.safe_load(file.read_text()) for file in files))

@@ -1,5 +1,5 @@
 # The default schedule against one cycle, on three seeds. It is merged onto the fibsem example, without its test set:
-#   snakemake --cores 2 --configfile config/examples/fibsem.yaml benchmarks/schedules.yaml
+#   snakemake --cores 2 --configfile config/examples/fibsem.yaml benchmarks/basic.yaml benchmarks/schedules.yaml
 
 name: schedules
 datasets:

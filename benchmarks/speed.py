@@ -16,6 +16,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+from jobs import ONE_THREAD
 from threadpoolctl import threadpool_limits
 
 from voxmill.config.images.augment import Augment
@@ -30,7 +31,6 @@ from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
 
 SIGMA, SECONDS = 80, 4
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 def fibsem():

@@ -29,12 +29,16 @@ datasets:
 task:
   kind: affinities
   offsets: [[1, 0, 0], [0, 1, 0], [0, 0, 1], [4, 0, 0], [0, 4, 0], [0, 0, 4]]
-  lsds: {sigma: 80}
 
-model: {kind: unet, width: 8}
+# Neurons are wide, so a broad network at half the resolution learns more in a minute than a narrow one at full.
+model: {width: 32, depth: 2, stride: [2, 2, 2]}
 
 training:
-  iterations: 3000
+  iterations: 4000
   batch_size: 2
   patch: [32, 32, 32]
-  optimizer: {lr: 3e-3}
+  optimizer: {lr: 1e-2}
+  validate_every: 250
+  augment: {rotate: 180, scale: 0.2, elastic: true, gamma: 0.3, noise: 0.2}
+
+prediction: {mirrors: true}

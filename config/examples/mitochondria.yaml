@@ -1,4 +1,4 @@
-# Mitochondria in serial sections of the fly's nerve cord, by their signed distance.
+# Mitochondria in serial sections of the fly's nerve cord, by their region and their signed distance.
 #   VOXMILL_DATA=... snakemake --cores 2 --configfile config/examples/mitochondria.yaml
 # config/README.md says where the data come from.
 
@@ -19,10 +19,9 @@ datasets:
 voxel_size: [50, 18.4, 18.4] # a quarter of the resolution suffices
 
 task:
-  kind: distance
+  kind: hot_distance
   classes: {mitochondria: [191]}
   scale: 30
-  balance: none
   decoder: {min_size: [0, 25, 100, 200]}
 
 model: {width: 16, per_section: true}
@@ -31,6 +30,8 @@ training:
   iterations: 2000
   batch_size: 4
   patch: [1, 128, 128]
-  optimizer: {lr: 6e-3}
+  optimizer: {lr: 1e-2}
   favour_rare: 0.3
   augment: {rotate: 180, scale: 0.15, elastic: true, warp_share: 0.2}
+
+prediction: {mirrors: true}

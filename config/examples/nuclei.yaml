@@ -11,14 +11,17 @@ datasets:
 
 task:
   kind: hot_distance
-  scale: 3
+  scale: 5
 
 model: {width: 16}
 
 training:
-  iterations: 2200
-  batch_size: 8
-  patch: [96, 96]
-  optimizer: {lr: 6e-3}
-  favour_rare: 0.5
+  iterations: 3000
+  batch_size: 16
+  patch: [64, 64]
+  optimizer: {lr: 1e-2}
+  favour_rare: 0.9 # nearly every patch is put around a nucleus
+  validate_every: 250
   augment: {rotate: 180, scale: 0.3, warp_share: 0.2}
+
+prediction: {mirrors: true}

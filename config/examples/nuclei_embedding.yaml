@@ -15,9 +15,9 @@ task:
 model: {width: 16}
 
 training:
-  iterations: 2600
+  iterations: 1200
   batch_size: 8
   patch: [96, 96]
-  optimizer: {lr: 6e-3}
+  optimizer: {lr: 1e-2}
   favour_rare: 0.5
   augment: {rotate: 180, scale: 0.3, warp_share: 0.2}

@@ -30,9 +30,9 @@ task:
 model: {width: 16, per_section: true}
 
 training:
-  iterations: 2000
+  iterations: 1200
   batch_size: 4
   patch: [1, 128, 128]
-  optimizer: {lr: 6e-3}
+  optimizer: {lr: 1e-2}
   favour_rare: 0.5
   augment: {rotate: 180, elastic: true, warp_share: 0.2}

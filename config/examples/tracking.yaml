@@ -27,10 +27,10 @@ task:
 model: {kind: resnet18, depth: 2, width: 16}
 
 training:
-  iterations: 2500
+  iterations: 1000
   batch_size: 3
   patch: [2, 128, 128]
-  optimizer: {lr: 6e-3}
+  optimizer: {lr: 1e-2}
   favour_rare: 0
   validate_every: 250
 

@@ -1,0 +1,103 @@
+"""What voxmill adds to torch's own work: in a step, in prediction, and around both in the quick start.
+
+Each function works in the current folder, and returns its figures.
+"""
+
+import itertools
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+import yaml
+from jobs import example, run_jobs, run_workflow
+
+from voxmill.planning.plan import Plan
+from voxmill.project import DEFAULT_CONFIG, ROOT
+from voxmill.runs import RunFolder
+from voxmill.session import Session
+from voxmill.stages.assembly import assemble
+from voxmill.stages.devices import prepare_for_training
+from voxmill.stages.images.predict import predict
+from voxmill.stages.work import Work
+from voxmill.training import loading
+from voxmill.training.history import History
+from voxmill.training.interruptions import Interruptions
+from voxmill.training.team import Team
+from voxmill.training.transit import to_device
+
+CPU = torch.device("cpu")
+ROUNDS, STEPS = 9, 20
+PREPARATION = ("prepare", "statistics", "configure", "targets")
+LARGE = {"split": "predict", "phantom": {"shape": [128, 256, 256]}, "voxel_size": [10, 10, 10], "unit": "nm"}
+
+
+def step(name, workers):
+    """Rounds of each loop take turns, so that a machine's changing speed touches both alike.
+
+    With `workers` of None, voxmill's loop has its batch in memory too.
+    """
+    config = example(name)
+    config["training"] |= {"device": "cpu", "workers": workers}
+    work = _work(config, "train")
+    prepare_for_training()
+    run, bare = (assemble(work, CPU, Team(), resumed=False) for _ in range(2))
+    trainer, arrays = run.trainer, to_device(bare.source[1].arrays, CPU)
+    model, loss, optimizer = bare.trainer.objective.model, bare.setup.loss, bare.trainer.updates.optimizer
+    batches = loading.load(run.source, range(1, ROUNDS * STEPS + 1), workers or 0)
+    given = itertools.repeat(run.source[1]) if workers is None else batches
+
+    def bare_loop():
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            terms = loss(model(arrays["raw"]), arrays["target"], arrays["weight"])
+            (terms.get("loss", sum(terms.values())) if isinstance(terms, dict) else terms).backward()
+            optimizer.step()
+
+    with Interruptions(Team()) as interruptions:
+        (history := History(Path("history.csv"))).rewind(0)
+        observers = [history, interruptions]
+        own = [lambda: trainer.fit(given, trainer.iteration + STEPS, observers), bare_loop]
+        rounds = [list(map(_seconds, own)) for _ in range(ROUNDS)][1:]
+    batches.close()
+    return {"rate": median(theirs / ours for ours, theirs in rounds), "ms": 1000 / STEPS * median(r[0] for r in rounds)}
+
+
+def prediction(name):
+    """The whole stage, from stored voxels to stored predictions with their coarser scales."""
+    config = example(name)
+    config["training"] |= {"device": "cpu", "iterations": 100}
+    config["datasets"]["large"], config["prediction"] = LARGE, {}
+    work, passes = _work(config, "predict", "train", dataset="large"), []
+
+    def note(module, inputs):
+        if hasattr(module, "context"):
+            passes.append((module, inputs[0]))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        ours = _seconds(lambda: predict(work))
+    with torch.inference_mode():
+        theirs = sum(_seconds(lambda model=model, raw=raw: model(raw)) for model, raw in passes)
+    voxels, seen = sum(item.region.size for item in work.items), sum(raw.numel() for _, raw in passes)
+    return {"rate": theirs / ours, "halo": 1 - voxels / seen, "voxels_per_second": voxels / ours}
+
+
+def quick_start():
+    """Its runs are side by side. Only the busier one's time is taken off, so `outside` is an upper bound."""
+    spent, rows = run_workflow(yaml.safe_load((ROOT / DEFAULT_CONFIG).read_text()), cores=2)
+    timings = [RunFolder(folder).timing() for folder in Path("results").glob("*/runs/*")]
+    working = max(sum(part["seconds"] for part in timing.values()) for timing in timings)
+    return {"seconds": spent.seconds, "outside": spent.seconds - working, "voi": float(rows[0]["unseen/voi"])}
+
+
+def _work(config, stage, *before, dataset=""):
+    list(run_jobs(config, *PREPARATION, *before))
+    session = Session.begin([Path("config.yaml")], {})
+    job = next(job for job in session.plan.jobs.values() if job.stage == stage and job.dataset == dataset)
+    return Work.of(Plan.load(session.plan_file, job.id), job.id, 1)
+
+
+def _seconds(work):
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
