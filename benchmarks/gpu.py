@@ -45,7 +45,6 @@ from voxmill.training.soap import Soap
 from voxmill.training.team import Team
 from voxmill.training.transit import BLOCKS_IN_FLIGHT, Returning, to_device
 from voxmill.training.updates import Updates
-from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
 
@@ -98,6 +97,7 @@ def timed(work, device):
 
 
 def training(model, source, kind, precision, options):
+    torch.backends.cudnn.benchmark = True
     device, steps, loss = options.device, options.steps, AffinityLoss(len(EDGES))
     optimizer = Soap(model.parameters()) if kind == "SOAP" else torch.optim.AdamW(model.parameters(), fused=True)
     network = Network(model.train(), {}, [], None)
@@ -127,6 +127,7 @@ def training(model, source, kind, precision, options):
 @torch.inference_mode()
 def prediction(model, raw, precision, options):
     """Blocks are written as plain files, since Zarr is not at hand."""
+    torch.backends.cudnn.benchmark = False
     device, block, turn, seen = options.device, (options.side,) * 3, threading.Lock(), []
     volume, normalisation = Volume.of(raw, GEOMETRY), Normalisation.of(raw, 3)
     footprint = Footprint(block, (0, 0, 0), (1, 1, 1), model.eval().step, model.context)
@@ -138,6 +139,7 @@ def prediction(model, raw, precision, options):
     def forward(box):
         values = normalisation.apply(volume.read_with_context(box), 3)[None]
         with turn:
+            torch.get_device_module(device).set_device(device.index or 0)
             seen.append(tensor := to_device({"raw": values}, device)["raw"])
             return Returning(network(tensor)).arrived().numpy()
 
@@ -146,7 +148,8 @@ def prediction(model, raw, precision, options):
             np.save(Path(folder, str(part.start)), values)
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(BLOCKS_IN_FLIGHT) as pool:
-        predict(Box.of(block))
+        list(pool.map(predict, volume.box.blocks(block)))
+        network(seen.pop())
         seen.clear()
         ours = timed(lambda: list(pool.map(predict, volume.box.blocks(block))), device)
     bare = timed(lambda: [network(tensor).shape for tensor in seen], device)
@@ -163,7 +166,6 @@ if __name__ == "__main__":
     if options.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU. `--device cpu` only shows that the script runs.")
     print(torch.cuda.get_device_name(options.device) if options.device.type == "cuda" else "CPU", vars(options))
-    torch.backends.cudnn.benchmark = True
     raw, labels = tissue((2 * options.side,) * 3, seed=0)
     levels = Levels.of(GEOMETRY.spacing, isotropic_pooling(GEOMETRY.spacing, options.depth))
     model = UNet(1, len(EDGES), options.width, levels).to(options.device)

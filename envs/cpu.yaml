@@ -4,7 +4,7 @@ channels:
 dependencies:
   - python >=3.11,<3.14
   - pytorch-cpu >=2.6
-  - cachetools >=6
+  - cachetools >=5.3
   - h5py >=3.11
   - imagecodecs >=2024.6
   - jinja2 >=3.1

@@ -87,6 +87,18 @@ def test_a_divergence_is_told_of_its_own_step_and_leaves_no_weights_to_save(devi
     assert (len(steps), ours.whole) == (3, False)
 
 
+@on_each_device
+def test_so_is_one_that_the_optimizer_stumbles_over(device):
+    class Strict(torch.optim.SGD):
+        def step(self):
+            assert self.param_groups[0]["params"][0].grad.isfinite().all()
+
+    given = list(batches(3))
+    given[1].arrays["raw"][:] = np.nan
+    with pytest.raises(Diverged, match="iteration 2"):
+        trainer(device, optimizer=Strict).fit(given, 3, [])
+
+
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("device", [CUDA])
 @pytest.mark.parametrize("optimizer", [Soap, lambda weights: torch.optim.AdamW(weights, fused=True)])

@@ -61,3 +61,15 @@ def test_it_resumes_bit_for_bit_and_outlasts_gradients_of_zero():
     moved(first := Soap([weight]), weight, [0 * weight, *gradients[:12]])
     (second := Soap([other := weight.clone()])).load_state_dict(copy.deepcopy(first.state_dict()))
     assert torch.equal(moved(first, weight, gradients[12:]), moved(second, other, gradients[12:]))
+
+
+def test_entries_whose_gradient_is_masked_stay_zero():
+    mask = torch.ones(5, 5).tril()
+    weight, *gradients = mask * torch.from_numpy(np.random.default_rng(0).standard_normal((13, 5, 5), np.float32))
+    assert torch.equal(moved(Soap([weight]), weight, gradients) != 0, mask == 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.bfloat16])
+def test_weights_that_it_would_train_wrongly_are_refused(dtype):
+    with pytest.raises(ValueError, match="Write `optimizer: AdamW`"):
+        Soap([torch.ones(2, 2, dtype=dtype)])

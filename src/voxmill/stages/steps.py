@@ -24,9 +24,12 @@ class ShareDone(Exception):
 
 
 def in_threads(work: Callable[[Block], object], blocks: Sequence[Block], threads: int) -> None:
-    """After a failure, no further block is begun."""
+    """The caller's own thread does the first, and so loads what all need. After a failure, no further one is begun."""
+    alone = 1 if threads > 1 else len(blocks)
+    for block in blocks[:alone]:
+        work(block)
     with ThreadPoolExecutor(threads) as pool:
-        list((pool.map if threads > 1 else map)(work, blocks))
+        list(pool.map(work, blocks[alone:]))
 
 
 @dataclass(frozen=True)

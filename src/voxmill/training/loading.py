@@ -5,11 +5,14 @@ or a checkpoint. Here each worker has a pipe of its own, so its death is an end 
 """
 
 import multiprocessing
+import pickle
 import signal
 import traceback
 from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import BinaryIO
 
 from voxmill.errors import UserError
 from voxmill.sampling.batch import Batch, Source
@@ -22,7 +25,7 @@ def load(source: Source, iterations: range, workers: int) -> Generator[Batch, No
         yield from (source[iteration] for iteration in iterations)
         return
     pipes: list[Connection] = []
-    processes = []
+    processes, receiver = [], ThreadPoolExecutor(1)
     try:
         for number in range(workers):
             receiving, sending = multiprocessing.Pipe(duplex=False)
@@ -33,18 +36,26 @@ def load(source: Source, iterations: range, workers: int) -> Generator[Batch, No
             process.start()
             processes.append(process)
             sending.close()
-        for count in range(len(iterations)):
-            yield _receive(pipes[count % workers], processes[count % workers])
+        streams = [open(pipe.fileno(), "rb", closefd=False) for pipe in pipes]  # noqa: SIM115
+        # A large batch takes long to arrive, so the next one does while this one is trained on.
+        coming = receiver.submit(_receive, streams[0], processes[0])
+        for count in range(1, len(iterations) + 1):
+            batch = coming.result()
+            coming = receiver.submit(_receive, streams[count % workers], processes[count % workers])
+            yield batch
     finally:
         for process in processes:
             process.kill()
+        receiver.shutdown()
+        for process in processes:
             process.join()
 
 
-def _receive(pipe: Connection, process: multiprocessing.Process) -> Batch:
+def _receive(stream: BinaryIO, process: multiprocessing.Process) -> Batch:
+    """Unlike a pipe's own `recv`, this reads arrays straight into their memory."""
     try:
-        found = pipe.recv()
-    except (EOFError, OSError):
+        found = pickle.load(stream)
+    except (EOFError, OSError, pickle.UnpicklingError):
         process.join()
         status = process.exitcode or 0
         cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"left with status {status}"
@@ -62,10 +73,11 @@ def _work(source: Source, iterations: Sequence[int], pipe: Connection, inherited
     # With the trainer as the only reader, sending fails once it is gone.
     for end in inherited:
         end.close()
-    with suppress(BrokenPipeError):
+    with suppress(BrokenPipeError), open(pipe.fileno(), "wb", closefd=False) as stream:
         for iteration in iterations:
             try:
                 found: Batch | str = source[iteration]
             except Exception:
                 found = traceback.format_exc()
-            pipe.send(found)
+            pickle.dump(found, stream, pickle.HIGHEST_PROTOCOL)
+            stream.flush()

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from voxmill.errors import UserError
 from voxmill.sampling.batch import Batch
 from voxmill.training.averaging import Average, copied
 from voxmill.training.objective import Objective, Pass
@@ -76,18 +77,24 @@ class Trainer:
                 return
 
     def _take(self, batches: Iterator[Batch], until: int) -> _Taken:
-        """Nothing here waits for the device."""
+        """The loop itself does not wait for the device here, though a loss or fp16's scaler may."""
         asked, batch, fetched = time.perf_counter(), next(batches), time.perf_counter()
         step = Step(self.iteration + 1, first=self.iteration == self.start, last=self.iteration + 1 == until)
         may_skip = self.updates.may_skip
         with self._undone_on_failure():
             gradient = self._differentiate(batch, step)
         self._intact = self._checked = False
-        step.scalars |= self.updates.apply(step.iteration, lambda: self._loss_at_present(batch, step.iteration))
+        try:
+            step.scalars |= self.updates.apply(step.iteration, lambda: self._loss_at_present(batch, step.iteration))
+        except UserError:
+            if not gradient.isfinite():
+                raise Diverged(step, "the gradient was not finite") from None
+            raise
         self.average.update(step.iteration - self.start)
         self.iteration, self._intact = step.iteration, True
         found = [gradient, self.updates.norm_of_weights(), *(t for done in step.passes for t in done.terms.values())]
-        numbers = Returning(torch.stack([number.to(self.objective.device, torch.float32) for number in found]))
+        device = self.objective.device
+        numbers = Returning(torch.stack([one.to(device, torch.float32, non_blocking=True) for one in found]))
         step.scalars |= {"fetch_time": fetched - asked, "step_time": time.perf_counter() - fetched}
         return _Taken(step, numbers, may_skip)
 

@@ -30,6 +30,11 @@ class Soap(torch.optim.Optimizer):
         own = {"betas": tuple(betas), "every": every, "longest": longest}
         super().__init__(params, {"lr": lr, "eps": eps, "weight_decay": weight_decay} | own)
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        for dtype in {weight.dtype for weight in self.param_groups[-1]["params"]} - {torch.float32, torch.float64}:
+            raise ValueError(f"SOAP cannot train weights of {dtype}. Write `optimizer: AdamW`")
+
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         loss = closure and torch.enable_grad()(closure)()
@@ -40,6 +45,8 @@ class Soap(torch.optim.Optimizer):
         return loss
 
     def _move(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        if gradient.is_sparse:
+            raise ValueError("SOAP cannot follow sparse gradients. Make them dense, or write `optimizer: SGD`")
         state, (fast, slow) = self.state[weight], group["betas"]
         if not state:
             state |= _initial(weight, group["longest"])
@@ -48,8 +55,10 @@ class Soap(torch.optim.Optimizer):
         mean, square = state["mean"].lerp_(turned, 1 - fast), state["square"].lerp_(turned.square(), 1 - slow)
         unbiasing = math.sqrt(1 - slow**step)
         direction = _turn(mean / square.sqrt().add_(group["eps"] * unbiasing), state["bases"], back=True)
+        # Turning would spread the step to entries whose gradient is masked.
+        direction = direction.view(weight.shape) * (gradient != 0)
         weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.add_(direction.view(weight.shape), alpha=-group["lr"] * unbiasing / (1 - fast**step))
+        weight.add_(direction, alpha=-group["lr"] * unbiasing / (1 - fast**step))
         if step < group["every"] or step % group["every"] == 0:
             _renew(state)
 
@@ -58,7 +67,8 @@ def _initial(weight: Tensor, longest: int) -> dict[str, Any]:
     """Each axis has a square matrix, or else its length."""
     sides = [side for side in (*weight.shape[:2], math.prod(weight.shape[2:])) if side > 1]
     like: dict[str, Any] = {"dtype": weight.dtype, "device": weight.device}
-    bases = [torch.eye(side, **like) if side <= longest else side for side in sides] if len(sides) > 1 else []
+    bases = [torch.eye(side, **like) if side <= longest else side for side in sides]
+    bases = bases if len(sides) > 1 and min(sides) <= longest else []
     covariances = [torch.zeros_like(basis) if isinstance(basis, Tensor) else None for basis in bases]
     moments = {name: torch.zeros(weight.numel(), **like) for name in ("mean", "square")}
     return {"step": 0, "bases": bases, "covariances": covariances} | moments

@@ -1,10 +1,8 @@
 """A run's best weights, applied to one dataset block by block."""
 
-import threading
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
-
-from cachetools import cached
 
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.stages.images.predictor import Predictor, blocks_in_flight
@@ -23,7 +21,7 @@ def predict(work: ImageWork) -> list[Path]:
         for item in work.items
     }
 
-    @cached({}, condition=threading.Condition())
+    @cache
     def loaded() -> Predictor:
         """A job that finds all blocks done claims no device."""
         return Predictor(folder.model_file, held.enter_context(prediction_device(work)), precision=settings.precision)

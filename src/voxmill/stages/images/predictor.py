@@ -119,6 +119,8 @@ class Predictor:
         return round_up((min(FRAMES_AT_ONCE, shape[0]), *halve_to_fit(shape[1:], plane)), chunk)
 
     def _forward(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device.index or 0)  # Each thread has its own choice.
         try:
             with self.turn, self.usage.busy(), evaluating(self.network.model):
                 tensors = to_device({name: a[None].copy() for name, a in arrays.items()}, self.device)
