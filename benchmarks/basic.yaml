@@ -1,6 +1,5 @@
 # Merged onto the fibsem example: the usual recipe, on which halving, blocks and schedules are measured.
 
 task: {lsds: {sigma: 80}, decoder: mutex}
-model: {width: 8, depth: null, stride: null}
 training: {iterations: 3000, optimizer: {kind: AdamW, lr: 3e-3}, validate_every: 100, augment: null}
 prediction: null

@@ -1,4 +1,4 @@
-# Merged onto the fibsem example: a narrower network, trained briefly and without warps.
+# Merged onto the fibsem example: a network at half the resolution, trained briefly and without warps.
 
-model: {width: 16}
+model: {width: 16, depth: 2, stride: [2, 2, 2]}
 training: {iterations: 1000, validate_every: 500, snapshot_every: 1000, augment: null}

@@ -77,6 +77,7 @@ ALONE = {
     "step-drawing": partial(overheads.step, "fibsem", workers=0),
     "step-worker": partial(overheads.step, "fibsem", workers=1),
     "prediction": partial(overheads.prediction, "fibsem"),
+    "prediction-brief": partial(overheads.prediction, "fibsem", "brief"),
     "demo": overheads.quick_start,
 }
 

@@ -63,9 +63,9 @@ def step(name, workers):
     return {"rate": median(theirs / ours for ours, theirs in rounds), "ms": 1000 / STEPS * median(r[0] for r in rounds)}
 
 
-def prediction(name):
+def prediction(*names):
     """The whole stage, from stored voxels to stored predictions with their coarser scales."""
-    config = example(name)
+    config = example(*names)
     config["training"] |= {"device": "cpu", "iterations": 100}
     config["datasets"]["large"], config["prediction"] = LARGE, {}
     work, passes = _work(config, "predict", "train", dataset="large"), []

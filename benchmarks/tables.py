@@ -72,6 +72,7 @@ def goals(figures):
     yield rate("the same, drawing and warping its patches on its one core", "step-drawing", 0.95)
     halo = f"; {figures['prediction']['halo']:.0%} of their input is halo"
     yield rate("prediction, against bare passes over its blocks", "prediction", 0.85, halo)
+    yield rate("the same, with the far cheaper network of `brief.yaml`", "prediction-brief", 0.85)
     outside, whole = figures["demo"]["outside"], figures["demo"]["seconds"]
     yield row("`make demo` outside training and prediction", "< 45 s", f"{outside:.0f} s of {whole:.0f}", outside < 45)
 

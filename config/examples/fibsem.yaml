@@ -29,12 +29,13 @@ datasets:
 task:
   kind: affinities
   offsets: [[1, 0, 0], [0, 1, 0], [0, 0, 1], [4, 0, 0], [0, 4, 0], [0, 0, 4]]
+  # The validation slab is too thin to choose among many. These did best with half of the volume held back.
+  decoder: {merge: [0.25, 0.2, 0.3], min_size: 300}
 
-# Neurons are wide, so a broad network at half the resolution learns more in a minute than a narrow one at full.
-model: {width: 32, depth: 2, stride: [2, 2, 2]}
+model: {width: 8}
 
 training:
-  iterations: 4000
+  iterations: 3000
   batch_size: 2
   patch: [32, 32, 32]
   optimizer: {lr: 1e-2}
