@@ -59,7 +59,8 @@ def halved(values: np.ndarray, factors: Point) -> np.ndarray:
     (array([[1.5, 4. ]]), array([[2, 5]]))
     """
     for axis in np.flatnonzero(np.equal(factors, 2)) - len(factors):
-        first, second = (values[..., start::2, *[slice(None)] * (-1 - axis)] for start in (0, 1))
+        before = (slice(None),) * (values.ndim + axis)
+        first, second = (values[*before, start::2] for start in (0, 1))
         values = (first + second) / 2 if values.dtype.kind == "f" else second
     return values
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import zarr
 from numpy.typing import DTypeLike
+from zarr.codecs import BloscCodec
 
 from voxmill.errors import check_format
 from voxmill.volumes.blocks import BLOCK, CHUNK, coarser_scales
@@ -133,7 +134,7 @@ def _create_scale(group: zarr.Group, name: str, shape: Point, dtype: DTypeLike, 
     layout: dict[str, Any] = {"dimension_names": order, "shards": shards if shards != chunks else None}
     if np.dtype(dtype).kind == "f":
         # Only the high bytes of floats compress, and Zstandard would spend a tenth of a prediction's time on the rest.
-        layout["compressors"] = zarr.codecs.BloscCodec(cname="lz4", shuffle="shuffle")
+        layout["compressors"] = BloscCodec(cname="lz4", shuffle="shuffle")
     if group.metadata.zarr_format == 2:
         layout = {"chunk_key_encoding": {"name": "v2", "separator": "/"}, "compressors": {"id": "blosc"}}
     return _as_volume(group.create_array(name, shape=stored, dtype=np.dtype(dtype), chunks=chunks, **layout), geometry)
