@@ -72,6 +72,12 @@ class Workflow:
         return {name: state[name] for name in ("model_state_dict", "loss_state_dict", "best_state_dict")}
 
 
+def keeps_the_log(process):
+    """All jobs have the same command, so this is what tells a trainer."""
+    with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+        return any(file.path.endswith("/train.log") for file in process.open_files())
+
+
 def strike(workflow, victim, name, rng):
     """Returns whether it was training by then, and how many iterations must be taken again."""
     target, early = len(workflow.run.history()) + rng.randint(1, 40), rng.random() < 0.25
@@ -84,9 +90,10 @@ def strike(workflow, victim, name, rng):
     main, victims = psutil.Process(call.pid), []
     with suppress(psutil.NoSuchProcess):
         children = main.children(recursive=True)
-        trainers = [p for p in children if "python" in p.name() and p.cmdline()[-1:] and "train_run" in p.cmdline()[-1]]
+        trainers = list(filter(keeps_the_log, children))
         below = trainers[0].children(recursive=True) if trainers else []
         victims = {"trainer": trainers[:1], "last child": below[-1:], "everything": [main, *children]}.get(victim, [])
+    assert victims or not training or victim in ("snakemake", "group"), f"found no {victim}"
     if victim == "group":
         os.killpg(call.pid, number)
     for process in victims or [main] * (victim != "group"):
