@@ -1,4 +1,4 @@
-"""The same job in DaCapo, with the plain script's network size and iterations. It runs in the peers' environment.
+"""The same job in DaCapo, with the plain script's network, rate and iterations. It runs in the peers' environment.
 
 DaCapo knows no test data, so those are a second validation set, and the first chooses among its decoder's biases.
 
@@ -16,7 +16,7 @@ import torch
 import zarr
 from skimage.metrics import variation_of_information
 
-ITERATIONS, PEAK_RATE = 1500, 1e-2
+ITERATIONS, PEAK_RATE = 1500, 5e-3
 PARTS = {"fit": ("train", np.s_[:160]), "held": ("train", np.s_[160:]), "unseen": ("test", np.s_[:])}
 
 
@@ -61,6 +61,7 @@ def configure():
             fmap_inc_factor=2,
             downsample_factors=[Coordinate([2] * 3)] * 2,
             padding="same",
+            batch_norm=True,
         ),
         trainer_config=trainers.GunpowderTrainerConfig(
             name="trainer",
