@@ -9,6 +9,7 @@ dependencies:
   - imagecodecs >=2024.6
   - jinja2 >=3.1
   - matplotlib-base >=3.9
+  - nibabel >=5.2
   - numba >=0.61
   - numpy >=2
   - pillow >=10.1

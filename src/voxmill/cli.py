@@ -122,7 +122,7 @@ def _predict_arguments(sub: argparse.ArgumentParser) -> None:
         "output",
         type=Path,
         metavar="OUTPUT",
-        help="ending in .zarr, .tif, .h5, for tracks _RES; for events, .csv or .h5",
+        help="ending in .zarr, .tif, .nii.gz, .h5, for tracks _RES; for events, .csv or .h5",
     )
     sub.add_argument("--axes", help="as stored, such as zyx or yxc")
     sub.add_argument("--voxel-size", nargs="+", metavar="LENGTH", help="in the stored order")

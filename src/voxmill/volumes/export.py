@@ -1,35 +1,75 @@
-"""Results as TIFF, HDF5 and the files of the Cell Tracking Challenge, for programs that read no Zarr."""
+"""Results as TIFF, HDF5, NIfTI and the files of the Cell Tracking Challenge, for programs that read no Zarr."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import numpy as np
 import tifffile
 
 from voxmill.volumes import store
+from voxmill.volumes.box import Box
 from voxmill.volumes.challenge import write_challenge
+from voxmill.volumes.layout import Layout
+from voxmill.volumes.resampling import Resampling
 from voxmill.volumes.volume import Volume
 
-SUFFIXES = {"tiff": ".tif", "hdf5": ".h5", "ctc": ".ctc"}
+SUFFIXES = {"tiff": ".tif", "hdf5": ".h5", "nifti": ".nii.gz", "ctc": ".ctc"}
 _OME_UNITS = {"um": "µm"}
 
 
-def write(results: Path, items: Sequence[str], path: Path, kind: str) -> None:
-    """HDF5 holds all that the Zarr does. A TIFF holds a segmentation, so a collection becomes a folder of them."""
+class Placement(NamedTuple):
+    """Where a result lies in its NIfTI input."""
+
+    file: Path
+    layout: Layout
+    extent: Box
+    """All of the input, in the result's voxels. It is larger than the result of a region."""
+    back: Resampling
+    """From that extent to the input's own voxels."""
+
+
+def write(results: Path, items: Mapping[str, Placement | None], path: Path, kind: str, compressed: bool = True) -> None:
+    """Write the results of those items, by name, in the format `kind`. `compressed` is for NIfTI.
+
+    HDF5 holds all that the Zarr does. A TIFF or NIfTI holds one segmentation, so a collection becomes a folder of them.
+    """
     if kind == "hdf5":
         names = [Path(item, part).as_posix() for item in items for part in ("prediction", "segmentation")]
         write_hdf5(path, {name: results / name for name in names})
         return
-    for item in items:
+    for item, placement in items.items():
         volume = store.open_image(image := results / item / "segmentation")
         if kind == "ctc":
             frames = (frame.reshape(-1, *volume.shape[1:]).max(axis=0) for frame in store.sections(volume))
             write_challenge(path / item, frames, volume.shape[0], store.read_parents(image), _largest(volume))
+            continue
+        suffix = SUFFIXES[kind] if compressed else SUFFIXES[kind].removesuffix(".gz")
+        file = path / f"{item}{suffix}" if item else path
+        file.parent.mkdir(exist_ok=True)
+        if kind == "nifti":
+            write_nifti(file, volume, placement, compressed)
         else:
-            file = path / f"{item}.tif" if item else path
-            file.parent.mkdir(exist_ok=True)
             write_tiff(file, volume, store.read_names(image).get("classes", ()))
+
+
+def write_nifti(path: Path, volume: Volume, placement: Placement | None, compressed: bool) -> None:
+    """Write ids in the narrowest type that holds them. On a NIfTI input, they are 0 outside the region."""
+    from voxmill.volumes import nifti_export
+
+    values = np.empty(volume.channel_shape + volume.shape, np.min_scalar_type(_largest(volume)))
+    for box in store.blocks(volume):
+        values[box.index] = volume.read(box)
+    if placement is None:
+        image = nifti_export.placed_by(values, volume.geometry)
+    else:
+        whole = replace(volume, data=values).read(placement.extent)
+        native = Box.of(placement.layout.shape)
+        values = placement.back.read(lambda box: whole[box.index], placement.extent.shape, native, smooth=False)
+        image = nifti_export.placed_like(values, placement.file, placement.layout)
+    nifti_export.save(path, image, compressed)
 
 
 def write_tiff(path: Path, volume: Volume, classes: Sequence[str] = ()) -> None:

@@ -100,8 +100,8 @@ class Prediction(Section):
     """As in training."""
     zarr_format: Annotated[Whole, Field(ge=2, le=3)] = 3
     """2 gives OME-Zarr 0.4, for older viewers."""
-    export: OneOrMore[Literal["tiff", "hdf5", "ctc"]] | None = None
-    """Also write the results in these formats."""
+    export: OneOrMore[Literal["tiff", "hdf5", "nifti", "ctc"]] | None = None
+    """Also write the results in these formats. By default, NIfTI inputs get NIfTI results."""
 
 
 class ImageExperiment(Experiment):

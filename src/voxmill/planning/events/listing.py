@@ -9,7 +9,7 @@ from voxmill.config.events import ALL_INPUTS, EventDataset
 from voxmill.errors import UserError, about, suggest
 from voxmill.events.lists import KEYS, read_list, read_tables
 from voxmill.tasks._inputs import free_name
-from voxmill.volumes.readers import READERS
+from voxmill.volumes.readers import READERS, extension
 from voxmill.volumes.readers.listing import expanded, list_files
 
 SOLE_INPUT = "x"
@@ -57,7 +57,7 @@ def _hdf5_files(path: str) -> list[Path]:
     found = list_files(expanded(path))
     if found.array:
         raise UserError(f"{path} names an array. Give the files alone, and `array: {found.array}` in task.inputs.")
-    files = [file for file in found.files if not found.many or READERS[file.suffix.lower()] == "hdf5"]
+    files = [file for file in found.files if not found.many or READERS[extension(file)] == "hdf5"]
     if not files:
         raise UserError(f"{path} holds no HDF5 file. Their names end in .h5, .hdf5 or .hdf.")
     return files

@@ -21,7 +21,7 @@ class ImageGraph(Graph):
 
         evaluated, validation = self.datasets("validation", "test", "predict"), self.datasets("validation")
         seen, prediction = run.predicts_from, run.settings.prediction.keyed()
-        exports = prediction.pop("export", None)
+        prediction.pop("export", None)
         made = {name: value for name, value in prediction.items() if name != "segment_block"}
         predicted = {
             d.name: self.derived("predict", [trained, *self.prepare([d], *seen)], [trained, d.key(*seen), made], d.name)
@@ -38,7 +38,9 @@ class ImageGraph(Graph):
         against = [[dataset.split, dataset.key(), dataset.lineages()] for dataset in evaluated]
         scored = self.derived("score", segmented + truths, [segmented, against])
         exported = [
-            self.derived("export", [job], [job, exports], name) for name, job in zip(predicted, segmented) if exports
+            self.derived("export", [job], [job, exports], dataset.name)
+            for dataset, job in zip(evaluated, segmented)
+            if (exports := run.exports(dataset))
         ]
         return [pictures, scored, *exported]
 

@@ -11,6 +11,7 @@ from voxmill.planning.images.axes import layout_beside, raw_layout
 from voxmill.planning.images.crops import Place, misfit, place_beside
 from voxmill.planning.images.headers import Header, phantom_header, read_header, without_idle_channels
 from voxmill.planning.images.lineages import find_lineage
+from voxmill.planning.images.orientation import beside_raw
 from voxmill.planning.images.origins import find_origins
 from voxmill.planning.images.placement import geometry_notes, settle_geometry
 from voxmill.planning.images.plan import ROLES, kind_of, setting_of
@@ -84,6 +85,8 @@ def _read_headers(name: str, dataset: Dataset, origins: dict[str, Origin], ident
     for role, origin in origins.items():
         with about(f"datasets.{name}.{setting_of(role)}"):
             headers[role] = read_header(origin, identities)
+            with about(origin):
+                headers[role] = beside_raw(headers[role], headers["raw"])
     return headers
 
 

@@ -14,6 +14,7 @@ LARGEST_WARP, LARGEST_CLIP, LARGEST_PLANES = 2**26, 2**26, 2**28
 # How many times what the task decodes at once by itself a block may be.
 LARGEST_BLOCK = 16
 SMALLEST_BLOCK = 64
+LARGEST_NIFTI = 2**31
 
 
 def check_clips(shape: Point, frames: int) -> None:
@@ -30,8 +31,8 @@ def check_sizes(settings: ImageExperiment, datasets: dict[str, PlannedDataset], 
             with about(f"datasets.{dataset.name}"):
                 if patch and task.finds_tracks(geometry):
                     check_clips(shape, patch[0])
-                if "tiff" in (prediction.export or ()):
-                    check_tiff(shape, geometry)
+                for kind in prediction.export or ():
+                    check_export(kind, shape, geometry)
     with about("prediction.segment_block"):
         check_segment_block(prediction.segment_block, task, geometry)
     extent = Box.of(settings.training.patch or ()).grow(settings.task.context(geometry))
@@ -42,10 +43,12 @@ def check_sizes(settings: ImageExperiment, datasets: dict[str, PlannedDataset], 
         )
 
 
-def check_tiff(shape: Point, geometry: Geometry) -> None:
-    """It is written plane by plane, from whole chunks."""
-    if math.prod(map(min, shape, (*CHUNK[geometry.axes][:-2], *shape[-2:]))) > LARGEST_PLANES:
+def check_export(kind: str, shape: Point, geometry: Geometry) -> None:
+    """A TIFF is written plane by plane, from whole chunks, and a NIfTI at once."""
+    if kind == "tiff" and math.prod(map(min, shape, (*CHUNK[geometry.axes][:-2], *shape[-2:]))) > LARGEST_PLANES:
         raise UserError(f"its {by(shape)} voxels are too many for a TIFF. Use Zarr or HDF5.")
+    if kind == "nifti" and math.prod(shape) > LARGEST_NIFTI:
+        raise UserError(f"its {by(shape)} voxels are more than the {LARGEST_NIFTI:,} of a NIfTI. Use Zarr or HDF5.")
 
 
 def check_segment_block(block: list[int] | None, task: ImageTask, geometry: Geometry) -> None:

@@ -13,7 +13,7 @@ from voxmill.sampling.item import BY_VALUE, Annotation
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.layout import Layout
-from voxmill.volumes.readers import Origin
+from voxmill.volumes.readers import READERS, Origin, extension
 from voxmill.volumes.resampling import Resampling
 
 # `kept` is a second mask, made of the labels: it is false at the values that they ignore.
@@ -59,6 +59,11 @@ class Input:
     def is_cleaned(self) -> bool:
         """That takes all of it at once."""
         return bool(self.options.get("connected") or self.options.get("gap"))
+
+    @property
+    def is_nifti(self) -> bool:
+        """Whether it is one NIfTI file, whose affine a result can take."""
+        return bool(self.origin and not self.origin.stacked and READERS.get(extension(self.origin.files[0])) == "nifti")
 
     @property
     def store_key(self) -> str:
@@ -175,6 +180,12 @@ class ImageRun(PlannedRun):
     def predicts_from(self) -> list[str]:
         """The arrays that its model may take. Only a job can ask the user's own."""
         return ["raw"] if self.settings.model.is_built_in else ["raw", "mask", *self.first_item.further]
+
+    def exports(self, dataset: PlannedDataset) -> list[str]:
+        """Return the formats of a dataset's results besides Zarr. Unless the config names some, NIfTI gives NIfTI."""
+        if self.settings.prediction.export:
+            return self.settings.prediction.export
+        return ["nifti"] if all(item.inputs["raw"].is_nifti for item in dataset.items) else []
 
     def targets_key(self, dataset: PlannedDataset) -> str:
         return key("targets", self.targets, dataset.key(*LABELLING))

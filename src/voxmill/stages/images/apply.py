@@ -11,7 +11,7 @@ from tqdm import tqdm
 from voxmill.config.images.datasets import Dataset
 from voxmill.errors import UserError, about
 from voxmill.files import remove, replacing
-from voxmill.planning.images.limits import check_tiff
+from voxmill.planning.images.limits import check_export
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.sampling.centring import centred
 from voxmill.stages.images.new_data import plan_new_data
@@ -31,10 +31,16 @@ from voxmill.stages.saved import check_output
 from voxmill.stages.steps import Steps, in_threads
 from voxmill.volumes import export, store
 from voxmill.volumes.box import Box, halve_to_fit
+from voxmill.volumes.readers import extension
 from voxmill.volumes.resampling import Resampling
 from voxmill.volumes.volume import Volume
 
-FORMATS = {".zarr": "zarr", ".tif": "tiff", ".tiff": "tiff", ".h5": "hdf5", ".hdf5": "hdf5", ".hdf": "hdf5"}
+FORMATS = {
+    ".zarr": "zarr",
+    **dict.fromkeys([".tif", ".tiff"], "tiff"),
+    **dict.fromkeys([".h5", ".hdf5", ".hdf"], "hdf5"),
+    **dict.fromkeys([".nii", ".nii.gz"], "nifti"),
+}
 CHALLENGE = (".ctc", "_res")
 VOXELS_COMPARED, STRANGE, FAINT = 2**20, 10, 0.02
 log = logging.getLogger(__name__)
@@ -51,20 +57,21 @@ class Options:
 
 def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options) -> list[Path]:
     """Returns what it wrote. The results are on the input's own grid, whatever the model's."""
-    kind = "ctc" if output.name.lower().endswith(CHALLENGE) else FORMATS.get(output.suffix.lower())
+    ending = extension(output)
+    kind = "ctc" if output.name.lower().endswith(CHALLENGE) else FORMATS.get(ending)
     of_tracks = predictor.task.finds_tracks(predictor.geometry)
     if kind is None:
         challenge = ", or _RES for the Cell Tracking Challenge's" * of_tracks
-        raise UserError(f"{output}: its ending says no format. Use .zarr, .tif or .h5{challenge}.")
+        raise UserError(f"{output}: its ending says no format. Use .zarr, .tif, .nii.gz or .h5{challenge}.")
     if kind == "ctc" and not of_tracks:
         raise UserError(f"{output}: that ending is for tracks, and this model finds none. Use .zarr, .tif or .h5.")
     if options.block and len(options.block) != predictor.geometry.ndim:
         raise UserError(f"--block: give one number each for {', '.join(predictor.geometry.axes)}.")
     items = plan_new_data(predictor, dataset)
-    for found, _ in items if kind == "tiff" else ():
+    for found, _ in items:
         with about(output):
-            check_tiff(found.arrays["raw"].layout.shape, found.geometry)
-    stem = output.stem if output.suffix.lower() in (*FORMATS, *CHALLENGE) else output.name
+            check_export(kind, found.arrays["raw"].layout.shape, found.geometry)
+    stem = output.name[: -len(ending)] if ending in (*FORMATS, *CHALLENGE) else output.name
     table = table_suffix(predictor.task, predictor.geometry)
     written = [output, output.with_name(stem + table)] if table else [output]
     headers = [array.header for found, _ in items for array in found.arrays.values()]
@@ -95,9 +102,19 @@ def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options
             if kind == "zarr":
                 results.rename(partial)
             else:
-                export.write(results, list(measured), partial, kind)
+                placements = {found.name: _placement(planned) for found, planned in items}
+                export.write(results, placements, partial, kind, compressed=ending != ".nii")
         bar.set_description("done")
     return written
+
+
+def _placement(planned: PlannedItem) -> export.Placement | None:
+    """Return where an item's results lie in its NIfTI input, if it has one. They are on its own grid already."""
+    raw = planned.inputs["raw"]
+    if not raw.is_nifti or not raw.origin:
+        return None
+    unchanged = Resampling.by([1] * len(raw.layout.shape))
+    return export.Placement(raw.origin.files[0], raw.layout, Box.of(raw.layout.shape), unchanged)
 
 
 def _segment(predictor: Predictor, planned: PlannedItem, scratch: Path, options: Options, bar: tqdm) -> dict[str, Path]:

@@ -3,15 +3,27 @@
 from pathlib import Path
 
 from voxmill.files import remove_partials, replacing
+from voxmill.planning.images.plan import PlannedItem
 from voxmill.stages.images.work import ImageWork
-from voxmill.volumes.export import SUFFIXES, write
+from voxmill.volumes.export import SUFFIXES, Placement, write
+from voxmill.volumes.resampling import Resampling
 
 
 def export(work: ImageWork) -> list[Path]:
     results = work.folder.predictions(work.job.dataset)
-    files = {kind: results.with_suffix(SUFFIXES[kind]) for kind in work.run.settings.prediction.export or ()}
+    files = {kind: results.with_suffix(SUFFIXES[kind]) for kind in work.run.exports(work.dataset)}
+    items = {item.name: _placement(item) for item in work.items}
     for kind, file in files.items():
         remove_partials(file)
         with replacing(file) as partial:
-            write(results, [item.name for item in work.items], partial, kind)
+            write(results, items, partial, kind)
     return list(files.values())
+
+
+def _placement(item: PlannedItem) -> Placement | None:
+    """Return where an item's results lie in its NIfTI input, if it has one."""
+    raw = item.inputs["raw"]
+    if not raw.is_nifti or not raw.origin:
+        return None
+    back = Resampling.by([1 / ratio for ratio in raw.resampling.ratio])
+    return Placement(raw.origin.files[0], raw.layout, raw.box.relative_to(item.region), back)

@@ -15,6 +15,7 @@ READERS = {
     **dict.fromkeys([".tif", ".tiff", ".btf", ".tf8"], "tiff"),
     **dict.fromkeys([".png", ".jpg", ".jpeg"], "picture"),
     **dict.fromkeys([".mrc", ".rec", ".map", ".st"], "mrc"),
+    **dict.fromkeys([".nii", ".nii.gz"], "nifti"),
     ".npy": "npy",
     ".zarr": "zarr",
 }
@@ -40,14 +41,23 @@ class Origin:
             yield stack_of([replace(self, files=(file,), stacked="") for file in self.files], self.stacked)
             return
         (file,) = self.files
-        reader = "zarr" if is_zarr(file) else READERS.get(file.suffix.lower())
+        reader = "zarr" if is_zarr(file) else READERS.get(extension(file))
         if reader is None:
             raise UserError(f"{file} is in no format that voxmill reads. Use one of: {', '.join(READERS)}.")
-        if self.array and reader in ("picture", "mrc", "npy"):
+        if self.array and reader in ("picture", "mrc", "nifti", "npy"):
             raise UserError(f'{file} holds one array, without a name. Leave out "{self.array}".')
         module = importlib.import_module(f"{__name__}.{reader}")
         with module.open_array(file, self.as_ids if reader == "picture" else self.array) as stored:
             yield stored
+
+
+def extension(path: Path) -> str:
+    """Return the ending that names a file's format, in lower case.
+
+    >>> extension(Path("case.1.NII.gz")), extension(Path("case.1.tif"))
+    ('.nii.gz', '.tif')
+    """
+    return ".nii.gz" if path.name.lower().endswith(".nii.gz") else path.suffix.lower()
 
 
 def is_zarr(path: Path) -> bool:

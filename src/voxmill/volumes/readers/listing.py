@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from voxmill.errors import UserError, suggest
-from voxmill.volumes.readers import READERS, is_zarr
+from voxmill.volumes.readers import READERS, extension, is_zarr
 
 MOST_FILES = 100_000
 # Besides hidden files, these are left by operating systems, archivers and file servers.
@@ -69,7 +69,8 @@ def natural(text: str) -> list[str | int]:
 
 
 def stem(file: Path) -> str:
-    return unicodedata.normalize("NFC", re.sub(r"\.ome$", "", file.stem, flags=re.IGNORECASE))
+    name = file.name[: len(file.name) - len(extension(file))]
+    return unicodedata.normalize("NFC", re.sub(r"\.ome$", "", name, flags=re.IGNORECASE))
 
 
 def series_fault(files: Sequence[Path], part: str = "section") -> str | None:
@@ -117,8 +118,8 @@ def _matching(folder: Path, parts: Sequence[str]) -> Listing:
     )
     last = next(containers, len(parts) - 1)
     *folders, name = parts[: last + 1]
-    if (suffix := Path(name).suffix).lower() in READERS:
-        name = name.removesuffix(suffix) + re.sub("[A-Za-z]", lambda c: f"[{c[0].lower()}{c[0].upper()}]", suffix)
+    if (suffix := extension(Path(name))) in READERS:
+        name = name[: -len(suffix)] + re.sub("[A-Za-z]", lambda c: f"[{c[0].lower()}{c[0].upper()}]", suffix)
     matches = glob.iglob(str(Path(*folders, name)), root_dir=folder, recursive=True)  # noqa: PTH207
     if files := _images((folder / match for match in matches), folder):
         return Listing(files, "/".join(parts[last + 1 :]), many=True)
@@ -128,7 +129,7 @@ def _matching(folder: Path, parts: Sequence[str]) -> Listing:
 
 def _images(entries: Iterable[Path], folder: Path) -> tuple[Path, ...]:
     wanted = (
-        e for e in entries if e.suffix.lower() in READERS and not any(map(_is_litter, e.relative_to(folder).parts))
+        e for e in entries if extension(e) in READERS and not any(map(_is_litter, e.relative_to(folder).parts))
     )
     files = list(itertools.islice(wanted, MOST_FILES + 1))
     if len(files) > MOST_FILES:

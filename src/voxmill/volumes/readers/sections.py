@@ -73,6 +73,7 @@ def stack_of(sections: Sequence["Origin"], axis: str) -> Stored:
         content=tuple(path for stored, _ in found for path in stored.content),
         shares_file=False,
         decoded_whole=False,
+        orientation=None,
     )
 
 

@@ -6,12 +6,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from voxmill.errors import UserError, by
 from voxmill.volumes.layout import MOST_COLOURS
+
+
+class Orientation(NamedTuple):
+    """How a medical image lies in the scanner."""
+
+    code: str
+    """Where its stored axes point, such as LPS."""
+    affine: np.ndarray
+    """From its voxels, once they are brought to RAS, to the world."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class Stored:
     """The OME-Zarr image that it is a scale of. There, an offset is the centre of the first voxel, not its corner."""
     decoded_whole: bool = False
     """Whether reading any part decodes all of it."""
+    orientation: Orientation | None = None
 
 
 @contextmanager

@@ -1,0 +1,81 @@
+"""NIfTI-1 and NIfTI-2, brought to one orientation whatever the scanner stored.
+
+The axes are named by where the affine says that they point: x to the right, y to the front and z upwards (RAS).
+An axis that is stored the other way round is reversed on reading. Oblique volumes are not resampled: each axis takes
+the name of the nearest direction.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import nibabel
+import numpy as np
+from nibabel.orientations import inv_ornt_aff, io_orientation, ornt2axcodes
+
+from voxmill.volumes.readers.stored import Orientation, Stored, decoding
+
+# Most programs leave the unit out, and mean millimetres.
+UNITS = {"meter": "m", "mm": "mm", "micron": "um", "unknown": "mm"}
+
+
+class _Voxels:
+    """The scaled values of an image, which are read at their first use, with the reversed axes turned back."""
+
+    def __init__(self, image: Any, shape: tuple[int, ...]) -> None:
+        self.image, self.shape = image, shape
+        is_scaled = (image.dataobj.slope, image.dataobj.inter) != (1, 0)
+        self.dtype = np.dtype(np.float64) if is_scaled else image.get_data_dtype()
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        values = np.asanyarray(self.image.dataobj).reshape(self.shape, order="F")
+        return np.flip(values, reversed_axes(self.image))
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self._values[index]
+
+
+@contextmanager
+def open_array(file: Path, array: str) -> Iterator[Stored]:
+    with decoding(file):
+        image: Any = nibabel.load(file)
+        affine, shape = _affine(image), _shape(image)
+        stored_as = io_orientation(affine)
+        upright = affine @ inv_ornt_aff(stored_as, shape[:3])
+        world_axes = stored_as[:, 0].astype(int)
+        sizes = np.linalg.norm(upright[:3, :3], axis=0)
+        # Along its own axes, an oblique volume has an offset too, by which its crops are placed.
+        offsets = np.linalg.solve(upright[:3, :3] / sizes, upright[:3, 3])
+        stored = Stored(
+            _Voxels(image, shape),
+            axes="".join("xyz"[axis] for axis in world_axes) + "c" * (len(shape) - 3),
+            voxel_size=tuple(float(f"{size:.6g}") for size in sizes[world_axes]),
+            offset=tuple(offsets[world_axes].round(4).tolist()),
+            unit=UNITS[image.header.get_xyzt_units()[0]],
+            content=(file,),
+            decoded_whole=True,
+            orientation=Orientation("".join(ornt2axcodes(stored_as)), upright),
+        )
+    yield stored
+
+
+def reversed_axes(image: Any) -> tuple[int, ...]:
+    """Return the stored axes that run to the left, to the back or downwards."""
+    return tuple(np.flatnonzero(io_orientation(_affine(image))[:, 1] < 0).tolist())
+
+
+def _affine(image: Any) -> np.ndarray:
+    """Return the affine of an image. One that states no orientation is taken as it is stored."""
+    if image.header["sform_code"] or image.header["qform_code"]:
+        return image.affine
+    return np.diag([*(*image.header.get_zooms(), 1)[:3], 1])
+
+
+def _shape(image: Any) -> tuple[int, ...]:
+    """Return three axes of space, and then one of channels if the image has any further axes."""
+    space = (*image.shape, 1)[:3]
+    channels = int(np.prod(image.shape[3:]))
+    return space if channels == 1 else (*space, channels)
