@@ -129,6 +129,11 @@ class RunFolder:
     def diverged(self) -> bool:
         return self.record().get("state") == "diverged"
 
+    @property
+    def learnt_nothing(self) -> str | None:
+        """The evidence and the likely cause, if its scores are no better than those of a trivial result."""
+        return self.record().get("learnt_nothing")
+
     def config(self) -> dict[str, Any]:
         return yaml.safe_load(self.config_file.read_bytes())
 

@@ -27,7 +27,7 @@ from voxmill.planning.planner import make_plan
 from voxmill.planning.resources import Resources
 from voxmill.report import leaderboard
 from voxmill.report.best import save_best
-from voxmill.report.ranking import rank
+from voxmill.report.ranking import in_order, rank
 
 PLAN_VARIABLE = "VOXMILL_PLAN"
 PYTHON = sys.executable
@@ -157,9 +157,16 @@ def outlook(plan: Plan, config_files: Sequence[Path]) -> str:
     best, verdict = groups[0].best, leaderboard.verdict(groups)
     on_path = Path(PYTHON).parent in map(Path, os.get_exec_path())
     command = "voxmill" if on_path else shortened(Path(PYTHON).with_name("voxmill"))
+    failed = [entry for entry in in_order(groups) if entry.state == "failed"]
+    remarks = [
+        f"{entry.run.name} learnt nothing: {entry.folder.learnt_nothing}" for entry in failed[: leaderboard.NAMED]
+    ]
+    if not leaderboard.are_comparable(groups):
+        remarks.append("Not all runs can be compared: each is ranked among those with its validation data and score.")
     return "\n".join(
         [
             leaderboard.as_text_table(leaderboard.as_cells(groups)),
+            *(f"\n{remark}" for remark in remarks),
             f"\n{groups[0].name} leads. {verdict}\n" * bool(verdict),
             f"Report:   {plan.paths.report}",
             f"Best run: {best.folder.path if best.state == 'scored' else 'none yet'}",

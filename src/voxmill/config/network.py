@@ -26,6 +26,7 @@ class Model(Section):
 
     built_in: ClassVar[dict[str, tuple[str, ...]]]
     """The settings that each built-in kind takes."""
+    for_any_kind: ClassVar[tuple[str, ...]] = ("kind",)
 
     @property
     def is_built_in(self) -> bool:
@@ -40,9 +41,9 @@ class Model(Section):
         if not self.is_built_in and not is_import_path(self.kind):
             choices = f"{', '.join(self.built_in)}, FILE.py:NAME or FILE{SAVED_MODEL}"
             raise problem(f'there is no model "{self.kind}". Give {choices}.', "kind")
-        for name in (
-            n for n, field in type(self).model_fields.items() if n != "kind" and getattr(self, n) != field.default
-        ):
+        for name, field in type(self).model_fields.items():
+            if name in self.for_any_kind or getattr(self, name) == field.default:
+                continue
             takers = [kind for kind, taken in self.built_in.items() if name in taken]
             if self.is_built_in and not takers:
                 raise problem("this is for a model of your own. Name that in `kind`, or remove this.", name)

@@ -47,7 +47,7 @@ class Reading:
 class Images:
     def __init__(self, file: h5py.File, array: str) -> None:
         self.stored = stored = _array(file, array)
-        if stored.dtype.names or f"{array}_indices" in file or NAME_ATTRIBUTE.format(0) in stored.attrs:
+        if _holds_hits(file, array):
             raise UserError(
                 f"{array} holds lists of hits, with the columns {', '.join(Table(stored).columns)}. Say how to bin "
                 "them, as in `task.inputs: {NAME: {bins: {pos_z: {range: [0, 200], count: 18}, time: [0, 50, 100]}}}`."
@@ -124,6 +124,17 @@ def check_finite(images: np.ndarray, start: int) -> None:
     if images.dtype.kind == "f" and not np.isfinite(images).all():
         row = start + np.isfinite(images).reshape(len(images), -1).all(axis=1).argmin()
         raise UserError(f"the image in row {row} holds NaN or infinite values. Replace them, or take that event out.")
+
+
+def _holds_hits(file: h5py.File, array: str) -> bool:
+    """Whether an array has named columns, or ranges of rows for each event.
+
+    OrcaSong gives its binned images such ranges too, of one row each.
+    """
+    stored = file[array]
+    if stored.dtype.names or NAME_ATTRIBUTE.format(0) in stored.attrs:
+        return True
+    return f"{array}_indices" in file and Table(file[f"{array}_indices"]).rows != len(stored)
 
 
 def _array(file: h5py.File, name: str) -> h5py.Dataset:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -42,6 +42,10 @@ class Classified:
         areas = [np.trapezoid(true, false) for false, true in self.curves().values()]
         return {"accuracy": float(self.right.mean()), "roc_auc": float(np.mean(areas)) if areas else None}
 
+    def trivial(self) -> "Classified":
+        """Return the outcome of a prediction that ignores the events, as those of the other heads do."""
+        return replace(self, probabilities=np.ones_like(self.probabilities))
+
 
 @dataclass(frozen=True)
 class Regressed:
@@ -71,6 +75,9 @@ class Regressed:
         found["interval_68"] = (high - low) / 2
         return found if self.sigma is None else found | {"coverage_68": float((self.pulls <= 1).mean())}
 
+    def trivial(self) -> "Regressed":
+        return replace(self, values=np.full_like(self.values, np.median(self.truth)))
+
 
 @dataclass(frozen=True)
 class Pointed:
@@ -89,6 +96,10 @@ class Pointed:
 
     def scores(self) -> Scores:
         return dict(zip(("angular_error", "angular_error_68"), np.quantile(self.angles, [0.5, ONE_SIGMA]).tolist()))
+
+    def trivial(self) -> "Pointed":
+        mean = self.truth.mean(axis=0)
+        return replace(self, directions=np.broadcast_to(mean / (np.linalg.norm(mean) or 1), self.truth.shape))
 
 
 Outcome = Classified | Regressed | Pointed

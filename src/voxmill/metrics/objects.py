@@ -40,3 +40,4 @@ def _average_precision(matched: float, true: int, found: int) -> float:
 
 
 OBJECTS = of_overlaps(("precision", "recall", "f1", "ap50", "ap50_by_image", "map", "panoptic_quality"), match, _pool)
+TRUE_OBJECTS = of_overlaps(("true_objects",), match, lambda images: [sum(image.true for image in images)])

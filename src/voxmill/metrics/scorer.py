@@ -26,6 +26,12 @@ def common_ranking(rankings: Iterable[str], runs: Collection[Scores]) -> str:
     return next((ranking for ranking in sorted(rankings) if all(ranking in scores for scores in runs)), "")
 
 
+def mean_scores(by_dataset: Sequence[Scores]) -> Scores:
+    """Return the mean of each score over the datasets that have it."""
+    defined = {name: [value for own in by_dataset if (value := own[name]) is not None] for name in by_dataset[0]}
+    return {name: statistics.fmean(values) if values else None for name, values in defined.items()}
+
+
 class Scorer:
     """Each score is given for each class, as `name/class`, and as their mean. A class that no image has gets `None`."""
 

@@ -8,7 +8,7 @@ from typing import Any
 # `auto` is the version of the rules that derive settings from the data.
 VERSIONS = {
     "prepare": 1,
-    "statistics": 5,
+    "statistics": 6,
     "sums": 1,
     "centre": 1,
     "configure": 1,

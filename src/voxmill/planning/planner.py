@@ -24,6 +24,11 @@ from voxmill.planning.run import Namer, PlannedRun
 from voxmill.planning.shares import share_out
 from voxmill.project import commit, conda_environment
 
+UNLIKE_VALIDATION = (
+    "The runs have different validation data, so each is ranked only among those with the same, and the model is the "
+    "best of the first run's kind. To rank them all, give them one `split: validation` dataset and one voxel size."
+)
+
 
 def read_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Experiment:
     data = read_config(files, overrides)
@@ -76,6 +81,13 @@ def _plan_runs(experiment: Experiment, namer: Namer) -> tuple[dict[str, Any], di
         runs[run.key] = run
         results += planner.graph(run, namer.paths, jobs, [rung.iteration for rung in rungs]).results()
         notes += on_datasets + _notes_on(run)
+    if len({run.validation_key for run in runs.values()}) > 1:
+        if rungs:
+            raise UserError(
+                "sweep.halving: the runs have different validation data, so their scores cannot say which should go "
+                "on. Give all the same `split: validation` dataset and voxel size, or remove `halving`."
+            )
+        notes.append(UNLIKE_VALIDATION)
     notes, promotions = list(dict.fromkeys(notes)), halving.promotions(rungs, jobs, points)
     after = promotions[-1].id if promotions else ""
     name = key("report", results, [run.swept for run in runs.values()], notes, after)

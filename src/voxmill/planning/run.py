@@ -11,7 +11,7 @@ from voxmill.planning import sweep
 from voxmill.planning.code import Code, find_code
 from voxmill.planning.identity import Identities
 from voxmill.planning.initial import InitialWeights, find_weights
-from voxmill.planning.keys import key
+from voxmill.planning.keys import digest, key
 from voxmill.planning.paths import Paths
 from voxmill.runs import RunFolder, by_iteration
 from voxmill.settings import lies_under
@@ -35,6 +35,13 @@ class PlannedRun:
     datasets: Mapping[str, Any]
 
     @property
+    def validation_key(self) -> str:
+        """The same for all runs whose validation scores are taken against the same truth."""
+        return digest(
+            sorted(dataset.truth_key() for dataset in self.datasets.values() if dataset.split == "validation")
+        )
+
+    @property
     def mean_key(self) -> str:
         return key("centre", self.sums)
 
@@ -49,29 +56,39 @@ class Namer:
     def existing(self) -> dict[str, str]:
         return {folder.name[-SHORT_KEY:]: folder.name for folder in self.paths.runs.glob("*")}
 
-    def fields(self, point: sweep.Point, also: Mapping[str, Any], *data: Any) -> dict[str, Any]:
-        """Those of a run up to `initial`. Its key holds `also` and `data` besides its settings."""
-        (settings, swept, changed), training, also = point, point.settings.training, dict(also)
+    def key(self, point: sweep.Point, also: Mapping[str, Any], *data: Any) -> str:
+        """Return a run's key, which holds `also` and `data` besides its settings."""
+        (settings, _, changed), training, also = point, point.settings.training, dict(also)
         # Each point of a sweep is a run of its own, also where its setting is otherwise left out of the key.
         unkeyed = list(settings.unkeyed())
         also |= {name: value for name, value in changed.items() if lies_under(name, unkeyed)}
         if training.schedule.kind == "cosine":
             also["training.iterations"] = training.iterations
-        code, initial = find_code(settings, self.identities), None
-        if code.files:
+        if (code := find_code(settings, self.identities)).files:
             also["code"] = code.key()
-        if training.init_from:
-            with about("training.init_from"):
-                initial = find_weights(training.init_from.path, self.paths, self.identities)
+        if initial := self._initial_weights(settings):
             also["weights"] = initial.identity
-        run_key = key("train", settings.keyed(), also, *data)
+        return key("train", settings.keyed(), also, *data)
 
+    def has_folder(self, run_key: str) -> bool:
+        return run_key[:SHORT_KEY] in self.existing
+
+    def fields(self, point: sweep.Point, run_key: str) -> dict[str, Any]:
+        """Return the fields of a `PlannedRun` up to `initial`."""
+        settings, swept, training = point.settings, point.swept, point.settings.training
+        code, initial = find_code(settings, self.identities), self._initial_weights(settings)
         name = self.existing.get(run_key[:SHORT_KEY], f"{sweep.readable_name(swept)}_{run_key[:SHORT_KEY]}")
         until = _until(self.paths.run(name), training.iterations, self.halves)
         if initial and not initial.file and not self.paths.run(name).record():
             raise UserError(f"training.init_from: {name} has not started, and those weights are gone. Put them back.")
         named = {"name": name, "key": run_key, "settings": settings, "swept": swept}
         return named | {"until": until, "code": code, "initial": initial}
+
+    def _initial_weights(self, settings: Experiment) -> InitialWeights | None:
+        if not settings.training.init_from:
+            return None
+        with about("training.init_from"):
+            return find_weights(settings.training.init_from.path, self.paths, self.identities)
 
 
 def _until(folder: RunFolder, wanted: int, halves: bool) -> int:

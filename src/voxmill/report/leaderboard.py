@@ -47,7 +47,7 @@ def verdict(groups: list[Group]) -> str:
     """Whether the lead is more than chance. Nothing, without a contest."""
     rivals = [own for own in groups if own.best.state == "scored" and own.values]
     rivals = [own for own in rivals if not own.has_diverged] or rivals
-    if len(rivals := [own for own in rivals if own.best.ranking == rivals[0].best.ranking]) < 2:
+    if len(rivals := [own for own in rivals if own.best.contest == rivals[0].best.contest]) < 2:
         return ""
     leader, second, *_ = rivals
     lead = f"{abs(statistics.fmean(leader.values) - statistics.fmean(second.values)):.2g} over {second.name}"
@@ -58,6 +58,10 @@ def verdict(groups: list[Group]) -> str:
         return f"Its lead of {lead} is more than the seeds explain."
     named = "; ".join(tied[:NAMED]) + f"; and {len(tied) - NAMED} more" * (len(tied) > NAMED)
     return f"The seeds differ too much to tell it apart from {named}. Take the cheapest, or add seeds."
+
+
+def are_comparable(groups: list[Group]) -> bool:
+    return len({entry.contest for group in groups for entry in group.entries if entry.scores}) < 2
 
 
 def shown(cell: Any) -> str:

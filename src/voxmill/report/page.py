@@ -13,7 +13,7 @@ from voxmill.report import leaderboard
 from voxmill.report.curves import draw_curves
 from voxmill.report.details import details_of, embed
 from voxmill.report.effects import draw_effects, find_effects
-from voxmill.report.ranking import Entry, Group, in_order, rank
+from voxmill.report.ranking import WITH_SCORES, Entry, Group, in_order, rank
 
 # As many as the curves have colours. The leaderboard has all runs, and each run's folder its pictures.
 RUNS_IN_DETAIL = 10
@@ -36,7 +36,7 @@ def write_report(plan: Plan) -> list[Group]:
     # Each point comes before any second seed.
     detailed = [own.entries[n] for n in range(RUNS_IN_DETAIL) for own in groups if own.entries[n:]][:RUNS_IN_DETAIL]
     histories = {entry.run.name: rows for entry in detailed if (rows := entry.folder.history())}
-    comparable = len({entry.ranking for entry in entries if entry.scores}) < 2
+    comparable = leaderboard.are_comparable(groups)
     by_name = {entry.run.name: entry for entry in entries}
     effects = find_effects([by_name[name] for name in plan.runs]) if comparable else []
     first_rung = min((rung for entry in entries for rung in entry.rungs), default=None)
@@ -54,7 +54,7 @@ def write_report(plan: Plan) -> list[Group]:
         interval=interval(groups[0].values),
         verdict=leaderboard.verdict(groups),
         entries=entries,
-        causes={entry.run.name: _cause(plan, entry) for entry in entries if entry.state in ("diverged", "unfinished")},
+        causes={own.run.name: _cause(plan, own) for own in entries if own.state not in ("scored", "dropped")},
         lower_is_better=cost(best.ranking, 1) > 0,
         comparable=comparable,
         has_seeds=leaderboard.has_seeds(groups),
@@ -65,13 +65,15 @@ def write_report(plan: Plan) -> list[Group]:
         effect_picture=embed(draw_effects(effects, label)) if effects else None,
         timing=_timing_table(detailed),
         curves=embed(draw_curves(histories, best.ranking)) if histories else None,
-        details=details_of([entry for entry in detailed if entry.state == "scored"]),
+        details=details_of([entry for entry in detailed if entry.state in WITH_SCORES]),
     )
     write_text(plan.paths.report, page)
     return groups
 
 
 def _cause(plan: Plan, entry: Entry) -> str | None:
+    if entry.state == "failed":
+        return entry.folder.learnt_nothing
     if (record := entry.folder.record()).get("state") in ("diverged", "failed", "interrupted"):
         return record["reason"]
     jobs = (job for job in plan.jobs.values() if job.run == entry.run.name and not plan.paths.marker(job.id).exists())

@@ -15,7 +15,9 @@ from voxmill.planning.plan import Plan
 from voxmill.planning.sweep import apart_from_seed, as_text, point_of
 from voxmill.runs import RunFolder
 
-STATES = ("scored", "unfinished", "dropped", "diverged")
+STATES = ("scored", "unfinished", "dropped", "failed", "diverged")
+# A run has failed if it was scored, and had learnt nothing.
+WITH_SCORES = ("scored", "failed")
 TRAINING = ("training", "validation", "scoring")
 
 
@@ -31,6 +33,13 @@ class Entry:
     rungs: dict[int, float | None]
     first_ranking: str
     """That of the first rung."""
+    validation: int = 0
+    """The number of its validation data, in the order of the sweep. Only runs with the same are compared."""
+
+    @property
+    def contest(self) -> tuple[int, str]:
+        """The same for all runs whose scores can be compared."""
+        return self.validation, self.ranking
 
     @cached_property
     def score(self) -> float | None:
@@ -73,8 +82,9 @@ class Group:
 
     @property
     def counted(self) -> list[Entry]:
-        """Those that got as far as the best."""
-        return [entry for entry in self.entries if entry.state == self.best.state and entry.score is not None]
+        """Those that got as far as the best. A seed that learnt nothing counts too, or the mean would flatter."""
+        states = WITH_SCORES if self.best.state in WITH_SCORES else (self.best.state,)
+        return [entry for entry in self.entries if entry.state in states and entry.score is not None]
 
     @property
     def values(self) -> list[float]:
@@ -100,22 +110,24 @@ def in_order(groups: list[Group]) -> list[Entry]:
 def _place(entry: Entry, score: float | None, has_diverged: bool = False) -> tuple:
     reached = max(entry.rungs) if entry.state == "dropped" else 0
     worth = math.inf if score is None else cost(entry.ranking, score)
-    return STATES.index(entry.state), has_diverged, -reached, entry.ranking, worth
+    return STATES.index(entry.state), has_diverged, -reached, entry.contest, worth
 
 
 def _entries(plan: Plan) -> list[Entry]:
     scoring = (job for job in plan.jobs.values() if job.stage == "score" and not job.share)
     scored = {job.run for job in scoring if markers.is_marked(job, plan.paths)}
     outcomes = [read_outcome(job, plan.paths) for job in plan.promotions if markers.is_marked(job, plan.paths)]
-    entries = []
+    entries, validations = [], list(dict.fromkeys(run.validation_key for run in plan.runs.values()))
     for name, run in plan.runs.items():
         folder, reached = plan.paths.run(name), [outcome for outcome in outcomes if name in outcome["scores"]]
         rungs = {own["iteration"]: own["scores"][name] for own in reached}
         entry = Entry(run, folder, "unfinished", {}, "", rungs, reached[0]["ranking"] if reached else "")
+        entry = replace(entry, validation=validations.index(run.validation_key))
         if folder.diverged:
             entry = replace(entry, state="diverged")
         elif name in scored and (scores := folder.scores()):
-            entry = replace(entry, state="scored", scores=scores, ranking=read_json(folder.decoder_file)["ranking"])
+            state = "failed" if folder.learnt_nothing else "scored"
+            entry = replace(entry, state=state, scores=scores, ranking=read_json(folder.decoder_file)["ranking"])
         elif reached and name not in reached[-1]["promoted"]:
             entry = replace(entry, state="dropped", ranking=reached[-1]["ranking"])
         entries.append(entry)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from voxmill.files import is_held
 from voxmill.planning.plan import Plan
 from voxmill.report.leaderboard import as_text_table
-from voxmill.report.ranking import Entry, in_order, rank
+from voxmill.report.ranking import WITH_SCORES, Entry, in_order, rank
 
 HEADER = ["run", "state", "iteration", "loss", "validation", "left"]
 ORDER = ("training", "failed", "interrupted", "trained", "waiting", "scored", "dropped", "diverged")
@@ -69,7 +69,7 @@ def _progress(entry: Entry, until: int) -> Progress:
     for at, scores in folder.assessments().items():
         if (value := scores.get(ranking := entry.first_ranking or record["ranking"])) is not None:
             latest.append(f"{ranking} {value:.3f} at {at}")
-    if entry.state == "scored" and entry.score is not None:
+    if entry.state in WITH_SCORES and entry.score is not None:
         latest.append(f"{entry.ranking} {entry.score:.3f}")
     return Progress(entry, state, iteration, max(until, iteration), history[-RECENT:], latest[-1] if latest else "")
 

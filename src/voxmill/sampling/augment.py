@@ -12,7 +12,8 @@ from voxmill.volumes.turn import AxisGroups, Turn
 
 @dataclass(frozen=True)
 class Augmentation:
-    mirror: bool
+    mirror: bool | Sequence[bool]
+    """Whether all axes may be mirrored, or whether each may."""
     swappable: AxisGroups
     intensity: Intensity = field(default_factory=Intensity)
     warping: Warping | None = None
@@ -25,5 +26,5 @@ class Augmentation:
         order = np.arange(ndim)
         for group in self.swappable:
             order[list(group)] = rng.permutation(order[list(group)])
-        mirrored = (rng.random(ndim) < 0.5) & self.mirror
+        mirrored = (rng.random(ndim) < 0.5) & np.array(self.mirror)
         return Turn(tuple(order.tolist()), tuple(mirrored.tolist()))

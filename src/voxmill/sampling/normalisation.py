@@ -1,9 +1,13 @@
-"""Intensities to zero mean and unit variance, by statistics that add up over blocks and items."""
+"""Intensities to zero mean and unit variance over the training data, after any scaling of each image on its own."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+
+from voxmill.sampling.image_scaling import ImageScaling
+from voxmill.sampling.intensity_range import IntensityRange
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,24 @@ class Normalisation:
     voxels: int
     mean: list[float]
     std: list[float]
+    scaling: ImageScaling | None = None
+    """With it, each image is scaled by its own range first, and the mean and deviation are of the scaled values."""
+
+    @staticmethod
+    def from_stored(stored: Mapping[str, Any]) -> "Normalisation":
+        """Read what `dataclasses.asdict` made of one. Models of format 1 have no scaling."""
+        scaling = ImageScaling(**stored["scaling"]) if stored.get("scaling") else None
+        return Normalisation(stored["voxels"], stored["mean"], stored["std"], scaling)
+
+    @staticmethod
+    def by_image(images: Sequence[Sequence[IntensityRange]]) -> "Normalisation":
+        """Fit one that scales each image, to the ranges of the training images by channel. Each image counts once."""
+        scaling, parts = ImageScaling.fit(images), []
+        for channels in images:
+            low, span = scaling.bounds(channels)
+            mean, std = np.transpose([(channel.mean, channel.std) for channel in channels])
+            parts.append(Normalisation(1, ((mean - low) / span).tolist(), (std / span).tolist()))
+        return replace(Normalisation.merge(parts), scaling=scaling)
 
     @staticmethod
     def of(raw: np.ndarray, ndim: int) -> "Normalisation":
@@ -33,7 +55,7 @@ class Normalisation:
         return Normalisation(self.voxels, [0.0] * len(self.mean), np.sqrt(variance.clip(0)).tolist())
 
     def apply(self, raw: np.ndarray, ndim: int) -> np.ndarray:
-        """Float32, with a channel axis whether or not `raw` has one. A constant channel becomes 0."""
+        """Return float32 with a channel axis. `raw` must be scaled already. A constant channel becomes 0."""
         mean, std = (np.array(values, np.float32).reshape(-1, *[1] * ndim) for values in (self.mean, self.std))
         return (with_channels(raw, ndim).astype(np.float32) - mean) / np.where(std > 0, std, 1)
 

@@ -37,6 +37,7 @@ def record_start(work: Work, run: Assembly) -> None:
         key=work.run.key,
         state="training",
         reason=None,
+        learnt_nothing=None,
         swept=work.run.swept,
         changeable=[name for name in work.settings.unkeyed() if name not in work.run.swept],
         derived=work.configuration["derived"],

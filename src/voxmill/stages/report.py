@@ -14,11 +14,14 @@ def report(work: Work) -> list[Path]:
         # A run from before the sweep joins it in MLflow.
         if (record := paths.run(name).record()) and run.swept.keys() - record["swept"].keys():
             paths.run(name).update_record(swept=run.swept | record["swept"])
-    model = save_best(paths, write_report(work.plan))
+    groups = write_report(work.plan)
+    model = save_best(paths, groups)
     # Failing here, when all else is done, keeps every call's exit status true without costing any result.
     if diverged := [name for name in work.plan.runs if paths.run(name).diverged]:
         raise UserError(
             f"{', '.join(diverged)} diverged. All other runs are done, and {paths.report} says more. "
             "Change its settings, or take it out of the sweep."
         )
+    if (best := groups[0].best).state == "failed":
+        raise UserError(f"no run learnt anything, so there is no model. {best.run.name}: {best.folder.learnt_nothing}")
     return [paths.leaderboard, paths.report, *model]

@@ -1,6 +1,7 @@
 """A run's `model.pt`, and what applying it must not overwrite."""
 
 import fnmatch
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,15 @@ from voxmill.errors import UserError
 from voxmill.runs import RunFolder
 from voxmill.training import checkpoints
 
+log = logging.getLogger(__name__)
+
 
 def model_file(run: Path) -> Path:
     file = RunFolder(run).model_file if run.is_dir() else run
     if not file.is_file():
         raise UserError(f"{file} does not exist. Name the folder of a run that has finished, or its model.pt.")
+    if failure := RunFolder(file.parent).learnt_nothing:
+        log.warning("this run learnt nothing: %s", failure)
     return file
 
 

@@ -27,10 +27,6 @@ class Census:
     foreground: int = 0
     runs: int = 0
     """How often a row enters an object."""
-    overlap: int = 0
-    """The voxels of objects that have one in the next section or frame too."""
-    continued: int = 0
-    """Those of them where it is the same."""
 
     @staticmethod
     def of(labels: np.ndarray, known: np.ndarray, axes: Sequence[bool]) -> "Census":
@@ -39,16 +35,15 @@ class Census:
         runs = values[starts := run_starts(values)]
         present, rank = np.unique(runs, return_inverse=True)
         each = present, np.bincount(rank, np.diff(starts, append=len(values))).astype(int), np.bincount(rank)
-        overlap = ~background[:-1] & ~background[1:]
-        objects = (int(np.count_nonzero(own)) for own in (values, runs, overlap, overlap & (labels[:-1] == labels[1:])))
+        objects = (int(np.count_nonzero(own)) for own in (values, runs))
         lowest, sizes, entries = (own[:MOST_VALUES].tolist() for own in each)
         return Census(len(values), int(wide), lowest, sizes, entries, *objects)
 
     @staticmethod
     def merge(parts: Iterable["Census"]) -> "Census":
-        counts, sizes, entries = np.zeros(6, np.int64), Counter[int](), Counter[int]()
+        counts, sizes, entries = np.zeros(4, np.int64), Counter[int](), Counter[int]()
         for part in parts:
-            counts += part.voxels, part.open_background, part.foreground, part.runs, part.overlap, part.continued
+            counts += part.voxels, part.open_background, part.foreground, part.runs
             sizes.update(dict(zip(part.values, part.sizes)))
             entries.update(dict(zip(part.values, part.entries)))
             for value in sorted(sizes)[MOST_VALUES:] if len(sizes) > 2 * MOST_VALUES else ():

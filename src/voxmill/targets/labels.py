@@ -1,6 +1,7 @@
 """What all targets do with labels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,11 @@ def is_among(values: np.ndarray, numbers: Sequence[int]) -> np.ndarray:
     for number in numbers:
         found |= (values.view(np.uint8) if values.dtype == bool else values) == number
     return found
+
+
+def labelled_voxels(values: np.ndarray, options: Mapping[str, Any]) -> np.ndarray:
+    """Return where a file of labels holds anything but its background and the values that it ignores."""
+    return ~is_among(values, [*options.get("background", [0]), *options.get("ignore", [])])
 
 
 def interior(labels: np.ndarray, mask: np.ndarray, steps: int, axes: Sequence[bool]) -> np.ndarray:

@@ -77,13 +77,12 @@ class ClassTask(ImageTask):
                     f"task.classes.{name}: it has no label values, which datasets.{dataset}.labels needs. "
                     f"Write {{{name}: [...]}}, or give the dataset a file for each class in `classes`."
                 )
-            for option in ("connected", "gap"):
+            for option in ("background", "connected", "gap"):
                 if options.get(option):
                     raise UserError(f"datasets.{dataset}.labels.{option}: it would change the classes. Remove it.")
 
-    def check_labels(self, labels: Labelled) -> None:
-        if not self.classes:
-            super().check_labels(labels)
+    def has_class_of(self, value: int) -> bool:
+        return any(value in values for values in (self.classes or {}).values())
 
     def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
         if self.classes and labels:

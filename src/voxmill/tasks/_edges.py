@@ -37,7 +37,7 @@ class Decoder(Section):
     merge: OneOrMore[Share] = [0.3, 0.4, 0.2, 0.5, 0.1, 0.6, 0.7]
     """Fragments are merged while the mean affinity between them is above this."""
     min_size: Auto[OneOrMore[Count]] = None
-    """Segments of fewer voxels go to their neighbours: by default 25 or 100, and on a background 5, 15 or 40."""
+    """Segments of fewer voxels go to their neighbours: by default 25 or 100, and on a background by the labels."""
     background: Auto[bool] = None
     """Objects lie on a real background, as nuclei do, and are scored one by one."""
     threshold: OneOrMore[Share] = [0.2, 0.35, 0.5, 0.65]

@@ -27,6 +27,11 @@ VOXELS_TUNED_ON = 2**21
 # Of a prediction, with all its channels.
 VALUES_DECODED_AT_ONCE = 2**25
 USUAL_WIDTH = 16
+# Candidates whose scores differ by less than this are tied.
+TIED_WITHIN = 0.002
+# The least size of an object that the labels suggest is this share of their lower quartile.
+SUGGESTED_SIZE = 0.25
+SIZE_FACTORS = (1, 1 / 2, 2, 1 / 4, 3, 1 / 8)
 Candidate = dict[str, Any]
 """One value for each setting of a decoder."""
 
@@ -77,6 +82,8 @@ class Labelled(NamedTuple):
     annotation: Annotation
     options: Mapping[str, Any]
     census: Census
+    sizes: Mapping[str, Sequence[int]] = {}
+    """The voxels of a sample of its objects, by class. Only training data have them."""
 
 
 class Extent(NamedTuple):
@@ -108,20 +115,16 @@ class ImageTask(Task):
             raise UserError(f"datasets.{dataset}.{setting}: this task has no classes. Give `labels` alone.")
 
     def check_labels(self, labels: Labelled) -> None:
-        """The same for their values. Single images of a collection may be empty, or hold one object."""
-        ids = [value for value in labels.census.values[:3] if value]
-        if not ids:
-            raise UserError(
-                f"datasets.{labels.name}: no voxel inside its region and mask has a label other than 0, in "
-                f"{labels.files}. Check `labels`, `mask` and `region`; if it is a held-back part, add a "
-                "`split: validation` dataset."
-            )
-        if len(ids) == 1 and self.finds_objects and "connected" not in labels.options:
-            raise UserError(
-                f"datasets.{labels.name}: its labels have the single value {ids[0]}, in {labels.files}. If each "
-                "connected piece is an object, write `labels: {path: ..., connected: true}`; if all are one, "
-                "`connected: false`."
-            )
+        """Raise a `UserError` if the values of a dataset's labels do not fit the settings."""
+
+    def label_reading(self, geometry: Geometry) -> list[Any]:
+        """Return all that the checks and the statistics of labels depend on."""
+        flags = [self.learns_from_labels, self.needs_ids, self.finds_objects, self.finds_tracks(geometry)]
+        return [self.keyed().get("classes"), flags]
+
+    def learns_from_single_sections(self, is_swapped: bool) -> bool:
+        """Whether annotated sections without neighbours suffice. `is_swapped` says if their axis is, with another."""
+        return True
 
     def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
         """Values for the settings that may be `auto`, by dotted key. The methods below may rely on having them.
@@ -141,6 +144,15 @@ class ImageTask(Task):
         width = extent.width or USUAL_WIDTH * min(geometry.spacing)
         length = f"{width:.3g} {geometry.unit or 'units'} ({width / min(geometry.spacing):.3g} voxels)"
         return Derived(width, f"{name or 'an object'} is {length} wide on average")
+
+    def least_sizes(self, labels: Sequence[Labelled]) -> Derived:
+        """Return the candidates for a decoder's `min_size`, starting with the one that the training labels suggest."""
+        by_class = ([size for own in labels for size in own.sizes.get(name, ())] for name in self.class_names)
+        quartiles = sorted(float(np.percentile(sizes, 25)) for sizes in by_class if sizes) or [float(USUAL_WIDTH)]
+        suggested = dict.fromkeys([quartiles[0], quartiles[-1]])
+        sizes = [float(f"{SUGGESTED_SIZE * size * factor:.2g}") for size in suggested for factor in SIZE_FACTORS]
+        reason = f"three quarters of the labelled objects have over {quartiles[0]:.0f} voxels; ties go to the first"
+        return Derived(list(dict.fromkeys(map(round, sizes))), reason)
 
     # Training
 
@@ -227,6 +239,10 @@ class ImageTask(Task):
         """The shape of the parts of an item, of which the best labelled are tuned on."""
         return halve_to_fit(prediction.volume.shape, VOXELS_TUNED_ON)
 
+    def may_choose(self, candidate: Candidate, lineages: Sequence[Mapping[int, int] | None]) -> bool:
+        """Whether validation data may choose a candidate. Each of their items has its parents, or no lineage."""
+        return True
+
     def choose(self, trials: Sequence[tuple[Candidate, Scores]], ranking: str) -> Candidate:
         return best(trials, ranking)
 
@@ -248,6 +264,19 @@ class ImageTask(Task):
     def finds_objects(self) -> bool:
         """Whether a segmentation holds ids."""
         return True
+
+    @property
+    def learns_from_labels(self) -> bool:
+        return True
+
+    @property
+    def needs_ids(self) -> bool:
+        """Whether it takes each value of the labels for one object."""
+        return self.learns_from_labels and self.finds_objects and not self.learns_regions
+
+    def has_class_of(self, value: int) -> bool:
+        """Whether that value of the labels belongs to a class."""
+        return False
 
     @property
     def learns_regions(self) -> bool:
@@ -279,6 +308,15 @@ class ImageTask(Task):
 
 
 def best(trials: Sequence[tuple[Candidate, Scores]], score: str) -> Candidate:
-    """The first of the best, or nothing if the score is absent."""
-    defined = [(candidate, value) for candidate, scores in trials if (value := scores[score]) is not None]
-    return min(defined, key=lambda trial: cost(score, trial[1]))[0] if defined else {}
+    """Return the first candidate that ties with the best, or nothing if the score is absent.
+
+    Candidates are listed with the likeliest first, and validation data must show that a later one is better. One
+    object more or less shows nothing.
+    """
+    costs = [(candidate, cost(score, value)) for candidate, scores in trials if (value := scores[score]) is not None]
+    if not costs:
+        return {}
+    objects = trials[0][1].get(score.replace("ap50", "true_objects", 1)) if score.startswith("ap50") else None
+    margin = max(TIED_WITHIN, 1 / (objects + 1) + 1e-9) if objects else TIED_WITHIN
+    least = min(own for _, own in costs)
+    return next(candidate for candidate, own in costs if own <= least + margin)

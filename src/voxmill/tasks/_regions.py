@@ -16,14 +16,15 @@ from voxmill.metrics.instances import DENSE
 from voxmill.metrics.objects import OBJECTS
 from voxmill.metrics.pair import Measure
 from voxmill.metrics.scorer import Layers, Scores
-from voxmill.settings import Auto, Count, Length, OneOrMore, Section, Unkeyed, problem
+from voxmill.settings import Auto, Count, Derived, Length, OneOrMore, Section, Unkeyed, problem
 from voxmill.tasks._classes import ClassTask
-from voxmill.tasks._images import Candidate, Fragments, Joining, Prediction, Segmentation, best
+from voxmill.tasks._images import Candidate, Fragments, Joining, Labelled, Prediction, Segmentation, best
 from voxmill.volumes.geometry import Geometry
 
 Level = Annotated[float, Field(ge=-1, le=1)]
 PROMINENCES = [0.15, 0.1, 0.2, 0.05, 0.3, 0.5]
-SIZES = [0, 5, 10, 20, 40, 80, 160, 320]
+# For a run that began with a decoder of regions, and so measured no objects.
+SIZES = [20, 10, 40, 5, 80, 160, 320, 0]
 TOLERANCE = 2
 # In the finest voxels: how far from a block the peak of one of its objects is looked for.
 WATERSHED_CONTEXT = 32
@@ -48,7 +49,7 @@ class Decoder(Section):
     prominence: Auto[OneOrMore[Length]] = None
     """A peak of the predicted distance seeds an object if it rises this far above the pass to a higher one."""
     min_size: Auto[OneOrMore[Count]] = None
-    """Pieces of fewer voxels are removed."""
+    """Pieces of fewer voxels are removed. For objects, the candidates follow the labelled objects' sizes."""
     by_class: dict[str, Choice] = {}
     """Values that are fixed for a class."""
 
@@ -91,6 +92,10 @@ class RegionTask(ClassTask):
                 f"task.tolerance: {self.tolerance:g} is less than a voxel, and so tolerates nothing. It is in world "
                 f"units: give at least {voxel:g}."
             )
+
+    def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
+        derived = super().derive(geometry, labels)
+        return derived | {"decoder.min_size": self.least_sizes(labels)} if self.finds_objects else derived
 
     @property
     def finds_objects(self) -> bool:

@@ -101,11 +101,16 @@ class Affinities(ImageTask):
         counted = Census.merge(own.census for own in labels if own.split == "train")
         share = counted.open_background / max(counted.voxels, 1)
         real = share >= REAL_BACKGROUND and not self.background_is_object
+        on_background = real if self.decoder.background is None else self.decoder.background
         return {
             "offsets": Derived(offsets, reason),
             **({"lsds.sigma": sigma} if self.lsds else {}),
             "decoder.background": Derived(real, f"{share:.0%} of the training voxels are 0 and far from any object"),
+            **({"decoder.min_size": self.least_sizes(labels)} if on_background else {}),
         }
+
+    def learns_from_single_sections(self, is_swapped: bool) -> bool:
+        return is_swapped
 
     def target_settings(self) -> dict[str, Any]:
         settings = self.keyed()

@@ -1,6 +1,5 @@
 """Objects, or their tracks through a video, as clusters of embeddings (STEm-Seg; Athar et al., ECCV 2020)."""
 
-import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -53,7 +52,6 @@ SCALES, DERIVED_SCALES = (1, 32, 4096), (2, 2048)
 WIDTHS_PER_SCALE = 2
 LEAST_SHARE = 0.05
 FRAMES_TUNED_ON, VIDEO_VOXELS_TUNED_ON = 32, 2**23
-log = logging.getLogger(__name__)
 
 
 class Factors(Section):
@@ -116,14 +114,12 @@ class Embedding(ImageTask):
             )
 
     def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
-        for own in labels if self.finds_tracks(geometry) else ():
-            if 2 * own.census.continued < own.census.overlap:
-                log.warning(
-                    "in %s, most objects change their id from frame to frame. Tracks need lasting ids", own.name
-                )
         width, wide = self.narrowest(geometry, labels)
         scale = fitted_length(WIDTHS_PER_SCALE * width, min(geometry.spacing), *DERIVED_SCALES)
         return {"scale": Derived(scale, f"twice the width: {wide}")}
+
+    def learns_from_single_sections(self, is_swapped: bool) -> bool:
+        return False
 
     def target_settings(self) -> dict[str, Any]:
         return {"kind": self.kind, "classes": self.classes}
@@ -208,11 +204,13 @@ class Embedding(ImageTask):
         (length,) = round_up([min(frames, FRAMES_TUNED_ON)], [prediction.clips.length])
         return (length, *halve_to_fit(plane, VIDEO_VOXELS_TUNED_ON // length))
 
+    def may_choose(self, candidate: Candidate, lineages: Sequence[Mapping[int, int] | None]) -> bool:
+        """A distance of 0 turns all divisions off, which takes a lineage that says that there are none."""
+        has_no_divisions = all(parents == {} for parents in lineages)
+        return candidate.get("distance") != 0 or self.decoder.distance is not None or has_no_divisions
+
     def choose(self, trials: Sequence[tuple[Candidate, Scores]], ranking: str) -> Candidate:
-        chosen = super().choose(trials, ranking) or trials[0][0]
-        if chosen.get("distance") == 0 and self.decoder.distance is None:
-            log.warning("no track will get a parent. If the validation data lack divisions, give task.decoder.distance")
-        return chosen
+        return super().choose(trials, ranking) or trials[0][0]
 
     def with_decoder(self, chosen: Candidate) -> Self:
         return self.model_copy(update={"decoder": Decoder(**self.decoder.keyed() | chosen)})

@@ -39,7 +39,6 @@ class OneHot(RegionTask):
             raise UserError("task.background: one class alone leaves nothing to tell apart. Remove this.")
 
     def check_labels(self, labels: Labelled) -> None:
-        super().check_labels(labels)
         for (one, ours), (other, theirs) in itertools.combinations(self.held(labels).items(), 2):
             if (ours & theirs).any():
                 raise UserError(f"datasets.{labels.name}.classes: {one} and {other} share voxels. {WAY_OUT}")

@@ -11,7 +11,7 @@ from voxmill.metrics.pair import Measure
 from voxmill.metrics.scorer import Layers
 from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Positive
-from voxmill.tasks._images import VALUES_DECODED_AT_ONCE, Candidate, ImageTask, Labelled, Prediction, Segmentation
+from voxmill.tasks._images import VALUES_DECODED_AT_ONCE, Candidate, ImageTask, Prediction, Segmentation
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import Turn
@@ -32,8 +32,9 @@ class Zeros(ImageTask):
     def check_annotation(self, dataset: str, annotation: Annotation, options: Mapping[str, Any]) -> None:
         """Any labels will do, so that only the task's kind need be changed."""
 
-    def check_labels(self, labels: Labelled) -> None:
-        """Likewise."""
+    @property
+    def learns_from_labels(self) -> bool:
+        return False
 
     def target_settings(self) -> dict[str, Any]:
         return {"kind": self.kind}

@@ -91,7 +91,7 @@ class Mirror:
         last = _sync_history(client, run, folder.history())
         _sync_scores(client, run, folder, last)
         self._sync_artifacts(client, run, folder.path, ARTIFACTS + CODE)
-        _sync_status(client, run, record["state"])
+        _sync_status(client, run, "failed" if folder.learnt_nothing else record["state"])
 
     def _sync_artifacts(self, client: MlflowClient, run: Run, folder: Path, patterns: tuple[str, ...]) -> None:
         memory = self.store.artifacts / ".sent" / f"{run.info.run_id}.json"
@@ -175,10 +175,11 @@ def _sync_settings(client: MlflowClient, run: Run, config: dict[str, Any], recor
     parameters = {name: value for name, value in settings.items() if not is_tag[name] and name not in run.data.params}
     tags = {name: value for name, value in settings.items() if is_tag[name] and value not in (None, {})}
     tags |= {f"version.{package}": version for package, version in record["versions"].items()}
-    tags |= {f"voxmill.{name}": record[name] for name in ("key", "reason", "best_iteration") if record.get(name)}
+    facts = ("key", "reason", "learnt_nothing", "best_iteration")
+    tags |= {f"voxmill.{name}": record[name] for name in facts if record.get(name)}
 
     for name in run.data.tags.keys() - tags.keys():
-        if lies_under(name, [*changeable, "voxmill.reason"]):
+        if lies_under(name, [*changeable, "voxmill.reason", "voxmill.learnt_nothing"]):
             client.delete_tag(run.info.run_id, name)
     new_parameters = [Param(name, _text(value)) for name, value in parameters.items()]
     new_tags = [RunTag(name, _text(value)) for name, value in tags.items() if run.data.tags.get(name) != _text(value)]

@@ -15,7 +15,7 @@ from voxmill.errors import UserError, check_format
 from voxmill.files import replacing
 from voxmill.training.step import Step
 
-FORMAT = 1
+FORMAT = 2
 log = logging.getLogger(__name__)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from voxmill.errors import UserError
-from voxmill.settings import Count, Length, Name, OneOrMore, Section, Sides, Value, problem
+from voxmill.settings import Count, Length, Name, OneOrMore, Section, Sides, Unkeyed, Value, problem
 from voxmill.volumes.units import parse_unit
 
 TAKEN_NAMES = ("raw", "labels", "mask", "kept", "gt", "target", "weight", "input", "output", "prediction", "gradients")
@@ -73,20 +73,38 @@ class Placed(Source):
         return {name: value for name, value in self.keyed().items() if name not in Placed.model_fields}
 
 
-class Labels(Placed):
+class Annotating(Placed):
+    """A file of labels, or of one class."""
+
+    annotated: Annotated[Literal["all", "images", "sections", "objects"] | None, Unkeyed] = None
+    """What it covers: everything, or only the images, sections or objects that it has labels for."""
+
+    @property
+    def is_partial(self) -> bool:
+        return self.annotated not in (None, "all")
+
+
+class Labels(Annotating):
+    background: OneOrMore[Value] | None = None
+    """The values that mean "no object", if not just 0."""
     ignore: OneOrMore[Value] | None = None
     """Values that stand for "not annotated"."""
     select: OneOrMore[Value] | None = None
     """The only values that are objects. All others become background."""
     connected: bool | None = None
-    """Give each connected piece an id of its own. Labels of a single value need `true` or `false`."""
+    """Give each connected piece an id of its own. Labels that look like a mask need `true` or `false`."""
     gap: Annotated[Count, Field(le=32)] = 0
     """Take this many voxels off each of two objects that touch."""
 
 
-class ClassFile(Placed):
+class ClassFile(Annotating):
     nonzero: bool = False
     """It has several values besides 0, such as ids, and all are of the class."""
+
+
+class Further(Placed):
+    directional: Annotated[bool | None, Unkeyed] = None
+    """Its channels stand for directions, as affinities do, so it is never mirrored. Unless `false`, several may."""
 
 
 class Phantom(Section):
@@ -113,7 +131,7 @@ class Dataset(Section):
     """Its share of the training patches, relative to the other datasets'."""
     mask: Placed | None = None
     """Not 0 where the labels are known."""
-    arrays: dict[str, Placed] = {}
+    arrays: dict[str, Further] = {}
     """Further arrays on the grid of `raw`, by the names that a model or loss asks for them."""
     phantom: Phantom | None = None
     """Generated tissue, in place of `raw` and `labels`."""
@@ -128,6 +146,16 @@ class Dataset(Section):
     region: dict[Literal["t", "z", "y", "x"], tuple[Count, Count]] = {}
     """Use only the voxels from `start` up to, but without, `stop`: {x: [0, 160]}."""
 
+    @property
+    def annotating(self) -> tuple[str, Annotating] | None:
+        """The role and the source that say what is annotated: the labels, or else the first class's file."""
+        return next(((role, own) for role, own in self.sources().items() if isinstance(own, Annotating)), None)
+
+    @property
+    def partial_role(self) -> str | None:
+        """The role of the labels, if they are annotated only in part."""
+        return self.annotating[0] if self.annotating and self.annotating[1].is_partial else None
+
     def sources(self) -> dict[str, Source]:
         """By role."""
         classes = {CLASS_ROLE + name: source for name, source in self.classes.items()}
@@ -136,7 +164,7 @@ class Dataset(Section):
 
     @field_validator("arrays")
     @classmethod
-    def _free_names(cls, arrays: dict[str, Placed]) -> dict[str, Placed]:
+    def _free_names(cls, arrays: dict[str, Further]) -> dict[str, Further]:
         for name in arrays:
             if name in TAKEN_NAMES:
                 raise problem("voxmill uses this name itself. Choose another.", name)
@@ -159,6 +187,12 @@ class Dataset(Section):
             raise problem("these files say which classes are annotated. Remove `annotates`.", "classes")
         if self.lineage and (not self.labels or self.labels.connected):
             raise problem("it needs the ids of `labels` as they are. Give those, without `connected`.", "lineage")
+        if len(self.classes) > 1 and any(own.is_partial for own in self.classes.values()):
+            raise problem(
+                "several files of classes share one mask. Give a `mask`, or a dataset for each class.", "classes"
+            )
+        if self.labels and any(own.annotated for own in self.classes.values()):
+            raise problem("the labels say what is annotated. Move `annotated` there.", "classes")
         if self.weight and self.split != "train":
             raise problem("only training data are drawn by weight. Remove it.", "weight")
         return self

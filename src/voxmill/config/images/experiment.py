@@ -1,11 +1,11 @@
 """What images add to an experiment, its model and its training."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializeAsAny, model_validator
+from pydantic import Field, SerializeAsAny, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from voxmill.config.images.augment import Augment
-from voxmill.config.images.datasets import Dataset, Unit, VoxelSize
+from voxmill.config.images.datasets import TAKEN_NAMES, Dataset, Unit, VoxelSize
 from voxmill.config.network import Depth, Model, Width
 from voxmill.config.schema import Experiment
 from voxmill.config.training import Precision, Training
@@ -55,6 +55,12 @@ class ImageModel(Model):
     """How far an output can be from an input that it depends on."""
 
     built_in = {"unet": (*OF_BOTH, "pooling", "stride"), **dict.fromkeys(RESNETS, (*OF_BOTH, "pretrained"))}
+    for_any_kind = ("kind", "inputs")
+
+    @property
+    def further_inputs(self) -> list[str]:
+        """The further arrays that a built-in network takes as more channels, after raw's."""
+        return list(self.inputs.values())[1:] if self.is_built_in else []
 
     @property
     def is_resnet(self) -> bool:
@@ -64,6 +70,18 @@ class ImageModel(Model):
     def _has_those_stages(self) -> Self:
         if self.is_resnet and (self.depth or 0) > RESNET_STAGES:
             raise problem(f"a ResNet has {RESNET_STAGES} stages. Give at most that.", "depth")
+        return self
+
+    @model_validator(mode="after")
+    def _takes_arrays_as_channels(self) -> Self:
+        if not self.is_built_in or not self.inputs:
+            return self
+        is_list = list(self.inputs) == [str(place) for place in range(len(self.inputs))]
+        are_arrays = all(isinstance(name, str) and name not in TAKEN_NAMES for name in self.further_inputs)
+        if not is_list or self.inputs["0"] != "raw" or not are_arrays:
+            raise problem("a built-in network takes raw, and then any of a dataset's `arrays`: [raw, prior].", "inputs")
+        if self.pretrained and self.further_inputs:
+            raise problem("pretrained weights are for raw alone. Remove either them or the further arrays.", "inputs")
         return self
 
 
@@ -76,13 +94,22 @@ class Normalise(Section):
     """In the units of raw."""
 
 
+def _mode_or_values(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    """Check the one form that was meant, so that a message names its fault alone."""
+    if not isinstance(given, str):
+        return Normalise.model_validate(given)
+    if given not in ("image", "dataset"):
+        raise problem(f'"{given}" is no way to normalise. Give auto, image, dataset, or {{mean: ..., std: ...}}.')
+    return handler(given)
+
+
 class ImageTraining(Training):
     patch: Auto[Sides] = None
     """The input, in voxels along (z,) y, x, and for a video first a clip's frames."""
     budget_mib: Annotated[Positive, Field(le=2**20)] = 80
     """The memory for a step's activations, which an `auto` width, patch and batch size are fitted to."""
-    normalise: Normalise | None = None
-    """In place of the training data's own statistics."""
+    normalise: Auto[Annotated[Literal["image", "dataset"] | Normalise, WrapValidator(_mode_or_values)]] = None
+    """`image` scales each image by its own range. `dataset`, or a mean and std, treat all alike, as CT needs."""
     favour_rare: Auto[Share] = None
     """This share of the patches is drawn around a voxel of some class, each class as often as any other."""
     augment: Annotated[Augment, Also('{"type": "boolean"}')] = Augment()
@@ -95,7 +122,7 @@ class Prediction(Section):
     segment_block: Auto[Sides] = None
     """Voxels segmented at once. The blocks' objects are joined, nearly as one block would have them."""
     mirrors: bool = False
-    """Average the predictions on all mirror images of the data."""
+    """Average the predictions on the mirror images that training used."""
     precision: Precision = "fp32"
     """As in training."""
     zarr_format: Annotated[Whole, Field(ge=2, le=3)] = 3
@@ -114,3 +141,9 @@ class ImageExperiment(Experiment):
     model: ImageModel = ImageModel()
     training: ImageTraining = ImageTraining()
     prediction: Annotated[Prediction, Unkeyed] = Prediction()
+
+    @property
+    def plain_arrays(self) -> list[str]:
+        """The further arrays that some dataset calls not directional, and none directional."""
+        stated = [(name, own.directional) for dataset in self.datasets.values() for name, own in dataset.arrays.items()]
+        return sorted({name for name, directional in stated if directional is False and (name, True) not in stated})

@@ -11,6 +11,7 @@ from voxmill.config.events import EventDataset, Toy
 from voxmill.errors import UserError, about, by, suggest
 from voxmill.events.files import EventFile, EventItem
 from voxmill.events.inputs import Channels, Reading
+from voxmill.events.padding import EVENTS_LOOKED_AT, are_padded_lists
 from voxmill.events.tables import Table, arrays_of, find
 from voxmill.planning.events.listing import list_inputs
 from voxmill.planning.events.plan import PlannedEvents
@@ -82,6 +83,19 @@ def twins(inspection: Inspection) -> Iterator[tuple[str, str]]:
     for one, other in itertools.combinations(readings, 2):
         if (files[one].identity, readings[one]) == (files[other].identity, readings[other]):
             yield one, other
+
+
+def padded_inputs(item: EventItem, readings: dict[str, Reading]) -> list[str]:
+    """Return the inputs that are padded lists of hits, by the first events of an item's files."""
+    padded = []
+    for name, reading in readings.items():
+        if not reading.bins and sum(side > 1 for side in reading.stored_shape) == 2:
+            with item.files[name].blamed(), item.files[name].open() as opened:
+                if are_padded_lists(
+                    reading.open(opened).read(item.start, min(item.start + EVENTS_LOOKED_AT, item.stop))
+                ):
+                    padded.append(name)
+    return padded
 
 
 def _identified(path: Path, task: Events, identities: Identities) -> EventFile:

@@ -29,6 +29,10 @@ class PlannedEvents:
     def key(self) -> str:
         return digest([[{n: file.identity for n, file in i.files.items()}, i.start, i.stop] for i in self.items])
 
+    def truth_key(self) -> str:
+        """The files of the first input stand for the events, so a run with one more input has the same."""
+        return digest([[next(iter(item.files.values())).identity, item.start, item.stop] for item in self.items])
+
     def targets_key(self, task: Events) -> str:
         return key("targets", task.target_settings(), self.key())
 

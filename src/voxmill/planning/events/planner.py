@@ -10,7 +10,7 @@ from voxmill.errors import UserError, suggest
 from voxmill.events.inputs import Reading
 from voxmill.planning.events.datasets import plan_datasets
 from voxmill.planning.events.graph import EventGraph
-from voxmill.planning.events.headers import Inspection, inspect
+from voxmill.planning.events.headers import Inspection, inspect, padded_inputs
 from voxmill.planning.events.listing import listed_for_validation
 from voxmill.planning.events.plan import EventRun, PlannedEvents, of_splits, piece_bytes, sums_key
 from voxmill.planning.keys import VERSIONS, key
@@ -29,6 +29,7 @@ class EventPlanner:
 
     def __init__(self, namer: Namer) -> None:
         self.namer, self.ranked = namer, set[str]()
+        self.padded: dict[str, list[str]] = {}
         self.planned: dict[str, tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]] = {}
 
     def plan(self, settings: EventExperiment, point: Point) -> tuple[EventRun, list[str]]:
@@ -45,8 +46,14 @@ class EventPlanner:
         inputs = {name: asdict(reading) for name, reading in readings.items()}
         keys = [[dataset.key() for dataset in split] for split in (training, validation)]
         sums = {name: sorted(sums_key(item, name, reading) for item in items) for name, reading in readings.items()}
+        if data not in self.padded:
+            self.padded[data] = [] if training[0].toy else padded_inputs(items[0], readings)
+        uncentred = self.padded[data] if settings.training.zero_centre else []
+        sums = {name: keys for name, keys in sums.items() if name not in uncentred}
+        notes = notes + [f"{name} holds padded lists of hits, so it is not zero-centred." for name in uncentred]
+        also = {"uncentred": uncentred} if uncentred else {}
         run = EventRun(
-            **namer.fields(point, {}, inputs, VERSIONS["auto"], task.version, *keys),
+            **namer.fields(point, namer.key(point, also, inputs, VERSIONS["auto"], task.version, *keys)),
             configuration=key(
                 "configure", sorted(d.targets_key(task) for d in training), task.keyed(), VERSIONS["auto"]
             ),

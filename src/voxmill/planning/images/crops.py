@@ -13,6 +13,10 @@ from voxmill.volumes.units import convert, parse_unit
 
 # Of one of raw's voxels. Headers of 32 bits round large offsets.
 OFF_GRID = 0.02
+SOME_SECTIONS = (
+    " If it has only the annotated planes, save it with all, with 0 in the others, and write "
+    "`labels: {path: ..., annotated: sections}`."
+)
 
 
 class Place(NamedTuple):
@@ -100,6 +104,7 @@ def misfit(role: str, layout: Layout, raw: Layout) -> str:
         return (
             f"it has {layout.shape[0]} frames, and raw has {raw.shape[0]}. Give both the same frames. "
             f"If these are raw's first ones, write `{role}: {{path: ..., offset: [0, 0]}}`."
+            + (SOME_SECTIONS if role == "labels" else "")
         )
     cause = f"its {by(layout.stored_shape)} is read as {layout.stored_axes}"
     cause += f", but raw's {by(raw.stored_shape)} is read as {raw.stored_axes}."
@@ -110,4 +115,5 @@ def misfit(role: str, layout: Layout, raw: Layout) -> str:
     return (
         f"{cause} If it is a crop, write `{role}: {{path: ..., offset: [...]}}` in world units; "
         "if it is coarser, give its `voxel_size` there."
+        + (SOME_SECTIONS if role == "labels" and raw.axes != "yx" and layout.shape[1:] == raw.shape[1:] else "")
     )

@@ -5,15 +5,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from voxmill.config.images.datasets import Dataset
 from voxmill.config.images.experiment import ImageExperiment
 from voxmill.errors import UserError, about, by
+from voxmill.planning.images.coverage import Coverage
 from voxmill.planning.images.grid import choose_grid, conform
 from voxmill.planning.images.inputs import Inspection
 from voxmill.planning.images.lineages import read_lineage
-from voxmill.planning.images.plan import PlannedDataset, PlannedItem
+from voxmill.planning.images.plan import PlannedDataset, PlannedItem, SharedPart
 from voxmill.planning.keys import digest
-from voxmill.volumes.box import Box
+from voxmill.targets.coverage import held_back_cut
+from voxmill.volumes.box import Box, Point
 
 HELD_BACK = 1 / 5
 
@@ -46,8 +50,8 @@ def plan_datasets(
 
     if not any(dataset.split == "validation" for dataset in datasets.values()):
         for dataset in [dataset for dataset in datasets.values() if dataset.split == "train"]:
-            kept, held, part = _hold_back(dataset)
-            validation = PlannedDataset(f"{dataset.name}_validation", "validation", held)
+            kept, held, part = _hold_back(dataset, found[dataset.name].items[0].coverage)
+            validation = PlannedDataset(f"{dataset.name}_validation", "validation", held, held_back_from=dataset.name)
             if validation.name in datasets:
                 raise UserError(f"datasets.{validation.name}: the held-back part needs this name. Rename the dataset.")
             datasets |= {dataset.name: replace(dataset, items=kept), validation.name: validation}
@@ -55,42 +59,66 @@ def plan_datasets(
                 f"No dataset is for validation, so the last fifth of {dataset.name} ({part}) "
                 f"is held back as {validation.name}."
             )
+    for test, shared in _shared_parts(datasets):
+        datasets[test].shared_parts.append(shared)
     return {name: _stored_together(dataset) for name, dataset in datasets.items()}, notes
 
 
 def _check_apart(datasets: dict[str, PlannedDataset]) -> None:
     """Test data choose nothing, so they are neither trained nor validated on."""
-    users = defaultdict(list)
-    for dataset in datasets.values():
-        for item in dataset.items if dataset.split != "predict" else ():
-            for source, box in _sources(item):
-                users[source].append((dataset, item, box))
-    pairs = (pair for sharing in users.values() for pair in itertools.permutations(sharing, 2))
-    for (test, ours, our_box), (other, theirs, their_box) in pairs:
-        # Two masks may well part one volume between them, which no header shows.
-        parted = len({item.inputs["mask"].key for item in (ours, theirs) if "mask" in item.inputs}) == 2
-        shared = our_box & their_box
-        if test.split == "test" and other.split != "test" and shared.size and not parted:
+    for name, shared in _shared_parts(datasets):
+        other = datasets[shared.other_dataset]
+        ours, theirs = datasets[name].items[shared.item], other.items[shared.other_item]
+        # Two masks may part one volume between them. No header shows that, so a job compares them.
+        if len({item.inputs["mask"].key for item in (ours, theirs) if "mask" in item.inputs}) < 2:
             way_out = "Take it out of one." if ours.name else "Give each a `region`, or sections, of its own."
             raise UserError(
-                f"datasets.{test.name}: it shares voxels with {other.name} (split: {other.split}), so its scores "
-                f"would flatter: {by(shared.shape)} of {ours.inputs['raw']}. {way_out}"
+                f"datasets.{name}: it shares voxels with {other.name} (split: {other.split}), so its scores "
+                f"would flatter: {by(shared.box.shape)} of {ours.inputs['raw']}. {way_out}"
             )
 
 
-def _sources(item: PlannedItem) -> Iterator[tuple[object, Box]]:
-    """Each name that its raw goes by, with the part that is used: its content, its image, and its sections."""
+def _shared_parts(datasets: dict[str, PlannedDataset]) -> Iterator[tuple[str, SharedPart]]:
+    """Yield what each test dataset, by name, shares of its raw with a dataset for training or validation."""
+    users = defaultdict(list)
+    for dataset in datasets.values():
+        for number, item in enumerate(dataset.items if dataset.split != "predict" else ()):
+            for source, origin, box in _sources(item):
+                users[source].append((dataset, number, origin, box.relative_to(Box(origin, origin))))
+    compared_whole = set()
+    for source, sharing in users.items():
+        for ours, theirs in itertools.permutations(sharing, 2):
+            (test, number, origin, box), (other, other_number, other_origin, other_box) = ours, theirs
+            pair, shared = (test.name, number, other.name, other_number), box & other_box
+            if test.split != "test" or other.split == "test" or not shared.size or pair in compared_whole:
+                continue
+            in_ours, in_theirs = shared.shift(origin), shared.shift(other_origin)
+            yield test.name, SharedPart(number, in_ours, other.name, other_number, in_theirs)
+            if not isinstance(source, tuple):
+                compared_whole.add(pair)
+
+
+def _sources(item: PlannedItem) -> Iterator[tuple[object, Point, Box]]:
+    """Yield each name that an item's raw goes by: its content, its image, and each file that is one of its sections.
+
+    With each come the place in raw where it begins, and the box of raw that is used of it.
+    """
     raw, region = item.inputs["raw"], item.region
-    yield raw.identity, region
+    corner = (0,) * len(region.shape)
+    yield raw.identity, corner, region
     if raw.scale_of:
-        yield raw.scale_of.resolve(), region
-    if raw.origin and (raw.origin.stacked or len(region.shape) == 2):
-        first, last = (round(place * raw.resampling.ratio[0]) for place in (region.start[0], region.stop[0]))
-        for file in raw.origin.files[first:last] if raw.origin.stacked else raw.origin.files:
-            yield (file.resolve(), raw.origin.array), Box(region.start[-2:], region.stop[-2:])
+        yield raw.scale_of.resolve(), corner, region
+    if raw.origin and raw.origin.stacked:
+        ratio = raw.resampling.ratio[0]
+        for number in range(round(region.start[0] * ratio), min(round(region.stop[0] * ratio), len(raw.origin.files))):
+            place = min(max(int((number + 0.5) / ratio), region.start[0]), region.stop[0] - 1)
+            section = Box((place, *region.start[1:]), (place + 1, *region.stop[1:]))
+            yield (raw.origin.files[number].resolve(), raw.origin.array), (place, 0, 0), section
+    elif raw.origin and len(region.shape) == 2:
+        yield (raw.origin.files[0].resolve(), raw.origin.array), corner, region
 
 
-def _hold_back(dataset: PlannedDataset) -> tuple[list[PlannedItem], list[PlannedItem], str]:
+def _hold_back(dataset: PlannedDataset, coverage: Coverage | None) -> tuple[list[PlannedItem], list[PlannedItem], str]:
     if len(items := dataset.items) > 1:
         count = max(round(HELD_BACK * len(items)), 1)
         return items[:-count], items[-count:], f"{count} of {len(items)}, from {items[-count].name} on"
@@ -98,6 +126,8 @@ def _hold_back(dataset: PlannedDataset) -> tuple[list[PlannedItem], list[Planned
     region, axes = item.region, item.geometry.axes
     axis = 0 if "t" in axes else region.shape.index(max(region.shape))
     cut = region.stop[axis] - round(HELD_BACK * region.shape[axis])
+    if coverage and item.labels:
+        axis, cut = _cut_through_labels(item, coverage, axis)
     if cut == region.stop[axis]:
         raise UserError(f"datasets.{dataset.name}: it is too small to split. Add a `split: validation` dataset.")
 
@@ -110,6 +140,19 @@ def _hold_back(dataset: PlannedDataset) -> tuple[list[PlannedItem], list[Planned
         Box((*start[:axis], cut, *start[axis + 1 :]), stop),
     )
     return within(before), within(after), f"{axes[axis]} from {cut} to {region.stop[axis]}"
+
+
+def _cut_through_labels(item: PlannedItem, coverage: Coverage, axis: int) -> tuple[int, int]:
+    """Return the axis and the place of a cut that holds back a fifth of partial labels, wherever these lie."""
+    labels, region = item.labels, item.region
+    assert labels
+    if item.slabs and item.slabs.axis == axis and item.slabs.numbers.max() < 1 / HELD_BACK:
+        # So few sections cannot be shared out, but each can be cut.
+        axis = max((other for other in range(3) if other != axis), key=region.shape.__getitem__)
+    centres = np.arange(region.start[axis], region.stop[axis]) - labels.box.start[axis] + 0.5
+    in_file = np.floor(centres * labels.resampling.ratio[axis] + labels.resampling.shift[axis]).astype(int)
+    profile = np.take(coverage.profiles[axis], in_file, mode="clip")
+    return axis, region.start[axis] + held_back_cut(profile, HELD_BACK)
 
 
 def _stored_together(dataset: PlannedDataset) -> PlannedDataset:

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 
-from voxmill.config.dotted import value_of
+from voxmill.config.dotted import value_of, with_derived
 from voxmill.config.images.experiment import ImageExperiment
 from voxmill.errors import UserError, by
+from voxmill.planning.images.augmentation import Appearance, choose_normalisation, derive_augmentation
+from voxmill.planning.images.limits import LARGEST_WARP
 from voxmill.planning.images.network import Network, derive_network
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.settings import Derived, lies_under
 from voxmill.tasks import Labelled
-from voxmill.volumes.box import Point, round_up
+from voxmill.volumes.box import Box, Point, round_up
 from voxmill.volumes.geometry import Geometry, fine_axes
 
 # By the network's dimensions. The longest side is in voxels of its top level.
@@ -23,7 +25,10 @@ SIDES = ("step", "context", "output_voxel_size", "stride")
 
 
 def derive(
-    settings: ImageExperiment, training: list[PlannedItem], labels: Sequence[Labelled] = ()
+    settings: ImageExperiment,
+    training: list[PlannedItem],
+    labels: Sequence[Labelled] = (),
+    appearance: Appearance | None = None,
 ) -> dict[str, Derived]:
     """The values by dotted key. Raises a `UserError` for settings that do not fit the data or each other."""
     geometry, task, given = training[0].geometry, settings.task, settings.training
@@ -31,7 +36,8 @@ def derive(
     _check_axes(settings, geometry)
     given.augment.on(geometry, [])
     offered = {f"task.{name}": value for name, value in task.derive(geometry, labels).items()}
-    network, of_model = derive_network(settings, geometry, labels, _channels(settings, offered, geometry))
+    filled_task = with_derived(settings, {name: found.value for name, found in offered.items()}).task
+    network, of_model = derive_network(settings, geometry, labels, len(filled_task.channel_names(geometry)))
     offered |= {f"model.{name}": value for name, value in of_model.items()}
 
     voxels, stride = given.budget_mib * 2**20 / network.bytes_per_voxel, max(given.augment.frame_stride)
@@ -52,6 +58,10 @@ def derive(
     name, rarest = min(task.extents(geometry, labels).items(), key=lambda pair: pair[1].share)
     reason = f"{rarest.share:.1%} of the voxels are of {name or 'an object'}"
     offered["training.favour_rare"] = Derived(FAVOURED * (rarest.share < RARE), reason)
+    offered["training.normalise"] = choose_normalisation(settings, appearance.ranges if appearance else ())
+    may_warp = Box.of(patch).grow(filled_task.context(geometry)).size <= LARGEST_WARP
+    augmentation = derive_augmentation(settings, training[0], may_warp, appearance)
+    offered |= {f"training.augment.{name}": value for name, value in augmentation.items()}
 
     if in_clips:
         _check_clip(patch[0], stride, shortest)
@@ -64,12 +74,6 @@ def derive(
     # A setting outside the run's key may be taken out of the config later, so its value is kept at hand.
     unkeyed = list(settings.unkeyed())
     return {name: own for name, own in offered.items() if value_of(settings, name) is None or lies_under(name, unkeyed)}
-
-
-def _channels(settings: ImageExperiment, derived: dict[str, Derived], geometry: Geometry) -> int:
-    own = {name.removeprefix("task."): found.value for name, found in derived.items() if name.count(".") == 1}
-    unset = {name: value for name, value in own.items() if getattr(settings.task, name) is None}
-    return len(settings.task.model_copy(update=unset).channel_names(geometry))
 
 
 def _grow_patch(geometry: Geometry, network: Network, largest: list[int], voxels: float) -> list[int]:

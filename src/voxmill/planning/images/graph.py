@@ -17,7 +17,9 @@ class ImageGraph(Graph):
         configured = self.configure()
         fitted_on = self.datasets("train", "validation")
         data = self.prepare(fitted_on) + self.targets(fitted_on, configured)
-        trained, pictures = self.train([configured, *data, *self.centre(self.sums())])
+        # Test labels choose nothing, but a fault in them should show before the training and not after it.
+        checked = self.statistics(self.datasets("test"))
+        trained, pictures = self.train([configured, *data, *checked, *self.centre(self.sums())])
 
         evaluated, validation = self.datasets("validation", "test", "predict"), self.datasets("validation")
         seen, prediction = run.predicts_from, run.settings.prediction.keyed()
@@ -36,7 +38,7 @@ class ImageGraph(Graph):
         ]
         truths = self.prepare(evaluated, *ROLES)
         against = [[dataset.split, dataset.key(), dataset.lineages()] for dataset in evaluated]
-        scored = self.derived("score", segmented + truths, [segmented, against])
+        scored = self.derived("score", segmented + truths + checked, [segmented, against])
         exported = [
             self.derived("export", [job], [job, exports], dataset.name)
             for dataset, job in zip(evaluated, segmented)
@@ -54,17 +56,18 @@ class ImageGraph(Graph):
             for role, found in d.items[0].of_kinds(*roles).items()
         ]
 
+    def statistics(self, datasets: list[PlannedDataset]) -> list[str]:
+        jobs = []
+        for dataset in datasets:
+            others = [self.run.datasets[name] for name in {shared.other_dataset for shared in dataset.shared_parts}]
+            needs = self.prepare([dataset], *ROLES) + sorted(self.prepare(others, *LABELLING))
+            result = self.paths.statistics(self.run.statistics_key(dataset))
+            jobs.append(self.shared("statistics", result, needs, dataset=dataset.name))
+        return jobs
+
     def configure(self) -> str:
-        parts = [
-            self.shared(
-                "statistics",
-                self.paths.statistics(d.statistics_key()),
-                self.prepare([d], *ROLES if d.split == "train" else LABELLING),
-                dataset=d.name,
-            )
-            for d in self.datasets("train", "validation")
-        ]
-        return self.shared("configure", self.paths.configuration(self.run.configuration), parts)
+        counted = self.statistics(self.datasets("train", "validation"))
+        return self.shared("configure", self.paths.configuration(self.run.configuration), counted)
 
     def targets(self, datasets: list[PlannedDataset], configured: str) -> list[str]:
         return [

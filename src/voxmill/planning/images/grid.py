@@ -9,6 +9,7 @@ import numpy as np
 from voxmill.config.images.datasets import Dataset, Placed
 from voxmill.errors import UserError, about, by
 from voxmill.planning.identity import stamp
+from voxmill.planning.images.coverage import mask_options
 from voxmill.planning.images.inputs import Found, FoundItem
 from voxmill.planning.images.plan import ROLES, Input, PlannedItem, kind_of, setting_of
 from voxmill.planning.keys import key
@@ -71,8 +72,15 @@ def conform(name: str, dataset: Dataset, item: FoundItem, grid: Grid) -> Planned
     for role, found in (item.arrays | {"raw": raw._replace(layout=layout)}).items():
         with about(f"datasets.{name}.{setting_of(role)}: {found.header}"):
             inputs[role] = _input(role, dataset, found, geometry, ratio, whole)
-    if dataset.labels and dataset.labels.ignore:
-        inputs["kept"] = replace(inputs["labels"], role="kept", key=key("prepare", "kept", inputs["labels"].key))
+    annotated = None
+    if dataset.annotating:
+        role, source = dataset.annotating
+        annotated, labels = source.annotated, inputs[role]
+        sizes_in_file = np.multiply(item.geometry.voxel_size, item.arrays[role].place.factor).tolist()
+        options = mask_options(annotated, item.coverage, replace(item.geometry, voxel_size=tuple(sizes_in_file)))
+        if options or "ignore" in labels.options:
+            kept_key = key("prepare", "kept", labels.key, options) if options else key("prepare", "kept", labels.key)
+            inputs["kept"] = replace(labels, role="kept", key=kept_key, options=labels.options | options)
 
     with about(f"datasets.{name}.region" + f": {raw.header}" * bool(item.name)):
         given = _region(dataset, raw.layout)
@@ -83,7 +91,7 @@ def conform(name: str, dataset: Dataset, item: FoundItem, grid: Grid) -> Planned
             raise UserError("it holds no voxel of the labels and the mask. It counts in raw's voxels: move it.")
     only = tuple(sorted({*dataset.classes, *(dataset.annotates or ())})) or None
     annotation = Annotation(tuple(sorted(dataset.classes)), only, bool(dataset.classes and dataset.labels))
-    return PlannedItem(inputs, region, context, item.name, annotation)
+    return PlannedItem(inputs, region, context, item.name, annotation, annotated=annotated)
 
 
 def _ratio(item: FoundItem, grid: Grid) -> np.ndarray:

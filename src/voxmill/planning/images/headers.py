@@ -8,7 +8,7 @@ import numpy as np
 from voxmill.config.images.datasets import Phantom
 from voxmill.errors import UserError, by
 from voxmill.planning.identity import Identities
-from voxmill.planning.keys import key
+from voxmill.planning.keys import digest, key
 from voxmill.volumes.box import Box, halve_to_fit
 from voxmill.volumes.layout import Layout
 from voxmill.volumes.readers import Origin
@@ -39,6 +39,8 @@ def read_header(origin: Origin, identities: Identities) -> Header:
             raise UserError(f"{file / stored.name} ({by(shape or ())}, {dtype}) is no image. Name another array.")
         with decoding(file):
             identity = identities.of(stored)
+        if origin.places:
+            identity = digest(identity, origin.places)
         found = origin if origin.stacked else replace(origin, array=stored.name)
         return Header(replace(stored, data=np.broadcast_to(np.zeros((), dtype), shape)), identity, found)
 

@@ -8,6 +8,7 @@ from voxmill.config.images.datasets import Dataset
 from voxmill.errors import UserError, about, by
 from voxmill.planning.identity import Identities
 from voxmill.planning.images.axes import layout_beside, raw_layout
+from voxmill.planning.images.coverage import Coverage, read_coverage
 from voxmill.planning.images.crops import Place, misfit, place_beside
 from voxmill.planning.images.headers import Header, phantom_header, read_header, without_idle_channels
 from voxmill.planning.images.lineages import find_lineage
@@ -36,6 +37,8 @@ class FoundItem:
     calibrated: bool
     """Whether a file or the config gave its voxel size."""
     lineage: Path | None
+    coverage: Coverage | None = None
+    """Of its labels, if they are annotated only in part."""
 
 
 class Inspection(NamedTuple):
@@ -71,8 +74,19 @@ def inspect(
             arrays[role] = Found(header, layouts[role], place)
         with about(f"datasets.{name}.lineage"):
             lineage = find_lineage(dataset, own.get("labels"), geometry, alone=not item)
-        items.append(FoundItem(item, arrays, geometry, calibrated, lineage))
+        coverage = None
+        if dataset.annotating and dataset.partial_role:
+            role, source = dataset.annotating
+            coverage = read_coverage(headers[role], layouts[role], source, identities)
+        items.append(FoundItem(item, arrays, geometry, calibrated, lineage, coverage))
         notes += geometry_notes(dataset, aligned, layouts["raw"], geometry)
+    if empty := [item for item in items if item.coverage and not item.coverage.voxels]:
+        role = dataset.partial_role or "labels"
+        example = empty[0].arrays[role].header
+        if len(empty) == len(items):
+            raise UserError(f"datasets.{name}.{role}: {example} has no label, so nothing is annotated. Check the path.")
+        notes.append(f"{len(empty)} images have empty labels and are not used, such as {example}.")
+        items = [item for item in items if item.coverage and item.coverage.voxels]
     return Inspection(items, [f"{name}: {note}" for note in dict.fromkeys(notes)])
 
 

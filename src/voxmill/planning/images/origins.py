@@ -1,6 +1,7 @@
 """Which files make up each item of a dataset. A folder is one stack of sections, or a collection of images."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,14 @@ from voxmill.planning.identity import Identities
 from voxmill.planning.images.pairing import item_names, pair
 from voxmill.planning.images.plan import LABELLING, kind_of, setting_of
 from voxmill.volumes.readers import READERS, Origin
-from voxmill.volumes.readers.listing import Listing, expanded, list_files, section_numbers, series_fault
+from voxmill.volumes.readers.listing import (
+    Listing,
+    expanded,
+    list_files,
+    section_numbers,
+    series_fault,
+    skipped_section,
+)
 from voxmill.volumes.readers.sections import is_flat
 
 CTC_TRACKS, CTC_LABELS = "man_track.txt", ("man_track", "man_seg")
@@ -37,31 +45,69 @@ def find_origins(
             are_sections = _are_sections(dataset, listings, likely_axes)
         in_folders = 1 < len({file.parent for file in listings["raw"].files}) <= len(listings["raw"].files) // 2
         if not are_sections:
-            items, notes = _collection(name, listings)
+            items, notes = _collection(name, listings, dataset.partial_role)
             unsure = in_folders and not dataset.axes
             return items, notes + [
                 "each file is read on its own. If each folder is a video, give `axes: tyx`."
             ] * unsure
         if in_folders:
-            return _collection(name, listings, "t" if is_video else "z")
-    return {"": _stacks(name, listings, "t" if is_video else "z")}, []
+            return _collection(name, listings, dataset.partial_role, "t" if is_video else "z")
+    return {"": _stacks(name, listings, dataset.partial_role, "t" if is_video else "z")}, []
 
 
-def _stacks(name: str, listings: dict[str, Listing], axis: str) -> dict[str, Origin]:
-    """The arrays of one item. Those of several files are stacked along that axis."""
-    origins = {}
+def _stacks(name: str, listings: dict[str, Listing], partial_role: str | None, axis: str) -> dict[str, Origin]:
+    """Return the arrays of one item. Those of several files are stacked along that axis.
+
+    The labels of `partial_role` may have files for only some sections.
+    """
+    origins, part = {}, "frame" if axis == "t" else "section"
+    sections = listings["raw"].files if "raw" in listings else ()
     for role, found in listings.items():
-        stacked = axis * (len(found.files) > 1)
-        if stacked and (fault := series_fault(found.files, "frame" if axis == "t" else "section")):
-            raise UserError(f"datasets.{name}.{setting_of(role)}: in {found.files[0].parent}, {fault}")
+        stacked = axis if len(found.files) > 1 else ""
         origins[role] = Origin(found.files, found.array, stacked, as_ids=kind_of(role) in LABELLING)
+        with about(f"datasets.{name}.{setting_of(role)}"):
+            if stacked and (fault := series_fault(found.files, part)):
+                raise UserError(f"in {found.files[0].parent}, {fault}")
+            if role == partial_role and found.many and len(found.files) < len(sections):
+                places = _places_among(found.files, sections, part)
+                origins[role] = replace(origins[role], stacked=axis, places=places, length=len(sections))
+            elif stacked and (gap := skipped_section(found.files)):
+                way_out = "Put it back, or a copy of a neighbour."
+                if kind_of(role) == "labels" and len(sections) == 1:
+                    way_out = f"Save the labels as one stack, with 0 in the {part}s that lack any."
+                elif kind_of(role) in LABELLING:
+                    way_out = "Put it back."
+                raise UserError(
+                    f"in {gap[0].parent}, a {part} is missing between {gap[0].name} and {gap[1].name}. "
+                    f"{way_out}{_if_partial(role, f'{part}s')}"
+                )
     _check_in_step(name, origins)
     return origins
 
 
+def _places_among(labels: Sequence[Path], sections: Sequence[Path], part: str) -> tuple[int, ...]:
+    """Return the place of each file of labels among raw's sections: that of the section with its number."""
+    places = {number: place for place, number in enumerate(section_numbers(sections))}
+    for file, number in zip(labels, section_numbers(labels)):
+        if number not in places:
+            raise UserError(
+                f"no {part} from {sections[0]} to {sections[-1].name} has the number of {file}. "
+                f"Give each file of labels the number of its {part}."
+            )
+    return tuple(places[number] for number in section_numbers(labels))
+
+
+def _if_partial(role: str, parts: str) -> str:
+    """Return the advice for labels of which files are missing."""
+    if kind_of(role) != "labels":
+        return ""
+    value = "images" if parts == "images" else "sections"
+    return f" If only some {parts} are annotated, write `{role.rpartition('.')[2]}: {{path: ..., annotated: {value}}}`."
+
+
 def _check_in_step(name: str, origins: dict[str, Origin]) -> None:
     """As many labels as sections, but of every second one, would seem to fit. Frames are never placed by an offset."""
-    numbers = {role: section_numbers(origin.files) for role, origin in origins.items() if origin.stacked}
+    numbers = {role: section_numbers(origin.files) for role, origin in origins.items() if origin.is_whole_stack}
     for role, own in numbers.items():
         raw, origin = numbers.get("raw", own), origins[role]
         is_video, as_many = origin.stacked == "t", len(own) == len(raw)
@@ -75,6 +121,7 @@ def _check_in_step(name: str, origins: dict[str, Origin]) -> None:
             raise UserError(
                 f"datasets.{name}.{setting_of(role)}: {origin} are numbered {cause} than "
                 f"{origins['raw']}. Give patterns that match the same {parts}, or number them alike."
+                f"{_if_partial(role, parts)}"
             )
 
 
@@ -120,7 +167,7 @@ def _are_sections(dataset: Dataset, listings: dict[str, Listing], likely_axes: s
         return True
     if any(_shape(raw, number) != shape for number in range(1, len(raw.files))):
         return False
-    if dataset.voxel_size and series_fault(raw.files):
+    if dataset.voxel_size and (series_fault(raw.files) or skipped_section(raw.files)):
         return False
     raise UserError(
         f"{raw.files[0].parent} holds {len(raw.files)} images of one size. Give `axes: zyx` if they are sections, "
@@ -136,24 +183,38 @@ def _shape(listing: Listing, number: int) -> list[int] | None:
 
 
 def _collection(
-    name: str, listings: dict[str, Listing], axis: str = ""
+    name: str, listings: dict[str, Listing], partial_role: str | None, axis: str = ""
 ) -> tuple[dict[str, dict[str, Origin]], list[str]]:
     """Each file is an item. With an `axis`, each folder is, and its files lie along that."""
     with about(f"datasets.{name}.raw"):
         images = {item: files[0] for item, files in _by_item(listings["raw"], bool(axis)).items()}
     items: dict[str, dict[str, Listing]] = {item: {} for item in images}
     notes = [f"each of its {len(images)} folders is read as a volume of its own."] * (axis == "z")
-    for role, found in listings.items():
+    every_image = dict(images)
+    # Images without labels are left out first, so that they need no mask or further array either.
+    for role, found in sorted(listings.items(), key=lambda pair: pair[0] != partial_role):
         with about(f"datasets.{name}.{setting_of(role)}"):
             groups = _by_item(found, bool(axis))
-            paired = pair(images, {item: files[0] for item, files in groups.items()})
+            paired = pair(every_image, {item: files[0] for item, files in groups.items()})
+            lonely = [file for item, file in images.items() if item not in paired]
+            if lonely and role == partial_role and paired:
+                notes.append(f"{len(lonely)} images have no labels and are not used, such as {lonely[0]}.")
+                images = {item: file for item, file in images.items() if item in paired}
+            elif lonely:
+                more = f" and {len(lonely) - 1} more" if len(lonely) > 1 else ""
+                raise UserError(
+                    f"it has no file for {lonely[0]}{more}; its own are named like {found.files[0].name}. "
+                    "Add what is missing, or give `raw` a pattern that leaves such images out."
+                    f"{_if_partial(role, 'images') if paired else ''}"
+                )
         unused = {files[0]: files for files in groups.values()}
         for item, first in paired.items():
             items[item][role] = replace(found, files=unused.pop(first))
         if unused:
             count = sum(map(len, unused.values()))
             notes.append(f"{count} files of {role} have no image and are not used, such as {min(unused)}.")
-    return {item: _stacks(name, own, axis) for item, own in items.items()}, notes
+    in_order = {item: {role: items[item][role] for role in listings} for item in images}
+    return {item: _stacks(name, own, partial_role, axis) for item, own in in_order.items()}, notes
 
 
 def _by_item(found: Listing, in_folders: bool) -> dict[str, tuple[Path, ...]]:

@@ -29,7 +29,9 @@ def item_names(files: Sequence[Path]) -> dict[str, Path]:
 
 
 def pair(images: dict[str, Path], others: dict[str, Path]) -> dict[str, Path]:
-    """By the strictest rule that pairs any: a looser one must not find a mask for an image that lacks its own.
+    """Return the other file of each image that has one, by the strictest rule that pairs any.
+
+    A looser rule must not find a mask for an image that lacks its own.
 
     >>> pair({"t01": Path("a"), "t02": Path("b")}, {"mask_2": Path("d"), "mask_1": Path("c")})
     {'t01': PosixPath('c'), 't02': PosixPath('d')}
@@ -41,12 +43,6 @@ def pair(images: dict[str, Path], others: dict[str, Path]) -> dict[str, Path]:
         files = dict(zip(theirs, others.values()))
         if len(set(ours)) == len(images) and len(files) == len(others):
             paired = paired or {name: files[key] for name, key in zip(images, ours) if key in files}
-    if lonely := [file for name, file in images.items() if name not in paired]:
-        more = f" and {len(lonely) - 1} more" if len(lonely) > 1 else ""
-        raise UserError(
-            f"it has no file for {lonely[0]}{more}; its own are named like {next(iter(others.values())).name}. "
-            "Add what is missing, or give `raw` a pattern that leaves such images out."
-        )
     return paired
 
 

@@ -1,8 +1,12 @@
 """What a plan says of images."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from voxmill.config.images.datasets import CLASS_ROLE, Phantom
 from voxmill.config.images.experiment import ImageExperiment
@@ -10,13 +14,17 @@ from voxmill.planning.initial import InitialWeights
 from voxmill.planning.keys import digest, key
 from voxmill.planning.run import PlannedRun
 from voxmill.sampling.item import BY_VALUE, Annotation
+from voxmill.targets.census import Census
+from voxmill.targets.coverage import slabs_of
+from voxmill.tasks import Labelled
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.layout import Layout
 from voxmill.volumes.readers import READERS, Origin, extension
 from voxmill.volumes.resampling import Resampling
 
-# `kept` is a second mask, made of the labels: it is false at the values that they ignore.
+# `kept` is a second mask, made of the labels: it is false at the values that they ignore, and where they are not
+# annotated.
 LABELLING = ("labels", "mask", "kept")
 ROLES = ("raw", *LABELLING)
 
@@ -82,6 +90,14 @@ class Span(NamedTuple):
     parent: int
 
 
+class Slabs(NamedTuple):
+    """The runs of annotated sections of an item."""
+
+    axis: int
+    numbers: np.ndarray
+    """For each section of its region, the number of its run from 1, or 0 if it is not annotated."""
+
+
 @dataclass(frozen=True)
 class PlannedItem:
     """A region of one volume or image. The only item of a dataset that is no collection has no name."""
@@ -94,6 +110,31 @@ class PlannedItem:
     annotation: Annotation = BY_VALUE
     lineage: dict[int, Span] = field(default_factory=dict)
     """By the id in its labels. Only tuning and scores depend on it."""
+    annotated: str | None = None
+    """What the config says that its labels cover."""
+
+    def option(self, name: str) -> Any:
+        """Return that option of its labels, or `None`."""
+        return self.labels.options.get(name) if self.labels else None
+
+    @cached_property
+    def slabs(self) -> Slabs | None:
+        """Its annotated sections, if only some are."""
+        kept = self.inputs.get("kept")
+        if not kept or "sections" not in kept.options:
+            return None
+        axis, in_region = kept.options["section_axis"], self.region.relative_to(kept.box)
+        centres = np.arange(in_region.start[axis], in_region.stop[axis]) + 0.5
+        in_file = np.floor(centres * kept.resampling.ratio[axis] + kept.resampling.shift[axis] + 1e-9)
+        numbers = np.zeros(len(centres), np.uint64)
+        for number, (start, stop) in enumerate(slabs_of(np.isin(in_file, kept.options["sections"])), start=1):
+            numbers[start:stop] = number
+        return Slabs(axis, numbers)
+
+    @property
+    def has_only_single_sections(self) -> bool:
+        sections = self.inputs["kept"].options.get("sections") if "kept" in self.inputs else None
+        return bool(sections) and 1 not in np.diff(sections or [])
 
     @property
     def parents(self) -> dict[int, int]:
@@ -129,21 +170,45 @@ class PlannedItem:
         return digest(keys, [[box.start, box.stop] for box in boxes])
 
 
+class SharedPart(NamedTuple):
+    """A box of a test item's raw that another dataset uses too, each within a mask. Items are given by number."""
+
+    item: int
+    box: Box
+    other_dataset: str
+    other_item: int
+    other_box: Box
+
+
 @dataclass(frozen=True)
 class PlannedDataset:
     name: str
     split: str
     items: list[PlannedItem]
     weight: float | None = None
+    held_back_from: str = ""
+    shared_parts: list[SharedPart] = field(default_factory=list)
+
+    @property
+    def section(self) -> str:
+        """Its name in the config."""
+        return self.held_back_from or self.name
+
+    def labelled(self, census: Census, sizes: Mapping[str, Sequence[int]] | None = None) -> Labelled:
+        """Return it as a task sees it, with what was counted in its labels."""
+        first = self.items[0]
+        assert first.labels
+        files = f"{first.labels} and the others" if len(self.items) > 1 else str(first.labels)
+        return Labelled(self.name, self.split, files, first.annotation, first.labels.options, census, sizes or {})
 
     def key(self, *roles: str) -> str:
         return digest({item.name: item.key(*roles) for item in self.items})
 
+    def truth_key(self) -> str:
+        return digest(self.key(*LABELLING), self.lineages())
+
     def lineages(self) -> list[dict[int, int]]:
         return [item.parents for item in self.items]
-
-    def statistics_key(self) -> str:
-        return key("statistics", self.key(*ROLES if self.split == "train" else LABELLING))
 
     def sums_key(self) -> str:
         return key("sums", self.key("raw"))
@@ -179,13 +244,20 @@ class ImageRun(PlannedRun):
     @property
     def predicts_from(self) -> list[str]:
         """The arrays that its model may take. Only a job can ask the user's own."""
-        return ["raw"] if self.settings.model.is_built_in else ["raw", "mask", *self.first_item.further]
+        model = self.settings.model
+        return ["raw", *model.further_inputs] if model.is_built_in else ["raw", "mask", *self.first_item.further]
 
     def exports(self, dataset: PlannedDataset) -> list[str]:
         """Return the formats of a dataset's results besides Zarr. Unless the config names some, NIfTI gives NIfTI."""
         if self.settings.prediction.export:
-            return self.settings.prediction.export
+            return list(self.settings.prediction.export)
         return ["nifti"] if all(item.inputs["raw"].is_nifti for item in dataset.items) else []
+
+    def statistics_key(self, dataset: PlannedDataset) -> str:
+        """Its labels are checked with its statistics, so these depend on how the task reads labels."""
+        others = sorted({self.datasets[shared.other_dataset].key(*LABELLING) for shared in dataset.shared_parts})
+        reading = self.settings.task.label_reading(self.geometry), dataset.items[0].annotated
+        return key("statistics", dataset.key(*ROLES), dataset.split == "train", reading, others)
 
     def targets_key(self, dataset: PlannedDataset) -> str:
         return key("targets", self.targets, dataset.key(*LABELLING))

@@ -1,5 +1,6 @@
 """A point of a sweep on images, as a run."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from voxmill.planning.images.datasets import plan_datasets
 from voxmill.planning.images.derivation import derive
 from voxmill.planning.images.graph import ImageGraph
 from voxmill.planning.images.limits import check_sizes
+from voxmill.planning.images.migration import find_former_run
 from voxmill.planning.images.plan import LABELLING, ImageRun, PlannedDataset
 from voxmill.planning.images.wiring import check_centring, check_exports, check_wiring
 from voxmill.planning.initial import find_pretrained
@@ -69,11 +71,22 @@ class ImagePlanner:
         also: dict[str, Any] = {}
         if any(dataset.weight for dataset in trained_on):
             also["datasets"] = sorted([dataset.key(), dataset.weight or 1] for dataset in trained_on)
+        if plain_arrays := settings.plain_arrays:
+            also["plain"] = plain_arrays
         pretrained = None
         if settings.model.pretrained:
             with about("model.pretrained"):
                 pretrained = find_pretrained(settings.model.pretrained, self.namer.identities)
             also["pretrained"] = pretrained.identity
+
+        def stored_key(as_keyed: ImageExperiment, versions: Mapping[str, int]) -> str | None:
+            run_key = self.namer.key(point._replace(settings=as_keyed), also, versions, task.version, *data)
+            return run_key if self.namer.has_folder(run_key) else None
+
+        if former := find_former_run(settings, auto, stored_key):
+            point, run_key = point._replace(settings=former[0]), former[1]
+        else:
+            run_key = self.namer.key(point, also, auto, task.version, *data)
 
         of_task: dict[str, Any] = {name: version for name, version in auto.items() if name.startswith("task.")}
         # Lengths that are derived follow the training labels, and so do the targets of all datasets.
@@ -83,9 +96,10 @@ class ImagePlanner:
         fixed = {name: value for name, value in training.keyed().items() if name in CONFIGURE_READS}
         fixed |= {"stride": stride} if (stride := max(training.augment.frame_stride)) > 1 else {}
         channels = len(filled.task.channel_names(geometry))
-        fixed |= {"channels": channels, "objects": task.finds_objects}
+        fixed |= {"channels": channels, "reading": task.label_reading(geometry), "statistics": VERSIONS["statistics"]}
+        fixed |= {"plain": plain_arrays} if plain_arrays else {}
         return ImageRun(
-            **self.namer.fields(point, also, auto, task.version, *data),
+            **self.namer.fields(point, run_key),
             configuration=key("configure", *data, targets, settings.model.keyed(), fixed, auto),
             sums={"raw": sorted(d.sums_key() for d in trained_on)} if training.zero_centre else {},
             datasets=datasets,

@@ -32,8 +32,25 @@ def check_wiring(settings: ImageExperiment, datasets: dict[str, PlannedDataset])
     for name in names - set(provided):
         raise UserError(f'model.inputs: no dataset provides "{name}". {suggest(name, provided)}')
     check_predictable(names, datasets)
+    if settings.model.is_built_in and not settings.loss.kind:
+        check_arrays_are_taken(settings, list(channels), names)
     if settings.model.activated and not settings.loss.kind:
         raise UserError("model.activated: the task's loss needs logits. Name a `loss`, or drop the model's sigmoid.")
+
+
+def check_arrays_are_taken(settings: ImageExperiment, arrays: list[str], taken: set[str]) -> None:
+    """An array that neither model nor loss takes would be dropped in silence, unless `model.inputs` leaves it out."""
+    unused = [name for name in arrays if name not in taken]
+    if not unused or settings.model.inputs:
+        return
+    if settings.model.is_built_in:
+        way_out = f"To give the network its channels too, write `model: {{inputs: [raw, {', '.join(unused)}]}}`."
+    else:
+        way_out = "Give `forward` a parameter of that name, or bind it in model.inputs."
+    raise UserError(
+        f'model.inputs: neither the model nor the loss takes the array "{unused[0]}". {way_out} '
+        "To train without it, remove it from the datasets, or write `model: {inputs: [raw]}`."
+    )
 
 
 def check_predictable(taken: set[str], datasets: dict[str, PlannedDataset]) -> None:
@@ -55,7 +72,7 @@ def check_exports(settings: ImageExperiment, geometry: Geometry) -> None:
 def check_centring(settings: ImageExperiment, datasets: dict[str, PlannedDataset]) -> None:
     if not settings.training.zero_centre:
         return
-    if settings.training.normalise:
+    if settings.training.normalise not in (None, "dataset"):
         raise UserError("training.zero_centre: it takes the place of `normalise`. Remove one of them.")
     items = [(dataset, item) for dataset in datasets.values() for item in dataset.items]
     first, *others = (item for dataset, item in items if dataset.split == "train")

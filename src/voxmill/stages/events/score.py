@@ -8,18 +8,20 @@ import numpy as np
 from voxmill.config.dotted import as_data
 from voxmill.files import write_json
 from voxmill.metrics.events import Classified, all_scores
+from voxmill.metrics.scorer import mean_scores
 from voxmill.planning.events.plan import PlannedEvents
 from voxmill.report.outcomes import Energies, draw_outcomes
 from voxmill.stages.events.work import EventWork
+from voxmill.stages.verdict import LEAST_GAIN, judge
 
-WORST_SHOWN = 10
+WORST_SHOWN, MOST_BY_CHANCE = 10, 0.25
 log = logging.getLogger(__name__)
 
 
 def score(work: EventWork) -> list[Path]:
     task, folder = work.settings.task, work.folder
     datasets = [dataset for dataset in work.run.datasets.values() if dataset.split in ("validation", "test")]
-    metrics, confusions = {}, {}
+    metrics, confusions, trivial = {}, {}, {}
     for dataset in datasets:
         prediction, truth = work.prediction(dataset)[...], work.stored("truth", dataset)
         outcomes = task.outcomes(prediction, truth, work.spreads)
@@ -31,6 +33,8 @@ def score(work: EventWork) -> list[Path]:
         if scores[task.ranking] is None:
             log.warning("the events of %s are of one class, so it has no %s", dataset.name, task.ranking)
         metrics[dataset.name] = scores
+        if dataset.split == "validation":
+            trivial[dataset.name] = all_scores({name: own.trivial() for name, own in outcomes.items()})
         confusions[dataset.name] = {
             name: {"classes": own.names, "counts": own.confusion().tolist()}
             for name, own in outcomes.items()
@@ -39,6 +43,10 @@ def score(work: EventWork) -> list[Path]:
         draw_outcomes(folder.overlay(dataset.name), outcomes, _energies(work, dataset))
     write_json(folder.confusion_file, confusions)
     write_json(folder.metrics_file, metrics)
+    reached, events = mean_scores([metrics[name] for name in trivial]), sum(work.run.datasets[n].rows for n in trivial)
+    # Among few events, chance alone closes some of the gap.
+    least_gain = min(LEAST_GAIN + 2 / events**0.5, MOST_BY_CHANCE)
+    judge(work, reached[task.ranking], mean_scores(list(trivial.values()))[task.ranking], least_gain)
     folder.write_config(folder.config() | {name: as_data(work.settings)[name] for name in ("datasets", "task")})
     return [folder.metrics_file, folder.confusion_file, *(folder.overlay(dataset.name) for dataset in datasets)]
 

@@ -1,11 +1,9 @@
 """A trained model applied to new data, outside any experiment."""
 
-import logging
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from tqdm import tqdm
 
 from voxmill.config.images.datasets import Dataset
@@ -13,7 +11,6 @@ from voxmill.errors import UserError, about
 from voxmill.files import remove, replacing
 from voxmill.planning.images.limits import check_export
 from voxmill.planning.images.plan import PlannedItem
-from voxmill.sampling.centring import centred
 from voxmill.stages.images.new_data import plan_new_data
 from voxmill.stages.images.predictor import Predictor, blocks_in_flight
 from voxmill.stages.images.prepare import write_inputs
@@ -30,10 +27,9 @@ from voxmill.stages.images.writing import Draft, fill_scales
 from voxmill.stages.saved import check_output
 from voxmill.stages.steps import Steps, in_threads
 from voxmill.volumes import export, store
-from voxmill.volumes.box import Box, halve_to_fit
+from voxmill.volumes.box import Box
 from voxmill.volumes.readers import extension
 from voxmill.volumes.resampling import Resampling
-from voxmill.volumes.volume import Volume
 
 FORMATS = {
     ".zarr": "zarr",
@@ -42,8 +38,6 @@ FORMATS = {
     **dict.fromkeys([".nii", ".nii.gz"], "nifti"),
 }
 CHALLENGE = (".ctc", "_res")
-VOXELS_COMPARED, STRANGE, FAINT = 2**20, 10, 0.02
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -123,14 +117,14 @@ def _segment(predictor: Predictor, planned: PlannedItem, scratch: Path, options:
     for role, source in planned.inputs.items():
         write_inputs(Steps(scratch / "read" / role), {"": source})
     volumes = {role: store.open_image(Steps(scratch / "read" / role).draft) for role in planned.inputs}
-    _compare_intensities(predictor, centred(volumes["raw"], predictor.mean), planned)
+    inputs = predictor.inputs(volumes, planned.inputs["raw"])
 
     bar.set_description(f"predicting {planned.name}".strip())
     steps, names = Steps(scratch / "made"), ("prediction", "segmentation")
     prediction, segmentation = (Draft(steps, Path(name), planned.region.shape, planned.geometry) for name in names)
 
     def predict(box: Box) -> None:
-        values = predictor.predict(volumes, box, options.block, options.mirrors)
+        values = predictor.predict(inputs, box, options.block, options.mirrors)
         prediction.write(box, values, lambda path: describe_prediction(path, predictor.task, predictor.clips))
         bar.update(box.size)
 
@@ -152,15 +146,3 @@ def _resample(predictor: Predictor, image: Path, draft: Draft, back: Resampling)
             draft.write(box, values, lambda path: describe_segmentation(path, task, store.read_parents(image)))
             objects.append(measure(task, values, box, draft.geometry))
     return objects
-
-
-def _compare_intensities(predictor: Predictor, raw: Volume, planned: PlannedItem) -> None:
-    middle = raw.box.centre(halve_to_fit(raw.shape, VOXELS_COMPARED))
-    values = predictor.normalisation.apply(raw.read(middle), len(raw.shape))
-    if (far := np.abs(values.mean())) > STRANGE:
-        log.warning(
-            "%s is %.0f standard deviations from the intensities of training. Is it on another scale?",
-            *(planned.inputs["raw"], far),
-        )
-    elif 0 < (contrast := max(channel.std() for channel in values)) < FAINT:
-        log.warning("%s has %.1g of the contrast of training. Is it on another scale?", planned.inputs["raw"], contrast)

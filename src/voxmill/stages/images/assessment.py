@@ -23,7 +23,8 @@ VOXELS = 2**21
 def assessment(work: ImageWork, saved: dict[str, Any], device: torch.device) -> Scores:
     task, geometry, predictor = work.settings.task, work.run.geometry, Predictor(work.folder.model_file, device, saved)
     datasets = [list(_parts(work, own, predictor)) for own in work.run.datasets.values() if own.split == "validation"]
-    tuned = task.with_decoder(task.choose(try_candidates(task, geometry, datasets), task.ranking(geometry)))
+    trials = try_candidates(task, geometry, datasets, [item for _, item in work.run.items("validation")])
+    tuned = task.with_decoder(task.choose(trials, task.ranking(geometry)))
     _, scores = score_candidates(tuned, geometry, datasets, task.measures(geometry))[0]
     return {name: value for name, value in scores.items() if "/" not in name}
 
@@ -33,10 +34,11 @@ def _parts(work: ImageWork, dataset: PlannedDataset, predictor: Predictor) -> It
     for planned in _chosen(work, dataset.items):
         item = work.open_labels(planned)
         volumes = {name: work.open(planned, name) for name in work.run.predicts_from if name in planned.inputs}
+        inputs = predictor.inputs(volumes, planned.inputs["raw"])
         for box in best_labelled_parts(task, item, task.tuning_part(Prediction(volumes["raw"], predictor.clips))):
-            values = predictor.predict(volumes, box, work.settings.prediction.block, mirrors=False)
+            values = predictor.predict(inputs, box, work.settings.prediction.block, mirrors=False)
             predicted = Volume.of(values, planned.geometry.moved(box.start))
-            yield Part(item, planned.parents, box, Prediction(predicted, predictor.clips))
+            yield Part(item, planned, box, Prediction(predicted, predictor.clips))
 
 
 def _chosen(work: ImageWork, items: list[PlannedItem]) -> list[PlannedItem]:

@@ -1,14 +1,16 @@
 """A decoder's candidates, tried on parts of the validation data."""
 
-import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from voxmill.metrics.objects import OBJECTS, TRUE_OBJECTS
 from voxmill.metrics.pair import Measure
-from voxmill.metrics.scorer import Scorer, Scores
+from voxmill.metrics.scorer import Scorer, Scores, mean_scores
+from voxmill.planning.images.plan import PlannedItem
 from voxmill.sampling.item import Item
+from voxmill.stages.images.comparing import comparable, comparable_lineages
 from voxmill.tasks import Candidate, ImageTask, Prediction
 from voxmill.volumes.box import Box, Point
 from voxmill.volumes.geometry import Geometry
@@ -18,41 +20,43 @@ Trials = list[tuple[Candidate, Scores]]
 
 class Part(NamedTuple):
     item: Item
-    parents: Mapping[int, int]
+    planned: PlannedItem
     box: Box
     prediction: Prediction
     """Of that box."""
 
 
-def try_candidates(task: ImageTask, geometry: Geometry, datasets: Iterable[Iterable[Part]]) -> Trials:
-    """Each with the score that ranks, in all and for each class."""
+def try_candidates(
+    task: ImageTask, geometry: Geometry, datasets: Iterable[Iterable[Part]], items: Sequence[PlannedItem]
+) -> Trials:
+    """Return the candidates that those validation items may choose, with the score that ranks, also by class."""
     ranking = task.ranking(geometry)
     ranks = [measure for measure in task.measures(geometry) if ranking in measure.names]
+    if OBJECTS in ranks:
+        ranks.append(TRUE_OBJECTS)
+    lineages = [item.parents if item.lineage else None for item in items]
     return [
-        (tried, {name: value for name, value in scores.items() if name.partition("/")[0] == ranking})
+        (tried, {name: value for name, value in scores.items() if name.partition("/")[0] in (ranking, "true_objects")})
         for tried, scores in score_candidates(task, geometry, datasets, ranks)
+        if task.may_choose(tried, lineages)
     ]
 
 
 def score_candidates(
     task: ImageTask, geometry: Geometry, datasets: Iterable[Iterable[Part]], measures: Sequence[Measure]
 ) -> Trials:
-    """Scores are means over the datasets that have the class."""
+    """Return each candidate with its scores, which are means over the datasets that have the class."""
     by_dataset = []
     for parts in datasets:
         trials: dict[int, tuple[Candidate, Scorer]] = {}
-        for item, parents, box, prediction in parts:
+        for item, planned, box, prediction in parts:
             truth, known = task.truth(item, box), item.mask.read(box)
             for number, (tried, found) in enumerate(task.decode(prediction)):
                 _, scorer = trials.setdefault(number, (tried, Scorer(measures, task.class_names, geometry.spacing)))
-                scorer.add(truth, task.layers(found.volume.read()), known, (parents, found.parents))
+                layers = comparable(task, planned, box, truth, task.layers(found.volume.read()))
+                scorer.add(*layers, known, comparable_lineages(planned, found.parents))
         by_dataset.append(trials.values())
-    return [(own[0][0], _mean([scorer.scores() for _, scorer in own])) for own in zip(*by_dataset)]
-
-
-def _mean(by_dataset: list[Scores]) -> Scores:
-    defined = {name: [value for own in by_dataset if (value := own[name]) is not None] for name in by_dataset[0]}
-    return {name: statistics.fmean(values) if values else None for name, values in defined.items()}
+    return [(own[0][0], mean_scores([scorer.scores() for _, scorer in own])) for own in zip(*by_dataset)]
 
 
 def best_labelled_parts(task: ImageTask, item: Item, shape: Point) -> list[Box]:

@@ -1,45 +1,99 @@
 """What follows from the data: the normalisation, and each setting that was left `auto`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from voxmill.config.dotted import with_derived
+from voxmill.config.images.experiment import ImageExperiment, Normalise
+from voxmill.errors import UserError
+from voxmill.planning.images.augmentation import Appearance, choose_normalisation
 from voxmill.planning.images.derivation import derive
+from voxmill.sampling.intensity_range import IntensityRange
 from voxmill.sampling.normalisation import Normalisation
 from voxmill.stages.derived import write_configuration
-from voxmill.stages.images.statistics import checked_labels
 from voxmill.stages.images.work import ImageWork
 from voxmill.stages.work import read_versioned
 from voxmill.targets.census import Census
+from voxmill.targets.symmetry import Arrangement, are_directional
 from voxmill.tasks import ImageTask, Labelled
 from voxmill.volumes.geometry import Geometry
 
 
 def configure(work: ImageWork, result: Path) -> None:
-    settings = work.run.settings
-    datasets = [dataset for dataset in work.run.datasets.values() if dataset.split in ("train", "validation")]
-    datasets.sort(key=lambda dataset: (dataset.split, dataset.statistics_key()))
-    parts = [read_versioned(work.plan.paths.statistics(dataset.statistics_key())) for dataset in datasets]
-    labels = [checked_labels(settings.task, d, Census(**part["labels"])) for d, part in zip(datasets, parts)]
+    run, settings = work.run, work.run.settings
+    datasets = [dataset for dataset in run.datasets.values() if dataset.split in ("train", "validation")]
+    datasets.sort(key=lambda dataset: (dataset.split, run.statistics_key(dataset)))
+    statistics = [read_versioned(work.plan.paths.statistics(run.statistics_key(dataset))) for dataset in datasets]
+    labels = [
+        dataset.labelled(Census(**found["labels"]), found.get("sizes", {}))
+        for dataset, found in zip(datasets, statistics)
+    ]
+    _check_objects_occur(settings.task, labels)
 
-    normalisation = Normalisation.merge(Normalisation(**part["intensities"]) for part in parts if "intensities" in part)
-    if fixed := settings.training.normalise:
-        channels = len(normalisation.mean)
-        normalisation = Normalisation(normalisation.voxels, [fixed.mean] * channels, [fixed.std] * channels)
-    derived = derive(settings, [item for _, item in work.run.items("train")], labels)
+    appearance = _appearance(settings, [found for found in statistics if "intensities" in found])
+    derived = derive(settings, [item for _, item in run.items("train")], labels, appearance)
     filled = with_derived(settings, {name: found.value for name, found in derived.items()})
-    said = list(_findings(filled.task, work.run.geometry, labels, normalisation))
-    write_configuration(work, result, derived, said, normalisation=asdict(normalisation))
+    _check_sections_suffice(work, filled)
+    said = list(_findings(filled.task, run.geometry, labels, appearance.normalisation))
+    write_configuration(work, result, derived, said, normalisation=asdict(appearance.normalisation))
+
+
+def _appearance(settings: ImageExperiment, statistics: Sequence[dict[str, Any]]) -> Appearance:
+    """Merge the statistics of the training datasets."""
+    ranges = [[IntensityRange(**own) for own in image] for found in statistics for image in found["ranges"]]
+    normalisation = Normalisation.merge(Normalisation.from_stored(found["intensities"]) for found in statistics)
+    chosen = settings.training.normalise or choose_normalisation(settings, ranges).value
+    if chosen == "image":
+        normalisation = Normalisation.by_image(ranges)
+    elif isinstance(chosen, Normalise):
+        channels = len(normalisation.mean)
+        normalisation = Normalisation(normalisation.voxels, [chosen.mean] * channels, [chosen.std] * channels)
+    arrangement = Arrangement.merge([Arrangement(**found["arrangement"]) for found in statistics])
+    slopes = np.sum([found["slopes"] for found in statistics], axis=0)
+    return Appearance(ranges, normalisation, arrangement, are_directional(slopes))
+
+
+def _check_objects_occur(task: ImageTask, labels: Sequence[Labelled]) -> None:
+    """A dataset may be a control without objects, but training and validation each need some."""
+    for split in ("train", "validation") if task.learns_from_labels and not task.learns_regions else ():
+        of_split = [own for own in labels if own.split == split]
+        if not any(own.census.foreground for own in of_split):
+            raise UserError(
+                f"datasets.{of_split[0].name}: no voxel inside its region and mask has a label other than 0, in "
+                f"{of_split[0].files}. Check `labels`, `mask` and `region`; if it is a held-back part, add a "
+                "`split: validation` dataset."
+            )
+
+
+def _check_sections_suffice(work: ImageWork, settings: ImageExperiment) -> None:
+    """Single sections say nothing of how objects go on across them, unless swapped axes stand in for that."""
+    task, geometry, items = settings.task, work.run.geometry, work.run.items("train")
+    lone = [item.slabs.axis for _, item in items if item.slabs and item.has_only_single_sections]
+    if len(lone) < len(items) or len(set(lone)) > 1:
+        return
+    swapped = task.swappable(geometry) if settings.training.augment.swap else []
+    if not task.learns_from_single_sections(any(lone[0] in group and len(group) > 1 for group in swapped)):
+        planes = "frames" if "t" in geometry.axes else "sections"
+        raise UserError(
+            f"datasets.{items[0][0]}.labels.annotated: no two annotated {planes} are neighbours, so the {task.kind} "
+            f"task cannot learn how objects go on along {geometry.axes[lone[0]]}. Annotate some {planes} in pairs, "
+            "with the same ids, or write `task: {kind: hot_distance}`."
+        )
 
 
 def _findings(task: ImageTask, geometry: Geometry, labels: list[Labelled], scaled: Normalisation) -> Iterator[str]:
     shares = (f"{name or 'objects'} {extent.share:.1%}" for name, extent in task.extents(geometry, labels).items())
     yield f"Of the annotated training voxels: {', '.join(shares)}."
-    mean, std = (", ".join(f"{value:.4g}" for value in values) for values in (scaled.mean, scaled.std))
-    yield f"Intensities are normalised by a mean of {mean} and a standard deviation of {std}."
-    alike = [" with ".join(geometry.axes[axis] for axis in group) for group in task.swappable(geometry) if group[1:]]
-    swaps = f"swap {' and '.join(alike)}, whose voxels are alike" if alike else "swap none, since their voxels differ"
-    yield f"Augmentation may mirror all axes, and {swaps}."
+    if scaled.scaling:
+        each = "frame" if "t" in geometry.axes else "volume" if geometry.ndim == 3 else "image"
+        least = ", ".join(f"{value:.3g}" for value in scaled.scaling.least_contrast)
+        yield f"Each {each} is scaled by its own range of intensities, or by {least} times its noise if that is more."
+    else:
+        mean, std = (", ".join(f"{value:.4g}" for value in values) for values in (scaled.mean, scaled.std))
+        yield f"Intensities are normalised by a mean of {mean} and a standard deviation of {std}."
     results = "tracks" if task.finds_tracks(geometry) else "objects" if task.finds_objects else "regions"
     yield f"The decoder gives {results}, and validation data tune it by {task.ranking(geometry)}."

@@ -1,12 +1,13 @@
 """The network for images that settings describe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from voxmill.config.images.experiment import ImageModel
+from voxmill.models.further_inputs import WithFurtherInputs
 from voxmill.models.levels import Levels
 from voxmill.models.network import Network
 from voxmill.models.resnet import ResNet
@@ -21,21 +22,27 @@ def build_image_network(
     path: str | None,
     code: Path,
     geometry: Geometry,
-    inputs: int,
+    channels: Mapping[str, int],
     outputs: int,
     device: torch.device,
 ) -> Network:
-    per_section = bool(settings.per_section)
+    """Build the network. `channels` has the number of channels of raw, and of each further array."""
+    per_section, inputs = bool(settings.per_section), channels["raw"]
+    further = sum(channels[name] for name in settings.further_inputs)
     if path is not None:
         offered = {"in_channels": inputs, "out_channels": outputs, "ndim": geometry.ndim}
         model: nn.Module = own_model(settings, path, code, offered, device)
     elif settings.is_resnet:
         assert settings.depth and settings.width
-        model = ResNet(settings.kind, inputs, outputs, geometry.ndim, settings.width, settings.depth, per_section)
+        model = ResNet(
+            settings.kind, inputs + further, outputs, geometry.ndim, settings.width, settings.depth, per_section
+        )
     else:
         assert settings.pooling is not None and settings.width
         levels = Levels.of(geometry.spacing, settings.pooling, per_section, settings.stride)
-        model = UNet(inputs, outputs, settings.width, levels)
+        model = UNet(inputs + further, outputs, settings.width, levels)
+    if further:
+        model = WithFurtherInputs(model, further, geometry.ndim)
     return Network(model.to(device), settings.inputs, settings.outputs, settings.output)
 
 

@@ -1,6 +1,7 @@
 """A run's prepared data and targets, as batches for training and validation."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache
@@ -34,7 +35,7 @@ def open_patches(work: ImageWork, positions: range, readers: int = 1) -> RandomP
     (examples, stored), limit = _open(work, "train"), training.memory_mib * 2**20
     fits = sum(example.nbytes for example in examples) <= limit
     hold = Volume.in_memory if fits else ChunkCache(limit // readers, CHUNK[geometry.axes]).through
-    examples = [example.map(hold) for example in examples]
+    examples = [_normalised(work, example, hold) for example in examples]
 
     counts, cells = np.sum([own.counts for own in stored], axis=0), [own.cells for own in stored]
     patches = Patches(examples, tuple(training.patch), (0,) * geometry.ndim, work.normalisation, task, counts)
@@ -44,13 +45,20 @@ def open_patches(work: ImageWork, positions: range, readers: int = 1) -> RandomP
 
 
 def validation_batches(work: ImageWork, patches: Patches, footprint: Footprint) -> list[Batch]:
-    training, held_back, shape = work.settings.training, _open(work, "validation")[0], np.array(patches.shape)
+    training, shape = work.settings.training, np.array(patches.shape)
+    held_back = [_normalised(work, example, lambda volume: volume) for example in _open(work, "validation")[0]]
     if footprint.step:
         # Padding counts in the mean, so patches larger than the data would make the loss look lower than it is.
         largest = np.max([example.item.labels.shape for example in held_back], axis=0)
         shape += np.minimum(round_up((largest - shape).tolist(), footprint.step), 0)
     fixed = replace(patches, examples=held_back, shape=tuple(shape.tolist()))
     return fixed.tiling(training.samples_at_once, VALIDATION_PATCHES)
+
+
+def _normalised(work: ImageWork, example: Example, hold: Callable[[Volume], Volume]) -> Example:
+    """Return the example with its arrays held in memory or in a cache, in their stored types, and its raw scaled."""
+    held, scaling = example.map(hold), work.normalisation.scaling
+    return replace(held, raw=scaling.apply(example.raw, held.raw)) if scaling else held
 
 
 def _density(work: ImageWork, examples: list[Example], cells: list[np.ndarray]) -> list[float]:

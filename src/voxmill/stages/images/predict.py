@@ -1,11 +1,11 @@
 """A run's best weights, applied to one dataset block by block."""
 
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from voxmill.planning.images.plan import PlannedItem
-from voxmill.stages.images.predictor import Predictor, blocks_in_flight
+from voxmill.stages.images.predictor import Inputs, Predictor, blocks_in_flight
 from voxmill.stages.images.results import describe_prediction
 from voxmill.stages.images.work import ImageWork
 from voxmill.stages.images.writing import Draft, fill_scales
@@ -16,6 +16,7 @@ from voxmill.volumes.box import Box
 
 def predict(work: ImageWork) -> list[Path]:
     settings, folder, steps = work.run.settings.prediction, work.folder, work.steps
+    items = {item.name: item for item in work.items}
     drafts = {
         item.name: Draft(steps, Path(item.name, "prediction"), item.region.shape, item.geometry, settings.zarr_format)
         for item in work.items
@@ -26,10 +27,16 @@ def predict(work: ImageWork) -> list[Path]:
         """A job that finds all blocks done claims no device."""
         return Predictor(folder.model_file, held.enter_context(prediction_device(work)), precision=settings.precision)
 
+    @lru_cache(maxsize=2)
+    def inputs(item_name: str) -> Inputs:
+        """The blocks of an item follow one another, so its intensities are measured once."""
+        item = items[item_name]
+        volumes = {name: work.open(item, name) for name in work.run.predicts_from if name in item.inputs}
+        return loaded().inputs(volumes, item.inputs["raw"])
+
     def apply(block: tuple[PlannedItem, Box]) -> tuple[timing.Lap, timing.Timing]:
         (item, box), predictor = block, loaded()
-        volumes = {name: work.open(item, name) for name in work.run.predicts_from if name in item.inputs}
-        values = predictor.predict(volumes, box, settings.block, settings.mirrors)
+        values = predictor.predict(inputs(item.name), box, settings.block, settings.mirrors)
         drafts[item.name].write(box, values, lambda path: describe_prediction(path, predictor.task, predictor.clips))
         return predictor.usage.lap(), timing.peak_memory(predictor.device)
 

@@ -6,7 +6,7 @@ import threading
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NewType
 
 import numpy as np
 import torch
@@ -35,6 +35,8 @@ from voxmill.volumes.volume import Volume
 BLOCK_VOXELS = {2: 1024**2, 3: 128**3}
 # A clip that reaches over the end of a block is predicted twice.
 FRAMES_AT_ONCE, VALUES_AT_ONCE = 16, 2**27
+VOXELS_COMPARED, STRANGE, FAINT = 2**20, 10, 0.02
+Inputs = NewType("Inputs", dict[str, Volume])
 log = logging.getLogger(__name__)
 
 
@@ -56,24 +58,37 @@ class Predictor:
         model, task = ImageModel(**saved["model"]), task_class(saved["task"]["kind"]).model_validate(saved["task"])
         assert isinstance(task, ImageTask)
         self.task, self.mean = task, saved_means(saved).get("raw")
-        self.normalisation, self.geometry = Normalisation(**saved["normalisation"]), Geometry(**saved["geometry"])
+        self.normalisation = Normalisation.from_stored(saved["normalisation"])
+        self.geometry = Geometry(**saved["geometry"])
+        self.mirrored_axes = saved.get("mirrored_axes", list(self.geometry.axes))
         self.device, self.arrays, self.activate = device, saved["arrays"], activation(model, self.task)
         self.footprint = Footprint(**saved["footprint"] | {"in_clips": self.task.finds_tracks(self.geometry)})
         self.clips = Clips(self.footprint.covered[0]) if self.footprint.in_clips else None
         outputs = len(self.task.channel_names(self.geometry))
         self.channels = outputs * (self.clips.layers if self.clips else 1)
-        code, inputs = RunFolder(file.parent).code, len(self.normalisation.mean)
+        code, inputs = RunFolder(file.parent).code, {"raw": len(self.normalisation.mean)} | self.arrays
         self.network = build_image_network(model, saved["import"], code, self.geometry, inputs, outputs, device)
         self.network.model.load_state_dict(saved["model_state_dict"])
         self.network.model.eval()
         self.precision, self.turn, self.usage = lower_precision(precision, device), threading.Lock(), Usage()
 
-    def predict(self, volumes: dict[str, Volume], box: Box, block: list[int] | None, mirrors: bool) -> np.ndarray:
-        """That box of the prediction of those arrays. Without a `mask`, everything counts as inside it."""
-        footprint, taken = self.footprint, self.network.binding.names
-        volumes = volumes | {"raw": centred(volumes["raw"], self.mean)}
-        everywhere = Volume.of(np.broadcast_to(True, volumes["raw"].shape), volumes["raw"].geometry)
-        volumes = {name: volume for name, volume in ({"mask": everywhere} | volumes).items() if name in taken}
+    def inputs(self, volumes: dict[str, Volume], name: object = "raw") -> Inputs:
+        """Return one image's arrays as the network takes them. All its blocks share these, and so its normalisation.
+
+        Without a `mask`, everything counts as inside it. `name` is for messages.
+        """
+        raw = centred(volumes["raw"], self.mean)
+        if self.normalisation.scaling:
+            raw = self.normalisation.scaling.apply(raw)
+        else:
+            self._compare_intensities(raw, name)
+        everywhere = Volume.of(np.broadcast_to(True, raw.shape), raw.geometry)
+        offered = {"mask": everywhere} | volumes | {"raw": raw}
+        return Inputs({role: volume for role, volume in offered.items() if role in self.network.binding.names})
+
+    def predict(self, volumes: Inputs, box: Box, block: list[int] | None, mirrors: bool) -> np.ndarray:
+        """Return that box of an image's prediction. `mirrors` averages over those that the model was trained with."""
+        footprint = self.footprint
         if mirrors and footprint.context is not None:
             footprint = replace(footprint, context=tuple(np.add(footprint.context, self.task.mirror_reach()).tolist()))
         forward = partial(self._in_clips if self.clips else self, volumes, mirrors=mirrors)
@@ -91,7 +106,8 @@ class Predictor:
         if not mirrors:
             return total
         count = np.ones_like(total)
-        for mirrored in list(itertools.product((False, True), repeat=ndim))[1:]:
+        choices = [(False, True) if axis in self.mirrored_axes else (False,) for axis in self.geometry.axes]
+        for mirrored in list(itertools.product(*choices))[1:]:
             turn = Turn(tuple(range(ndim)), mirrored)
             seen = turn.apply(self._forward({name: turn.apply(array) for name, array in arrays.items()}))
             values = self.task.unmirror(seen, mirrored)
@@ -134,6 +150,16 @@ class Predictor:
         # Out here, the failed pass no longer holds its memory.
         torch.cuda.empty_cache()
         raise TooLarge
+
+    def _compare_intensities(self, raw: Volume, name: object) -> None:
+        """Warn of values on another scale, which a model that normalises all images alike cannot make up for."""
+        middle = raw.box.centre(halve_to_fit(raw.shape, VOXELS_COMPARED))
+        values = self.normalisation.apply(raw.read(middle), len(raw.shape))
+        question = "Is it on another scale? This model normalises all images alike."
+        if (far := np.abs(values.mean())) > STRANGE:
+            log.warning("%s is %.0f standard deviations from the intensities of training. %s", name, far, question)
+        elif 0 < (contrast := max(channel.std() for channel in values)) < FAINT:
+            log.warning("%s has %.1g of the contrast of training. %s", name, contrast, question)
 
     def _read(self, name: str, volume: Volume, box: Box) -> np.ndarray:
         if name == "mask":

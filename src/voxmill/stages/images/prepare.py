@@ -16,12 +16,15 @@ from voxmill.stages.images.work import ImageWork
 from voxmill.stages.images.writing import Draft
 from voxmill.stages.steps import Steps
 from voxmill.targets.cleaning import connected_pieces, open_gaps
-from voxmill.targets.labels import is_among
+from voxmill.targets.coverage import with_rim
+from voxmill.targets.labels import is_among, labelled_voxels
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import fine_axes
 from voxmill.volumes.readers.stored import decoding
 
 Read = Callable[[Box], np.ndarray]
+# Raw is stored as float32, which must resolve its range into this many steps.
+LEAST_STEPS = 64
 log = logging.getLogger(__name__)
 
 
@@ -55,7 +58,7 @@ def write_inputs(steps: Steps, sources: dict[str, Input], setting: str = "") -> 
             values[name] |= own
     for name, source in sources.items():
         with about(f"{setting}{source}"):
-            _check_binary(values[name])
+            (_check_precision if source.role == "raw" else _check_binary)(values[name])
             # Else new content would be stored, for good, under the key of the old.
             if stamp(source.content) != source.stamp:
                 steps.discard()
@@ -85,18 +88,22 @@ def _reading(source: Input) -> Iterator[Read]:
 def _converted(source: Input, read: Read, met: set[float]) -> Read:
     options = source.options
     if source.role == "kept":
-        return lambda box: ~is_among(read(box), options["ignore"])
+        return partial(_annotated, source, read)
     if source.role != "labels":
         as_class = partial(_as_class, met=None if options.get("nonzero") else met)
-        converters: dict[str, Callable] = {"raw": _as_raw, "mask": _as_mask, "labels": as_class}
+        converters: dict[str, Callable] = {"raw": partial(_as_raw, met=met), "mask": _as_mask, "labels": as_class}
         return lambda box: converters.get(kind_of(source.role), _as_further)(read(box))
 
     def ids(box: Box) -> np.ndarray:
         values = read(box)
         wanted = ~is_among(values, options.get("ignore", []))
+        wanted &= ~is_among(values, background := options.get("background", [0]))
         if "select" in options:
             wanted &= is_among(values, options["select"])
-        return _as_labels(np.where(wanted, values, np.zeros((), values.dtype)))
+        labels = _as_labels(np.where(wanted, values, np.zeros((), values.dtype)))
+        # Where 0 is no background it is an id, and takes a value that has become free.
+        labels[wanted & (values == 0)] = background[0] % 2**64
+        return labels
 
     if not source.is_cleaned:
         return ids
@@ -106,11 +113,30 @@ def _converted(source: Input, read: Read, met: set[float]) -> Read:
     return lambda box: whole[box.index]
 
 
-def _as_raw(values: np.ndarray) -> np.ndarray:
+def _annotated(source: Input, read: Read, box: Box) -> np.ndarray:
+    """Return where the labels are known in that box: at no ignored value, and in the sections or objects they cover."""
+    options = source.options
+    reach = [int(options["rim"] / size) for size in options["spacing"]] if "rim" in options else [0] * len(box.shape)
+    around = box.grow(reach) & Box.of(source.layout.shape)
+    values = read(around)
+    known = ~is_among(values, options.get("ignore", []))
+    if "rim" in options:
+        known &= with_rim(labelled_voxels(values, options), options["rim"], options["spacing"])
+    if "sections" in options:
+        axis = options["section_axis"]
+        is_annotated = np.isin(range(around.start[axis], around.stop[axis]), options["sections"])
+        known &= is_annotated.reshape(-1, *[1] * (known.ndim - 1 - axis))
+    return known[box.relative_to(around).index]
+
+
+def _as_raw(values: np.ndarray, met: set[float] | None = None) -> np.ndarray:
+    """`met` collects the least and the greatest value of all blocks that lose digits in float32."""
     if values.dtype.kind != "f":
         return values.astype(np.uint8 if values.dtype == bool else values.dtype.newbyteorder("="))
     if not (np.abs(values) <= np.finfo(np.float32).max).all() or np.isinf(values).any():
         raise UserError("it holds NaN or infinite values. Replace them, and give a `mask` that leaves them out.")
+    if met is not None and values.dtype.itemsize > 4:
+        met |= {float(values.min()), float(values.max())}
     return values.astype(np.float32)
 
 
@@ -128,7 +154,9 @@ def _as_labels(values: np.ndarray) -> np.ndarray:
     if wrong.any():
         value = values[wrong][0]
         way_out = (
-            f" If it marks what is not annotated, add `ignore: {value:.0f}`." if value < 0 and value % 1 == 0 else ""
+            f" If it marks what is not annotated, add `ignore: {value:.0f}`; if no object, `background: {value:.0f}`."
+            if value < 0 and value % 1 == 0
+            else ""
         )
         raise UserError(f"it holds {value}, which is no id. Labels are whole numbers from 0 up.{way_out}")
     return values.astype(np.uint64)
@@ -149,6 +177,15 @@ def _as_class(values: np.ndarray, met: set | None) -> np.ndarray:
         met |= {values[inside].min().item(), values[inside].max().item()}
         _check_binary(met)
     return inside
+
+
+def _check_precision(met: set[float]) -> None:
+    low, high = min(met, default=0), max(met, default=0)
+    if 0 < high - low < LEAST_STEPS * np.spacing(np.float32(max(abs(low), abs(high)))):
+        raise UserError(
+            f"its values lie within {high - low:.3g} of {low:.10g}, and float32 would keep next to none of that "
+            "contrast. Subtract the offset, and save it again."
+        )
 
 
 def _check_binary(met: set[float]) -> None:

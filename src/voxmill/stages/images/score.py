@@ -12,16 +12,16 @@ import numpy as np
 from voxmill.config.dotted import as_data
 from voxmill.files import write_json
 from voxmill.metrics.pair import Pair
-from voxmill.metrics.scorer import Block, Scorer
+from voxmill.metrics.scorer import Block, Scorer, mean_scores
 from voxmill.metrics.seams import seams
 from voxmill.planning.images.plan import PlannedDataset, PlannedItem
 from voxmill.report.animation import draw_animation
 from voxmill.report.pictures import draw_overlay
+from voxmill.stages.images.comparing import comparable, comparable_lineages
 from voxmill.stages.images.results import open_segmentation
-from voxmill.stages.images.statistics import checked_labels
 from voxmill.stages.images.work import ImageWork
 from voxmill.stages.images.worst import Section, draw_worst, worst_sections
-from voxmill.targets.census import Census
+from voxmill.stages.verdict import judge
 from voxmill.volumes import store
 from voxmill.volumes.blocks import scored_block
 from voxmill.volumes.box import Box
@@ -47,27 +47,34 @@ def score(work: ImageWork) -> list[Path]:
         for item in (dataset.items if dataset.split in ("validation", "test") else ())
         for number, box in enumerate(Box.of(item.region.shape).blocks(scored_block(item.region.shape, geometry.axes)))
     ]
-    compared = work.steps.each("compare", blocks, lambda block: _compare(work, scorers[block.dataset], block))
-    counted: dict[str, Census] = {}
+    ranks = [measure for measure in task.measures(geometry) if work.ranking in measure.names]
+    trivial = {d.name: Scorer(ranks, task.class_names, geometry.spacing) for d in evaluated if d.split == "validation"}
+    compared = work.steps.each(
+        "compare", blocks, lambda block: _compare(work, scorers[block.dataset], trivial.get(block.dataset), block)
+    )
     worst: dict[str, list[Section]] = {dataset.name: [] for dataset in evaluated}
     for (name, _), own in itertools.groupby(zip(blocks, compared), key=lambda pair: pair[0][:2]):
-        censuses, parts, sections = zip(*(outcome for _, outcome in own))
+        parts, trivial_parts, sections = zip(*(outcome for _, outcome in own))
         worst[name] += itertools.chain(*sections)
-        counted[name] = Census.merge([*censuses, *filter(None, [counted.get(name)])])
         scorers[name].add_blocks(parts)
-    for name, census in counted.items():
-        checked_labels(task, work.run.datasets[name], census)
+        if name in trivial:
+            trivial[name].add_blocks(trivial_parts)
 
-    metrics = {name: scorer.scores() for name, scorer in scorers.items() if name in counted}
+    metrics = {name: scorer.scores() for name, scorer in scorers.items() if work.run.datasets[name].split != "predict"}
     pictures = [picture for dataset in evaluated for picture in _draw(work, dataset)]
     pictures += [picture for dataset in evaluated for picture in draw_worst(work, dataset, worst[dataset.name])]
     write_json(folder.metrics_file, metrics)
+    reached = mean_scores([metrics[name] for name in trivial])
+    judge(work, reached[work.ranking], mean_scores([scorer.scores() for scorer in trivial.values()])[work.ranking])
     folder.write_config(folder.config() | {"datasets": as_data(work.settings)["datasets"]})
     work.steps.discard()
     return [folder.metrics_file, *pictures]
 
 
-def _compare(work: ImageWork, scorer: Scorer, block: _Block) -> tuple[Census, Block, list[Section]]:
+def _compare(
+    work: ImageWork, scorer: Scorer, trivial: Scorer | None, block: _Block
+) -> tuple[Block, Block, list[Section]]:
+    """Return a block's parts of the scores, its parts of those of one object that fills it, and its worst sections."""
     (dataset, planned, core, _), task, spacing = block, work.settings.task, work.run.geometry.spacing
     item, found = (
         work.open_labels(planned),
@@ -76,16 +83,18 @@ def _compare(work: ImageWork, scorer: Scorer, block: _Block) -> tuple[Census, Bl
     reach = math.inf if core == item.labels.box else max(measure.reach for measure in scorer.measures)
     seen = core.grow([1 + int(reach / size) for size in spacing]) & item.labels.box if reach < math.inf else core
     layers, known, pairs = task.layers(found.volume.read(seen)), item.mask.read(seen), {}
-    for name, truth in (truths := task.truth(item, seen)).items():
-        parents, inner = (planned.parents, found.parents), core.relative_to(seen).index
-        pairs[name] = Pair(truth, layers[name], known, spacing, parents, inner, reach)
+    truths, parents = task.truth(item, seen), comparable_lineages(planned, found.parents)
+    true_layers, found_layers = comparable(task, planned, seen, truths, layers)
+    for name, truth in true_layers.items():
+        inner = core.relative_to(seen).index
+        pairs[name] = Pair(truth, found_layers[name], known, spacing, parents, inner, reach)
         if task.numbers_its_truth and seen != core:
             truth = (truth.astype(np.int64) + (block.number << 32)) * (truth != 0)
             pairs[name] = replace(pairs[name], truth=truth, seams=seams(truth, seen, core, item.labels.shape))
-    labels, mask = item.read_labels(core)
-    _compare_lineage(block, labels)
+    _compare_lineage(block, item.read_labels(core)[0])
     worst = worst_sections(work, planned.name, core, seen, truths, layers, known)
-    return Census.of(labels, mask, [False] * len(spacing)), scorer.take(pairs), worst
+    filled = {name: replace(pair, found=np.ones_like(pair.found)) for name, pair in pairs.items() if trivial}
+    return scorer.take(pairs), trivial.take(filled) if trivial else {}, worst
 
 
 def _compare_lineage(block: _Block, frames: np.ndarray) -> None:

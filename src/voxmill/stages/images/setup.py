@@ -12,6 +12,7 @@ from voxmill.errors import about
 from voxmill.models.binding import Binding
 from voxmill.models.cautions import image_cautions
 from voxmill.models.resnet import ResNet
+from voxmill.planning.images.wiring import check_arrays_are_taken
 from voxmill.sampling.batch import Batch, Source
 from voxmill.stages.assembly import Setup
 from voxmill.stages.images.network import activation, build_image_network
@@ -29,9 +30,10 @@ class ImageSetup(Setup):
 
     def __init__(self, work: ImageWork, device: torch.device) -> None:
         model, task, geometry = work.settings.model, work.settings.task, work.run.geometry
-        channels = len(work.normalisation.mean), len(task.channel_names(geometry))
+        first, outputs = work.run.first_item, len(task.channel_names(geometry))
+        inputs = {name: first.inputs[name].layout.channels for name in ("raw", *first.further)}
         self.work, self.device, path = work, device, work.run.code.imports.get("model")
-        self.network = build_image_network(model, path, work.folder.code, geometry, *channels, device)
+        self.network = build_image_network(model, path, work.folder.code, geometry, inputs, outputs, device)
         self.loss, self.activate = task.loss(geometry), activation(model, task)
 
     def open(self, positions: range, readers: int) -> Source:
@@ -42,6 +44,8 @@ class ImageSetup(Setup):
         return replace(source, patches=self.patches)
 
     def cautions(self, loss: Binding, tensors: Mapping[str, Tensor]) -> Iterator[str]:
+        taken = self.network.binding.names | loss.names
+        check_arrays_are_taken(self.work.settings, self.work.run.first_item.further, taken)
         return image_cautions(self.network, loss, tensors, self.work.settings.model.activated)
 
     def take_pretrained(self) -> str | None:
@@ -69,6 +73,7 @@ class ImageSetup(Setup):
             "footprint": asdict(self.footprint),
             "geometry": asdict(self.work.run.geometry),
             "normalisation": asdict(self.work.normalisation),
+            "mirrored_axes": self.work.settings.training.augment.mirrored_axes(self.work.run.geometry),
         }
 
 

@@ -1,48 +1,178 @@
-"""What one dataset holds: the values of its labels, and if it is for training, its intensities."""
+"""What one labelled dataset holds. Its labels are checked here, and those for training are measured further."""
 
+import itertools
 import logging
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from voxmill.errors import UserError
 from voxmill.files import write_json
-from voxmill.planning.images.plan import PlannedDataset, PlannedItem
+from voxmill.planning.images.plan import PlannedItem
+from voxmill.sampling.intensity_range import IntensityRange, measure_frame
 from voxmill.sampling.normalisation import Normalisation
+from voxmill.stages.images.comparing import apart_by_slab
+from voxmill.stages.images.label_checks import LabelChecks, LabelledImage
 from voxmill.stages.images.work import ImageWork
 from voxmill.stages.work import FORMAT
 from voxmill.targets.census import Census
-from voxmill.tasks import ImageTask, Labelled
-from voxmill.volumes.box import Box
+from voxmill.targets.coverage import profiles_of
+from voxmill.targets.symmetry import Arrangement, slope_energies
+from voxmill.tasks import ImageTask
+from voxmill.volumes.blocks import blocks
+from voxmill.volumes.box import Box, halve_to_fit
 from voxmill.volumes.geometry import fine_axes
+from voxmill.volumes.volume import Volume
 
+VOXELS_CHECKED, VOXELS_IN_OVERVIEW = 2**21, 2**20
+FRAMES_MEASURED, SIZES_KEPT = 8, 64
 log = logging.getLogger(__name__)
 
 
+class _Counted(NamedTuple):
+    """What one block holds."""
+
+    census: Census
+    profiles: list[np.ndarray]
+    known_profiles: list[np.ndarray]
+    fullest: tuple[int, Box]
+    """The part with most labelled voxels, after their number."""
+    intensities: Normalisation | None
+    overview: np.ndarray | None
+    """Every so many voxels of the mask, and then of each class."""
+
+
 def statistics(work: ImageWork, result: Path) -> None:
-    geometry, is_for_training = work.run.geometry, work.dataset.split == "train"
+    dataset, task = work.dataset, work.run.settings.task
+    counted = work.steps.each("count", work.blocks, lambda block: _count(work, *block))
+    census = Census.merge(block.census for block in counted)
+    _check_dataset(work, census)
+    _check_masks_are_apart(work)
 
-    def count(block: tuple[PlannedItem, Box]) -> tuple[Census, Normalisation | None]:
-        item, box = block
-        census = Census.of(*work.open_labels(item).read_labels(box), fine_axes(geometry.spacing))
-        return census, Normalisation.of(work.open(item, "raw").read(box), geometry.ndim) if is_for_training else None
+    checks, measured = LabelChecks(dataset, task, bool(census.foreground)), []
+    for planned, own in itertools.groupby(zip(work.blocks, counted), key=lambda pair: pair[0][0]):
+        by_box = {box: block for (_, box), block in own}
+        image = _as_image(work, planned, by_box)
+        checks.check(image)
+        if dataset.split == "train":
+            measured.append(_measure(task, image, by_box))
+    checks.finish()
 
-    counted = work.steps.each("count", work.blocks, count)
-    found = {"format": FORMAT, "labels": asdict(Census.merge(labels for labels, _ in counted))}
-    if is_for_training:
-        found["intensities"] = asdict(Normalisation.merge(part for _, part in counted if part))
+    found: dict[str, Any] = {"format": FORMAT, "labels": asdict(census)}
+    if dataset.split == "train":
+        intensities = Normalisation.merge(block.intensities for block in counted if block.intensities)
+        found |= {
+            "intensities": asdict(intensities),
+            "ranges": [list(map(asdict, channels)) for own in measured for channels in own.ranges],
+            "arrangement": asdict(Arrangement.merge([own.arrangement for own in measured])),
+            "slopes": np.sum([own.slopes for own in measured], axis=0).tolist(),
+            "sizes": {name: [n for own in measured for n in own.sizes.get(name, [])] for name in task.class_names},
+        }
     write_json(result, found)
     log.debug("Counted %s into %s.", work.job.dataset, work.job.shared)
 
 
-def checked_labels(task: ImageTask, dataset: PlannedDataset, census: Census) -> Labelled:
-    first = dataset.items[0]
-    assert first.labels
-    files = f"{first.labels}{' and the others' * (len(dataset.items) > 1)}"
+def _count(work: ImageWork, planned: PlannedItem, box: Box) -> _Counted:
+    geometry, item = work.run.geometry, work.open_labels(planned)
+    labels, known = item.read_labels(box)
+    parts = box.blocks(halve_to_fit(box.shape, VOXELS_CHECKED))
+    filled = [(int(np.count_nonzero(labels[part.relative_to(box).index])), part) for part in parts]
+    intensities = overview = None
+    if work.dataset.split == "train":
+        intensities = Normalisation.of(work.open(planned, "raw").read(box), geometry.ndim)
+        steps = -(-np.array(planned.region.shape) // halve_to_fit(planned.region.shape, VOXELS_IN_OVERVIEW))
+        sampled: tuple = (..., *(slice(-start % step, None, step) for start, step in zip(box.start, steps)))
+        overview = np.concatenate([known[None][sampled], work.run.settings.task.members(item, box)[sampled]])
+    return _Counted(
+        Census.of(labels, known, fine_axes(geometry.spacing)),
+        profiles_of(labels != 0),
+        profiles_of(known),
+        max(filled, key=lambda pair: pair[0]),
+        intensities,
+        overview,
+    )
+
+
+def _as_image(work: ImageWork, planned: PlannedItem, by_box: dict[Box, _Counted]) -> LabelledImage:
+    profiles, known_profiles = ([np.zeros(side, np.int64) for side in planned.region.shape] for _ in range(2))
+    for box, block in by_box.items():
+        for axis, span in enumerate(box.index[1:]):
+            profiles[axis][span] += block.profiles[axis]
+            known_profiles[axis][span] += block.known_profiles[axis]
+    census = Census.merge(block.census for block in by_box.values())
+    _, part = max((block.fullest for block in by_box.values()), key=lambda pair: pair[0])
+    item, raw = work.open_labels(planned), work.open(planned, "raw")
+    return LabelledImage(planned, item, raw, census, profiles, known_profiles, part)
+
+
+class _Measured(NamedTuple):
+    """What the derived settings need of one training image."""
+
+    ranges: list[list[IntensityRange]]
+    """By channel, of the image or of some frames."""
+    arrangement: Arrangement
+    slopes: np.ndarray
+    sizes: dict[str, list[int]]
+    """Of some objects of each class."""
+
+
+def _measure(task: ImageTask, image: LabelledImage, by_box: dict[Box, _Counted]) -> _Measured:
+    overview = _joined({box.start: block.overview for box, block in by_box.items() if block.overview is not None})
+    sizes = {}
+    for name, layer in task.truth(image.item, image.part).items() if task.finds_objects else ():
+        objects = apart_by_slab(image.planned, image.part, layer)
+        counts = np.sort(np.unique(objects[objects != 0], return_counts=True)[1])
+        sizes[name] = counts[:: len(counts) // SIZES_KEPT + 1].tolist()
+    arrangement = Arrangement.of(overview[1:], overview[0])
+    return _Measured(list(_ranges(image)), arrangement, slope_energies(image.read_raw(image.part)), sizes)
+
+
+def _joined(by_corner: dict[tuple[int, ...], np.ndarray]) -> np.ndarray:
+    """Join the blocks of a grid into one array. They have a channel axis before those that their corners count."""
+    if () in by_corner:
+        return by_corner[()]
+    rows = itertools.groupby(sorted(by_corner), key=lambda corner: corner[0])
+    joined = [_joined({corner[1:]: by_corner[corner] for corner in corners}) for _, corners in rows]
+    return np.concatenate(joined, axis=-len(next(iter(by_corner))))
+
+
+def _ranges(image: LabelledImage) -> Iterator[list[IntensityRange]]:
+    if "t" not in image.raw.geometry.axes:
+        yield image.ranges
+        return
+    for frame in np.unique(np.linspace(0, image.raw.shape[0] - 1, FRAMES_MEASURED).astype(int)).tolist():
+        yield measure_frame(image.raw, frame)
+
+
+def _check_dataset(work: ImageWork, census: Census) -> None:
+    dataset = work.dataset
+    labelled = dataset.labelled(census)
     if not census.voxels:
         raise UserError(
-            f"datasets.{dataset.name}: no voxel inside its region and mask is annotated, in {files}. Check `mask`, "
-            "`ignore` and `region`; if it is a held-back part, add a `split: validation` dataset."
+            f"datasets.{dataset.name}: no voxel inside its region and mask is annotated, in {labelled.files}. Check "
+            "`mask`, `ignore` and `region`; if it is a held-back part, add a `split: validation` dataset."
         )
-    labelled = Labelled(dataset.name, dataset.split, files, first.annotation, first.labels.options, census)
-    task.check_labels(labelled)
-    return labelled
+    work.run.settings.task.check_labels(labelled)
+
+
+def _check_masks_are_apart(work: ImageWork) -> None:
+    """Planning saw that this test dataset shares raw with others, and that masks might part them."""
+
+    def mask(dataset: str, item: int, box: Box) -> Volume:
+        planned = work.run.datasets[dataset].items[item]
+        return work.open_labels(planned).mask.crop(box.relative_to(planned.region))
+
+    for shared in work.dataset.shared_parts:
+        ours = mask(work.dataset.name, shared.item, shared.box)
+        theirs = mask(shared.other_dataset, shared.other_item, shared.other_box)
+        boxes = blocks(shared.box.shape, work.run.geometry.axes)
+        if voxels := sum(np.count_nonzero(ours.read(box) & theirs.read(box)) for box in boxes):
+            other = work.run.datasets[shared.other_dataset]
+            files = work.items[shared.item].inputs["mask"], other.items[shared.other_item].inputs["mask"]
+            raise UserError(
+                f"datasets.{work.dataset.name}.mask: {files[0]} shares {voxels:,} voxels with {files[1]}, the mask of "
+                f"{other.section} (split: {other.split}), so its scores would flatter. Take them out of one mask."
+            )

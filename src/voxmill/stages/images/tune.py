@@ -21,7 +21,8 @@ def tune(work: ImageWork) -> list[Path]:
     task, folder = work.settings.task, work.folder
     ranking = task.ranking(work.run.geometry)
     validation = (dataset for dataset in work.run.datasets.values() if dataset.split == "validation")
-    trials = try_candidates(task, work.run.geometry, (_parts(work, dataset) for dataset in validation))
+    items = [item for _, item in work.run.items("validation")]
+    trials = try_candidates(task, work.run.geometry, (_parts(work, dataset) for dataset in validation), items)
     chosen = task.choose(trials, ranking)
     if chosen:
         log.info("validation data chose %s", ", ".join(f"{name} {value}" for name, value in flatten(chosen).items()))
@@ -45,4 +46,4 @@ def _parts(work: ImageWork, dataset: PlannedDataset) -> Iterator[Part]:
         item = work.open_labels(planned)
         prediction = open_prediction(work.folder.result(dataset.name, planned.name, "prediction"))
         for box in best_labelled_parts(task, item, task.tuning_part(prediction)):
-            yield Part(item, planned.parents, box, prediction._replace(volume=prediction.volume.crop(box)))
+            yield Part(item, planned, box, prediction._replace(volume=prediction.volume.crop(box)))

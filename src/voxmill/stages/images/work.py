@@ -34,9 +34,9 @@ class ImageWork(Work):
     def blocks(self) -> list[tuple[PlannedItem, Box]]:
         return [(item, box) for item in self.items for box in blocks(item.region.shape, self.run.geometry.axes)]
 
-    @property
+    @cached_property
     def normalisation(self) -> Normalisation:
-        of_raw = Normalisation(**self.configuration["normalisation"])
+        of_raw = Normalisation.from_stored(self.configuration["normalisation"])
         return of_raw.less(self.means["raw"], self.run.geometry.ndim) if self.means else of_raw
 
     def open(self, item: PlannedItem, role: str, box: Box | None = None) -> Volume:

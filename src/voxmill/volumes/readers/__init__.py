@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from voxmill.errors import UserError
@@ -31,6 +31,13 @@ class Origin:
     stacked: str = ""
     as_ids: bool = False
     """Whether the entries of a colour palette stand for themselves, and not for their colours."""
+    places: tuple[int, ...] = ()
+    length: int = 0
+    """If there are files for only some sections: the place of each, and the number of all. The others are 0."""
+
+    @property
+    def is_whole_stack(self) -> bool:
+        return bool(self.stacked and not self.places)
 
     def __str__(self) -> str:
         return f"{self.files[0]} to {self.files[-1].name}" if self.stacked else str(self.files[0])
@@ -38,7 +45,9 @@ class Origin:
     @contextmanager
     def open(self) -> Iterator[Stored]:
         if self.stacked:
-            yield stack_of([replace(self, files=(file,), stacked="") for file in self.files], self.stacked)
+            sections = [Origin((file,), self.array, as_ids=self.as_ids) for file in self.files]
+            places = self.places or range(len(sections))
+            yield stack_of(sections, self.stacked, places, self.length or len(sections))
             return
         (file,) = self.files
         reader = "zarr" if is_zarr(file) else READERS.get(extension(file))

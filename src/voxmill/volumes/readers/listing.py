@@ -74,7 +74,7 @@ def stem(file: Path) -> str:
 
 
 def series_fault(files: Sequence[Path], part: str = "section") -> str | None:
-    """What keeps these from being numbered sections, one after the other."""
+    """What keeps these from being numbered sections, apart from any gaps."""
     names = [_name_parts(file) for file in files]
     for (file, name), (other, following) in itertools.pairwise(zip(files, names)):
         if name == following:
@@ -87,17 +87,19 @@ def series_fault(files: Sequence[Path], part: str = "section") -> str | None:
             f"more than one number changes from {files[0].name} to {files[-1].name}, as with channels or tiles. "
             f"Give a pattern that leaves only the {part}'s."
         )
-    steps = [after - before for before, after in itertools.pairwise(section_numbers(files))]
-    for step, (file, other) in zip(steps, itertools.pairwise(files)):
-        if step > min(steps):
-            return f"a {part} is missing between {file.name} and {other.name}. Put it back, or a copy of a neighbour."
     return None
 
 
+def skipped_section(files: Sequence[Path]) -> tuple[Path, Path] | None:
+    """Return the first two files whose numbers are further apart than others are, if there are such."""
+    steps = [after - before for before, after in itertools.pairwise(section_numbers(files))]
+    return next((pair for step, pair in zip(steps, itertools.pairwise(files)) if step > min(steps)), None)
+
+
 def section_numbers(files: Sequence[Path]) -> list[int]:
-    """The first number that changes from name to name."""
-    columns = zip(*(_name_parts(file)[1::2] for file in files))
-    return next((list(map(int, numbers)) for numbers in columns if len(set(numbers)) > 1), [0] * len(files))
+    """Return the first number that changes from name to name, or else the last number in each name."""
+    columns = [list(map(int, numbers)) for numbers in zip(*(_name_parts(file)[1::2] for file in files))]
+    return next((numbers for numbers in columns if len(set(numbers)) > 1), columns[-1] if columns else [0] * len(files))
 
 
 def _name_parts(file: Path) -> list[str | int]:
@@ -128,9 +130,7 @@ def _matching(folder: Path, parts: Sequence[str]) -> Listing:
 
 
 def _images(entries: Iterable[Path], folder: Path) -> tuple[Path, ...]:
-    wanted = (
-        e for e in entries if extension(e) in READERS and not any(map(_is_litter, e.relative_to(folder).parts))
-    )
+    wanted = (e for e in entries if extension(e) in READERS and not any(map(_is_litter, e.relative_to(folder).parts)))
     files = list(itertools.islice(wanted, MOST_FILES + 1))
     if len(files) > MOST_FILES:
         raise UserError(f"{folder} holds more than {MOST_FILES:,} such files, which is the limit. Split them up.")

@@ -20,10 +20,9 @@ if TYPE_CHECKING:
 class _Stack:
     """Channels come last. Each section is decoded at its first use, into a temporary file rather than into memory."""
 
-    def __init__(self, sections: Sequence["Origin"], layouts: list[Layout], dtype: np.dtype, channels: int) -> None:
-        self.sections, self.layouts, self.dtype = sections, layouts, dtype
-        self.shape = (len(sections), *layouts[0].shape, *[channels] * (channels > 1))
-        self.waiting = set(range(len(sections)))
+    def __init__(self, sections: dict[int, tuple["Origin", Layout]], shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.sections, self.shape, self.dtype = sections, shape, dtype
+        self.waiting = set(sections)
 
     @cached_property
     def _values(self) -> np.ndarray:
@@ -31,8 +30,8 @@ class _Stack:
             return np.memmap(file, self.dtype, "w+", shape=self.shape)
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        for number in sorted(self.waiting.intersection(np.atleast_1d(range(len(self.sections))[index[0]]))):
-            section, layout, target = self.sections[number], self.layouts[number], np.atleast_3d(self._values[number])
+        for number in sorted(self.waiting.intersection(np.atleast_1d(range(self.shape[0])[index[0]]))):
+            (section, layout), target = self.sections[number], np.atleast_3d(self._values[number])
             with section.open() as stored, decoding(section.files[0]):
                 values = layout.read(stored.data, Box.of(layout.shape)).reshape(-1, *layout.shape)
             # Grey among colour is repeated, and the alpha of some among those without is dropped.
@@ -41,7 +40,8 @@ class _Stack:
         return self._values[index]
 
 
-def stack_of(sections: Sequence["Origin"], axis: str) -> Stored:
+def stack_of(sections: Sequence["Origin"], axis: str, places: Sequence[int], length: int) -> Stored:
+    """Return a stack of that length along the axis, with the sections at those places."""
     layouts, found, parts = [], [], "frames" if axis == "t" else "sections"
     for section in sections:
         with section.open() as stored, about(section):
@@ -63,10 +63,11 @@ def stack_of(sections: Sequence["Origin"], axis: str) -> Stored:
     stored, dtype = found[0][0], np.result_type(*{dtype for _, dtype in found})
     if dtype.kind == "f" and all(own.kind != "f" for _, own in found):
         raise UserError("some of its sections are uint64 and others signed, and no type holds both. Save them alike.")
+    shape = (length, *layouts[0].shape, channels) if channels > 1 else (length, *layouts[0].shape)
     size = stored.voxel_size and len(stored.voxel_size) == 2 and (*[np.nan] * (axis == "z"), *stored.voxel_size)
     return replace(
         stored,
-        data=_Stack(sections, layouts, dtype, channels),
+        data=_Stack(dict(zip(places, zip(sections, layouts))), shape, dtype),
         axes=f"{axis}yx{'c' * (channels > 1)}",
         voxel_size=size or None,
         offset=None,

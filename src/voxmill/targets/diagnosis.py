@@ -1,0 +1,139 @@
+"""Signs that labels are not what a task takes them for. Each function looks at a part of one image."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+from skimage.measure import label
+
+from voxmill.volumes.ids import Overlaps, ranked
+
+# The largest values of the usual types, which programs use for "nothing". CREMI reserves the last three of 64 bits.
+FILL_VALUES = (2**8 - 1, 2**16 - 1, 2**32 - 1, 2**64 - 3, 2**64 - 2, 2**64 - 1)
+# A piece of an id is no speck from this many voxels on, or from a tenth of the id's largest piece.
+NO_SPECK = 30
+
+
+def surrounding_value(labels: np.ndarray, known: np.ndarray) -> int | None:
+    """Return the value other than 0 that lies around all objects like a background, if there is one."""
+    values, sizes = np.unique(labels[known], return_counts=True)
+    value, size = int(values[sizes.argmax()]), sizes.max()
+    is_value = labels == value
+    border = np.concatenate([is_value[..., [0, -1], :].ravel(), is_value[..., [0, -1]].ravel()])
+    if not value or size < 0.3 * sizes.sum() or border.mean() < 0.5:
+        return None
+    if value in FILL_VALUES and size > 0.5 * sizes.sum():
+        return value
+    others = np.bincount(label(np.where(is_value, 0, ranked(labels) + 1), connectivity=1).ravel())[1:]
+    differ = labels[..., 1:] != labels[..., :-1]
+    on_value = differ & (is_value[..., 1:] | is_value[..., :-1])
+    encloses = len(others) >= 3 and size > 5 * others.max() and on_value.sum() > 0.7 * differ.sum()
+    return value if encloses else None
+
+
+def count_pieces(labels: np.ndarray, known: np.ndarray) -> tuple[int, int]:
+    """Return how many ids have known voxels, and in how many separate pieces they lie, without specks."""
+    pieces = label(ranked(labels))
+    overlaps = Overlaps.of(labels, pieces)
+    overlaps = overlaps.where((overlaps.truth != 0) & np.isin(overlaps.found, pieces[known]))
+    ids, id_of_piece = np.unique(overlaps.truth, return_inverse=True)
+    largest = np.zeros(len(ids), np.int64)
+    np.maximum.at(largest, id_of_piece, overlaps.voxels)
+    least = np.minimum(np.clip(largest // 10, 3, NO_SPECK), largest)
+    return len(ids), int(np.count_nonzero(overlaps.voxels >= least[id_of_piece]))
+
+
+def count_switches(stack: np.ndarray) -> tuple[int, int]:
+    """Return how many objects lie in the same place in the next section or frame, and how many change their id."""
+    matches = switches = 0
+    for plane, following in itertools.pairwise(stack):
+        overlaps = Overlaps.of(plane, following)
+        same_place = overlaps.where((overlaps.truth != 0) & (overlaps.found != 0) & (overlaps.ious() > 0.5))
+        matches += len(same_place.truth)
+        switches += int(np.count_nonzero(same_place.truth != same_place.found))
+    return matches, switches
+
+
+class Plane:
+    """One labelled plane, with the smoothed channel of raw in which its objects stand out most."""
+
+    def __init__(self, raw: np.ndarray, labels: np.ndarray, known: np.ndarray) -> None:
+        self.ids, self.known, self.inside = ranked(labels), known, labels != 0
+        distances = ndimage.distance_transform_edt(~self.inside)
+        self.rim = known & (distances > 1) & (distances <= 4)
+        self.outside = known & (distances > 1)
+        self.smooth = max(map(_smoothed, raw), key=self._separation)
+
+    @property
+    def can_be_judged(self) -> bool:
+        return bool(self.rim.any() and self.inside.any())
+
+    def count_look_alikes(self, explained: np.ndarray) -> "LookAlikes":
+        """Count what a threshold finds besides the labelled objects, if it finds enough of those to be trusted.
+
+        Where `explained` is true, nothing counts: an object of a nearby section shines through there.
+        """
+        inner, outer = np.median(self.smooth[self.inside]), np.median(self.smooth[self.rim])
+        likeness = (self.smooth - outer) / ((inner - outer) or np.inf)
+        pieces, count = ndimage.label(likeness > 0.5)
+        overlaps, labelled = Overlaps.of(self.ids, pieces), int(self.ids.max())
+        matched = overlaps.found[(overlaps.truth != 0) & (overlaps.found != 0) & (overlaps.ious() > 0.5)]
+        if 3 * len(matched) < labelled:
+            return LookAlikes(labelled, 0)
+
+        areas = np.bincount(pieces.ravel(), minlength=count + 1)
+
+        def mean_in_pieces(values: np.ndarray) -> np.ndarray:
+            return np.bincount(pieces.ravel(), values.ravel(), count + 1) / np.maximum(areas, 1)
+
+        usual_area = np.median(areas[matched])
+        is_alike = (areas > usual_area / 3) & (areas < usual_area * 3) & (mean_in_pieces(likeness) > 0.75)
+        is_free = (mean_in_pieces(explained | self.inside) < 0.1) & (mean_in_pieces(self.known) > 0.9)
+        return LookAlikes(labelled, int(np.count_nonzero((is_alike & is_free)[1:])))
+
+    def has_markers(self, of_any_size: bool) -> bool:
+        """Whether the labels are dots within larger objects: raw shows no edge where they end.
+
+        They must also be of one size or, with `of_any_size`, stand out from the rest of the plane.
+        """
+        if self.inside.sum() > 0.2 * self.known.sum():
+            return False
+        inner, rim, rest = (np.median(self.smooth[where]) for where in (self.inside, self.rim, self.outside))
+        noise = 1.5 * np.median(np.abs(self.smooth[self.outside] - rest))
+        areas = np.bincount(self.ids.ravel())[1:]
+        lower, middle, upper = np.percentile(areas, [25, 50, 75])
+        stands_out = abs(inner - rest) > 3 * noise
+        is_uniform = len(areas) >= 5 and upper - lower <= 0.1 * middle
+        if stands_out:
+            return bool(abs(inner - rim) < 0.25 * abs(inner - rest) and (is_uniform or of_any_size))
+        return bool(of_any_size and is_uniform and abs(inner - rim) < noise)
+
+    def _separation(self, channel: np.ndarray) -> float:
+        if not self.can_be_judged or not channel.std():
+            return 0
+        return float(abs(channel[self.inside].mean() - channel[self.rim].mean()) / channel.std())
+
+
+class LookAlikes(NamedTuple):
+    labelled: int
+    unlabelled: int
+
+
+def objects_go_on(raw: np.ndarray, beyond: np.ndarray, inside: np.ndarray) -> bool:
+    """Whether the objects of a plane seem to go on in the plane `beyond`. Both have a channel axis.
+
+    They are taken to, unless they stand out in some channel and have faded there.
+    """
+    if inside.all():
+        return True
+    for here, there in zip(raw.astype(np.float64), beyond):
+        contrast = here[inside].mean() - here[~inside].mean()
+        is_sparse_and_distinct = inside.mean() < 0.7 and abs(contrast) > here[~inside].std()
+        if is_sparse_and_distinct and (there[inside].mean() - here[~inside].mean()) / contrast < 0.7:
+            return False
+    return True
+
+
+def _smoothed(channel: np.ndarray) -> np.ndarray:
+    return ndimage.gaussian_filter(channel.astype(np.float64), 1)

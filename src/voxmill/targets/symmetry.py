@@ -1,0 +1,99 @@
+"""Which mirrors and swaps of axes leave labels plausible.
+
+A nucleus is a nucleus either way round, but the front of an organ is not its back. Labels show that an axis has a
+direction in two ways: two classes follow each other along it in one order, or a class keeps to one side in all images.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+# Of the rows along an axis that pass between a class and others, the excess of one order over the other.
+ONE_SIDED = 0.5
+# A class keeps to one side if its mean offset from the middle is this many standard deviations over the images, and
+# this share of their extent.
+STEADY_OFFSET, LEAST_OFFSET, LEAST_IMAGES = 1.5, 0.03, 5
+# Two classes run in different directions if their proportions along two axes differ by this factor.
+UNLIKE_PROPORTIONS = 4
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How the classes lie in some images."""
+
+    successions: list[list[list[int]]]
+    """By axis: how often a row leaves one class and next enters another."""
+    entries: list[list[int]]
+    """By axis: how often a row enters each class."""
+    offsets: list[list[list[float] | None]]
+    """By image: each class's centre less that of the known voxels, in shares of the extent. `None` if it is absent."""
+
+    @staticmethod
+    def of(members: np.ndarray, known: np.ndarray) -> "Arrangement":
+        """Describe one image. `members` has a boolean channel for each class."""
+        count, classes = len(members), np.where(members.any(axis=0), members.argmax(axis=0) + 1, 0)
+        successions, entries = [], []
+        for axis in range(classes.ndim):
+            rows = np.moveaxis(classes, axis, -1).reshape(-1, classes.shape[axis])
+            row, place = np.nonzero(rows)
+            met = rows[row, place] - 1
+            changes = (row[1:] == row[:-1]) & (met[1:] != met[:-1])
+            pairs = np.bincount(met[:-1][changes] * count + met[1:][changes], minlength=count**2)
+            successions.append(pairs.reshape(count, count).tolist())
+            entered = rows[np.diff(rows, prepend=0) != 0]
+            entries.append(np.bincount(entered, minlength=count + 1)[1:].tolist())
+        offsets = [(_centre(own) - _centre(known)).tolist() if own.any() else None for own in members]
+        return Arrangement(successions, entries, [offsets])
+
+    @staticmethod
+    def merge(parts: Sequence["Arrangement"]) -> "Arrangement":
+        successions = np.sum([part.successions for part in parts], axis=0).tolist()
+        entries = np.sum([part.entries for part in parts], axis=0).tolist()
+        return Arrangement(successions, entries, [image for part in parts for image in part.offsets])
+
+    def direction(self, axis: int, names: Sequence[str]) -> str | None:
+        """Return what shows that the axis has a direction, or `None` if nothing does."""
+        pairs = np.array(self.successions[axis])
+        excess, both_ways = pairs - pairs.T, pairs + pairs.T
+        for one in range(len(names)):
+            if np.abs(excess[one]).sum() > ONE_SIDED * both_ways[one].sum():
+                other = int(np.abs(excess[one]).argmax())
+                first, second = (one, other) if excess[one, other] > 0 else (other, one)
+                share = pairs[first, second] / both_ways[first, second]
+                return f"{names[first]} comes before {names[second]} in {share:.0%} of the rows that cross both"
+        for name, centres in zip(names, zip(*self.offsets)):
+            offsets = np.array([centre[axis] for centre in centres if centre])
+            if len(offsets) >= LEAST_IMAGES and abs(offsets.mean()) > max(STEADY_OFFSET * offsets.std(), LEAST_OFFSET):
+                share = np.mean(np.sign(offsets) == np.sign(offsets.mean()))
+                return f"{name or 'what is labelled'} lies on the same side in {share:.0%} of the images"
+        return None
+
+    def crossing(self, axes: Sequence[int], names: Sequence[str]) -> str | None:
+        """Return what shows that swapping those axes would make one class look like another, or `None`."""
+        entries = np.array(self.entries)
+        present = np.flatnonzero(entries.all(axis=0))
+        for one_axis, other_axis in itertools.combinations(axes, 2) if len(present) else ():
+            proportions = entries[one_axis, present] / entries[other_axis, present]
+            if proportions.max() > UNLIKE_PROPORTIONS * proportions.min():
+                one, other = present[proportions.argmax()], present[proportions.argmin()]
+                return f"{names[one]} and {names[other]} run in different directions"
+        return None
+
+
+def _centre(inside: np.ndarray) -> np.ndarray:
+    return np.array([places.mean() for places in np.nonzero(inside)]) / inside.shape
+
+
+def slope_energies(raw: np.ndarray) -> np.ndarray:
+    """Return the summed squares of the steps along y and along x, as (channels, 2). `raw` has a channel axis."""
+    values = raw.astype(np.float64)
+    steps = (np.diff(values, axis=-2)[..., :-1], np.diff(values, axis=-1)[..., :-1, :])
+    return np.stack([np.square(along).reshape(len(raw), -1).sum(axis=1) for along in steps], axis=1)
+
+
+def are_directional(energies: np.ndarray) -> bool:
+    """Whether channels stand for directions, as affinities do: one changes mostly along y, and another along x."""
+    along_y, along_x = np.transpose(energies)
+    return bool((along_y > 1.3 * along_x).any() and (along_x > 1.3 * along_y).any())
