@@ -48,5 +48,5 @@ def source_of(task, item, raw, shape, margin=None, batch_size=3, favour_rare=0, 
     examples, unchanged = [Example("cells", raw, item, corner, {"again": raw})], Normalisation(1, [0], [1])
     patches = Patches(examples, shape, margin or corner, unchanged, task, counts_of(task, item))
     anchors = Anchors([count_cells(item, item.labels.box, task.members)], [1], task.members, favour_rare)
-    settings = Augment(**{"intensity_scale": 0, "intensity_shift": 0} | augment)
+    settings = Augment(**{"mirror": True, "swap": True} | augment)
     return RandomPatches(patches, anchors, settings.on(geometry, task.swappable(geometry)), range(batch_size), seed=3)

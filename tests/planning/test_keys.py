@@ -41,7 +41,7 @@ def pending(project):
     [
         ({}, {}),
         ({"training": {"workers": 3, "device": "auto", "threads": 1, "snapshot_every": 2, "checkpoint_every": 1}}, {}),
-        ({"training": {"seed": 0, "optimizer": {"lr": "3e-3"}}, "model": {"pooling": "auto"}}, {}),
+        ({"training": {"seed": 0, "optimizer": {"kind": "SOAP"}}, "model": {"pooling": "auto"}}, {}),
         ({"training": {"devices": 2, "keep_last": 1, "checkpoint_minutes": 1, "tensorboard": True}}, {}),
         ({"prediction": {"block": [8, 8]}, "tracking": {"uri": "sqlite:///other.db"}}, {}),
         ({"task": {"decoder": {"min_size": 5}}}, DECODING),
@@ -51,7 +51,10 @@ def pending(project):
         ({"task": {"balance": "none"}}, TRAINING),
         ({"model": {"width": 2}}, TRAINING + Counter(configure=1)),
         ({"task": {"lsds": {"sigma": 12}}}, TRAINING + Counter(configure=1, targets=2)),
-        ({"datasets": {"unseen": {"region": {"y": [0, 20]}}}}, Counter(predict=1, segment=1, score=1, report=1)),
+        (
+            {"datasets": {"unseen": {"region": {"y": [0, 20]}}}},
+            Counter(statistics=1, predict=1, segment=1, score=1, report=1),
+        ),
     ],
 )
 def test_a_changed_setting(finished, change, redone):
@@ -66,7 +69,7 @@ def test_a_renamed_file_is_the_same_input(finished):
 @pytest.mark.parametrize(
     ("name", "redone"),
     [
-        ("test-labels.h5", Counter(prepare=1, score=1, report=1)),
+        ("test-labels.h5", Counter(prepare=1, statistics=1, score=1, report=1)),
         ("train-labels.h5", TRAINING + Counter(prepare=1, statistics=2, configure=1, targets=2)),
     ],
 )
@@ -88,9 +91,9 @@ def test_one_changed_chunk_of_a_zarr(finished, monkeypatch, largest_hashed):
     )
     finished.change(datasets={"unseen": {"raw": "test.zarr/raw", "labels": "test.zarr/labels"}}).run_stages()
     labels[20, 20] += 1
-    assert finished.run_stages() == Counter(prepare=1, score=1, report=1)
+    assert finished.run_stages() == Counter(prepare=1, statistics=1, score=1, report=1)
     raw[44, 79] += 1
-    assert pending(finished) == Counter(prepare=1, predict=1, segment=1, score=1, report=1)
+    assert pending(finished) == Counter(prepare=1, statistics=1, predict=1, segment=1, score=1, report=1)
 
 
 def test_a_change_behind_an_external_link(finished):
@@ -99,7 +102,7 @@ def test_a_change_behind_an_external_link(finished):
     assert not pending(finished.change(datasets={"unseen": {"labels": "link.h5/labels"}}))
     with h5py.File("test-labels.h5", "a") as file:
         file["labels"][3, 3] += 1
-    assert pending(finished) == Counter(prepare=1, score=1, report=1)
+    assert pending(finished) == Counter(prepare=1, statistics=1, score=1, report=1)
 
 
 def test_a_decoder_that_changes_back_is_applied_again(finished):

@@ -180,7 +180,7 @@ def test_an_own_model_goes_with_its_code_and_its_arrays(project):
         (["my run/checkpoints/150.pt", "new.tif", "a.zarr"], "is a checkpoint"),
         (["new.tif", "new.tif", "a.zarr"], "new.tif is no model"),
         (["my run", "neww.tif", "a.zarr"], '^neww.tif does not exist. Did you mean "new.tif"'),
-        (["my run", "new.tif", "a.png"], "Use .zarr, .tif or .h5."),
+        (["my run", "new.tif", "a.png"], "Use .zarr, .tif, .nii.gz or .h5."),
         (["my run", "new.tif", "new.tif", "--overwrite"], "would change the input"),
         (["my run", "link.h5/raw", "data.h5", "--overwrite"], "would change the input"),
         (["my run", "n*.tif", "next.tif"], "would change the input, as one more of its files."),

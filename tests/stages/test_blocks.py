@@ -97,7 +97,7 @@ def wide(folder, task):
     tifffile.imwrite(folder / "wide.tif", raw, tile=(32, 32), compression="zlib")
     tifffile.imwrite(folder / "wide-labels.tif", (labels % 8).astype(np.uint8), tile=(32, 32))
     datasets = {"unseen": {"raw": "wide.tif", "labels": "wide-labels.tif"}}
-    return project.change(task=None).change(task=task, datasets=datasets, training={"iterations": 20})
+    return project.change(task=None).change(task=task, datasets=datasets, training={"iterations": 19})
 
 
 def stored(project):

@@ -60,7 +60,7 @@ def shaded(project):
 
 
 def test_images_are_centred_in_training_and_wherever_they_are_predicted(shaded):
-    shaded.run_stages(until="segment")
+    shaded.change(training={"augment": {"blur": 0}}).run_stages(until="segment")
     mean = np.mean([h5py.File(f"raw/train/{n}.h5")["image"] for n in range(3)], axis=0, dtype=np.float64)
     np.testing.assert_allclose(torch.load(shaded.run / "model.pt")["means"]["raw"].squeeze(), mean)
     saved, residues = (
@@ -72,7 +72,7 @@ def test_images_are_centred_in_training_and_wherever_they_are_predicted(shaded):
     predictor, seen = Predictor(shaded.run / "model.pt", torch.device("cpu")), []
     predictor.network.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numpy()))
     raw = Volume.of(mean + 3 * np.std(residues), predictor.geometry)
-    predictor.predict({"raw": raw}, raw.box, None, mirrors=False)
+    predictor.predict(predictor.inputs({"raw": raw}), raw.box, None, mirrors=False)
     np.testing.assert_allclose(seen[0], 3, rtol=1e-4)
     main(["predict", str(shaded.run), "raw/test/0.h5", "out.zarr"])
     (within,) = shaded.run.glob("predictions/test.zarr/**/prediction/0")

@@ -273,7 +273,7 @@ def test_the_kind_of_task_and_augmentation_as_a_whole_can_be_swept(project):
     grid = {"task.kind": ["distance", "one_hot"], "training.augment": [True, False]}
     runs = with_spots(project, kind="distance", classes=CLASSES).change(sweep={"grid": grid}).plan().runs.values()
     found = {(type(run.settings.task).__name__, run.settings.training.augment.mirror) for run in runs}
-    assert found == {(task, mirror) for task in ("Distance", "OneHot") for mirror in (True, False)}
+    assert found == {(task, mirror) for task in ("Distance", "OneHot") for mirror in (None, False)}
 
 
 def test_targets_and_anchors_are_put_together_from_blocks(project):

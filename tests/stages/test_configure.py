@@ -40,7 +40,7 @@ def test_wide_regions_in_thick_sections_get_a_flat_network_with_a_stride(project
     assert (derived["model.per_section"], derived["model.stride"], derived["task.scale"]) == (True, [1, 4, 4], 46)
     assert derived["training.patch"] == [1, 384, 384]
     assert "dark 50.0%" in said
-    assert "swap y with x" in said
+    assert "alike along y and x" in said
 
 
 def test_targets_of_validation_data_follow_the_lengths_that_training_data_give(project):

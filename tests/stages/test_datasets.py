@@ -155,7 +155,7 @@ def save_collection(folder, shapes, first_seed):
         Image.fromarray(raw).convert(["RGBA", "L"][number % 2]).save(f"{folder}/é {number}.png")
         # The second image is empty.
         Image.fromarray((labels * (number != 1)).astype(np.uint16)).save(f"{folder}/é {number}_mask.png")
-    return {"raw": f"{folder}/*.png", "labels": f"{folder}/*_mask.png"}, saved
+    return {"raw": f"{folder}/*.png", "labels": {"path": f"{folder}/*_mask.png", "annotated": "all"}}, saved
 
 
 def test_a_collection_from_config_to_scores(project):

@@ -123,11 +123,12 @@ def test_the_report_has_an_animation(tracked):
 def test_tiles_change_nothing_and_each_clip_is_seen_alone(tracked, mirrors):
     predictor, stored = Predictor(tracked.run / "model.pt", torch.device("cpu")), result(tracked, "prediction")
     raw = Volume.of(imaged(LABELS[:, :, ::-1], 2), stored.geometry)
-    whole, part = predictor.predict({"raw": raw}, raw.box, None, mirrors), Box((3, 5, 9), raw.shape)
-    tiled = predictor.predict({"raw": raw}, part, [3, 24, 32], mirrors)
+    inputs = predictor.inputs({"raw": raw})
+    whole, part = predictor.predict(inputs, raw.box, None, mirrors), Box((3, 5, 9), raw.shape)
+    tiled = predictor.predict(inputs, part, [3, 24, 32], mirrors)
     np.testing.assert_allclose(tiled, whole[part.index], atol=1e-4)
     for layer, first in enumerate([4, 6]):
-        alone = predictor({"raw": raw}, Box((first, -20, -20), (first + 4, 60, 76)), mirrors)[..., 20:-20, 20:-20]
+        alone = predictor(inputs, Box((first, -20, -20), (first + 4, 60, 76)), mirrors)[..., 20:-20, 20:-20]
         np.testing.assert_allclose(whole[8 * layer : 8 * layer + 8, first : first + 4], alone, atol=1e-4)
     # Offsets that were averaged without turning back would cancel.
     inside = stored.read()[7] > 0.5
@@ -141,11 +142,13 @@ def test_predict_gives_the_same_tracks(tracked, tmp_path):
     assert rows(tmp_path / "02_RES.tracks.csv") == rows(tracked.run / "predictions/unseen.tracks.csv")
 
 
-def test_predict_takes_a_plain_stack_for_a_video_and_notices_another_scale(tracked, tmp_path, capsys):
-    tifffile.imwrite(tmp_path / "new.tif", imaged(LABELS[:5]).astype(np.uint16) * 200)
+def test_predict_takes_a_plain_stack_for_a_video_and_follows_its_bleaching(tracked, tmp_path):
+    bleaching = 200 * 0.7 ** np.arange(len(LABELS))[:, None, None]
+    tifffile.imwrite(tmp_path / "new.tif", (imaged(LABELS[:, :, ::-1], 2) * bleaching).astype(np.float32))
     main(["predict", str(tracked.run), str(tmp_path / "new.tif"), str(tmp_path / "out.zarr")])
     assert store.open_image(tmp_path / "out.zarr/segmentation").geometry.axes == "tyx"
-    assert "Is it on another scale?" in capsys.readouterr().err
+    found = store.open_image(tmp_path / "out.zarr/segmentation").read()
+    np.testing.assert_array_equal(found, result(tracked, "segmentation").read())
 
 
 def test_another_lineage_retrains_nothing(perfect, tmp_path):
@@ -274,15 +277,6 @@ def test_labels_of_some_frames_are_not_laid_on_others(video, kept, placed, messa
         Path(f"00_GT/SEG/man_seg{frame:03}.tif").unlink()
     cells = {"labels": {"path": "00_GT/SEG"} | placed, "axes": "tyx"}
     assert message in video.change(datasets={"cells": cells}).refusal()
-
-
-def test_ids_that_do_not_last_get_a_warning(video, capsys):
-    write_truth(
-        video.folder / "00_GT", (LABELS + 10 * np.arange(12, dtype=np.uint64)[:, None, None]) * (LABELS > 0), {}
-    )
-    video.run_stages(until="configure")
-    said = capsys.readouterr().err
-    assert ("in cells, most objects change their id" in said, "in held" in said) == (True, False)
 
 
 def test_frames_of_different_sizes_and_a_gap(video):

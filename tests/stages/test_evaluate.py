@@ -12,6 +12,7 @@ from skimage.metrics import variation_of_information
 
 from voxmill.stages.images.predictor import Predictor
 from voxmill.synthetic.tissue import tissue
+from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
 
@@ -28,7 +29,7 @@ def test_scores_are_of_the_stored_segmentation_inside_mask_and_region(project):
     mask = np.random.default_rng(0).random((45, 80)) < 0.7
     write_h5("mask.h5", mask=mask * 255)
     project.change(datasets={"unseen": {"mask": "mask.h5", "region": {"x": [10, 70]}}}, training={"iterations": 60})
-    project.run_stages()
+    project.run_stages(until="score")
     truth = (tissue((45, 80), seed=1)[1] * mask)[:, 10:70].astype(int)
     split, merge = variation_of_information(
         truth, result(project, "unseen", "segmentation").astype(int), ignore_labels=[0]
@@ -57,8 +58,8 @@ def test_the_model_file_alone_gives_the_runs_results(project, tmp_path):
     project.run_stages()
     predictor = Predictor(shutil.copy(project.run / "model.pt", tmp_path / "alone.pt"), torch.device("cpu"))
     with h5py.File("test.h5") as file:
-        padded = Volume.of(np.pad(file["raw"][:], [(20, 21), (20, 20)], "symmetric"), Geometry("yx", (4, 4), (0, 0)))
-    prediction = predictor({"raw": padded}, padded.box)[:, 20:-21, 20:-20]
+        raw = Volume.of(file["raw"][:], Geometry("yx", (4, 4), (0, 0)))
+    prediction = predictor(predictor.inputs({"raw": raw}), Box((-20, -20), (66, 100)))[:, 20:-21, 20:-20]
     np.testing.assert_allclose(prediction, result(project, "new", "prediction"), atol=1e-5)
     segments = decoded(predictor.task, result(project, "new", "prediction"))
     np.testing.assert_array_equal(segments, result(project, "new", "segmentation"))

@@ -45,7 +45,7 @@ def test_snapshots_overlay_the_data_in_world_space(project, channels):
     raw, labels = tissue((5, 90, 100), seed=0)
     write_h5("stack.h5", raw=np.broadcast_to(raw, channels + raw.shape), labels=labels)
     dataset = {"raw": "stack.h5/raw", "labels": "stack.h5/labels", "voxel_size": [30, 4, 4], "offset": [60, -8, 100]}
-    training = {"patch": [4, 16, 16], "batch_size": 1, "snapshot_every": 4, "augment": {"mirror": False, "swap": False}}
+    training = {"patch": [4, 16, 16], "batch_size": 1, "snapshot_every": 4, "augment": False}
     project.change(datasets=None).change(datasets={"cells": dataset}, training=training).run_stages(until="snapshots")
 
     root = zarr.open_group(project.run / "snapshots.zarr", mode="r")
@@ -69,10 +69,11 @@ def test_snapshots_overlay_the_data_in_world_space(project, channels):
 
 
 def test_statistics_come_from_the_training_region_alone(project):
-    project.run_stages(until="configure")
+    project.change(training={"normalise": "dataset"}).run_stages(until="configure")
     found = json.loads(next(project.results.glob("data/configuration-*.json")).read_text())["normalisation"]
     with h5py.File("train.h5") as file:
         raw = file["raw"][:, :64]
+    assert found.pop("scaling") is None
     assert found == {"voxels": raw.size, "mean": [pytest.approx(raw.mean())], "std": [pytest.approx(raw.std())]}
 
 

@@ -10,6 +10,7 @@ from projects import Project
 
 from voxmill.cli import main
 from voxmill.runs import RunFolder
+from voxmill.settings import flatten
 from voxmill.volumes.store import open_image
 
 pytestmark = pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("*.zip")), ids=lambda path: path.stem)
@@ -24,14 +25,34 @@ def stored(archive, kind, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["images", "events"])
-def test_a_run_is_reported_and_trains_on_from_its_stored_data(stored):
+def test_a_run_is_reported_and_trains_on_from_its_stored_data(stored, archive, kind):
     scores, history = RunFolder(stored.run).scores(), stored.history
-    assert stored.run_stages().keys() <= {"snapshots", "score", "report"}
+    redone = {"snapshots", "score", "report"}
+    if (archive.stem, kind) == ("0.1.0", "images"):
+        # This is the changelog's line. Labels are checked now, with their statistics.
+        stored.change(training={"normalise": "dataset"})
+        redone |= {"statistics", "configure"}
+    assert stored.run_stages().keys() <= redone
     assert RunFolder(stored.run).scores() == pytest.approx(scores)
     done = stored.change(training={"iterations": len(history) + 2}).run_stages()
     assert not done.keys() & {"prepare", "statistics", "targets", "sums", "centre"}
     assert stored.history[:-2] == history
     assert stored.leaderboard[0]["state"] == "scored"
+
+
+@pytest.mark.parametrize("kind", ["images"])
+def test_a_run_trains_on_with_the_settings_that_it_began_with(stored):
+    before = RunFolder(stored.run).config()["training"]
+    normalise = {"normalise": "dataset"} if before["normalise"] is None else {}
+    stored.change(training={"iterations": 8} | normalise).train()
+    now = flatten(RunFolder(stored.run).config()["training"])
+    assert now.items() >= flatten(before | {"iterations": 8} | normalise).items()
+
+
+@pytest.mark.parametrize("kind", ["images"])
+def test_another_normalisation_is_a_new_run_beside_the_stored_one(stored):
+    (name,) = stored.change(training={"normalise": {"mean": 0, "std": 255}}).plan().runs
+    assert name != stored.run.name
 
 
 @pytest.mark.parametrize("kind", ["images"])

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 # Raise a stage's version when the same settings and inputs give another result, as after a changed default.
-# `auto` is the version of the rules that derive settings from the data.
+# `auto` is the version of the rules that derive settings for events, and `auto on images` of those for images.
 VERSIONS = {
     "prepare": 1,
     "statistics": 6,
@@ -25,6 +25,7 @@ VERSIONS = {
     "score": 1,
     "report": 1,
     "auto": 2,
+    "auto on images": 3,
     "phantom": 1,
     "toy": 1,
 }

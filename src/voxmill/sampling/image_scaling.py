@@ -17,7 +17,7 @@ from voxmill.volumes.volume import Volume
 # The bounds of `least_contrast`, which is half that of a typical training image.
 LEAST_CONTRASTS = (8, 20)
 # Scaled values are cut off here, so that a hot pixel disturbs only its neighbours.
-DARKEST, BRIGHTEST = -1, 3
+DARKEST, BRIGHTEST = -1, 4
 
 
 @dataclass(frozen=True)

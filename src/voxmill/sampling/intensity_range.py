@@ -7,12 +7,15 @@ fixed places, so every job that measures it finds the same values.
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from voxmill.volumes.box import Box
 from voxmill.volumes.volume import Volume
 
 TILE, MOST_TILES = {2: (512, 512), 3: (64, 64, 64)}, 32
-LOW_PERCENTILE, HIGH_PERCENTILE = 1, 99.9
+# The squares of an image this small overlap, since it has few to spare.
+SMALL_IMAGE = 2**15
+LOW_PERCENTILE, HIGH_PERCENTILE = 1, 99
 # Values that lie this many standard deviations of the noise from the median are signal, however few they are.
 SIGNAL_FROM = 8
 SIGNAL_PERCENTILE = 90
@@ -48,7 +51,8 @@ class IntensityRange:
 
 def measure_ranges(volume: Volume) -> list[IntensityRange]:
     """Return the statistics of each channel of a volume's window."""
-    tiles = [_neighbourhoods(volume.read(box), len(box.shape)) for box in _sampled_boxes(volume.shape)]
+    step = 1 if volume.box.size <= SMALL_IMAGE else 3
+    tiles = [_squares(volume.read(box), len(box.shape), step) for box in _sampled_boxes(volume.shape)]
     return [_measure(_without_padding(channel)) for channel in np.concatenate(tiles, axis=-1)]
 
 
@@ -69,14 +73,13 @@ def _sampled_boxes(shape: tuple[int, ...]) -> list[Box]:
     return [Box.of(tile).shift(corner) & whole for corner in corners.tolist()]
 
 
-def _neighbourhoods(values: np.ndarray, ndim: int) -> np.ndarray:
-    """Cut the planes into squares of 3×3 pixels, and return them as (channels, 9, squares)."""
+def _squares(values: np.ndarray, ndim: int, step: int) -> np.ndarray:
+    """Return the squares of 3×3 pixels that begin at every `step` pixels of each plane, as (channels, 9, squares)."""
     planes = values.reshape(-1, int(np.prod(values.shape[-ndim:-2])), *values.shape[-2:])
     too_short = [(0, max(3 - side, 0)) for side in planes.shape[2:]]
     planes = np.pad(planes, [(0, 0), (0, 0), *too_short], mode="edge")
-    channels, sections, height, width = planes.shape
-    squares = planes[..., : height // 3 * 3, : width // 3 * 3].reshape(channels, sections, height // 3, 3, -1, 3)
-    return squares.transpose(0, 3, 5, 1, 2, 4).reshape(channels, 9, -1)
+    squares = sliding_window_view(planes, (3, 3), axis=(2, 3))[:, :, ::step, ::step]
+    return squares.transpose(0, 4, 5, 1, 2, 3).reshape(len(planes), 9, -1)
 
 
 def _without_padding(squares: np.ndarray) -> np.ndarray:
@@ -107,8 +110,8 @@ def _measure(squares: np.ndarray) -> IntensityRange:
 
 
 def _noise(squares: np.ndarray) -> float:
-    """Estimate it from pixels that are two apart, since interpolation makes direct neighbours alike."""
-    differences = np.sort(np.abs(squares[0].astype(np.float64) - squares[8]))
+    """Estimate it from the opposite corners of the squares, since interpolation makes direct neighbours alike."""
+    differences = np.sort(np.abs(squares[[0, 2]].astype(np.float64) - squares[[8, 6]]), axis=None)
     small = differences[: max(round(SMALL_DIFFERENCES * len(differences)), 1)]
     smallest_step = next(iter(differences[differences > 0]), 0)
     return float(max(small.mean() / MEAN_SMALL_DIFFERENCE, ROUNDING_NOISE * smallest_step))

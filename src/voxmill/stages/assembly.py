@@ -122,7 +122,8 @@ def _build_optimizer(work: Work, objective: Objective) -> torch.optim.Optimizer:
     make = import_code(path, work.folder.code) if path else named_optimizer(settings.kind)
     takes_rate = any(p.name == "lr" or p.kind is p.VAR_KEYWORD for p in inspect.signature(make).parameters.values())
     # A rate that the config asks for is passed in any case, so that it fails rather than goes unused.
-    offered: dict[str, Any] = {"lr": settings.lr} if takes_rate or "lr" in settings.keyed() else {}
+    is_asked_for = "lr" in work.run.settings.training.optimizer.keyed()
+    offered: dict[str, Any] = {"lr": settings.lr} if takes_rate or is_asked_for else {}
     offered |= {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
     return build_optimizer(make, objective.model, objective.loss, offered | settings.args)
 

@@ -58,13 +58,6 @@ def section_axis(profiles: Sequence[np.ndarray]) -> int:
     return min(cut, key=lambda axis: thickness(profiles[axis]), default=0)
 
 
-def with_rim(inside: np.ndarray, rim: float, spacing: Sequence[float]) -> np.ndarray:
-    """Return the voxels that are inside, or within the length `rim` of one that is."""
-    from scipy.ndimage import distance_transform_edt
-
-    return distance_transform_edt(~inside, spacing) <= rim if inside.any() else inside
-
-
 def held_back_cut(profile: np.ndarray, share: float) -> int:
     """Return where to cut so that about that share of the labels lies beyond, through as few of them as possible."""
     beyond = 1 - (np.cumsum(profile) - profile) / max(profile.sum(), 1)

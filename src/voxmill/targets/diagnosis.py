@@ -11,8 +11,8 @@ from voxmill.volumes.ids import Overlaps, ranked
 
 # The largest values of the usual types, which programs use for "nothing". CREMI reserves the last three of 64 bits.
 FILL_VALUES = (2**8 - 1, 2**16 - 1, 2**32 - 1, 2**64 - 3, 2**64 - 2, 2**64 - 1)
-# A piece of an id is no speck from this many voxels on, or from a tenth of the id's largest piece.
-NO_SPECK = 30
+# A piece of an id is no speck from a tenth of the id's largest piece on, within these numbers of voxels.
+SPECK, NO_SPECK = 4, 30
 
 
 def surrounding_value(labels: np.ndarray, known: np.ndarray) -> int | None:
@@ -20,16 +20,22 @@ def surrounding_value(labels: np.ndarray, known: np.ndarray) -> int | None:
     values, sizes = np.unique(labels[known], return_counts=True)
     value, size = int(values[sizes.argmax()]), sizes.max()
     is_value = labels == value
-    border = np.concatenate([is_value[..., [0, -1], :].ravel(), is_value[..., [0, -1]].ravel()])
-    if not value or size < 0.3 * sizes.sum() or border.mean() < 0.5:
+    if not value or size < 0.3 * sizes.sum() or _border(is_value).mean() < 0.5:
         return None
     if value in FILL_VALUES and size > 0.5 * sizes.sum():
         return value
-    others = np.bincount(label(np.where(is_value, 0, ranked(labels) + 1), connectivity=1).ravel())[1:]
+    pieces = label(np.where(is_value, 0, ranked(labels) + 1))
+    others = np.bincount(pieces.ravel())
+    is_enclosed = (others >= SPECK) & ~np.isin(np.arange(len(others)), [0, *np.unique(_border(pieces))])
     differ = labels[..., 1:] != labels[..., :-1]
     on_value = differ & (is_value[..., 1:] | is_value[..., :-1])
-    encloses = len(others) >= 3 and size > 5 * others.max() and on_value.sum() > 0.7 * differ.sum()
+    encloses = is_enclosed.sum() >= 2 and size > 5 * others[1:].max() and on_value.sum() > 0.7 * differ.sum()
     return value if encloses else None
+
+
+def _border(values: np.ndarray) -> np.ndarray:
+    """Return the outermost pixels of all planes."""
+    return np.concatenate([values[..., [0, -1], :].ravel(), values[..., [0, -1]].ravel()])
 
 
 def count_pieces(labels: np.ndarray, known: np.ndarray) -> tuple[int, int]:
@@ -40,7 +46,7 @@ def count_pieces(labels: np.ndarray, known: np.ndarray) -> tuple[int, int]:
     ids, id_of_piece = np.unique(overlaps.truth, return_inverse=True)
     largest = np.zeros(len(ids), np.int64)
     np.maximum.at(largest, id_of_piece, overlaps.voxels)
-    least = np.minimum(np.clip(largest // 10, 3, NO_SPECK), largest)
+    least = np.clip(largest // 10, SPECK, NO_SPECK)
     return len(ids), int(np.count_nonzero(overlaps.voxels >= least[id_of_piece]))
 
 
@@ -62,6 +68,7 @@ class Plane:
         self.ids, self.known, self.inside = ranked(labels), known, labels != 0
         distances = ndimage.distance_transform_edt(~self.inside)
         self.rim = known & (distances > 1) & (distances <= 4)
+        self.outline, self.far = known & (distances == 1), known & (distances > 4)
         self.outside = known & (distances > 1)
         self.smooth = max(map(_smoothed, raw), key=self._separation)
 
@@ -91,6 +98,20 @@ class Plane:
         is_alike = (areas > usual_area / 3) & (areas < usual_area * 3) & (mean_in_pieces(likeness) > 0.75)
         is_free = (mean_in_pieces(explained | self.inside) < 0.1) & (mean_in_pieces(self.known) > 0.9)
         return LookAlikes(labelled, int(np.count_nonzero((is_alike & is_free)[1:])))
+
+    def lies_in_tissue(self) -> bool:
+        """Whether much of the rest looks like the objects, and is crossed by lines like their outlines.
+
+        That is so where only some cells of a dense tissue are labelled.
+        """
+        if self.far.sum() < 0.25 * self.known.sum() or not self.outline.any():
+            return False
+        inner, outline, rest = (np.median(self.smooth[where]) for where in (self.inside, self.outline, self.far))
+        spread = 1.5 * np.median(np.abs(self.smooth[self.inside] - inner))
+        if abs(inner - outline) <= 0.5 * spread or abs(inner - rest) > 0.6 * abs(inner - outline):
+            return False
+        is_like_outline = (self.smooth - inner) / (outline - inner) > 1
+        return bool(is_like_outline[self.far].mean() > max(0.05, 0.6 * is_like_outline[self.inside].mean()))
 
     def has_markers(self, of_any_size: bool) -> bool:
         """Whether the labels are dots within larger objects: raw shows no edge where they end.

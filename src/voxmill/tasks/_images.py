@@ -274,6 +274,11 @@ class ImageTask(Task):
         """Whether it takes each value of the labels for one object."""
         return self.learns_from_labels and self.finds_objects and not self.learns_regions
 
+    @property
+    def needs_background(self) -> bool:
+        """Whether it must see voxels that are far from any object."""
+        return self.learns_from_labels
+
     def has_class_of(self, value: int) -> bool:
         """Whether that value of the labels belongs to a class."""
         return False

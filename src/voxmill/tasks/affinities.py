@@ -109,6 +109,10 @@ class Affinities(ImageTask):
             **({"decoder.min_size": self.least_sizes(labels)} if on_background else {}),
         }
 
+    @property
+    def needs_background(self) -> bool:
+        return bool(self.decoder.background)
+
     def learns_from_single_sections(self, is_swapped: bool) -> bool:
         return is_swapped
 

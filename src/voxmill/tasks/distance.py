@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # In the finest voxels.
 LEAST_SCALE, DEFAULT_SCALE, MOST_SCALE = 0.5, 6, 64
-DERIVED_SCALES, SCALES_PER_WIDTH = (2, 16), 7
+DERIVED_SCALES = (2, 16)
 LEVELS = np.iinfo(np.int16).max
 
 
@@ -44,8 +44,10 @@ class Distance(RegionTask):
 
     def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
         derived, (width, wide) = super().derive(geometry, labels), self.narrowest(geometry, labels)
-        scale = fitted_length(width / SCALES_PER_WIDTH, min(geometry.spacing), *DERIVED_SCALES)
-        return derived | {"scale": Derived(scale, f"a seventh of the width: {wide}")}
+        # Objects are parted at the dips between their distances, which must not level off within them.
+        divisor, share = (7, "a seventh") if self.learns_regions else (3.5, "two sevenths")
+        scale = fitted_length(width / divisor, min(geometry.spacing), *DERIVED_SCALES)
+        return derived | {"scale": Derived(scale, f"{share} of the width: {wide}")}
 
     def target_settings(self) -> dict[str, Any]:
         return {name: value for name, value in self.keyed().items() if name != "balance"}

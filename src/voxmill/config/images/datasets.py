@@ -9,7 +9,20 @@ from voxmill.errors import UserError
 from voxmill.settings import Count, Length, Name, OneOrMore, Section, Sides, Unkeyed, Value, problem
 from voxmill.volumes.units import parse_unit
 
-TAKEN_NAMES = ("raw", "labels", "mask", "kept", "gt", "target", "weight", "input", "output", "prediction", "gradients")
+TAKEN_NAMES = (
+    "raw",
+    "labels",
+    "mask",
+    "kept",
+    "evident",
+    "gt",
+    "target",
+    "weight",
+    "input",
+    "output",
+    "prediction",
+    "gradients",
+)
 CLASS_ROLE = "classes."
 
 

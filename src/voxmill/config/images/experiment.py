@@ -8,7 +8,7 @@ from voxmill.config.images.augment import Augment
 from voxmill.config.images.datasets import TAKEN_NAMES, Dataset, Unit, VoxelSize
 from voxmill.config.network import Depth, Model, Width
 from voxmill.config.schema import Experiment
-from voxmill.config.training import Precision, Training
+from voxmill.config.training import Optimizer, Precision, Training
 from voxmill.models.levels import RESNET_STAGES, RESNETS
 from voxmill.settings import (
     Also,
@@ -103,7 +103,15 @@ def _mode_or_values(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
     return handler(given)
 
 
+class ImageOptimizer(Optimizer):
+    """Plain text in its place is its `kind`."""
+
+    lr: Auto[Length] = None  # type: ignore[assignment]
+    """The learning rate: by default 0.01 for a small built-in network with SOAP, and otherwise 0.003."""
+
+
 class ImageTraining(Training):
+    optimizer: ImageOptimizer = ImageOptimizer()
     patch: Auto[Sides] = None
     """The input, in voxels along (z,) y, x, and for a video first a clip's frames."""
     budget_mib: Annotated[Positive, Field(le=2**20)] = 80

@@ -20,7 +20,9 @@ LEAST_BATCH, LONGEST_SIDE = {2: 4, 3: 2}, {2: 256, 3: 128}
 THICK_SIDE, MOST_SAMPLES, LARGEST_BATCH = 8, 64, 2**28
 # A larger batch would see little but the same data again.
 SHARE_IN_A_BATCH = 0.05
-RARE, FAVOURED = 0.2, 0.33
+# Where some class has less than that share of the voxels, that share of the patches is drawn by class.
+FAVOURED_BELOW = {0.05: 0.67, 0.2: 0.33}
+FAST_RATE, USUAL_RATE, WIDEST_FOR_FAST_RATE = 1e-2, 3e-3, 16
 SIDES = ("step", "context", "output_voxel_size", "stride")
 
 
@@ -57,7 +59,9 @@ def derive(
     )
     name, rarest = min(task.extents(geometry, labels).items(), key=lambda pair: pair[1].share)
     reason = f"{rarest.share:.1%} of the voxels are of {name or 'an object'}"
-    offered["training.favour_rare"] = Derived(FAVOURED * (rarest.share < RARE), reason)
+    favoured = max((share for below, share in FAVOURED_BELOW.items() if rarest.share < below), default=0.0)
+    offered["training.favour_rare"] = Derived(favoured, reason)
+    offered["training.optimizer.lr"] = _learning_rate(settings, of_model)
     offered["training.normalise"] = choose_normalisation(settings, appearance.ranges if appearance else ())
     may_warp = Box.of(patch).grow(filled_task.context(geometry)).size <= LARGEST_WARP
     augmentation = derive_augmentation(settings, training[0], may_warp, appearance)
@@ -74,6 +78,14 @@ def derive(
     # A setting outside the run's key may be taken out of the config later, so its value is kept at hand.
     unkeyed = list(settings.unkeyed())
     return {name: own for name, own in offered.items() if value_of(settings, name) is None or lies_under(name, unkeyed)}
+
+
+def _learning_rate(settings: ImageExperiment, of_model: dict[str, Derived]) -> Derived:
+    model, training = settings.model, settings.training
+    is_small = model.is_built_in and (model.width or of_model["width"].value) <= WIDEST_FOR_FAST_RATE
+    if is_small and training.optimizer.kind == "SOAP" and not (training.init_from or model.pretrained):
+        return Derived(FAST_RATE, "SOAP trains a small built-in network from random weights")
+    return Derived(USUAL_RATE, "a cautious rate, for a large or unknown network, other weights or another optimizer")
 
 
 def _grow_patch(geometry: Geometry, network: Network, largest: list[int], voxels: float) -> list[int]:

@@ -50,11 +50,13 @@ class ImageGraph(Graph):
         return [dataset for _, dataset in sorted(self.run.datasets.items()) if dataset.split in splits]
 
     def prepare(self, datasets: list[PlannedDataset], *roles: str) -> list[str]:
-        return [
-            self.shared("prepare", self.paths.prepared(role, found.store_key), [], dataset=d.name, role=role)
-            for d in datasets
-            for role, found in d.items[0].of_kinds(*roles).items()
-        ]
+        jobs = []
+        for dataset in datasets:
+            for role, found in dataset.items[0].of_kinds(*roles).items():
+                needs = self.prepare([dataset], "raw", "labels") if role == "evident" else []
+                result = self.paths.prepared(role, found.store_key)
+                jobs.append(self.shared("prepare", result, needs, dataset=dataset.name, role=role))
+        return jobs
 
     def statistics(self, datasets: list[PlannedDataset]) -> list[str]:
         jobs = []

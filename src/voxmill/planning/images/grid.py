@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from voxmill.config.images.datasets import Dataset, Placed
 from voxmill.errors import UserError, about, by
 from voxmill.planning.identity import stamp
-from voxmill.planning.images.coverage import mask_options
+from voxmill.planning.images.coverage import annotated_sections
 from voxmill.planning.images.inputs import Found, FoundItem
 from voxmill.planning.images.plan import ROLES, Input, PlannedItem, kind_of, setting_of
 from voxmill.planning.keys import key
@@ -72,15 +73,12 @@ def conform(name: str, dataset: Dataset, item: FoundItem, grid: Grid) -> Planned
     for role, found in (item.arrays | {"raw": raw._replace(layout=layout)}).items():
         with about(f"datasets.{name}.{setting_of(role)}: {found.header}"):
             inputs[role] = _input(role, dataset, found, geometry, ratio, whole)
-    annotated = None
+    annotated = dataset.annotating[1].annotated if dataset.annotating else None
     if dataset.annotating:
-        role, source = dataset.annotating
-        annotated, labels = source.annotated, inputs[role]
-        sizes_in_file = np.multiply(item.geometry.voxel_size, item.arrays[role].place.factor).tolist()
-        options = mask_options(annotated, item.coverage, replace(item.geometry, voxel_size=tuple(sizes_in_file)))
-        if options or "ignore" in labels.options:
-            kept_key = key("prepare", "kept", labels.key, options) if options else key("prepare", "kept", labels.key)
-            inputs["kept"] = replace(labels, role="kept", key=kept_key, options=labels.options | options)
+        labels = inputs[dataset.annotating[0]]
+        inputs |= _masks_of(
+            labels, inputs["raw"], annotated, annotated_sections(annotated, item.coverage, geometry.axes)
+        )
 
     with about(f"datasets.{name}.region" + f": {raw.header}" * bool(item.name)):
         given = _region(dataset, raw.layout)
@@ -92,6 +90,19 @@ def conform(name: str, dataset: Dataset, item: FoundItem, grid: Grid) -> Planned
     only = tuple(sorted({*dataset.classes, *(dataset.annotates or ())})) or None
     annotation = Annotation(tuple(sorted(dataset.classes)), only, bool(dataset.classes and dataset.labels))
     return PlannedItem(inputs, region, context, item.name, annotation, annotated=annotated)
+
+
+def _masks_of(labels: Input, raw: Input, annotated: str | None, sections: dict[str, Any]) -> dict[str, Input]:
+    """Return the masks that are made of labels, by role."""
+    masks = {}
+    if sections or "ignore" in labels.options:
+        depends_on = [labels.key, sections] if sections else [labels.key]
+        masks["kept"] = replace(
+            labels, role="kept", key=key("prepare", "kept", *depends_on), options=labels.options | sections
+        )
+    if annotated == "objects":
+        masks["evident"] = replace(labels, role="evident", key=key("prepare", "evident", labels.key, raw.key))
+    return masks
 
 
 def _ratio(item: FoundItem, grid: Grid) -> np.ndarray:

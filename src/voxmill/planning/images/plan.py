@@ -23,9 +23,11 @@ from voxmill.volumes.layout import Layout
 from voxmill.volumes.readers import READERS, Origin, extension
 from voxmill.volumes.resampling import Resampling
 
-# `kept` is a second mask, made of the labels: it is false at the values that they ignore, and where they are not
-# annotated.
-LABELLING = ("labels", "mask", "kept")
+# These masks are made of the labels. `kept` is false at the values that they ignore, and in sections that are not
+# annotated. `evident` is true at annotated objects and at what is evidently background, where only some objects are.
+MADE_OF_LABELS = ("kept", "evident")
+MASKS = ("mask", *MADE_OF_LABELS)
+LABELLING = ("labels", *MASKS)
 ROLES = ("raw", *LABELLING)
 
 
@@ -36,7 +38,7 @@ def kind_of(role: str) -> str:
 
 def setting_of(role: str) -> str:
     """Its key within a dataset."""
-    return "labels" if role == "kept" else role if kind_of(role) in ROLES else f"arrays.{role}"
+    return "labels" if role in MADE_OF_LABELS else role if kind_of(role) in ROLES else f"arrays.{role}"
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class ImagePlanner:
         filled = with_derived(settings, {name: found.value for name, found in derived.items()})
         check_sizes(filled, datasets, geometry)
         unkeyed = list(settings.unkeyed())
-        auto = {name: VERSIONS["auto"] for name in derived if not lies_under(name, unkeyed)}
+        auto = {name: VERSIONS["auto on images"] for name in derived if not lies_under(name, unkeyed)}
         data = [sorted(item.key() for item in items(split)) for split in ("train", "validation")]
         trained_on = [dataset for dataset in datasets.values() if dataset.split == "train"]
 
@@ -84,7 +84,7 @@ class ImagePlanner:
             return run_key if self.namer.has_folder(run_key) else None
 
         if former := find_former_run(settings, auto, stored_key):
-            point, run_key = point._replace(settings=former[0]), former[1]
+            point, run_key, auto = point._replace(settings=former.settings), former.key, former.auto
         else:
             run_key = self.namer.key(point, also, auto, task.version, *data)
 
@@ -97,6 +97,7 @@ class ImagePlanner:
         fixed |= {"stride": stride} if (stride := max(training.augment.frame_stride)) > 1 else {}
         channels = len(filled.task.channel_names(geometry))
         fixed |= {"channels": channels, "reading": task.label_reading(geometry), "statistics": VERSIONS["statistics"]}
+        fixed |= {"optimizer": training.optimizer.kind, "from weights": bool(training.init_from or pretrained)}
         fixed |= {"plain": plain_arrays} if plain_arrays else {}
         return ImageRun(
             **self.namer.fields(point, run_key),

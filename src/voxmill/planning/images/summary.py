@@ -4,7 +4,7 @@ import math
 
 from voxmill.errors import by
 from voxmill.planning.images.grid import describe_voxels
-from voxmill.planning.images.plan import ImageRun, PlannedDataset
+from voxmill.planning.images.plan import MADE_OF_LABELS, ImageRun, PlannedDataset
 
 
 def describe_images(run: ImageRun) -> list[str]:
@@ -22,7 +22,7 @@ def _describe(dataset: PlannedDataset) -> str:
         f"{channels} channel{'s' * (channels > 1)}"
     ]
     for role, found in item.inputs.items():
-        if found.origin and role != "kept":
+        if found.origin and role not in MADE_OF_LABELS:
             facts = [by(found.layout.stored_shape), f"read as {found.layout.stored_axes}"]
             facts += ["grey"] * (set(found.layout.picked or ()) == {0})
             facts += [f"from voxel {list(found.box.start)}"] * (found.box != item.inputs["raw"].box)

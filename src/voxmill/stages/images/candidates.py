@@ -53,7 +53,7 @@ def score_candidates(
             truth, known = task.truth(item, box), item.mask.read(box)
             for number, (tried, found) in enumerate(task.decode(prediction)):
                 _, scorer = trials.setdefault(number, (tried, Scorer(measures, task.class_names, geometry.spacing)))
-                layers = comparable(task, planned, box, truth, task.layers(found.volume.read()))
+                layers = comparable(task, planned, box, truth, task.layers(found.volume.read()), known)
                 scorer.add(*layers, known, comparable_lineages(planned, found.parents))
         by_dataset.append(trials.values())
     return [(own[0][0], mean_scores([scorer.scores() for _, scorer in own])) for own in zip(*by_dataset)]

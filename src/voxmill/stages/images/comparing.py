@@ -9,19 +9,28 @@ from voxmill.metrics.scorer import Layers
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.tasks import ImageTask
 from voxmill.volumes.box import Box
+from voxmill.volumes.ids import ranked
 
 
-def comparable(task: ImageTask, planned: PlannedItem, box: Box, truth: Layers, found: Layers) -> tuple[Layers, Layers]:
+def comparable(
+    task: ImageTask, planned: PlannedItem, box: Box, truth: Layers, found: Layers, known: np.ndarray
+) -> tuple[Layers, Layers]:
     """Return the truth and the result in that box of an item, as they are to be scored."""
     if not task.finds_objects:
         return truth, found
     if planned.annotated == "objects":
-        # An object that touches no annotated one may be real, and so is neither right nor wrong.
-        found = {name: found[name] * np.isin(found[name], found[name][layer != 0]) for name, layer in truth.items()}
+        found = {name: _without_unannotated(found[name], layer, known) for name, layer in truth.items()}
     return (
         {name: apart_by_slab(planned, box, layer) for name, layer in truth.items()},
         {name: apart_by_slab(planned, box, layer) for name, layer in found.items()},
     )
+
+
+def _without_unannotated(found: np.ndarray, truth: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Leave out the objects that touch no annotated one and lie mostly where nothing is known: they may be real."""
+    ids = ranked(found)
+    voxels, known_voxels, true_voxels = (np.bincount(ids.ravel(), own.ravel()) for own in (ids > 0, known, truth != 0))
+    return found * ((true_voxels > 0) | (2 * known_voxels > voxels))[ids]
 
 
 def apart_by_slab(planned: PlannedItem, box: Box, ids: np.ndarray) -> np.ndarray:

@@ -33,6 +33,8 @@ def configure(work: ImageWork, result: Path) -> None:
         for dataset, found in zip(datasets, statistics)
     ]
     _check_objects_occur(settings.task, labels)
+    if all(item.annotated == "objects" for _, item in run.items("train")):
+        _check_background_is_known(settings.task, [own for own in labels if own.split == "train"])
 
     appearance = _appearance(settings, [found for found in statistics if "intensities" in found])
     derived = derive(settings, [item for _, item in run.items("train")], labels, appearance)
@@ -67,6 +69,16 @@ def _check_objects_occur(task: ImageTask, labels: Sequence[Labelled]) -> None:
                 f"{of_split[0].files}. Check `labels`, `mask` and `region`; if it is a held-back part, add a "
                 "`split: validation` dataset."
             )
+
+
+def _check_background_is_known(task: ImageTask, training: Sequence[Labelled]) -> None:
+    """A network that has seen only objects and their rims would fill the background with objects."""
+    if task.needs_background and not any(own.census.open_background for own in training):
+        raise UserError(
+            f"datasets.{training[0].name}.labels.annotated: the objects of {training[0].files} do not stand out by "
+            "their brightness, so no voxel is known to be background. Annotate all objects in a part of the image, "
+            "and give that part as `region` or `mask` in place of `annotated`."
+        )
 
 
 def _check_sections_suffice(work: ImageWork, settings: ImageExperiment) -> None:

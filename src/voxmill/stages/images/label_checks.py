@@ -89,24 +89,22 @@ class LabelChecks:
             self._check_contrast(image)
         if not self.task.learns_from_labels or not image.census.voxels:
             return
-        if image.census.foreground and not self.task.learns_regions:
+        has_labels, is_stated = bool(image.census.foreground), planned.annotated == "all"
+        if has_labels and not self.task.learns_regions:
             self._check_background(image)
-        if image.census.foreground and self.task.needs_ids:
+        # What `select` drops is background on purpose, and one file of several classes says little alone.
+        may_be_partial = not is_stated and not planned.option("select") and len(planned.annotation.files) < 2
+        if not has_labels and may_be_partial:
+            self._check_empty(image)
+        if has_labels and may_be_partial and planned.annotated not in ("sections", "objects"):
+            self._check_sections(image)
+        if has_labels and self.task.needs_ids:
             self._check_pieces(image)
             self._check_lasting_ids(image)
-        if planned.annotated == "all" or planned.option("select") or len(planned.annotation.files) > 1:
-            return
-        if not image.census.foreground:
-            self._check_empty(image)
-            return
-        if planned.annotated not in ("sections", "objects"):
-            self._check_sections(image)
-        if self.task.needs_ids:
+        if has_labels and self.task.needs_ids and not is_stated:
             self._check_markers(image)
-        if planned.annotated != "objects":
-            counts = [plane.count_look_alikes(explained) for plane, explained in image.planes]
-            self.look_alikes += [(planned, max(counts, key=lambda count: count.unlabelled))] if counts else []
-            self._check_objects(self.look_alikes[-1:])
+        if has_labels and may_be_partial and planned.annotated != "objects":
+            self._check_rest(image)
 
     def finish(self) -> None:
         """Many images with few objects may each lack too few to tell."""
@@ -225,6 +223,21 @@ class LabelChecks:
                 f"what is to be found, write {_with(planned, 'annotated: all')}.",
             )
 
+    def _check_rest(self, image: LabelledImage) -> None:
+        """Look for objects in what would be learnt as background."""
+        planned = image.planned
+        if not image.planes:
+            return
+        counts = [plane.count_look_alikes(explained) for plane, explained in image.planes]
+        self.look_alikes.append((planned, max(counts, key=lambda count: count.unlabelled)))
+        self._check_objects(self.look_alikes[-1:])
+        if self.task.needs_ids and all(plane.lies_in_tissue() for plane, _ in image.planes):
+            raise self._refusal(
+                planned,
+                f"{1 - image.census.foreground / image.census.voxels:.0%} of {planned.inputs['raw']} has no label, but "
+                f"looks like the labelled objects and their outlines. {_if_some_objects(planned)}",
+            )
+
     def _check_objects(self, images: Sequence[tuple[PlannedItem, diagnosis.LookAlikes]]) -> None:
         labelled = sum(counts.labelled for _, counts in images)
         unlabelled = sum(counts.unlabelled for _, counts in images)
@@ -234,9 +247,8 @@ class LabelChecks:
         where = planned.inputs["raw"] if len(images) == 1 else f"the {len(images)} images of its dataset"
         raise self._refusal(
             planned,
-            f"beside {labelled} labelled objects, {unlabelled} that look alike have no label, in {where}. They would "
-            "be learnt as background. If only some objects are annotated, write "
-            f"{_with(planned, 'annotated: objects')}. If the others are not to be found, `annotated: all`.",
+            f"beside {labelled} labelled objects, {unlabelled} that look alike have no label, in {where}. "
+            f"{_if_some_objects(planned)}",
         )
 
 
@@ -263,6 +275,13 @@ def _plane_of(box: Box, axis: int, place: int) -> Box:
     start, stop = list(box.start), list(box.stop)
     start[axis], stop[axis] = place, place + 1
     return Box(tuple(start), tuple(stop))
+
+
+def _if_some_objects(planned: PlannedItem) -> str:
+    return (
+        f"That would be learnt as background. If only some objects are annotated, write "
+        f"{_with(planned, 'annotated: objects')}. If the others are not to be found, `annotated: all`."
+    )
 
 
 def _with(planned: PlannedItem, option: str) -> str:

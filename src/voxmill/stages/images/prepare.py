@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from voxmill.errors import UserError, about
 from voxmill.planning.identity import stamp
 from voxmill.planning.images.plan import LABELLING, Input, kind_of, setting_of
+from voxmill.stages.images.object_masks import write_object_masks
 from voxmill.stages.images.work import ImageWork
 from voxmill.stages.images.writing import Draft
 from voxmill.stages.steps import Steps
 from voxmill.targets.cleaning import connected_pieces, open_gaps
-from voxmill.targets.coverage import with_rim
-from voxmill.targets.labels import is_among, labelled_voxels
+from voxmill.targets.labels import is_among
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import fine_axes
 from voxmill.volumes.readers.stored import decoding
@@ -29,6 +30,9 @@ log = logging.getLogger(__name__)
 
 
 def prepare(work: ImageWork, result: Path) -> None:
+    if work.job.role == "evident":
+        write_object_masks(work)
+        return
     sources = {item.name: item.inputs[work.job.role] for item in work.items}
     write_inputs(work.steps, sources, f"datasets.{work.job.dataset}.{setting_of(work.job.role)}: ")
     log.debug("Wrote %s to %s.", next(iter(sources.values())), work.job.shared)
@@ -88,7 +92,7 @@ def _reading(source: Input) -> Iterator[Read]:
 def _converted(source: Input, read: Read, met: set[float]) -> Read:
     options = source.options
     if source.role == "kept":
-        return partial(_annotated, source, read)
+        return partial(_kept, options, read)
     if source.role != "labels":
         as_class = partial(_as_class, met=None if options.get("nonzero") else met)
         converters: dict[str, Callable] = {"raw": partial(_as_raw, met=met), "mask": _as_mask, "labels": as_class}
@@ -113,20 +117,14 @@ def _converted(source: Input, read: Read, met: set[float]) -> Read:
     return lambda box: whole[box.index]
 
 
-def _annotated(source: Input, read: Read, box: Box) -> np.ndarray:
-    """Return where the labels are known in that box: at no ignored value, and in the sections or objects they cover."""
-    options = source.options
-    reach = [int(options["rim"] / size) for size in options["spacing"]] if "rim" in options else [0] * len(box.shape)
-    around = box.grow(reach) & Box.of(source.layout.shape)
-    values = read(around)
-    known = ~is_among(values, options.get("ignore", []))
-    if "rim" in options:
-        known &= with_rim(labelled_voxels(values, options), options["rim"], options["spacing"])
+def _kept(options: dict[str, Any], read: Read, box: Box) -> np.ndarray:
+    """Return where the labels in that box have no value that is ignored, and lie in an annotated section."""
+    kept = ~is_among(read(box), options.get("ignore", []))
     if "sections" in options:
         axis = options["section_axis"]
-        is_annotated = np.isin(range(around.start[axis], around.stop[axis]), options["sections"])
-        known &= is_annotated.reshape(-1, *[1] * (known.ndim - 1 - axis))
-    return known[box.relative_to(around).index]
+        is_annotated = np.isin(range(box.start[axis], box.stop[axis]), options["sections"])
+        kept &= is_annotated.reshape(-1, *[1] * (kept.ndim - 1 - axis))
+    return kept
 
 
 def _as_raw(values: np.ndarray, met: set[float] | None = None) -> np.ndarray:

@@ -84,7 +84,7 @@ def _compare(
     seen = core.grow([1 + int(reach / size) for size in spacing]) & item.labels.box if reach < math.inf else core
     layers, known, pairs = task.layers(found.volume.read(seen)), item.mask.read(seen), {}
     truths, parents = task.truth(item, seen), comparable_lineages(planned, found.parents)
-    true_layers, found_layers = comparable(task, planned, seen, truths, layers)
+    true_layers, found_layers = comparable(task, planned, seen, truths, layers, known)
     for name, truth in true_layers.items():
         inner = core.relative_to(seen).index
         pairs[name] = Pair(truth, found_layers[name], known, spacing, parents, inner, reach)

@@ -127,7 +127,8 @@ def _measure(task: ImageTask, image: LabelledImage, by_box: dict[Box, _Counted])
         counts = np.sort(np.unique(objects[objects != 0], return_counts=True)[1])
         sizes[name] = counts[:: len(counts) // SIZES_KEPT + 1].tolist()
     arrangement = Arrangement.of(overview[1:], overview[0])
-    return _Measured(list(_ranges(image)), arrangement, slope_energies(image.read_raw(image.part)), sizes)
+    slopes = slope_energies(image.read_raw(image.part)) if image.raw.channel_shape else np.zeros((1, 2))
+    return _Measured(list(_ranges(image)), arrangement, slopes, sizes)
 
 
 def _joined(by_corner: dict[tuple[int, ...], np.ndarray]) -> np.ndarray:

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from voxmill.config.images.datasets import CLASS_ROLE
 from voxmill.config.images.experiment import ImageExperiment
-from voxmill.planning.images.plan import ImageRun, PlannedDataset, PlannedItem
+from voxmill.planning.images.plan import MASKS, ImageRun, PlannedDataset, PlannedItem
 from voxmill.sampling.item import Item, as_bits
 from voxmill.sampling.normalisation import Normalisation
 from voxmill.stages.work import Work
@@ -46,7 +46,7 @@ class ImageWork(Work):
         return image.crop((box or item.region).relative_to(found.box))
 
     def open_labels(self, item: PlannedItem) -> Item:
-        masks = [self.open(item, role) for role in ("mask", "kept") if role in item.inputs]
+        masks = [self.open(item, role) for role in MASKS if role in item.inputs]
         classes = [self.open(item, CLASS_ROLE + name) for name in item.annotation.files]
         arrays = [self.open(item, "labels")] if "labels" in item.inputs else []
         labels, *beside = arrays + ([as_bits(classes)] if classes else [])
