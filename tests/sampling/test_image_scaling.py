@@ -62,8 +62,8 @@ def test_the_noise_is_estimated_beside_edges_and_hot_pixels():
 @pytest.mark.parametrize("trained_on", [RAW, 1 - RAW], ids=["dark background", "bright background"])
 def test_an_empty_field_looks_like_the_background_of_training(field, trained_on):
     background, found = scaled(trained_on, trained_on)[LABELS == 0], scaled(field, trained_on)
-    assert np.median(found) == pytest.approx(np.median(background), abs=0.1)
-    assert found.std() < 0.13
+    assert np.median(found) == pytest.approx(np.median(background), abs=0.05)
+    assert found.std() < 0.14
 
 
 def test_one_object_in_a_wide_field_is_as_bright_as_many():

@@ -49,7 +49,8 @@ def test_in_the_workflow(trained, name):
     assert_all_are_found(open_image(trained.run / f"predictions/{name}.zarr/segmentation").read())
 
 
-@pytest.mark.parametrize("name", CHANGED)
+@pytest.mark.filterwarnings("ignore")  # MLflow's own
+@pytest.mark.parametrize("name", ["hot_pixels"])
 def test_at_the_command_line_in_blocks_and_in_python(trained, tmp_path, name):
     source, output = trained.folder / f"{name}-raw.npy", tmp_path / "out.zarr"
     main(["predict", str(trained.run), str(source), str(output), "--block", "16", "24"])

@@ -114,7 +114,7 @@ def test_files_for_some_frames_are_placed_by_their_numbers(tmp_path):
     project.change(datasets={"cells": {"labels": {"path": "outlines", "annotated": "sections"}}})
     ((planned, found, known),) = prepared(project)
     np.testing.assert_array_equal(found, only(labels, [1, 2, 7, 10])[planned.region.index])
-    assert np.flatnonzero(known.all(axis=(1, 2))).tolist() == [1, 2, 7]
+    assert np.flatnonzero(known.all(axis=(1, 2))).tolist() == [1, 2, 7, 10]
 
 
 def test_affinities_across_thick_sections_cannot_be_learnt_from_single_ones(tmp_path, capsys):

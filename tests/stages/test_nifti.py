@@ -34,7 +34,7 @@ def trained(tmp_path_factory):
         "cases": {"raw": "images", "labels": "labels/*.nii.gz"},
         "coarse": {"split": "predict", "raw": "coarse.nii", "region": {"y": [0, 16]}},
     }
-    training = {"iterations": 40, "warmup": 2, "patch": [8, 16, 16], "optimizer": {"lr": 0.03}}
+    training = {"iterations": 100, "warmup": 2, "patch": [8, 16, 16], "optimizer": {"lr": 0.03}, "augment": False}
     project = experiment(folder, datasets, TASK, training=training)
     project.run_stages()
     return project

@@ -45,8 +45,10 @@ class ImageScaling:
         bounds = []
         for own, least_contrast, median_level in zip(ranges, self.least_contrast, self.median_level, strict=True):
             span = max(own.span, least_contrast * own.noise) or 1
-            # Widened so, an empty field comes to lie where the background of the training images does.
-            bounds.append((own.low - median_level * (span - own.span), span))
+            # The more it is widened, the nearer its median comes to theirs: an empty field lies on their background.
+            own_level = (own.median - own.low) / own.span if own.span else 0
+            level = median_level + (own_level - median_level) * (own.span / span) ** 2
+            bounds.append((own.median - level * span, span))
         return np.transpose(bounds)
 
     def apply(self, raw: Volume, held: Volume | None = None) -> Volume:

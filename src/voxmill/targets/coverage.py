@@ -7,7 +7,6 @@ import numpy as np
 
 # Objects taper towards their ends. A slab of labels is cut off if its last section has this share of its fullest.
 ABRUPT = 0.5
-MOSTLY = 0.75
 
 
 class Slab(NamedTuple):
@@ -44,7 +43,7 @@ def cut_faces(profile: np.ndarray, known: np.ndarray) -> list[tuple[int, int]]:
                 faces += 1
                 if profile[last] >= ABRUPT * profile[start:stop].max():
                     abrupt.append((last, beyond))
-    return abrupt if len(abrupt) >= MOSTLY * faces else []
+    return abrupt if 2 * len(abrupt) >= faces else []
 
 
 def thickness(profile: np.ndarray) -> float:

@@ -141,17 +141,17 @@ class LookAlikes(NamedTuple):
     unlabelled: int
 
 
-def objects_go_on(raw: np.ndarray, beyond: np.ndarray, inside: np.ndarray) -> bool:
+def objects_go_on(raw: np.ndarray, beyond: np.ndarray, inside: np.ndarray, faded: float) -> bool:
     """Whether the objects of a plane seem to go on in the plane `beyond`. Both have a channel axis.
 
-    They are taken to, unless they stand out in some channel and have faded there.
+    They are taken to, unless they stand out in some channel and keep less than the share `faded` of that there.
     """
     if inside.all():
         return True
     for here, there in zip(raw.astype(np.float64), beyond):
         contrast = here[inside].mean() - here[~inside].mean()
         is_sparse_and_distinct = inside.mean() < 0.7 and abs(contrast) > here[~inside].std()
-        if is_sparse_and_distinct and (there[inside].mean() - here[~inside].mean()) / contrast < 0.7:
+        if is_sparse_and_distinct and (there[inside].mean() - here[~inside].mean()) / contrast < faded:
             return False
     return True
 

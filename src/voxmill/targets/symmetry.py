@@ -17,6 +17,8 @@ ONE_SIDED = 0.5
 STEADY_OFFSET, LEAST_OFFSET, LEAST_IMAGES = 1.5, 0.03, 5
 # Two classes run in different directions if their proportions along two axes differ by this factor.
 UNLIKE_PROPORTIONS = 4
+# Two channels lean differently if the ratios of their changes along y and along x differ by this factor.
+UNLIKE_LEANING = 1.7
 
 
 @dataclass(frozen=True)
@@ -86,14 +88,21 @@ def _centre(inside: np.ndarray) -> np.ndarray:
     return np.array([places.mean() for places in np.nonzero(inside)]) / inside.shape
 
 
-def slope_energies(raw: np.ndarray) -> np.ndarray:
-    """Return the summed squares of the steps along y and along x, as (channels, 2). `raw` has a channel axis."""
-    values = raw.astype(np.float64)
-    steps = (np.diff(values, axis=-2)[..., :-1], np.diff(values, axis=-1)[..., :-1, :])
-    return np.stack([np.square(along).reshape(len(raw), -1).sum(axis=1) for along in steps], axis=1)
+def are_directional(raw: np.ndarray) -> bool:
+    """Whether the channels of an image stand for directions, as affinities and flows do.
 
+    Then one changes mostly along y, and another along x; or two that show the same things lean differently.
+    """
+    from scipy.ndimage import gaussian_filter
 
-def are_directional(energies: np.ndarray) -> bool:
-    """Whether channels stand for directions, as affinities do: one changes mostly along y, and another along x."""
-    along_y, along_x = np.transpose(energies)
-    return bool((along_y > 1.3 * along_x).any() and (along_x > 1.3 * along_y).any())
+    smooth = gaussian_filter(raw.astype(np.float32), 1, axes=(-2, -1))
+    along_y, along_x = (np.square(np.diff(smooth, axis=axis)).reshape(len(raw), -1).sum(axis=1) for axis in (-2, -1))
+    varying = np.flatnonzero((along_y > 0) & (along_x > 0))
+    leaning = along_y[varying] / along_x[varying]
+    for one, other in itertools.permutations(range(len(varying)), 2):
+        if leaning[one] < UNLIKE_LEANING * leaning[other]:
+            continue
+        are_crossed = min(leaning[one], 1 / leaning[other]) > UNLIKE_LEANING**0.5
+        if are_crossed or np.corrcoef(smooth[varying[[one, other]]].reshape(2, -1))[0, 1] > 0.6:
+            return True
+    return False

@@ -5,8 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from voxmill.config.dotted import with_derived
 from voxmill.config.images.experiment import ImageExperiment, Normalise
 from voxmill.errors import UserError
@@ -18,7 +16,7 @@ from voxmill.stages.derived import write_configuration
 from voxmill.stages.images.work import ImageWork
 from voxmill.stages.work import read_versioned
 from voxmill.targets.census import Census
-from voxmill.targets.symmetry import Arrangement, are_directional
+from voxmill.targets.symmetry import Arrangement
 from voxmill.tasks import ImageTask, Labelled
 from voxmill.volumes.geometry import Geometry
 
@@ -55,8 +53,7 @@ def _appearance(settings: ImageExperiment, statistics: Sequence[dict[str, Any]])
         channels = len(normalisation.mean)
         normalisation = Normalisation(normalisation.voxels, [chosen.mean] * channels, [chosen.std] * channels)
     arrangement = Arrangement.merge([Arrangement(**found["arrangement"]) for found in statistics])
-    slopes = np.sum([found["slopes"] for found in statistics], axis=0)
-    return Appearance(ranges, normalisation, arrangement, are_directional(slopes))
+    return Appearance(ranges, normalisation, arrangement, any(found["directional"] for found in statistics))
 
 
 def _check_objects_occur(task: ImageTask, labels: Sequence[Labelled]) -> None:

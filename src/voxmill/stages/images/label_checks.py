@@ -264,11 +264,13 @@ def _is_cut_off(image: LabelledImage, axis: int, last: int, beyond: int) -> bool
     labels, known = image.item.read_labels(here)
     if not labels.any():
         return False
-    is_thin = thickness(image.profiles[axis]) * geometry.spacing[axis] < image.width / 2 or axis == 0
-    is_flat = thickness(image.profiles[axis]) <= 2 and is_thin
+    sections = thickness(image.profiles[axis])
+    is_flat = sections <= 2 and (axis == 0 or sections * geometry.spacing[axis] < image.width / 2)
     if not is_flat and diagnosis.count_pieces(labels, known)[1] < MANY_OBJECTS:
         return False
-    return diagnosis.objects_go_on(image.read_raw(here), image.read_raw(there), labels != 0)
+    # Cells on a coverslip do all end in one section, and the blur of the optics still shows them in the next.
+    faded = 0.7 if is_flat else 0.85
+    return diagnosis.objects_go_on(image.read_raw(here), image.read_raw(there), labels != 0, faded)
 
 
 def _plane_of(box: Box, axis: int, place: int) -> Box:

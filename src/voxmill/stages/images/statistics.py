@@ -20,7 +20,7 @@ from voxmill.stages.images.work import ImageWork
 from voxmill.stages.work import FORMAT
 from voxmill.targets.census import Census
 from voxmill.targets.coverage import profiles_of
-from voxmill.targets.symmetry import Arrangement, slope_energies
+from voxmill.targets.symmetry import Arrangement, are_directional
 from voxmill.tasks import ImageTask
 from voxmill.volumes.blocks import blocks
 from voxmill.volumes.box import Box, halve_to_fit
@@ -68,7 +68,7 @@ def statistics(work: ImageWork, result: Path) -> None:
             "intensities": asdict(intensities),
             "ranges": [list(map(asdict, channels)) for own in measured for channels in own.ranges],
             "arrangement": asdict(Arrangement.merge([own.arrangement for own in measured])),
-            "slopes": np.sum([own.slopes for own in measured], axis=0).tolist(),
+            "directional": 2 * sum(own.is_directional for own in measured) > len(measured),
             "sizes": {name: [n for own in measured for n in own.sizes.get(name, [])] for name in task.class_names},
         }
     write_json(result, found)
@@ -114,7 +114,7 @@ class _Measured(NamedTuple):
     ranges: list[list[IntensityRange]]
     """By channel, of the image or of some frames."""
     arrangement: Arrangement
-    slopes: np.ndarray
+    is_directional: bool
     sizes: dict[str, list[int]]
     """Of some objects of each class."""
 
@@ -127,8 +127,8 @@ def _measure(task: ImageTask, image: LabelledImage, by_box: dict[Box, _Counted])
         counts = np.sort(np.unique(objects[objects != 0], return_counts=True)[1])
         sizes[name] = counts[:: len(counts) // SIZES_KEPT + 1].tolist()
     arrangement = Arrangement.of(overview[1:], overview[0])
-    slopes = slope_energies(image.read_raw(image.part)) if image.raw.channel_shape else np.zeros((1, 2))
-    return _Measured(list(_ranges(image)), arrangement, slopes, sizes)
+    is_directional = bool(image.raw.channel_shape) and are_directional(image.read_raw(image.part))
+    return _Measured(list(_ranges(image)), arrangement, is_directional, sizes)
 
 
 def _joined(by_corner: dict[tuple[int, ...], np.ndarray]) -> np.ndarray:
