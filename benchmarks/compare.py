@@ -29,7 +29,7 @@ from voxmill.files import read_json, write_json
 from voxmill.project import ROOT
 
 HERE, FIGURES = Path(__file__).resolve().parent, ROOT / "results/benchmark"
-SEEDS, DATA = range(3), ("fibsem", "nuclei", "vnc", "cells-over-time", "events")
+SEEDS, DATA = range(3), ("fibsem", "nuclei", "vnc", "embryos", "hippocampus", "cells-over-time", "events")
 # DaCapo's scheduler listens on every address, so it gets a network of its own.
 APART = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 PEERS = {

@@ -120,7 +120,10 @@ def samples(volume, peer):
     anchors = Anchors([count_cells(item, item.labels.box, task.members)], [1], task.members)
 
     for elastic, name in enumerate(["precomputed samples", "elastic samples"]):
-        settings = Augment(intensity_per_section=True, elastic=bool(elastic), rotate=90 * elastic, warp_share=1)
+        as_the_peer = {"mirror": True, "swap": True, "intensity_scale": 0.1, "intensity_shift": 0.1}
+        settings = Augment(
+            **as_the_peer, intensity_per_section=True, elastic=bool(elastic), rotate=90 * elastic, warp_share=1
+        )
         source = RandomPatches(patches, anchors, settings.on(geometry, task.swappable(geometry)), range(1), seed=0)
         ours = partial(next, map(source.__getitem__, itertools.count()))
         compare(f"{name}, gunpowder", ours, peer, volume, "samples", elastic, 1)

@@ -16,6 +16,8 @@ SCORES = {
     "mitochondria": ["dice"],
     "organelles": ["dice", "dice/membrane", "dice/glia", "dice/mitochondria", "dice/synapse", "dice/cytoplasm"],
     "nuclei_embedding": ["ap50"],
+    "embryos": ["ap50"],
+    "hippocampus": ["dice"],
     "tracking": ["tra", "seg", "det", "division_f1"],
     "events": ["accuracy/topology", "interval_68/energy", "coverage_68/energy", "angular_error/direction"],
     "km3net": ["roc_auc/particle", "accuracy/particle"],

@@ -50,6 +50,8 @@ def test_a_workflow_that_is_killed_in_every_way_loses_nothing(tmp_path):
         ("organelles", "dice", 0.78, 1),
         ("nuclei", "ap50", 0.78, 1),
         ("nuclei_embedding", "ap50", 0.75, 1),
+        ("embryos", "ap50", 0.65, 1),
+        ("hippocampus", "dice", 0.85, 1),
         ("km3net", "roc_auc/particle", 0.8, 1),
     ],
 )

@@ -30,7 +30,7 @@ rule statistics:
 
 
 rule measure_dataset:
-    """Count the labels and the intensities of one dataset."""
+    """Check the labels of one dataset, and count them and its intensities."""
     input:
         needs("statistics"),
     output:
