@@ -77,6 +77,12 @@ def test_the_fill_around_a_stitched_image_plays_no_part():
     np.testing.assert_allclose(scaled(np.pad(raw, 30))[30:-30, 30:-30], scaled(raw), atol=0.02)
 
 
+@pytest.mark.parametrize("cut", [0.3, 0.45])
+def test_a_background_that_is_clipped_to_zero_is_no_fill(cut):
+    found = scaled(np.clip(RAW - cut, 0, None))
+    assert (np.median(found[LABELS == 0]), np.median(found[LABELS != 0])) == pytest.approx((0, 1), abs=0.15)
+
+
 def test_each_channel_is_scaled_on_its_own():
     colour = np.stack([RAW, 1000 * RAW + 7])
     one, other = scaled(colour, colour)

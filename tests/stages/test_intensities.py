@@ -72,6 +72,18 @@ def test_a_tie_keeps_the_least_size_that_the_labels_suggest(trained):
     assert areas.min() / 8 < tuned["chosen"]["min_size"] < areas.min() / 2
 
 
+def test_an_empty_field_lies_on_the_background_even_where_objects_fill_most_of_the_training_images(tmp_path):
+    rows = np.indices((96, 96))[0]
+    labels = np.where(rows < 64, 1 + rows // 16, 0)
+    raw = RNG.normal(100 + 400 * (labels != 0), 5)
+    project = experiment(tmp_path, {"cells": {"raw": raw, "labels": labels, "region": {"x": [0, 80]}}})
+    project.change(
+        datasets={"held": {"split": "validation", "raw": "cells-raw.npy", "labels": "cells-labels.npy"}}
+    ).train()
+    scaling = torch.load(project.run / "model.pt", weights_only=True)["normalisation"]["scaling"]
+    assert scaling["median_level"] == pytest.approx([0], abs=0.05)
+
+
 @pytest.mark.parametrize(
     ("change", "said"),
     [

@@ -93,6 +93,29 @@ def test_sparse_sections_stop_the_run_or_are_all_that_is_known(tmp_path, capsys,
         assert found.any()
 
 
+def test_sections_of_several_class_files_are_annotated_where_any_has_labels(tmp_path, capsys):
+    classes = {"one": only(IDS % 2, [7, 24]), "other": only(np.minimum(IDS, 1) - IDS % 2, [7, 9])}
+    task = {"kind": "hot_distance", "classes": list(classes)}
+    project = experiment(tmp_path, {"cells": {"raw": VOLUME, "classes": classes}}, task)
+    assert "`one: {path: ..., annotated: sections}`" in stop_before_training(project, capsys)
+    project.change(datasets={"cells": {"classes": {"one": {"path": "cells-classes-one.npy", "annotated": "sections"}}}})
+    ((_, _, known),) = prepared(project)
+    assert np.flatnonzero(known.any(axis=(1, 2))).tolist() == [7, 9, 24]
+
+
+def test_a_training_dataset_without_labels_is_not_taken_for_a_control(tmp_path, capsys):
+    datasets = {"cells": {"raw": RAW, "labels": LABELS}, "skipped": {"raw": RAW + 1, "labels": 0 * LABELS}}
+    datasets["held"] = {"split": "validation", "raw": RAW + 2, "labels": LABELS}
+    assert "If this dataset is not annotated, remove it" in stop_before_training(experiment(tmp_path, datasets), capsys)
+
+
+@pytest.mark.parametrize("sections", [np.s_[:14], np.arange(32) % 10 < 3], ids=["the first", "three in ten"])
+def test_one_organ_that_is_labelled_in_part_stops_the_run(tmp_path, capsys, sections):
+    _, organ = balls((32, 32, 32), step=32)
+    dataset = {"raw": videos.imaged(organ), "labels": only(organ, sections)}
+    assert "annotated: sections" in stop_before_training(experiment(tmp_path, {"scan": dataset}, CLASSES), capsys)
+
+
 def test_whole_objects_with_empty_sections_between_them_pass(tmp_path):
     boxes = np.zeros((30, 48, 48), np.uint8)
     for number, (y, x) in enumerate(np.ndindex(3, 3), start=1):
@@ -202,7 +225,7 @@ def test_markers_are_not_taken_for_masks(tmp_path, capsys):
     assert "seem to be markers" in stop_before_training(project, capsys)
 
 
-@pytest.mark.parametrize(("axes", "plane"), [("tyx", "frame"), ("zyx", "section")])
+@pytest.mark.parametrize(("axes", "plane"), [("tyx", "frame"), ("zyx", "section"), ("xyz", "section")])
 def test_ids_that_change_in_each_plane_are_refused(tmp_path, capsys, axes, plane):
     cells, rng = videos.discs(TRACKS, 10, (48, 64), 6), np.random.default_rng(0)
     changing = np.stack([np.append(0, rng.permutation(6) + 1 + 6 * n)[own] for n, own in enumerate(cells)])

@@ -100,6 +100,26 @@ def test_a_fourth_axis_is_channels(tmp_path):
     np.testing.assert_array_equal(open_image(next(project.results.glob("data/raw-*"))).read(), [RAW.T, -RAW.T])
 
 
+def test_colours_are_channels_and_coarser_labels_lie_on_their_centres(tmp_path):
+    colours = (np.stack([RAW, RAW / 2, 1 - RAW], axis=-1) * 255).astype(np.uint8)
+    save(tmp_path / "scan.nii.gz", colours.view([(name, "u1") for name in "RGB"])[..., 0])
+    halved = UPRIGHT @ np.array([[2, 0, 0, 0.5], [0, 2, 0, 0.5], [0, 0, 1, 0], [0, 0, 0, 1]])
+    save(tmp_path / "labels.nii.gz", LABELS[::2, ::2].astype(np.int16), affine=halved)
+    project = experiment(tmp_path, {"scan": {"raw": "scan.nii.gz", "labels": "labels.nii.gz"}})
+    project.run_stages(until="prepare")
+    raw, labels = (open_image(next(project.results.glob(f"data/{role}-*"))).read() for role in ("raw", "labels"))
+    np.testing.assert_array_equal(raw, colours.T)
+    np.testing.assert_array_equal(labels, LABELS[::2, ::2].repeat(2, 0).repeat(2, 1).T)
+
+
+def test_a_cine_scan_comes_back_with_its_frames(tmp_path):
+    for name, values in {"scan": RAW, "labels": np.minimum(LABELS, 1).astype(np.uint8)}.items():
+        save(tmp_path / f"{name}.nii.gz", np.repeat(values[:, :, 8:9, None], 6, axis=3), "LPS")
+    project = experiment(tmp_path, {"scan": {"raw": "scan.nii.gz", "labels": "labels.nii.gz", "axes": "xyzt"}}, TASK)
+    project.run_stages(until="export")
+    assert nibabel.load(project.run / "predictions/scan_validation.nii.gz").shape == (32, 48, 1, 6)
+
+
 @pytest.mark.parametrize(
     ("labels", "said"), [("lost.nii.gz", "save it with that file's affine"), ("ids.npy", "Save both")]
 )

@@ -96,6 +96,17 @@ def test_an_array_of_several_channels_is_turned_only_if_it_is_said_to_be_plain(t
     assert turns(project)[:2] == (True, True)
 
 
+def test_what_the_user_says_of_directions_holds(tmp_path):
+    project = experiment(tmp_path, {"cells": {"raw": RAW, "labels": LABELS}}, training={"augment": {"mirror": "y"}})
+    project.run_stages(until="configure")
+    (configuration,) = project.results.glob("data/configuration-*.json")
+    assert json.loads(configuration.read_text())["derived"]["training.augment.swap"]["value"] is False
+
+    flow = {"flow": {"path": "cells-raw.npy", "directional": True}}
+    project.change(datasets={"cells": {"arrays": flow}}, model={"inputs": ["raw", "flow"]}, training={"augment": None})
+    assert turns(project)[:2] == (False, False)
+
+
 def test_the_unet_takes_an_array_or_is_told_to_leave_it(tmp_path):
     noise = np.random.default_rng(0).normal(size=RAW.shape)
     dataset = {"raw": noise, "labels": LABELS, "arrays": {"stain": 30_000 * RAW}}

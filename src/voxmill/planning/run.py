@@ -34,7 +34,7 @@ class PlannedRun:
     """For each input whose mean image it subtracts, the keys of the sums that make that."""
     datasets: Mapping[str, Any]
 
-    @property
+    @cached_property
     def validation_key(self) -> str:
         """The same for all runs whose validation scores are taken against the same truth."""
         return digest(

@@ -27,17 +27,23 @@ class ImageScaling:
     least_contrast: list[float]
     """A range is widened to at least this many standard deviations of the image's noise."""
     median_level: list[float]
-    """Where in its range the median of a training image lies: near 0 on a dark background, and near 1 on a bright."""
+    """Where in its range the background of a training image lies: near 0 if it is dark, and near 1 if it is bright."""
 
     @staticmethod
-    def fit(images: Sequence[Sequence[IntensityRange]]) -> "ImageScaling":
-        """Learn it from the ranges of the training images, each by channel."""
+    def fit(images: Sequence[Sequence[IntensityRange]], backgrounds: Sequence[Sequence[float]] = ()) -> "ImageScaling":
+        """Learn it from the ranges of the training images, each by channel.
+
+        `backgrounds` say where in its range the labelled background lies, for those images that have one. Without
+        any, the images' medians stand in.
+        """
         least_contrast, median_level = [], []
         for channel in zip(*images):
             contrasts = [own.contrast for own in channel]
             levels = [(own.median - own.low) / own.span for own in channel if own.span]
             least_contrast.append(float(np.clip(np.median(contrasts) / 2, *LEAST_CONTRASTS)))
             median_level.append(float(np.median(levels or [0])))
+        if backgrounds:
+            median_level = np.median(backgrounds, axis=0).clip(0, 1).tolist()
         return ImageScaling(least_contrast, median_level)
 
     def bounds(self, ranges: Sequence[IntensityRange]) -> np.ndarray:

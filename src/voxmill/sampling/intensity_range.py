@@ -22,6 +22,8 @@ SIGNAL_PERCENTILE = 90
 # Edges are left out of the noise by taking only the smaller differences between pixels. For Gaussian noise, the mean
 # of that share of them is this many standard deviations.
 SMALL_DIFFERENCES, MEAN_SMALL_DIFFERENCE = 0.8, 0.79
+# An image within a fill takes this share of the squares, and those on its edge are fewer than that share of its own.
+LEAST_IMAGE_SHARE, LONGEST_EDGE = 0.2, 0.1
 # The standard deviation of rounding to whole steps.
 ROUNDING_NOISE = 12**-0.5
 
@@ -86,7 +88,10 @@ def _without_padding(squares: np.ndarray) -> np.ndarray:
     """Leave out the constant fill around a stitched, registered or masked image, if it lies well below the noise."""
     is_fill = squares == squares.min()
     touches_fill = is_fill.any(axis=0)
-    if not is_fill.all(axis=0).any() or touches_fill.all():
+    rest_size, edge_size = np.count_nonzero(~touches_fill), np.count_nonzero(touches_fill & ~is_fill.all(axis=0))
+    # Objects on a background that was clipped to one value are many small islands, and an image is one large one.
+    is_one_region = rest_size > LEAST_IMAGE_SHARE * len(touches_fill) and edge_size < LONGEST_EDGE * rest_size
+    if not is_fill.all(axis=0).any() or not is_one_region:
         return squares
     rest = _measure(squares[:, ~touches_fill])
     is_apart = rest.noise > 0 and rest.low - float(squares.min()) > SIGNAL_FROM * rest.noise

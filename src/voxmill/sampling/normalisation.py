@@ -27,9 +27,9 @@ class Normalisation:
         return Normalisation(stored["voxels"], stored["mean"], stored["std"], scaling)
 
     @staticmethod
-    def by_image(images: Sequence[Sequence[IntensityRange]]) -> "Normalisation":
-        """Fit one that scales each image, to the ranges of the training images by channel. Each image counts once."""
-        scaling, parts = ImageScaling.fit(images), []
+    def by_image(images: Sequence[Sequence[IntensityRange]], backgrounds: Sequence[Sequence[float]]) -> "Normalisation":
+        """Fit one that scales each image, from what `ImageScaling.fit` takes. Each training image counts once."""
+        scaling, parts = ImageScaling.fit(images, backgrounds), []
         for channels in images:
             low, span = scaling.bounds(channels)
             mean, std = np.transpose([(channel.mean, channel.std) for channel in channels])

@@ -96,7 +96,9 @@ class Warping:
 
 def movable_axes(geometry: Geometry) -> tuple[bool, ...]:
     """All but time and thick sections."""
-    return (*fine_axes(geometry.spacing)[:-2], True, True)
+    fine = fine_axes(geometry.spacing)
+    # The thick slices of a scan may lie across any axis.
+    return fine if sum(fine) == 2 else (*fine[:-2], True, True)
 
 
 def _rotation(ndim: int, most: float, rng: np.random.Generator) -> np.ndarray:

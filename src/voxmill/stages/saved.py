@@ -19,7 +19,7 @@ def model_file(run: Path) -> Path:
     file = RunFolder(run).model_file if run.is_dir() else run
     if not file.is_file():
         raise UserError(f"{file} does not exist. Name the folder of a run that has finished, or its model.pt.")
-    if failure := RunFolder(file.parent).learnt_nothing:
+    if run.is_dir() and (failure := RunFolder(run).learnt_nothing):
         log.warning("this run learnt nothing: %s", failure)
     return file
 

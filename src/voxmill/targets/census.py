@@ -12,6 +12,8 @@ from voxmill.volumes.ids import run_starts
 MOST_VALUES = 65_536
 # Label 0 that is further than this from any object is no membrane between two.
 MEMBRANE_STEPS = 4
+# From this share of the voxels on, such label 0 is more than slips of the annotator.
+REAL_BACKGROUND = 0.1
 
 
 @dataclass(frozen=True)

@@ -141,19 +141,17 @@ class LookAlikes(NamedTuple):
     unlabelled: int
 
 
-def objects_go_on(raw: np.ndarray, beyond: np.ndarray, inside: np.ndarray, faded: float) -> bool:
-    """Whether the objects of a plane seem to go on in the plane `beyond`. Both have a channel axis.
+def remaining_contrast(raw: np.ndarray, beyond: np.ndarray, inside: np.ndarray) -> float | None:
+    """Return the share of their contrast that the objects of a plane keep in the plane `beyond`.
 
-    They are taken to, unless they stand out in some channel and keep less than the share `faded` of that there.
+    Both have a channel axis. The result is `None` if the objects stand out in no channel.
     """
-    if inside.all():
-        return True
-    for here, there in zip(raw.astype(np.float64), beyond):
-        contrast = here[inside].mean() - here[~inside].mean()
-        is_sparse_and_distinct = inside.mean() < 0.7 and abs(contrast) > here[~inside].std()
-        if is_sparse_and_distinct and (there[inside].mean() - here[~inside].mean()) / contrast < faded:
-            return False
-    return True
+    shares = []
+    for here, there in zip(raw.astype(np.float64), beyond) if inside.mean() < 0.7 else ():
+        around = here[~inside]
+        if abs(contrast := here[inside].mean() - around.mean()) > around.std():
+            shares.append(float((there[inside].mean() - around.mean()) / contrast))
+    return min(shares, default=None)
 
 
 def _smoothed(channel: np.ndarray) -> np.ndarray:

@@ -77,8 +77,9 @@ class ClassTask(ImageTask):
                     f"task.classes.{name}: it has no label values, which datasets.{dataset}.labels needs. "
                     f"Write {{{name}: [...]}}, or give the dataset a file for each class in `classes`."
                 )
+            loses_values = "background" in options and bool(set(values) & {0, *options["background"]})
             for option in ("background", "connected", "gap"):
-                if options.get(option):
+                if loses_values if option == "background" else options.get(option):
                     raise UserError(f"datasets.{dataset}.labels.{option}: it would change the classes. Remove it.")
 
     def has_class_of(self, value: int) -> bool:

@@ -13,7 +13,7 @@ from voxmill.metrics.pair import Measure
 from voxmill.sampling.item import Item
 from voxmill.settings import Auto, Count, Derived, Length, Section, Switch, Unkeyed, Whole, fitted_length
 from voxmill.targets import descriptors
-from voxmill.targets.census import Census
+from voxmill.targets.census import REAL_BACKGROUND, Census
 from voxmill.targets.edges import affinities, known_edges, reach
 from voxmill.targets.labels import interior
 from voxmill.targets.weights import Balance, balanced, class_counts
@@ -32,8 +32,6 @@ LONGEST_REACH = 256
 EDGES_AT_ONCE = 6 * 2**22
 # Even, so that 0.5 is stored exactly and a mirror's `1 − value` commutes with the rounding.
 LSD_LEVELS = 254
-# From this share of the training voxels on, label 0 is more than membranes and slips of the annotator.
-REAL_BACKGROUND = 0.1
 
 
 class Descriptors(Section):

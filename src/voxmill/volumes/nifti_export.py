@@ -23,7 +23,7 @@ def placed_like(values: np.ndarray, file: Path, layout: Layout) -> Any:
     """
     with decoding(file):
         original: Any = nibabel.load(file)
-    values = _in_order(values, layout.axes, layout.stored_axes[:3])
+    values = _in_order(values, layout.axes, layout.stored_axes.replace("c", ""))
     values = np.flip(values, reversed_axes(original))
     if original.ndim == 2 and values.ndim == 3:
         values = values[..., 0]

@@ -161,8 +161,9 @@ class Dataset(Section):
 
     @property
     def annotating(self) -> tuple[str, Annotating] | None:
-        """The role and the source that say what is annotated: the labels, or else the first class's file."""
-        return next(((role, own) for role, own in self.sources().items() if isinstance(own, Annotating)), None)
+        """The role and the source that say what is annotated: the labels, or else a class's file."""
+        sources = [(role, own) for role, own in self.sources().items() if isinstance(own, Annotating)]
+        return min(sources, key=lambda pair: pair[1].annotated is None, default=None)
 
     @property
     def partial_role(self) -> str | None:
@@ -200,9 +201,12 @@ class Dataset(Section):
             raise problem("these files say which classes are annotated. Remove `annotates`.", "classes")
         if self.lineage and (not self.labels or self.labels.connected):
             raise problem("it needs the ids of `labels` as they are. Give those, without `connected`.", "lineage")
-        if len(self.classes) > 1 and any(own.is_partial for own in self.classes.values()):
+        annotated = {own.annotated for own in self.classes.values()} - {None}
+        if len(annotated) > 1 or (len(self.classes) > 1 and "objects" in annotated):
             raise problem(
-                "several files of classes share one mask. Give a `mask`, or a dataset for each class.", "classes"
+                "its files share one mask, so they need the same `annotated`, and not `objects`. "
+                "Give a dataset for each class.",
+                "classes",
             )
         if self.labels and any(own.annotated for own in self.classes.values()):
             raise problem("the labels say what is annotated. Move `annotated` there.", "classes")

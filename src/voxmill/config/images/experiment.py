@@ -151,7 +151,7 @@ class ImageExperiment(Experiment):
     prediction: Annotated[Prediction, Unkeyed] = Prediction()
 
     @property
-    def plain_arrays(self) -> list[str]:
-        """The further arrays that some dataset calls not directional, and none directional."""
+    def stated_directional(self) -> dict[str, bool]:
+        """For each further array of which a dataset says so, whether it is directional. One `true` suffices."""
         stated = [(name, own.directional) for dataset in self.datasets.values() for name, own in dataset.arrays.items()]
-        return sorted({name for name, directional in stated if directional is False and (name, True) not in stated})
+        return {name: (name, True) in stated for name, directional in stated if directional is not None}

@@ -75,13 +75,20 @@ def derive_augmentation(
     elif settings.training.zero_centre:
         derived["scale"] = Derived(0, "all images have one size and place")
 
-    directional = _directional_array(settings, first)
-    if not directional and appearance and appearance.raw_is_directional:
+    directional = None
+    if arrays := _directional_arrays(settings, first):
+        directional = f'the channels of the array "{arrays[0]}" may stand for directions. {_if_plain(arrays[0])}'
+    elif appearance and appearance.raw_is_directional:
         directional = "the channels of raw change along different axes, as affinities do"
     if directional:
         nothing = {"mirror": False, "swap": False, "scale": 0, "colour": 0}
         return derived | {name: Derived(value, directional) for name, value in nothing.items()}
-    return derived | _turns(geometry, settings.task.class_names, appearance.arrangement if appearance else None)
+
+    derived |= _turns(geometry, settings.task.class_names, appearance.arrangement if appearance else None)
+    augment = settings.training.augment
+    if augment.mirror is not None and not set(geometry.space) <= set(augment.mirrored_axes(geometry)):
+        derived["swap"] = Derived(False, "training.augment.mirror leaves out an axis, which a swap would move")
+    return derived
 
 
 def _noise(normalisation: Normalisation | None) -> Derived:
@@ -99,24 +106,25 @@ def _noise(normalisation: Normalisation | None) -> Derived:
     return Derived(round(min(max(of_empty_fields), 1), 2), "as much as an empty field has once it is normalised")
 
 
-def _directional_array(settings: ImageExperiment, first: PlannedItem) -> str | None:
-    """Return why a further array must not be turned like an image, or `None` if all may be.
+def _directional_arrays(settings: ImageExperiment, first: PlannedItem) -> list[str]:
+    """Return the further arrays that must not be turned like images: those said to be directional, or that may be."""
+    stated = settings.stated_directional
+    return [name for name in first.further if stated.get(name, first.inputs[name].layout.channels > 1)]
 
-    Raises a `UserError` if the config asks for such turns.
-    """
-    augment = settings.training.augment
-    for name in first.further:
-        if first.inputs[name].layout.channels == 1 or name in settings.plain_arrays:
-            continue
-        way_out = f"If each is a plain image, write `arrays: {{{name}: {{path: ..., directional: false}}}}`"
+
+def _if_plain(name: str) -> str:
+    return f"If each is a plain image, write `arrays: {{{name}: {{path: ..., directional: false}}}}`"
+
+
+def check_turns_suit_arrays(settings: ImageExperiment, first: PlannedItem) -> None:
+    """Raise a `UserError` if the config asks for turns that would scramble a further array."""
+    for name in _directional_arrays(settings, first):
         for setting in ("mirror", "swap", "rotate"):
-            if getattr(augment, setting):
+            if getattr(settings.training.augment, setting):
                 raise UserError(
                     f'training.augment.{setting}: it would scramble the array "{name}" if its channels stand for '
-                    f"directions, as affinities do. {way_out}. Otherwise remove this setting."
+                    f"directions, as affinities do. {_if_plain(name)}. Otherwise remove this setting."
                 )
-        return f'the channels of the array "{name}" may stand for directions, as affinities do. {way_out}'
-    return None
 
 
 def _turns(geometry: Geometry, names: Sequence[str], arrangement: Arrangement | None) -> dict[str, Derived]:

@@ -38,6 +38,8 @@ def read_coverage(header: Header, layout: Layout, source: Annotating, identities
         with origin.open() as stored, decoding(origin.files[0]):
             for box in Box.of(layout.shape).blocks(halve_to_fit(layout.shape, VOXELS_COMPARED_AT_ONCE)):
                 inside = labelled_voxels(layout.read(stored.data, box), options)
+                if origin.places:
+                    inside[~np.isin(range(box.start[0], box.stop[0]), origin.places)] = False
                 for profile, span, counts in zip(profiles, box.index[1:], profiles_of(inside)):
                     profile[span] += counts
         return json.dumps([profile.tolist() for profile in profiles])

@@ -63,7 +63,8 @@ def place_beside(
     elif own_offset is not None:
         readings = [(own_offset - raw_offset) / raw_size]
         # OME-Zarr gives the centres of first voxels, though many writers leave that out for coarser scales.
-        if headers[role].stored.scale_of and readings[0].any():
+        # NIfTI gives those centres too.
+        if headers[role].stored.orientation or (headers[role].stored.scale_of and readings[0].any()):
             readings.insert(0, readings[0] - (factor - 1) / 2)
     elif (np.abs(layout.shape * factor - raw.shape) < np.maximum(factor, 1)).all():
         readings = [np.zeros(geometry.ndim)]

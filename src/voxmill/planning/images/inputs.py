@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from voxmill.config.images.datasets import Dataset
+import numpy as np
+
+from voxmill.config.images.datasets import CLASS_ROLE, Annotating, Dataset
 from voxmill.errors import UserError, about, by
 from voxmill.planning.identity import Identities
 from voxmill.planning.images.axes import layout_beside, raw_layout
@@ -74,10 +76,7 @@ def inspect(
             arrays[role] = Found(header, layouts[role], place)
         with about(f"datasets.{name}.lineage"):
             lineage = find_lineage(dataset, own.get("labels"), geometry, alone=not item)
-        coverage = None
-        if dataset.annotating and dataset.partial_role:
-            role, source = dataset.annotating
-            coverage = read_coverage(headers[role], layouts[role], source, identities)
+        coverage = _coverage(name, dataset, arrays, identities) if dataset.partial_role else None
         items.append(FoundItem(item, arrays, geometry, calibrated, lineage, coverage))
         notes += geometry_notes(dataset, aligned, layouts["raw"], geometry)
     if empty := [item for item in items if item.coverage and not item.coverage.voxels]:
@@ -88,6 +87,17 @@ def inspect(
         notes.append(f"{len(empty)} images have empty labels and are not used, such as {example}.")
         items = [item for item in items if item.coverage and item.coverage.voxels]
     return Inspection(items, [f"{name}: {note}" for note in dict.fromkeys(notes)])
+
+
+def _coverage(name: str, dataset: Dataset, arrays: dict[str, Found], identities: Identities) -> Coverage:
+    """Return where the labels lie, or without those, where any class's file has some."""
+    sources: dict[str, Annotating] = {CLASS_ROLE + class_name: own for class_name, own in dataset.classes.items()}
+    if dataset.labels:
+        sources = {"labels": dataset.labels}
+    if len({arrays[role].layout.shape for role in sources}) > 1:
+        raise UserError(f"datasets.{name}.classes: with `annotated`, these files need one shape. Save them alike.")
+    parts = [read_coverage(arrays[role].header, arrays[role].layout, own, identities) for role, own in sources.items()]
+    return Coverage([np.sum(profiles, axis=0).tolist() for profiles in zip(*(part.profiles for part in parts))])
 
 
 def _read_headers(name: str, dataset: Dataset, origins: dict[str, Origin], identities: Identities) -> dict[str, Header]:

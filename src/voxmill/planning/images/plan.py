@@ -222,6 +222,8 @@ class ImageRun(PlannedRun):
     datasets: dict[str, PlannedDataset]
     targets: str
     """The part of its targets' keys that comes from the task."""
+    is_former: bool
+    """Whether voxmill 0.1 began it. It is then spared the newer checks, whose ways out would start a new run."""
     pretrained: InitialWeights | None
     channels: int
     decoded_at_once: int
@@ -258,7 +260,7 @@ class ImageRun(PlannedRun):
     def statistics_key(self, dataset: PlannedDataset) -> str:
         """Its labels are checked with its statistics, so these depend on how the task reads labels."""
         others = sorted({self.datasets[shared.other_dataset].key(*LABELLING) for shared in dataset.shared_parts})
-        reading = self.settings.task.label_reading(self.geometry), dataset.items[0].annotated
+        reading = self.settings.task.label_reading(self.geometry), dataset.items[0].annotated, self.is_former
         return key("statistics", dataset.key(*ROLES), dataset.split == "train", reading, others)
 
     def targets_key(self, dataset: PlannedDataset) -> str:

@@ -15,7 +15,7 @@ from voxmill.planning.images.graph import ImageGraph
 from voxmill.planning.images.limits import check_sizes
 from voxmill.planning.images.migration import find_former_run
 from voxmill.planning.images.plan import LABELLING, ImageRun, PlannedDataset
-from voxmill.planning.images.wiring import check_centring, check_exports, check_wiring
+from voxmill.planning.images.wiring import check_arrays, check_centring, check_exports, check_wiring
 from voxmill.planning.initial import find_pretrained
 from voxmill.planning.keys import VERSIONS, digest, key
 from voxmill.planning.run import Namer
@@ -71,8 +71,8 @@ class ImagePlanner:
         also: dict[str, Any] = {}
         if any(dataset.weight for dataset in trained_on):
             also["datasets"] = sorted([dataset.key(), dataset.weight or 1] for dataset in trained_on)
-        if plain_arrays := settings.plain_arrays:
-            also["plain"] = plain_arrays
+        if settings.stated_directional:
+            also["directional"] = settings.stated_directional
         pretrained = None
         if settings.model.pretrained:
             with about("model.pretrained"):
@@ -86,6 +86,7 @@ class ImagePlanner:
         if former := find_former_run(settings, auto, stored_key):
             point, run_key, auto = point._replace(settings=former.settings), former.key, former.auto
         else:
+            check_arrays(settings, items("train")[0])
             run_key = self.namer.key(point, also, auto, task.version, *data)
 
         of_task: dict[str, Any] = {name: version for name, version in auto.items() if name.startswith("task.")}
@@ -98,12 +99,13 @@ class ImagePlanner:
         channels = len(filled.task.channel_names(geometry))
         fixed |= {"channels": channels, "reading": task.label_reading(geometry), "statistics": VERSIONS["statistics"]}
         fixed |= {"optimizer": training.optimizer.kind, "from weights": bool(training.init_from or pretrained)}
-        fixed |= {"plain": plain_arrays} if plain_arrays else {}
+        fixed |= {"directional": settings.stated_directional, "mirror": point.settings.training.augment.mirror}
         return ImageRun(
             **self.namer.fields(point, run_key),
             configuration=key("configure", *data, targets, settings.model.keyed(), fixed, auto),
             sums={"raw": sorted(d.sums_key() for d in trained_on)} if training.zero_centre else {},
             datasets=datasets,
+            is_former=bool(former),
             targets=targets,
             pretrained=pretrained,
             channels=channels,

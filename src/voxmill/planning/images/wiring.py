@@ -3,7 +3,8 @@
 from voxmill.config.images.experiment import ImageExperiment
 from voxmill.config.network import FROM_LABELS
 from voxmill.errors import UserError, by, suggest
-from voxmill.planning.images.plan import PlannedDataset
+from voxmill.planning.images.augmentation import check_turns_suit_arrays
+from voxmill.planning.images.plan import PlannedDataset, PlannedItem
 from voxmill.volumes.geometry import Geometry
 
 LARGEST_MEAN = 2**25
@@ -32,10 +33,15 @@ def check_wiring(settings: ImageExperiment, datasets: dict[str, PlannedDataset])
     for name in names - set(provided):
         raise UserError(f'model.inputs: no dataset provides "{name}". {suggest(name, provided)}')
     check_predictable(names, datasets)
-    if settings.model.is_built_in and not settings.loss.kind:
-        check_arrays_are_taken(settings, list(channels), names)
     if settings.model.activated and not settings.loss.kind:
         raise UserError("model.activated: the task's loss needs logits. Name a `loss`, or drop the model's sigmoid.")
+
+
+def check_arrays(settings: ImageExperiment, first: PlannedItem) -> None:
+    """Refuse settings that would drop or scramble a further array. Only a job can ask the user's own code."""
+    if settings.model.is_built_in and not settings.loss.kind:
+        check_arrays_are_taken(settings, first.further, set(settings.model.further_inputs))
+    check_turns_suit_arrays(settings, first)
 
 
 def check_arrays_are_taken(settings: ImageExperiment, arrays: list[str], taken: set[str]) -> None:

@@ -20,6 +20,8 @@ def comparable(
         return truth, found
     if planned.annotated == "objects":
         found = {name: _without_unannotated(found[name], layer, known) for name, layer in truth.items()}
+    if task.finds_tracks(planned.geometry):
+        return truth, found
     return (
         {name: apart_by_slab(planned, box, layer) for name, layer in truth.items()},
         {name: apart_by_slab(planned, box, layer) for name, layer in found.items()},

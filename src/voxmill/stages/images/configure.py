@@ -1,5 +1,7 @@
 """What follows from the data: the normalisation, and each setting that was left `auto`."""
 
+import json
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -20,6 +22,10 @@ from voxmill.targets.symmetry import Arrangement
 from voxmill.tasks import ImageTask, Labelled
 from voxmill.volumes.geometry import Geometry
 
+# A user should hear of these without asking. `snakemake configure` prints all derived settings.
+ANNOUNCED = ("training.normalise", "training.augment.mirror", "training.augment.swap")
+log = logging.getLogger(__name__)
+
 
 def configure(work: ImageWork, result: Path) -> None:
     run, settings = work.run, work.run.settings
@@ -30,6 +36,8 @@ def configure(work: ImageWork, result: Path) -> None:
         dataset.labelled(Census(**found["labels"]), found.get("sizes", {}))
         for dataset, found in zip(datasets, statistics)
     ]
+    for labelled in labels:
+        settings.task.check_labels(labelled)
     _check_objects_occur(settings.task, labels)
     if all(item.annotated == "objects" for _, item in run.items("train")):
         _check_background_is_known(settings.task, [own for own in labels if own.split == "train"])
@@ -38,6 +46,9 @@ def configure(work: ImageWork, result: Path) -> None:
     derived = derive(settings, [item for _, item in run.items("train")], labels, appearance)
     filled = with_derived(settings, {name: found.value for name, found in derived.items()})
     _check_sections_suffice(work, filled)
+    for name in ANNOUNCED:
+        if name in derived:
+            log.info("%s is %s: %s.", name, json.dumps(derived[name].value), derived[name].reason)
     said = list(_findings(filled.task, run.geometry, labels, appearance.normalisation))
     write_configuration(work, result, derived, said, normalisation=asdict(appearance.normalisation))
 
@@ -48,7 +59,7 @@ def _appearance(settings: ImageExperiment, statistics: Sequence[dict[str, Any]])
     normalisation = Normalisation.merge(Normalisation.from_stored(found["intensities"]) for found in statistics)
     chosen = settings.training.normalise or choose_normalisation(settings, ranges).value
     if chosen == "image":
-        normalisation = Normalisation.by_image(ranges)
+        normalisation = Normalisation.by_image(ranges, [own for found in statistics for own in found["backgrounds"]])
     elif isinstance(chosen, Normalise):
         channels = len(normalisation.mean)
         normalisation = Normalisation(normalisation.voxels, [chosen.mean] * channels, [chosen.std] * channels)

@@ -92,18 +92,19 @@ class LabelChecks:
         has_labels, is_stated = bool(image.census.foreground), planned.annotated == "all"
         if has_labels and not self.task.learns_regions:
             self._check_background(image)
-        # What `select` drops is background on purpose, and one file of several classes says little alone.
-        may_be_partial = not is_stated and not planned.option("select") and len(planned.annotation.files) < 2
-        if not has_labels and may_be_partial:
+        # What `select` drops is background on purpose.
+        is_selected = bool(planned.option("select"))
+        if not has_labels and not is_stated and not is_selected:
             self._check_empty(image)
-        if has_labels and may_be_partial and planned.annotated not in ("sections", "objects"):
+        if has_labels and not is_stated and planned.annotated not in ("sections", "objects"):
             self._check_sections(image)
         if has_labels and self.task.needs_ids:
             self._check_pieces(image)
             self._check_lasting_ids(image)
         if has_labels and self.task.needs_ids and not is_stated:
             self._check_markers(image)
-        if has_labels and may_be_partial and planned.annotated != "objects":
+        may_lack_objects = planned.annotated not in ("all", "objects") and len(planned.annotation.files) < 2
+        if has_labels and may_lack_objects and not is_selected:
             self._check_rest(image)
 
     def finish(self) -> None:
@@ -169,10 +170,14 @@ class LabelChecks:
         of_tracks = self.task.finds_tracks(planned.geometry)
         if planned.option("connected") is not None or not (of_tracks or "z" in axes):
             return
-        fullest = int(np.count_nonzero(image.labels, axis=(1, 2)).argmax())
-        first = max(min(fullest, len(image.labels) - SECTIONS_COMPARED), 0)
-        matches, switches = diagnosis.count_switches(image.labels[first : first + SECTIONS_COMPARED])
-        if switches < 3 or switches < (0.1 if of_tracks else 0.5) * matches:
+        for axis in range(1 if of_tracks else 3):
+            planes = np.moveaxis(image.labels, axis, 0)
+            fullest = int(np.count_nonzero(planes, axis=(1, 2)).argmax())
+            first = max(min(fullest, len(planes) - SECTIONS_COMPARED), 0)
+            matches, switches = diagnosis.count_switches(planes[first : first + SECTIONS_COMPARED])
+            if switches >= max(3, (0.1 if of_tracks else 0.5) * matches):
+                break
+        else:
             return
         if of_tracks:
             plane, way_out = "frame", "To segment each frame on its own, give the frames as images, with `axes: yx`."
@@ -185,15 +190,22 @@ class LabelChecks:
         )
 
     def _check_empty(self, image: LabelledImage) -> None:
-        """A dataset of no objects at all is a control. Among labelled images, an empty one may have been skipped."""
+        """An image without labels that shows something may have been skipped by whoever labelled the others."""
         planned = image.planned
-        is_of_classes = self.task.learns_regions and "labels" in planned.inputs and self.task.has_class_of(0)
-        if not self.has_objects or is_of_classes or max(own.contrast for own in image.ranges) < SHOWS_SOMETHING:
+        assert planned.labels
+        is_control = self.dataset.split == "test" and not self.has_objects
+        is_all_one_class = "labels" in planned.inputs and self.task.has_class_of(0)
+        if is_control or is_all_one_class or planned.region != planned.labels.box:
             return
+        if max(channel.contrast for channel in image.ranges) < SHOWS_SOMETHING:
+            return
+        way_out = f"If only some images are annotated, write {_with(planned, 'annotated: images')}."
+        if not self.has_objects and not self.dataset.held_back_from:
+            way_out = "If this dataset is not annotated, remove it."
         raise self._refusal(
             planned,
-            f"it is empty, but {planned.inputs['raw']} shows more than noise. If only some images are annotated, write "
-            f"{_with(planned, 'annotated: images')}. If this one has no object, `annotated: all`.",
+            f"it is empty, but {planned.inputs['raw']} shows more than noise. {way_out} If the image has no object, "
+            f"write {_with(planned, 'annotated: all')}.",
         )
 
     def _check_sections(self, image: LabelledImage) -> None:
@@ -265,12 +277,12 @@ def _is_cut_off(image: LabelledImage, axis: int, last: int, beyond: int) -> bool
     if not labels.any():
         return False
     sections = thickness(image.profiles[axis])
-    is_flat = sections <= 2 and (axis == 0 or sections * geometry.spacing[axis] < image.width / 2)
-    if not is_flat and diagnosis.count_pieces(labels, known)[1] < MANY_OBJECTS:
-        return False
+    is_flat = (sections <= 2 and axis == 0) or sections * geometry.spacing[axis] < image.width / 3
+    remaining = diagnosis.remaining_contrast(image.read_raw(here), image.read_raw(there), labels != 0)
+    if remaining is None:
+        return is_flat or diagnosis.count_pieces(labels, known)[1] >= MANY_OBJECTS
     # Cells on a coverslip do all end in one section, and the blur of the optics still shows them in the next.
-    faded = 0.7 if is_flat else 0.85
-    return diagnosis.objects_go_on(image.read_raw(here), image.read_raw(there), labels != 0, faded)
+    return remaining > (0.7 if is_flat else 0.85)
 
 
 def _plane_of(box: Box, axis: int, place: int) -> Box:

@@ -44,8 +44,9 @@ class ImageSetup(Setup):
         return replace(source, patches=self.patches)
 
     def cautions(self, loss: Binding, tensors: Mapping[str, Tensor]) -> Iterator[str]:
-        taken = self.network.binding.names | loss.names
-        check_arrays_are_taken(self.work.settings, self.work.run.first_item.further, taken)
+        if not self.work.run.is_former:
+            taken = self.network.binding.names | loss.names
+            check_arrays_are_taken(self.work.settings, self.work.run.first_item.further, taken)
         return image_cautions(self.network, loss, tensors, self.work.settings.model.activated)
 
     def take_pretrained(self) -> str | None:

@@ -18,7 +18,7 @@ from voxmill.stages.images.comparing import apart_by_slab
 from voxmill.stages.images.label_checks import LabelChecks, LabelledImage
 from voxmill.stages.images.work import ImageWork
 from voxmill.stages.work import FORMAT
-from voxmill.targets.census import Census
+from voxmill.targets.census import REAL_BACKGROUND, Census
 from voxmill.targets.coverage import profiles_of
 from voxmill.targets.symmetry import Arrangement, are_directional
 from voxmill.tasks import ImageTask
@@ -56,7 +56,8 @@ def statistics(work: ImageWork, result: Path) -> None:
     for planned, own in itertools.groupby(zip(work.blocks, counted), key=lambda pair: pair[0][0]):
         by_box = {box: block for (_, box), block in own}
         image = _as_image(work, planned, by_box)
-        checks.check(image)
+        if not work.run.is_former:
+            checks.check(image)
         if dataset.split == "train":
             measured.append(_measure(task, image, by_box))
     checks.finish()
@@ -67,6 +68,7 @@ def statistics(work: ImageWork, result: Path) -> None:
         found |= {
             "intensities": asdict(intensities),
             "ranges": [list(map(asdict, channels)) for own in measured for channels in own.ranges],
+            "backgrounds": [own.background for own in measured if own.background],
             "arrangement": asdict(Arrangement.merge([own.arrangement for own in measured])),
             "directional": 2 * sum(own.is_directional for own in measured) > len(measured),
             "sizes": {name: [n for own in measured for n in own.sizes.get(name, [])] for name in task.class_names},
@@ -113,6 +115,8 @@ class _Measured(NamedTuple):
 
     ranges: list[list[IntensityRange]]
     """By channel, of the image or of some frames."""
+    background: list[float] | None
+    """Where in the range of each channel the background lies, if there is a real one."""
     arrangement: Arrangement
     is_directional: bool
     sizes: dict[str, list[int]]
@@ -128,7 +132,7 @@ def _measure(task: ImageTask, image: LabelledImage, by_box: dict[Box, _Counted])
         sizes[name] = counts[:: len(counts) // SIZES_KEPT + 1].tolist()
     arrangement = Arrangement.of(overview[1:], overview[0])
     is_directional = bool(image.raw.channel_shape) and are_directional(image.read_raw(image.part))
-    return _Measured(list(_ranges(image)), arrangement, is_directional, sizes)
+    return _Measured(list(_ranges(image)), _background_levels(image), arrangement, is_directional, sizes)
 
 
 def _joined(by_corner: dict[tuple[int, ...], np.ndarray]) -> np.ndarray:
@@ -146,6 +150,14 @@ def _ranges(image: LabelledImage) -> Iterator[list[IntensityRange]]:
         return
     for frame in np.unique(np.linspace(0, image.raw.shape[0] - 1, FRAMES_MEASURED).astype(int)).tolist():
         yield measure_frame(image.raw, frame)
+
+
+def _background_levels(image: LabelledImage) -> list[float] | None:
+    is_background = image.known & (image.labels == 0)
+    if image.census.open_background < REAL_BACKGROUND * image.census.voxels or not is_background.any():
+        return None
+    medians = np.median(image.read_raw(image.part)[:, is_background], axis=1).tolist()
+    return [(median - own.low) / own.span if own.span else 0 for median, own in zip(medians, image.ranges)]
 
 
 def _check_dataset(work: ImageWork, census: Census) -> None:

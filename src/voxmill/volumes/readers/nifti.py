@@ -14,6 +14,7 @@ from typing import Any
 import nibabel
 import numpy as np
 from nibabel.orientations import inv_ornt_aff, io_orientation, ornt2axcodes
+from numpy.lib.recfunctions import structured_to_unstructured
 
 from voxmill.volumes.readers.stored import Orientation, Stored, decoding
 
@@ -28,11 +29,13 @@ class _Voxels:
         self.image, self.shape = image, shape
         is_scaled = (image.dataobj.slope, image.dataobj.inter) != (1, 0)
         self.dtype = np.dtype(np.float64) if is_scaled else image.get_data_dtype()
+        self.dtype = np.dtype(np.uint8) if self.dtype.names else self.dtype
 
     @cached_property
     def _values(self) -> np.ndarray:
-        values = np.asanyarray(self.image.dataobj).reshape(self.shape, order="F")
-        return np.flip(values, reversed_axes(self.image))
+        values = np.asanyarray(self.image.dataobj)
+        values = structured_to_unstructured(values) if values.dtype.names else values
+        return np.flip(values.reshape(self.shape, order="F"), reversed_axes(self.image))
 
     def __getitem__(self, index: Any) -> np.ndarray:
         return self._values[index]
@@ -75,7 +78,7 @@ def _affine(image: Any) -> np.ndarray:
 
 
 def _shape(image: Any) -> tuple[int, ...]:
-    """Return three axes of space, and then one of channels if the image has any further axes."""
+    """Return three axes of space, and then one of channels if the image has any further axes, or colours."""
     space = (*image.shape, 1)[:3]
-    channels = int(np.prod(image.shape[3:]))
+    channels = int(np.prod(image.shape[3:])) * len(image.get_data_dtype().names or ["grey"])
     return space if channels == 1 else (*space, channels)
