@@ -19,7 +19,6 @@ from voxmill.volumes import store
 from voxmill.volumes.geometry import Geometry
 
 RAW, LABELS = tissue((45, 80), seed=0)
-UNCHANGED = {"mirror": False, "swap": False, "intensity_scale": 0, "intensity_shift": 0}
 
 
 def opened(project, dataset):
@@ -47,7 +46,8 @@ def crop_placed_in_the_config():
 
 @pytest.mark.parametrize("save", [crop_with_attributes, crop_placed_in_the_config])
 def test_a_crop_of_labels_has_the_raw_around_it_as_context(project, save):
-    project.change(datasets={"cells": {"labels": save()}}, training={"augment": UNCHANGED, "snapshot_every": 1})
+    unchanged = {"augment": False, "normalise": "dataset", "snapshot_every": 1}
+    project.change(datasets={"cells": {"labels": save()}}, training=unchanged)
     raw, item = opened(project, "cells")[""]
     np.testing.assert_array_equal(raw.read(), RAW[10:30, 30:62])
     np.testing.assert_array_equal(item.labels.read(), LABELS[10:30, 30:62])
@@ -163,7 +163,7 @@ def test_a_collection_from_config_to_scores(project):
     test, saved = save_collection("test", [(31, 47), (20, 20), (45, 38)], 9)
     project.change(datasets=None).change(datasets={"cells": cells, "unseen": test | {"split": "test"}})
     done = project.change(prediction={"export": "tiff"}).run_stages()
-    assert (done["prepare"], done["statistics"], done["targets"], done["predict"]) == (6, 2, 2, 2)
+    assert (done["prepare"], done["statistics"], done["targets"], done["predict"]) == (6, 3, 2, 2)
 
     assert list(opened(project, "cells_validation")) == ["é 4"]
     scores = []

@@ -64,7 +64,9 @@ def test_arrays_and_constants_bind_by_position_and_by_name(project, inputs):
 def test_a_further_array_may_have_channels_and_turns_with_raw(project):
     with h5py.File("train-labels.h5") as file:
         labels = file["labels"][:]
-    with_prior(project, np.stack([labels, 2 * labels], axis=-1)).change(training={"snapshot_every": 1}).train()
+    with_prior(project, np.stack([labels, 2 * labels], axis=-1))
+    plain = {"arrays": {"prior": {"path": "prior.h5", "directional": False}}}
+    project.change(datasets={"cells": plain}, model={"inputs": ["raw"]}, training={"snapshot_every": 1}).train()
     for iteration in range(1, 7):
         volumes = snapshot(project, iteration)["volumes"]
         np.testing.assert_array_equal(volumes["prior"], np.stack([volumes["gt"], 2 * volumes["gt"][:]]))

@@ -261,6 +261,7 @@ def test_each_format(project, save, monkeypatch):
     monkeypatch.setitem(store.CHUNK, "zyx", (2, 8, 8))
     monkeypatch.setitem(store.BLOCK, "zyx", (4, 16, 16))
     dataset = save()
+    project.change(model={"inputs": ["raw"]})
     for role, expected in [("raw", RAW), ("labels", LABELS)]:
         image = prepared(project, role, **dataset)
         np.testing.assert_array_equal(image.read(), expected, strict=True)
@@ -398,7 +399,7 @@ def test_the_store_is_ome_zarr(project):
         ("labels", -2, "If it marks what is not annotated, add `ignore: -2`"),
         ("labels", 0.5, "0.5, which is no id"),
         ("labels", 0, "no voxel"),
-        ("labels", 255, "the single value 255, in wrong.h5/values. If each connected piece"),
+        ("labels", 255, "wrong.h5/values: the value 255 fills 100% of it"),
     ],
 )
 def test_wrong_values_are_named(project, capsys, role, value, message):
