@@ -12,7 +12,7 @@ from voxmill.errors import UserError
 pytestmark = pytest.mark.filterwarnings("ignore")  # MLflow's own
 
 
-def test_mlflow_applies_the_best_run_as_the_workflow_did(project, tmp_path, capsys):
+def test_mlflow_applies_the_best_run_as_the_workflow_did(project, tmp_path):
     project.with_own_code("Plain").change(sweep={"grid": {"training.optimizer.lr": [1e-9, 0.02]}}).run_stages()
     stored = zarr.open_group(project.results / f"tiny/runs/{project.leaderboard[0]['run']}/predictions/unseen.zarr")
     model = mlflow.pyfunc.load_model(str(shutil.move(project.results / "tiny/model", tmp_path / "elsewhere")))
@@ -23,8 +23,8 @@ def test_mlflow_applies_the_best_run_as_the_workflow_did(project, tmp_path, caps
     finer = model.predict(raw.repeat(2, 0).repeat(2, 1), {"voxel_size": [2.0, 2.0]})
     assert finer.shape == (90, 160)
     assert (finer[::2, ::2] == finer[1::2, 1::2]).all()
-    model.predict(raw / 255)
-    assert "of the contrast of training. Is it on another scale?" in capsys.readouterr().err
+    in_floats = model.predict(raw / 255, {"output": "prediction"})
+    np.testing.assert_allclose(in_floats, stored["prediction/0"][...], atol=1e-4)
     with pytest.raises(UserError, match="takes raw"):
         model.predict({"image": raw})
 

@@ -50,8 +50,8 @@ def test_in_the_workflow(trained, name):
 
 
 @pytest.mark.filterwarnings("ignore")  # MLflow's own
-@pytest.mark.parametrize("name", ["hot_pixels"])
-def test_at_the_command_line_in_blocks_and_in_python(trained, tmp_path, name):
+def test_at_the_command_line_in_blocks_and_in_python(trained, tmp_path):
+    name = "hot_pixels"
     source, output = trained.folder / f"{name}-raw.npy", tmp_path / "out.zarr"
     main(["predict", str(trained.run), str(source), str(output), "--block", "16", "24"])
     in_workflow = open_image(trained.run / f"predictions/{name}.zarr/prediction").read()
@@ -108,3 +108,9 @@ def test_calibrated_values_are_normalised_alike(tmp_path, air, given, by_image):
     assert bool(normalisation["scaling"]) == by_image
     if not by_image:
         assert normalisation["mean"] == pytest.approx([raw[:51].mean()])
+
+
+def test_a_model_that_normalises_all_alike_warns_of_another_scale_in_the_workflow(tmp_path, capsys):
+    datasets = {"cells": {"raw": RAW, "labels": LABELS}, "new": {"split": "predict", "raw": RAW * 4095}}
+    experiment(tmp_path, datasets, training={"normalise": "dataset"}).run_stages(until="predict")
+    assert "standard deviations from the intensities of training" in capsys.readouterr().err

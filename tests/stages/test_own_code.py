@@ -10,7 +10,6 @@ from projects import Project, write_h5
 from scipy.special import expit
 
 RAMP = np.add.outer(0.02 * np.arange(45), -0.01 * np.arange(80)).astype(np.float32)
-UNCHANGED = {"mirror": False, "swap": False, "intensity_scale": 0, "intensity_shift": 0}
 
 
 def prediction(project):
@@ -33,7 +32,7 @@ def with_prior(project, values=RAMP):
 )
 def test_smaller_and_coarser_outputs_lie_where_their_input_did(project, shape):
     """On a ramp, pooling and interpolation are exact, and a shift by any part of a voxel shows."""
-    training = {"patch": [24, 20], "augment": UNCHANGED, "snapshot_activations": ["logits", "mean", "output"]}
+    training = {"patch": [24, 20], "augment": False, "snapshot_activations": ["logits", "mean", "output"]}
     with_prior(project).with_own_code("Echo", **shape).change(model={"outputs": ["logits", "mean"]}, training=training)
     project.change(prediction={"block": [14, 30]}).run_stages()
     np.testing.assert_allclose(prediction(project)[2, 2:-2, 2:-2], expit(RAMP)[2:-2, 2:-2], atol=1e-6)

@@ -19,7 +19,7 @@ from voxmill.project import ROOT
 from voxmill.runs import RunFolder
 from voxmill.tracking.store import TRAININGS
 
-DATA = Counter(prepare_array=4, measure_dataset=2, derive_settings=1, compute_targets=2)
+DATA = Counter(prepare_array=4, measure_dataset=3, derive_settings=1, compute_targets=2)
 RUN = Counter(train_run=1, export_snapshots=1, predict_dataset=2, tune_decoder=1, segment_dataset=2, score_run=1)
 REPORT = Counter(write_report=1)
 NOTHING = "Nothing to be done"
@@ -105,7 +105,7 @@ def test_changed_test_labels_are_only_scored_again(finished):
     with h5py.File(finished.folder / "test-labels.h5", "a") as file:
         file["labels"][:20] = 999
     before = finished.leaderboard
-    assert rules_run(finished.snakemake()) == Counter(prepare_array=1, score_run=2) + REPORT
+    assert rules_run(finished.snakemake()) == Counter(prepare_array=1, measure_dataset=1, score_run=2) + REPORT
     assert float(finished.leaderboard[0]["unseen/voi"]) > float(before[0]["unseen/voi"])
 
 
