@@ -78,9 +78,10 @@ class Graph:
     def __init__(self, run: PlannedRun, paths: Paths, jobs: dict[str, Job], rungs: Sequence[int] = ()) -> None:
         self.run, self.paths, self.jobs, self.rungs = run, paths, jobs, rungs
 
-    def train(self, needs: list[str]) -> tuple[str, str]:
-        """And draw its snapshots."""
+    def train(self, needs: list[str], checks: Sequence[str] = ()) -> tuple[str, str]:
+        """Add the jobs that train and that draw the snapshots. Training also waits for `checks`; a preview does not."""
         self.derived("preview", needs, [self.run.key])
+        needs = [*needs, *checks]
         earlier: list[str] = []
         for rung in self.rungs:
             earlier = [self.add("train", f"{self.run.name}/{rung}/{key('train', self.run.key)}", needs + earlier)]

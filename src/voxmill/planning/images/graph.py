@@ -19,7 +19,7 @@ class ImageGraph(Graph):
         data = self.prepare(fitted_on) + self.targets(fitted_on, configured)
         # Test labels choose nothing, but a fault in them should show before the training and not after it.
         checked = self.statistics(self.datasets("test"))
-        trained, pictures = self.train([configured, *data, *checked, *self.centre(self.sums())])
+        trained, pictures = self.train([configured, *data, *self.centre(self.sums())], checked)
 
         evaluated, validation = self.datasets("validation", "test", "predict"), self.datasets("validation")
         seen, prediction = run.predicts_from, run.settings.prediction.keyed()

@@ -99,7 +99,7 @@ class ImagePlanner:
         channels = len(filled.task.channel_names(geometry))
         fixed |= {"channels": channels, "reading": task.label_reading(geometry), "statistics": VERSIONS["statistics"]}
         fixed |= {"optimizer": training.optimizer.kind, "from weights": bool(training.init_from or pretrained)}
-        fixed |= {"directional": settings.stated_directional, "mirror": point.settings.training.augment.mirror}
+        fixed |= {"directional": settings.stated_directional, "mirror": training.augment.mirror}
         return ImageRun(
             **self.namer.fields(point, run_key),
             configuration=key("configure", *data, targets, settings.model.keyed(), fixed, auto),
