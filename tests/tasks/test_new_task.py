@@ -29,7 +29,8 @@ def test_the_manuals_task_learns_and_is_reported(project, cores, blocks):
         write_h5(project.folder / f"{name}.h5", raw=np.random.default_rng(seed).normal(labels != 0, 0.2))
         write_h5(project.folder / f"{name}-labels.h5", labels=labels)
     training = {"iterations": 100, "validate_every": 50, "checkpoint_every": 100, "warmup": 5}
-    training |= {"optimizer": {"lr": 0.02}, "augment": {"rotate": 180}}
+    augment = {"rotate": 180, "scale": 0, "elastic": False, "gamma": 0, "noise": 0, "blur": 0}
+    training |= {"optimizer": {"lr": 0.02}, "augment": augment}
     project.change(task=None).change(task={"kind": "cores"}, training=training, prediction={"segment_block": blocks})
     project.run_stages()
     assert RunFolder(project.run).scores()["unseen/ap50"] > 0.7

@@ -131,15 +131,16 @@ def test_a_diverged_run_is_reported_and_the_others_finish(finished):
     assert re.search(
         r"failed. It diverged: the [\w ]+ at iteration", (finished.results / "tiny/report.html").read_text()
     )
-    assert sorted(run.info.status for run in mlflow_runs(finished)[1]) == ["FAILED", "FINISHED", "FINISHED"]
+    assert sorted(run.info.status for run in mlflow_runs(finished)[1]) == ["FAILED", "FAILED", "FINISHED"]
 
 
 def test_a_failed_job_still_leaves_a_report(finished):
     with h5py.File(finished.folder / "test-labels.h5", "a") as file:
         file["labels"][:] = 0
+        file["labels"][:, ::8] = 255
     done = finished.snakemake(check=False)
     assert done.returncode != 0
-    assert re.search("datasets.unseen: no voxel.*\nNothing is lost. Once that is mended", done.stdout)
+    assert re.search("datasets.unseen.labels.*separate pieces.*\nNothing is lost. Once that is mended", done.stdout)
     assert "Traceback" not in done.stdout
     assert [row["state"] for row in finished.leaderboard] == ["unfinished"] * 2
 
