@@ -117,3 +117,11 @@ def test_the_report_shows_its_pictures_offline(moved, page, tmp_path):
         == snapshots.locator("output").inner_text()
         == "iteration 1"
     )
+
+
+def test_the_ui_starts_after_its_experiment_was_deleted(finished):
+    main(["sync", str(finished.change(results=str(finished.results)).config)])
+    client = MlflowClient(f"sqlite:///{finished.results}/mlflow.db")
+    client.delete_experiment(client.get_experiment_by_name("tiny").experiment_id)
+    with ui(finished) as (address, _):
+        assert MlflowClient(address).get_experiment_by_name("tiny").lifecycle_stage == "deleted"

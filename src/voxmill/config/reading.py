@@ -1,12 +1,15 @@
 """YAML files to plain data."""
 
+import argparse
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from voxmill.credentials import masked_settings
 from voxmill.errors import UserError
 
 LARGEST_FILE, DEEPEST, MOST_VALUES = 2**18, 24, 100_000
@@ -67,11 +70,25 @@ class _TextLoader(yaml.SafeLoader):
 
 
 def read_config(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The files merged in order, and then the overrides, as Snakemake merges them."""
+    """The files merged in order, and then the overrides, as Snakemake merges them. URLs lose their credentials."""
     settings: dict[str, Any] = {}
     for layer in [*map(_read, files), _as_plain(overrides or {})]:
         settings = merged(settings, layer)
-    return settings
+    return masked_settings(settings)
+
+
+def check_before_snakemake(arguments: Sequence[str]) -> None:
+    """Leave with a message if Snakemake's command line names a config that its own reader would choke on."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--configfile", "--configfiles", nargs="*", type=Path, default=[])
+    for file in filter(Path.is_file, parser.parse_known_args(arguments)[0].configfile):
+        try:
+            _read(file)
+            file.read_text(encoding="utf-8")
+        except UserError as error:
+            sys.exit(str(error))
+        except UnicodeDecodeError:
+            sys.exit(f"{file}: Snakemake reads only UTF-8. Save it as that.")
 
 
 def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:

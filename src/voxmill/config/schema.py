@@ -16,7 +16,7 @@ SHARED_FOLDERS = ("data", "targets", "downloads", "mlartifacts", "mlflow.db")
 
 class Tracking(Section):
     uri: str | None = None
-    """Any MLflow tracking URI; by default the SQLite file `mlflow.db` among the results."""
+    """Any MLflow tracking URI; by default `MLFLOW_TRACKING_URI`, or else `mlflow.db` among the results."""
 
 
 class Jobs(Section):

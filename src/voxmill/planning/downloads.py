@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from voxmill.credentials import revealed, scrubbed
 from voxmill.errors import UserError
 from voxmill.planning.identity import Identities
 
@@ -29,14 +30,14 @@ def fetch(url: str, sha256: str, downloads: Path, identities: Identities) -> Pat
     print(f"Downloading {url}", file=sys.stderr)
     pooch.get_logger().setLevel("WARNING")
     try:
-        pooch.retrieve(url, f"sha256:{sha256}", name, kept.parent)
+        pooch.retrieve(revealed(url), f"sha256:{sha256}", name, kept.parent)
     except OSError as error:
         raise UserError(
             f"{url} could not be downloaded ({type(error).__name__}). Check the address and the network, "
             f"or put {name} in the folder that the variable VOXMILL_DATA names."
         ) from None
     except ValueError as error:
-        raise UserError(f"{url}: {error} Check `url` and `sha256`.") from None
+        raise UserError(f"{url}: {scrubbed(str(error))} Check `url` and `sha256`.") from None
     return kept
 
 

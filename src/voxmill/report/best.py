@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from voxmill.files import replacing
+from voxmill.files import remove_partials, writing_for
 from voxmill.planning.paths import Paths
 from voxmill.report.ranking import Group
 from voxmill.runs import RunFolder
@@ -31,16 +31,21 @@ def save_best(paths: Paths, groups: list[Group]) -> list[Path]:
         return []
     # It names no requirements, or MLflow would look for voxmill on a registry.
     flavour = {"loader_module": "voxmill.pyfunc", "data": "data", "python_version": platform.python_version()}
+    # MLflow passes on only those keys of `model_config` that are listed here.
+    configurable = {"config": {"trust_code": False}}
     described: dict[str, Any] = {
-        "flavors": {"python_function": flavour},
+        "flavors": {"python_function": flavour | configurable},
         "metadata": {"run": best.run.name, "scores": best.scores},
     }
     if parameters := PARAMETERS.get(best.run.settings.task.data):
         described["signature"] = {"inputs": None, "outputs": None, "params": json.dumps(parameters)}
-    with replacing(paths.model) as partial:
-        (data := RunFolder(partial / "data")).path.mkdir(parents=True)
+    remove_partials(paths.model)
+    with writing_for(paths.model) as draft:
+        data = RunFolder(draft / "data")
+        data.path.mkdir(parents=True)
         shutil.copyfile(best.folder.model_file, data.model_file)
         if best.folder.code.is_dir():
-            shutil.copytree(best.folder.code, data.code)
-        (partial / "MLmodel").write_text(yaml.safe_dump(described, allow_unicode=True), encoding="utf-8")
+            shutil.copytree(best.folder.code, data.code, ignore=shutil.ignore_patterns("__pycache__"))
+        (draft / "MLmodel").write_text(yaml.safe_dump(described, allow_unicode=True), encoding="utf-8")
+        paths.model_delivery.deliver({draft: paths.model}, is_unit=lambda folder: folder == data.code)
     return [paths.model]

@@ -43,6 +43,7 @@ def embed(picture: Path | bytes) -> str:
 
 def _details(entry: Entry) -> dict[str, Any]:
     folder, record = entry.folder, entry.folder.record()
+    folder.remove_credentials()
     snapshots = list(by_iteration(folder.pictures, ".png").items())
     spread = np.linspace(0, len(snapshots) - 1, min(len(snapshots), MOST_SNAPSHOTS)).round().astype(int)
     results = []

@@ -4,7 +4,8 @@ from importlib import resources
 
 import jinja2
 
-from voxmill.files import write_text
+from voxmill.delivery import Delivery
+from voxmill.files import write_text, writing_for
 from voxmill.metrics.scorer import cost
 from voxmill.metrics.seeds import interval
 from voxmill.planning.plan import Plan
@@ -30,7 +31,9 @@ TIMING = {
 
 def write_report(plan: Plan) -> list[Group]:
     groups = rank(plan)
-    leaderboard.write_csv(plan.paths.leaderboard, groups)
+    with writing_for(plan.paths.leaderboard) as draft:
+        leaderboard.write_csv(draft, groups)
+        Delivery(plan.paths.experiment, "leaderboard").deliver({draft: plan.paths.leaderboard})
 
     entries, best = in_order(groups), groups[0].best
     # Each point comes before any second seed.

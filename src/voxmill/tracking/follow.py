@@ -10,6 +10,7 @@ import select
 import sys
 from pathlib import Path
 
+from voxmill.config.schema import Tracking
 from voxmill.planning.plan import Plan
 from voxmill.tracking.store import Store
 from voxmill.tracking.sync import Mirror, describe
@@ -20,7 +21,9 @@ SECONDS_BETWEEN_SYNCS = 5
 def follow(plan_file: Path) -> None:
     # A failure gets one line here. MLflow would add pages of tracebacks at each try.
     logging.disable()
-    mirror = Mirror(Store.of(Plan.load(plan_file, with_runs=False).settings))
+    settings = Plan.load(plan_file, with_runs=False).settings
+    # The plan's URI is masked, so the workflow gives it in MLflow's own variable.
+    mirror = Mirror(Store.of(settings.model_copy(update={"tracking": Tracking()})))
     failures, ending = 0, False
     while True:
         try:

@@ -1,11 +1,15 @@
 """Where MLflow keeps an experiment."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from voxmill.config.schema import Experiment
+from voxmill.credentials import masked, revealed
+from voxmill.errors import about
 from voxmill.planning.paths import Paths
 
+URI_VARIABLE = "MLFLOW_TRACKING_URI"
 ID_TAG, SWEEP = "voxmill.id", "sweep"
 TRAININGS = f"tags.`{ID_TAG}` != '{SWEEP}'"
 """A filter for all runs but a sweep's parent."""
@@ -13,13 +17,17 @@ TRAININGS = f"tags.`{ID_TAG}` != '{SWEEP}'"
 
 @dataclass(frozen=True)
 class Store:
-    uri: str
+    uri: str = field(repr=False)
+    """It may hold a password. Other processes get it in their environment, and never on a command line."""
     paths: Paths
 
     @staticmethod
     def of(settings: Experiment) -> "Store":
         paths = Paths.of(settings)
-        return Store(settings.tracking.uri or f"sqlite:///{paths.root / 'mlflow.db'}", paths)
+        # Masking notes the variable's password, so that it is kept out of messages too.
+        named = settings.tracking.uri or masked(os.environ.get(URI_VARIABLE, ""))
+        with about("tracking.uri"):
+            return Store(revealed(named) or f"sqlite:///{paths.root / 'mlflow.db'}", paths)
 
     @property
     def is_server(self) -> bool:

@@ -5,7 +5,8 @@ import os
 import re
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,16 +14,18 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag, ViewType
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
+from voxmill.credentials import scrubbed
 from voxmill.errors import UserError
 from voxmill.files import locked, read_json, replacing, write_json
 from voxmill.planning.sweep import as_text
 from voxmill.runs import RunFolder
 from voxmill.settings import flatten, lies_under
+from voxmill.tracking.database import ensure_database
 from voxmill.tracking.store import ID_TAG, SWEEP, Store
 
 PROXIED = "mlflow-artifacts:/"
 ARTIFACTS = ("*.yaml", "*.json", "model.pt", "checkpoints/*.pt", "snapshots/*.png", "overlays/[!.]*", "worst/*")
-OF_THE_SWEEP = ("leaderboard.csv", "report.html", "halving/*.json", "model/**/*")
+OF_THE_SWEEP = ("leaderboard.csv", "report.html", "halving/*.json", "model/MLmodel", "model/data/**/*")
 CODE = ("code/**/*.py", "code/*.pt2")
 SOURCES = ("raw", "labels", "phantom", "files", "toy", "region")
 STATUS = {
@@ -34,19 +37,33 @@ STATUS = {
 }
 # MLflow's limits for one request.
 MOST_METRICS, MOST_PARAMETERS, LONGEST_VALUE = 1000, 100, 5000
+TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+SLOWEST_UPLOAD = 2**20
+"""In bytes a second, at which a server may pass an artifact on to its storage."""
+
+
+class ExperimentDeleted(UserError):
+    """The user has deleted the experiment in MLflow, which then takes nothing more for it."""
+
+    def __init__(self, name: str, experiment: str) -> None:
+        super().__init__(f'the experiment "{name}" was deleted in MLflow. `voxmill sync --restore` brings it back')
+        self.experiment = experiment
 
 
 class Mirror:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, restore: bool = False) -> None:
+        """`restore` undoes the experiment's deletion in MLflow."""
         self.store = store
+        self.restore = restore
         self.mirrored: dict[Path, Any] = {}
 
     def sync(self) -> tuple[str, list[str]]:
-        """The experiment's id, and what kept any run from being copied. One such run holds up no other."""
+        """Return the experiment's id, and what could not be copied. Nothing that fails holds up anything else."""
         folders = [RunFolder(record.parent) for record in sorted(self.store.paths.runs.glob("*/run.json"))]
         stamps = {folder: _stamps(folder.path, (*ARTIFACTS, "history.csv", "timing/*.json")) for folder in folders}
         # One writer at a time, also across experiments: two that create a SQLite store together both fail.
         with locked(self.store.paths.shared_state / "locks" / "mlflow"):
+            ensure_database(self.store.uri)
             client = MlflowClient(self.store.uri)
             experiment = self._experiment(client)
             problems = []
@@ -54,76 +71,105 @@ class Mirror:
             for folder in folders:
                 if self.mirrored.get(folder.path) != stamps[folder]:
                     try:
-                        self._sync_run(client, experiment, folder, sweep)
+                        self._sync_run(client, experiment, folder, sweep.info.run_id if sweep else None)
                         self.mirrored[folder.path] = stamps[folder]
                     except Exception as error:
                         problems.append(f"{folder.path.name}: {describe(error)}")
+            if sweep:
+                try:
+                    self._sync_artifacts(client, sweep, self.store.paths.experiment, OF_THE_SWEEP)
+                except Exception as error:
+                    problems.append(f"{sweep.info.run_name}: {describe(error)}")
         return experiment, problems
 
     def _experiment(self, client: MlflowClient) -> str:
         name = self.store.paths.name
         if found := client.get_experiment_by_name(name):
             if found.lifecycle_stage != "active":
-                raise UserError(f'the experiment "{name}" was deleted in MLflow. Restore it there, or run `mlflow gc`')
+                if not self.restore:
+                    raise ExperimentDeleted(name, found.experiment_id)
+                client.restore_experiment(found.experiment_id)
             return found.experiment_id
         location = None if self.store.is_server else f"{PROXIED}runs"
         # Without a kind, the UI takes an experiment for one with language models.
         return client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
 
-    def _sweep(self, client: MlflowClient, experiment: str, folders: list[RunFolder]) -> str | None:
-        """The id of the swept runs' parent, which holds the report and the best model."""
+    def _sweep(self, client: MlflowClient, experiment: str, folders: list[RunFolder]) -> Run | None:
+        """Return the swept runs' parent, which holds the report and the best model."""
         states = set()
         for folder in folders:
             with suppress(OSError, ValueError, UserError):
                 states |= {record["state"]} if (record := folder.record())["swept"] else set()
         if not states or not (run := _find_run(client, experiment, SWEEP, f"{self.store.paths.name} (sweep)")):
             return None
-        self._sync_artifacts(client, run, self.store.paths.experiment, OF_THE_SWEEP)
         _sync_status(client, run, "training" if "training" in states else "trained")
-        return run.info.run_id
+        return run
 
     def _sync_run(self, client: MlflowClient, experiment: str, folder: RunFolder, sweep: str | None) -> None:
         record = folder.record()
         if not (run := _find_run(client, experiment, record["id"], folder.path.name)):
             return
+        folder.remove_credentials()
         _sync_origins(client, run, folder.config(), record, sweep)
         _sync_settings(client, run, folder.config(), record)
         last = _sync_history(client, run, folder.history())
         _sync_scores(client, run, folder, last)
-        self._sync_artifacts(client, run, folder.path, ARTIFACTS + CODE)
         _sync_status(client, run, "failed" if folder.learnt_nothing else record["state"])
+        self._sync_artifacts(client, run, folder.path, ARTIFACTS + CODE)
 
     def _sync_artifacts(self, client: MlflowClient, run: Run, folder: Path, patterns: tuple[str, ...]) -> None:
+        """Send the files that are new or have changed. If any fails, the others are sent, and then that is raised."""
         memory = self.store.artifacts / ".sent" / f"{run.info.run_id}.json"
         sent = read_json(memory) if memory.exists() else {}
         present, uri = _stamps(folder, patterns), run.info.artifact_uri
         links = self.store.artifacts / uri.removeprefix(PROXIED) if uri.startswith(PROXIED) else None
         links = None if self.store.is_server else links
         # Else checkpoints that the run has replaced would go on taking up the disk.
-        for name in [name for name in sent if name.startswith(("checkpoints/", "model/")) and name not in present]:
-            if links:
-                (links / name).unlink(missing_ok=True)
-            else:
-                get_artifact_repository(uri, self.store.uri).delete_artifacts(name)
-            del sent[name]
-            write_json(memory, sent)
-        for name, stamp in present.items():
-            if sent.get(name) == stamp:
-                continue
-            if links:
-                _link(folder / name, links / name)
-            else:
-                client.log_artifact(
-                    run.info.run_id, str(folder / name), "/".join(PurePosixPath(name).parts[:-1]) or None
-                )
-            sent[name] = stamp
-            write_json(memory, sent)
+        gone = [name for name in sent if name.startswith(("checkpoints/", "model/")) and name not in present]
+        failures = []
+        for name in [*gone, *(name for name, stamp in present.items() if sent.get(name) != stamp)]:
+            try:
+                if name in gone:
+                    self._delete_artifact(uri, links, name)
+                    del sent[name]
+                else:
+                    _send_artifact(client, run, links, folder, name)
+                    sent[name] = present[name]
+                write_json(memory, sent)
+            except Exception as error:
+                failures.append(f"{name}: {describe(error)}")
+        if failures:
+            raise UserError(failures[0])
+
+    def _delete_artifact(self, uri: str, links: Path | None, name: str) -> None:
+        if links:
+            (links / name).unlink(missing_ok=True)
+        else:
+            get_artifact_repository(uri, self.store.uri).delete_artifacts(name)
+
+
+def _send_artifact(client: MlflowClient, run: Run, links: Path | None, folder: Path, name: str) -> None:
+    if links:
+        _link(folder / name, links / name)
+        return
+    with _waiting_longer((folder / name).stat().st_size // SLOWEST_UPLOAD):
+        client.log_artifact(run.info.run_id, str(folder / name), "/".join(PurePosixPath(name).parts[:-1]) or None)
+
+
+@contextmanager
+def _waiting_longer(seconds: int) -> Iterator[None]:
+    usual = os.environ[TIMEOUT_VARIABLE]
+    os.environ[TIMEOUT_VARIABLE] = str(int(usual) + seconds)
+    try:
+        yield
+    finally:
+        os.environ[TIMEOUT_VARIABLE] = usual
 
 
 def describe(error: Exception) -> str:
     # SQLAlchemy's own words hide the database's, such as that the disk is full.
     cause = re.search(r"\(sqlite3\.\w+\) (.*)", str(error))
-    return (cause[1] if cause else str(error)).partition("\n")[0][:200].rstrip(".") or type(error).__name__
+    return scrubbed(cause[1] if cause else str(error)).partition("\n")[0][:200].rstrip(".") or type(error).__name__
 
 
 def _stamps(folder: Path, patterns: tuple[str, ...]) -> dict[str, list[int]]:

@@ -26,6 +26,7 @@ def serve(store: Store, experiment: str, port: int) -> NoReturn:
     link = f"http://{HOST}:{port}/#/experiments/{experiment}/runs?{view}"
     print(f"In a few seconds, the runs will be at {link}\nCtrl-C stops the server.", flush=True)
     command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
-    command += ["--backend-store-uri", store.uri, "--artifacts-destination", str(store.artifacts.resolve())]
+    command += ["--artifacts-destination", str(store.artifacts.resolve())]
     command += ["--uvicorn-opts", "--log-level warning"]
-    os.execve(sys.executable, command, os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"})
+    settings = {"MLFLOW_BACKEND_STORE_URI": store.uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    os.execve(sys.executable, command, os.environ | settings)
