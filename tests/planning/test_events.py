@@ -70,7 +70,7 @@ def test_other_columns_may_differ_between_files(events):
     assert events.run_stages(until="tabulate")["tabulate"] == 2
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_orcanets_list_gives_the_same_run(events, encoding):
     runs = list(events.plan().runs)
     Path("list.toml").write_text(LIST, encoding, newline="\r\n")
@@ -78,6 +78,11 @@ def test_orcanets_list_gives_the_same_run(events, encoding):
         list(events.change(datasets={name: {"files": "list.toml"} for name in ("known", "unseen")}).plan().runs) == runs
     )
     assert "[front] lists no validation_files" in events.change(datasets={"unseen": {"split": "validation"}}).refusal()
+
+
+def test_a_list_in_another_encoding_is_refused_with_the_way_out(events):
+    Path("list.toml").write_text(LIST, "utf-16")
+    assert "save it as UTF-8" in events.change(datasets={"known": {"files": "list.toml"}}).refusal()
 
 
 def test_a_lists_validation_files_are_used(events):

@@ -3,16 +3,19 @@
 import ast
 import hashlib
 import importlib.util
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from voxmill.config.imported import SAVED_MODEL, is_import_path
 from voxmill.config.schema import Experiment
 from voxmill.errors import UserError, about, suggest
 from voxmill.planning.identity import Identities
 from voxmill.planning.keys import digest
+from voxmill.planning.search_path import Addition, find_additions
 
 SAVED_NAME = f"model{SAVED_MODEL}"
 
@@ -82,7 +85,7 @@ def _resolve(kind: str, files: dict[str, CodeFile], settings: Experiment) -> str
 
     if found := dict(_files_of(place, roots)):
         _check_defines(list(found.values())[-1], name.partition(".")[0])
-        _collect(place, roots, files)
+        _Collector(roots, files).collect(place)
     elif not _is_installed(place.partition(".")[0], settings):
         raise UserError(
             f"there is no {place.replace('.', '/')}.py in {Path.cwd()}, and no such package is installed. "
@@ -103,12 +106,17 @@ def _is_installed(package: str, settings: Experiment) -> bool:
 
 
 def _project_roots() -> list[Path]:
-    """The working directory, and what an editable install of the project added to Python's path."""
-    added = (Path(entry).resolve() for entry in sys.path if entry)
-    return [Path.cwd(), *(p for p in added if p.is_relative_to(Path.cwd()) and not _is_environment(p))]
+    """Return the working directory, what an editable install of the project added to the path, and PYTHONPATH."""
+    given = [Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    on_path = (Path(entry).resolve() for entry in sys.path if entry)
+    added = [*(folder for folder in on_path if folder.is_relative_to(Path.cwd())), *given]
+    return [Path.cwd(), *(folder for folder in added if not _is_environment(folder))]
 
 
 def _is_environment(folder: Path) -> bool:
+    """Tell whether a folder holds installed packages, as a cluster's modules put on PYTHONPATH too."""
+    if {"site-packages", "dist-packages"} & set(folder.parts) or any(folder.glob("*.dist-info")):
+        return True
     return any(folder.is_relative_to(Path(prefix).resolve()) for prefix in (sys.prefix, sys.base_prefix))
 
 
@@ -125,25 +133,63 @@ def _files_of(module: str, roots: list[Path]) -> Iterator[tuple[str, Path]]:
             return
 
 
-def _collect(module: str, roots: list[Path], files: dict[str, CodeFile]) -> None:
-    """Add the module's files, and those of the project that they import."""
-    for name, file in _files_of(module, roots):
-        found = CodeFile(file, source_hash(file))
-        if name not in files:
-            files[name] = found
-            for imported in _imports(_parse(file), Path(name).parent.parts):
-                _collect(imported, roots, files)
-        elif files[name].sha256 != found.sha256:
-            raise UserError(f"{file} and {files[name].origin} would be the same module. Rename one.")
+@dataclass
+class _Collector:
+    """Follows imports through the project's files, as Python would."""
+
+    roots: list[Path]
+    files: dict[str, CodeFile]
+    unknown_addition: str = ""
+    """The place of a change to `sys.path` that reading could not follow."""
+
+    def collect(self, module: str) -> None:
+        """Add the module's files, and those of the project that they import."""
+        for name, file in list(_files_of(module, self.roots)):
+            found = CodeFile(file, source_hash(file))
+            if name not in self.files:
+                self.files[name] = found
+                self._follow(file, Path(name).parent.parts)
+            elif self.files[name].sha256 != found.sha256:
+                raise UserError(f"{file} and {self.files[name].origin} would be the same module. Rename one.")
+
+    def _follow(self, file: Path, package: tuple[str, ...]) -> None:
+        tree = _parse(file)
+        steps: list[Addition | _Import] = [*find_additions(tree, file), *_imports(tree, package)]
+        for step in sorted(steps, key=lambda step: step.line):
+            if isinstance(step, _Import):
+                self._check_found(step.module.partition(".")[0])
+                self.collect(step.module)
+            elif step.folders is None:
+                self.unknown_addition = f"{file}, line {step.line}"
+            else:
+                folders = [folder for folder in step.folders if not _is_environment(folder)]
+                self.roots = folders + self.roots if step.comes_first else self.roots + folders
+
+    def _check_found(self, package: str) -> None:
+        if not self.unknown_addition or package in sys.modules or importlib.util.find_spec(package):
+            return
+        if not any((root / package).is_dir() or (root / f"{package}.py").is_file() for root in self.roots):
+            raise UserError(
+                f"{self.unknown_addition} adds to sys.path what only running it would tell, so {package} cannot be "
+                "found, and neither its changes be noticed nor a copy be kept. Put its folder on PYTHONPATH, or write "
+                'it out, as in sys.path.append("lib").'
+            )
 
 
-def _imports(tree: ast.AST, package: tuple[str, ...]) -> Iterator[str]:
+class _Import(NamedTuple):
+    line: int
+    module: str
+
+
+def _imports(tree: ast.AST, package: tuple[str, ...]) -> Iterator[_Import]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            yield from (_Import(node.lineno, alias.name) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = [*(package[: len(package) + 1 - node.level] if node.level else ()), *filter(None, [node.module])]
-            yield from filter(None, (".".join(parts) for parts in [base, *([*base, a.name] for a in node.names)]))
+            for parts in [base, *([*base, alias.name] for alias in node.names)]:
+                if parts:
+                    yield _Import(node.lineno, ".".join(parts))
 
 
 def _parse(file: Path) -> ast.Module:

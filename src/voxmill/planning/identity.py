@@ -1,9 +1,15 @@
 """What an input holds, as a hash that is the same wherever and whenever it was copied."""
 
+import bisect
+import filecmp
 import hashlib
+import itertools
+import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +20,9 @@ from voxmill.volumes.box import Box, halve_to_fit
 from voxmill.volumes.readers.stored import Stored
 
 LARGEST_HASHED = 4 * 2**30
-LARGEST_AMONG_MANY, END = 64 * 2**20, 2**16
+LARGEST_AMONG_MANY = 64 * 2**20
+# A larger input is sampled in this many pieces, evenly spread from its first byte to its last.
+PIECES, PIECES_AMONG_MANY, PIECE_BYTES = 256, 32, 2**16
 VALUES_AT_ONCE = 2**24
 
 
@@ -24,7 +32,10 @@ class Identities:
     def __init__(self, memory: Path | None) -> None:
         """Without a `memory`, nothing is stored under them, so names, sizes and times will do."""
         self.memory = memory
-        self.known: dict[str, list] = read_json(memory) if memory and memory.exists() else {}
+        self.known: dict[str, list] = {}
+        with suppress(FileNotFoundError, ValueError):
+            self.known = read_json(memory) if memory else {}
+        self.sampled: dict[str, list[Path]] = {}
         self.learned = False
 
     def of(self, stored: Stored) -> str:
@@ -37,14 +48,59 @@ class Identities:
         # A Zarr array has files of its own; within a file, its name tells it from the others.
         part = stored.name if stored.content[0].is_file() else ""
         if sum(file.stat().st_size for _, file in files) > LARGEST_HASHED:
-            return digest(part, stamp(stored.content))
+            content = [file for _, file in files]
+            former = digest(part, stamp(stored.content))
+            return self._by_samples(content, former, _hash_samples(content, PIECES))
         return digest(part, [(name, self.sha256(file)) for name, file in files])
 
     def of_one_among_many(self, file: Path) -> str:
-        """Thousands of large files cannot all be read to plan, so such a one is known by its size, time and ends."""
+        """Thousands of large files cannot all be read to plan, so such a one is known by its size, time and samples."""
         if self.memory and file.stat().st_size <= LARGEST_AMONG_MANY:
             return self.sha256(file)
-        return self._remembered([file], "ends", lambda: digest(_size_and_time(file), _hash_ends(file)))
+        former = self._remembered([file], "ends", lambda: digest(_size_and_time(file), _hash_ends(file)))
+        samples = self._remembered([file], "samples", lambda: _hash_samples([file], PIECES_AMONG_MANY))
+        return self._by_samples([file], former, samples) if self.memory else digest(former, samples)
+
+    def _by_samples(self, files: list[Path], former: str, samples: str) -> str:
+        """Return the identity of an input that is too large to hash. `former` is what voxmill 0.1 knew it by."""
+        identity = digest(former, samples)
+        self._check_same(self.sampled.setdefault(identity, files), files)
+        # What 0.1 made of it stays in use, if it is the only input that can have been meant.
+        heir = f"former identity {former}"
+        if heir not in self.known and self._planned_sources.get(former) == 1:
+            self.known[heir] = [identity]
+            self.learned = True
+        return former if self.known.get(heir) == [identity] else identity
+
+    def _check_same(self, ours: list[Path], theirs: list[Path]) -> None:
+        """Two inputs that agree in size, time and samples are copies, or must be told apart."""
+        pairs = [(one, other) for one, other in zip(ours, theirs) if not one.samefile(other)]
+
+        def first_difference() -> str:
+            return next((f"{one} and {other}" for one, other in pairs if not filecmp.cmp(one, other, False)), "")
+
+        if pairs and (different := self._remembered([*theirs, *ours], "twin", first_difference)):
+            raise UserError(
+                f"{different} differ, but have the same size and time, and agree wherever they were sampled. "
+                "Give one of them a new time with `touch`, so that they are not taken for one."
+            )
+
+    @cached_property
+    def _planned_sources(self) -> dict[str, int]:
+        """For each identity in the experiments' stored plans, from how many different files it was taken."""
+        sources: dict[str, set[str]] = {}
+
+        def note(entry: dict[str, Any]) -> dict[str, Any]:
+            if isinstance(identity := entry.get("identity"), str):
+                source = entry.get("path") or (entry.get("origin") or {}).get("files")
+                sources.setdefault(identity, set()).add(json.dumps(source))
+            return entry
+
+        for plan in self.memory.parents[1].glob("*/.state/plans/[!.]*.json") if self.memory else ():
+            with suppress(OSError, ValueError):
+                for line in plan.read_bytes().splitlines():
+                    json.loads(line, object_hook=note)
+        return {identity: len(files) for identity, files in sources.items()}
 
     def fact(self, stored: Stored, question: str, compute: Callable[[], str]) -> str:
         """Anything else that takes reading all of an input."""
@@ -62,8 +118,10 @@ class Identities:
         return self.known[name][-1]
 
     def save(self) -> None:
+        """Remember the hashes, if the results can be written to. Looking at read-only ones needs no memory."""
         if self.learned and self.memory:
-            write_json(self.memory, self.known)
+            with suppress(OSError):
+                write_json(self.memory, self.known)
 
 
 def stamp(content: Iterable[Path]) -> str:
@@ -78,9 +136,23 @@ def hash_file(file: Path) -> str:
 
 def _hash_ends(file: Path) -> str:
     with file.open("rb") as opened:
-        head = opened.read(END)
-        opened.seek(max(file.stat().st_size - END, 0))
+        head = opened.read(PIECE_BYTES)
+        opened.seek(max(file.stat().st_size - PIECE_BYTES, 0))
         return hashlib.sha256(head + opened.read()).hexdigest()
+
+
+def _hash_samples(files: list[Path], pieces: int) -> str:
+    """Hash pieces that are evenly spread over those files, as if they were laid end to end."""
+    sizes = [file.stat().st_size for file in files]
+    starts = list(itertools.accumulate(sizes, initial=0))
+    running = hashlib.sha256()
+    for piece in range(pieces):
+        place = max(starts[-1] - PIECE_BYTES, 0) * piece // (pieces - 1)
+        number = bisect.bisect_right(starts, place, hi=len(files)) - 1
+        with files[number].open("rb") as opened:
+            opened.seek(place - starts[number])
+            running.update(opened.read(PIECE_BYTES))
+    return running.hexdigest()
 
 
 def _hash_values(data: Any) -> str:

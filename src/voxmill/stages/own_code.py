@@ -1,6 +1,7 @@
 """The user's model, loss and optimizer. A run imports its own copy, so an edit never reaches it half-way."""
 
 import importlib
+import importlib.machinery
 import operator
 import shutil
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from voxmill.delivery import keep
 from voxmill.errors import UserError, blaming
 from voxmill.files import replacing
 from voxmill.planning.code import Code, source_hash
@@ -16,9 +18,25 @@ from voxmill.planning.identity import hash_file
 _imported_from: list[Path] = []
 
 
+class _CopyFirst:
+    """Finds modules in the run's copy, even where the user's code has put their originals first on `sys.path`."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if path is not None or name == "__pycache__":
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, list(map(str, _imported_from)))
+        if spec and spec.submodule_search_locations:
+            # A package without an `__init__.py` would otherwise look through `sys.path` again.
+            spec.submodule_search_locations = [str(_imported_from[0] / name)]
+        return spec
+
+
 def copy_code(code: Code, folder: Path) -> None:
     for name, file in code.files.items():
         if not _holds(folder / name, file.sha256):
+            if (folder / name).exists():
+                keep(folder.parent, [folder / name])
             with replacing(folder / name) as partial:
                 shutil.copyfile(file.origin, partial)
                 if not _holds(partial, file.sha256):
@@ -43,7 +61,8 @@ def _holds(file: Path, sha256: str) -> bool:
 def _is_from(folder: Path, module: ModuleType) -> bool:
     """A package without an `__init__.py` has a path, but no file."""
     found = getattr(module, "__dict__", {})
-    return f"{folder}/" in str(found.get("__file__") or getattr(found.get("__path__"), "_path", ""))
+    path = found.get("__path__")
+    return f"{folder}/" in str(found.get("__file__") or (path if isinstance(path, list) else ""))
 
 
 def _use(folder: Path) -> None:
@@ -58,4 +77,6 @@ def _use(folder: Path) -> None:
                 del sys.modules[name]
     _imported_from[:] = [folder]
     sys.path.insert(0, str(folder))
+    if _CopyFirst not in sys.meta_path:
+        sys.meta_path.insert(0, _CopyFirst)
     importlib.invalidate_caches()
