@@ -21,7 +21,7 @@ rule all:
 
 
 onstart:
-    session.start()
+    session.start(on_cluster=workflow.non_local_exec)
 
 
 onsuccess:

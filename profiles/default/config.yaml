@@ -1,4 +1,10 @@
-# Snakemake applies this to every call, beneath any --profile and the command line.
+# Snakemake applies this to every call. It overrules a --profile, and the command line overrules it.
+
+# Snakemake reads a config before it reads the Snakefile, and answers a malformed one with pages of traceback.
+__use_yte__: true
+__definitions__:
+  - import sys, voxmill.config.reading
+  - voxmill.config.reading.check_before_snakemake(sys.argv[1:])
 
 # One failed run does not stop the others.
 keep-going: true

@@ -64,6 +64,12 @@ def requeue() -> bool:
     return bool(job and SUBMITTED in os.environ and _slurm("scontrol", "requeue", job) is not None)
 
 
+def queued_jobs() -> set[str] | None:
+    """Return the ids of this user's jobs that wait or run, or `None` if Slurm does not answer."""
+    said = _slurm("squeue", "--noheader", "--all", "--array", "--format=%i", f"--user={os.getuid()}")
+    return None if said is None else set(said.split())
+
+
 def _slurm(*command: str) -> str | None:
     with suppress(OSError, subprocess.SubprocessError):
         return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout

@@ -4,16 +4,36 @@ import shlex
 import sys
 from pathlib import Path
 
-from voxmill import caller, project
+from snakemake_interface_executor_plugins.settings import SharedFSUsage
+
+from voxmill import caller, cluster, project
+from voxmill.credentials import masked_settings, scrubbed
 from voxmill.session import PLAN_VARIABLE, PYTHON, Session
 
 # Snakemake puts this path into shell commands as it is, and it may hold spaces.
 sys.executable = shlex.quote(PYTHON)
 
+
+def keep_credentials_from_snakemake():
+    """It logs its command line, writes the config into each job's script, and passes --config on to cluster jobs."""
+    settings = workflow.config_settings
+    config.update(masked_settings(config))
+    settings.config = masked_settings(settings.config)
+    settings.overwrite_config = masked_settings(settings.overwrite_config)
+    settings.config_args = [scrubbed(argument) for argument in settings.config_args or ()]
+    sys.argv[:] = map(scrubbed, sys.argv)
+
+
 if workflow.is_main_process:
+    is_shared = SharedFSUsage.INPUT_OUTPUT in workflow.storage_settings.shared_fs_usage
+    if not is_shared or workflow.storage_settings.default_storage_provider:
+        sys.exit(cluster.NOT_SHARED)
     session = Session.begin(workflow.overwrite_configfiles, workflow.config_settings.config)
     # Each cluster job would open the config again, and fail on one that is being edited. They need only the plan.
     workflow.config_settings.configfiles = []
+    keep_credentials_from_snakemake()
+    if slurm_plugin := sys.modules.get("snakemake_executor_plugin_slurm"):
+        cluster.retry_preempted_jobs(slurm_plugin)
 else:
     session = Session.rejoin()
 
