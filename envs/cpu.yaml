@@ -3,7 +3,7 @@ channels:
   - conda-forge
 dependencies:
   - python >=3.11,<3.14
-  - pytorch-cpu >=2.6
+  - pytorch-cpu >=2.10
   - cachetools >=5.3
   - h5py >=3.11
   - imagecodecs >=2024.6

@@ -9,6 +9,7 @@ from projects import Project
 
 import voxmill.tracking  # noqa: F401  (turns MLflow's telemetry off before any test imports it)
 
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 # Tests run side by side, and threads that wait for one another would slow them all.
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -20,6 +21,21 @@ def project(tmp_path, monkeypatch):
     """A tiny experiment on files, in the working directory."""
     monkeypatch.chdir(tmp_path)
     return Project.create(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def finished_once(tmp_path_factory):
+    project = Project.create(tmp_path_factory.mktemp("finished"))
+    project.run_stages()
+    return project
+
+
+@pytest.fixture
+def finished(finished_once, tmp_path, monkeypatch):
+    """A copy of the tiny experiment with all its results, in the working directory."""
+    project = finished_once.copy(tmp_path / "project")
+    monkeypatch.chdir(project.folder)
+    return project
 
 
 @pytest.fixture

@@ -15,7 +15,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # MLflow's own
 def test_mlflow_applies_the_best_run_as_the_workflow_did(project, tmp_path):
     project.with_own_code("Plain").change(sweep={"grid": {"training.optimizer.lr": [1e-9, 0.02]}}).run_stages()
     stored = zarr.open_group(project.results / f"tiny/runs/{project.leaderboard[0]['run']}/predictions/unseen.zarr")
-    model = mlflow.pyfunc.load_model(str(shutil.move(project.results / "tiny/model", tmp_path / "elsewhere")))
+    folder = str(shutil.move(project.results / "tiny/model", tmp_path / "elsewhere"))
+    with pytest.raises(UserError, match=r"would run code: 'nets:Plain'.*trust_code"):
+        mlflow.pyfunc.load_model(folder)
+    model = mlflow.pyfunc.load_model(folder, model_config={"trust_code": True})
     with h5py.File("test.h5") as file:
         raw = file["raw"][...]
     np.testing.assert_array_equal(model.predict(raw), stored["segmentation/0"][...])

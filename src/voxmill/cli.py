@@ -14,13 +14,14 @@ from voxmill.config.images.experiment import Prediction
 from voxmill.config.json_schema import json_schema
 from voxmill.config.training import Training
 from voxmill.config.validation import S, checked
+from voxmill.credentials import masked
 from voxmill.errors import UserError, suggest
-from voxmill.files import is_held, remove
+from voxmill.files import is_held
 from voxmill.planning.paths import Paths
 from voxmill.planning.plan import Plan
 from voxmill.planning.planner import make_plan, read_settings
 from voxmill.planning.summary import summarise
-from voxmill.planning.unused import experiments, find_unused, size_of
+from voxmill.planning.unused import experiments, find_unused, remove_unused, size_of
 from voxmill.report.status import status as progress
 from voxmill.session import messages, outlook, sole_use
 from voxmill.tasks import task_class
@@ -64,8 +65,7 @@ def clean(arguments: argparse.Namespace) -> None:
         for path, mib in sizes.items():
             print(f"{mib:10,.1f} MiB  {path}")
             if arguments.remove:
-                # A half deleted result would pass for a whole one.
-                remove(path.rename(path.with_name(f".partial-removed-{path.name}")))
+                remove_unused(path)
     total = f"{sum(sizes.values()):,.1f} MiB"
     outcome = f"Removed {total}." if arguments.remove else f"{total} are unused. --remove deletes them."
     print(outcome if sizes else f"Nothing in {plan.paths.root} is unused.")
@@ -79,13 +79,14 @@ def predict(arguments: argparse.Namespace) -> None:
 
     log_to([], "voxmill")
     file, device = model_file(arguments.run), _from_flags(Training, device=arguments.device).device
-    apply = {"images": _predict_images, "events": _predict_events}[task_class(load_model(file)["task"]["kind"]).data]
+    saved = load_model(file, arguments.trust_code)
+    apply = {"images": _predict_images, "events": _predict_events}[task_class(saved["task"]["kind"]).data]
     with claimed_devices(device, 1) as (claimed,):
-        written = apply(arguments, file, use_device(claimed, None))
+        written = apply(arguments, file, saved, use_device(claimed, None))
     print(f"Wrote {' and '.join(map(str, written))}")
 
 
-def _predict_images(arguments: argparse.Namespace, file: Path, device: Any) -> list[Path]:
+def _predict_images(arguments: argparse.Namespace, file: Path, saved: dict[str, Any], device: Any) -> list[Path]:
     from voxmill.stages.images import apply
     from voxmill.stages.images.predictor import Predictor
 
@@ -93,17 +94,17 @@ def _predict_images(arguments: argparse.Namespace, file: Path, device: Any) -> l
     dataset = _from_flags(Dataset, **given, split="predict", raw=arguments.input, arrays=dict(arguments.array))
     settings = _from_flags(Prediction, block=arguments.block, precision=arguments.precision)
     options = apply.Options(settings.block, arguments.mirrors, arguments.zarr_format or 3, arguments.overwrite)
-    return apply.apply(Predictor(file, device, precision=settings.precision), dataset, arguments.output, options)
+    return apply.apply(Predictor(file, device, saved, settings.precision), dataset, arguments.output, options)
 
 
-def _predict_events(arguments: argparse.Namespace, file: Path, device: Any) -> list[Path]:
+def _predict_events(arguments: argparse.Namespace, file: Path, saved: dict[str, Any], device: Any) -> list[Path]:
     from voxmill.stages.events.apply import apply
     from voxmill.stages.events.predictor import EventPredictor
 
     for name in ("axes", "voxel_size", "unit", "mirrors", "zarr_format", "block", "precision"):
         if getattr(arguments, name):
             raise UserError(f"--{name.replace('_', '-')} is for images, and this model is for events. Leave it out.")
-    predictor = EventPredictor(file, device)
+    predictor = EventPredictor(file, device, saved)
     return apply(predictor, arguments.input, dict(arguments.array), arguments.output, arguments.overwrite)
 
 
@@ -133,7 +134,8 @@ def _predict_arguments(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--zarr-format", type=int, choices=(2, 3), help="2 for older viewers")
     sub.add_argument("--block", nargs="+", metavar="VOXELS", help="how many to predict at once")
     sub.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    sub.add_argument("--overwrite", action="store_true", help="replace OUTPUT if it exists")
+    sub.add_argument("--overwrite", action="store_true", help="replace voxmill's earlier results in OUTPUT")
+    sub.add_argument("--trust-code", action="store_true", help="let a model that needs code of its own run it")
 
 
 def schema(arguments: argparse.Namespace) -> None:
@@ -157,7 +159,7 @@ def set_aside(arguments: argparse.Namespace) -> None:
 
 def sync(arguments: argparse.Namespace) -> None:
     """Copy to MLflow what it lacks, as after an outage or a change of `tracking.uri`."""
-    _, whole = _sync(Store.of(read_settings(_files(arguments))))
+    _, whole = _sync(Store.of(read_settings(_files(arguments))), arguments.restore)
     if not whole:
         sys.exit(1)
 
@@ -169,7 +171,7 @@ def ui(arguments: argparse.Namespace) -> None:
     store = Store.of(read_settings(_files(arguments)))
     experiment, _ = _sync(store)
     if store.is_server:
-        print("This experiment is on a server, which has its own UI at the address in tracking.uri.")
+        print(f"This experiment is on a server, which has its own UI at {masked(store.uri)}.")
     else:
         serve(store, experiment, arguments.port)
 
@@ -178,15 +180,17 @@ def _files(arguments: argparse.Namespace) -> list[Path]:
     return arguments.files or [project.DEFAULT_CONFIG]
 
 
-def _sync(store: Store) -> tuple[str, bool]:
+def _sync(store: Store, restore: bool = False) -> tuple[str, bool]:
     """The experiment's id in MLflow, and whether all its runs are there."""
     if not store.paths.root.is_dir():
         raise UserError(f"There are no results in {store.paths.root}. Run the experiment, or go to where it ran.")
 
-    from voxmill.tracking.sync import Mirror, describe
+    from voxmill.tracking.sync import ExperimentDeleted, Mirror, describe
 
     try:
-        experiment, problems = Mirror(store).sync()
+        experiment, problems = Mirror(store, restore).sync()
+    except ExperimentDeleted as error:
+        experiment, problems = error.experiment, [str(error)]
     except Exception as error:
         raise UserError(f"tracking.uri: {describe(error)}. The runs are safe in {store.paths.runs}.") from None
     for problem in problems:
@@ -215,6 +219,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             which.add_argument("--all", action="store_true")
         if command is clean:
             sub.add_argument("--remove", action="store_true", help="delete them")
+        if command is sync:
+            sub.add_argument("--restore", action="store_true", help="undo the experiment's deletion in MLflow")
         if command is ui:
             sub.add_argument("--port", type=int, default=5000)
     arguments, unknown = parser.parse_known_args(argv)

@@ -15,6 +15,20 @@ class UserError(Exception):
     """The message names the key or file, the cause and the way out."""
 
 
+class DamagedResult(UserError):
+    """A file that voxmill wrote is gone, or does not hold what was written."""
+
+    def __init__(self, path: Path | str) -> None:
+        super().__init__(path)
+        self.path = Path(path)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.path} is missing or damaged, as after a purge of scratch space or a power cut. "
+            "Give the same command again, and it is made anew."
+        )
+
+
 class Interrupted(Exception):
     """A signal has ended a job at a safe point."""
 
@@ -28,6 +42,8 @@ def about(subject: object) -> Iterator[None]:
     """Put the key or file in front of any `UserError` from within."""
     try:
         yield
+    except DamagedResult:
+        raise
     except UserError as error:
         raise UserError(f"{subject}: {error}") from error.__cause__
 

@@ -1,10 +1,12 @@
 """Writing that a crash cannot leave half done, and locks that die with their holder."""
 
 import csv
+import errno
 import fcntl
 import itertools
 import json
 import os
+import re
 import shutil
 import socket
 import uuid
@@ -15,6 +17,9 @@ from typing import IO, Any
 
 from voxmill.errors import UserError
 
+PARTIAL_NAME = re.compile(r"\.partial-[0-9a-f]{8}-(.+)", re.DOTALL)
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
 _held: set[IO[str]] = set()
 
 
@@ -34,21 +39,58 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def remove_at_once(path: Path) -> None:
+    """Remove a file or folder so that a crash leaves it whole or absent, and never half deleted."""
+    remove(path.rename(partial_path(path)))
+
+
+def files_in(path: Path) -> Iterator[Path]:
+    """Yield all files and links at or below a path. Links are not followed."""
+    if path.is_symlink() or path.is_file():
+        yield path
+    elif path.is_dir():
+        for entry in sorted(path.iterdir()):
+            yield from files_in(entry)
+
+
+def flush(path: Path) -> None:
+    """Return once a file's content, or a folder's list of names, would outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot flush a folder, since they change it on the server at once.
+        if error.errno not in UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def flush_all(path: Path) -> None:
+    """Flush a file, or a folder with all that it holds."""
+    for entry in path.iterdir() if path.is_dir() else ():
+        flush_all(entry)
+    flush(path)
+
+
+def refresh(folder: Path) -> None:
+    """Make NFS forget that a name in this folder was absent. It remembers that for a minute, or until it is listed."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        next(entries, None)
+
+
+def partial_path(path: Path) -> Path:
+    """Return a new, hidden name beside a path, for what is not whole."""
+    return path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a hidden path to write a file or folder at; it becomes `path` only when it is whole."""
+def writing_for(path: Path) -> Iterator[Path]:
+    """Yield a hidden path beside `path`, and remove whatever is still there afterwards. Errors name `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    partial = partial_path(path)
     try:
         yield partial
-        if partial.is_file():
-            with partial.open("rb") as written:
-                os.fsync(written.fileno())
-        elif path.exists():
-            # A folder cannot replace another in one step, but it can be absent rather than half deleted.
-            old = path.rename(partial.with_name(f"{partial.name}.old"))
-            remove(old)
-        partial.replace(path)
     except OSError as error:
         # A failed write, as to a full disk, names no file, and the hidden name would mean nothing to the user.
         if error.errno and (error.filename is None or partial.name in str(error.filename)):
@@ -58,10 +100,25 @@ def replacing(path: Path) -> Iterator[Path]:
         remove(partial)
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a hidden path to write a file or folder at; it becomes `path` only when it is whole and on the disk."""
+    with writing_for(path) as partial:
+        yield partial
+        flush_all(partial)
+        if partial.is_dir() and path.exists():
+            # A folder cannot replace another in one step.
+            remove_at_once(path)
+        partial.replace(path)
+        flush(path.parent)
+
+
 def remove_partials(path: Path) -> None:
     """Remove what killed writers of `path`, or of anything in that folder, left. Hold its lock first."""
-    for partial in [*path.parent.glob(f".partial-*-{path.name}"), *path.glob(".partial-*")]:
-        remove(partial)
+    for partial in [*path.parent.glob(".partial-*"), *path.glob(".partial-*")]:
+        named = PARTIAL_NAME.fullmatch(partial.name)
+        if named and (partial.parent == path or named[1] == path.name):
+            remove(partial)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -80,13 +137,22 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) 
 
 def _inert(cell: Any) -> Any:
     """Keep a spreadsheet from running the user's text as a formula."""
-    if not isinstance(cell, str) or not cell.startswith(("=", "+", "-", "@", "\t", "\r")):
+    if not isinstance(cell, str) or not cell.startswith(FORMULA_STARTS):
         return cell
     try:
         float(cell)
     except ValueError:
         return f"'{cell}"
     return cell
+
+
+def path_as_cell(path: str) -> str:
+    """Return a path in a form that a spreadsheet takes for text, and that still leads to the same file.
+
+    >>> path_as_cell("+Dox.tif"), path_as_cell("images/+Dox.tif")
+    ('./+Dox.tif', 'images/+Dox.tif')
+    """
+    return f"./{path}" if path.startswith(FORMULA_STARTS) else path
 
 
 def read_json(path: Path) -> Any:
@@ -102,6 +168,14 @@ def locked(path: Path, refusal: str | None = None, shared: bool = False) -> Iter
             fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (fcntl.LOCK_NB if refusal else 0))
         except BlockingIOError:
             raise Busy(f"{refusal} ({path.read_text()}). Wait for it, or stop it.") from None
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+            raise UserError(
+                f"{path.parent} is on a file system without working locks (flock: {error.strerror}), so jobs could "
+                "overwrite one another's results. Set `results` to a folder on another, or have it mounted with flock."
+            ) from None
+        refresh(path.parent)
         job = f", Slurm job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
         file.truncate(0)
         os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}{job}".encode())

@@ -26,8 +26,8 @@ Arrays = np.ndarray | Mapping[str, np.ndarray]
 class ImageModel:
     """It takes the way of `voxmill predict`, through temporary files."""
 
-    def __init__(self, file: Path, device: torch.device) -> None:
-        self.predictor = Predictor(file, device)
+    def __init__(self, file: Path, device: torch.device, saved: dict[str, Any]) -> None:
+        self.predictor = Predictor(file, device, saved)
 
     def predict(self, data: Arrays, params: Mapping[str, Any] | None = None) -> np.ndarray:
         params, arrays = params or {}, _named(data, ["raw", *self.predictor.arrays])
@@ -50,8 +50,8 @@ class ImageModel:
 
 
 class EventModel:
-    def __init__(self, file: Path, device: torch.device) -> None:
-        self.predictor = EventPredictor(file, device)
+    def __init__(self, file: Path, device: torch.device, saved: dict[str, Any]) -> None:
+        self.predictor = EventPredictor(file, device, saved)
 
     def predict(self, data: Arrays, params: Mapping[str, Any] | None = None) -> dict[str, np.ndarray]:
         predictor, images = self.predictor, _named(data, list(self.predictor.readings))
@@ -71,7 +71,8 @@ def _named(data: Arrays, names: list[str]) -> dict[str, np.ndarray]:
     return {name: np.asarray(arrays[name]) for name in names}
 
 
-def _load_pyfunc(path: str) -> ImageModel | EventModel:
+def _load_pyfunc(path: str, model_config: Mapping[str, Any] | None = None) -> ImageModel | EventModel:
     file, device = model_file(Path(path)), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    is_for_events = task_class(load_model(file)["task"]["kind"]).data == "events"
-    return (EventModel if is_for_events else ImageModel)(file, device)
+    saved = load_model(file, trust_code=(model_config or {}).get("trust_code") is True)
+    is_for_events = task_class(saved["task"]["kind"]).data == "events"
+    return (EventModel if is_for_events else ImageModel)(file, device, saved)

@@ -10,6 +10,8 @@ from typing import Any
 
 import yaml
 
+from voxmill.credentials import masked_settings
+from voxmill.delivery import Delivery
 from voxmill.errors import check_format
 from voxmill.files import Busy, is_held, locked, read_json, write_json, write_text
 
@@ -85,6 +87,10 @@ class RunFolder:
     def predictions(self, dataset: str) -> Path:
         return self.path / "predictions" / f"{dataset}.zarr"
 
+    def delivery(self, stage: str, dataset: str) -> Delivery:
+        """Return what a stage puts into `predictions/` for one dataset."""
+        return Delivery(self.path, f"{stage}-{dataset}")
+
     def result(self, dataset: str, item: str, kind: str) -> Path:
         return self.predictions(dataset) / item / kind
 
@@ -139,6 +145,12 @@ class RunFolder:
 
     def write_config(self, settings: dict[str, Any]) -> None:
         write_text(self.config_file, yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True))
+
+    def remove_credentials(self) -> None:
+        """Mask the URLs in a config that voxmill 0.1 wrote, before it is shown or sent anywhere."""
+        config = self.config()
+        if masked_settings(config) != config:
+            self.write_config(masked_settings(config))
 
     def scores(self) -> dict[str, float | None]:
         """By "<dataset>/<metric>", with `None` for what is absent; empty before the run is scored."""

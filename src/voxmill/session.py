@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,11 +13,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from voxmill import project
+from voxmill import cluster, project
 from voxmill.allowance import SUBMITTED
 from voxmill.caller import Caller
 from voxmill.errors import UserError
-from voxmill.files import locked, shortened, write_text
+from voxmill.files import Busy, locked, refresh, shortened, write_text
 from voxmill.planning import markers
 from voxmill.planning.halving import decided_needs
 from voxmill.planning.jobs import Job
@@ -28,6 +29,7 @@ from voxmill.planning.resources import Resources
 from voxmill.report import leaderboard
 from voxmill.report.best import save_best
 from voxmill.report.ranking import in_order, rank
+from voxmill.tracking.store import URI_VARIABLE, Store
 
 PLAN_VARIABLE = "VOXMILL_PLAN"
 PYTHON = sys.executable
@@ -39,6 +41,7 @@ class Session:
         self.done = set(plan.done)
         self.held, self.began = ExitStack(), time.time()
         self.caller: Caller | None = None
+        self.store: Store | None = None
 
     @staticmethod
     def begin(config_files: Sequence[Path], overrides: Mapping[str, Any]) -> "Session":
@@ -46,8 +49,9 @@ class Session:
         default = project.DEFAULT_CONFIG if project.DEFAULT_CONFIG.exists() else project.ROOT / project.DEFAULT_CONFIG
         with messages():
             plan = make_plan(config_files or [default], overrides, to_run=True)
+            store = Store.of(plan.settings)
             # The markers of an experiment that is running are its own business.
-            with suppress(UserError), sole_use(plan.paths):
+            with suppress(Busy), sole_use(plan.paths):
                 markers.reconcile(plan)
             text = plan.to_json()
             plan_file = plan.paths.plans / f"{digest(text)}.json"
@@ -55,6 +59,7 @@ class Session:
                 write_text(plan_file, text)
         os.environ[PLAN_VARIABLE] = str(plan_file)
         session = Session(plan, plan_file, config_files)
+        session.store = store
         session.caller = Caller.announce(plan.paths.state)
         return session
 
@@ -62,6 +67,9 @@ class Session:
     def rejoin() -> "Session":
         """In a cluster job: the plan as it was made, whatever has happened to the config since."""
         plan_file = Path(os.environ[PLAN_VARIABLE])
+        refresh(plan_file.parent)
+        if not plan_file.exists():
+            sys.exit(f"{socket.gethostname()} cannot see {plan_file}. Set `results` to a folder that all nodes share.")
         os.environ.setdefault(SUBMITTED, str(time.time()))
         return Session(Plan.load(plan_file, with_runs=False), plan_file)
 
@@ -87,9 +95,11 @@ class Session:
         needs = [need for need in decided_needs(job, jobs, paths) if job.id not in self.done or not jobs[need].shared]
         return [str(paths.marker(need)) for need in needs]
 
-    def start(self) -> None:
+    def start(self, on_cluster: bool = False) -> None:
         with messages():
             self.held.enter_context(sole_use(self.plan.paths))
+            if on_cluster:
+                cluster.check_file_system(self.plan.paths.root, self.plan.paths.lock)
         for earlier in {*self.plan_file.parent.glob("*.json"), *self.plan.paths.state.glob("stop-*")} - {
             self.plan_file
         }:
@@ -98,10 +108,13 @@ class Session:
             self._pass_on(number)
         for note in self.plan.notes:
             print(note, file=sys.stderr)
-        if self.plan.report.id not in self.done:
+        if self.store and self.plan.report.id not in self.done:
             # In a session of its own, Ctrl-C does not reach it, and it ends with a last sync instead.
             follower = [PYTHON, "-m", "voxmill.tracking.follow", str(self.plan_file)]
-            self.held.enter_context(subprocess.Popen(follower, stdin=subprocess.PIPE, start_new_session=True))
+            variables = os.environ | {URI_VARIABLE: self.store.uri}
+            self.held.enter_context(
+                subprocess.Popen(follower, stdin=subprocess.PIPE, env=variables, start_new_session=True)
+            )
 
     def _pass_on(self, number: int) -> None:
         """On SIGTERM, Snakemake only waits for its jobs, even for days. Ctrl-C misses one that is starting."""
@@ -171,6 +184,7 @@ def outlook(plan: Plan, config_files: Sequence[Path]) -> str:
             f"Report:   {plan.paths.report}",
             f"Best run: {best.folder.path if best.state == 'scored' else 'none yet'}",
             *[f"Model:    {plan.paths.model}"] * (best.state == "scored" and plan.paths.model.exists()),
+            *(f"Kept:     {folder}, with files that may be your work" for folder in plan.paths.kept_folders()),
             f"MLflow:   {shlex.join([command, 'ui', *map(shortened, config_files)])}",
         ]
     )

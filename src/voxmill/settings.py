@@ -1,12 +1,13 @@
 """What every section of a config is made of."""
 
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
@@ -14,6 +15,7 @@ from pydantic_core import PydanticCustomError
 from voxmill.errors import UserError, as_typed, suggest
 
 T = TypeVar("T")
+MOST_CANDIDATES = 10_000
 
 
 class Unkeyed:
@@ -152,6 +154,20 @@ class Section(BaseModel):
                 yield prefix + name
             elif isinstance(value := getattr(self, name), Section):
                 yield from value.unkeyed(f"{prefix}{name}.")
+
+
+class Candidates(Section):
+    """Settings whose lists are tried in all their combinations."""
+
+    @model_validator(mode="after")
+    def _within_the_limit(self) -> Self:
+        counts = {name: len(values) for name, values in self.keyed().items() if isinstance(values, list)}
+        if (combinations := math.prod(counts.values())) > MOST_CANDIDATES:
+            raise problem(
+                f"the values of {', '.join(counts)} make {combinations:,} combinations, and the limit is "
+                f"{MOST_CANDIDATES:,}. Each is decoded and scored, so give fewer."
+            )
+        return self
 
 
 def world_length(key: str, given: float | None, voxel: float, bounds: tuple[float, float, float]) -> float:

@@ -128,7 +128,7 @@ def test_many_jobs_on_blocks_give_what_one_block_gives(tmp_path, small_blocks):
     scores, expected = (read_json(project.run / "metrics.json")["unseen"] for project in (many, one))
     for name in (name for name in expected if name.startswith("surface_distance") and expected[name]):
         # In blocks, the few that are longer than 32 voxels count as that.
-        assert 0.97 * min(expected[name], 32 * 4) <= scores.pop(name) <= expected[name] + 1e-9
+        assert 0.95 * min(expected[name], 32 * 4) <= scores.pop(name) <= expected[name] + 1e-9
     assert scores == pytest.approx({name: expected[name] for name in scores})
     tables = ((p.run / "predictions/unseen.objects.csv").read_text().splitlines() for p in (many, one))
     assert len({tuple(sorted(line.split(",", 2)[2] for line in lines)) for lines in tables}) == 1

@@ -356,8 +356,13 @@ def test_the_default_clip_fits_the_shortest_video_but_has_two_frames(video):
     assert "a clip of 2 frames" in video.change(training={"augment": {"frame_stride": 3}}).refusal()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_lineage_as_it_is_really_saved(video, encoding):
     Path("own.csv").write_text('1,0,5,0\r\n\r\n3\t6\t11\t1 \r\n4; 6.0; 1.1e+01; "1"', encoding)
     (run,) = video.change(datasets={"cells": {"lineage": "own.csv"}}).plan().runs.values()
     assert run.first_item.parents == PARENTS
+
+
+def test_a_lineage_in_another_encoding_is_refused_with_the_way_out(video):
+    Path("own.csv").write_text("1,0,5,0", "utf-16")
+    assert "own.csv is no text in UTF-8" in video.change(datasets={"cells": {"lineage": "own.csv"}}).refusal()

@@ -18,9 +18,8 @@ LARGEST_LIST = 2**26
 def read_tables(file: Path) -> dict[str, Any]:
     if file.stat().st_size > LARGEST_LIST:
         raise UserError(f"{file} is larger than {LARGEST_LIST // 2**20} MiB, which is the limit. Use patterns in it.")
-    stored = file.read_bytes()
     try:
-        return tomllib.loads(stored.decode("utf-16" if stored[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise UserError(
             f"{file} is no valid TOML: {error}. Mend it, write paths with /, and save it as UTF-8."

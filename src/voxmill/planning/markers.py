@@ -1,12 +1,13 @@
 """Markers: the only outputs that Snakemake knows of, because it deletes outputs when a job starts or fails.
 
-A shared result is done when its path exists. The other results of a run have fixed paths, so their
+A shared result is done when it lies whole at its path. The other results of a run have fixed paths, so their
 marker, which is named by key, says which version lies there; it also lists them.
 """
 
 from collections.abc import Iterable
 from pathlib import Path
 
+from voxmill.delivery import Delivery
 from voxmill.files import read_json, remove, write_json
 from voxmill.planning.halving import decided_needs
 from voxmill.planning.jobs import Job
@@ -18,7 +19,7 @@ def find_done(jobs: dict[str, Job], paths: Paths) -> list[str]:
     done: dict[str, None] = {}
     for job in jobs.values():
         if job.shared:
-            whole = job.shared.exists()
+            whole = delivery_of(job, paths).is_whole([job.shared])
         elif whole := is_marked(job, paths) and (not job.after or job.after in done):
             # What a run makes anew, all that it derived from that is made anew too.
             whole = all(need in done or jobs[need].shared for need in decided_needs(job, jobs, paths))
@@ -37,8 +38,22 @@ def find_shares_done(jobs: dict[str, Job], done: set[str], paths: Paths) -> list
 
 
 def is_marked(job: Job, paths: Paths) -> bool:
-    marker = paths.marker(job.id)
-    return marker.exists() and all((paths.root / result).exists() for result in read_json(marker))
+    """Tell whether a job has a marker, and the results that it lists are whole."""
+    try:
+        results = [paths.root / result for result in read_json(paths.marker(job.id))]
+    except (FileNotFoundError, ValueError):
+        return False
+    if job.share:
+        return all(result.exists() for result in results)
+    return delivery_of(job, paths).is_whole(results)
+
+
+def delivery_of(job: Job, paths: Paths) -> Delivery:
+    if job.shared:
+        return Delivery(job.shared.parent, job.shared.name)
+    if job.stage == "report":
+        return paths.model_delivery
+    return paths.run(job.run).delivery(job.stage, job.dataset)
 
 
 def reconcile(plan: Plan) -> None:

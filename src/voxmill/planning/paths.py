@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from voxmill.config.schema import Experiment
+from voxmill.delivery import KEPT, Delivery
 from voxmill.runs import RunFolder
 
 
@@ -70,6 +71,15 @@ class Paths:
     @property
     def model(self) -> Path:
         return self.experiment / "model"
+
+    @property
+    def model_delivery(self) -> Delivery:
+        return Delivery(self.experiment, "model")
+
+    def kept_folders(self) -> list[Path]:
+        """Return the folders with files that were in the way of a result, and may be the user's."""
+        places = [self.root / "data", self.root / "targets", self.experiment, *sorted(self.runs.glob("*"))]
+        return [place / KEPT for place in places if (place / KEPT).is_dir()]
 
     @property
     def leaderboard(self) -> Path:

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from voxmill.delivery import Delivery
+from voxmill.files import remove_at_once
 from voxmill.planning.paths import Paths
 from voxmill.planning.plan import Plan
 
@@ -24,13 +26,22 @@ def experiments(root: Path) -> list[Paths]:
 
 
 def find_unused(plan: Plan) -> list[Path]:
-    """An experiment uses what the last call of Snakemake on it planned, and this one also what its config needs now."""
+    """Return the shared results that nothing uses, and that nobody has edited or added to.
+
+    An experiment uses what the last call of Snakemake on it planned, and this one also what its config needs now.
+    """
     used = {job.shared.name for job in plan.jobs.values() if job.shared}
     for file in (file for paths in experiments(plan.paths.root) for file in paths.stored_plans()):
         with file.open("rb") as lines:
             used |= {Path(job["shared"]).name for job in json.loads(next(lines))["jobs"].values() if job["shared"]}
     found = {path for form in MADE for start in STARTS for path in plan.paths.root.glob(form.format(start, KEY))}
-    return sorted(path for path in found if not path.name.endswith(tuple(used)))
+    unused = (path for path in found if not path.name.endswith(tuple(used)))
+    return sorted(path for path in unused if Delivery(path.parent, path.name).is_unchanged())
+
+
+def remove_unused(path: Path) -> None:
+    remove_at_once(path)
+    Delivery(path.parent, path.name).withdraw()
 
 
 def size_of(path: Path) -> int:

@@ -5,11 +5,13 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from voxmill.allowance import allowed_threads
 from voxmill.caller import following_caller
-from voxmill.files import locked, remove_partials
+from voxmill.errors import DamagedResult
+from voxmill.files import locked, refresh
 from voxmill.planning import markers
 from voxmill.planning.plan import Plan
 from voxmill.stages.deadline import ahead_of_the_limit
@@ -56,11 +58,16 @@ def _make_shared(stage: Callable, work: Work) -> list[Path]:
     """Another experiment may be making the same result: wait for it, and do not make it twice."""
     result = work.job.shared
     assert result
+
+    def make(work: Work) -> list[Path]:
+        stage(work, work.steps.draft)
+        work.deliver({work.steps.draft: result})
+        return [result]
+
     with locked(work.plan.paths.shared_state / "locks" / result.name, shared=bool(work.job.share)):
-        if not result.exists():
-            remove_partials(result)
-            stage(work, work.steps.draft)
-            work.steps.deliver({work.steps.draft: result})
+        refresh(result.parent)
+        if not markers.delivery_of(work.job, work.plan.paths).is_whole([result]):
+            _afresh_if_damaged(make, work)
     return [result]
 
 
@@ -73,4 +80,19 @@ def _replace_own(stage: Callable, work: Work) -> list[Path]:
         if job.run and job.stage not in ("preview", "train", "snapshots") and work.folder.diverged:
             log.debug("The run diverged, so there is nothing to %s.", job.stage)
             return []
+        return _afresh_if_damaged(stage, work)
+
+
+def _afresh_if_damaged(stage: Callable[[Work], list[Path]], work: Work) -> list[Path]:
+    """Run a stage, and once more from nothing if blocks that it had finished earlier have been lost since."""
+    try:
         return stage(work)
+    except DamagedResult as error:
+        if not error.path.is_relative_to(work.unfinished):
+            raise
+        if work.job.share:
+            # Other shares may be at work. The stage's last job finds the same damage.
+            raise ShareDone from None
+        log.warning("%s is missing or damaged, so this job starts again.", error.path)
+    work.steps.discard()
+    return stage(replace(work))

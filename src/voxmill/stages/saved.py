@@ -1,17 +1,19 @@
-"""A run's `model.pt`, and what applying it must not overwrite."""
+"""A run's `model.pt`, which is data: any code that it names runs only if the user trusts it."""
 
-import fnmatch
 import logging
-from collections.abc import Iterable
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from voxmill.errors import UserError
+from voxmill.files import files_in
+from voxmill.planning.run import PlannedRun
 from voxmill.runs import RunFolder
 from voxmill.training import checkpoints
 
+TRUST_VARIABLE = "VOXMILL_TRUST_CODE"
 log = logging.getLogger(__name__)
 
 
@@ -24,7 +26,8 @@ def model_file(run: Path) -> Path:
     return file
 
 
-def load_model(file: Path) -> dict[str, Any]:
+def load_model(file: Path, trust_code: bool = False) -> dict[str, Any]:
+    """Read a model. One that names code to run is refused, unless the user trusts that code."""
     try:
         saved = checkpoints.load(file)
     except checkpoints.Damaged:
@@ -33,24 +36,30 @@ def load_model(file: Path) -> dict[str, Any]:
         ) from None
     if "task" not in saved:
         raise UserError(f"{file} is a checkpoint, which lacks the settings. Name the run's model.pt.")
-    if saved["needs_code"] and not RunFolder(file.parent).code.is_dir():
+    code = RunFolder(file.parent).code
+    if saved["needs_code"] and not code.is_dir():
         raise UserError(f"{file} is of your own model, and needs the run's folder `code` beside it. Copy that too.")
+    if saved["import"] is not None and not (trust_code or os.environ.get(TRUST_VARIABLE) == "1"):
+        raise UserError(
+            f"{file} would run code: {_what_it_runs(saved, code)}. That can do whatever you can. If you trust it, "
+            f'give --trust-code; in Python, model_config={{"trust_code": True}}; or set {TRUST_VARIABLE}=1.'
+        )
     return saved
+
+
+def _what_it_runs(saved: dict[str, Any], code: Path) -> str:
+    """Describe the call. The file is a stranger's, so its text is quoted, and cannot steer the terminal."""
+    files = [file.relative_to(code).as_posix() for file in files_in(code) if "__pycache__" not in file.parts]
+    call = f"{saved['import']!a} with the arguments {saved['model'].get('args', {})!a}"
+    return f"{call}, and what that imports of {files!a} in {code}" if files else call
+
+
+def load_planned_model(file: Path, run: PlannedRun) -> dict[str, Any]:
+    """Read a run's model within its experiment. There the config says what code is run, and the file has no say."""
+    saved = load_model(file, trust_code=True)
+    planned = {"kind": run.settings.model.kind, "args": run.settings.model.args}
+    return saved | {"import": run.code.imports.get("model"), "model": saved["model"] | planned}
 
 
 def saved_means(saved: dict[str, Any]) -> dict[str, np.ndarray]:
     return {name: mean.numpy() for name, mean in saved.get("means", {}).items()}
-
-
-def check_output(output: Path, patterns: Iterable[str], inputs: Iterable[Path], overwrite: bool) -> None:
-    """`patterns` are the paths that were given, and `inputs` the files that they stand for."""
-    target = output.resolve()
-    for given in (Path(pattern).resolve() for pattern in patterns):
-        is_read = target.suffix.lower() != ".csv" and given == target.parent
-        if is_read or (not given.exists() and fnmatch.fnmatchcase(str(target), str(given))):
-            raise UserError(f"{output} would change the input, as one more of its files. Name a place outside it.")
-    for file in inputs:
-        if target.is_relative_to(file.resolve()) or file.resolve().is_relative_to(target):
-            raise UserError(f"{output} would change the input {file}. Name another output.")
-    if output.exists() and not overwrite:
-        raise UserError(f"{output} exists. Name another output, or give --overwrite.")

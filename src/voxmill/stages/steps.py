@@ -4,16 +4,16 @@ All jobs of a stage run the same code. One that has a share of a step finds the 
 and leaves. The last finds nearly everything done, and delivers the result.
 """
 
-import pickle
-import zlib
+import errno
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from voxmill.files import locked, remove, remove_partials, replacing
+from voxmill.files import flush, flush_all, locked, refresh, remove, replacing, writing_for
 from voxmill.planning.jobs import Share
+from voxmill.stages.records import read_record, write_record
 
 Block = TypeVar("Block")
 Outcome = TypeVar("Outcome")
@@ -40,14 +40,14 @@ class Outcomes(Generic[Outcome]):
     count: int
 
     def __getitem__(self, number: int) -> Outcome:
-        return pickle.loads(zlib.decompress((self.folder / str(number)).read_bytes()))
+        return read_record(self.folder / str(number))
 
     def __iter__(self) -> Iterator[Outcome]:
         return map(self.__getitem__, range(self.count))
 
     def keep(self, number: int, outcome: Outcome) -> None:
         with replacing(self.folder / str(number)) as partial:
-            partial.write_bytes(zlib.compress(pickle.dumps(outcome), 1))
+            write_record(partial, outcome)
 
     def missing(self, numbers: range) -> list[int]:
         present = {file.name for file in self.folder.iterdir()}
@@ -67,8 +67,10 @@ class Steps:
     def resume(self) -> None:
         """Without outcomes, whatever lies there is what a killed job left."""
         with locked(self.folder / "create.lock"):
-            if not self._outcomes.exists():
-                for left in (path for path in self.folder.iterdir() if path.suffix != ".lock"):
+            # A listing is up to date on NFS, and the answer to whether a path exists may not be.
+            entries = [path for path in self.folder.iterdir() if path.suffix != ".lock"]
+            if self._outcomes not in entries:
+                for left in entries:
                     remove(left)
 
     def each(
@@ -95,23 +97,25 @@ class Steps:
             raise ShareDone
 
     def require(self, path: Path, create: Callable[[Path], object]) -> None:
-        """The first job that needs it makes it."""
-        if not path.exists():
-            with locked(self.folder / "create.lock"):
-                if not path.exists():
-                    remove_partials(path)
-                    with replacing(path) as partial:
-                        create(partial)
+        """Create a folder unless another job has. That job's is never replaced: it may hold blocks already."""
+        if path.exists():
+            return
+        with writing_for(path) as partial:
+            create(partial)
+            flush_all(partial)
+            try:
+                partial.rename(path)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+        flush(path.parent)
+        refresh(path.parent)
 
-    def deliver(self, drafts: dict[Path, Path]) -> None:
-        """Move each to its place, and end the stage."""
+    def release(self) -> None:
+        """Make the drafts ready to be moved away. No outcome vouches for them any more."""
         self._forget()
-        for draft, result in drafts.items():
-            for left in [*draft.rglob("*.partial"), *draft.rglob(".partial-*")]:
-                remove(left)
-            with replacing(result) as partial:
-                draft.rename(partial)
-        self.discard()
+        for left in [*self.folder.rglob("*.partial"), *self.folder.rglob(".partial-*")]:
+            remove(left)
 
     def discard(self) -> None:
         self._forget()
@@ -124,4 +128,4 @@ class Steps:
 
     @property
     def _outcomes(self) -> Path:
-        return self.folder / "outcomes"
+        return self.folder / "block-outcomes"

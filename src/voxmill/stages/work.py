@@ -14,15 +14,18 @@ import numpy as np
 
 from voxmill.config.dotted import with_derived
 from voxmill.config.schema import Experiment
+from voxmill.delivery import is_zarr_unit
 from voxmill.errors import check_format
-from voxmill.files import read_json
+from voxmill.files import read_json, remove_partials
 from voxmill.planning.jobs import Job
+from voxmill.planning.markers import delivery_of
 from voxmill.planning.plan import Plan
 from voxmill.planning.run import PlannedRun
 from voxmill.runs import RunFolder
 from voxmill.stages.steps import Steps
 
 FORMAT = 1
+DERIVED_STAGES = {"predict": ("export", "segment", "tabulate"), "segment": ("export",)}
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
@@ -81,20 +84,37 @@ class Work:
         """The score that ranks its run."""
         raise NotImplementedError
 
-    @cached_property
-    def steps(self) -> Steps:
-        """In a hidden folder that is named by the job's key. Those of a run's earlier keys can no longer be needed."""
+    @property
+    def unfinished(self) -> Path:
+        """The hidden folder of its drafts, which is named by the job's key."""
         job = self.job
         if job.shared:
-            steps = Steps(job.shared.with_name(f".unfinished-{job.shared.name}"), job.share)
-        else:
-            steps = Steps(self.folder.path / f".unfinished-{job.stage}-{job.dataset}-{Path(job.name).name}", job.share)
-            for other in self.folder.path.glob(".unfinished-*"):
-                if other != steps.folder and other.name.rpartition("-")[0] == steps.folder.name.rpartition("-")[0]:
-                    with suppress(OSError):
-                        Steps(other).discard()
+            return job.shared.with_name(f".unfinished-{job.shared.name}")
+        return self.folder.path / f".unfinished-{job.stage}-{job.dataset}-{Path(job.name).name}"
+
+    @cached_property
+    def steps(self) -> Steps:
+        """Its steps so far. Those of a run's earlier keys can no longer be needed, and are removed."""
+        without_key = self.unfinished.name.rpartition("-")[0]
+        for other in () if self.job.shared else self.folder.path.glob(".unfinished-*"):
+            if other != self.unfinished and other.name.rpartition("-")[0] == without_key:
+                with suppress(OSError):
+                    Steps(other).discard()
+        steps = Steps(self.unfinished, self.job.share)
         steps.resume()
         return steps
+
+    def deliver(self, drafts: dict[Path, Path]) -> None:
+        """Move each draft to its place, and end the stage. What was derived from the earlier result is withdrawn."""
+        self.steps.release()
+        for stage in DERIVED_STAGES.get(self.job.stage, ()):
+            self.folder.delivery(stage, self.job.dataset).withdraw()
+        for place in drafts.values():
+            remove_partials(place)
+        # Nobody has reason to save anything in a shared result, so it is one unit.
+        is_unit = (lambda _: True) if self.job.shared else is_zarr_unit
+        delivery_of(self.job, self.plan.paths).deliver(drafts, is_unit)
+        self.steps.discard()
 
     @cached_property
     def configuration(self) -> dict[str, Any]:

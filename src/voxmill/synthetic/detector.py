@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-import h5py
 import numpy as np
+
+from voxmill.volumes.hdf5_writing import writing_hdf5
 
 # Lengths are in spacings of the sensors, and times in what light takes for one.
 SHAPES = {"xyz": (8, 8, 12), "zt": (12, 20)}
@@ -15,7 +16,7 @@ ABSORPTION, BRIGHTNESS, NOISE = 1.5, 1.5, 0.02
 def write_events(path: Path, count: int, seed: int) -> None:
     """As OrcaSong would: an array of images for each of `SHAPES`, and the table `y`."""
     rng = np.random.default_rng([seed, count])
-    with h5py.File(path, "w") as file:
+    with writing_hdf5(path) as file:
         for first in range(0, count, CHUNK):
             for name, values in _events(first, min(CHUNK, count - first), rng).items():
                 if name not in file:

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from voxmill.decoding.embeddings import EmbeddingSpace
-from voxmill.settings import Auto, Count, OneOrMore, Section, Share
+from voxmill.settings import Auto, Candidates, Count, OneOrMore, Share
 from voxmill.tasks._images import Candidate, Prediction, Segmentation
 
 # Shares of `scale`, which is about three radii.
@@ -16,7 +16,7 @@ DISTANCES = [0.6, 1.0, 0.0]
 SMALLEST_SIDES = [0.1, 0.2, 0.14, 0.05]
 
 
-class Decoder(Section):
+class Decoder(Candidates):
     """Each setting is one value or several candidates; validation data choose among all combinations."""
 
     foreground: OneOrMore[Share] = [0.5, 0.35, 0.65]

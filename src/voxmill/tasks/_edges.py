@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import model_validator
 
-from voxmill.settings import Auto, Count, Length, OneOrMore, Section, Share, problem
+from voxmill.settings import Auto, Candidates, Count, Length, OneOrMore, Share, problem
 from voxmill.targets.cleaning import connected_pieces
 from voxmill.tasks._images import Candidate, Fragments, Joining
 from voxmill.volumes.geometry import Geometry
@@ -23,7 +23,7 @@ ACROSS_FACES = 0.4
 CRUMB = 25
 
 
-class Decoder(Section):
+class Decoder(Candidates):
     """Validation data choose among all combinations of the candidates. Plain text in its place is its `kind`."""
 
     kind: Literal["agglomeration", "mutex"] = "agglomeration"

@@ -16,7 +16,7 @@ from voxmill.metrics.instances import DENSE
 from voxmill.metrics.objects import OBJECTS
 from voxmill.metrics.pair import Measure
 from voxmill.metrics.scorer import Layers, Scores
-from voxmill.settings import Auto, Count, Derived, Length, OneOrMore, Section, Unkeyed, problem
+from voxmill.settings import Auto, Candidates, Count, Derived, Length, OneOrMore, Section, Unkeyed, problem
 from voxmill.tasks._classes import ClassTask
 from voxmill.tasks._images import Candidate, Fragments, Joining, Labelled, Prediction, Segmentation, best
 from voxmill.volumes.geometry import Geometry
@@ -39,7 +39,7 @@ class Choice(Section):
     """For that class."""
 
 
-class Decoder(Section):
+class Decoder(Candidates):
     """Validation data choose among the candidates, for each class. Plain text in its place is its `kind`."""
 
     kind: Auto[Literal["threshold", "argmax", "components", "watershed"]] = None

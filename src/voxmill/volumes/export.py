@@ -1,6 +1,6 @@
 """Results as TIFF, HDF5, NIfTI and the files of the Cell Tracking Challenge, for programs that read no Zarr."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import tifffile
 from voxmill.volumes import store
 from voxmill.volumes.box import Box
 from voxmill.volumes.challenge import write_challenge
+from voxmill.volumes.hdf5_writing import writing_hdf5
 from voxmill.volumes.layout import Layout
 from voxmill.volumes.resampling import Resampling
 from voxmill.volumes.volume import Volume
@@ -37,8 +38,7 @@ def write(results: Path, items: Mapping[str, Placement | None], path: Path, kind
     HDF5 holds all that the Zarr does. A TIFF or NIfTI holds one segmentation, so a collection becomes a folder of them.
     """
     if kind == "hdf5":
-        names = [Path(item, part).as_posix() for item in items for part in ("prediction", "segmentation")]
-        write_hdf5(path, {name: results / name for name in names})
+        write_hdf5(path, {name: results / name for name in image_names(items)})
         return
     for item, placement in items.items():
         volume = store.open_image(image := results / item / "segmentation")
@@ -53,6 +53,16 @@ def write(results: Path, items: Mapping[str, Placement | None], path: Path, kind
             write_nifti(file, volume, placement, compressed)
         else:
             write_tiff(file, volume, store.read_names(image).get("classes", ()))
+
+
+def image_names(items: Iterable[str]) -> list[str]:
+    """Return the paths of those items' results within a Zarr or an HDF5 file."""
+    return [Path(item, part).as_posix() for item in items for part in ("prediction", "segmentation")]
+
+
+def is_exported(array: h5py.Dataset) -> bool:
+    """Tell whether an array in HDF5 has the attributes that voxmill gives its own."""
+    return {"axes", "offset", "resolution", "voxel_size"} <= array.attrs.keys()
 
 
 def write_nifti(path: Path, volume: Volume, placement: Placement | None, compressed: bool) -> None:
@@ -100,8 +110,8 @@ def write_tiff(path: Path, volume: Volume, classes: Sequence[str] = ()) -> None:
 
 
 def write_hdf5(path: Path, images: dict[str, Path]) -> None:
-    """With the attributes that CREMI, gunpowder and voxmill read."""
-    with h5py.File(path, "w") as file:
+    """Write arrays with the attributes that CREMI, gunpowder and voxmill read. Others in the file stay."""
+    with writing_hdf5(path, replaced=images) as file:
         for name, image in images.items():
             volume = store.open_image(image)
             shape = volume.channel_shape + volume.shape

@@ -15,6 +15,7 @@ from voxmill.volumes.blocks import BLOCK, CHUNK, coarser_scales
 from voxmill.volumes.box import Box, Point, round_up
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.resampling import halved
+from voxmill.volumes.strict import ALL_CHUNKS, open_node
 from voxmill.volumes.units import OME_NAMES
 from voxmill.volumes.volume import Volume
 
@@ -36,13 +37,24 @@ def create_group(path: Path, zarr_format: Any = 3) -> zarr.Group:
 
 
 def open_group(path: Path, mode: Any = "r") -> zarr.Group:
-    group: Any = zarr.open_group(path, mode=mode)
+    group = open_node(path, mode)
     check_format(group.attrs["voxmill"]["format"], FORMAT, path)
     return group
 
 
+def create_array(group: Path, name: str, **layout: Any) -> zarr.Array:
+    """Create a plain array in a group, in place of any of that name. `layout` is as for Zarr's `create_array`."""
+    return create_group(group).create_array(name, config=ALL_CHUNKS, overwrite=True, **layout)
+
+
+def open_array(group: Path, name: str) -> Any:
+    """Open a plain array of a group for reading."""
+    open_group(group)
+    return open_node(group / name)
+
+
 def create_image(path: Path, shape: Point, dtype: DTypeLike, geometry: Geometry, zarr_format: Any = 3) -> Volume:
-    """An empty image. A `shape` with one more axis than the geometry starts with its channels."""
+    """Create an image, all of whose blocks are then to be written. A `shape` may start with its channels."""
     own: Any = {"voxmill": {"format": FORMAT, "geometry": asdict(geometry)}}
     group = zarr.create_group(path, zarr_format=zarr_format, attributes=own)
     image = _create_scale(group, "0", shape, dtype, geometry)
@@ -55,7 +67,7 @@ def open_image(path: Path, mode: Any = "r") -> Volume:
     own: Any = group.attrs["voxmill"]
     found = own["geometry"]
     geometry = Geometry(found["axes"], tuple(found["voxel_size"]), tuple(found["offset"]), found["unit"])
-    return _as_volume(group["0"], geometry)
+    return _as_volume(open_node(path / "0", mode), geometry)
 
 
 def set_names(path: Path, **names: list[str]) -> None:
@@ -64,7 +76,7 @@ def set_names(path: Path, **names: list[str]) -> None:
 
 
 def read_names(path: Path) -> dict[str, Any]:
-    attributes = zarr.open_group(path, mode="r").attrs
+    attributes = open_node(path).attrs
     return {kind: attributes[kind] for kind in ("channels", "classes") if kind in attributes}
 
 
@@ -75,7 +87,7 @@ def set_facts(path: Path, **facts: Any) -> None:
 
 
 def read_facts(path: Path) -> dict[str, Any]:
-    return dict(zarr.open_group(path, mode="r").attrs["voxmill"])  # type: ignore[arg-type]
+    return dict(open_node(path).attrs["voxmill"])
 
 
 def read_parents(path: Path) -> dict[int, int]:
@@ -92,9 +104,10 @@ def create_scales(path: Path, are_ids: bool) -> None:
 
 def fill_scale(path: Path, level: int, box: Box) -> None:
     """One block, from the scale before."""
-    group, image = zarr.open_group(path, mode="r+"), open_image(path)
+    image = open_image(path)
     scale = coarser_scales(image.shape, image.geometry)[level - 1]
-    finer, coarser = (_as_volume(group[str(number)], scale.geometry) for number in (level - 1, level))
+    finer = _as_volume(open_node(path / str(level - 1)), scale.geometry)
+    coarser = _as_volume(open_node(path / str(level), "r+"), scale.geometry)
     fine = Box(*(tuple(np.multiply(corner, scale.factors).tolist()) for corner in (box.start, box.stop)))
     coarser.write(box, halved(finer.read_mirrored(fine), scale.factors))
 
@@ -102,7 +115,7 @@ def fill_scale(path: Path, level: int, box: Box) -> None:
 class _TimeFirst:
     """OME-Zarr has time before channels, and voxmill after."""
 
-    def __init__(self, array: zarr.Array) -> None:
+    def __init__(self, array: Any) -> None:
         self.array, self.dtype = array, array.dtype
         self.shape = (array.shape[1], array.shape[0], *array.shape[2:])
 
@@ -114,7 +127,8 @@ class _TimeFirst:
 
 
 def _as_volume(array: Any, geometry: Geometry) -> Volume:
-    return Volume.of(_TimeFirst(array) if "t" in geometry.axes and array.ndim > geometry.ndim else array, geometry)
+    has_channels = len(array.shape) > geometry.ndim
+    return Volume.of(_TimeFirst(array) if "t" in geometry.axes and has_channels else array, geometry)
 
 
 def _ome_order(geometry: Geometry, has_channels: bool) -> list[str]:
@@ -137,7 +151,8 @@ def _create_scale(group: zarr.Group, name: str, shape: Point, dtype: DTypeLike, 
         layout["compressors"] = BloscCodec(cname="lz4", shuffle="shuffle")
     if group.metadata.zarr_format == 2:
         layout = {"chunk_key_encoding": {"name": "v2", "separator": "/"}, "compressors": {"id": "blosc"}}
-    return _as_volume(group.create_array(name, shape=stored, dtype=np.dtype(dtype), chunks=chunks, **layout), geometry)
+    array = group.create_array(name, shape=stored, dtype=np.dtype(dtype), chunks=chunks, config=ALL_CHUNKS, **layout)
+    return _as_volume(array, geometry)
 
 
 def _describe(group: zarr.Group, scales: list[Volume], are_ids: bool) -> None:
@@ -177,8 +192,8 @@ def write_arrays(path: Path, volumes: dict[str, Volume]) -> None:
     group = create_group(path)
     for name, volume in volumes.items():
         values = volume.read()
-        array = group.create_array(name, data=values.astype(np.float32) if values.dtype == bool else values)
-        array.attrs.update(overlay_attributes(volume))
+        values = values.astype(np.float32) if values.dtype == bool else values
+        group.create_array(name, data=values, config=ALL_CHUNKS, attributes=overlay_attributes(volume))
 
 
 def read_arrays(path: Path) -> dict[str, Volume]:

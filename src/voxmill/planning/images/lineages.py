@@ -35,8 +35,10 @@ def read_lineage(file: Path) -> dict[int, Span]:
         raise UserError(f"{file} is no file. Relative paths start at {Path.cwd()}.")
     if file.stat().st_size > LARGEST_TABLE:
         raise UserError(f"{file} is larger than {LARGEST_TABLE // 2**20} MiB, which is the limit. Split the video.")
-    stored = file.read_bytes()
-    text = stored.decode("utf-16" if stored[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{file} is no text in UTF-8. Name the table of tracks, saved as that.") from None
     tracks: dict[int, Span] = {}
     for number, line in enumerate(text.splitlines(), start=1):
         cells = [_whole(cell) for cell in re.findall(r'[^\s,;"]+', line)]

@@ -15,9 +15,10 @@ from voxmill.planning.events.plan import PlannedEvents
 from voxmill.planning.identity import Identities
 from voxmill.planning.paths import Paths
 from voxmill.stages.events.predictor import EventPredictor
-from voxmill.stages.events.table import table_pieces, write_table
-from voxmill.stages.saved import check_output
+from voxmill.stages.events.table import HDF5_TABLE, is_written_table, table_pieces, write_table
+from voxmill.stages.outputs import check_output
 from voxmill.tasks._inputs import Input
+from voxmill.volumes.hdf5_writing import check_replaceable
 
 ENDINGS = (".csv", ".h5", ".hdf5", ".hdf")
 log = logging.getLogger(__name__)
@@ -32,6 +33,8 @@ def apply(predictor: EventPredictor, files: str, by_input: dict[str, str], outpu
     dataset = _plan(predictor, {name: [path] for name, path in ({ALL_INPUTS: files} | by_input).items()})
     inputs = {file.path for item in dataset.items for file in item.files.values()}
     check_output(output, [files, *by_input.values()], inputs, overwrite)
+    if output.suffix.lower() != ".csv":
+        check_replaceable(output, [HDF5_TABLE], is_written_table)
 
     def pieces() -> Iterator[np.ndarray]:
         with tqdm(total=dataset.rows, unit=" events", unit_scale=dataset.rows > 10_000) as bar:

@@ -9,6 +9,7 @@ from voxmill.events.files import ROWS_AT_ONCE
 from voxmill.stages.events.predictor import EventPredictor
 from voxmill.stages.events.work import EventWork
 from voxmill.stages.predicting import prediction_device, record_timing
+from voxmill.stages.saved import load_planned_model
 from voxmill.training import timing
 from voxmill.volumes import store
 
@@ -16,15 +17,17 @@ from voxmill.volumes import store
 def predict(work: EventWork) -> list[Path]:
     dataset, first = work.dataset, 0
     with prediction_device(work) as device:
-        predictor, started = EventPredictor(work.folder.model_file, device), time.perf_counter()
+        file = work.folder.model_file
+        predictor = EventPredictor(file, device, load_planned_model(file, work.run))
+        started = time.perf_counter()
         names = predictor.task.channel_names
         shape, chunks = ((rows, len(names)) for rows in (dataset.rows, min(dataset.rows, ROWS_AT_ONCE)))
-        array = store.create_group(work.steps.draft).create_array(
-            "prediction", shape=shape, dtype=np.float32, chunks=chunks, attributes={"channels": names}
+        array = store.create_array(
+            work.steps.draft, "prediction", shape=shape, dtype=np.float32, chunks=chunks, attributes={"channels": names}
         )
         for piece in (piece for item in dataset.items for piece in predictor.pieces(item)):
             array[first : (first := first + len(piece))] = piece
     found = timing.timing(time.perf_counter() - started, predictor.batches, dataset.rows, "events", predictor.waiting)
     record_timing(work, found | timing.peak_memory(device))
-    work.steps.deliver({work.steps.draft: work.folder.predictions(dataset.name)})
+    work.deliver({work.steps.draft: work.folder.predictions(dataset.name)})
     return [work.folder.predictions(dataset.name)]

@@ -8,9 +8,10 @@ import h5py
 import numpy as np
 
 from voxmill.errors import UserError
-from voxmill.files import replacing, write_csv
+from voxmill.files import path_as_cell, write_csv
 from voxmill.planning.events.plan import PlannedEvents
 from voxmill.tasks.events import Events, Spreads
+from voxmill.volumes.hdf5_writing import writing_hdf5
 
 Piece = dict[str, np.ndarray]
 HDF5_TABLE = "predictions"
@@ -26,7 +27,7 @@ def table_pieces(
         for own in item.columns(task.table, dataset.columns, task.matching_columns)
     )
     for (item, rows, columns), prediction in zip(read, predictions, strict=True):
-        piece = {"file": np.full(len(rows), item.name, object), "row": np.array(rows)}
+        piece = {"file": np.full(len(rows), path_as_cell(item.name), object), "row": np.array(rows)}
         piece |= task.tabulated(prediction, columns, spreads)
         ids = {f"y_{name}" if name in piece else name: columns[name] for name in task.copied_columns(dataset.columns)}
         yield {"file": piece["file"], "row": piece["row"]} | ids | piece
@@ -39,7 +40,7 @@ def write_table(path: Path, pieces: Iterator[Piece]) -> None:
     if path.suffix.lower() == ".csv":
         write_csv(path, list(first), (row for piece in pieces for row in zip(*map(_cells, piece.values()))))
         return
-    with replacing(path) as partial, h5py.File(partial, "w") as file:
+    with writing_hdf5(path, replaced=[HDF5_TABLE]) as file:
         kinds = np.dtype([(name, _stored_kind(values)) for name, values in first.items()])
         table = file.create_dataset(HDF5_TABLE, (0,), kinds, maxshape=(None,), compression=1)
         for piece in pieces:
@@ -52,6 +53,11 @@ def write_table(path: Path, pieces: Iterator[Piece]) -> None:
                     )
             table.resize(len(table) + len(rows), axis=0)
             table[-len(rows) :] = rows
+
+
+def is_written_table(table: h5py.Dataset) -> bool:
+    """Tell whether a table in HDF5 starts with the columns that voxmill gives its own."""
+    return (table.dtype.names or ())[:2] == ("file", "row")
 
 
 def _cells(values: np.ndarray) -> Iterable:

@@ -6,21 +6,19 @@ from pathlib import Path
 import numpy as np
 
 from voxmill.events.files import ROWS_AT_ONCE
-from voxmill.files import remove, remove_partials
 from voxmill.stages.events.table import table_pieces, write_table
 from voxmill.stages.events.work import EventWork
 
 
 def tabulate(work: EventWork) -> list[Path]:
-    tables = [work.folder.predictions(work.job.dataset).with_suffix(suffix) for suffix in (".csv", ".h5")]
-    for table in tables:
-        # An earlier export would pass for one of this prediction.
-        remove(table)
-        remove_partials(table)
-    tables = tables if work.settings.prediction.export else tables[:1]
-    for table in tables:
-        write_table(table, table_pieces(work.settings.task, work.dataset, _stored_pieces(work), work.spreads))
-    return tables
+    results = work.folder.predictions(work.job.dataset)
+    places = {}
+    for suffix in (".csv", ".h5") if work.settings.prediction.export else (".csv",):
+        draft = work.steps.draft.with_suffix(suffix)
+        write_table(draft, table_pieces(work.settings.task, work.dataset, _stored_pieces(work), work.spreads))
+        places[draft] = results.with_suffix(suffix)
+    work.deliver(places)
+    return list(places.values())
 
 
 def _stored_pieces(work: EventWork) -> Iterator[np.ndarray]:

@@ -11,13 +11,14 @@ from voxmill.volumes import store
 
 def targets(work: EventWork, result: Path) -> None:
     task, dataset, first = work.run.settings.task, work.dataset, 0
-    group: Any = store.create_group(result)
+    stored: dict[str, Any] = {}
     for item in dataset.items:
         for rows, columns in item.columns(task.table, task.learned_columns, task.matching_columns):
             with about(f"datasets.{dataset.name}: {item.name}"):
                 arrays = task.truths(columns, rows)
             for name, values in arrays.items():
                 shape, chunks = (dataset.rows, *values.shape[1:]), (min(dataset.rows, ROWS_AT_ONCE), *values.shape[1:])
-                array = group.require_array(name, shape=shape, dtype=values.dtype, chunks=chunks)
-                array[first : first + len(rows)] = values
+                if name not in stored:
+                    stored[name] = store.create_array(result, name, shape=shape, dtype=values.dtype, chunks=chunks)
+                stored[name][first : first + len(rows)] = values
             first += len(rows)

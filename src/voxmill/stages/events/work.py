@@ -30,17 +30,17 @@ class EventWork(Work):
     def stored(self, name: str, *datasets: PlannedEvents) -> np.ndarray:
         """Their `truth` or `weight`."""
         places = (self.plan.paths.targets(dataset.targets_key(self.run.settings.task)) for dataset in datasets)
-        return np.concatenate([_open(place)[name][...] for place in places])
+        return np.concatenate([_open(place, name)[...] for place in places])
 
     def prediction(self, dataset: PlannedEvents) -> Any:
-        return _open(self.folder.predictions(dataset.name))["prediction"]
+        return _open(self.folder.predictions(dataset.name), "prediction")
 
 
-def _open(path: Path) -> Any:
+def _open(group: Path, name: str) -> Any:
     # Summing a file does without Zarr, and so starts sooner.
-    from voxmill.volumes.store import open_group
+    from voxmill.volumes.store import open_array
 
-    return open_group(path)
+    return open_array(group, name)
 
 
 WORK = EventWork

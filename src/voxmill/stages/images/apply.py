@@ -1,6 +1,5 @@
 """A trained model applied to new data, outside any experiment."""
 
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from tqdm import tqdm
 
 from voxmill.config.images.datasets import Dataset
 from voxmill.errors import UserError, about
-from voxmill.files import remove, replacing
+from voxmill.files import remove, writing_for
 from voxmill.planning.images.limits import check_export
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.stages.images.new_data import plan_new_data
@@ -24,10 +23,11 @@ from voxmill.stages.images.results import (
 )
 from voxmill.stages.images.segmenting import segment_images
 from voxmill.stages.images.writing import Draft, fill_scales
-from voxmill.stages.saved import check_output
+from voxmill.stages.outputs import check_form, check_output, check_zarr, deliver_files, deliver_zarr
 from voxmill.stages.steps import Steps, in_threads
 from voxmill.volumes import export, store
 from voxmill.volumes.box import Box
+from voxmill.volumes.hdf5_writing import check_replaceable
 from voxmill.volumes.readers import extension
 from voxmill.volumes.resampling import Resampling
 
@@ -72,12 +72,18 @@ def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options
     inputs = {file for h in headers for file in (*h.stored.content, *(h.origin.files if h.origin else ()))}
     for file in written:
         check_output(file, [dataset.sources()["raw"].path or ""], inputs, options.overwrite)
+    images = export.image_names(found.name for found, _ in items)
+    is_collection = bool(items[0][0].name)
+    check_form(output, is_folder=kind in ("zarr", "ctc") or (is_collection and kind != "hdf5"))
+    if kind == "zarr":
+        check_zarr(output, images, options.zarr_format)
+    elif kind == "hdf5":
+        check_replaceable(output, images, export.is_exported)
 
-    output.parent.mkdir(parents=True, exist_ok=True)
     voxels = sum(planned.region.size for _, planned in items)
     # Beside the output there is room for it, which the system's temporary folder may lack.
     with (
-        tempfile.TemporaryDirectory(prefix=".partial-", dir=output.parent) as scratch,
+        writing_for(output) as scratch,
         tqdm(total=voxels, unit=" voxels", unit_scale=True, disable=options.quiet) as bar,
     ):
         steps, measured, drafts = Steps(Path(scratch, "results")), {}, []
@@ -90,14 +96,18 @@ def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options
         fill_scales(steps, drafts)
         results = steps.draft
         bar.set_description("writing")
-        with replacing(output) as partial:
-            if table:
-                write_table(written[1], predictor.task, results, measured)
-            if kind == "zarr":
-                results.rename(partial)
-            else:
-                placements = {found.name: _placement(planned) for found, planned in items}
-                export.write(results, placements, partial, kind, compressed=ending != ".nii")
+        placements = {found.name: _placement(planned) for found, planned in items}
+        if table:
+            write_table(scratch / "table", predictor.task, results, [own for _, own in items], [*measured.values()])
+        if kind == "zarr":
+            deliver_zarr(results, output, images)
+        elif kind == "hdf5":
+            export.write(results, placements, output, kind)
+        else:
+            export.write(results, placements, scratch / "export", kind, compressed=ending != ".nii")
+            deliver_files(scratch / "export", output)
+        if table:
+            deliver_files(scratch / "table", written[1])
         bar.set_description("done")
     return written
 

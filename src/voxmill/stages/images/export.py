@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from voxmill.files import remove_partials, replacing
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.stages.images.work import ImageWork
 from voxmill.volumes.export import SUFFIXES, Placement, write
@@ -11,13 +10,14 @@ from voxmill.volumes.resampling import Resampling
 
 def export(work: ImageWork) -> list[Path]:
     results = work.folder.predictions(work.job.dataset)
-    files = {kind: results.with_suffix(SUFFIXES[kind]) for kind in work.run.exports(work.dataset)}
     items = {item.name: _placement(item) for item in work.items}
-    for kind, file in files.items():
-        remove_partials(file)
-        with replacing(file) as partial:
-            write(results, items, partial, kind)
-    return list(files.values())
+    places = {}
+    for kind in work.run.exports(work.dataset):
+        draft = work.steps.folder / kind
+        places[draft] = results.with_suffix(SUFFIXES[kind])
+        write(results, items, draft, kind)
+    work.deliver(places)
+    return list(places.values())
 
 
 def _placement(item: PlannedItem) -> Placement | None:

@@ -9,7 +9,7 @@ import numpy as np
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.sampling.normalisation import with_channels
 from voxmill.stages.images.work import ImageWork
-from voxmill.stages.images.writing import Draft
+from voxmill.stages.images.writing import Draft, check_drafts
 from voxmill.targets.background import CONTEXT, Samples, find_contrast, known_voxels, sample_intensities
 from voxmill.volumes.box import Box
 
@@ -40,3 +40,4 @@ def write_object_masks(work: ImageWork) -> None:
         drafts[item.name].write(box, known_voxels(raw, inside, spacing, contrasts[item.name])[core])
 
     steps.each("copy", blocks, write)
+    check_drafts(drafts.values())

@@ -10,6 +10,7 @@ from voxmill.stages.images.results import describe_prediction
 from voxmill.stages.images.work import ImageWork
 from voxmill.stages.images.writing import Draft, fill_scales
 from voxmill.stages.predicting import prediction_device, record_timing
+from voxmill.stages.saved import load_planned_model
 from voxmill.training import timing
 from voxmill.volumes.box import Box
 
@@ -25,7 +26,8 @@ def predict(work: ImageWork) -> list[Path]:
     @cache
     def loaded() -> Predictor:
         """A job that finds all blocks done claims no device."""
-        return Predictor(folder.model_file, held.enter_context(prediction_device(work)), precision=settings.precision)
+        device = held.enter_context(prediction_device(work))
+        return Predictor(folder.model_file, device, load_planned_model(folder.model_file, work.run), settings.precision)
 
     @lru_cache(maxsize=2)
     def inputs(item_name: str) -> Inputs:
@@ -49,5 +51,5 @@ def predict(work: ImageWork) -> list[Path]:
     voxels = sum(item.region.size for item in work.items)
     peaks = {name: max(own.get(name, 0) for own in memory) for name in memory[0]}
     record_timing(work, timing.timing(seconds, passes, voxels, "voxels", idle) | peaks)
-    steps.deliver({steps.draft: folder.predictions(work.job.dataset)})
+    work.deliver({steps.draft: folder.predictions(work.job.dataset)})
     return [folder.result(work.job.dataset, item.name, "prediction") for item in work.items]

@@ -15,7 +15,7 @@ from voxmill.planning.identity import stamp
 from voxmill.planning.images.plan import LABELLING, Input, kind_of, setting_of
 from voxmill.stages.images.object_masks import write_object_masks
 from voxmill.stages.images.work import ImageWork
-from voxmill.stages.images.writing import Draft
+from voxmill.stages.images.writing import Draft, check_drafts
 from voxmill.stages.steps import Steps
 from voxmill.targets.cleaning import connected_pieces, open_gaps
 from voxmill.targets.labels import is_among
@@ -60,6 +60,7 @@ def write_inputs(steps: Steps, sources: dict[str, Input], setting: str = "") -> 
     with ExitStack() as held:
         for (name, _), own in zip(wanted, steps.each("copy", wanted, copy)):
             values[name] |= own
+    check_drafts(drafts.values())
     for name, source in sources.items():
         with about(f"{setting}{source}"):
             (_check_precision if source.role == "raw" else _check_binary)(values[name])

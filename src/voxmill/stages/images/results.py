@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from voxmill.decoding import table
-from voxmill.files import write_csv
+from voxmill.files import path_as_cell, shortened, write_csv
+from voxmill.planning.images.plan import PlannedItem
 from voxmill.tasks import ImageTask, Prediction, Segmentation
 from voxmill.volumes import store
 from voxmill.volumes.box import Box
@@ -55,16 +56,23 @@ def table_suffix(task: ImageTask, geometry: Geometry) -> str | None:
     return TRACKS if task.finds_tracks(geometry) else OBJECTS if task.finds_objects else None
 
 
-def write_table(path: Path, task: ImageTask, results: Path, measured: Mapping[str, Sequence[Objects]]) -> None:
-    """Of objects or of tracks, from each item's blocks. It has `image` and `class` only where there are such."""
-    items = list(measured)
-    geometry = store.open_image(results / items[0] / "segmentation").geometry
-    of_tracks, names = task.finds_tracks(geometry), ["image"] * bool(items[0]) + ["class"] * bool(task.class_names[0])
+def write_table(
+    path: Path, task: ImageTask, results: Path, items: Sequence[PlannedItem], measured: Sequence[Sequence[Objects]]
+) -> None:
+    """Write the table of objects or of tracks, from what was `measured` in each item's blocks.
+
+    It has `image` and `file` only for a collection, and `class` only for a task with classes.
+    """
+    geometry = store.open_image(results / items[0].name / "segmentation").geometry
+    of_tracks = task.finds_tracks(geometry)
+    is_collection = bool(items[0].name)
+    names = ["image"] * is_collection + ["class"] * bool(task.class_names[0])
+    blocks_of = {item.name: blocks for item, blocks in zip(items, measured)}
 
     def objects(item: str) -> Iterator[tuple[str, list]]:
         own = store.open_image(results / item / "segmentation").geometry
         for name in task.class_names:
-            yield from ((name, row) for row in table.Moments.merge(part[name] for part in measured[item]).rows(own))
+            yield from ((name, row) for row in table.Moments.merge(part[name] for part in blocks_of[item]).rows(own))
 
     def tracks(item: str) -> Iterator[tuple[str, list]]:
         image = results / item / "segmentation"
@@ -77,9 +85,12 @@ def write_table(path: Path, task: ImageTask, results: Path, measured: Mapping[st
 
     def rows() -> Iterator[list[Any]]:
         for item in items:
-            for name, row in (tracks if of_tracks else objects)(item):
-                named = list(filter(None, (item, name)))
+            origin = item.inputs["raw"].origin
+            file = [path_as_cell(shortened(origin.files[0])) if origin else ""] * is_collection
+            for name, row in (tracks if of_tracks else objects)(item.name):
+                named = list(filter(None, (path_as_cell(item.name), name)))
                 # napari takes the first four columns of tracks as they are.
-                yield row + named if of_tracks else named + row
+                yield (row + named if of_tracks else named + row) + file
 
-    write_csv(path, table.TRACK_COLUMNS + names if of_tracks else names + table.columns(geometry.axes), rows())
+    columns = table.TRACK_COLUMNS + names if of_tracks else names + table.columns(geometry.axes)
+    write_csv(path, columns + ["file"] * is_collection, rows())

@@ -2,13 +2,11 @@
 
 from pathlib import Path
 
-from voxmill.files import remove
-from voxmill.stages.images.results import OBJECTS, table_suffix, write_table
+from voxmill.stages.images.results import table_suffix, write_table
 from voxmill.stages.images.segmenting import segment_images
 from voxmill.stages.images.work import ImageWork
 from voxmill.stages.images.writing import Draft, fill_scales
 from voxmill.stages.work import read_versioned
-from voxmill.volumes.export import SUFFIXES
 
 
 def segment(work: ImageWork) -> list[Path]:
@@ -25,10 +23,7 @@ def segment(work: ImageWork) -> list[Path]:
 
     places = {draft.path: results / draft.name for draft in drafts.values()}
     if suffix := table_suffix(task, work.run.geometry):
-        write_table(steps.folder / "table", task, steps.draft, dict(zip((item.name for item in work.items), measured)))
+        write_table(steps.folder / "table", task, steps.draft, work.items, measured)
         places[steps.folder / "table"] = results.with_suffix(suffix)
-    # An earlier table or export would pass for one of this segmentation.
-    for suffix in (OBJECTS, *SUFFIXES.values()):
-        remove(results.with_suffix(suffix))
-    steps.deliver(places)
+    work.deliver(places)
     return list(places.values())

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import zarr
 
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.sampling.anchors import CELL, count_cells
@@ -16,6 +15,7 @@ from voxmill.stages.images.work import ImageWork
 from voxmill.stages.images.writing import Draft
 from voxmill.volumes import store
 from voxmill.volumes.box import Box, Point
+from voxmill.volumes.completeness import check_complete
 
 log = logging.getLogger(__name__)
 
@@ -66,13 +66,15 @@ def _describe(path: Path, shape: Point, parts: list[tuple[Box, _Counted]]) -> tu
     cells = np.zeros((len(first.cells), *-(-np.array(shape) // cell)), np.int32)
     for box, part in parts:
         cells[Box.of(part.cells.shape[1:]).shift(np.floor_divide(box.start, cell).tolist()).index] = part.cells
-    group.create_array("cells", data=cells, overwrite=True)
+    store.create_array(path, "cells", data=cells)
+    for name in first.images:
+        check_complete(path / name)
     total = np.sum([part.counts for _, part in parts], axis=0)
     group.attrs.update({"images": first.images, "counts": total.tolist()})
     return total, cells.reshape(len(cells), -1).sum(axis=1)
 
 
 def open_targets(item: Item, path: Path) -> Stored:
-    group: Any = zarr.open_group(path, mode="r")
+    group: Any = store.open_group(path)
     stored = {name: store.open_image(path / name) for name in group.attrs["images"]}
-    return Stored(replace(item, targets=stored), np.array(group.attrs["counts"]), group["cells"][...])
+    return Stored(replace(item, targets=stored), np.array(group.attrs["counts"]), store.open_array(path, "cells")[...])

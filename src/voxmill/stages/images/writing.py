@@ -1,16 +1,18 @@
 """Images that several jobs write, a block each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from voxmill.errors import DamagedResult
 from voxmill.planning.jobs import SCALE_STEP
 from voxmill.stages.steps import Steps
 from voxmill.volumes import store
 from voxmill.volumes.blocks import blocks, coarser_scales
 from voxmill.volumes.box import Box, Point
+from voxmill.volumes.completeness import check_complete, read_metadata
 from voxmill.volumes.geometry import Geometry
 
 
@@ -46,7 +48,7 @@ class Draft:
 
 
 def fill_scales(steps: Steps, drafts: Sequence[Draft]) -> None:
-    """Each is a step, since a block is made of several of the scale before."""
+    """Complete the images. Each scale is a step, since a block is made of several of the scale before."""
     scales = [coarser_scales(draft.shape, draft.geometry) for draft in drafts]
     for level in range(1, max(map(len, scales)) + 1):
         wanted = [
@@ -56,3 +58,13 @@ def fill_scales(steps: Steps, drafts: Sequence[Draft]) -> None:
             for box in blocks(scale.shape, draft.geometry.axes)
         ]
         steps.each(SCALE_STEP.format(level), wanted, lambda block: store.fill_scale(*block))
+    check_drafts(drafts)
+
+
+def check_drafts(drafts: Iterable[Draft]) -> None:
+    """Raise `DamagedResult` if a block has been lost since it was written, which may have been days ago."""
+    for draft in drafts:
+        for group in draft.name.parents:
+            if not read_metadata(draft.steps.draft / group):
+                raise DamagedResult(draft.steps.draft / group)
+        check_complete(draft.path)

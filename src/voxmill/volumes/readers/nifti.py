@@ -5,6 +5,7 @@ An axis that is stored the other way round is reversed on reading. Oblique volum
 the name of the nearest direction.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -16,7 +17,7 @@ import numpy as np
 from nibabel.orientations import inv_ornt_aff, io_orientation, ornt2axcodes
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from voxmill.volumes.readers.stored import Orientation, Stored, decoding
+from voxmill.volumes.readers.stored import BEST_DEFLATE, Orientation, Stored, check_declared_size, decoding
 
 # Most programs leave the unit out, and mean millimetres.
 UNITS = {"meter": "m", "mm": "mm", "micron": "um", "unknown": "mm"}
@@ -46,6 +47,8 @@ def open_array(file: Path, array: str) -> Iterator[Stored]:
     with decoding(file):
         image: Any = nibabel.load(file)
         affine, shape = _affine(image), _shape(image)
+        declared = math.prod(map(int, image.shape)) * image.get_data_dtype().itemsize
+        check_declared_size(file, declared, BEST_DEFLATE if file.suffix.lower() == ".gz" else 1)
         stored_as = io_orientation(affine)
         upright = affine @ inv_ornt_aff(stored_as, shape[:3])
         world_axes = stored_as[:, 0].astype(int)

@@ -10,12 +10,16 @@ import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image
 
-from voxmill.errors import UserError
-from voxmill.volumes.readers.stored import Stored, decoding
+from voxmill.errors import UserError, by
+from voxmill.volumes.readers.stored import BEST_DEFLATE, Stored, check_declared_size, decoding
 
 # Sections of a microscope are larger than what Pillow takes for an attack.
 Image.MAX_IMAGE_PIXELS = None
 _PNG_BIT_DEPTH, _PNG_END = 24, b"IEND"
+# A picture is decoded whole.
+MOST_PIXELS = 2**31
+# A JPEG spends at least a bit on 8×8 pixels.
+BEST_JPEG = 512
 
 
 class _Pixels:
@@ -58,8 +62,19 @@ def open_array(file: Path, as_ids: bool) -> Iterator[Stored]:
                 raise UserError(f"{file} is an animation. Save its frames as a TIFF, or as a file each.")
             if image.format != "PNG":
                 _check_jpeg(file, image, as_ids)
+            _check_size(file, image, bits)
             pixels = _Pixels(file, image, bits, as_ids)
         yield Stored(pixels, axes="yxc"[: len(pixels.shape)], content=(file,), decoded_whole=True)
+
+
+def _check_size(file: Path, image: Image.Image, bits: int) -> None:
+    pixels = image.height * image.width
+    check_declared_size(file, pixels * bits // 8, BEST_DEFLATE if image.format == "PNG" else BEST_JPEG)
+    if pixels > MOST_PIXELS:
+        raise UserError(
+            f"{file} has {by((image.height, image.width))} pixels, and a PNG or JPEG is limited to {MOST_PIXELS:,}. "
+            "Save it as a tiled TIFF or as Zarr, which are read in blocks."
+        )
 
 
 def _table(image: Image.Image, as_ids: bool) -> np.ndarray:

@@ -13,6 +13,9 @@ import numpy as np
 from voxmill.errors import UserError, by
 from voxmill.volumes.layout import MOST_COLOURS
 
+BEST_DEFLATE = 1032
+"""The highest ratio that the compression of PNG and gzip can reach."""
+
 
 class Orientation(NamedTuple):
     """How a medical image lies in the scanner."""
@@ -56,6 +59,13 @@ def decoding(file: Path) -> Iterator[None]:
         raise
     except Exception as error:
         raise UserError(f"{file} cannot be read ({error}). Is it whole, and what its name says?") from None
+
+
+def check_declared_size(file: Path, declared_bytes: int, best_compression: int) -> None:
+    """Refuse a header that promises more than the file can hold, before anything is planned or decoded for it."""
+    size = file.stat().st_size
+    if declared_bytes > size * best_compression:
+        raise ValueError(f"its header declares {declared_bytes:,} bytes of image, and the file has only {size:,}")
 
 
 def choose(file: Path, arrays: Mapping[str, Any], wanted: str) -> str:

@@ -10,11 +10,13 @@ import numpy as np
 import tifffile
 
 from voxmill.errors import UserError
-from voxmill.volumes.readers.stored import Stored, choose, decoding
+from voxmill.volumes.readers.stored import Stored, check_declared_size, choose, decoding
 from voxmill.volumes.units import convert, parse_unit
 
 # tifffile's other letters, such as Q and I, say that it does not know.
 _LETTERS = {"Z": "z", "Y": "y", "X": "x", "C": "c", "S": "c", "T": "t"}
+# Well above what any of its codecs reaches with a blank page.
+BEST_COMPRESSION = 10**6
 
 
 class _Pixels:
@@ -55,6 +57,11 @@ def open_array(file: Path, array: str) -> Iterator[Stored]:
             size = tuple(sizes.get(axis, np.nan) for axis in space) if sizes else None
             pages = series.pages if series.is_multifile else []
             _check_complete(tiff, series)
+            # A tiled image may leave out its blank tiles, and is read in blocks.
+            if not series.is_multifile and not series.keyframe.is_tiled:
+                is_compressed = series.keyframe.compression != tifffile.COMPRESSION.NONE
+                declared = series.size * series.keyframe.bitspersample // 8
+                check_declared_size(file, declared, BEST_COMPRESSION if is_compressed else 1)
             content = sorted({Path(page.parent.filehandle.path) for page in pages if page}) or [file]
         name = name if len(tiff.series) > 1 else ""
         pixels, whole = _Pixels(series, tiff.imagej_metadata or {}), not series.keyframe.is_tiled
