@@ -135,9 +135,15 @@ class Project:
             pending = [job for job in session.plan.jobs.values() if job.id not in session.done]
             pending = [job for job in pending if not job.on_request or job.stage == until]
             last = max((n for n, job in enumerate(pending) if job.stage == until), default=-1)
-            for job in pending[: last + 1]:
+            chosen = [job for job in pending[: last + 1] if until != "prepare" or job.stage == until]
+            for job in chosen:
                 execute(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1)
-        return Counter(job.stage for job in pending[: last + 1])
+        return Counter(job.stage for job in chosen)
+
+    def run_all_before_training(self):
+        """Training also waits for the checks of the test data, which may be planned after the targets."""
+        for stage in ("targets", "statistics"):
+            self.run_stages(until=stage)
 
     def run_halving(self):
         """The same for a sweep whose jobs are not known ahead."""

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -30,12 +31,12 @@ def chunks(folder, pattern):
     return found
 
 
-def damage_and_mend(project, files, damage, until="report"):
+def damage_and_mend(project, files, damage, *stages):
     """Returns the stages that were done again, after checking that they restored the files."""
     before = [file.read_bytes() for file in files]
     for file in files:
         DAMAGE[damage](file)
-    redone = project.run_stages(until)
+    redone = sum(map(project.run_stages, stages or ["report"]), Counter())
     assert [file.read_bytes() for file in files] == before
     return redone
 
@@ -43,7 +44,7 @@ def damage_and_mend(project, files, damage, until="report"):
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_lost_chunk_is_made_again(finished, damage):
     files = chunks(finished.results, "data/raw-*/0") + chunks(finished.results, "targets/*/*/0")
-    assert damage_and_mend(finished, files, damage, "targets").keys() == {"prepare", "targets"}
+    assert damage_and_mend(finished, files, damage, "prepare", "targets").keys() == {"prepare", "targets"}
     for image, stage in [("prediction", "predict"), ("segmentation", "segment")]:
         redone = damage_and_mend(finished, chunks(finished.run, f"predictions/unseen.zarr/{image}/0"), damage)
         assert next(iter(redone)) == stage

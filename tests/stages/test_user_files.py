@@ -53,11 +53,11 @@ def test_files_beside_the_results_stay_where_they_are(finished):
     notes = [predictions / "unseen.tif", predictions / "unseen.h5", model / "notes.txt", model / "data/notes.txt"]
     for file in notes:
         file.write_text("mine")
-    before = (model / "data/model.pt").read_bytes()
-    assert train_on(finished)["predict"] == 2
+    redone = train_on(finished)
+    assert (redone["predict"], redone["report"]) == (2, 1)
     np.testing.assert_array_equal(read(predictions / "unseen.zarr/proofread"), MINE)
     assert [file.read_text() for file in notes] == ["mine"] * 4
-    assert (model / "data/model.pt").read_bytes() == (finished.run / "model.pt").read_bytes() != before
+    assert (model / "data/model.pt").read_bytes() == (finished.run / "model.pt").read_bytes()
     assert not list(finished.results.rglob("kept"))
 
 

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Run a command beside a one-node Slurm: slurm.sh EMPTY_FOLDER COMMAND...
+# Run a command beside a Slurm with two nodes: [PREEMPT_MODE=CANCEL] slurm.sh EMPTY_FOLDER COMMAND...
+# A job in the partition `urgent` preempts the others.
 # It lives in namespaces of its own, so nothing listens outside and nothing outlives the command.
 set -eu
 if [ $$ != 1 ]; then
@@ -12,7 +13,7 @@ ip link set lo up
 # Without a second address, Slurm cannot resolve 127.0.0.1.
 ip address add 127.0.0.2/8 dev lo
 
-mkdir -p "$home/etc" "$home/state" "$home/spool"
+mkdir -p "$home/etc" "$home/state" "$home/spool/one" "$home/spool/two"
 echo CgroupPlugin=cgroup/v1 >"$home/etc/cgroup.conf"
 # Slurm schedules a GPU if it is given any device file for it. Training then finds none and takes the CPU.
 echo "Name=gpu File=/dev/zero
@@ -22,11 +23,11 @@ ClusterName=test
 SlurmctldHost=$(hostname -s)(127.0.0.1)
 AuthInfo=socket=$home/munge.socket,cred_expire=5
 StateSaveLocation=$home/state
-SlurmdSpoolDir=$home/spool
+SlurmdSpoolDir=$home/spool/%n
 SlurmctldPidFile=$home/slurmctld.pid
-SlurmdPidFile=$home/slurmd.pid
+SlurmdPidFile=$home/slurmd-%n.pid
 SlurmctldLogFile=$home/slurmctld.log
-SlurmdLogFile=$home/slurmd.log
+SlurmdLogFile=$home/slurmd-%n.log
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 JobAcctGatherType=jobacct_gather/none
@@ -36,9 +37,14 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MinJobAge=3600
 GresTypes=gpu
-NodeName=$(hostname -s) NodeAddr=127.0.0.1 CPUs=4 RealMemory=256000 Gres=gpu:2
-PartitionName=cpu Nodes=ALL
+PreemptType=preempt/partition_prio
+PreemptMode=${PREEMPT_MODE:-REQUEUE}
+NodeName=DEFAULT CPUs=2 RealMemory=256000 Gres=gpu:2
+NodeName=one NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=17001
+NodeName=two NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=17002
+PartitionName=cpu Nodes=ALL LLN=YES
 PartitionName=gpu Nodes=ALL
+PartitionName=urgent Nodes=ALL PriorityTier=2
 END
 # Jobs do not inherit SLURM_CONF.
 mount --bind "$home/etc" /etc/slurm
@@ -47,7 +53,8 @@ mungekey --create --keyfile "$home/munge.key"
 munged --force --key-file "$home/munge.key" --socket "$home/munge.socket" --pid-file "$home/munged.pid" \
     --log-file "$home/munged.log" --seed-file "$home/munged.seed"
 slurmctld
-slurmd
+slurmd -N one
+slurmd -N two
 
 # Notes each call of sbatch, and passes it on.
 mkdir "$home/bin"

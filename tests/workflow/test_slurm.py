@@ -1,4 +1,4 @@
-"""The Slurm profile on a real one-node cluster."""
+"""The Slurm profile on a real cluster, whose two nodes are on this machine."""
 
 import os
 import re
@@ -9,7 +9,9 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
+import zarr
 from projects import assert_same_training, call
 
 from voxmill.project import ROOT
@@ -37,9 +39,10 @@ until {condition}; do kill -0 $snakemake || exit 1; sleep 0.2; done
 {action}
 wait $snakemake
 """
+HAS_TRAINED = "[ $(cat results/tiny/runs/*/history.csv 2>/dev/null | wc -l) -gt 5 ]"
 
 
-def on_slurm(project, *arguments, first="", condition="true", action=""):
+def on_slurm(project, *arguments, first="", condition="true", action="", **variables):
     """Returns Slurm's account of each job, and the arguments of each sbatch."""
     profile = project.folder / "profile"
     profile.mkdir()
@@ -53,7 +56,8 @@ def on_slurm(project, *arguments, first="", condition="true", action=""):
     script = first + BESIDE.format(condition=condition, action=action)
     # A socket's path must be short.
     with tempfile.TemporaryDirectory() as home:
-        call(["sh", Path(__file__).with_name("slurm.sh"), home, "sh", "-c", script, "sh", *command], project.folder)
+        cluster = ["sh", Path(__file__).with_name("slurm.sh"), home]
+        call([*cluster, "sh", "-c", script, "sh", *command], project.folder, **variables)
         return [Path(home, name).read_text().splitlines() for name in ("jobs", "sbatch")]
 
 
@@ -89,7 +93,7 @@ def test_a_sweep_runs_in_blocks_on_slurm_while_its_config_is_broken(project):
 
 def test_halving_queues_only_the_runs_that_go_on(project):
     project.change(sweep={"grid": {"model.width": [2, 3, 4]}, "halving": {"finalists": 1, "least": 1}})
-    project.run_stages(until="targets")
+    project.run_all_before_training()
     _, submitted = on_slurm(project, "train")
     assert (len(of_rule(submitted, "train_run")), of_rule(submitted, "promote_runs")) == (3 + 2 + 1, [])
     assert sorted(len(RunFolder(run).history()) for run in project.runs) == [1, 3, 6]
@@ -101,18 +105,42 @@ def slowly(project, iterations):
     with (project.folder / "nets.py").open("a") as file:
         file.write(SLEEPING)
     alone = project.copy(project.folder / "alone").train()
-    project.run_stages(until="targets")
+    project.run_all_before_training()
     return alone
 
 
 def test_a_cancelled_training_comes_back_with_more_memory_and_the_same_weights(project):
     alone = slowly(project, 40)
-    trained = "[ $(cat results/tiny/runs/*/history.csv 2>/dev/null | wc -l) -gt 5 ]"
-    _, submitted = on_slurm(project, "train", condition=trained, action="scancel $(squeue --noheader --format=%i)")
+    _, submitted = on_slurm(project, "train", condition=HAS_TRAINED, action="scancel $(squeue --noheader --format=%i)")
     first, second = (int(re.search(r"--mem (\d+)", line)[1]) for line in submitted)
     assert second == 2 * first
     assert 0 < int(re.findall(r"from iteration (\d+) to", (project.run / "train.log").read_text())[1]) < 40
     assert_same_training(project, alone)
+
+
+@pytest.mark.parametrize(("mode", "submissions"), [("CANCEL", 2), ("REQUEUE", 1)])
+def test_a_preempted_training_comes_back_with_the_same_weights(project, mode, submissions):
+    alone = slowly(project, 60)
+    preempt = "sbatch --partition urgent --nodes 2 --exclusive --output /dev/null --wrap 'sleep 3'"
+    jobs, submitted = on_slurm(project, "train", condition=HAS_TRAINED, action=preempt, PREEMPT_MODE=mode)
+    assert len(of_rule(submitted, "train_run")) == submissions
+    assert ("JobState=PREEMPTED" if mode == "CANCEL" else "Restarts=1") in jobs[0]
+    assert 0 < int(re.findall(r"from iteration (\d+) to", (project.run / "train.log").read_text())[1]) < 60
+    assert_same_training(project, alone)
+
+
+def test_blocks_give_the_same_result_on_two_nodes_as_on_one(project):
+    project.change(prediction={"segment_block": [45, 40]}, jobs={"minutes": 0}).run_stages(until="tune")
+    alone = project.copy(project.folder / "alone")
+    alone.run_stages(until="segment")
+    jobs, _ = on_slurm(project, "segment")
+    nodes = {re.search(r" NodeList=(\w+)", job)[1] for job in of_rule(jobs, "segment_dataset")}
+    assert nodes == {"one", "two"}
+    for dataset in ("cells_validation", "unseen"):
+        image = f"predictions/{dataset}.zarr/segmentation/0"
+        on_one, on_two = (zarr.open_array(place.run / image, mode="r")[...] for place in (alone, project))
+        assert on_one.any()
+        np.testing.assert_array_equal(on_two, on_one)
 
 
 def test_a_training_that_needs_three_time_limits_ends_with_the_same_weights(project):

@@ -17,6 +17,7 @@ from projects import Project, call, rules_run, wait_for
 
 from voxmill.project import ROOT
 from voxmill.runs import RunFolder
+from voxmill.session import sole_use
 from voxmill.tracking.store import TRAININGS
 
 DATA = Counter(prepare_array=4, measure_dataset=3, derive_settings=1, compute_targets=2)
@@ -191,6 +192,23 @@ def test_sigterm_to_snakemake_reaches_the_trainer_while_the_tracking_server_is_d
     assert project.checkpoints == [len(project.history)]
     assert "MLflow is behind" in said
     assert "stopped by SIGTERM" in (project.results / "tiny/report.html").read_text()
+
+
+def test_sigterm_ends_snakemake_though_nobody_reads_its_output_any_more(project):
+    project.change(training={"iterations": 10**6, "checkpoint_every": 10**6})
+    project.run_stages(until="targets")
+    running = subprocess.Popen(project.command("train"), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    try:
+        wait_for(lambda: len(project.history) > 5)
+        running.stdout.close()
+        running.terminate()
+        assert running.wait(timeout=60) != 0
+    finally:
+        running.kill()
+    assert project.checkpoints == [len(project.history)]
+    assert "stopped by SIGTERM" in (project.results / "tiny/report.html").read_text()
+    with sole_use(project.plan().paths):
+        pass
 
 
 def test_on_slurm_only_training_and_prediction_ask_for_a_gpu(project):

@@ -9,6 +9,7 @@ from snakemake_interface_executor_plugins.settings import SharedFSUsage
 from voxmill import caller, cluster, project
 from voxmill.credentials import masked_settings, scrubbed
 from voxmill.session import PLAN_VARIABLE, PYTHON, Session
+from voxmill.streams import ignore_closed_pipes
 
 # Snakemake puts this path into shell commands as it is, and it may hold spaces.
 sys.executable = shlex.quote(PYTHON)
@@ -25,6 +26,7 @@ def keep_credentials_from_snakemake():
 
 
 if workflow.is_main_process:
+    ignore_closed_pipes()
     is_shared = SharedFSUsage.INPUT_OUTPUT in workflow.storage_settings.shared_fs_usage
     if not is_shared or workflow.storage_settings.default_storage_provider:
         sys.exit(cluster.NOT_SHARED)
