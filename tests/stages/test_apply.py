@@ -157,7 +157,8 @@ def test_a_device_that_runs_out_of_memory_gets_smaller_blocks(elsewhere, monkeyp
         predict("my run", "new.tif", "other.zarr")
 
 
-def test_an_own_model_goes_with_its_code_and_its_arrays(project):
+def test_an_own_model_goes_with_its_code_and_its_arrays(project, monkeypatch):
+    monkeypatch.setenv("VOXMILL_TRUST_CODE", "1")
     write_h5("prior.h5", prior=RAW / 100)
     project.change(datasets={name: {"arrays": {"prior": "prior.h5"}} for name in ("cells", "unseen")})
     run = str(project.with_own_code("Echo").train().run)

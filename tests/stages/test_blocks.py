@@ -180,6 +180,6 @@ def test_jobs_that_were_to_join_blocks_leave_at_once_if_the_tuned_decoder_joins_
     project = wide(tmp_path, {"kind": "distance", "classes": TWO_CLASSES, "decoder": {"min_size": [10**6, 0]}})
     project.change(jobs={"minutes": 0}, prediction={"segment_block": [90, 80]}).run_stages(until="tune")
     write_json(file := project.run / "decoder.json", read_json(file) | {"chosen": {"threshold": 0, "min_size": 0}})
-    delivered, deliver = [], Steps.deliver
-    monkeypatch.setattr(Steps, "deliver", lambda steps, drafts: [delivered.append(steps), deliver(steps, drafts)])
+    delivered, deliver = [], Steps.release
+    monkeypatch.setattr(Steps, "release", lambda steps: [delivered.append(steps), deliver(steps)])
     assert project.run_stages(until="segment")["segment"] > 2 == len(delivered)

@@ -63,6 +63,8 @@ def perfect(tracked, tmp_path_factory):
     for dataset, labels in {"held": LABELS, "unseen": LABELS[:, :, ::-1]}.items():
         stored = zarr.open_array(project.run / f"predictions/{dataset}.zarr/prediction/0", mode="r+")
         stored[...] = perfect_clips(labels, 4).volume.read().swapaxes(0, 1)
+        # Otherwise the edit would be seen, and the prediction made anew.
+        (project.run / f".written/predict-{dataset}.json").unlink()
     project.change(task={"decoder": {"seediness": 0.5}}).run_stages()
     return project
 

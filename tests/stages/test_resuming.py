@@ -70,7 +70,7 @@ def test_more_iterations_continue_from_the_newest_sound_checkpoint(project, stra
     newest = fragile(project).change(training={"iterations": 6}).train().run / "checkpoints/6.pt"
     content = newest.read_bytes()
     if mishap == "killed":
-        newest.rename(newest.with_name(".partial-0-6.pt"))
+        newest.rename(newest.with_name(".partial-0123abcd-6.pt"))
         with (project.run / "history.csv").open("a") as history:
             history.write("7,0.1")
     elif mishap == "cut short":

@@ -33,7 +33,7 @@ class Identities:
         """Without a `memory`, nothing is stored under them, so names, sizes and times will do."""
         self.memory = memory
         self.known: dict[str, list] = {}
-        with suppress(FileNotFoundError, ValueError):
+        with suppress(OSError, ValueError):
             self.known = read_json(memory) if memory else {}
         self.sampled: dict[str, list[Path]] = {}
         self.learned = False
