@@ -24,7 +24,7 @@ import tables
 from jobs import ONE_THREAD, example, measure_command, run_workflow
 from skimage.metrics import variation_of_information
 
-from voxmill.config.reading import merged
+from voxmill.config.reading import deep_merge
 from voxmill.files import read_json, write_json
 from voxmill.project import ROOT
 
@@ -39,7 +39,7 @@ PEERS = {
 
 
 def of_voxmill(name, seed=0, *changes):
-    config = merged(example(name, *changes), {"training": {"seed": seed}})
+    config = deep_merge(example(name, *changes), {"training": {"seed": seed}})
     return _scored(config, tables.SCORES[name][0])
 
 
@@ -51,7 +51,7 @@ def of_minimal(name):
 
 def _scored(config, score):
     """From the files to the report, with Snakemake and MLflow."""
-    spent, (row,) = run_workflow(merged(config, {"training": {"device": "cpu"}}))
+    spent, (row,) = run_workflow(deep_merge(config, {"training": {"device": "cpu"}}))
     scores = read_json(Path("results", config["name"], "runs", row["run"], "metrics.json"))["unseen"]
     return {"score": scores[score], **spent._asdict(), "scores": scores}
 

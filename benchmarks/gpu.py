@@ -21,9 +21,9 @@ import torch
 from voxmill.losses import AffinityLoss
 from voxmill.models.binding import Binding
 from voxmill.models.blockwise import predict_blocks
-from voxmill.models.footprint import Footprint
+from voxmill.models.footprint import ReceptiveField
 from voxmill.models.levels import Levels, isotropic_pooling
-from voxmill.models.network import Network
+from voxmill.models.network import BoundModel
 from voxmill.models.unet import UNet
 from voxmill.sampling.anchors import Anchors, count_cells
 from voxmill.sampling.augment import Augmentation
@@ -36,15 +36,15 @@ from voxmill.sampling.warps import Warping
 from voxmill.synthetic.tissue import tissue
 from voxmill.targets.edges import affinities, known_edges, reach
 from voxmill.targets.weights import balanced, class_counts
-from voxmill.training.loading import load
+from voxmill.training.loading import load_batches
 from voxmill.training.loop import Trainer
 from voxmill.training.objective import Objective
-from voxmill.training.precision import mixed
-from voxmill.training.schedules import Schedule
+from voxmill.training.precision import autocast
+from voxmill.training.schedules import LRSchedule
 from voxmill.training.soap import Soap
-from voxmill.training.team import Team
-from voxmill.training.transit import BLOCKS_IN_FLIGHT, Returning, to_device
-from voxmill.training.updates import Updates
+from voxmill.training.team import ProcessGroup
+from voxmill.training.transit import BLOCKS_IN_FLIGHT, AsyncHostCopy, to_device
+from voxmill.training.updates import OptimizerStep
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
 
@@ -100,21 +100,23 @@ def training(model, source, kind, precision, options):
     torch.backends.cudnn.benchmark = True
     device, steps, loss = options.device, options.steps, AffinityLoss(len(EDGES))
     optimizer = Soap(model.parameters()) if kind == "SOAP" else torch.optim.AdamW(model.parameters(), fused=True)
-    network = Network(model.train(), {}, [], None)
+    network = BoundModel(model.train(), {}, [], None)
     objective = Objective(network, Binding("loss", loss, {}), torch.sigmoid, (1, 1, 1), device, precision)
-    updates = Updates(optimizer, Schedule("constant"), torch.amp.GradScaler(device.type, enabled=False), None)
-    trainer, batch = Trainer(objective, updates, Team(), seed=0), source[1]
+    optimizer_step = OptimizerStep(
+        optimizer, LRSchedule("constant"), torch.amp.GradScaler(device.type, enabled=False), None
+    )
+    trainer, batch = Trainer(objective, optimizer_step, ProcessGroup(), seed=0), source[1]
     tensors = to_device(batch.arrays, device)
 
     def bare():
         for _ in range(steps):
             optimizer.zero_grad()
-            with mixed(device, precision):
+            with autocast(device, precision):
                 output = model(tensors["raw"])
             loss(output.float(), tensors["target"], tensors["weight"])["loss"].backward()
             optimizer.step()
 
-    with closing(load(source, range(WARMUP + steps), options.cores - 1)) as batches:
+    with closing(load_batches(source, range(WARMUP + steps), options.cores - 1)) as batches:
         trainer.fit(batches, WARMUP, [])
         fed = timed(lambda: trainer.fit(batches, WARMUP + steps, []), device)
     held = timed(lambda: trainer.fit(itertools.repeat(batch), WARMUP + 2 * steps, []), device)
@@ -130,10 +132,10 @@ def prediction(model, raw, precision, options):
     torch.backends.cudnn.benchmark = False
     device, block, turn, seen = options.device, (options.side,) * 3, threading.Lock(), []
     volume, normalisation = Volume.of(raw, GEOMETRY), Normalisation.of(raw, 3)
-    footprint = Footprint(block, (0, 0, 0), (1, 1, 1), model.eval().step, model.context)
+    receptive_field = ReceptiveField(block, (0, 0, 0), (1, 1, 1), model.eval().step, model.context)
 
     def network(tensor):
-        with torch.inference_mode(), mixed(device, precision):
+        with torch.inference_mode(), autocast(device, precision):
             return model(tensor)[0].float().sigmoid()
 
     def forward(box):
@@ -141,10 +143,10 @@ def prediction(model, raw, precision, options):
         with turn:
             torch.get_device_module(device).set_device(device.index or 0)
             seen.append(tensor := to_device({"raw": values}, device)["raw"])
-            return Returning(network(tensor)).arrived().numpy()
+            return AsyncHostCopy(network(tensor)).wait().numpy()
 
     def predict(box):
-        for part, values in predict_blocks(forward, box, block, footprint):
+        for part, values in predict_blocks(forward, box, block, receptive_field):
             np.save(Path(folder, str(part.start)), values)
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(BLOCKS_IN_FLIGHT) as pool:

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import yaml
 
-from voxmill.config.reading import merged
+from voxmill.config.reading import deep_merge
 from voxmill.project import ROOT, SNAKEFILE
 from voxmill.session import Session
 
 WORKFLOW = "import runpy; runpy.run_module('snakemake', run_name='__main__')"
-JOB = "import sys; from voxmill.stages.execution import execute; execute(*sys.argv[1:], 1)"
+JOB = "import sys; from voxmill.stages.execution import run_job; run_job(*sys.argv[1:], 1)"
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
@@ -57,4 +57,4 @@ def run_workflow(config, cores=1):
 def example(name, *changes):
     """With those of this folder's configs merged onto it."""
     files = [ROOT / f"config/examples/{name}.yaml", *(ROOT / f"benchmarks/{own}.yaml" for own in changes)]
-    return reduce(merged, (yaml.safe_load(file.read_text()) for file in files))
+    return reduce(deep_merge, (yaml.safe_load(file.read_text()) for file in files))

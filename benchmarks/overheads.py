@@ -16,14 +16,14 @@ from voxmill.planning.plan import Plan
 from voxmill.project import DEFAULT_CONFIG, ROOT
 from voxmill.runs import RunFolder
 from voxmill.session import Session
-from voxmill.stages.assembly import assemble
+from voxmill.stages.assembly import build_components
 from voxmill.stages.devices import prepare_for_training
 from voxmill.stages.images.predict import predict
-from voxmill.stages.work import Work
+from voxmill.stages.work import JobContext
 from voxmill.training import loading
-from voxmill.training.history import History
-from voxmill.training.interruptions import Interruptions
-from voxmill.training.team import Team
+from voxmill.training.history import HistoryLogger
+from voxmill.training.interruptions import SignalHandler
+from voxmill.training.team import ProcessGroup
 from voxmill.training.transit import to_device
 
 CPU = torch.device("cpu")
@@ -41,10 +41,10 @@ def step(name, workers):
     config["training"] |= {"device": "cpu", "workers": workers}
     work = _work(config, "train")
     prepare_for_training()
-    run, bare = (assemble(work, CPU, Team(), resumed=False) for _ in range(2))
+    run, bare = (build_components(work, CPU, ProcessGroup(), resumed=False) for _ in range(2))
     trainer, arrays = run.trainer, to_device(bare.source[1].arrays, CPU)
-    model, loss, optimizer = bare.trainer.objective.model, bare.setup.loss, bare.trainer.updates.optimizer
-    batches = loading.load(run.source, range(1, ROUNDS * STEPS + 1), workers or 0)
+    model, loss, optimizer = bare.trainer.objective.model, bare.setup.loss, bare.trainer.optimizer_step.optimizer
+    batches = loading.load_batches(run.source, range(1, ROUNDS * STEPS + 1), workers or 0)
     given = itertools.repeat(run.source[1]) if workers is None else batches
 
     def bare_loop():
@@ -54,10 +54,10 @@ def step(name, workers):
             (terms.get("loss", sum(terms.values())) if isinstance(terms, dict) else terms).backward()
             optimizer.step()
 
-    with Interruptions(Team()) as interruptions:
-        (history := History(Path("history.csv"))).rewind(0)
-        observers = [history, interruptions]
-        own = [lambda: trainer.fit(given, trainer.iteration + STEPS, observers), bare_loop]
+    with SignalHandler(ProcessGroup()) as interruptions:
+        (history := HistoryLogger(Path("history.csv"))).rewind(0)
+        callbacks = [history, interruptions]
+        own = [lambda: trainer.fit(given, trainer.iteration + STEPS, callbacks), bare_loop]
         rounds = [list(map(_seconds, own)) for _ in range(ROUNDS)][1:]
     batches.close()
     return {"rate": median(theirs / ours for ours, theirs in rounds), "ms": 1000 / STEPS * median(r[0] for r in rounds)}
@@ -94,7 +94,7 @@ def _work(config, stage, *before, dataset=""):
     list(run_jobs(config, *PREPARATION, *before))
     session = Session.begin([Path("config.yaml")], {})
     job = next(job for job in session.plan.jobs.values() if job.stage == stage and job.dataset == dataset)
-    return Work.of(Plan.load(session.plan_file, job.id), job.id, 1)
+    return JobContext.of(Plan.load(session.plan_file, job.id), job.id, 1)
 
 
 def _seconds(work):

@@ -24,11 +24,11 @@ from voxmill.metrics.scorer import Scorer
 from voxmill.planning.planner import make_plan
 from voxmill.pyfunc import ImageModel
 from voxmill.runs import by_iteration
-from voxmill.stages.assembly import assemble
-from voxmill.stages.work import Work
+from voxmill.stages.assembly import build_components
+from voxmill.stages.work import JobContext
 from voxmill.training import checkpoints
-from voxmill.training.objective import Pass
-from voxmill.training.team import Team
+from voxmill.training.objective import MicroBatch
+from voxmill.training.team import ProcessGroup
 
 DATA = Path(os.environ.get("VOXMILL_DATA", ""))
 RNG = np.random.default_rng(0)
@@ -111,8 +111,8 @@ def sections():
 def batch_norm(configs):
     """Compare a run's averaged statistics of batch norm with those that its averaged weights really have."""
     plan = make_plan(configs)
-    work = Work.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "train"), 1)
-    run = assemble(work, torch.device("cpu"), Team(), resumed=True)
+    work = JobContext.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "train"), 1)
+    run = build_components(work, torch.device("cpu"), ProcessGroup(), resumed=True)
     trainer, model = run.trainer, run.trainer.objective.model
     for iteration, checkpoint in by_iteration(work.folder.checkpoints, ".pt").items():
         trainer.load_state_dict(checkpoints.load(checkpoint))
@@ -123,7 +123,7 @@ def batch_norm(configs):
                     layer.reset_running_stats()
                     layer.momentum = None
             for number in range(1, 25):
-                trainer.objective(Pass(run.source[number]))
+                trainer.objective(MicroBatch(run.source[number]))
             measured = {name: value.clone() for name, value in model.state_dict().items()}
         trainer.average.values = measured
         print(

@@ -13,7 +13,7 @@ from jobs import WORKFLOW, measure
 
 from voxmill.project import DEFAULT_CONFIG, ROOT, SNAKEFILE
 from voxmill.session import Session
-from voxmill.stages.execution import execute
+from voxmill.stages.execution import run_job
 
 RATES = {"training.optimizer.lr": {"min": 1e-4, "max": 1e-1, "log": True}}
 
@@ -41,7 +41,7 @@ def report():
     write_config(25, datasets=datasets, task=task, training=training)
     session = Session.begin([Path("config.yaml")], {})
     for job in (job for job in session.plan.jobs.values() if not job.on_request):
-        execute(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1)
+        run_job(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1)
     print(f"A report of 100 runs has {session.plan.paths.report.stat().st_size / 1e6:.1f} MB.", file=sys.stderr)
 
 

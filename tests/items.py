@@ -11,7 +11,7 @@ from voxmill.sampling.patches import Example, Patches
 from voxmill.tasks import Prediction, task_class
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import Turn
+from voxmill.volumes.turn import FlipTranspose
 from voxmill.volumes.volume import Volume
 
 
@@ -38,7 +38,7 @@ def counts_of(task, item):
 
 
 def target_and_weight(task, item, box=None, turn=None):
-    target, known = task.patch(item, box or item.labels.box, turn or Turn.identity(item.geometry.ndim))
+    target, known = task.patch(item, box or item.labels.box, turn or FlipTranspose.identity(item.geometry.ndim))
     return target, task.weights(target[None], known[None], counts_of(task, item), item.geometry)[0]
 
 

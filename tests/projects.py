@@ -18,14 +18,14 @@ import pytest
 import torch
 import yaml
 
-from voxmill.config.reading import merged
+from voxmill.config.reading import deep_merge
 from voxmill.errors import UserError
 from voxmill.planning.halving import decided_needs
 from voxmill.planning.planner import make_plan
 from voxmill.project import ROOT, SNAKEFILE
 from voxmill.runs import RunFolder, by_iteration
 from voxmill.session import Session
-from voxmill.stages.execution import execute
+from voxmill.stages.execution import run_job
 from voxmill.synthetic.tissue import tissue
 
 TINY = {
@@ -95,7 +95,7 @@ class Project:
 
     def change(self, **settings):
         self.config.write_text(
-            yaml.safe_dump(merged(yaml.safe_load(self.config.read_text()), settings), sort_keys=False)
+            yaml.safe_dump(deep_merge(yaml.safe_load(self.config.read_text()), settings), sort_keys=False)
         )
         return self
 
@@ -137,7 +137,7 @@ class Project:
             last = max((n for n, job in enumerate(pending) if job.stage == until), default=-1)
             chosen = [job for job in pending[: last + 1] if until != "prepare" or job.stage == until]
             for job in chosen:
-                execute(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1)
+                run_job(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1)
         return Counter(job.stage for job in chosen)
 
     def run_all_before_training(self):
@@ -155,7 +155,7 @@ class Project:
             if job.id not in session.done:
                 for need in decided_needs(job, jobs, session.plan.paths):
                     make(jobs[need])
-                execute(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1)
+                run_job(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1)
                 session.done.add(job.id)
                 counts[job.stage] += 1
 

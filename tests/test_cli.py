@@ -6,7 +6,7 @@ from projects import write_h5
 
 from voxmill.cli import main
 from voxmill.planning.paths import Paths
-from voxmill.session import sole_use
+from voxmill.session import lock_experiment
 
 
 def test_check_lists_datasets_and_runs_and_writes_nothing(project, capsys):
@@ -66,7 +66,7 @@ def test_clean_removes_only_what_no_experiment_uses(project, capsys):
 
     main(["clean", "experiment.yaml"])
     assert {project.folder / line.split()[-1] for line in capsys.readouterr().out.splitlines()[:-1]} == unused
-    with sole_use(Paths(project.results, "other")), pytest.raises(SystemExit, match="other is in use"):
+    with lock_experiment(Paths(project.results, "other")), pytest.raises(SystemExit, match="other is in use"):
         main(["clean", "experiment.yaml", "--remove"])
     assert shared() == everything
     main(["clean", "experiment.yaml", "--remove"])

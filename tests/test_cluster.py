@@ -11,7 +11,7 @@ from projects import assert_same_training, wait_for
 
 from voxmill.allowance import SUBMITTED, Deadline
 from voxmill.session import Session
-from voxmill.stages.execution import execute
+from voxmill.stages.execution import run_job
 
 
 def test_a_file_system_without_flock_is_refused_at_the_start(project, monkeypatch):
@@ -74,7 +74,7 @@ def test_a_training_stops_at_its_deadline_and_goes_on_to_the_same_weights(projec
         patch.setattr("threading.Timer.run", once_it_trains)
         patch.setenv(SUBMITTED, str(time.time()))
         with pytest.raises(SystemExit):
-            execute(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1, minutes=60)
+            run_job(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1, minutes=60)
     assert "its time limit is near" in (project.run / "train.log").read_text()
     (reached,) = project.checkpoints
     for own in (project, alone):

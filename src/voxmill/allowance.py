@@ -22,10 +22,10 @@ def allowed_threads(wanted: int) -> int:
     return max(min([wanted, *given]), 1)
 
 
-def seconds_of(duration: str) -> int | None:
+def parse_duration(duration: str) -> int | None:
     """As squeue prints it.
 
-    >>> seconds_of("1-02:03:04"), seconds_of("0:59"), seconds_of("UNLIMITED")
+    >>> parse_duration("1-02:03:04"), parse_duration("0:59"), parse_duration("UNLIMITED")
     (93784, 59, None)
     """
     if not (found := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", duration)):
@@ -45,7 +45,7 @@ class Deadline:
         left: float | None = None
         if job := os.environ.get("SLURM_JOB_ID"):
             said = _slurm("squeue", "--noheader", "--format=%L", f"--jobs={job}")
-            if said is not None and (left := seconds_of(said.strip())) is None:
+            if said is not None and (left := parse_duration(said.strip())) is None:
                 return None
         if left is None and minutes_asked and SUBMITTED in os.environ:
             left = float(os.environ[SUBMITTED]) + 60 * minutes_asked - time.time()

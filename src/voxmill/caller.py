@@ -16,25 +16,25 @@ from pathlib import Path
 
 import psutil
 
-VARIABLE = "VOXMILL_CALLER"
+PARENT_VARIABLE = "VOXMILL_CALLER"
 SECONDS_BETWEEN_LOOKS = 0.2
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Caller:
+class ParentProcess:
     host: str
     pid: int
     request: str
     """The path of the file that asks its jobs to stop."""
 
     @staticmethod
-    def announce(folder: Path) -> "Caller":
+    def announce(folder: Path) -> "ParentProcess":
         """Become the caller of the processes that are started from here on."""
         host, pid = _process_space(), os.getpid()
-        caller = Caller(host, pid, str(folder.absolute() / f"stop-{host}-{pid}"))
+        caller = ParentProcess(host, pid, str(folder.absolute() / f"stop-{host}-{pid}"))
         # Hexadecimal passes through any shell and scheduler as it is.
-        os.environ[VARIABLE] = json.dumps([caller.host, caller.pid, caller.request]).encode().hex()
+        os.environ[PARENT_VARIABLE] = json.dumps([caller.host, caller.pid, caller.request]).encode().hex()
         return caller
 
     def stop_jobs(self) -> None:
@@ -59,19 +59,19 @@ def _process_space() -> str:
 
 
 @contextmanager
-def following_caller() -> Iterator[None]:
+def stop_with_parent() -> Iterator[None]:
     """Within this, the process gets SIGTERM once its caller, if it has one, asks for that or dies."""
     ended = threading.Event()
 
-    def watch(caller: Caller) -> None:
+    def watch(caller: ParentProcess) -> None:
         while not ended.wait(SECONDS_BETWEEN_LOOKS):
             if reason := caller.reason_to_stop():
                 log.info("process %d, which started this one, %s", caller.pid, reason)
                 os.kill(os.getpid(), signal.SIGTERM)
                 return
 
-    if VARIABLE in os.environ:
-        caller = Caller(*json.loads(bytes.fromhex(os.environ[VARIABLE])))
+    if PARENT_VARIABLE in os.environ:
+        caller = ParentProcess(*json.loads(bytes.fromhex(os.environ[PARENT_VARIABLE])))
         threading.Thread(target=watch, args=[caller], daemon=True).start()
     try:
         yield

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from voxmill import project
-from voxmill.config.images.datasets import Dataset
-from voxmill.config.images.experiment import Prediction
+from voxmill.config.images.datasets import ImageDataset
+from voxmill.config.images.experiment import PredictionConfig
 from voxmill.config.json_schema import json_schema
-from voxmill.config.training import Training
-from voxmill.config.validation import S, checked
+from voxmill.config.training import TrainingConfig
+from voxmill.config.validation import S, validate_config
 from voxmill.credentials import masked
 from voxmill.errors import UserError, suggest
 from voxmill.files import is_held
@@ -23,7 +23,7 @@ from voxmill.planning.planner import make_plan, read_settings
 from voxmill.planning.summary import summarise
 from voxmill.planning.unused import experiments, find_unused, remove_unused, size_of
 from voxmill.report.status import status as progress
-from voxmill.session import messages, outlook, sole_use
+from voxmill.session import exit_with_message, format_outcome, lock_experiment
 from voxmill.tasks import task_class
 from voxmill.tracking.store import Store
 
@@ -41,7 +41,7 @@ def check(arguments: argparse.Namespace) -> None:
 
 def leaderboard(arguments: argparse.Namespace) -> None:
     """Print an experiment's runs, best first."""
-    print(outlook(make_plan(_files(arguments)), arguments.files))
+    print(format_outcome(make_plan(_files(arguments)), arguments.files))
 
 
 def status(arguments: argparse.Namespace) -> None:
@@ -60,7 +60,7 @@ def clean(arguments: argparse.Namespace) -> None:
     plan = make_plan(_files(arguments))
     with ExitStack() as held:
         for paths in experiments(plan.paths.root) if arguments.remove else ():
-            held.enter_context(sole_use(paths))
+            held.enter_context(lock_experiment(paths))
         sizes = {path: size_of(path) / 2**20 for path in find_unused(plan)}
         for path, mib in sizes.items():
             print(f"{mib:10,.1f} MiB  {path}")
@@ -78,7 +78,7 @@ def predict(arguments: argparse.Namespace) -> None:
     from voxmill.stages.saved import load_model, model_file
 
     log_to([], "voxmill")
-    file, device = model_file(arguments.run), _from_flags(Training, device=arguments.device).device
+    file, device = model_file(arguments.run), _from_flags(TrainingConfig, device=arguments.device).device
     saved = load_model(file, arguments.trust_code)
     apply = {"images": _predict_images, "events": _predict_events}[task_class(saved["task"]["kind"]).data]
     with claimed_devices(device, 1) as (claimed,):
@@ -88,13 +88,13 @@ def predict(arguments: argparse.Namespace) -> None:
 
 def _predict_images(arguments: argparse.Namespace, file: Path, saved: dict[str, Any], device: Any) -> list[Path]:
     from voxmill.stages.images import apply
-    from voxmill.stages.images.predictor import Predictor
+    from voxmill.stages.images.predictor import ImagePredictor
 
     given = {name: getattr(arguments, name) for name in ("axes", "voxel_size", "unit")}
-    dataset = _from_flags(Dataset, **given, split="predict", raw=arguments.input, arrays=dict(arguments.array))
-    settings = _from_flags(Prediction, block=arguments.block, precision=arguments.precision)
+    dataset = _from_flags(ImageDataset, **given, split="predict", raw=arguments.input, arrays=dict(arguments.array))
+    settings = _from_flags(PredictionConfig, block=arguments.block, precision=arguments.precision)
     options = apply.Options(settings.block, arguments.mirrors, arguments.zarr_format or 3, arguments.overwrite)
-    return apply.apply(Predictor(file, device, saved, settings.precision), dataset, arguments.output, options)
+    return apply.apply(ImagePredictor(file, device, saved, settings.precision), dataset, arguments.output, options)
 
 
 def _predict_events(arguments: argparse.Namespace, file: Path, saved: dict[str, Any], device: Any) -> list[Path]:
@@ -110,7 +110,7 @@ def _predict_events(arguments: argparse.Namespace, file: Path, saved: dict[str, 
 
 def _from_flags(section: type[S], **given: Any) -> S:
     try:
-        return checked(section, given)
+        return validate_config(section, given)
     except UserError as error:
         key, _, cause = str(error).partition(":")
         raise UserError(f"--{key.partition('[')[0].replace('_', '-')}:{cause}".replace("--raw", "INPUT")) from None
@@ -152,7 +152,7 @@ def set_aside(arguments: argparse.Namespace) -> None:
     named = [Path(run).name for run in arguments.run]
     for name in set(named) - set(present):
         raise UserError(f'There is no run "{name}" in {paths.runs}. {suggest(name, present)}')
-    with sole_use(paths):
+    with lock_experiment(paths):
         for name in present if arguments.all else dict.fromkeys(named):
             print(f"{name} is now {paths.run(name).set_aside(paths.set_aside)}")
 
@@ -227,5 +227,5 @@ def main(argv: Sequence[str] | None = None) -> None:
     if unknown:
         hint = " For several files, give a pattern in quotes." * (arguments.command is predict)
         parser.error(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
-    with messages():
+    with exit_with_message():
         arguments.command(arguments)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from voxmill.errors import check_format
-from voxmill.files import files_in, flush, flush_all, read_json, remove_at_once, shortened, write_json
+from voxmill.files import display_path, files_in, flush, flush_all, read_json, remove_atomically, write_json
 from voxmill.volumes.completeness import DAMAGE_FLAG, METADATA_FILES, is_array, lost_files, scales_of
 
 FORMAT = 1
@@ -86,7 +86,7 @@ class Delivery:
             if not os.path.lexists(unit):
                 continue
             if _is_unchanged(unit, earlier.get(name, {})):
-                remove_at_once(unit)
+                remove_atomically(unit)
             else:
                 to_keep.append(unit)
         keep(self.folder, to_keep)
@@ -126,7 +126,7 @@ def keep(folder: Path, paths: list[Path]) -> None:
         (kept / name).parent.mkdir(parents=True, exist_ok=True)
         path.rename(kept / name)
     named = ", ".join(map(str, names[:UNITS_NAMED])) + " and more" * (len(names) > UNITS_NAMED)
-    log.warning("%s may hold work of yours, so it was moved to %s and not deleted.", named, shortened(kept))
+    log.warning("%s may hold work of yours, so it was moved to %s and not deleted.", named, display_path(kept))
 
 
 def _new_folder_in(parent: Path) -> Path:

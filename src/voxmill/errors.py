@@ -38,7 +38,7 @@ class Interrupted(Exception):
 
 
 @contextmanager
-def about(subject: object) -> Iterator[None]:
+def error_prefix(subject: object) -> Iterator[None]:
     """Put the key or file in front of any `UserError` from within."""
     try:
         yield
@@ -49,7 +49,7 @@ def about(subject: object) -> Iterator[None]:
 
 
 @contextmanager
-def blaming(subject: str) -> Iterator[None]:
+def wrap_user_errors(subject: str) -> Iterator[None]:
     """Around code that may be the user's: what it raises becomes a message, with the line in their file."""
     try:
         yield
@@ -71,9 +71,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f'Did you mean "{nearest[0]}"?' if nearest else f"Choose from: {', '.join(choices)}."
 
 
-def by(sides: Iterable[float]) -> str:
+def format_shape(sides: Iterable[float]) -> str:
     """
-    >>> by((50, 4.6, 4.0))
+    >>> format_shape((50, 4.6, 4.0))
     '50×4.6×4'
     """
     return "×".join(f"{side:.10g}".replace("nan", "?") for side in sides)
@@ -84,7 +84,7 @@ def check_format(found: int, known: int, what: object) -> None:
         raise UserError(f"{what} has format {found}, and this voxmill reads up to {known}. Upgrade voxmill.")
 
 
-def as_typed(value: object) -> str:
+def format_value(value: object) -> str:
     text = json.dumps(value, ensure_ascii=False, default=str)
     text = text if isinstance(value, str) else text.replace('"', "")
     return text if len(text) <= 60 else text[:57] + "..."

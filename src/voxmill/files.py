@@ -23,11 +23,11 @@ UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
 _held: set[IO[str]] = set()
 
 
-class Busy(UserError):
+class LockBusy(UserError):
     """Another process holds the lock."""
 
 
-def shortened(path: Path) -> str:
+def display_path(path: Path) -> str:
     """For messages: from the working directory, if the path is in it."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
@@ -39,7 +39,7 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def remove_at_once(path: Path) -> None:
+def remove_atomically(path: Path) -> None:
     """Remove a file or folder so that a crash leaves it whole or absent, and never half deleted."""
     remove(path.rename(partial_path(path)))
 
@@ -73,7 +73,7 @@ def flush_all(path: Path) -> None:
     flush(path)
 
 
-def refresh(folder: Path) -> None:
+def refresh_nfs_cache(folder: Path) -> None:
     """Make NFS forget that a name in this folder was absent. It remembers that for a minute, or until it is listed."""
     with suppress(OSError), os.scandir(folder) as entries:
         next(entries, None)
@@ -85,7 +85,7 @@ def partial_path(path: Path) -> Path:
 
 
 @contextmanager
-def writing_for(path: Path) -> Iterator[Path]:
+def scratch_path_for(path: Path) -> Iterator[Path]:
     """Yield a hidden path beside `path`, and remove whatever is still there afterwards. Errors name `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(path)
@@ -101,14 +101,14 @@ def writing_for(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a hidden path to write a file or folder at; it becomes `path` only when it is whole and on the disk."""
-    with writing_for(path) as partial:
+    with scratch_path_for(path) as partial:
         yield partial
         flush_all(partial)
         if partial.is_dir() and path.exists():
             # A folder cannot replace another in one step.
-            remove_at_once(path)
+            remove_atomically(path)
         partial.replace(path)
         flush(path.parent)
 
@@ -122,7 +122,7 @@ def remove_partials(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
@@ -131,11 +131,13 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
-    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(map(_inert, row) for row in itertools.chain([header], rows))
+    with atomic_write(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(
+            map(_escape_formula, row) for row in itertools.chain([header], rows)
+        )
 
 
-def _inert(cell: Any) -> Any:
+def _escape_formula(cell: Any) -> Any:
     """Keep a spreadsheet from running the user's text as a formula."""
     if not isinstance(cell, str) or not cell.startswith(FORMULA_STARTS):
         return cell
@@ -167,7 +169,7 @@ def locked(path: Path, refusal: str | None = None, shared: bool = False) -> Iter
         try:
             fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (fcntl.LOCK_NB if refusal else 0))
         except BlockingIOError:
-            raise Busy(f"{refusal} ({path.read_text()}). Wait for it, or stop it.") from None
+            raise LockBusy(f"{refusal} ({path.read_text()}). Wait for it, or stop it.") from None
         except OSError as error:
             if error.errno not in UNSUPPORTED:
                 raise
@@ -175,7 +177,7 @@ def locked(path: Path, refusal: str | None = None, shared: bool = False) -> Iter
                 f"{path.parent} is on a file system without working locks (flock: {error.strerror}), so jobs could "
                 "overwrite one another's results. Set `results` to a folder on another, or have it mounted with flock."
             ) from None
-        refresh(path.parent)
+        refresh_nfs_cache(path.parent)
         job = f", Slurm job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
         file.truncate(0)
         os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}{job}".encode())
@@ -196,10 +198,10 @@ def is_held(path: Path) -> bool:
     return False
 
 
-def _let_go() -> None:
+def _close_locks_after_fork() -> None:
     """A forked data worker would share its parent's locks, and keep them if the parent were killed."""
     for file in _held:
         file.close()
 
 
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_close_locks_after_fork)

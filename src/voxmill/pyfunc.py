@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from voxmill.config.images.datasets import Dataset
-from voxmill.config.validation import checked
-from voxmill.errors import UserError, by, suggest
+from voxmill.config.images.datasets import ImageDataset
+from voxmill.config.validation import validate_config
+from voxmill.errors import UserError, format_shape, suggest
 from voxmill.stages.events.predictor import EventPredictor
 from voxmill.stages.images.apply import Options, apply
-from voxmill.stages.images.predictor import Predictor
+from voxmill.stages.images.predictor import ImagePredictor
 from voxmill.stages.saved import load_model, model_file
 from voxmill.tasks import task_class
 from voxmill.volumes import store
@@ -27,7 +27,7 @@ class ImageModel:
     """It takes the way of `voxmill predict`, through temporary files."""
 
     def __init__(self, file: Path, device: torch.device, saved: dict[str, Any]) -> None:
-        self.predictor = Predictor(file, device, saved)
+        self.predictor = ImagePredictor(file, device, saved)
 
     def predict(self, data: Arrays, params: Mapping[str, Any] | None = None) -> np.ndarray:
         params, arrays = params or {}, _named(data, ["raw", *self.predictor.arrays])
@@ -42,7 +42,7 @@ class ImageModel:
                 section |= {"voxel_size": sizes, "unit": self.predictor.geometry.unit}
             options, results = Options(mirrors=bool(params.get("mirrors")), quiet=True), Path(folder, "results.zarr")
             try:
-                apply(self.predictor, checked(Dataset, section), results, options)
+                apply(self.predictor, validate_config(ImageDataset, section), results, options)
             except UserError as error:
                 named = re.sub(rf"{re.escape(folder)}/(\S+)\.npy", r"\1", str(error))
                 raise UserError(named.replace("--axes", "`axes`").replace("--voxel-size", "`voxel_size`")) from None
@@ -58,7 +58,9 @@ class EventModel:
         events = len(next(iter(images.values())))
         for name, reading in predictor.readings.items():
             if not events or images[name].shape != (events, *reading.shape):
-                raise UserError(f"{name} is {by(images[name].shape)}. Give events×{by(reading.shape)}, channels first.")
+                raise UserError(
+                    f"{name} is {format_shape(images[name].shape)}. Give events×{format_shape(reading.shape)}, channels first."
+                )
         batches = (slice(first, first + predictor.batch_size) for first in range(0, events, predictor.batch_size))
         parts = [predictor.predict({n: own[part].astype(np.float32) for n, own in images.items()}) for part in batches]
         return predictor.task.tabulated(np.concatenate(parts), {}, predictor.spreads)

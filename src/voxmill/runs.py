@@ -13,9 +13,9 @@ import yaml
 from voxmill.credentials import masked_settings
 from voxmill.delivery import Delivery
 from voxmill.errors import check_format
-from voxmill.files import Busy, is_held, locked, read_json, write_json, write_text
+from voxmill.files import LockBusy, is_held, locked, read_json, write_json, write_text
 
-FORMAT = 1
+RECORD_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class RunFolder:
     def timing_file(self, dataset: str = "") -> Path:
         return self.path / "timing" / (f"prediction-{dataset}.json" if dataset else "training.json")
 
-    def sole_writer(self) -> AbstractContextManager[None]:
+    def lock(self) -> AbstractContextManager[None]:
         return locked(self.path / ".lock", f"{self.path} is being trained")
 
     @property
@@ -108,26 +108,26 @@ class RunFolder:
         if not self.record_file.exists():
             return {}
         record = read_json(self.record_file)
-        check_format(record["format"], FORMAT, self.record_file)
+        check_format(record["format"], RECORD_FORMAT, self.record_file)
         return record
 
     def update_record(self, **values: Any) -> None:
-        write_json(self.record_file, {"format": FORMAT} | self.record() | values)
+        write_json(self.record_file, {"format": RECORD_FORMAT} | self.record() | values)
 
-    def assessments(self) -> dict[int, dict[str, float | None]]:
+    def validation_scores(self) -> dict[int, dict[str, float | None]]:
         """The validation scores that were taken during training, in the order of their iterations."""
         return dict(sorted((int(at), scores) for at, scores in self.record().get("assessed", {}).items()))
 
     def set_aside(self, parent: Path) -> Path:
         parent.mkdir(exist_ok=True)
         places = (parent / f"{self.path.name}.{number}" for number in itertools.count(1))
-        with self.sole_writer():
+        with self.lock():
             return self.path.rename(next(place for place in places if not place.exists()))
 
     def note_if_killed(self) -> None:
         """A trainer that was killed could not say so itself."""
         if self.record().get("state") == "training":
-            with suppress(Busy), self.sole_writer():
+            with suppress(LockBusy), self.lock():
                 if self.record()["state"] == "training":
                     self.update_record(state="interrupted", reason="its trainer was killed")
 

@@ -15,9 +15,9 @@ from typing import Any
 
 from voxmill import cluster, project
 from voxmill.allowance import SUBMITTED
-from voxmill.caller import Caller
+from voxmill.caller import ParentProcess
 from voxmill.errors import UserError
-from voxmill.files import Busy, locked, refresh, shortened, write_text
+from voxmill.files import LockBusy, display_path, locked, refresh_nfs_cache, write_text
 from voxmill.planning import markers
 from voxmill.planning.halving import decided_needs
 from voxmill.planning.jobs import Job
@@ -25,7 +25,7 @@ from voxmill.planning.keys import digest
 from voxmill.planning.paths import Paths
 from voxmill.planning.plan import Plan
 from voxmill.planning.planner import make_plan
-from voxmill.planning.resources import Resources
+from voxmill.planning.resources import ResourceRequest
 from voxmill.report import leaderboard
 from voxmill.report.best import save_best
 from voxmill.report.ranking import in_order, rank
@@ -40,18 +40,18 @@ class Session:
         self.plan, self.plan_file, self.config_files = plan, plan_file, config_files
         self.done = set(plan.done)
         self.held, self.began = ExitStack(), time.time()
-        self.caller: Caller | None = None
+        self.caller: ParentProcess | None = None
         self.store: Store | None = None
 
     @staticmethod
     def begin(config_files: Sequence[Path], overrides: Mapping[str, Any]) -> "Session":
         """Plan the experiment, or leave with a message. Cluster jobs find the plan through their environment."""
         default = project.DEFAULT_CONFIG if project.DEFAULT_CONFIG.exists() else project.ROOT / project.DEFAULT_CONFIG
-        with messages():
+        with exit_with_message():
             plan = make_plan(config_files or [default], overrides, to_run=True)
             store = Store.of(plan.settings)
             # The markers of an experiment that is running are its own business.
-            with suppress(Busy), sole_use(plan.paths):
+            with suppress(LockBusy), lock_experiment(plan.paths):
                 markers.reconcile(plan)
             text = plan.to_json()
             plan_file = plan.paths.plans / f"{digest(text)}.json"
@@ -60,14 +60,14 @@ class Session:
         os.environ[PLAN_VARIABLE] = str(plan_file)
         session = Session(plan, plan_file, config_files)
         session.store = store
-        session.caller = Caller.announce(plan.paths.state)
+        session.caller = ParentProcess.announce(plan.paths.state)
         return session
 
     @staticmethod
     def rejoin() -> "Session":
         """In a cluster job: the plan as it was made, whatever has happened to the config since."""
         plan_file = Path(os.environ[PLAN_VARIABLE])
-        refresh(plan_file.parent)
+        refresh_nfs_cache(plan_file.parent)
         if not plan_file.exists():
             sys.exit(f"{socket.gethostname()} cannot see {plan_file}. Set `results` to a folder that all nodes share.")
         os.environ.setdefault(SUBMITTED, str(time.time()))
@@ -76,7 +76,7 @@ class Session:
     def job(self, stage: str, name: str) -> Job:
         return self.plan.jobs[f"{stage}/{name}"]
 
-    def resources(self, stage: str, name: str, attempt: int) -> Resources:
+    def resources(self, stage: str, name: str, attempt: int) -> ResourceRequest:
         return self.job(stage, name).resources.on_attempt(attempt, self.plan.settings.jobs)
 
     def target(self, stage: str) -> Job:
@@ -96,8 +96,8 @@ class Session:
         return [str(paths.marker(need)) for need in needs]
 
     def start(self, on_cluster: bool = False) -> None:
-        with messages():
-            self.held.enter_context(sole_use(self.plan.paths))
+        with exit_with_message():
+            self.held.enter_context(lock_experiment(self.plan.paths))
             if on_cluster:
                 cluster.check_file_system(self.plan.paths.root, self.plan.paths.lock)
         for earlier in {*self.plan_file.parent.glob("*.json"), *self.plan.paths.state.glob("stop-*")} - {
@@ -132,20 +132,20 @@ class Session:
     def finish(self) -> None:
         self.held.close()
         if markers.is_marked(self.plan.report, self.plan.paths):
-            print(f"\n{outlook(self.plan, self.config_files)}\n")
+            print(f"\n{format_outcome(self.plan, self.config_files)}\n")
 
     def fail(self) -> None:
         """Report whatever there is, since Snakemake runs no rule that depends on a failed job."""
         from voxmill.report.page import write_report
 
-        with self.held, messages():
+        with self.held, exit_with_message():
             paths = self.plan.paths
             for name in self.plan.runs:
                 paths.run(name).note_if_killed()
             if any(paths.run(name).record() for name in self.plan.runs):
                 markers.unmark_versions(self.plan.report, paths)
                 save_best(paths, write_report(self.plan))
-                print(f"\n{outlook(self.plan, self.config_files)}\n")
+                print(f"\n{format_outcome(self.plan, self.config_files)}\n")
             errors = dict.fromkeys(self._errors())
             print(*errors, sep="\n")
             advice = "Once that is mended, the" if errors else "The"
@@ -160,16 +160,16 @@ class Session:
                 yield f"{job.label}: {said}"
 
 
-def sole_use(paths: Paths) -> AbstractContextManager[None]:
+def lock_experiment(paths: Paths) -> AbstractContextManager[None]:
     return locked(paths.lock, f"{paths.experiment} is in use by another call of snakemake")
 
 
-def outlook(plan: Plan, config_files: Sequence[Path]) -> str:
+def format_outcome(plan: Plan, config_files: Sequence[Path]) -> str:
     """The leaderboard, and where to look next."""
     groups = rank(plan)
     best, verdict = groups[0].best, leaderboard.verdict(groups)
     on_path = Path(PYTHON).parent in map(Path, os.get_exec_path())
-    command = "voxmill" if on_path else shortened(Path(PYTHON).with_name("voxmill"))
+    command = "voxmill" if on_path else display_path(Path(PYTHON).with_name("voxmill"))
     failed = [entry for entry in in_order(groups) if entry.state == "failed"]
     remarks = [
         f"{entry.run.name} learnt nothing: {entry.folder.learnt_nothing}" for entry in failed[: leaderboard.NAMED]
@@ -185,13 +185,13 @@ def outlook(plan: Plan, config_files: Sequence[Path]) -> str:
             f"Best run: {best.folder.path if best.state == 'scored' else 'none yet'}",
             *[f"Model:    {plan.paths.model}"] * (best.state == "scored" and plan.paths.model.exists()),
             *(f"Kept:     {folder}, with files that may be your work" for folder in plan.paths.kept_folders()),
-            f"MLflow:   {shlex.join([command, 'ui', *map(shortened, config_files)])}",
+            f"MLflow:   {shlex.join([command, 'ui', *map(display_path, config_files)])}",
         ]
     )
 
 
 @contextmanager
-def messages() -> Iterator[None]:
+def exit_with_message() -> Iterator[None]:
     """Leave with the message alone, where it is one that the user can act on."""
     try:
         yield

@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from voxmill.errors import UserError, as_typed, suggest
+from voxmill.errors import UserError, format_value, suggest
 
 T = TypeVar("T")
 MOST_CANDIDATES = 10_000
@@ -29,13 +29,13 @@ class Derived(NamedTuple):
     reason: str
 
 
-def problem(message: str, key: str = "") -> PydanticCustomError:
+def config_error(message: str, key: str = "") -> PydanticCustomError:
     """A validator's complaint, in voxmill's own words, about its section or that key in it."""
     return PydanticCustomError("voxmill", "{message}", {"key": key, "message": message})
 
 
 @dataclass(frozen=True)
-class Also:
+class SchemaAlternative:
     """Tells the JSON Schema of the other form that a validator takes. Without one, that is a list's single entry."""
 
     form: str | None = None
@@ -54,11 +54,11 @@ def _scientific(value: Any) -> Any:
     if number is None or not number.is_finite():
         return value
     if number.adjusted() > 15:
-        raise problem(f"{value} is too large.")
+        raise config_error(f"{value} is too large.")
     return int(number) if number == number.to_integral_value() else value
 
 
-def switched(given: Any) -> Any:
+def parse_switch(given: Any) -> Any:
     """Let `true` be a section with its defaults, and `false` none."""
     switch: dict[str, Any] = {"true": {}, "yes": {}, "on": {}, "false": None, "no": None, "off": None}
     return switch.get(str(given).lower(), given)
@@ -67,30 +67,35 @@ def switched(given: Any) -> Any:
 def _folder_name(name: str) -> str:
     name = unicodedata.normalize("NFC", name)
     if not re.fullmatch(r"\w([\w .-]{0,62}\w)?", name) or ".." in name:
-        raise problem(
+        raise config_error(
             f'"{name}" cannot name a folder. Use up to 64 letters, digits and underscores, '
             "with spaces, dots or hyphens only between them."
         )
     return name
 
 
-Whole = Annotated[int, BeforeValidator(_scientific)]
-Count = Annotated[Whole, Field(ge=0)]
-Positive = Annotated[Whole, Field(gt=0)]
-Length = Annotated[float, Field(gt=0)]
+Int = Annotated[int, BeforeValidator(_scientific)]
+NonNegativeInt = Annotated[Int, Field(ge=0)]
+PositiveInt = Annotated[Int, Field(gt=0)]
+PositiveFloat = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Sides = Annotated[list[Positive], Field(min_length=2, max_length=3)]
-Auto = Annotated[T | None, BeforeValidator(lambda value: None if value == "auto" else value), Also('{"const": "auto"}')]
-Switch = Annotated[T | None, BeforeValidator(switched), Also('{"type": "boolean"}')]
+Sides = Annotated[list[PositiveInt], Field(min_length=2, max_length=3)]
+Auto = Annotated[
+    T | None, BeforeValidator(lambda value: None if value == "auto" else value), SchemaAlternative('{"const": "auto"}')
+]
+Switch = Annotated[T | None, BeforeValidator(parse_switch), SchemaAlternative('{"type": "boolean"}')]
 Name = Annotated[str, AfterValidator(_folder_name)]
 # Ids have up to 64 bits, and files may hold negative values to ignore.
-Value = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+LabelValue = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 OneOrMore = Annotated[
-    list[T], Field(min_length=1), BeforeValidator(lambda value: value if isinstance(value, list) else [value]), Also()
+    list[T],
+    Field(min_length=1),
+    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
+    SchemaAlternative(),
 ]
 
 
-class Section(BaseModel):
+class BaseConfig(BaseModel):
     """Settings that refuse unknown keys. A setting that is `None` is absent or derived from the data."""
 
     model_config = ConfigDict(
@@ -103,16 +108,16 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
-        if isinstance(given, Section):
+        if isinstance(given, BaseConfig):
             return given
         if cls.shorthand and isinstance(given, str):
             return {cls.shorthand: given}
         if not isinstance(given, dict):
             keys = ", ".join(cls.model_fields)
-            raise problem(f"{as_typed(given)} has the wrong type. Give `key: value` pairs, of {keys}.")
+            raise config_error(f"{format_value(given)} has the wrong type. Give `key: value` pairs, of {keys}.")
         for key in given:
             if key not in cls.model_fields:
-                raise problem(f"unknown key. {cls._way_out(str(key))}", key=str(key))
+                raise config_error(f"unknown key. {cls._way_out(str(key))}", key=str(key))
         return {key: value for key, value in given.items() if value is not None}
 
     @classmethod
@@ -127,7 +132,7 @@ class Section(BaseModel):
         if (head := key.split(".")[0]) in cls.model_fields:
             return f'Nest it under "{head}". Only a sweep takes dotted keys.'
         for name, field in cls.model_fields.items():
-            if isinstance(field.default, Section) and key in type(field.default).model_fields:
+            if isinstance(field.default, BaseConfig) and key in type(field.default).model_fields:
                 return f'It belongs under "{name}".'
         return suggest(key, cls.model_fields)
 
@@ -141,7 +146,7 @@ class Section(BaseModel):
             value = getattr(self, name)
             if Unkeyed in field.metadata or value == field.default:
                 continue
-            if not isinstance(value, Section):
+            if not isinstance(value, BaseConfig):
                 found[name] = value
             elif (inner := value.keyed()) or field.default is None:
                 found[name] = inner
@@ -152,18 +157,18 @@ class Section(BaseModel):
         for name, field in type(self).model_fields.items():
             if Unkeyed in field.metadata:
                 yield prefix + name
-            elif isinstance(value := getattr(self, name), Section):
+            elif isinstance(value := getattr(self, name), BaseConfig):
                 yield from value.unkeyed(f"{prefix}{name}.")
 
 
-class Candidates(Section):
+class CandidateGrid(BaseConfig):
     """Settings whose lists are tried in all their combinations."""
 
     @model_validator(mode="after")
     def _within_the_limit(self) -> Self:
         counts = {name: len(values) for name, values in self.keyed().items() if isinstance(values, list)}
         if (combinations := math.prod(counts.values())) > MOST_CANDIDATES:
-            raise problem(
+            raise config_error(
                 f"the values of {', '.join(counts)} make {combinations:,} combinations, and the limit is "
                 f"{MOST_CANDIDATES:,}. Each is decoded and scored, so give fewer."
             )

@@ -2,7 +2,7 @@ import pytest
 from projects import with_what_it_builds_on
 
 from voxmill.config.dotted import as_data, with_values
-from voxmill.config.validation import validate
+from voxmill.config.validation import validate_experiment
 from voxmill.errors import UserError
 from voxmill.planning.planner import read_settings
 from voxmill.project import ROOT
@@ -76,11 +76,11 @@ def test_arguments_for_the_users_code(tmp_path, typed, meant):
         with pytest.raises(UserError, match=r"loss\.args: .* could be read in two ways"):
             read_settings([tmp_path / "a.yaml"])
     else:
-        assert validate(as_data(read_settings([tmp_path / "a.yaml"]))).loss.args == {"value": meant}
+        assert validate_experiment(as_data(read_settings([tmp_path / "a.yaml"]))).loss.args == {"value": meant}
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("config/**/*.yaml")), ids=lambda file: file.name)
 def test_the_shipped_configs_are_valid_and_read_back_the_same(file):
     settings = read_settings(with_what_it_builds_on(file), {"training": {"seed": "3"}})
     assert settings.training.seed == 3
-    assert validate(as_data(settings)) == settings
+    assert validate_experiment(as_data(settings)) == settings

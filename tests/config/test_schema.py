@@ -7,7 +7,7 @@ from projects import with_what_it_builds_on
 from voxmill.config.dotted import as_data
 from voxmill.config.json_schema import json_schema
 from voxmill.config.reference import reference
-from voxmill.config.validation import validate
+from voxmill.config.validation import validate_experiment
 from voxmill.planning.keys import digest
 from voxmill.planning.planner import read_settings
 from voxmill.project import ROOT, SCHEMA
@@ -119,18 +119,20 @@ EVENT_DEFAULTS = {
 
 @pytest.mark.parametrize("kind", sorted({*kinds()} - {"affinities", "events"}))
 def test_no_default_of_a_task_changes_unnoticed(kind):
-    task = validate(MINIMAL | {"task": {"kind": kind}}).task
+    task = validate_experiment(MINIMAL | {"task": {"kind": kind}}).task
     assert task.model_dump(exclude={"kind", *task.unkeyed()}) == TASK_DEFAULTS[kind]
 
 
 def test_no_default_for_events_changes_unnoticed():
     heads = {"a": {"kind": "regression", "column": "energy"}}
-    settings = validate(MINIMAL | {"datasets": {"a": {"files": "a.h5"}}, "task": {"kind": "events", "heads": heads}})
+    settings = validate_experiment(
+        MINIMAL | {"datasets": {"a": {"files": "a.h5"}}, "task": {"kind": "events", "heads": heads}}
+    )
     assert flatten(settings.model_dump(exclude={"datasets", "sweep"})).items() >= EVENT_DEFAULTS.items()
 
 
 def test_no_default_changes_unnoticed():
-    settings = validate(MINIMAL)
+    settings = validate_experiment(MINIMAL)
     left_out = tuple(f"{name}." for name in [*settings.unkeyed(), *flatten(MINIMAL)])
     keyed = {name: value for name, value in flatten(as_data(settings)).items() if not f"{name}.".startswith(left_out)}
     assert keyed == KEYED_DEFAULTS
@@ -147,7 +149,7 @@ def test_the_manual_is_current_and_names_every_setting():
     manual = (ROOT / "docs/settings.md").read_text("utf-8")
     assert manual == reference(), "run `make docs`"
     for kind in {*kinds()} - {"events"}:
-        for section, own in as_data(validate(MINIMAL | {"task": {"kind": kind}})).items():
+        for section, own in as_data(validate_experiment(MINIMAL | {"task": {"kind": kind}})).items():
             names = flatten(own) if isinstance(own, dict) else [section]
             assert not [name for name in names if f"`{name.removeprefix('cells.')}`" not in manual]
 
@@ -165,11 +167,11 @@ def test_the_json_schema_takes_what_voxmill_takes():
         "training": {"patch": "auto", "freeze": "down", "tensorboard": True, "schedule": "cosine"},
     }
     short |= {"datasets": {"a": {"raw": "a.tif", "labels": {"path": "b.tif", "ignore": 255}}}, "sweep": None}
-    validate(MINIMAL | short)
+    validate_experiment(MINIMAL | short)
     validator.validate(MINIMAL | short)
     for wrong in ({"modle": {}}, {"task": {"kind": "affinities", "ofsets": []}}, {"training": {"batch_size": 0}}):
         assert not validator.is_valid(MINIMAL | wrong)
 
 
 def test_an_accent_is_the_same_name_however_it_was_typed():
-    assert validate(MINIMAL | {"name": "Zoe\N{COMBINING DIAERESIS}"}).name == "Zoë"
+    assert validate_experiment(MINIMAL | {"name": "Zoe\N{COMBINING DIAERESIS}"}).name == "Zoë"

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from references import generators
 
-from voxmill.decoding.graph import Graph, merge_by_mean
+from voxmill.decoding.graph import RegionGraph, merge_by_mean
 from voxmill.decoding.mutex import next_voxel_affinities
 from voxmill.targets import affinities
 
@@ -29,7 +29,7 @@ def merged_by_loop(fragments, edges, threshold, absorbed_below):
 @given(generators, st.floats(0.3, 0.7), st.integers(0, 6))
 def test_merging_equals_a_loop_over_the_voxels(rng, threshold, absorbed_below):
     fragments, edges = rng.integers(0, 16, (5, 6)), rng.random((2, 5, 6))
-    graph, sizes = Graph.within(fragments, edges), np.bincount(fragments.ravel())
+    graph, sizes = RegionGraph.within(fragments, edges), np.bincount(fragments.ravel())
     ours = merge_by_mean(graph, sizes, threshold, absorbed_below)[fragments].ravel()
     theirs = merged_by_loop(fragments, edges, threshold, absorbed_below).ravel()
     np.testing.assert_array_equal(ours[:, None] == ours, theirs[:, None] == theirs)

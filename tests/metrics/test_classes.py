@@ -6,7 +6,7 @@ from references import blobs, generators, nearest, shapes, voxel_sizes
 from scipy.ndimage import binary_dilation
 from sklearn import metrics
 
-from voxmill.metrics.classes import VOXELS, nearness
+from voxmill.metrics.classes import VOXELS, surface_distance
 from voxmill.metrics.scorer import Scorer
 
 
@@ -17,7 +17,7 @@ def test_scores_match_scikit_learn_and_a_search_through_all_voxels(shape, rng, d
     true, found = (layer & known for layer in layers)
     rims = [layer & binary_dilation(known & ~layer) for layer in (true, found)]
     assume(rims[0].any() and rims[1].any())
-    scorer = Scorer([VOXELS, nearness(4)], [""], size)
+    scorer = Scorer([VOXELS, surface_distance(4)], [""], size)
     scorer.add({"": layers[0]}, {"": layers[1]}, known)
 
     def between(one, other):
@@ -41,7 +41,11 @@ def test_scores_match_scikit_learn_and_a_search_through_all_voxels(shape, rng, d
 
 
 def test_a_class_that_is_absent_has_no_score_and_one_that_is_missed_has_a_bad_one():
-    scorer, some, none = Scorer([VOXELS, nearness(1)], ["hit", "missed", "absent", "unmarked"], [1]), [1, 0], [0, 0]
+    scorer, some, none = (
+        Scorer([VOXELS, surface_distance(1)], ["hit", "missed", "absent", "unmarked"], [1]),
+        [1, 0],
+        [0, 0],
+    )
     truth = {"hit": some, "missed": some, "absent": none}
     found = {"hit": some, "missed": none, "absent": some, "unmarked": some}
     scorer.add(*({name: np.array(layer) for name, layer in own.items()} for own in (truth, found)), np.ones(2, bool))
@@ -54,7 +58,7 @@ def test_a_class_that_is_absent_has_no_score_and_one_that_is_missed_has_a_bad_on
 def test_there_is_no_distance_across_frames():
     truth = np.zeros((3, 1, 9), bool)
     truth[:, :, 2:5] = True
-    found, scorer = np.roll(truth, 1, axis=2), Scorer([nearness(2, by_frame=True)], [""], (1e6, 2, 2))
+    found, scorer = np.roll(truth, 1, axis=2), Scorer([surface_distance(2, by_frame=True)], [""], (1e6, 2, 2))
     found[1] = False
     scorer.add({"": truth}, {"": found}, np.ones_like(truth))
     assert list(scorer.scores().values()) == pytest.approx([1, 2 / 3, 0.8, 2, 2])

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from references import generators
 from sklearn import metrics
 
-from voxmill.metrics.events import Classified, Pointed, Regressed
+from voxmill.metrics.events import ClassificationResult, DirectionResult, RegressionResult
 
 
 @given(generators, st.integers(2, 5))
@@ -13,19 +13,22 @@ def test_scores_of_classes_equal_scikit_learns(rng, count):
     # Few values, so that there are ties.
     truth, votes = np.append(np.arange(count), rng.integers(count, size=40)), rng.integers(1, 4, (40 + count, count))
     chances = votes / votes.sum(axis=1, keepdims=True)
-    outcome, chosen = Classified(chances, truth, list("abcde"[:count])), chances.argmax(axis=1)
+    outcome, chosen = ClassificationResult(chances, truth, list("abcde"[:count])), chances.argmax(axis=1)
     area = metrics.roc_auc_score(truth, chances[:, 1] if count == 2 else chances, multi_class="ovr")
     assert outcome.scores() == pytest.approx({"accuracy": metrics.accuracy_score(truth, chosen), "roc_auc": area})
     np.testing.assert_array_equal(outcome.confusion(), metrics.confusion_matrix(truth, chosen))
 
 
 def test_one_class_alone_has_no_roc():
-    assert Classified(np.array([[0.9, 0.1]]), np.array([0]), "ab").scores() == {"accuracy": 1, "roc_auc": None}
+    assert ClassificationResult(np.array([[0.9, 0.1]]), np.array([0]), "ab").scores() == {
+        "accuracy": 1,
+        "roc_auc": None,
+    }
 
 
 def test_scores_of_gaussian_errors_are_their_parameters():
     truth, noise = np.random.default_rng(0).normal(size=(2, 200_000))
-    scores = Regressed(truth + 0.5 + 2 * noise, truth, np.full(len(truth), 4.0), "").scores()
+    scores = RegressionResult(truth + 0.5 + 2 * noise, truth, np.full(len(truth), 4.0), "").scores()
     assert scores.pop("median_absolute_error") == metrics.median_absolute_error(truth, truth + 0.5 + 2 * noise)
     assert scores == pytest.approx({"median_error": 0.5, "interval_68": 2, "coverage_68": 0.9477}, abs=0.01)
 
@@ -33,4 +36,6 @@ def test_scores_of_gaussian_errors_are_their_parameters():
 @pytest.mark.parametrize("degrees", [1e-7, 30, 90, 180])
 def test_the_angular_error_is_accurate_at_any_size(degrees):
     turned = np.array([[np.cos(np.radians(degrees)), 0, np.sin(np.radians(degrees))]])
-    assert Pointed(turned, np.array([[1.0, 0, 0]])).scores()["angular_error"] == pytest.approx(degrees, rel=1e-9)
+    assert DirectionResult(turned, np.array([[1.0, 0, 0]])).scores()["angular_error"] == pytest.approx(
+        degrees, rel=1e-9
+    )

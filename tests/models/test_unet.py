@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from voxmill.models.blockwise import predict_blocks
-from voxmill.models.footprint import Footprint
+from voxmill.models.footprint import ReceptiveField
 from voxmill.models.levels import Levels, isotropic_pooling
 from voxmill.models.unet import UNet
 from voxmill.volumes.geometry import Geometry
@@ -50,14 +50,14 @@ def test_blocks_leave_no_seams(levels):
     raw = np.random.default_rng(0).random((7, 23, 18)[-ndim:], np.float32)
     volume = Volume.of(raw, Geometry("zyx"[-ndim:], (1,) * ndim, (0,) * ndim))
 
-    footprint = Footprint(unet.step, (0,) * ndim, (1,) * ndim, unet.step, unet.context)
+    receptive_field = ReceptiveField(unet.step, (0,) * ndim, (1,) * ndim, unet.step, unet.context)
 
     def forward(box):
         return unet(torch.from_numpy(volume.read_with_context(box))[None, None])[0].detach().numpy()
 
     def predict(block):
         result = np.full((2, *raw.shape), np.nan)
-        for box, values in predict_blocks(forward, volume.box, block, footprint):
+        for box, values in predict_blocks(forward, volume.box, block, receptive_field):
             result[box.index] = values
         assert np.isfinite(result).all()
         return result

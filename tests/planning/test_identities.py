@@ -11,9 +11,9 @@ import pytest
 
 from voxmill.cli import main
 from voxmill.errors import UserError
-from voxmill.planning.identity import Identities, stamp
+from voxmill.planning.identity import HashCache, file_stamp
 from voxmill.planning.keys import digest
-from voxmill.volumes.readers import Origin
+from voxmill.volumes.readers import ArrayLocation
 
 MODEL = """
 import os, sys, torch
@@ -36,11 +36,11 @@ def sparse_volume(file, value, voxels=np.s_[400:420]):
 
 
 def identities_of(files, results):
-    identities, found = Identities(results / ".state/identities.json"), []
+    hashes, found = HashCache(results / ".state/identities.json"), []
     for file in files:
-        with Origin((file,)).open() as stored:
-            found.append(identities.of(stored))
-    identities.save()
+        with ArrayLocation((file,)).open() as stored:
+            found.append(hashes.of(stored))
+    hashes.save()
     return found
 
 
@@ -66,7 +66,7 @@ def test_large_files_of_events_with_the_same_ends_are_told_apart(volumes, tmp_pa
             opened.write(bytes([value]) * 4 * 2**20)
             opened.truncate(80 * 2**20)
         os.utime(file, (10**9, 10**9))
-    assert len(set(map(Identities(tmp_path / ".state/identities.json").of_one_among_many, volumes))) == 2
+    assert len(set(map(HashCache(tmp_path / ".state/identities.json").of_one_among_many, volumes))) == 2
 
 
 def test_volumes_that_differ_between_the_samples_are_refused_until_one_is_touched(tmp_path):
@@ -79,7 +79,7 @@ def test_volumes_that_differ_between_the_samples_are_refused_until_one_is_touche
 
 @pytest.mark.parametrize("planned", [1, 2])
 def test_a_volume_keeps_its_former_identity_only_if_that_was_its_alone(volumes, tmp_path, planned):
-    former = digest("", stamp([volumes[0]]))
+    former = digest("", file_stamp([volumes[0]]))
     plan = tmp_path / "results/old/.state/plans/plan.json"
     plan.parent.mkdir(parents=True)
     plan.write_text(json.dumps([{"identity": former, "origin": {"files": [str(file)]}} for file in volumes[:planned]]))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from voxmill.config.sweep import Halving
-from voxmill.planning.halving import ladder
+from voxmill.planning.halving import halving_rungs
 from voxmill.planning.ranges import halton
 
 RATES = {"training.optimizer.lr": {"min": "1e-4", "max": "1e-1", "log": True}}
@@ -65,7 +65,7 @@ def test_samples_in_a_row_leave_no_part_empty(base, first, seed):
 
 @given(st.integers(1, 1000), st.integers(1, 10**6), st.integers(2, 5), st.integers(1, 4))
 def test_rungs_rise_and_narrow_down_to_the_finalists(points, iterations, factor, finalists):
-    rungs = ladder(points, iterations, Halving(factor=factor, finalists=finalists))
+    rungs = halving_rungs(points, iterations, Halving(factor=factor, finalists=finalists))
     assert all(a.iteration < b.iteration and a.keep > b.keep for a, b in itertools.pairwise(rungs))
     assert all(100 <= rung.iteration < iterations and finalists <= rung.keep < points for rung in rungs)
     assert [rung.keep for rung in rungs[-1:]] == [finalists] * (points > finalists and iterations >= 100 * factor)

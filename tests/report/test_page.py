@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from voxmill.metrics.seeds import chance
+from voxmill.metrics.seeds import welch_p_value
 from voxmill.planning.markers import mark
 from voxmill.report import details
 from voxmill.report.page import write_report
@@ -76,7 +76,7 @@ def test_seeds_are_ranked_by_their_mean_and_the_report_says_whether_that_is_chan
 
 @given(*[st.lists(st.integers(0, 50), min_size=2, max_size=6, unique=True)] * 2)
 def test_the_chance_of_a_gap_is_that_of_welchs_test(one, other):
-    assert chance(one, other) == pytest.approx(stats.ttest_ind(one, other, equal_var=False).pvalue)
+    assert welch_p_value(one, other) == pytest.approx(stats.ttest_ind(one, other, equal_var=False).pvalue)
 
 
 def test_the_worst_cases_are_the_images_whose_labels_are_wrong(project, monkeypatch):

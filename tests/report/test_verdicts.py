@@ -6,7 +6,7 @@ from items import make_task
 from scenes import balls, experiment
 
 from voxmill.report.ranking import rank
-from voxmill.session import outlook
+from voxmill.session import format_outcome
 from voxmill.tasks._images import best
 
 RAW, LABELS = balls((64, 96))
@@ -52,7 +52,7 @@ def test_a_run_that_learnt_nothing_has_failed_and_is_no_model(tmp_path, capsys):
     assert project.leaderboard[0]["state"] == "failed"
     assert not (project.results / "tiny/model").exists()
     assert "failed. It learnt nothing: its validation ap50 is 0.0" in (project.results / "tiny/report.html").read_text()
-    assert "Best run: none yet" in outlook(project.plan(), [])
+    assert "Best run: none yet" in format_outcome(project.plan(), [])
 
 
 def test_the_rest_of_a_sweep_is_reported_beside_it(tmp_path):
@@ -85,7 +85,7 @@ def test_runs_with_different_validation_data_are_not_ranked_against_each_other(t
     project.run_stages()
     first, second = rank(project.plan())
     assert first.mean < second.mean
-    said = outlook(project.plan(), [])
+    said = format_outcome(project.plan(), [])
     assert "Not all runs can be compared" in said
     assert "leads" not in said
 

@@ -9,7 +9,7 @@ from voxmill.sampling.augment import Augmentation
 from voxmill.sampling.normalisation import Normalisation
 from voxmill.targets import affinities
 from voxmill.tasks.affinities import Affinities
-from voxmill.training.loading import load
+from voxmill.training.loading import load_batches
 from voxmill.volumes.geometry import Geometry
 
 GEOMETRY = Geometry("zyx", (8, 4, 4), (0, 0, 100))
@@ -50,7 +50,7 @@ def test_inputs_have_a_margin_around_the_targets():
 
 def test_a_sample_depends_on_seed_iteration_and_position_alone():
     three, five = (source((9, 14, 11), (4, 6, 8), size, noise=0.2, rotate=90) for size in (3, 5))
-    for batch, iteration in zip(load(three, range(7, 10), workers=2), range(7, 10), strict=True):
+    for batch, iteration in zip(load_batches(three, range(7, 10), workers=2), range(7, 10), strict=True):
         for name, array in batch.arrays.items():
             np.testing.assert_array_equal(array, five[iteration].arrays[name][:3])
     raws = [

@@ -22,8 +22,8 @@ from voxmill.tasks.affinities import Affinities
 from voxmill.volumes import export, store
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.ids import Overlaps
-from voxmill.volumes.readers import Origin
-from voxmill.volumes.turn import Turn
+from voxmill.volumes.readers import ArrayLocation
+from voxmill.volumes.turn import FlipTranspose
 from voxmill.volumes.volume import Volume
 
 RAW, LABELS = tissue((45, 80), seed=1)
@@ -57,7 +57,7 @@ def predict(*arguments):
 
 def test_a_run_alone_segments_a_tiff(elsewhere, capsys):
     predict("my run", "new.tif", "out/segments.TIF")
-    with Origin((Path("out/segments.TIF"),)).open() as stored:
+    with ArrayLocation((Path("out/segments.TIF"),)).open() as stored:
         np.testing.assert_array_equal(stored.data[:], elsewhere["segmentation"])
         assert (stored.voxel_size, stored.unit, stored.data.dtype) == ((4, 4), "nm", np.uint16)
     said = capsys.readouterr().err
@@ -123,7 +123,7 @@ def test_ids_never_wrap_in_a_tiff(tmp_path, largest):
 
 @pytest.mark.parametrize("mirrored", [(False, True), (True, False), (True, True)])
 def test_affinities_of_a_mirror_image_are_turned_back(mirrored):
-    task, turn = Affinities(kind="affinities", offsets=[[1, 0], [0, -4], [2, 3]]), Turn((0, 1), mirrored)
+    task, turn = Affinities(kind="affinities", offsets=[[1, 0], [0, -4], [2, 3]]), FlipTranspose((0, 1), mirrored)
     found = task.unmirror(turn.apply(affinities(turn.apply(LABELS), task.edges)).astype(float), mirrored)
     known = ~np.isnan(found)
     assert known[:, 4:-4, 4:-4].all((1, 2)).tolist() == [True, True, all(mirrored)]

@@ -16,7 +16,7 @@ from voxmill.files import read_json, write_json
 from voxmill.metrics.instances import dense_scores
 from voxmill.stages.images.segmenting import segment_images
 from voxmill.stages.images.writing import Draft
-from voxmill.stages.steps import Steps
+from voxmill.stages.steps import Phases
 from voxmill.synthetic.tissue import tissue
 from voxmill.targets import affinities
 from voxmill.tasks import Prediction
@@ -38,7 +38,7 @@ def smooth(channels, shape=(13, 30, 41)):
 def whole_and_joined(folder, task, prediction, block):
     image = store.create_image(folder / "prediction", prediction.shape, np.float32, GEOMETRY)
     image.write(image.box, prediction)
-    draft = Draft(Steps(folder / "steps"), Path("segmentation"), image.shape, GEOMETRY)
+    draft = Draft(Phases(folder / "steps"), Path("segmentation"), image.shape, GEOMETRY)
     segment_images(draft.steps, task, {folder / "prediction": draft}, block)
     return next(task.decode(Prediction(image)))[1].volume.read(), store.open_image(draft.path).read()
 
@@ -180,6 +180,6 @@ def test_jobs_that_were_to_join_blocks_leave_at_once_if_the_tuned_decoder_joins_
     project = wide(tmp_path, {"kind": "distance", "classes": TWO_CLASSES, "decoder": {"min_size": [10**6, 0]}})
     project.change(jobs={"minutes": 0}, prediction={"segment_block": [90, 80]}).run_stages(until="tune")
     write_json(file := project.run / "decoder.json", read_json(file) | {"chosen": {"threshold": 0, "min_size": 0}})
-    delivered, deliver = [], Steps.release
-    monkeypatch.setattr(Steps, "release", lambda steps: [delivered.append(steps), deliver(steps)])
+    delivered, deliver = [], Phases.release
+    monkeypatch.setattr(Phases, "release", lambda steps: [delivered.append(steps), deliver(steps)])
     assert project.run_stages(until="segment")["segment"] > 2 == len(delivered)

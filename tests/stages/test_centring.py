@@ -7,7 +7,7 @@ import zarr
 from projects import write_h5
 
 from voxmill.cli import main
-from voxmill.stages.images.predictor import Predictor
+from voxmill.stages.images.predictor import ImagePredictor
 from voxmill.synthetic.tissue import tissue
 from voxmill.volumes.volume import Volume
 
@@ -69,7 +69,7 @@ def test_images_are_centred_in_training_and_wherever_they_are_predicted(shaded):
     )
     assert saved["normalisation"]["std"] == pytest.approx([np.std(residues)], rel=1e-6)
     assert 0.5 < zarr.open_array(shaded.run / "snapshots.zarr/1/volumes/raw")[...].std() < 2
-    predictor, seen = Predictor(shaded.run / "model.pt", torch.device("cpu")), []
+    predictor, seen = ImagePredictor(shaded.run / "model.pt", torch.device("cpu")), []
     predictor.network.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numpy()))
     raw = Volume.of(mean + 3 * np.std(residues), predictor.geometry)
     predictor.predict(predictor.inputs({"raw": raw}), raw.box, None, mirrors=False)

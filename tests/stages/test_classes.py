@@ -18,7 +18,7 @@ from voxmill.sampling.anchors import count_cells
 from voxmill.session import Session
 from voxmill.stages.images.patches import open_patches
 from voxmill.stages.images.targets import open_targets
-from voxmill.stages.work import Work
+from voxmill.stages.work import JobContext
 from voxmill.volumes import store
 
 CLASSES = {"bright": [10, 11], "dark": [20]}
@@ -172,7 +172,7 @@ def test_datasets_are_drawn_by_weight_and_can_be_previewed(project):
     assert "train" not in project.run_stages(until="preview")
     assert len(list(project.results.glob("tiny/previews/*.png"))) == 1
     plan = Session.begin([project.config], {}).plan
-    work = Work.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "train"), threads=1)
+    work = JobContext.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "train"), threads=1)
     places = open_patches(work, range(400))[1].places
     assert np.mean([place.dataset == "small" for place in places]) == pytest.approx(0.75, abs=0.06)
 
@@ -286,7 +286,7 @@ def test_targets_and_anchors_are_put_together_from_blocks(project):
     project.change(task={"kind": "distance", "classes": CLASSES}, training={"patch": [2, 16, 16]})
     project.run_stages(until="targets")
     plan = project.plan()
-    work = Work.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "train"), threads=1)
+    work = JobContext.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "train"), threads=1)
     dataset, task = work.run.datasets["cells"], work.settings.task
     item, _, cells = open_targets(work.open_labels(dataset.items[0]), plan.paths.targets(work.run.targets_key(dataset)))
     assert len(list(store.blocks(item.labels))) == 4

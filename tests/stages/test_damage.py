@@ -10,10 +10,10 @@ import pytest
 import tifffile
 import zarr
 
-from voxmill.planning.jobs import Share
+from voxmill.planning.jobs import JobShard
 from voxmill.runs import RunFolder
 from voxmill.stages.images.writing import Draft
-from voxmill.stages.steps import ShareDone, Steps
+from voxmill.stages.steps import Phases, ShardDone
 from voxmill.synthetic.tissue import tissue
 from voxmill.volumes import store
 from voxmill.volumes.geometry import Geometry
@@ -134,10 +134,10 @@ def test_a_node_that_remembers_an_image_as_absent_replaces_no_other_nodes(tmp_pa
     """NFS goes on saying that a path does not exist for a while after another node has made it."""
 
     def write_share(number):
-        steps = Steps(tmp_path, Share("write", number, 2))
+        steps = Phases(tmp_path, JobShard("write", number, 2))
         steps.resume()
         draft = Draft(steps, Path("image"), (8, 4096), Geometry("yx", (1, 1), (0, 0)))
-        with pytest.raises(ShareDone):
+        with pytest.raises(ShardDone):
             steps.each("write", draft.blocks, lambda box: draft.write(box, np.full(box.shape, number, np.uint8)))
         return draft
 

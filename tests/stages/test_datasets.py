@@ -13,7 +13,7 @@ from scipy import ndimage
 from skimage.metrics import variation_of_information
 
 from voxmill.planning.images.pairing import pair
-from voxmill.stages.work import Work
+from voxmill.stages.work import JobContext
 from voxmill.synthetic.tissue import tissue
 from voxmill.volumes import store
 from voxmill.volumes.geometry import Geometry
@@ -25,7 +25,7 @@ def opened(project, dataset):
     """Each item's raw, and its labels with their mask."""
     project.run_stages(until="prepare")
     plan = project.plan()
-    work = Work.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "train"), 1)
+    work = JobContext.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "train"), 1)
     items = work.run.datasets[dataset].items
     return {item.name: (work.open(item, "raw"), work.open_labels(item)) for item in items}
 

@@ -21,7 +21,7 @@ from videos import dividing, imaged, perfect_clips, write_frames, write_truth
 from voxmill.cli import main
 from voxmill.files import read_json
 from voxmill.runs import RunFolder
-from voxmill.stages.images.predictor import Predictor
+from voxmill.stages.images.predictor import ImagePredictor
 from voxmill.synthetic.tissue import tissue
 from voxmill.volumes import store
 from voxmill.volumes.box import Box
@@ -123,7 +123,7 @@ def test_the_report_has_an_animation(tracked):
 
 @pytest.mark.parametrize("mirrors", [False, True])
 def test_tiles_change_nothing_and_each_clip_is_seen_alone(tracked, mirrors):
-    predictor, stored = Predictor(tracked.run / "model.pt", torch.device("cpu")), result(tracked, "prediction")
+    predictor, stored = ImagePredictor(tracked.run / "model.pt", torch.device("cpu")), result(tracked, "prediction")
     raw = Volume.of(imaged(LABELS[:, :, ::-1], 2), stored.geometry)
     inputs = predictor.inputs({"raw": raw})
     whole, part = predictor.predict(inputs, raw.box, None, mirrors), Box((3, 5, 9), raw.shape)

@@ -10,7 +10,7 @@ from items import decoded
 from projects import write_h5
 from skimage.metrics import variation_of_information
 
-from voxmill.stages.images.predictor import Predictor
+from voxmill.stages.images.predictor import ImagePredictor
 from voxmill.synthetic.tissue import tissue
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
@@ -56,7 +56,7 @@ def test_the_model_file_alone_gives_the_runs_results(project, tmp_path):
         datasets={"new": {"split": "predict", "raw": "test.h5", "voxel_size": [4, 4]}}, prediction={"block": [10, 14]}
     )
     project.run_stages()
-    predictor = Predictor(shutil.copy(project.run / "model.pt", tmp_path / "alone.pt"), torch.device("cpu"))
+    predictor = ImagePredictor(shutil.copy(project.run / "model.pt", tmp_path / "alone.pt"), torch.device("cpu"))
     with h5py.File("test.h5") as file:
         raw = Volume.of(file["raw"][:], Geometry("yx", (4, 4), (0, 0)))
     prediction = predictor(predictor.inputs({"raw": raw}), Box((-20, -20), (66, 100)))[:, 20:-21, 20:-20]

@@ -12,7 +12,7 @@ from sklearn import metrics
 
 from voxmill.cli import main
 from voxmill.stages.events.rows import open_rows
-from voxmill.stages.work import Work
+from voxmill.stages.work import JobContext
 
 OWN_MODEL = """
 import torch
@@ -93,7 +93,7 @@ def test_data_beyond_the_pool_are_shuffled_whole_and_resume_exactly(events, tmp_
     assert_same_training(events.train(), other)
 
     plan = events.plan()
-    rows = open_rows(Work.of(plan, next(job for job in plan.jobs if job.startswith("train")), 1), range(62))
+    rows = open_rows(JobContext.of(plan, next(job for job in plan.jobs if job.startswith("train")), 1), range(62))
     epoch = [rows[iteration] for iteration in range(1, 22)]
     places = [(place.item, place.row) for batch in epoch for place in batch.places]
     assert rows.order.pooled < len(set(places)) == len(places) == 30 + 72 + 1200

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from voxmill.metrics.scorer import Scorer
 from voxmill.stages.images.comparing import comparable
-from voxmill.stages.work import Work
+from voxmill.stages.work import JobContext
 from voxmill.synthetic.tissue import tissue
 
 RAW, LABELS = balls((96, 96))
@@ -26,7 +26,7 @@ def prepared(project, split="train"):
     """The planned items of a split, each with its labels and its mask. The checks must let them pass."""
     project.run_stages(until="configure")
     plan = project.plan()
-    work = Work.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "configure"), 1)
+    work = JobContext.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "configure"), 1)
     items = [(planned, work.open_labels(planned)) for _, planned in work.run.items(split)]
     return [(planned, *item.read_labels(item.labels.box)) for planned, item in items]
 

@@ -8,7 +8,7 @@ from voxmill.errors import UserError
 from voxmill.stages import devices
 from voxmill.stages.devices import claimed_devices
 from voxmill.stages.images import predict
-from voxmill.training.precision import mixed
+from voxmill.training.precision import autocast
 from voxmill.volumes.blocks import BLOCK, CHUNK
 from voxmill.volumes.store import open_image
 
@@ -111,7 +111,7 @@ def test_gradients_in_bf16_are_right_for_thin_volumes(sections, kernel):
     torch.manual_seed(0)
     layer, volume = torch.nn.Conv3d(32, 32, kernel, padding=kernel // 2), torch.randn(2, 32, sections, 4, 4)
     (exact,) = torch.autograd.grad(layer(volume).square().mean(), layer.weight)
-    with mixed(torch.device("cpu"), torch.bfloat16):
+    with autocast(torch.device("cpu"), torch.bfloat16):
         output = layer(volume)
     (found,) = torch.autograd.grad(output.float().square().mean(), layer.weight)
     assert (found - exact).norm() < 0.02 * exact.norm()

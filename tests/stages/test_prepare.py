@@ -18,10 +18,10 @@ from references import blobs
 
 from voxmill.errors import UserError
 from voxmill.session import Session
-from voxmill.stages.execution import execute
+from voxmill.stages.execution import run_job
 from voxmill.volumes import store
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.readers import Origin
+from voxmill.volumes.readers import ArrayLocation
 
 RAW = np.random.default_rng(0).integers(0, 60000, (6, 20, 25), np.uint16)
 COLOURED = np.stack([RAW, RAW // 2, RAW // 3])
@@ -350,7 +350,7 @@ def test_imagejs_signed_values(project):
 @pytest.mark.parametrize("axes", [{}, {"axes": "yxc"}])
 def test_element_size_um_is_z_y_x_whatever_the_axes(tmp_path, axes):
     write_h5(tmp_path / "a.h5", {"element_size_um": [2, 0.5, 0.25]} | axes, raw=np.ones((9, 8, 3)))
-    with Origin((tmp_path / "a.h5",)).open() as stored:
+    with ArrayLocation((tmp_path / "a.h5",)).open() as stored:
         assert stored.voxel_size == (0.5, 0.25)
 
 
@@ -421,6 +421,6 @@ def test_a_file_that_changes_after_planning_is_not_stored_under_its_old_key(proj
         file["raw"][0, 0] += 1
     os.utime("train.h5", (0, 0))
     with pytest.raises(SystemExit):
-        execute(str(session.plan_file), job.id, "log", 1)
+        run_job(str(session.plan_file), job.id, "log", 1)
     assert "changed after" in capsys.readouterr().err
     assert not job.shared.exists()

@@ -12,7 +12,7 @@ import torch
 
 from voxmill.cli import main
 from voxmill.errors import UserError
-from voxmill.stages.steps import Outcomes
+from voxmill.stages.steps import BlockResults
 from voxmill.volumes.box import Box
 
 
@@ -72,7 +72,7 @@ def test_an_outcome_calls_nothing(tmp_path):
         archive.writestr("outcome.json", f'["os:mkdir", ["{made}"]]')
     for number in range(2):
         with pytest.raises(UserError, match="damaged"):
-            Outcomes(tmp_path, 2)[number]
+            BlockResults(tmp_path, 2)[number]
     assert not made.exists()
 
 
@@ -80,6 +80,6 @@ def test_an_outcome_comes_back_with_its_types(tmp_path):
     outcome = [None, True, 2**70, -0.1, float("inf"), "list", ("list", []), {1.5}, {(1, 2): Counter({0.5: 3})}]
     outcome += [Box((0, 1), (2, 3)), np.float32(0.1), np.uint64(2**64 - 1), np.bool_(True)]
     outcome += [np.zeros((0, 2), np.int32), np.arange(6.0).reshape(2, 3).T]
-    outcomes = Outcomes(tmp_path, 1)
+    outcomes = BlockResults(tmp_path, 1)
     outcomes.keep(0, outcome)
     assert repr(outcomes[0]) == repr(outcome)

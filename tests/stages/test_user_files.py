@@ -12,7 +12,7 @@ import zarr
 from projects import write_h5
 
 from voxmill.cli import main
-from voxmill.files import remove_partials, replacing
+from voxmill.files import atomic_write, remove_partials
 from voxmill.synthetic.tissue import tissue
 
 MINE = np.arange(12).reshape(3, 4)
@@ -40,7 +40,7 @@ def save_images(*names):
 def test_a_writer_leaves_the_unfinished_files_of_a_similar_name(tmp_path, other):
     killed = tmp_path / ".partial-0123abcd-ctrl.tif"
     killed.touch()
-    with replacing(tmp_path / other) as unfinished:
+    with atomic_write(tmp_path / other) as unfinished:
         unfinished.write_text("whole")
         remove_partials(tmp_path / "ctrl.tif")
     assert (tmp_path / other).read_text() == "whole"

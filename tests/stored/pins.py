@@ -19,7 +19,7 @@ import torch
 import yaml
 from projects import Project, with_what_it_builds_on
 
-from voxmill.config.reading import merged
+from voxmill.config.reading import deep_merge
 from voxmill.project import DEFAULT_CONFIG, ROOT
 
 EXAMPLES = {file.stem: file for file in [ROOT / DEFAULT_CONFIG, *sorted(ROOT.glob("config/examples/*.yaml"))]}
@@ -30,7 +30,7 @@ def pin(name, folder):
     """Train an example for a few iterations, and return its jobs' keys, its derived settings and its weights' hash."""
     shutil.copytree(ROOT / "config", folder / "config", dirs_exist_ok=True)
     layers = [yaml.safe_load(file.read_text()) for file in with_what_it_builds_on(EXAMPLES[name])]
-    config = reduce(merged, [*layers, SHORT_RUN])
+    config = reduce(deep_merge, [*layers, SHORT_RUN])
     project = Project(folder)
     if name == "finetune":
         pin("pretrain", folder)

@@ -10,7 +10,7 @@ from references import blobs, generators, shapes, voxel_sizes
 
 from voxmill.synthetic.tissue import tissue
 from voxmill.targets import local_shape_descriptors, moments
-from voxmill.targets.descriptors import describe
+from voxmill.targets.descriptors import compute_lsds
 from voxmill.volumes.box import Box
 
 
@@ -27,7 +27,7 @@ def test_tiles_and_boxes_change_nothing(shape, rng):
     labels = blobs(shape, rng)
     box = Box(tuple(rng.integers(0, shape).tolist()), shape)
     with patch.object(moments, "TILE_OVERHEAD", 1):
-        found = describe(labels, [0.8] * len(shape), box)
+        found = compute_lsds(labels, [0.8] * len(shape), box)
     np.testing.assert_allclose(found, references.descriptors(labels, 0.8, [1] * len(shape))[box.index], atol=1e-4)
 
 

@@ -16,17 +16,17 @@ import torch
 from voxmill.losses import AffinityLoss
 from voxmill.models.binding import Binding
 from voxmill.models.levels import Levels
-from voxmill.models.network import Network
+from voxmill.models.network import BoundModel
 from voxmill.models.unet import UNet
 from voxmill.sampling.batch import Batch
 from voxmill.training import loop
 from voxmill.training.objective import Objective
-from voxmill.training.schedules import Schedule
+from voxmill.training.schedules import LRSchedule
 from voxmill.training.soap import Soap
 from voxmill.training.step import Diverged
-from voxmill.training.team import Team
-from voxmill.training.transit import Returning, to_device
-from voxmill.training.updates import Updates
+from voxmill.training.team import ProcessGroup
+from voxmill.training.transit import AsyncHostCopy, to_device
+from voxmill.training.updates import OptimizerStep
 
 ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 CUDA = pytest.param("cuda", marks=ON_A_GPU)
@@ -46,18 +46,20 @@ def batches(count):
 def trainer(device, precision=None, optimizer=lambda weights: torch.optim.SGD(weights, 0.1)):
     torch.manual_seed(0)
     model = UNet(1, 1, 4, Levels.of((1, 1, 1), [[2, 2, 2]])).to(device)
-    network, loss = Network(model, {}, [], None), Binding("loss", AffinityLoss(1), {})
+    network, loss = BoundModel(model, {}, [], None), Binding("loss", AffinityLoss(1), {})
     objective = Objective(network, loss, torch.sigmoid, (1, 1, 1), torch.device(device), precision)
     scaler = torch.amp.GradScaler(device, enabled=False)
-    return loop.Trainer(objective, Updates(optimizer(model.parameters()), Schedule("constant"), scaler, 1), Team(), 0)
+    return loop.Trainer(
+        objective, OptimizerStep(optimizer(model.parameters()), LRSchedule("constant"), scaler, 1), ProcessGroup(), 0
+    )
 
 
 @on_each_device
 def test_arrays_come_back_as_they_went(device):
     sent = [np.random.default_rng(n).integers(0, 2**64, 2**18, np.uint64) for n in range(8)]
-    returning = [Returning(to_device({"ids": ids}, torch.device(device))["ids"] ^ 1) for ids in sent]
+    returning = [AsyncHostCopy(to_device({"ids": ids}, torch.device(device))["ids"] ^ 1) for ids in sent]
     for ids, back in zip(sent, returning):
-        np.testing.assert_array_equal(back.arrived().numpy().view(np.uint64), ids ^ np.uint64(1))
+        np.testing.assert_array_equal(back.wait().numpy().view(np.uint64), ids ^ np.uint64(1))
 
 
 @on_each_device
@@ -75,7 +77,7 @@ def test_the_losses_are_those_of_a_plain_loop_on_the_cpu(device, precision, erro
         expected.append(loss.item())
     ours.fit(batches(8), 8, [steps.append], pauses=[3])
     assert [step.scalars["loss"] for step in steps] == pytest.approx(expected, rel=error)
-    assert [step.iteration for step in steps if not step.overtaken] == [1, 3, 6, 8]
+    assert [step.iteration for step in steps if not step.next_step_queued] == [1, 3, 6, 8]
 
 
 @on_each_device

@@ -17,7 +17,7 @@ from projects import Project, call, rules_run, wait_for
 
 from voxmill.project import ROOT
 from voxmill.runs import RunFolder
-from voxmill.session import sole_use
+from voxmill.session import lock_experiment
 from voxmill.tracking.store import TRAININGS
 
 DATA = Counter(prepare_array=4, measure_dataset=3, derive_settings=1, compute_targets=2)
@@ -207,7 +207,7 @@ def test_sigterm_ends_snakemake_though_nobody_reads_its_output_any_more(project)
         running.kill()
     assert project.checkpoints == [len(project.history)]
     assert "stopped by SIGTERM" in (project.results / "tiny/report.html").read_text()
-    with sole_use(project.plan().paths):
+    with lock_experiment(project.plan().paths):
         pass
 
 

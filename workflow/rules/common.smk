@@ -45,7 +45,7 @@ ENVIRONMENT = project.conda_environment(session.plan.settings.environment)
 
 envvars:
     PLAN_VARIABLE,
-    caller.VARIABLE,
+    caller.PARENT_VARIABLE,
 
 
 def job_pattern(stage):

@@ -1,7 +1,7 @@
 import atexit
 import gc
 
-from voxmill.stages.execution import execute
+from voxmill.stages.execution import run_job
 from voxmill.streams import ignore_closed_pipes
 
 # Data workers import this file again where processes are spawned, as on macOS.
@@ -10,4 +10,4 @@ if __name__ == "__main__":
     atexit.register(gc.freeze)
     ignore_closed_pipes()
     params, minutes = snakemake.params, snakemake.resources.get("runtime")
-    execute(params.plan, params.job, snakemake.log[0], snakemake.threads, minutes)
+    run_job(params.plan, params.job, snakemake.log[0], snakemake.threads, minutes)

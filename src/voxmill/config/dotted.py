@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from voxmill.config.schema import Experiment
-from voxmill.config.validation import checked, validate
-from voxmill.errors import UserError, about
-from voxmill.settings import flatten, switched
+from voxmill.config.validation import validate_config, validate_experiment
+from voxmill.errors import UserError, error_prefix
+from voxmill.settings import flatten, parse_switch
 from voxmill.tasks import task_class
 
 E = TypeVar("E", bound=Experiment)
@@ -22,22 +22,22 @@ def with_values(experiment: Experiment, values: Mapping[str, Any]) -> Experiment
     settings = as_data(experiment) | {"task": experiment.task.model_dump(mode="json", exclude_unset=True)}
     # A section comes before the settings in it, whatever their order.
     for key, value in sorted(values.items(), key=lambda pair: pair[0].count(".")):
-        for outer in (outer for outer in values if key.startswith(f"{outer}.") and switched(values[outer]) is None):
+        for outer in (outer for outer in values if key.startswith(f"{outer}.") and parse_switch(values[outer]) is None):
             raise UserError(f"{outer} is switched off, and {key} would switch it on. Make each case a variant.")
         section, name = _locate(settings, key)
         names_a_kind = isinstance(value, str) and isinstance(section.get(name), dict) and "kind" in section[name]
         section[name] = section[name] | {"kind": value} if names_a_kind else value
-    return validate(settings)
+    return validate_experiment(settings)
 
 
 def with_variant(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
     """They are merged in, nested or dotted. Of a task of another kind, only the classes are kept."""
     task, changes = experiment.task.model_dump(mode="json", exclude_unset=True), flatten(changes, keep_empty=True)
     if (kind := changes.get("task.kind", task["kind"])) != task["kind"]:
-        with about("task.kind"):
+        with error_prefix("task.kind"):
             task = {name: task[name] for name in task.keys() & {"classes"} & task_class(str(kind)).model_fields.keys()}
     # An empty section changes nothing, unless it switches one on.
-    changes = {key: value for key, value in changes.items() if value != {} or value_of(experiment, key) is None}
+    changes = {key: value for key, value in changes.items() if value != {} or get_setting(experiment, key) is None}
     return with_values(experiment, {"task": task} | changes)
 
 
@@ -47,10 +47,10 @@ def with_derived(experiment: E, values: Mapping[str, Any]) -> E:
     for key, value in values.items():
         section, name = _locate(settings, key)
         section[name] = value if section.get(name) is None else section[name]
-    return checked(type(experiment), settings)
+    return validate_config(type(experiment), settings)
 
 
-def value_of(experiment: Experiment, key: str) -> Any:
+def get_setting(experiment: Experiment, key: str) -> Any:
     section, name = _locate(experiment.model_dump(mode="json", include={key.partition(".")[0]}), key)
     return section.get(name)
 
@@ -60,6 +60,6 @@ def _locate(section: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
     if key in section or "." not in key:
         return section, key
     head = max((name for name in section if key.startswith(f"{name}.")), key=len, default=key.split(".")[0])
-    inner = switched(section.get(head))
+    inner = parse_switch(section.get(head))
     section[head] = dict(inner) if isinstance(inner, dict) else {"kind": inner} if isinstance(inner, str) else {}
     return _locate(section[head], key.removeprefix(f"{head}."))

@@ -6,27 +6,37 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from voxmill.config.network import Depth, Model, Width
+from voxmill.config.network import Depth, ModelConfig, Width
 from voxmill.config.schema import Experiment
-from voxmill.config.training import BatchSize, Training
-from voxmill.settings import Also, Count, Name, OneOrMore, Positive, Section, Share, Unkeyed, problem
+from voxmill.config.training import BatchSize, TrainingConfig
+from voxmill.settings import (
+    BaseConfig,
+    Name,
+    NonNegativeInt,
+    OneOrMore,
+    PositiveInt,
+    SchemaAlternative,
+    Share,
+    Unkeyed,
+    config_error,
+)
 from voxmill.tasks.events import Events
 
-Paths = OneOrMore[Annotated[str, Field(min_length=1)]]
+FilePatterns = OneOrMore[Annotated[str, Field(min_length=1)]]
 ALL_INPUTS = "*"
 
 
-class Toy(Section):
-    events: Annotated[Positive, Field(le=10**6)]
+class Toy(BaseConfig):
+    events: Annotated[PositiveInt, Field(le=10**6)]
     """How many."""
-    seed: Count = 0
+    seed: NonNegativeInt = 0
     """Another gives other data."""
 
 
-class Region(Section):
+class Region(BaseConfig):
     """A part of each file."""
 
-    rows: tuple[Count, Count | None] | None = None
+    rows: tuple[NonNegativeInt, NonNegativeInt | None] | None = None
     """From the first up to, but without, the second; `end` is the file's."""
     share: tuple[Share, Share] | None = None
     """The same in shares of each file's rows."""
@@ -39,9 +49,9 @@ class Region(Section):
     @model_validator(mode="after")
     def _one_span(self) -> Self:
         if not (span := self.rows or self.share) or (self.rows and self.share):
-            raise problem("give either {rows: [START, STOP]} or {share: [0, 0.8]}.")
+            raise config_error("give either {rows: [START, STOP]} or {share: [0, 0.8]}.")
         if span[1] is not None and span[0] >= span[1]:
-            raise problem(f"{list(span)} holds no row. Give the start, then the stop.")
+            raise config_error(f"{list(span)} holds no row. Give the start, then the stop.")
         return self
 
     def of(self, rows: int) -> tuple[int, int]:
@@ -51,10 +61,10 @@ class Region(Section):
         return self.rows[0], self.rows[1] or rows
 
 
-class EventDataset(Section):
+class EventDataset(BaseConfig):
     split: Literal["train", "validation", "test", "predict"] = "train"
     """What it is used for. Without validation data, a fifth of the training data is held back."""
-    files: Annotated[dict[str, Paths], Also('{"type": ["string", "array"]}')] = {}
+    files: Annotated[dict[str, FilePatterns], SchemaAlternative('{"type": ["string", "array"]}')] = {}
     """Files, folders or patterns, for all inputs or by input; or a TOML list of OrcaNet's."""
     toy: Toy | None = None
     """Generated tracks and showers, in place of files."""
@@ -69,9 +79,9 @@ class EventDataset(Section):
     @model_validator(mode="after")
     def _has_events(self) -> Self:
         if self.toy and self.files:
-            raise problem("a toy detector brings its own events. Remove either it or `files`.")
+            raise config_error("a toy detector brings its own events. Remove either it or `files`.")
         if not self.toy and not self.files:
-            raise problem("this is missing. Name the HDF5 files, or a pattern such as data/*.h5.", "files")
+            raise config_error("this is missing. Name the HDF5 files, or a pattern such as data/*.h5.", "files")
         return self
 
     @classmethod
@@ -81,14 +91,14 @@ class EventDataset(Section):
         return super()._way_out(key)
 
 
-class EventModel(Model):
+class EventModelConfig(ModelConfig):
     kind: str = "cnn"
     """`cnn`, an import path, or a file that torch.export saved."""
     width: Width = 16
     """The feature maps at the first level of each branch; they double with each of the next three."""
     depth: Depth = None
     """The levels of each branch."""
-    features: Annotated[Positive, Field(le=8192)] = 128
+    features: Annotated[PositiveInt, Field(le=8192)] = 128
     """The width of the dense layers."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0
     """Between them."""
@@ -96,20 +106,20 @@ class EventModel(Model):
     built_in = {"cnn": ("width", "depth", "features", "dropout")}
 
 
-class EventTraining(Training):
+class EventTrainingConfig(TrainingConfig):
     batch_size: BatchSize = 64
     """The events of one iteration, over all devices and all that is accumulated."""
     zero_centre: bool = True
     """Subtract the mean image of the training events."""
     shuffle: bool = True
     """Mix the events in each pass over them."""
-    shuffle_mib: Positive = 1024
+    shuffle_mib: PositiveInt = 1024
     """This much of the events is mixed at a time; at most half of `memory_mib`."""
 
     @model_validator(mode="after")
     def _pools_fit(self) -> Self:
         if self.shuffle and self.memory_mib < 2 * self.shuffle_mib:
-            raise problem(
+            raise config_error(
                 f"{self.memory_mib} cannot hold what is being shuffled. Give at least twice `shuffle_mib`, which is "
                 f"{self.shuffle_mib}, or lower that.",
                 "memory_mib",
@@ -117,7 +127,7 @@ class EventTraining(Training):
         return self
 
 
-class EventPrediction(Section):
+class EventPredictionConfig(BaseConfig):
     export: OneOrMore[Literal["hdf5"]] | None = None
     """Also write the tables in this format."""
 
@@ -126,6 +136,6 @@ class EventExperiment(Experiment):
     datasets: Annotated[dict[Name, EventDataset], Field(min_length=1), Unkeyed]
     """Keys hold the data themselves, not their names and paths."""
     task: Events
-    model: EventModel = EventModel()
-    training: EventTraining = EventTraining()
-    prediction: Annotated[EventPrediction, Unkeyed] = EventPrediction()
+    model: EventModelConfig = EventModelConfig()
+    training: EventTrainingConfig = EventTrainingConfig()
+    prediction: Annotated[EventPredictionConfig, Unkeyed] = EventPredictionConfig()

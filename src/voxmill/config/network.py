@@ -5,15 +5,15 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field, model_validator
 
 from voxmill.config.imported import SAVED_MODEL, Arguments, TensorName, Wiring, is_import_path
-from voxmill.settings import Auto, Positive, Section, problem
+from voxmill.settings import Auto, BaseConfig, PositiveInt, config_error
 
 # These come from labels, which a prediction must do without.
 FROM_LABELS = ("gt", "target", "weight")
-Width = Annotated[Positive, Field(le=1024)]
-Depth = Auto[Annotated[Positive, Field(le=8)]]
+Width = Annotated[PositiveInt, Field(le=1024)]
+Depth = Auto[Annotated[PositiveInt, Field(le=8)]]
 
 
-class Model(Section):
+class ModelConfig(BaseConfig):
     kind: str
     args: Arguments = {}
     """Arguments for your own model."""
@@ -40,25 +40,25 @@ class Model(Section):
     def _fits_its_kind(self) -> Self:
         if not self.is_built_in and not is_import_path(self.kind):
             choices = f"{', '.join(self.built_in)}, FILE.py:NAME or FILE{SAVED_MODEL}"
-            raise problem(f'there is no model "{self.kind}". Give {choices}.', "kind")
+            raise config_error(f'there is no model "{self.kind}". Give {choices}.', "kind")
         for name, field in type(self).model_fields.items():
             if name in self.for_any_kind or getattr(self, name) == field.default:
                 continue
             takers = [kind for kind, taken in self.built_in.items() if name in taken]
             if self.is_built_in and not takers:
-                raise problem("this is for a model of your own. Name that in `kind`, or remove this.", name)
+                raise config_error("this is for a model of your own. Name that in `kind`, or remove this.", name)
             if takers and not self.is_built_in:
-                raise problem("this is for the built-in models. Give your model's arguments under `args`.", name)
+                raise config_error("this is for the built-in models. Give your model's arguments under `args`.", name)
             if takers and self.kind not in takers:
-                raise problem(f"this is for {', '.join(takers)}. Change `kind`, or remove this.", name)
+                raise config_error(f"this is for {', '.join(takers)}. Change `kind`, or remove this.", name)
         if self.is_saved and self.args:
-            raise problem("a saved model takes no arguments. Remove them.", "args")
+            raise config_error("a saved model takes no arguments. Remove them.", "args")
         if len(set(self.outputs)) < len(self.outputs):
-            raise problem("a name occurs twice. Give each output its own.", "outputs")
+            raise config_error("a name occurs twice. Give each output its own.", "outputs")
         return self
 
 
-class Loss(Section):
+class LossConfig(BaseConfig):
     """Plain text in its place is its `kind`."""
 
     kind: str | None = None
@@ -73,7 +73,9 @@ class Loss(Section):
     @model_validator(mode="after")
     def _is_importable(self) -> Self:
         if self.kind and not is_import_path(self.kind):
-            raise problem(f'there is no loss "{self.kind}". Give FILE.py:NAME or a path like torch.nn.L1Loss.', "kind")
+            raise config_error(
+                f'there is no loss "{self.kind}". Give FILE.py:NAME or a path like torch.nn.L1Loss.', "kind"
+            )
         if self.args and not self.kind:
-            raise problem("the task's loss takes no arguments. Name your own in `kind`.", "args")
+            raise config_error("the task's loss takes no arguments. Name your own in `kind`.", "args")
         return self

@@ -23,7 +23,7 @@ _WAYS_OUT = {
 }
 
 
-class Plain(str):
+class UnquotedText(str):
     """Text that stood without quotes, and so may be meant as a number."""
 
 
@@ -55,7 +55,7 @@ class _TextLoader(yaml.SafeLoader):
 
     def construct_scalar(self, node: Any) -> Any:
         text = super().construct_scalar(node)
-        return text if node.style else Plain(text)
+        return text if node.style else UnquotedText(text)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -73,7 +73,7 @@ def read_config(files: Sequence[Path], overrides: Mapping[str, Any] | None = Non
     """The files merged in order, and then the overrides, as Snakemake merges them. URLs lose their credentials."""
     settings: dict[str, Any] = {}
     for layer in [*map(_read, files), _as_plain(overrides or {})]:
-        settings = merged(settings, layer)
+        settings = deep_merge(settings, layer)
     return masked_settings(settings)
 
 
@@ -91,15 +91,15 @@ def check_before_snakemake(arguments: Sequence[str]) -> None:
             sys.exit(f"{file}: Snakemake reads only UTF-8. Save it as that.")
 
 
-def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+def deep_merge(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     """
-    >>> merged({"a": {"b": 1, "c": 2}}, {"a": {"c": 3}})
+    >>> deep_merge({"a": {"b": 1, "c": 2}}, {"a": {"c": 3}})
     {'a': {'b': 1, 'c': 3}}
     """
     result = dict(base)
     for key, value in top.items():
         both_sections = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        result[key] = merged(base[key], value) if both_sections else value
+        result[key] = deep_merge(base[key], value) if both_sections else value
     return result
 
 
@@ -109,7 +109,7 @@ def _as_plain(value: Any) -> Any:
         return {key: _as_plain(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return list(map(_as_plain, value))
-    return Plain(value) if isinstance(value, str) else value
+    return UnquotedText(value) if isinstance(value, str) else value
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -5,38 +5,38 @@ from typing import Annotated, Any
 
 from pydantic import Field, SerializeAsAny, field_validator
 
-from voxmill.config.network import Loss, Model
+from voxmill.config.network import LossConfig, ModelConfig
 from voxmill.config.sweep import Sweep
-from voxmill.config.training import Training
-from voxmill.settings import Name, Positive, Section, Unkeyed, problem
+from voxmill.config.training import TrainingConfig
+from voxmill.settings import BaseConfig, Name, PositiveInt, Unkeyed, config_error
 from voxmill.tasks import Task, task_class
 
 SHARED_FOLDERS = ("data", "targets", "downloads", "mlartifacts", "mlflow.db")
 
 
-class Tracking(Section):
+class Tracking(BaseConfig):
     uri: str | None = None
     """Any MLflow tracking URI; by default `MLFLOW_TRACKING_URI`, or else `mlflow.db` among the results."""
 
 
-class Jobs(Section):
+class Jobs(BaseConfig):
     minutes: Annotated[float, Field(ge=0)] = 5
     """Work on blocks is shared out among jobs of about this length. With 0, each block is a job."""
-    most: Annotated[Positive, Field(le=100_000)] = 1000
+    most: Annotated[PositiveInt, Field(le=100_000)] = 1000
     """For one step of one stage. Past this, the jobs get longer."""
-    longest_minutes: Positive = 240
+    longest_minutes: PositiveInt = 240
     """No job asks a cluster for more."""
 
 
-class Experiment(Section):
+class Experiment(BaseConfig):
     name: Annotated[Name, Unkeyed]
     """The experiment's folder among the results, and its name in MLflow."""
-    datasets: Annotated[Mapping[Name, Section], Field(min_length=1), Unkeyed]
+    datasets: Annotated[Mapping[Name, BaseConfig], Field(min_length=1), Unkeyed]
     """Keys hold the data themselves, not their names and paths."""
     task: SerializeAsAny[Task]
-    model: Model
-    loss: Loss = Loss()
-    training: Training
+    model: ModelConfig
+    loss: LossConfig = LossConfig()
+    training: TrainingConfig
     sweep: Annotated[Sweep, Unkeyed] = Sweep()
     jobs: Annotated[Jobs, Unkeyed] = Jobs()
     results: Annotated[str, Unkeyed] = "results"
@@ -49,7 +49,7 @@ class Experiment(Section):
     @classmethod
     def _not_a_shared_folder(cls, name: str) -> str:
         if name.lower() in SHARED_FOLDERS:
-            raise problem(f'the results keep "{name}" for what experiments share. Choose another name.')
+            raise config_error(f'the results keep "{name}" for what experiments share. Choose another name.')
         return name
 
     @field_validator("datasets", mode="before")
@@ -62,7 +62,7 @@ class Experiment(Section):
     @classmethod
     def _no_wildcards(cls, path: str) -> str:
         if not path or "{" in path or "}" in path:
-            raise problem("give a folder whose path has no braces: Snakemake reads those as wildcards.")
+            raise config_error("give a folder whose path has no braces: Snakemake reads those as wildcards.")
         return path
 
     @field_validator("task", mode="before")

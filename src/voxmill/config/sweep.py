@@ -4,16 +4,28 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from voxmill.settings import Also, Auto, Count, Name, Positive, Section, Switch, flatten, lies_under, problem, switched
+from voxmill.settings import (
+    Auto,
+    BaseConfig,
+    Name,
+    NonNegativeInt,
+    PositiveInt,
+    SchemaAlternative,
+    Switch,
+    config_error,
+    flatten,
+    lies_under,
+    parse_switch,
+)
 
 MOST_RUNS, SEED = 1000, "training.seed"
 WHOLE_EXPERIMENT = ("name", "results", "tracking", "sweep", "environment", "jobs")
 Variant = Annotated[
-    dict[str, Any], BeforeValidator(lambda given: {} if given is None else given), Also('{"type": "null"}')
+    dict[str, Any], BeforeValidator(lambda given: {} if given is None else given), SchemaAlternative('{"type": "null"}')
 ]
 
 
-class Range(Section):
+class Range(BaseConfig):
     min: float
     """The lower end."""
     max: float
@@ -26,35 +38,35 @@ class Range(Section):
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:
         if self.min >= self.max:
-            raise problem(f"{self.max:g} is not above `min`, {self.min:g}. Give the lower end as `min`.", "max")
+            raise config_error(f"{self.max:g} is not above `min`, {self.min:g}. Give the lower end as `min`.", "max")
         if self.log and self.min <= 0:
-            raise problem("with `log`, this must be above 0.", "min")
+            raise config_error("with `log`, this must be above 0.", "min")
         return self
 
 
-class Halving(Section):
+class Halving(BaseConfig):
     """`true` in its place takes the defaults."""
 
-    factor: Annotated[Positive, Field(ge=2)] = 2
+    factor: Annotated[PositiveInt, Field(ge=2)] = 2
     """From each rung, one in this many goes on, to this many times the iterations."""
-    finalists: Positive = 2
+    finalists: PositiveInt = 2
     """This many are trained to the end, with all their seeds."""
-    least: Positive = 100
+    least: PositiveInt = 100
     """No run is judged on fewer iterations."""
 
 
-class Sweep(Section):
+class Sweep(BaseConfig):
     variants: dict[Name, Variant] = {}
     """By name, settings that are changed together."""
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
     """Values for any settings, by dotted key."""
     ranges: Annotated[dict[str, Range], Field(max_length=16)] = {}
     """The same for numbers, which are sampled."""
-    samples: Annotated[Positive, Field(le=MOST_RUNS)] = 8
+    samples: Annotated[PositiveInt, Field(le=MOST_RUNS)] = 8
     """How many are drawn from the ranges. Raising it keeps the earlier ones."""
-    sample_seed: Count = 0
+    sample_seed: NonNegativeInt = 0
     """Another gives other samples."""
-    seeds: Annotated[Positive, Field(le=MOST_RUNS)] | None = None
+    seeds: Annotated[PositiveInt, Field(le=MOST_RUNS)] | None = None
     """Train each point this often, with seeds from `training.seed` on."""
     halving: Switch[Halving] = None
     """Train all runs a little, and only the best further."""
@@ -65,9 +77,11 @@ class Sweep(Section):
         parts = {part: own for part, own in given.items() if isinstance(own, dict)} if isinstance(given, dict) else {}
         for name, own in parts.get("ranges", {}).items():
             if not isinstance(own, dict) or not own.keys() & {"min", "max"}:
-                raise problem("write DOTTED.KEY: {min: …, max: …}, or a list of values under `grid`.", f"ranges.{name}")
+                raise config_error(
+                    "write DOTTED.KEY: {min: …, max: …}, or a list of values under `grid`.", f"ranges.{name}"
+                )
         for name in (name for name, own in parts.get("grid", {}).items() if isinstance(own, dict)):
-            raise problem("write DOTTED.KEY: [VALUE, …], or put {min: …, max: …} under `ranges`.", f"grid.{name}")
+            raise config_error("write DOTTED.KEY: [VALUE, …], or put {min: …, max: …} under `ranges`.", f"grid.{name}")
         return given
 
     @model_validator(mode="after")
@@ -76,16 +90,16 @@ class Sweep(Section):
         places = {f"variants.{name}": list(flatten(own)) + list(own) for name, own in self.variants.items()} | swept
         for place, name in ((place, name) for place, names in places.items() for name in names):
             if name.split(".")[0] in WHOLE_EXPERIMENT:
-                raise problem(f"{name} belongs to the experiment, not to a run. Take it out.", place)
+                raise config_error(f"{name} belongs to the experiment, not to a run. Take it out.", place)
             for other, names in swept.items():
                 if other != place and (name in names or (place not in swept and lies_under(name, names))):
-                    raise problem(f"{name} is set by sweep.{other} too. Keep one of them.", place)
+                    raise config_error(f"{name} is set by sweep.{other} too. Keep one of them.", place)
         for variant, changes in self.variants.items():
-            off = [name for name, value in flatten(changes).items() if switched(value) is None]
+            off = [name for name, value in flatten(changes).items() if parse_switch(value) is None]
             for name in (name for name in [*self.grid, *self.ranges] if lies_under(name, off)):
-                raise problem(
+                raise config_error(
                     f"it switches off what {name} would switch on. Make each value a variant.", f"variants.{variant}"
                 )
         for name in self.keyed().keys() & {"samples", "sample_seed"} if not self.ranges else ():
-            raise problem("there are no `ranges` to draw from. Give some, or remove this.", name)
+            raise config_error("there are no `ranges` to draw from. Give some, or remove this.", name)
         return self

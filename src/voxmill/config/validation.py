@@ -8,12 +8,12 @@ from pydantic_core import ErrorDetails
 from voxmill.config.events import EventExperiment
 from voxmill.config.images.experiment import ImageExperiment
 from voxmill.config.schema import Experiment
-from voxmill.errors import UserError, about, as_typed
-from voxmill.settings import Section
+from voxmill.errors import UserError, error_prefix, format_value
+from voxmill.settings import BaseConfig
 from voxmill.tasks import task_class
 
 EXPERIMENTS: dict[str, type[Experiment]] = {"images": ImageExperiment, "events": EventExperiment}
-S = TypeVar("S", bound=Section)
+S = TypeVar("S", bound=BaseConfig)
 _EXPECTED = {
     "int": "a whole number",
     "float": "a number",
@@ -26,19 +26,19 @@ _EXPECTED = {
 }
 
 
-def validate(settings: dict[str, Any]) -> Experiment:
+def validate_experiment(settings: dict[str, Any]) -> Experiment:
     task = settings.get("task")
     if not isinstance(task, dict) or not task.get("kind"):
         # A misspelt `task` is better named as that.
         if settings.keys() - ImageExperiment.model_fields.keys():
-            checked(ImageExperiment, settings)
+            validate_config(ImageExperiment, settings)
         raise UserError("task.kind: this is missing. Write `task: {kind: affinities}`, or another kind.")
-    with about("task.kind"):
+    with error_prefix("task.kind"):
         data = task_class(str(task["kind"])).data
-    return checked(EXPERIMENTS[data], settings)
+    return validate_config(EXPERIMENTS[data], settings)
 
 
-def checked(section: type[S], settings: dict[str, Any]) -> S:
+def validate_config(section: type[S], settings: dict[str, Any]) -> S:
     try:
         return section.model_validate(settings)
     except ValidationError as error:
@@ -49,7 +49,7 @@ def _message(error: ErrorDetails) -> str:
     context, kind = error.get("ctx", {}), error["type"]
     parts = [*error["loc"], context.get("key", "")]
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts if part not in ("", "[key]"))
-    given = as_typed(error["input"])
+    given = format_value(error["input"])
     if kind == "voxmill":
         cause = context["message"]
     elif kind == "missing":

@@ -10,7 +10,7 @@ from voxmill.compiled import compiled
 from voxmill.volumes.box import edge_ends
 
 
-class Graph(NamedTuple):
+class RegionGraph(NamedTuple):
     """A row for each pair of fragments that touch."""
 
     ends: np.ndarray
@@ -19,35 +19,37 @@ class Graph(NamedTuple):
     edges: np.ndarray
 
     @staticmethod
-    def between(one: np.ndarray, other: np.ndarray, affinities: np.ndarray) -> "Graph":
+    def between(one: np.ndarray, other: np.ndarray, affinities: np.ndarray) -> "RegionGraph":
         """From the fragments at both ends of those edges."""
         kept = (one != other) & (one != 0) & (other != 0)
         ends = np.stack([one[kept], other[kept]], axis=1).astype(np.int64)
-        return Graph.pooled([Graph(ends, affinities[kept].astype(np.float64), np.ones(len(ends)))])
+        return RegionGraph.pooled([RegionGraph(ends, affinities[kept].astype(np.float64), np.ones(len(ends)))])
 
     @staticmethod
-    def within(fragments: np.ndarray, affinities: np.ndarray) -> "Graph":
+    def within(fragments: np.ndarray, affinities: np.ndarray) -> "RegionGraph":
         """`affinities` are those with the next voxel along each axis."""
         ends = (edge_ends(fragments.shape, step) for step in np.eye(fragments.ndim, dtype=int).tolist())
-        return Graph.pooled(Graph.between(fragments[a], fragments[b], own[a]) for (a, b), own in zip(ends, affinities))
+        return RegionGraph.pooled(
+            RegionGraph.between(fragments[a], fragments[b], own[a]) for (a, b), own in zip(ends, affinities)
+        )
 
     @staticmethod
-    def pooled(parts: Iterable["Graph"]) -> "Graph":
+    def pooled(parts: Iterable["RegionGraph"]) -> "RegionGraph":
         ends, total, edges = map(
-            np.concatenate, zip(Graph(np.empty((0, 2), np.int64), np.empty(0), np.empty(0)), *parts)
+            np.concatenate, zip(RegionGraph(np.empty((0, 2), np.int64), np.empty(0), np.empty(0)), *parts)
         )
         low, high = np.minimum(*ends.T), np.maximum(*ends.T)
         base = int(high.max(initial=0)) + 1
         pairs, rank = np.unique(low * base + high, return_inverse=True)
-        return Graph(np.stack(np.divmod(pairs, base), axis=1), np.bincount(rank, total), np.bincount(rank, edges))
+        return RegionGraph(np.stack(np.divmod(pairs, base), axis=1), np.bincount(rank, total), np.bincount(rank, edges))
 
 
-def merge_by_mean(graph: Graph, sizes: np.ndarray, threshold: float, absorbed_below: int = 0) -> np.ndarray:
+def merge_by_mean(graph: RegionGraph, sizes: np.ndarray, threshold: float, absorbed_below: int = 0) -> np.ndarray:
     """For each fragment, one that stands for its object. The highest mean is merged first, while above the threshold.
 
     Objects of fewer voxels than `absorbed_below` then go on, to their best neighbours.
 
-    >>> graph = Graph(np.array([[1, 2], [1, 3], [2, 3]]), total=np.array([0.9, 0.8, 0.3]), edges=np.array([1.0, 1, 3]))
+    >>> graph = RegionGraph(np.array([[1, 2], [1, 3], [2, 3]]), total=np.array([0.9, 0.8, 0.3]), edges=np.array([1.0, 1, 3]))
     >>> merge_by_mean(graph, np.ones(4), threshold=0.5).tolist()
     [0, 1, 1, 3]
     """

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxmill.decoding.graph import Graph, merge_by_mean, numbered
+from voxmill.decoding.graph import RegionGraph, merge_by_mean, numbered
 from voxmill.volumes.box import Box
 from voxmill.volumes.ids import ranked
 
@@ -18,7 +18,7 @@ class Piece(NamedTuple):
     sizes: np.ndarray
     layers: np.ndarray
     """Each fragment's."""
-    inner: Graph
+    inner: RegionGraph
     below: list[np.ndarray]
     above: list[np.ndarray]
     """For each axis and layer: the affinities across the block's first face, and its last, as it sees them."""
@@ -42,16 +42,16 @@ class Piece(NamedTuple):
                 return affinities[axis][*at[0], before, *at[1]][None].astype(np.float32)
             return fragments[:, *at[0], before, *at[1]] == fragments[:, *at[0], after, *at[1]]
 
-        inner = Graph.within(ids[0], affinities[core.index]) if affinities is not None else Graph.pooled([])
+        inner = RegionGraph.within(ids[0], affinities[core.index]) if affinities is not None else RegionGraph.pooled([])
         inner = inner._replace(total=np.minimum(inner.total, ceiling * inner.edges))
         below, above = ([face(axis, place) for axis, place in enumerate(side)] for side in (core.start, core.stop))
         return Piece(ids, np.bincount(ids.ravel())[1:], np.repeat(range(len(counts)), counts), inner, below, above)
 
-    def across(self, following: "Piece", axis: int) -> Graph:
+    def across(self, following: "Piece", axis: int) -> RegionGraph:
         """Of the face with that block, whose fragments count on from these."""
         theirs = following.ids.take(0, 1 + axis)
         affinities = np.add(self.above[axis], following.below[axis], dtype=np.float32) / 2
-        return Graph.between(self.ids.take(-1, 1 + axis), theirs + len(self.sizes) * (theirs != 0), affinities)
+        return RegionGraph.between(self.ids.take(-1, 1 + axis), theirs + len(self.sizes) * (theirs != 0), affinities)
 
 
 class Links(NamedTuple):
@@ -59,7 +59,7 @@ class Links(NamedTuple):
 
     sizes: np.ndarray
     layers: np.ndarray
-    graphs: dict[int, Graph]
+    graphs: dict[int, RegionGraph]
     """Within it, and with each block that follows it, by their numbers."""
 
 
@@ -78,11 +78,11 @@ def merge_blocks(blocks: Sequence[Links], threshold: float, min_sizes: Sequence[
     """`min_sizes` are by layer. Smaller objects are removed, unless a neighbour may `absorb` them."""
     firsts = np.cumsum([0, *(len(block.sizes) for block in blocks)])
 
-    def placed(number: int, other: int, graph: Graph) -> Graph:
+    def placed(number: int, other: int, graph: RegionGraph) -> RegionGraph:
         own = len(blocks[number].sizes)
         return graph._replace(ends=graph.ends + np.where(graph.ends > own, firsts[other] - own, firsts[number]))
 
-    graph = Graph.pooled(placed(n, *pair) for n, block in enumerate(blocks) for pair in block.graphs.items())
+    graph = RegionGraph.pooled(placed(n, *pair) for n, block in enumerate(blocks) for pair in block.graphs.items())
     sizes, layers = (np.concatenate([[0], *own]).astype(np.int64) for own in zip(*(block[:2] for block in blocks)))
     roots = merge_by_mean(graph, sizes, threshold, min(min_sizes) * absorb)
     return Ids(firsts, numbered(roots, sizes, np.array(min_sizes)[layers]))

@@ -8,9 +8,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from voxmill.errors import UserError, about
+from voxmill.errors import UserError, error_prefix
 from voxmill.events.tables import Table
-from voxmill.volumes.readers.stored import decoding
+from voxmill.volumes.readers.stored import wrap_read_errors
 
 ROWS_AT_ONCE = 2**16
 
@@ -30,7 +30,7 @@ class EventFile:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        with decoding(self.path), about(self.path):
+        with wrap_read_errors(self.path), error_prefix(self.path):
             yield
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 import h5py
 import numpy as np
 
-from voxmill.errors import UserError, by
+from voxmill.errors import UserError, format_shape
 from voxmill.events.binning import bin_hits
 from voxmill.events.tables import NAME_ATTRIBUTE, Table, find
 from voxmill.volumes.box import Point
@@ -54,7 +54,7 @@ class Images:
             )
         if stored.dtype.kind not in "buif" or not 2 <= stored.ndim <= 5 or 0 in stored.shape[1:]:
             raise UserError(
-                f"{array} ({by(stored.shape)}, {stored.dtype}) is no image for each event. "
+                f"{array} ({format_shape(stored.shape)}, {stored.dtype}) is no image for each event. "
                 "Give numbers, along the events, 1 to 3 axes of space, and perhaps channels."
             )
         self.rows, self.shape = len(stored), tuple(stored.shape[1:])
@@ -81,7 +81,7 @@ class Hits:
             self.rows = self.indices.rows
         else:
             raise UserError(
-                f"{reading.array} ({by(stored.shape)}) holds no lists of hits, which need {reading.array}_indices. "
+                f"{reading.array} ({format_shape(stored.shape)}) holds no lists of hits, which need {reading.array}_indices. "
                 "If it holds images, remove `bins`."
             )
         self.hits.require(self.columns)

@@ -6,7 +6,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from voxmill.errors import UserError, by, suggest
+from voxmill.errors import UserError, format_shape, suggest
 from voxmill.volumes.readers.hdf5 import require_filters
 
 NAME_ATTRIBUTE = "hit_info_{}"
@@ -16,7 +16,7 @@ ENTRIES_SHOWN = 12
 def find(file: h5py.File, name: str, setting: str) -> Any:
     if (found := file.get(name)) is None:
         held = [
-            f"{name} ({by(entry.shape or ())})" if isinstance(entry, h5py.Dataset) else f"{name}/"
+            f"{name} ({format_shape(entry.shape or ())})" if isinstance(entry, h5py.Dataset) else f"{name}/"
             for name, entry in list(file.items())[:ENTRIES_SHOWN]
         ]
         way_out = f"It holds: {', '.join(held)}. Name the right one in {setting}." if held else "It is empty."

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxmill.metrics.pair import Measure, Pair, share
+from voxmill.metrics.pair import Measure, Pair, safe_ratio
 from voxmill.volumes.box import edge_ends
 
 # In the finest voxels: where an image is scored in blocks, a longer distance counts as this.
@@ -22,7 +22,12 @@ def _count(pair: Pair) -> list[int]:
 
 def _pool_counts(parts: list[list[int]]) -> list[float]:
     both, true, found = np.sum(parts, axis=0)
-    return [share(2 * both, true + found), share(both, true + found - both), share(both, found), share(both, true)]
+    return [
+        safe_ratio(2 * both, true + found),
+        safe_ratio(both, true + found - both),
+        safe_ratio(both, found),
+        safe_ratio(both, true),
+    ]
 
 
 VOXELS = Measure(
@@ -30,15 +35,15 @@ VOXELS = Measure(
 )
 
 
-class Nearness(NamedTuple):
+class SurfaceDistance(NamedTuple):
     counts: list[int]
     """The predicted voxels that are near a true one, and all of them; then the same the other way."""
     between_surfaces: list[Counter[float]]
     """How often each distance occurs, from either side."""
 
     @staticmethod
-    def merge(parts: Iterable["Nearness"]) -> "Nearness":
-        total = Nearness([0] * 4, [Counter(), Counter()])
+    def merge(parts: Iterable["SurfaceDistance"]) -> "SurfaceDistance":
+        total = SurfaceDistance([0] * 4, [Counter(), Counter()])
         for part in parts:
             total.counts[:] = map(operator.add, total.counts, part.counts)
             for ours, theirs in zip(total.between_surfaces, part.between_surfaces):
@@ -46,38 +51,40 @@ class Nearness(NamedTuple):
         return total
 
 
-def nearness(tolerance: float, by_frame: bool = False, voxel: float = 1) -> Measure:
+def surface_distance(tolerance: float, by_frame: bool = False, voxel: float = 1) -> Measure:
     """`by_frame` takes the first axis for time, across which there is no distance. Frames are then whole."""
 
-    def take(pair: Pair) -> list[Nearness]:
+    def take(pair: Pair) -> list[SurfaceDistance]:
         if not by_frame:
             return [_measure(pair, tolerance)]
         frames = zip(*(own[pair.core] for own in (pair.truth, pair.found, pair.known)))
         return [_measure(Pair(truth, found, known, pair.voxel_size[1:]), tolerance) for truth, found, known in frames]
 
-    def join(blocks: list[list[Nearness]]) -> Nearness:
+    def join(blocks: list[list[SurfaceDistance]]) -> SurfaceDistance:
         """Where one side has no surface, there are no distances."""
-        images = itertools.chain(*blocks) if by_frame else [Nearness.merge(itertools.chain(*blocks))]
-        return Nearness.merge(own if all(own.between_surfaces) else Nearness(own.counts, []) for own in images)
+        images = itertools.chain(*blocks) if by_frame else [SurfaceDistance.merge(itertools.chain(*blocks))]
+        return SurfaceDistance.merge(
+            own if all(own.between_surfaces) else SurfaceDistance(own.counts, []) for own in images
+        )
 
     names = ("tolerant_precision", "tolerant_recall", "tolerant_f1", "surface_distance", "surface_distance_95")
     return Measure(names, take, join, _pool_nearness, max(FURTHEST * voxel, 1.5 * tolerance))
 
 
-def _measure(pair: Pair, tolerance: float) -> Nearness:
+def _measure(pair: Pair, tolerance: float) -> SurfaceDistance:
     true, found, counts = (pair.truth != 0) & pair.known, (pair.found != 0) & pair.known, []
     for own, other in ((found, true), (true, found)):
         near = _distances(own, other, pair) <= tolerance * (1 + 1e-6)
         counts += [int(np.count_nonzero(near)), len(near)]
     one, other = _surface(true, pair.known), _surface(found, pair.known)
     between = (np.unique(_distances(*sides, pair), return_counts=True) for sides in ((one, other), (other, one)))
-    return Nearness(counts, [Counter(dict(zip(values.tolist(), times.tolist()))) for values, times in between])
+    return SurfaceDistance(counts, [Counter(dict(zip(values.tolist(), times.tolist()))) for values, times in between])
 
 
-def _pool_nearness(images: list[Nearness]) -> list[float | None]:
-    counts, (there, back) = Nearness.merge(images)
-    precision, recall = share(*counts[:2]), share(*counts[2:])
-    tolerant = [precision, recall, share(2 * precision * recall, precision + recall)]
+def _pool_nearness(images: list[SurfaceDistance]) -> list[float | None]:
+    counts, (there, back) = SurfaceDistance.merge(images)
+    precision, recall = safe_ratio(*counts[:2]), safe_ratio(*counts[2:])
+    tolerant = [precision, recall, safe_ratio(2 * precision * recall, precision + recall)]
     if not there:
         return [*tolerant, None, None]
     distances, times = np.transpose(sorted((there + back).items()))

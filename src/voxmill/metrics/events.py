@@ -13,7 +13,7 @@ LOW, HIGH = (1 - ONE_SIGMA) / 2, (1 + ONE_SIGMA) / 2
 
 
 @dataclass(frozen=True)
-class Classified:
+class ClassificationResult:
     probabilities: np.ndarray
     truth: np.ndarray
     """Each event's class, by its number."""
@@ -42,13 +42,13 @@ class Classified:
         areas = [np.trapezoid(true, false) for false, true in self.curves().values()]
         return {"accuracy": float(self.right.mean()), "roc_auc": float(np.mean(areas)) if areas else None}
 
-    def trivial(self) -> "Classified":
+    def trivial(self) -> "ClassificationResult":
         """Return the outcome of a prediction that ignores the events, as those of the other heads do."""
         return replace(self, probabilities=np.ones_like(self.probabilities))
 
 
 @dataclass(frozen=True)
-class Regressed:
+class RegressionResult:
     """For a head with a logarithm, all are of that."""
 
     values: np.ndarray
@@ -75,12 +75,12 @@ class Regressed:
         found["interval_68"] = (high - low) / 2
         return found if self.sigma is None else found | {"coverage_68": float((self.pulls <= 1).mean())}
 
-    def trivial(self) -> "Regressed":
+    def trivial(self) -> "RegressionResult":
         return replace(self, values=np.full_like(self.values, np.median(self.truth)))
 
 
 @dataclass(frozen=True)
-class Pointed:
+class DirectionResult:
     """Unit vectors."""
 
     directions: np.ndarray
@@ -97,15 +97,15 @@ class Pointed:
     def scores(self) -> Scores:
         return dict(zip(("angular_error", "angular_error_68"), np.quantile(self.angles, [0.5, ONE_SIGMA]).tolist()))
 
-    def trivial(self) -> "Pointed":
+    def trivial(self) -> "DirectionResult":
         mean = self.truth.mean(axis=0)
         return replace(self, directions=np.broadcast_to(mean / (np.linalg.norm(mean) or 1), self.truth.shape))
 
 
-Outcome = Classified | Regressed | Pointed
+HeadResult = ClassificationResult | RegressionResult | DirectionResult
 
 
-def all_scores(by_head: Mapping[str, Outcome]) -> Scores:
+def all_scores(by_head: Mapping[str, HeadResult]) -> Scores:
     return {f"{score}/{name}": value for name, own in by_head.items() for score, value in own.scores().items()}
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxmill.metrics.pair import of_overlaps, share
+from voxmill.metrics.pair import of_overlaps, safe_ratio
 from voxmill.volumes.ids import Overlaps
 
 THRESHOLDS = np.arange(10, 20) / 20
@@ -30,13 +30,17 @@ def _pool(images: list[Matches]) -> list[float]:
     true, found = sum(image.true for image in images), sum(image.found for image in images)
     pooled = [_average_precision(int((ious >= least).sum()), true, found) for least in THRESHOLDS]
     by_image = [_average_precision(len(own.ious), own.true, own.found) for own in images if own.true + own.found]
-    precision, recall, f1 = share(len(ious), found), share(len(ious), true), share(2 * len(ious), true + found)
-    panoptic_quality = share(2 * ious.sum(), true + found)
+    precision, recall, f1 = (
+        safe_ratio(len(ious), found),
+        safe_ratio(len(ious), true),
+        safe_ratio(2 * len(ious), true + found),
+    )
+    panoptic_quality = safe_ratio(2 * ious.sum(), true + found)
     return [precision, recall, f1, pooled[0], float(np.mean(by_image)), float(np.mean(pooled)), panoptic_quality]
 
 
 def _average_precision(matched: float, true: int, found: int) -> float:
-    return share(matched, true + found - matched)
+    return safe_ratio(matched, true + found - matched)
 
 
 OBJECTS = of_overlaps(("precision", "recall", "f1", "ap50", "ap50_by_image", "map", "panoptic_quality"), match, _pool)

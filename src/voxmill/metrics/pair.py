@@ -61,5 +61,5 @@ def of_overlaps(names: tuple[str, ...], of_image: Callable[[Overlaps], Any], poo
     return Measure(names, lambda pair: (pair.overlaps, pair.seams), join, pool)
 
 
-def share(part: float, whole: float) -> float:
+def safe_ratio(part: float, whole: float) -> float:
     return float(part / whole) if whole else 0.0

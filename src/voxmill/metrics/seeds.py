@@ -7,7 +7,7 @@ from collections.abc import Sequence
 CONFIDENCE = 0.95
 
 
-def interval(values: Sequence[float]) -> float | None:
+def confidence_interval(values: Sequence[float]) -> float | None:
     """Half the width of the mean's confidence interval."""
     if len(values) < 2:
         return None
@@ -16,7 +16,7 @@ def interval(values: Sequence[float]) -> float | None:
     return float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2)) * math.sqrt(_variance_of_mean(values))
 
 
-def chance(one: Sequence[float], other: Sequence[float]) -> float:
+def welch_p_value(one: Sequence[float], other: Sequence[float]) -> float:
     """Of means so far apart if only the seeds differed, by Welch's test. Each side needs two values."""
     from scipy.special import stdtr
 

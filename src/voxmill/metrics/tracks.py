@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxmill.metrics.pair import Lineages, Measure, Pair, share
+from voxmill.metrics.pair import Lineages, Measure, Pair, safe_ratio
 from voxmill.volumes.ids import Overlaps
 
 Vertex = tuple[int, int]
@@ -19,13 +19,13 @@ OF_VERTICES = {"merged": 5, "missed": 10, "spurious": 1}
 OF_EDGES = {"redundant": 1, "absent": 1.5, "misnamed": 1}
 
 
-class Graph(NamedTuple):
+class TrackGraph(NamedTuple):
     vertices: list[Vertex]
     edges: dict[tuple[Vertex, Vertex], bool]
     """Whether each is from a parent, or past a gap, for which the challenge needs a parent too."""
 
     @staticmethod
-    def of(vertices: list[Vertex], parents: Mapping[int, int]) -> "Graph":
+    def of(vertices: list[Vertex], parents: Mapping[int, int]) -> "TrackGraph":
         """They are in the order of time. A parent that is not among them counts as none."""
         last: dict[int, Vertex] = {}
         ends, edges = {id_: frame for frame, id_ in vertices}, {}
@@ -36,7 +36,7 @@ class Graph(NamedTuple):
             elif ends.get(parent := parents.get(id_, 0), frame) < frame:
                 edges[last[parent], vertex] = True
             last[id_] = vertex
-        return Graph(vertices, edges)
+        return TrackGraph(vertices, edges)
 
     def divisions(self) -> dict[Vertex, frozenset[Vertex]]:
         children = defaultdict(set)
@@ -44,7 +44,7 @@ class Graph(NamedTuple):
             children[parent].add(child)
         return {parent: frozenset(own) for parent, own in children.items() if len(own) > 1}
 
-    def identities(self) -> dict[Vertex, Vertex]:
+    def hashes(self) -> dict[Vertex, Vertex]:
         """The first vertex of the same cell: an only child is its parent, under another id."""
         first, divisions = {vertex: vertex for vertex in self.vertices}, self.divisions()
         for earlier, later in self.edges:
@@ -65,7 +65,7 @@ def count_faults(clips: list[tuple[list[Overlaps], Lineages]]) -> Counter[str]:
         rows = _finding(overlaps)
         finder |= {(frame, int(t)): (frame, int(f)) for t, f in zip(overlaps.truth[rows], overlaps.found[rows])}
         ious += overlaps.ious()[rows].sum()
-    true, predicted = map(Graph.of, (true_vertices, found_vertices), clips[0][1])
+    true, predicted = map(TrackGraph.of, (true_vertices, found_vertices), clips[0][1])
 
     finds = Counter(finder.values())
     alone = {theirs: ours for ours, theirs in finder.items() if finds[theirs] == 1}
@@ -81,7 +81,7 @@ def count_faults(clips: list[tuple[list[Overlaps], Lineages]]) -> Counter[str]:
         "redundant": len(edges.keys() - true.edges.keys()),
         "absent": len(true.edges.keys() - edges.keys()),
         "misnamed": sum(kind != true.edges.get(edge, kind) for edge, kind in edges.items()),
-        "switches": _switches(finder, true.identities(), predicted.identities()),
+        "switches": _switches(finder, true.hashes(), predicted.hashes()),
         "true tracks": len({id_ for _, id_ in true.vertices}),
         "tracks": len({id_ for _, id_ in predicted.vertices}),
         "divisions": len(true.divisions()) + len(predicted.divisions()),
@@ -112,9 +112,9 @@ def _pool(videos: Iterable[Counter[str]]) -> list[float | None]:
     counts = sum(videos, Counter[str]())
     vertices, edges = (sum(cost * counts[name] for name, cost in own.items()) for own in (OF_VERTICES, OF_EDGES))
     from_nothing = OF_VERTICES["missed"] * counts["vertices"]
-    seg, det = share(counts["ious"], counts["vertices"]), max(1 - vertices / from_nothing, 0)
+    seg, det = safe_ratio(counts["ious"], counts["vertices"]), max(1 - vertices / from_nothing, 0)
     tra = max(1 - (vertices + edges) / (from_nothing + OF_EDGES["absent"] * counts["edges"]), 0)
-    division_f1 = share(2 * counts["divisions found"], counts["divisions"]) if counts["divisions"] else None
+    division_f1 = safe_ratio(2 * counts["divisions found"], counts["divisions"]) if counts["divisions"] else None
     return [(seg + tra) / 2, seg, det, tra, counts["switches"], division_f1, counts["tracks"], counts["true tracks"]]
 
 

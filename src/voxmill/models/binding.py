@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxmill.errors import UserError, blaming
+from voxmill.errors import UserError, wrap_user_errors
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -67,5 +67,5 @@ class Binding:
                 call.arguments[name] = tuple(map(value, source)) if many else {n: value(s) for n, s in source.items()}
             elif not isinstance(source, str) or source in tensors:
                 call.arguments[name] = value(source)
-        with blaming(f"the {self.section}"):
+        with wrap_user_errors(f"the {self.section}"):
             return self.function(*call.args, **call.kwargs)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from voxmill.errors import UserError
-from voxmill.models.footprint import Footprint
+from voxmill.models.footprint import ReceptiveField
 from voxmill.volumes.box import Box, Point, round_up
 
 
@@ -17,7 +17,7 @@ def predict_blocks(
     forward: Callable[[Box], np.ndarray],
     wanted: Box,
     block: Point,
-    footprint: Footprint,
+    receptive_field: ReceptiveField,
     on_shrinking: Callable[[Point], None] = lambda block: None,
 ) -> Iterator[tuple[Box, np.ndarray]]:
     """Yield each block and its prediction. `forward` predicts from the input in a box, or finds it `TooLarge`.
@@ -26,11 +26,11 @@ def predict_blocks(
     padding reaches no kept voxel and its pooling falls alike everywhere. A network that does not state both
     only ever gets the shape that it was trained on.
     """
-    covered, margin, step = np.array(footprint.covered), np.array(footprint.margin), footprint.step
-    halo = _halo(footprint)
-    if footprint.in_clips:
-        halo[0], step = 0, step and (footprint.covered[0], *step[1:])
-    if step is None or footprint.context is None:
+    covered, margin, step = np.array(receptive_field.covered), np.array(receptive_field.margin), receptive_field.step
+    halo = _halo(receptive_field)
+    if receptive_field.in_clips:
+        halo[0], step = 0, step and (receptive_field.covered[0], *step[1:])
+    if step is None or receptive_field.context is None:
         step = block = tuple((covered - 2 * halo).tolist())
     block, pending = round_up(block, step), [Box(tuple(a // b * b for a, b in zip(wanted.start, step)), wanted.stop)]
     while pending:
@@ -58,16 +58,16 @@ def _halved(shape: Point, block: Point, step: Point) -> Point:
     return tuple(int((steps[n] + 1) // 2 * step[n]) if n == axis else side for n, side in enumerate(block))
 
 
-def _halo(footprint: Footprint) -> np.ndarray:
+def _halo(receptive_field: ReceptiveField) -> np.ndarray:
     """What is thrown away on each side of the output."""
-    covered, margin = np.array(footprint.covered), np.array(footprint.margin)
-    coarseness = np.ceil(footprint.scale).astype(int)
+    covered, margin = np.array(receptive_field.covered), np.array(receptive_field.margin)
+    coarseness = np.ceil(receptive_field.scale).astype(int)
     # Interpolation reaches one output voxel further.
     blur = coarseness * (coarseness > 1)
-    if footprint.context is None:
+    if receptive_field.context is None:
         reach = np.where(margin > 0, 0, covered // 4) + blur
     else:
-        reach = np.maximum(footprint.context - margin, 0) + blur
-        if footprint.step is not None:
-            return np.array(round_up(reach, footprint.step))
+        reach = np.maximum(receptive_field.context - margin, 0) + blur
+        if receptive_field.step is not None:
+            return np.array(round_up(reach, receptive_field.step))
     return np.minimum(round_up(reach, coarseness.tolist()), covered * 3 // 8 // coarseness * coarseness)

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from voxmill.models.binding import Binding
 from voxmill.models.exported import operations
-from voxmill.models.network import Network, evaluating
+from voxmill.models.network import BoundModel, evaluating
 
 
-def mode_cautions(model: nn.Module) -> Iterator[str]:
+def check_train_mode(model: nn.Module) -> Iterator[str]:
     if asleep := [name for name, part in model.named_modules() if not part.training]:
         what = asleep[0] or "all of it"
         yield (
@@ -19,7 +19,9 @@ def mode_cautions(model: nn.Module) -> Iterator[str]:
         )
 
 
-def image_cautions(network: Network, loss: Binding, tensors: Mapping[str, Tensor], activated: bool) -> Iterator[str]:
+def check_activations(
+    network: BoundModel, loss: Binding, tensors: Mapping[str, Tensor], activated: bool
+) -> Iterator[str]:
     model = network.model
     if not activated and is_activated(network, tensors, "output"):
         yield (
@@ -40,7 +42,7 @@ def image_cautions(network: Network, loss: Binding, tensors: Mapping[str, Tensor
         )
 
 
-def is_activated(network: Network, tensors: Mapping[str, Tensor], result: str) -> bool:
+def is_activated(network: BoundModel, tensors: Mapping[str, Tensor], result: str) -> bool:
     with evaluating(network.model), torch.enable_grad():
         return type(network(tensors)[result].grad_fn).__name__.startswith(("Sigmoid", "Softmax"))
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from voxmill.errors import UserError, by
+from voxmill.errors import UserError, format_shape
 from voxmill.volumes.box import Point
 
 Scale = tuple[float, ...]
@@ -17,7 +17,7 @@ GROWTHS = (32, 48, 54, 128, 192)
 
 
 @dataclass(frozen=True)
-class Footprint:
+class ReceptiveField:
     """All in voxels of the input."""
 
     patch: Point
@@ -34,14 +34,14 @@ class Footprint:
     """Along the first axis, it only ever gets as much as `patch` has, and all of the output is kept."""
 
     @staticmethod
-    def of(patch: Point, output: Point, scale: Scale, step: Point | None, context: Point | None) -> "Footprint":
+    def of(patch: Point, output: Point, scale: Scale, step: Point | None, context: Point | None) -> "ReceptiveField":
         margin = (np.array(patch) - np.multiply(output, scale)) / 2
         if (margin < 0).any() or not np.allclose(margin, margin.round()):
             raise UserError(
-                f"model: its output of {by(output)} voxels, each {by(scale)} of the data's, cannot lie in the middle "
-                f"of its input of {by(patch)}. Give a training.patch that loses the same on both sides."
+                f"model: its output of {format_shape(output)} voxels, each {format_shape(scale)} of the data's, cannot lie in the middle "
+                f"of its input of {format_shape(patch)}. Give a training.patch that loses the same on both sides."
             )
-        return Footprint(patch, tuple(margin.round().astype(int).tolist()), scale, step, context)
+        return ReceptiveField(patch, tuple(margin.round().astype(int).tolist()), scale, step, context)
 
     @property
     def covered(self) -> Point:

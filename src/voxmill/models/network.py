@@ -15,7 +15,7 @@ from voxmill.models.binding import Binding
 LAYER = "model."
 
 
-class Network:
+class BoundModel:
     """Its results are `output.0`, `output.1`, …, the same under any names that they have, and watched layers.
 
     `output` is the one that the task reads: that named by `main`, or "output", or else the first. Results that are

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from voxmill.errors import UserError, by
+from voxmill.errors import UserError, format_shape
 from voxmill.models.levels import CONVOLUTIONS_PER_LEVEL, RESNETS, resnet_step
 from voxmill.models.unet import LAYERS, convolutions
 
@@ -78,7 +78,7 @@ class Encoder(nn.Module):
         faults = [f"they lack {name}" for name in wanted if name not in offered]
         faults += [f"they have a {name}" for name in offered if name.startswith(stages) and name not in own]
         faults += [
-            f"their {name} is {by(offered[name].shape)}, not {by(own[name].shape)}"
+            f"their {name} is {format_shape(offered[name].shape)}, not {format_shape(own[name].shape)}"
             for name in wanted
             if name in offered and offered[name].shape != own[name].shape
         ]
@@ -90,7 +90,7 @@ class Encoder(nn.Module):
         self.load_state_dict({name: offered[name] for name in wanted}, strict=False)
 
 
-class Decoder(nn.Module):
+class UpsamplingDecoder(nn.Module):
     """From the coarsest features up. The width doubles with each level down, and the top level is flat."""
 
     def __init__(self, given: list[int], outputs: int, width: int, ndim: int, per_section: bool) -> None:
@@ -118,7 +118,7 @@ class ResNet(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder = Encoder(kind, inputs, depth)
-        self.decoder = Decoder(self.encoder.widths, outputs, width, ndim, per_section)
+        self.decoder = UpsamplingDecoder(self.encoder.widths, outputs, width, ndim, per_section)
         self.step = resnet_step(depth, ndim)
         across = sum(CONVOLUTIONS_PER_LEVEL * (kernel[0] // 2) for kernel in self.decoder.kernels)
         within = self.encoder.reach + CONVOLUTIONS_PER_LEVEL * (2 * self.step[-1] - 2) + self.step[-1] - 1

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from voxmill.config.imported import SAVED_MODEL, is_import_path
 from voxmill.config.schema import Experiment
-from voxmill.errors import UserError, about, suggest
-from voxmill.planning.identity import Identities
+from voxmill.errors import UserError, error_prefix, suggest
+from voxmill.planning.identity import HashCache
 from voxmill.planning.keys import digest
 from voxmill.planning.search_path import Addition, find_additions
 
@@ -27,7 +27,7 @@ class CodeFile:
 
 
 @dataclass(frozen=True)
-class Code:
+class UserCode:
     imports: dict[str, str]
     """For each of model, loss and optimizer that is not built in: "module:name", or the saved model's file."""
     files: dict[str, CodeFile]
@@ -44,16 +44,16 @@ class Code:
         return digest({name: file.sha256 for name, file in self.files.items()})
 
 
-def find_code(settings: Experiment, identities: Identities) -> Code:
-    code = Code({}, {})
+def find_code(settings: Experiment, hashes: HashCache) -> UserCode:
+    code = UserCode({}, {})
     optimizer = settings.training.optimizer
     kinds = {"model": settings.model.kind, "loss": settings.loss.kind or "", "training.optimizer": optimizer.kind}
     for key, kind in kinds.items():
         role = key.rpartition(".")[2]
-        with about(f"{key}.kind"):
+        with error_prefix(f"{key}.kind"):
             if role == "model" and settings.model.is_saved:
                 file = _existing(Path(kind).expanduser())
-                code.imports[role], code.files[SAVED_NAME] = SAVED_NAME, CodeFile(file, identities.sha256(file))
+                code.imports[role], code.files[SAVED_NAME] = SAVED_NAME, CodeFile(file, hashes.sha256(file))
             elif is_import_path(kind):
                 code.imports[role] = _resolve(kind, code.files, settings)
     if settings.training.tensorboard and not _is_installed("tensorboard", settings):

@@ -11,18 +11,18 @@ from urllib.parse import unquote, urlsplit
 
 from voxmill.credentials import revealed, scrubbed
 from voxmill.errors import UserError
-from voxmill.planning.identity import Identities
+from voxmill.planning.identity import HashCache
 
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def fetch(url: str, sha256: str, downloads: Path, identities: Identities) -> Path:
+def fetch(url: str, sha256: str, downloads: Path, hashes: HashCache) -> Path:
     """The file: from `VOXMILL_DATA` or a folder in it, from an earlier download, or from the URL."""
     name, sha256 = Path(unquote(urlsplit(url).path)).name or "download", sha256.lower()
     kept = downloads / sha256[:16] / name
     data = Path(os.environ.get("VOXMILL_DATA", downloads))
     for file in [data / name, *(folder / name for folder in sorted(data.glob("*"))), kept]:
-        if file.is_file() and identities.sha256(file) == sha256:
+        if file.is_file() and hashes.sha256(file) == sha256:
             return file
 
     import pooch

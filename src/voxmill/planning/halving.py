@@ -14,8 +14,8 @@ from voxmill.files import read_json
 from voxmill.planning.jobs import Job
 from voxmill.planning.keys import key
 from voxmill.planning.paths import Paths
-from voxmill.planning.resources import Load
-from voxmill.planning.sweep import Point, point_of
+from voxmill.planning.resources import ResourceEstimate
+from voxmill.planning.sweep import SweepPoint, point_of
 
 FORMAT = 1
 
@@ -26,10 +26,10 @@ class Rung(NamedTuple):
     """The points that go on, with all their seeds."""
 
 
-def ladder(points: int, iterations: int, halving: Halving) -> list[Rung]:
+def halving_rungs(points: int, iterations: int, halving: Halving) -> list[Rung]:
     """Where a rung would come too early, the next one cuts for both.
 
-    >>> [list(map(tuple, ladder(16, iterations, Halving()))) for iterations in (800, 400)]
+    >>> [list(map(tuple, halving_rungs(16, iterations, Halving()))) for iterations in (800, 400)]
     [[(100, 8), (200, 4), (400, 2)], [(100, 4), (200, 2)]]
     """
     kept = []
@@ -39,7 +39,7 @@ def ladder(points: int, iterations: int, halving: Halving) -> list[Rung]:
     return [rung for rung in rungs if rung.iteration >= halving.least]
 
 
-def find_rungs(experiment: Experiment, points: Sequence[Point]) -> tuple[list[Rung], list[str]]:
+def find_rungs(experiment: Experiment, points: Sequence[SweepPoint]) -> tuple[list[Rung], list[str]]:
     """With a note on them."""
     if not (halving := experiment.sweep.halving):
         return [], []
@@ -49,7 +49,7 @@ def find_rungs(experiment: Experiment, points: Sequence[Point]) -> tuple[list[Ru
     if any((origin := point.settings.training.init_from) and origin.keep_count for point in points):
         raise UserError("sweep.halving: its rungs count from 0. Remove training.init_from.keep_count.")
     count = len({point_of(point.swept) for point in points})
-    if not (rungs := ladder(count, iterations, halving)):
+    if not (rungs := halving_rungs(count, iterations, halving)):
         why = f"there are only {count} to choose from" if count <= halving.finalists else "the iterations are too few"
         return [], [f"sweep.halving drops nothing: {why}. See its `finalists` and `least`."]
     stages = list(zip([count, *(rung.keep for rung in rungs)], [*(rung.iteration for rung in rungs), iterations]))
@@ -58,14 +58,14 @@ def find_rungs(experiment: Experiment, points: Sequence[Point]) -> tuple[list[Ru
     return rungs, [f"Of the points, halving trains {steps}: {spent / count / iterations:.0%} of training them all."]
 
 
-def promotions(rungs: Sequence[Rung], jobs: dict[str, Job], points: Sequence[Point]) -> list[Job]:
+def promotion_jobs(rungs: Sequence[Rung], jobs: dict[str, Job], points: Sequence[SweepPoint]) -> list[Job]:
     found: list[Job] = []
     # These may change the score that ranks.
     tasks = [own.settings.task.model_dump(include=set(own.settings.task.unkeyed())) for own in points if rungs]
     for iteration, keep in rungs:
         needs, after = [job.id for job in jobs.values() if job.rung == iteration], found[-1].id if found else ""
         name = f"{iteration}/{key('promote', sorted(needs), after, keep, tasks)}"
-        found.append(Job("promote", name, needs, 1, [Load()], rung=iteration, keep=keep, after=after))
+        found.append(Job("promote", name, needs, 1, [ResourceEstimate()], rung=iteration, keep=keep, after=after))
     return found
 
 

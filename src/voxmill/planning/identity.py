@@ -17,7 +17,7 @@ from voxmill.errors import UserError
 from voxmill.files import read_json, write_json
 from voxmill.planning.keys import digest
 from voxmill.volumes.box import Box, halve_to_fit
-from voxmill.volumes.readers.stored import Stored
+from voxmill.volumes.readers.stored import StoredArray
 
 LARGEST_HASHED = 4 * 2**30
 LARGEST_AMONG_MANY = 64 * 2**20
@@ -26,7 +26,7 @@ PIECES, PIECES_AMONG_MANY, PIECE_BYTES = 256, 32, 2**16
 VALUES_AT_ONCE = 2**24
 
 
-class Identities:
+class HashCache:
     """Hashes of content, remembered by path, size and time."""
 
     def __init__(self, memory: Path | None) -> None:
@@ -38,9 +38,9 @@ class Identities:
         self.sampled: dict[str, list[Path]] = {}
         self.learned = False
 
-    def of(self, stored: Stored) -> str:
+    def of(self, stored: StoredArray) -> str:
         if not self.memory:
-            return stamp(stored.content)
+            return file_stamp(stored.content)
         files, data = list(_files(stored.content)), stored.data
         if stored.shares_file and math.prod(data.shape) * data.dtype.itemsize <= LARGEST_HASHED:
             # By its values, so that a change to the array beside it is none to this one.
@@ -49,7 +49,7 @@ class Identities:
         part = stored.name if stored.content[0].is_file() else ""
         if sum(file.stat().st_size for _, file in files) > LARGEST_HASHED:
             content = [file for _, file in files]
-            former = digest(part, stamp(stored.content))
+            former = digest(part, file_stamp(stored.content))
             return self._by_samples(content, former, _hash_samples(content, PIECES))
         return digest(part, [(name, self.sha256(file)) for name, file in files])
 
@@ -102,7 +102,7 @@ class Identities:
                     json.loads(line, object_hook=note)
         return {identity: len(files) for identity, files in sources.items()}
 
-    def fact(self, stored: Stored, question: str, compute: Callable[[], str]) -> str:
+    def fact(self, stored: StoredArray, question: str, compute: Callable[[], str]) -> str:
         """Anything else that takes reading all of an input."""
         return self._remembered([stored.content[0]], digest(question), compute)
 
@@ -124,7 +124,7 @@ class Identities:
                 write_json(self.memory, self.known)
 
 
-def stamp(content: Iterable[Path]) -> str:
+def file_stamp(content: Iterable[Path]) -> str:
     """Cheap to take again, to see whether an input changed after it was hashed."""
     return digest([(name, *_size_and_time(file)) for name, file in _files(content)])
 

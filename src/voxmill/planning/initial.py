@@ -7,7 +7,7 @@ from pathlib import Path
 
 from voxmill.errors import UserError
 from voxmill.planning.downloads import HUB_FILES, fetch_from_hub
-from voxmill.planning.identity import Identities, stamp
+from voxmill.planning.identity import HashCache, file_stamp
 from voxmill.planning.keys import digest
 from voxmill.planning.paths import Paths
 from voxmill.runs import RunFolder
@@ -29,7 +29,7 @@ class InitialWeights:
         return self.file
 
 
-def find_pretrained(given: str, identities: Identities) -> InitialWeights:
+def find_pretrained(given: str, hashes: HashCache) -> InitialWeights:
     """A file, a copy of a model's folder on the Hugging Face hub, or the name of that model."""
     path = Path(given).expanduser()
     file = next((file for file in (path, *(path / name for name in HUB_FILES)) if file.is_file()), None)
@@ -37,10 +37,10 @@ def find_pretrained(given: str, identities: Identities) -> InitialWeights:
         cause = f"holds no {' or '.join(HUB_FILES)}" if path.exists() else "does not exist"
         raise UserError(f"{path} {cause}. Give a file of weights, or a model on the hub, like timm/resnet18.a1_in1k.")
     file = file or fetch_from_hub(given)
-    return InitialWeights(identities.sha256(file), file, _stamp(file))
+    return InitialWeights(hashes.sha256(file), file, _stamp(file))
 
 
-def find_weights(given: str, paths: Paths, identities: Identities) -> InitialWeights:
+def find_weights(given: str, paths: Paths, hashes: HashCache) -> InitialWeights:
     try:
         file = _locate(Path(given).expanduser(), paths)
     except UserError:
@@ -50,7 +50,7 @@ def find_weights(given: str, paths: Paths, identities: Identities) -> InitialWei
             if (origin := RunFolder(record.parent).record().get("init_from")) and origin["path"] == given:
                 return InitialWeights(origin["identity"])
         raise
-    return InitialWeights(_of_run(file) or identities.sha256(file), file, _stamp(file))
+    return InitialWeights(_of_run(file) or hashes.sha256(file), file, _stamp(file))
 
 
 def _of_run(file: Path) -> str | None:
@@ -61,7 +61,7 @@ def _of_run(file: Path) -> str | None:
 
 
 def _stamp(file: Path) -> str:
-    return _of_run(file) or stamp([file])
+    return _of_run(file) or file_stamp([file])
 
 
 def _locate(path: Path, paths: Paths) -> Path:

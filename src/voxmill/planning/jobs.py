@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from voxmill.planning.keys import key
 from voxmill.planning.paths import Paths
-from voxmill.planning.resources import Load, Resources
+from voxmill.planning.resources import ResourceEstimate, ResourceRequest
 from voxmill.planning.run import PlannedRun
 
-SCALE_STEP = "scale-{}"
+SCALE_PHASE = "scale-{}"
 
 
-class Share(NamedTuple):
+class JobShard(NamedTuple):
     """One of that many equal parts of a step's blocks, counted from 1."""
 
     step: str
@@ -32,7 +32,7 @@ class Job:
     name: str
     needs: list[str]
     threads: int
-    loads: list[Load]
+    loads: list[ResourceEstimate]
     run: str = ""
     dataset: str = ""
     role: str = ""
@@ -40,7 +40,7 @@ class Job:
     shared: Path | None = None
     """Its result, if that has a path of its own by key, where all runs and experiments find it."""
     gpus: int = 0
-    share: Share | None = None
+    share: JobShard | None = None
     """If it works ahead for the job of its name, which does all that is left."""
     rung: int = 0
     """In halving, the iteration that it trains to or judges at."""
@@ -49,13 +49,13 @@ class Job:
     """The promotion that says which of its needs count."""
 
     @property
-    def resources(self) -> Resources:
-        return Resources.of(self.loads, self.share.parts if self.share else 1)
+    def resources(self) -> ResourceRequest:
+        return ResourceRequest.of(self.loads, self.share.parts if self.share else 1)
 
     @property
     def rule(self) -> str:
         """Coarser scales have one of their own, since a prediction's need no GPU."""
-        return "scales" if self.share and self.share.step.startswith(SCALE_STEP.format("")) else self.stage
+        return "scales" if self.share and self.share.step.startswith(SCALE_PHASE.format("")) else self.stage
 
     @property
     def on_request(self) -> bool:
@@ -72,7 +72,7 @@ class Job:
         return self.stage if self.shared or not self.run else self.run
 
 
-class Graph:
+class JobGraph:
     """Adds one run's jobs to those of the experiment. Each method returns the ids of its jobs."""
 
     def __init__(self, run: PlannedRun, paths: Paths, jobs: dict[str, Job], rungs: Sequence[int] = ()) -> None:
@@ -94,7 +94,7 @@ class Graph:
     def centre(self, sums: list[str]) -> list[str]:
         return [self.shared("centre", self.paths.mean(self.run.mean_key), sums)] if sums else []
 
-    def loads(self, stage: str, dataset: str = "", role: str = "", item: int = 0) -> list[Load]:
+    def loads(self, stage: str, dataset: str = "", role: str = "", item: int = 0) -> list[ResourceEstimate]:
         raise NotImplementedError
 
     def shared(self, stage: str, result: Path, needs: list[str], **subject: Any) -> str:

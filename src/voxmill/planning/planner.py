@@ -8,20 +8,20 @@ from voxmill.config.events import EventExperiment
 from voxmill.config.images.experiment import ImageExperiment
 from voxmill.config.reading import read_config
 from voxmill.config.schema import Experiment
-from voxmill.config.validation import validate
-from voxmill.errors import UserError, about
-from voxmill.files import shortened
+from voxmill.config.validation import validate_experiment
+from voxmill.errors import UserError, error_prefix
+from voxmill.files import display_path
 from voxmill.planning import halving, markers, sweep
 from voxmill.planning.events.planner import EventPlanner
-from voxmill.planning.identity import Identities
+from voxmill.planning.identity import HashCache
 from voxmill.planning.images.planner import ImagePlanner
 from voxmill.planning.jobs import Job
 from voxmill.planning.keys import key
 from voxmill.planning.paths import Paths
 from voxmill.planning.plan import Plan
-from voxmill.planning.resources import Load
-from voxmill.planning.run import Namer, PlannedRun
-from voxmill.planning.shares import share_out
+from voxmill.planning.resources import ResourceEstimate
+from voxmill.planning.run import PlannedRun, RunFactory
+from voxmill.planning.shares import shard_jobs
 from voxmill.project import commit, conda_environment
 
 UNLIKE_VALIDATION = (
@@ -32,29 +32,29 @@ UNLIKE_VALIDATION = (
 
 def read_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Experiment:
     data = read_config(files, overrides)
-    with about(_subject(files, overrides)):
-        return validate(data)
+    with error_prefix(_subject(files, overrides)):
+        return validate_experiment(data)
 
 
 def make_plan(files: Sequence[Path], overrides: Mapping[str, Any] | None = None, to_run: bool = False) -> Plan:
     """Writes nothing but downloads and, once there are results or it is `to_run`, the hashes of inputs."""
     experiment = read_settings(files, overrides)
     paths = Paths.of(experiment)
-    identities = Identities(paths.shared_state / "identities.json")
-    with about(_subject(files, overrides)):
+    hashes = HashCache(paths.shared_state / "identities.json")
+    with error_prefix(_subject(files, overrides)):
         conda_environment(experiment.environment)
         _check_results(paths.root)
-        runs, jobs, notes = _plan_runs(experiment, Namer(paths, identities, bool(experiment.sweep.halving)))
+        runs, jobs, notes = _plan_runs(experiment, RunFactory(paths, hashes, bool(experiment.sweep.halving)))
     if to_run or paths.root.exists():
-        identities.save()
+        hashes.save()
     assert isinstance(experiment, ImageExperiment | EventExperiment)
     done = markers.find_done(jobs, paths)
-    jobs = share_out(jobs, set(done), experiment.jobs)
+    jobs = shard_jobs(jobs, set(done), experiment.jobs)
     return Plan(experiment, runs, jobs, notes, done + markers.find_shares_done(jobs, set(done), paths), commit())
 
 
 def _subject(files: Sequence[Path], overrides: Mapping[str, Any] | None) -> str:
-    return " and ".join([*map(shortened, files), *(["--config"] if overrides else [])])
+    return " and ".join([*map(display_path, files), *(["--config"] if overrides else [])])
 
 
 def _check_results(root: Path) -> None:
@@ -63,11 +63,11 @@ def _check_results(root: Path) -> None:
         raise UserError(f"results: {existing} is a file. Name a folder.")
 
 
-def _plan_runs(experiment: Experiment, namer: Namer) -> tuple[dict[str, Any], dict[str, Job], list[str]]:
-    planner: Any = {"images": ImagePlanner, "events": EventPlanner}[experiment.task.data](namer)
+def _plan_runs(experiment: Experiment, run_factory: RunFactory) -> tuple[dict[str, Any], dict[str, Job], list[str]]:
+    planner: Any = {"images": ImagePlanner, "events": EventPlanner}[experiment.task.data](run_factory)
     runs: dict[str, PlannedRun] = {}
     jobs: dict[str, Job] = {}
-    results, points = [], list(sweep.expand(experiment))
+    results, points = [], list(sweep.expand_sweep(experiment))
     rungs, notes = halving.find_rungs(experiment, points)
     for name, ends in experiment.sweep.ranges.items():
         if not ends.log and 0 < 30 * ends.min < ends.max:
@@ -79,7 +79,7 @@ def _plan_runs(experiment: Experiment, namer: Namer) -> tuple[dict[str, Any], di
                 f"sweep: {sweep.as_text(twin.swept)} and {sweep.as_text(run.swept)} are the same run. Remove one."
             )
         runs[run.key] = run
-        results += planner.graph(run, namer.paths, jobs, [rung.iteration for rung in rungs]).results()
+        results += planner.graph(run, run_factory.paths, jobs, [rung.iteration for rung in rungs]).results()
         notes += on_datasets + _notes_on(run)
     if len({run.validation_key for run in runs.values()}) > 1:
         if rungs:
@@ -88,10 +88,10 @@ def _plan_runs(experiment: Experiment, namer: Namer) -> tuple[dict[str, Any], di
                 "on. Give all the same `split: validation` dataset and voxel size, or remove `halving`."
             )
         notes.append(UNLIKE_VALIDATION)
-    notes, promotions = list(dict.fromkeys(notes)), halving.promotions(rungs, jobs, points)
+    notes, promotions = list(dict.fromkeys(notes)), halving.promotion_jobs(rungs, jobs, points)
     after = promotions[-1].id if promotions else ""
     name = key("report", results, [run.swept for run in runs.values()], notes, after)
-    report = Job("report", name, results, 1, [Load(minutes=len(runs) / 20)], after=after)
+    report = Job("report", name, results, 1, [ResourceEstimate(minutes=len(runs) / 20)], after=after)
     return {run.name: run for run in runs.values()}, jobs | {job.id: job for job in (*promotions, report)}, notes
 
 

@@ -13,7 +13,7 @@ PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53)
 FINEST, TRIES = 2**20, 8
 
 
-def draw(sweep: Sweep, settings: Experiment) -> list[dict[str, Any]]:
+def sample_ranges(sweep: Sweep, settings: Experiment) -> list[dict[str, Any]]:
     """No two are the same."""
     if not sweep.ranges:
         return [{}]
@@ -21,7 +21,7 @@ def draw(sweep: Sweep, settings: Experiment) -> list[dict[str, Any]]:
     found: dict[tuple, None] = {}
     for number in range(TRIES * sweep.samples):
         places = (halton(number, base, sweep.sample_seed) for base in PRIMES)
-        found[tuple(_at(sweep.ranges[name], place, whole[name]) for name, place in zip(whole, places))] = None
+        found[tuple(_value_at(sweep.ranges[name], place, whole[name]) for name, place in zip(whole, places))] = None
         if len(found) == sweep.samples:
             return [dict(zip(whole, values)) for values in found]
     raise UserError(f"they hold only {len(found)} different samples. Lower sweep.samples, or use `grid`.")
@@ -37,7 +37,7 @@ def halton(number: int, base: int, seed: int) -> float:
     return place
 
 
-def _at(ends: Range, place: float, whole: bool) -> float:
+def _value_at(ends: Range, place: float, whole: bool) -> float:
     """With three digits, or as many more as a narrow range needs."""
     low, high = ends.min, ends.max + whole
     value = low * (high / low) ** place if ends.log else low + place * (high - low)

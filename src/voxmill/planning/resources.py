@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from voxmill.config.schema import Jobs
-from voxmill.config.training import Training
+from voxmill.config.training import TrainingConfig
 
 START_MINUTES, SAFETY = 10, 4
 BASE_MB, TORCH_MB = 1_500, 3_000
@@ -14,7 +14,7 @@ BYTES_PER_VALUE, VALUES_PER_MINUTE = 2_000, 30e6
 MOST_GROWTH = 4
 
 
-class Load(NamedTuple):
+class ResourceEstimate(NamedTuple):
     """One step of a stage."""
 
     minutes: float = 0
@@ -28,23 +28,23 @@ class Load(NamedTuple):
         return max(min(wanted, self.blocks, settings.most), 1)
 
 
-class Resources(NamedTuple):
+class ResourceRequest(NamedTuple):
     mem_mb: int
     minutes: int
 
     @staticmethod
-    def of(loads: Sequence[Load], jobs: int = 1) -> "Resources":
+    def of(loads: Sequence[ResourceEstimate], jobs: int = 1) -> "ResourceRequest":
         minutes = START_MINUTES + math.ceil(SAFETY * sum(load.minutes for load in loads) / jobs)
-        return Resources(max((load.mem_mb for load in loads), default=BASE_MB), minutes)
+        return ResourceRequest(max((load.mem_mb for load in loads), default=BASE_MB), minutes)
 
-    def on_attempt(self, attempt: int, settings: Jobs) -> "Resources":
+    def on_attempt(self, attempt: int, settings: Jobs) -> "ResourceRequest":
         """Snakemake does not say why a job failed, so both grow."""
         factor = min(2 ** (attempt - 1), MOST_GROWTH)
-        return Resources(self.mem_mb * factor, min(self.minutes * factor, settings.longest_minutes))
+        return ResourceRequest(self.mem_mb * factor, min(self.minutes * factor, settings.longest_minutes))
 
 
-def training_load(training: Training, sample_values: int, data_bytes: int) -> Load:
+def estimate_training(training: TrainingConfig, sample_values: int, data_bytes: int) -> ResourceEstimate:
     held_mb = min(data_bytes // 2**20, training.memory_mib)
     step_mb = training.samples_at_once * sample_values * BYTES_PER_VALUE // 2**20
     minutes = training.iterations * training.batch * sample_values / VALUES_PER_MINUTE / training.devices
-    return Load(minutes, training.devices * (TORCH_MB + held_mb + step_mb))
+    return ResourceEstimate(minutes, training.devices * (TORCH_MB + held_mb + step_mb))

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from voxmill.config.schema import Experiment
-from voxmill.errors import UserError, about
+from voxmill.errors import UserError, error_prefix
 from voxmill.planning import sweep
-from voxmill.planning.code import Code, find_code
-from voxmill.planning.identity import Identities
+from voxmill.planning.code import UserCode, find_code
+from voxmill.planning.identity import HashCache
 from voxmill.planning.initial import InitialWeights, find_weights
 from voxmill.planning.keys import digest, key
 from voxmill.planning.paths import Paths
@@ -26,7 +26,7 @@ class PlannedRun:
     settings: Experiment
     swept: dict[str, Any]
     until: int
-    code: Code
+    code: UserCode
     initial: InitialWeights | None
     configuration: str
     """The key of its derived settings."""
@@ -47,16 +47,16 @@ class PlannedRun:
 
 
 @dataclass
-class Namer:
+class RunFactory:
     paths: Paths
-    identities: Identities
+    hashes: HashCache
     halves: bool
 
     @cached_property
     def existing(self) -> dict[str, str]:
         return {folder.name[-SHORT_KEY:]: folder.name for folder in self.paths.runs.glob("*")}
 
-    def key(self, point: sweep.Point, also: Mapping[str, Any], *data: Any) -> str:
+    def key(self, point: sweep.SweepPoint, also: Mapping[str, Any], *data: Any) -> str:
         """Return a run's key, which holds `also` and `data` besides its settings."""
         (settings, _, changed), training, also = point, point.settings.training, dict(also)
         # Each point of a sweep is a run of its own, also where its setting is otherwise left out of the key.
@@ -64,7 +64,7 @@ class Namer:
         also |= {name: value for name, value in changed.items() if lies_under(name, unkeyed)}
         if training.schedule.kind == "cosine":
             also["training.iterations"] = training.iterations
-        if (code := find_code(settings, self.identities)).files:
+        if (code := find_code(settings, self.hashes)).files:
             also["code"] = code.key()
         if initial := self._initial_weights(settings):
             also["weights"] = initial.identity
@@ -73,10 +73,10 @@ class Namer:
     def has_folder(self, run_key: str) -> bool:
         return run_key[:SHORT_KEY] in self.existing
 
-    def fields(self, point: sweep.Point, run_key: str) -> dict[str, Any]:
+    def fields(self, point: sweep.SweepPoint, run_key: str) -> dict[str, Any]:
         """Return the fields of a `PlannedRun` up to `initial`."""
         settings, swept, training = point.settings, point.swept, point.settings.training
-        code, initial = find_code(settings, self.identities), self._initial_weights(settings)
+        code, initial = find_code(settings, self.hashes), self._initial_weights(settings)
         name = self.existing.get(run_key[:SHORT_KEY], f"{sweep.readable_name(swept)}_{run_key[:SHORT_KEY]}")
         until = _until(self.paths.run(name), training.iterations, self.halves)
         if initial and not initial.file and not self.paths.run(name).record():
@@ -87,8 +87,8 @@ class Namer:
     def _initial_weights(self, settings: Experiment) -> InitialWeights | None:
         if not settings.training.init_from:
             return None
-        with about("training.init_from"):
-            return find_weights(settings.training.init_from.path, self.paths, self.identities)
+        with error_prefix("training.init_from"):
+            return find_weights(settings.training.init_from.path, self.paths, self.hashes)
 
 
 def _until(folder: RunFolder, wanted: int, halves: bool) -> int:

@@ -7,17 +7,17 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from voxmill.config.dotted import as_data, value_of, with_values, with_variant
+from voxmill.config.dotted import as_data, get_setting, with_values, with_variant
 from voxmill.config.schema import Experiment
 from voxmill.config.sweep import MOST_RUNS, SEED
-from voxmill.errors import UserError, about
-from voxmill.planning.ranges import draw
+from voxmill.errors import UserError, error_prefix
+from voxmill.planning.ranges import sample_ranges
 from voxmill.settings import flatten
 
 VARIANT = "variant"
 
 
-class Point(NamedTuple):
+class SweepPoint(NamedTuple):
     settings: Experiment
     swept: dict[str, Any]
     """Its variant's name, and the other values as the schema reads them."""
@@ -25,7 +25,7 @@ class Point(NamedTuple):
     """With the variant's values in place of its name."""
 
 
-def expand(experiment: Experiment) -> Iterator[Point]:
+def expand_sweep(experiment: Experiment) -> Iterator[SweepPoint]:
     sweep, plain = experiment.sweep, with_values(experiment, {"sweep": None})
     counts = [len(sweep.variants), *map(len, sweep.grid.values()), sweep.samples * bool(sweep.ranges), sweep.seeds]
     if (count := math.prod(filter(None, counts))) > MOST_RUNS:
@@ -37,20 +37,20 @@ def expand(experiment: Experiment) -> Iterator[Point]:
             raise UserError(f"sweep: {name} is no setting. Give its whole dotted key: {' or '.join(meant)}.")
     grid = [dict(zip(sweep.grid, values)) for values in itertools.product(*sweep.grid.values())]
     for variant, changes in (sweep.variants or {"": {}}).items():
-        with about(f"sweep.variants.{variant}"):
+        with error_prefix(f"sweep.variants.{variant}"):
             base = with_variant(plain, changes)
-        of_variant = {name: value_of(base, name) for name in flatten(changes)}
+        of_variant = {name: get_setting(base, name) for name in flatten(changes)}
         within = f", in the variant {variant}" * bool(variant)
-        with about(f"sweep.grid{within}"):
+        with error_prefix(f"sweep.grid{within}"):
             first = with_values(base, grid[0])
-        with about(f"sweep.ranges{within}"):
-            samples = draw(sweep, first)
+        with error_prefix(f"sweep.ranges{within}"):
+            samples = sample_ranges(sweep, first)
         seeds = [{SEED: base.training.seed + number} for number in range(sweep.seeds or 0)] or [{}]
         for on_grid, sample, seed in itertools.product(grid, samples, seeds):
-            with about(("sweep" if sample else "sweep.grid") + within):
+            with error_prefix(("sweep" if sample else "sweep.grid") + within):
                 settings = with_values(base, given := on_grid | sample | seed)
-            values = {name: _as_given(value_of(settings, name), value) for name, value in given.items()}
-            yield Point(settings, ({VARIANT: variant} if variant else {}) | values, of_variant | values)
+            values = {name: _as_given(get_setting(settings, name), value) for name, value in given.items()}
+            yield SweepPoint(settings, ({VARIANT: variant} if variant else {}) | values, of_variant | values)
 
 
 def apart_from_seed(swept: dict[str, Any]) -> dict[str, Any]:

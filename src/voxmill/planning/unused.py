@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from voxmill.delivery import Delivery
-from voxmill.files import remove_at_once
+from voxmill.files import remove_atomically
 from voxmill.planning.paths import Paths
 from voxmill.planning.plan import Plan
 
@@ -40,7 +40,7 @@ def find_unused(plan: Plan) -> list[Path]:
 
 
 def remove_unused(path: Path) -> None:
-    remove_at_once(path)
+    remove_atomically(path)
     Delivery(path.parent, path.name).withdraw()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from voxmill.decoding.table import measure_objects
-from voxmill.files import replacing
+from voxmill.files import atomic_write
 from voxmill.report.panels import colour, paint, stretched, tint
 from voxmill.report.pictures import LARGEST_SIDE, views_of
 from voxmill.tasks import ImageTask, Segmentation
@@ -26,14 +26,14 @@ def draw_animation(path: Path, task: ImageTask, raw: Volume, prediction: Volume,
     plane = raw.box.centre([1, *(min(side, LARGEST_SIDE) for side in raw.shape[1:])])
     boxes = [plane.shift([frame - plane.start[0], 0, 0]) for frame in range(min(raw.shape[0], MOST_FRAMES))]
     # One stretch for all, or the frames would flicker.
-    greys = np.split(stretched(np.concatenate([_flat(raw, box) for box in boxes], axis=1)), len(boxes))
+    greys = np.split(stretched(np.concatenate([_read_plane(raw, box) for box in boxes], axis=1)), len(boxes))
     zoom = SIDE / max(plane.shape)
     size, on_screen = [round(zoom * side) for side in plane.shape[:0:-1]], Geometry("yx", (zoom, zoom), (zoom / 2,) * 2)
     trails: Trails = defaultdict(list)
     pictures = []
     for frame, (box, grey) in enumerate(zip(boxes, greys)):
-        ids = _flat(found.volume, box).max(axis=0)
-        name, view = next(iter(views_of(task, _flat(prediction, box), raw.geometry).items()))
+        ids = _read_plane(found.volume, box).max(axis=0)
+        name, view = next(iter(views_of(task, _read_plane(prediction, box), raw.geometry).items()))
         left, right = (
             Image.fromarray((255 * v).astype(np.uint8)).resize(size) for v in (paint(grey, ids), colour(view))
         )
@@ -43,7 +43,7 @@ def draw_animation(path: Path, task: ImageTask, raw: Volume, prediction: Volume,
             del trail[:-TAIL]
         _draw_trails(left, trails, frame)
         pictures.append(_side_by_side({f"tracks, frame {frame + round(raw.geometry.offset[0])}": left, name: right}))
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         pictures[0].save(partial, "WEBP", save_all=True, append_images=pictures[1:], duration=MILLISECONDS, quality=75)
 
 
@@ -66,5 +66,5 @@ def _side_by_side(panels: dict[str, Image.Image]) -> Image.Image:
     return picture
 
 
-def _flat(volume: Volume, box: Box) -> np.ndarray:
+def _read_plane(volume: Volume, box: Box) -> np.ndarray:
     return volume.read(box).reshape(-1, *box.shape[1:])

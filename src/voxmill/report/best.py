@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from voxmill.files import remove_partials, writing_for
+from voxmill.files import remove_partials, scratch_path_for
 from voxmill.planning.paths import Paths
-from voxmill.report.ranking import Group
+from voxmill.report.ranking import SeedGroup
 from voxmill.runs import RunFolder
 
 # By the kind of data: what `predict` takes besides it.
@@ -24,7 +24,7 @@ PARAMETERS = {
 }
 
 
-def save_best(paths: Paths, groups: list[Group]) -> list[Path]:
+def save_best(paths: Paths, groups: list[SeedGroup]) -> list[Path]:
     """Until a run is scored, any earlier one stays."""
     best = groups[0].best
     if best.state != "scored" or not best.folder.model_file.exists():
@@ -40,7 +40,7 @@ def save_best(paths: Paths, groups: list[Group]) -> list[Path]:
     if parameters := PARAMETERS.get(best.run.settings.task.data):
         described["signature"] = {"inputs": None, "outputs": None, "params": json.dumps(parameters)}
     remove_partials(paths.model)
-    with writing_for(paths.model) as draft:
+    with scratch_path_for(paths.model) as draft:
         data = RunFolder(draft / "data")
         data.path.mkdir(parents=True)
         shutil.copyfile(best.folder.model_file, data.model_file)

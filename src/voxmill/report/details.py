@@ -11,7 +11,7 @@ from PIL import Image
 from voxmill.files import read_json
 from voxmill.metrics.scorer import Scores
 from voxmill.report import leaderboard
-from voxmill.report.ranking import Entry
+from voxmill.report.ranking import RankedRun
 from voxmill.runs import by_iteration
 from voxmill.settings import flatten
 
@@ -19,7 +19,7 @@ from voxmill.settings import flatten
 MOST_BYTES, MOST_SNAPSHOTS, QUALITY, LONGEST_SIDE = 15_000_000, 12, 85, 8000
 
 
-def details_of(entries: list[Entry]) -> list[dict[str, Any]]:
+def details_of(entries: list[RankedRun]) -> list[dict[str, Any]]:
     """Of as many as there is room for, and of the first in any case."""
     found, size = list[dict[str, Any]](), 0
     for details in map(_details, entries):
@@ -41,7 +41,7 @@ def embed(picture: Path | bytes) -> str:
     return f"data:image/webp;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
-def _details(entry: Entry) -> dict[str, Any]:
+def _details(entry: RankedRun) -> dict[str, Any]:
     folder, record = entry.folder, entry.folder.record()
     folder.remove_credentials()
     snapshots = list(by_iteration(folder.pictures, ".png").items())

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
 from voxmill.planning.sweep import apart_from_seed, as_text
-from voxmill.report.ranking import Entry
+from voxmill.report.ranking import RankedRun
 
 COLUMNS, MOST_VALUES, LONGEST_LABEL = 3, 6, 18
 
@@ -32,7 +32,7 @@ class Effect(NamedTuple):
         return {text: statistics.fmean(scores) for text, scores in found.items()}
 
 
-def find_effects(entries: list[Entry]) -> list[Effect]:
+def find_effects(entries: list[RankedRun]) -> list[Effect]:
     """In halving they are of the first rung, which alone has all runs."""
     scores = [entry.rungs[min(entry.rungs)] if entry.rungs else entry.score for entry in entries]
     known = [(apart_from_seed(entry.run.swept), score) for entry, score in zip(entries, scores) if score is not None]

@@ -9,14 +9,14 @@ import numpy as np
 from matplotlib.colors import CenteredNorm
 from matplotlib.figure import Figure
 
-from voxmill.files import replacing
-from voxmill.sampling.batch import Row
+from voxmill.files import atomic_write
+from voxmill.sampling.batch import EventLocation
 
 INCHES, TEXT = 1.9, 2.2
 
 
 class Event(NamedTuple):
-    place: Row
+    place: EventLocation
     images: dict[str, np.ndarray]
     lines: list[str]
 
@@ -39,7 +39,7 @@ def draw_events(path: Path, events: Sequence[Event], title: str = "") -> None:
         words.text(0, 0.5, "\n".join(lines), fontsize=9, va="center", parse_math=False, in_layout=False)
         words.set_axis_off()
     figure.suptitle(title, fontsize=10)
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         figure.savefig(partial, format="png", dpi=100)
 
 

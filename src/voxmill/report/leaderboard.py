@@ -6,28 +6,28 @@ from typing import Any
 
 from voxmill import files
 from voxmill.metrics.scorer import Scores
-from voxmill.metrics.seeds import CONFIDENCE, chance, interval
+from voxmill.metrics.seeds import CONFIDENCE, confidence_interval, welch_p_value
 from voxmill.planning.sweep import apart_from_seed, as_text
-from voxmill.report.ranking import Entry, Group
+from voxmill.report.ranking import RankedRun, SeedGroup
 from voxmill.runs import by_iteration
 
 NAMED, ROWS_PRINTED = 3, 30
 
 
-def has_seeds(groups: list[Group]) -> bool:
+def has_seeds(groups: list[SeedGroup]) -> bool:
     return any(group.entries[1:] for group in groups)
 
 
-def write_csv(path: Path, groups: list[Group]) -> None:
-    def of_seeds(group: Group) -> dict[str, Any]:
-        return {"seeds": len(group.values), "mean": group.mean, "interval": interval(group.values)}
+def write_csv(path: Path, groups: list[SeedGroup]) -> None:
+    def of_seeds(group: SeedGroup) -> dict[str, Any]:
+        return {"seeds": len(group.values), "mean": group.mean, "interval": confidence_interval(group.values)}
 
     repeats = has_seeds(groups)
     rows = [_row(own, own.scores) | (of_seeds(group) if repeats else {}) for group in groups for own in group.entries]
     files.write_csv(path, *_table(rows))
 
 
-def as_cells(groups: list[Group]) -> list[list[str]]:
+def as_cells(groups: list[SeedGroup]) -> list[list[str]]:
     """A short table for reading, header first. Seeds share a row."""
     if has_seeds(groups):
         header, rows = _table(list(map(_group_row, groups)))
@@ -43,7 +43,7 @@ def as_text_table(table: list[list[str]]) -> str:
     return "\n".join(lines + [f"and {left} more"] * (left > 0))
 
 
-def verdict(groups: list[Group]) -> str:
+def verdict(groups: list[SeedGroup]) -> str:
     """Whether the lead is more than chance. Nothing, without a contest."""
     rivals = [own for own in groups if own.best.state == "scored" and own.values]
     rivals = [own for own in rivals if not own.has_diverged] or rivals
@@ -53,14 +53,18 @@ def verdict(groups: list[Group]) -> str:
     lead = f"{abs(statistics.fmean(leader.values) - statistics.fmean(second.values)):.2g} over {second.name}"
     if min(len(leader.values), len(second.values)) < 2:
         return f"With one seed, its lead of {lead} cannot be told from chance. Setting sweep.seeds would show."
-    tied = [own.name for own in rivals[1:] if not own.values[1:] or chance(leader.values, own.values) > 1 - CONFIDENCE]
+    tied = [
+        own.name
+        for own in rivals[1:]
+        if not own.values[1:] or welch_p_value(leader.values, own.values) > 1 - CONFIDENCE
+    ]
     if not tied:
         return f"Its lead of {lead} is more than the seeds explain."
     named = "; ".join(tied[:NAMED]) + f"; and {len(tied) - NAMED} more" * (len(tied) > NAMED)
     return f"The seeds differ too much to tell it apart from {named}. Take the cheapest, or add seeds."
 
 
-def are_comparable(groups: list[Group]) -> bool:
+def are_comparable(groups: list[SeedGroup]) -> bool:
     return len({entry.contest for group in groups for entry in group.entries if entry.scores}) < 2
 
 
@@ -68,7 +72,7 @@ def shown(cell: Any) -> str:
     return "absent" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell)
 
 
-def _row(entry: Entry, scores: Scores) -> dict[str, Any]:
+def _row(entry: RankedRun, scores: Scores) -> dict[str, Any]:
     record = entry.folder.record()
     lengths = {name: record.get(name, "") for name in ("iterations", "best_iteration")}
     if record.get("state") != "trained":
@@ -78,8 +82,8 @@ def _row(entry: Entry, scores: Scores) -> dict[str, Any]:
     return row | ({"rung_score": entry.score} if entry.state == "dropped" else {})
 
 
-def _group_row(group: Group) -> dict[str, Any]:
-    best, spread = group.best, interval(group.values)
+def _group_row(group: SeedGroup) -> dict[str, Any]:
+    best, spread = group.best, confidence_interval(group.values)
     row: dict[str, Any] = _as_texts(apart_from_seed(best.run.swept))
     row["seeds"] = f"{len(group.values)}" + f" of {len(group.entries)}" * (len(group.values) < len(group.entries))
     if group.values:

@@ -12,8 +12,16 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from voxmill.files import replacing
-from voxmill.metrics.events import HIGH, LOW, ONE_SIGMA, Classified, Outcome, Pointed, Regressed
+from voxmill.files import atomic_write
+from voxmill.metrics.events import (
+    HIGH,
+    LOW,
+    ONE_SIGMA,
+    ClassificationResult,
+    DirectionResult,
+    HeadResult,
+    RegressionResult,
+)
 
 MOST_BINS, LEAST_IN_A_BIN = 12, 8
 MOST_LABELLED, CURVE_POINTS = 10, 2000
@@ -24,16 +32,16 @@ class Energies(NamedTuple):
     values: np.ndarray
 
 
-def draw_outcomes(path: Path, outcomes: Mapping[str, Outcome], energies: Energies | None) -> None:
+def draw_outcomes(path: Path, outcomes: Mapping[str, HeadResult], energies: Energies | None) -> None:
     # Names of columns and classes stay text, whatever dollar signs they have.
     with rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(12, 3.5 * len(outcomes)), layout="constrained")
         for (name, outcome), row in zip(outcomes.items(), figure.subplots(len(outcomes), 3, squeeze=False)):
-            if isinstance(outcome, Classified):
+            if isinstance(outcome, ClassificationResult):
                 _confusion(row[0], outcome)
                 _roc(row[1], outcome)
                 _against(row[2], energies, outcome.right, "accuracy")
-            elif isinstance(outcome, Regressed):
+            elif isinstance(outcome, RegressionResult):
                 _correlation(row[0], outcome)
                 _against(row[1], energies, outcome.errors, f"error in {outcome.label}")
                 _calibration(row[2], outcome)
@@ -43,11 +51,11 @@ def draw_outcomes(path: Path, outcomes: Mapping[str, Outcome], energies: Energie
             for axes in row:
                 axes.set_visible(axes.has_data())
                 axes.set_title(f"{name}: {axes.get_title()}")
-        with replacing(path) as partial:
+        with atomic_write(path) as partial:
             figure.savefig(partial, format="png", dpi=100)
 
 
-def _confusion(axes: Axes, outcome: Classified) -> None:
+def _confusion(axes: Axes, outcome: ClassificationResult) -> None:
     counts, ticks = outcome.confusion(), range(len(outcome.names))
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
@@ -59,7 +67,7 @@ def _confusion(axes: Axes, outcome: Classified) -> None:
         axes.text(column, row, f"{count:,}", ha="center", va="center", color=colour)
 
 
-def _roc(axes: Axes, outcome: Classified) -> None:
+def _roc(axes: Axes, outcome: ClassificationResult) -> None:
     curves = outcome.curves()
     for name, (false, true) in curves.items():
         kept = np.unique(np.linspace(0, len(false) - 1, CURVE_POINTS).astype(int))
@@ -71,7 +79,7 @@ def _roc(axes: Axes, outcome: Classified) -> None:
         axes.legend(title="area", frameon=False, loc="lower right")
 
 
-def _correlation(axes: Axes, outcome: Regressed) -> None:
+def _correlation(axes: Axes, outcome: RegressionResult) -> None:
     low, high = np.quantile(np.concatenate([outcome.truth, outcome.values]), [0.001, 0.999])
     edges = np.linspace(low, high if high > low else low + 1, min(60, 5 + math.isqrt(len(outcome.truth))))
     counts = np.histogram2d(outcome.values, outcome.truth, [edges, edges])[0]
@@ -81,7 +89,7 @@ def _correlation(axes: Axes, outcome: Regressed) -> None:
     axes.set(title="predicted against true", xlabel=f"true {outcome.label}", ylabel="predicted")
 
 
-def _calibration(axes: Axes, outcome: Regressed) -> None:
+def _calibration(axes: Axes, outcome: RegressionResult) -> None:
     if outcome.sigma is None:
         return
     sigmas = np.linspace(0, 3.5, 71)
@@ -93,7 +101,7 @@ def _calibration(axes: Axes, outcome: Regressed) -> None:
     axes.legend(frameon=False, loc="lower right")
 
 
-def _angles(axes: Axes, outcome: Pointed) -> None:
+def _angles(axes: Axes, outcome: DirectionResult) -> None:
     angles = outcome.angles
     axes.hist(angles, min(60, 5 + math.isqrt(len(angles))), range=(0, np.quantile(angles, 0.99) or 1))
     axes.set(title="angular error", xlabel="degrees", ylabel="events")

@@ -5,16 +5,16 @@ from importlib import resources
 import jinja2
 
 from voxmill.delivery import Delivery
-from voxmill.files import write_text, writing_for
+from voxmill.files import scratch_path_for, write_text
 from voxmill.metrics.scorer import cost
-from voxmill.metrics.seeds import interval
+from voxmill.metrics.seeds import confidence_interval
 from voxmill.planning.plan import Plan
 from voxmill.planning.sweep import as_text
 from voxmill.report import leaderboard
 from voxmill.report.curves import draw_curves
 from voxmill.report.details import details_of, embed
 from voxmill.report.effects import draw_effects, find_effects
-from voxmill.report.ranking import WITH_SCORES, Entry, Group, in_order, rank
+from voxmill.report.ranking import WITH_SCORES, RankedRun, SeedGroup, in_order, rank
 
 # As many as the curves have colours. The leaderboard has all runs, and each run's folder its pictures.
 RUNS_IN_DETAIL = 10
@@ -29,9 +29,9 @@ TIMING = {
 }
 
 
-def write_report(plan: Plan) -> list[Group]:
+def write_report(plan: Plan) -> list[SeedGroup]:
     groups = rank(plan)
-    with writing_for(plan.paths.leaderboard) as draft:
+    with scratch_path_for(plan.paths.leaderboard) as draft:
         leaderboard.write_csv(draft, groups)
         Delivery(plan.paths.experiment, "leaderboard").deliver({draft: plan.paths.leaderboard})
 
@@ -54,7 +54,7 @@ def write_report(plan: Plan) -> list[Group]:
         notes=plan.notes,
         cautions=list(dict.fromkeys(line for entry in entries for line in entry.folder.record().get("cautions", []))),
         leader=groups[0],
-        interval=interval(groups[0].values),
+        interval=confidence_interval(groups[0].values),
         verdict=leaderboard.verdict(groups),
         entries=entries,
         causes={own.run.name: _cause(plan, own) for own in entries if own.state not in ("scored", "dropped")},
@@ -74,7 +74,7 @@ def write_report(plan: Plan) -> list[Group]:
     return groups
 
 
-def _cause(plan: Plan, entry: Entry) -> str | None:
+def _cause(plan: Plan, entry: RankedRun) -> str | None:
     if entry.state == "failed":
         return entry.folder.learnt_nothing
     if (record := entry.folder.record()).get("state") in ("diverged", "failed", "interrupted"):
@@ -83,7 +83,7 @@ def _cause(plan: Plan, entry: Entry) -> str | None:
     return next((f"{job.stage}: {said}" for job in jobs if (said := plan.paths.logged_error(job.id))), None)
 
 
-def _timing_table(entries: list[Entry]) -> list[list[str]]:
+def _timing_table(entries: list[RankedRun]) -> list[list[str]]:
     """Header first, or empty."""
     rows = [(entry.run.name, part, found) for entry in entries for part, found in entry.folder.timing().items()]
     columns = {name: column for name, column in TIMING.items() if any(name in found for *_, found in rows)}

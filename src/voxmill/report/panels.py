@@ -9,7 +9,7 @@ from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from voxmill.files import replacing
+from voxmill.files import atomic_write
 
 Panel = tuple[str, np.ndarray]
 Panels = Sequence[Panel]
@@ -69,5 +69,5 @@ def save_panels(
     if legend:
         keys = [Patch(color=own) for own in legend.values()]
         figure.legend(keys, legend, loc="outside lower right", ncols=min(len(keys), 8), fontsize=9, frameon=False)
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         figure.savefig(partial, format="png", dpi=100)

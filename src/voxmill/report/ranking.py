@@ -22,7 +22,7 @@ TRAINING = ("training", "validation", "scoring")
 
 
 @dataclass(frozen=True)
-class Entry:
+class RankedRun:
     """`scores` are by "<dataset>/<metric>", and `rungs` has the score at each rung of halving that it reached."""
 
     run: ImageRun | EventRun
@@ -61,13 +61,13 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Group:
+class SeedGroup:
     """The runs that differ only in their seed, best first."""
 
-    entries: list[Entry]
+    entries: list[RankedRun]
 
     @property
-    def best(self) -> Entry:
+    def best(self) -> RankedRun:
         return self.entries[0]
 
     @property
@@ -81,7 +81,7 @@ class Group:
         return any(entry.state == "diverged" for entry in self.entries)
 
     @property
-    def counted(self) -> list[Entry]:
+    def counted(self) -> list[RankedRun]:
         """Those that got as far as the best. A seed that learnt nothing counts too, or the mean would flatter."""
         states = WITH_SCORES if self.best.state in WITH_SCORES else (self.best.state,)
         return [entry for entry in self.entries if entry.state in states and entry.score is not None]
@@ -95,25 +95,25 @@ class Group:
         return statistics.fmean(self.values) if self.values else None
 
 
-def rank(plan: Plan) -> list[Group]:
+def rank(plan: Plan) -> list[SeedGroup]:
     """By the mean validation score; test data choose nothing."""
-    points: dict[str, list[Entry]] = {}
+    points: dict[str, list[RankedRun]] = {}
     for entry in sorted(_by_one_score(_entries(plan)), key=lambda entry: _place(entry, entry.score)):
         points.setdefault(point_of(entry.run.swept), []).append(entry)
-    return sorted(map(Group, points.values()), key=lambda group: _place(group.best, group.mean, group.has_diverged))
+    return sorted(map(SeedGroup, points.values()), key=lambda group: _place(group.best, group.mean, group.has_diverged))
 
 
-def in_order(groups: list[Group]) -> list[Entry]:
+def in_order(groups: list[SeedGroup]) -> list[RankedRun]:
     return [entry for group in groups for entry in group.entries]
 
 
-def _place(entry: Entry, score: float | None, has_diverged: bool = False) -> tuple:
+def _place(entry: RankedRun, score: float | None, has_diverged: bool = False) -> tuple:
     reached = max(entry.rungs) if entry.state == "dropped" else 0
     worth = math.inf if score is None else cost(entry.ranking, score)
     return STATES.index(entry.state), has_diverged, -reached, entry.contest, worth
 
 
-def _entries(plan: Plan) -> list[Entry]:
+def _entries(plan: Plan) -> list[RankedRun]:
     scoring = (job for job in plan.jobs.values() if job.stage == "score" and not job.share)
     scored = {job.run for job in scoring if markers.is_marked(job, plan.paths)}
     outcomes = [read_outcome(job, plan.paths) for job in plan.promotions if markers.is_marked(job, plan.paths)]
@@ -121,7 +121,7 @@ def _entries(plan: Plan) -> list[Entry]:
     for name, run in plan.runs.items():
         folder, reached = plan.paths.run(name), [outcome for outcome in outcomes if name in outcome["scores"]]
         rungs = {own["iteration"]: own["scores"][name] for own in reached}
-        entry = Entry(run, folder, "unfinished", {}, "", rungs, reached[0]["ranking"] if reached else "")
+        entry = RankedRun(run, folder, "unfinished", {}, "", rungs, reached[0]["ranking"] if reached else "")
         entry = replace(entry, validation=validations.index(run.validation_key))
         if folder.diverged:
             entry = replace(entry, state="diverged")
@@ -134,7 +134,7 @@ def _entries(plan: Plan) -> list[Entry]:
     return entries
 
 
-def _by_one_score(entries: list[Entry]) -> list[Entry]:
+def _by_one_score(entries: list[RankedRun]) -> list[RankedRun]:
     by_name = [{name.partition("/")[2]: own for name, own in entry.scores.items()} for entry in entries if entry.scores]
     ranking = common_ranking({entry.ranking for entry in entries} - {""}, by_name)
     return [replace(entry, ranking=ranking) if ranking and entry.scores else entry for entry in entries]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from voxmill.files import is_held
 from voxmill.planning.plan import Plan
 from voxmill.report.leaderboard import as_text_table
-from voxmill.report.ranking import WITH_SCORES, Entry, in_order, rank
+from voxmill.report.ranking import WITH_SCORES, RankedRun, in_order, rank
 
 HEADER = ["run", "state", "iteration", "loss", "validation", "left"]
 ORDER = ("training", "failed", "interrupted", "trained", "waiting", "scored", "dropped", "diverged")
@@ -15,7 +15,7 @@ RECENT = 200
 
 
 class Progress(NamedTuple):
-    entry: Entry
+    entry: RankedRun
     state: str
     iteration: int
     until: int
@@ -55,7 +55,7 @@ def status(plan: Plan) -> str:
     return f"{as_text_table([HEADER, *rows])}\n\n{summary}"
 
 
-def _progress(entry: Entry, until: int) -> Progress:
+def _progress(entry: RankedRun, until: int) -> Progress:
     folder, record, history = entry.folder, entry.folder.record(), entry.folder.history()
     iteration, state = int(history[-1]["iteration"]) if history else 0, record.get("state", "waiting")
     if entry.state != "unfinished":
@@ -66,7 +66,7 @@ def _progress(entry: Entry, until: int) -> Progress:
         state = "waiting"
 
     latest = [f"loss {row['validation_loss']:.4f}" for row in history if "validation_loss" in row]
-    for at, scores in folder.assessments().items():
+    for at, scores in folder.validation_scores().items():
         if (value := scores.get(ranking := entry.first_ranking or record["ranking"])) is not None:
             latest.append(f"{ranking} {value:.3f} at {at}")
     if entry.state in WITH_SCORES and entry.score is not None:

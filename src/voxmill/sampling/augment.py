@@ -7,7 +7,7 @@ import numpy as np
 
 from voxmill.sampling.intensity import Intensity
 from voxmill.sampling.warps import Warping
-from voxmill.volumes.turn import AxisGroups, Turn
+from voxmill.volumes.turn import AxisGroups, FlipTranspose
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Augmentation:
     def draw_stride(self, rng: np.random.Generator) -> int:
         return int(rng.choice(self.frame_strides)) if len(self.frame_strides) > 1 else self.frame_strides[0]
 
-    def draw_turn(self, ndim: int, rng: np.random.Generator) -> Turn:
+    def draw_turn(self, ndim: int, rng: np.random.Generator) -> FlipTranspose:
         order = np.arange(ndim)
         for group in self.swappable:
             order[list(group)] = rng.permutation(order[list(group)])
         mirrored = (rng.random(ndim) < 0.5) & np.array(self.mirror)
-        return Turn(tuple(order.tolist()), tuple(mirrored.tolist()))
+        return FlipTranspose(tuple(order.tolist()), tuple(mirrored.tolist()))

@@ -10,7 +10,7 @@ from voxmill.volumes.geometry import Geometry
 
 
 @dataclass(frozen=True)
-class Place:
+class PatchLocation:
     """Where a sample came from. The geometry is that of its `raw`."""
 
     dataset: str
@@ -23,7 +23,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Row:
+class EventLocation:
     """Where an event came from."""
 
     dataset: str
@@ -39,7 +39,7 @@ class Batch:
     """Named arrays, each with the samples along its first axis."""
 
     arrays: dict[str, np.ndarray]
-    places: Sequence[Place | Row]
+    places: Sequence[PatchLocation | EventLocation]
 
     def split(self, parts: int) -> list["Batch"]:
         size = len(self.places) // parts
@@ -47,5 +47,5 @@ class Batch:
         return [Batch({name: array[s] for name, array in self.arrays.items()}, self.places[s]) for s in spans]
 
 
-class Source(Protocol):
+class BatchSource(Protocol):
     def __getitem__(self, iteration: int) -> Batch: ...

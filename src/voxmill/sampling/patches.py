@@ -7,13 +7,13 @@ from typing import Protocol
 
 import numpy as np
 
-from voxmill.sampling.batch import Batch, Place
+from voxmill.sampling.batch import Batch, PatchLocation
 from voxmill.sampling.interpolation import Places
 from voxmill.sampling.item import Item
 from voxmill.sampling.normalisation import Normalisation, with_channels
 from voxmill.volumes.box import Box, Point
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import Turn
+from voxmill.volumes.turn import FlipTranspose
 from voxmill.volumes.volume import Volume
 
 
@@ -24,7 +24,7 @@ class Targets(Protocol):
 
     def targets(self, item: Item, box: Box) -> dict[str, np.ndarray]: ...
 
-    def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]: ...
+    def patch(self, item: Item, box: Box, turn: FlipTranspose) -> tuple[np.ndarray, np.ndarray]: ...
 
     def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray: ...
 
@@ -48,11 +48,11 @@ class Example:
         further = {name: change(volume) for name, volume in self.further.items()}
         return replace(self, raw=change(self.raw), item=self.item.map(change), further=further)
 
-    def place(self, box: Box) -> Place:
-        return Place(self.dataset, self.raw.geometry.moved(box.shift(self.corner).start), self.name)
+    def place(self, box: Box) -> PatchLocation:
+        return PatchLocation(self.dataset, self.raw.geometry.moved(box.shift(self.corner).start), self.name)
 
 
-Sample = tuple[dict[str, np.ndarray], Place]
+Sample = tuple[dict[str, np.ndarray], PatchLocation]
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Patches:
     def geometry(self) -> Geometry:
         return self.examples[0].item.geometry
 
-    def cut(self, example: Example, box: Box, turn: Turn) -> Sample:
+    def cut(self, example: Example, box: Box, turn: FlipTranspose) -> Sample:
         """With the stored targets."""
         seen, ndim = box.grow(turn.source_shape(self.margin)), len(self.shape)
         in_raw = seen.shift(example.corner)
@@ -107,7 +107,7 @@ class Patches:
         }
         arrays["raw"] = places.linear(self.normalisation.apply(example.raw.read_mirrored(places.box), ndim))
         arrays |= {"gt": warped.read_labels(inner)[0], "mask": warped.mask.read(seen)}
-        arrays["target"], arrays["weight"] = self.task.patch(patch, patch.labels.box, Turn.identity(ndim))
+        arrays["target"], arrays["weight"] = self.task.patch(patch, patch.labels.box, FlipTranspose.identity(ndim))
         return arrays
 
     def stack(self, samples: Sequence[Sample]) -> Batch:
@@ -123,5 +123,5 @@ class Patches:
             example, tile = tiles[index]
             if len(samples) < most and example.item.mask.read(tile).any():
                 start = [max(stop - side, 0) for stop, side in zip(tile.stop, self.shape)]
-                samples.append(self.cut(example, Box.of(self.shape).shift(start), Turn.identity(len(start))))
+                samples.append(self.cut(example, Box.of(self.shape).shift(start), FlipTranspose.identity(len(start))))
         return [self.stack(samples[first : first + batch_size]) for first in range(0, len(samples), batch_size)]

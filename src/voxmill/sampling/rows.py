@@ -6,11 +6,11 @@ from typing import Protocol
 
 import numpy as np
 
-from voxmill.sampling.batch import Batch, Row
+from voxmill.sampling.batch import Batch, EventLocation
 from voxmill.sampling.order import Order
 
 
-class Events(Protocol):
+class EventReader(Protocol):
     def take(self, numbers: np.ndarray) -> dict[str, np.ndarray]: ...
 
     def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
@@ -24,10 +24,10 @@ def centre(images: dict[str, np.ndarray], means: Mapping[str, np.ndarray]) -> di
 
 
 @dataclass(frozen=True)
-class Rows:
+class EventBatches:
     """`rows[iteration]` is the samples at `positions` of that iteration's batch."""
 
-    events: Events
+    events: EventReader
     items: Sequence[tuple[str, str]]
     """The names of each one's dataset and file."""
     means: Mapping[str, np.ndarray]
@@ -41,6 +41,6 @@ class Rows:
 
     def batch(self, numbers: np.ndarray) -> Batch:
         located = ((self.items[item], int(row)) for item, row in zip(*self.events.locate(numbers)))
-        places = [Row(dataset, file, row) for (dataset, file), row in located]
+        places = [EventLocation(dataset, file, row) for (dataset, file), row in located]
         truths = {"target": self.targets[numbers], "weight": self.weights[numbers]}
         return Batch(centre(self.events.take(numbers), self.means) | truths, places)

@@ -12,7 +12,7 @@ import numpy as np
 
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry, fine_axes
-from voxmill.volumes.turn import Turn
+from voxmill.volumes.turn import FlipTranspose
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Warping:
     misaligned: float = 0
     misalignment: float = 0
 
-    def draw(self, turn: Turn, sections: int, rng: np.random.Generator, stride: int = 1) -> Warp | None:
+    def draw(self, turn: FlipTranspose, sections: int, rng: np.random.Generator, stride: int = 1) -> Warp | None:
         """`None` if the turn is all, so that stored targets are exact."""
         bent = bool(self.degrees or self.scale or self.jitter) and rng.random() < self.share
         slips = self._draw_slips(sections, rng) if self.misaligned else None

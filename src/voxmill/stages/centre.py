@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from voxmill.sampling.centring import Sum
-from voxmill.stages.work import Work, read_arrays, write_arrays
+from voxmill.stages.work import JobContext, read_arrays, write_arrays
 
 
-def centre(work: Work, result: Path) -> None:
+def centre(context: JobContext, result: Path) -> None:
     def parts(keys: list[str]) -> Sum:
-        return Sum.merge(Sum(**read_arrays(work.plan.paths.sums(key))) for key in keys)
+        return Sum.merge(Sum(**read_arrays(context.plan.paths.sums(key))) for key in keys)
 
-    write_arrays(result, {name: parts(keys).mean for name, keys in work.run.sums.items()})
+    write_arrays(result, {name: parts(keys).mean for name, keys in context.run.sums.items()})

@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from voxmill.allowance import Deadline, requeue
 from voxmill.errors import Interrupted
 from voxmill.runs import by_iteration
-from voxmill.stages.work import Work
+from voxmill.stages.work import JobContext
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def ahead_of_the_limit(work: Work, minutes: float | None) -> Iterator[None]:
+def stop_before_time_limit(context: JobContext, minutes: float | None) -> Iterator[None]:
     """At the deadline, training is interrupted as by a signal. If it got anywhere, its job is queued again."""
     if not (deadline := Deadline.find(minutes)):
         yield
@@ -28,7 +28,7 @@ def ahead_of_the_limit(work: Work, minutes: float | None) -> Iterator[None]:
         os.kill(os.getpid(), signal.SIGUSR1)
 
     def reached() -> int:
-        return max(by_iteration(work.folder.checkpoints, ".pt"), default=0)
+        return max(by_iteration(context.folder.checkpoints, ".pt"), default=0)
 
     # A signal ends a trainer that is still starting, which has nothing to save.
     timer, before = threading.Timer(deadline.time - time.time(), stop), reached()

@@ -7,20 +7,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from voxmill.config.dotted import value_of
+from voxmill.config.dotted import get_setting
 from voxmill.config.schema import Experiment
 from voxmill.files import write_json
 from voxmill.planning.plan import Plan
 from voxmill.settings import Derived
-from voxmill.stages.work import FORMAT, Work, read_versioned
+from voxmill.stages.work import FORMAT, JobContext, read_versioned
 
 log = logging.getLogger(__name__)
 
 
-def write_configuration(work: Work, result: Path, derived: dict[str, Derived], said: list[str], **facts: Any) -> None:
+def write_configuration(
+    context: JobContext, result: Path, derived: dict[str, Derived], said: list[str], **facts: Any
+) -> None:
     """`said` are the findings that are no settings."""
     found = {"format": FORMAT, **facts, "said": said, "derived": {name: own._asdict() for name, own in derived.items()}}
-    log.debug("\n".join(_lines(found, work.run.settings)))
+    log.debug("\n".join(_lines(found, context.run.settings)))
     write_json(result, found)
 
 
@@ -37,7 +39,7 @@ def explain(plan: Plan) -> str:
 
 def _lines(configuration: dict[str, Any], settings: Experiment) -> Iterator[str]:
     for name, found in configuration["derived"].items():
-        if value_of(settings, name) is None:
+        if get_setting(settings, name) is None:
             yield f"{name} is {json.dumps(found['value'])}: {found['reason']}."
     yield from configuration["said"]
 

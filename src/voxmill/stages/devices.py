@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from voxmill.errors import UserError
-from voxmill.files import Busy, locked
+from voxmill.files import LockBusy, locked
 
 SECONDS_BETWEEN_TRIES = 1
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -43,7 +43,7 @@ def claimed_devices(wanted: str, count: int, present: int | None = None) -> Iter
         with ExitStack() as held:
             taken: list[int] = []
             for index in range(first, first + count) if named else range(present):
-                with suppress(Busy):
+                with suppress(LockBusy):
                     if len(taken) < count:
                         held.enter_context(locked(_lock_of(index), "This GPU is taken"))
                         taken.append(index)

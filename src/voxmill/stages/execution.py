@@ -9,38 +9,38 @@ from dataclasses import replace
 from pathlib import Path
 
 from voxmill.allowance import allowed_threads
-from voxmill.caller import following_caller
+from voxmill.caller import stop_with_parent
 from voxmill.errors import DamagedResult
-from voxmill.files import locked, refresh
+from voxmill.files import locked, refresh_nfs_cache
 from voxmill.planning import markers
 from voxmill.planning.plan import Plan
-from voxmill.stages.deadline import ahead_of_the_limit
-from voxmill.stages.logs import leaving_on_error, log_to
-from voxmill.stages.steps import ShareDone
-from voxmill.stages.work import Work
+from voxmill.stages.deadline import stop_before_time_limit
+from voxmill.stages.logs import exit_on_error, log_to
+from voxmill.stages.steps import ShardDone
+from voxmill.stages.work import JobContext
 
 log = logging.getLogger("voxmill")
 
 
-def execute(plan_file: str, job_id: str, log_file: str, threads: int, minutes: float | None = None) -> None:
+def run_job(plan_file: str, job_id: str, log_file: str, threads: int, minutes: float | None = None) -> None:
     """A stage with a shared result is given the path to write it at; the others return what they wrote."""
     threads = allowed_threads(threads)
     # Zarr would take a thread for each core of the node. It reads this when it is imported.
     os.environ.setdefault("ZARR_THREADING__MAX_WORKERS", str(threads + 1))
-    with leaving_on_error(log_file), following_caller():
+    with exit_on_error(log_file), stop_with_parent():
         plan = Plan.load(Path(plan_file), job_id)
         log_to([Path(log_file)], label := plan.jobs[job_id].label)
         with _importing():
-            work = Work.of(plan, job_id, threads)
-            job, stage = work.job, work.part(work.job.stage)
+            context = JobContext.of(plan, job_id, threads)
+            job, stage = context.job, context.part(context.job.stage)
         if job.stage == "train":
             # Snakemake empties a job's log whenever it starts the job again.
-            log_to([Path(log_file), work.folder.log_file], label, work.run.settings.training.log_level)
+            log_to([Path(log_file), context.folder.log_file], label, context.run.settings.training.log_level)
         try:
-            with ahead_of_the_limit(work, minutes) if job.stage == "train" else nullcontext():
-                results = (_make_shared if job.shared else _replace_own)(stage, work)
-        except ShareDone:
-            results = [work.steps.folder]
+            with stop_before_time_limit(context, minutes) if job.stage == "train" else nullcontext():
+                results = (_make_shared if job.shared else _replace_own)(stage, context)
+        except ShardDone:
+            results = [context.phases.folder]
         markers.mark(job, plan.paths, results)
 
 
@@ -54,45 +54,45 @@ def _importing() -> Iterator[None]:
         gc.enable()
 
 
-def _make_shared(stage: Callable, work: Work) -> list[Path]:
+def _make_shared(stage: Callable, context: JobContext) -> list[Path]:
     """Another experiment may be making the same result: wait for it, and do not make it twice."""
-    result = work.job.shared
+    result = context.job.shared
     assert result
 
-    def make(work: Work) -> list[Path]:
-        stage(work, work.steps.draft)
-        work.deliver({work.steps.draft: result})
+    def make(context: JobContext) -> list[Path]:
+        stage(context, context.phases.draft)
+        context.deliver({context.phases.draft: result})
         return [result]
 
-    with locked(work.plan.paths.shared_state / "locks" / result.name, shared=bool(work.job.share)):
-        refresh(result.parent)
-        if not markers.delivery_of(work.job, work.plan.paths).is_whole([result]):
-            _afresh_if_damaged(make, work)
+    with locked(context.plan.paths.shared_state / "locks" / result.name, shared=bool(context.job.share)):
+        refresh_nfs_cache(result.parent)
+        if not markers.delivery_of(context.job, context.plan.paths).is_whole([result]):
+            _afresh_if_damaged(make, context)
     return [result]
 
 
-def _replace_own(stage: Callable, work: Work) -> list[Path]:
-    job, paths = work.job, work.plan.paths
+def _replace_own(stage: Callable, context: JobContext) -> list[Path]:
+    job, paths = context.job, context.plan.paths
     lock = paths.marker(f"{job.stage}/{job.name}").with_name("lock")
     with locked(lock, f"Another {job.stage} job is at work here", shared=bool(job.share)):
         if not job.share:
             markers.unmark_versions(job, paths)
-        if job.run and job.stage not in ("preview", "train", "snapshots") and work.folder.diverged:
+        if job.run and job.stage not in ("preview", "train", "snapshots") and context.folder.diverged:
             log.debug("The run diverged, so there is nothing to %s.", job.stage)
             return []
-        return _afresh_if_damaged(stage, work)
+        return _afresh_if_damaged(stage, context)
 
 
-def _afresh_if_damaged(stage: Callable[[Work], list[Path]], work: Work) -> list[Path]:
+def _afresh_if_damaged(stage: Callable[[JobContext], list[Path]], context: JobContext) -> list[Path]:
     """Run a stage, and once more from nothing if blocks that it had finished earlier have been lost since."""
     try:
-        return stage(work)
+        return stage(context)
     except DamagedResult as error:
-        if not error.path.is_relative_to(work.unfinished):
+        if not error.path.is_relative_to(context.unfinished):
             raise
-        if work.job.share:
+        if context.job.share:
             # Other shares may be at work. The stage's last job finds the same damage.
-            raise ShareDone from None
+            raise ShardDone from None
         log.warning("%s is missing or damaged, so this job starts again.", error.path)
-    work.steps.discard()
-    return stage(replace(work))
+    context.phases.discard()
+    return stage(replace(context))

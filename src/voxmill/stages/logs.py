@@ -30,7 +30,7 @@ def log_to(files: list[Path], label: str, level: str = "info", rank: int = 0) ->
     logging.raiseExceptions = False
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     if isinstance(error, Interrupted):
         return f"stopped by {signal.Signals(error.number).name}"
     if isinstance(error, OSError) and error.strerror:
@@ -39,16 +39,16 @@ def describe(error: BaseException) -> str:
 
 
 @contextmanager
-def leaving_on_error(log_file: str) -> Iterator[None]:
+def exit_on_error(log_file: str) -> Iterator[None]:
     try:
         yield
     except (UserError, OSError) as error:
-        log.error("%s", describe(error))
+        log.error("%s", describe_error(error))
         log.debug("It was raised here:", exc_info=True)
         sys.exit(1)
     except (Interrupted, KeyboardInterrupt) as error:
         stop = error if isinstance(error, Interrupted) else Interrupted(signal.SIGINT)
-        log.info("%s. The same snakemake command carries on.", describe(stop))
+        log.info("%s. The same snakemake command carries on.", describe_error(stop))
         sys.exit(128 + stop.number)
     except Exception:
         log.exception("This is a fault in voxmill. Please report it, with %s.", log_file)

@@ -7,22 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from voxmill.config.network import FROM_LABELS, Loss, Model
-from voxmill.config.training import Training
-from voxmill.errors import UserError, about, blaming, suggest
+from voxmill.config.network import FROM_LABELS, LossConfig, ModelConfig
+from voxmill.config.training import TrainingConfig
+from voxmill.errors import UserError, error_prefix, suggest, wrap_user_errors
 from voxmill.models.binding import Binding
 from voxmill.models.exported import load_exported
 from voxmill.stages.own_code import import_code
 
 
-def own_model(settings: Model, path: str, code: Path, offered: dict[str, Any], device: torch.device) -> nn.Module:
+def build_user_model(
+    settings: ModelConfig, path: str, code: Path, offered: dict[str, Any], device: torch.device
+) -> nn.Module:
     """`path` is where it is found, in the folder `code`. It gets those of the `offered` arguments that it needs."""
     if settings.is_saved:
-        with about("model.kind"), blaming(f"reading {settings.kind} with torch.export.load"):
+        with error_prefix("model.kind"), wrap_user_errors(f"reading {settings.kind} with torch.export.load"):
             return load_exported(code / path, device)
-    with about("model.kind"):
+    with error_prefix("model.kind"):
         make = import_code(path, code)
-        with blaming(f"calling {settings.kind} with model.args"):
+        with wrap_user_errors(f"calling {settings.kind} with model.args"):
             required = [name for name, p in inspect.signature(make).parameters.items() if p.default is p.empty]
             model = make(**{name: offered[name] for name in required if name in offered} | settings.args)
         if not isinstance(model, nn.Module):
@@ -30,13 +32,13 @@ def own_model(settings: Model, path: str, code: Path, offered: dict[str, Any], d
     return model
 
 
-def build_loss(settings: Loss, path: str | None, code: Path, of_task: nn.Module, device: torch.device) -> Binding:
+def build_loss(settings: LossConfig, path: str | None, code: Path, of_task: nn.Module, device: torch.device) -> Binding:
     if path is None:
         return Binding("loss", of_task.to(device), settings.inputs)
-    with about("loss.kind"):
+    with error_prefix("loss.kind"):
         found = import_code(path, code)
         if isinstance(found, type):
-            with blaming(f"calling {settings.kind} with loss.args"):
+            with wrap_user_errors(f"calling {settings.kind} with loss.args"):
                 found, constants = found(**settings.args), {}
         else:
             constants = {name: {"constant": value} for name, value in settings.args.items()}
@@ -55,7 +57,7 @@ def check_inputs(binding: Binding, tensors: dict[str, Tensor]) -> None:
             )
 
 
-def check_names(training: Training, results: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
+def check_names(training: TrainingConfig, results: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
     for name in results.keys() & tensors.keys():
         raise UserError(f'model: its output "{name}" has the name of an array. Rename it in model.outputs.')
     for setting in ("snapshot_activations", "snapshot_gradients"):

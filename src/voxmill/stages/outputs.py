@@ -11,7 +11,7 @@ import zarr
 
 from voxmill.delivery import move_into
 from voxmill.errors import UserError
-from voxmill.files import files_in, flush, flush_all, remove_at_once
+from voxmill.files import files_in, flush, flush_all, remove_atomically
 from voxmill.volumes.completeness import METADATA_FILES, is_array, read_metadata, scales_of
 
 CHALLENGE_MASK = re.compile(r"mask\d+\.tif")
@@ -56,7 +56,7 @@ def deliver_zarr(draft: Path, output: Path, images: Sequence[str]) -> None:
     """Move those images of a draft into a Zarr that `check_zarr` has passed."""
     flush_all(draft)
     if output.exists() and _holds_only(output, images):
-        remove_at_once(output)
+        remove_atomically(output)
     if not output.exists():
         move_into(draft, output)
         return
@@ -114,4 +114,4 @@ def _replace_image(draft: Path, image: Path) -> None:
         if entry.name not in written:
             entry.rename(image / entry.name)
     flush(image)
-    remove_at_once(earlier)
+    remove_atomically(earlier)

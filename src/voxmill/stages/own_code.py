@@ -10,9 +10,9 @@ from types import ModuleType
 from typing import Any
 
 from voxmill.delivery import keep
-from voxmill.errors import UserError, blaming
-from voxmill.files import replacing
-from voxmill.planning.code import Code, source_hash
+from voxmill.errors import UserError, wrap_user_errors
+from voxmill.files import atomic_write
+from voxmill.planning.code import UserCode, source_hash
 from voxmill.planning.identity import hash_file
 
 _imported_from: list[Path] = []
@@ -32,12 +32,12 @@ class _CopyFirst:
         return spec
 
 
-def copy_code(code: Code, folder: Path) -> None:
+def copy_code(code: UserCode, folder: Path) -> None:
     for name, file in code.files.items():
         if not _holds(folder / name, file.sha256):
             if (folder / name).exists():
                 keep(folder.parent, [folder / name])
-            with replacing(folder / name) as partial:
+            with atomic_write(folder / name) as partial:
                 shutil.copyfile(file.origin, partial)
                 if not _holds(partial, file.sha256):
                     raise UserError(f"{file.origin} changed after the jobs were planned. Call snakemake again.")
@@ -50,7 +50,7 @@ def import_code(path: str, folder: Path) -> Any:
     for taken in {entry.name.removesuffix(".py") for entry in folder.glob("*")} & sys.modules.keys():
         if not _is_from(folder.absolute(), sys.modules[taken]):
             raise UserError(f"a library that voxmill uses is named {taken} too. Rename your own.")
-    with blaming(f"importing {path}"):
+    with wrap_user_errors(f"importing {path}"):
         return operator.attrgetter(name)(importlib.import_module(module))
 
 

@@ -11,17 +11,17 @@ from voxmill.metrics.scorer import Scores, common_ranking, cost
 from voxmill.planning.halving import FORMAT, decided_needs
 from voxmill.planning.sweep import point_of
 from voxmill.runs import RunFolder
-from voxmill.stages.work import Work
+from voxmill.stages.work import JobContext
 
 log = logging.getLogger(__name__)
 
 
-def promote(work: Work) -> list[Path]:
-    plan, job = work.plan, work.job
+def promote(context: JobContext) -> list[Path]:
+    plan, job = context.plan, context.job
     entrants = {name: need for need in decided_needs(job, plan.jobs, plan.paths) if (name := plan.jobs[need].run)}
     sound = {name: folder for name in entrants if not (folder := plan.paths.run(name)).diverged}
     assessed = {name: _at(folder, job.rung) for name, folder in sound.items()}
-    rankings = {Work.of(plan, entrants[name], 1).ranking for name in sound}
+    rankings = {JobContext.of(plan, entrants[name], 1).ranking for name in sound}
     ranking = common_ranking(rankings, assessed.values())
     if sound and all(own.get(ranking) is None for own in assessed.values()):
         raise UserError(
@@ -47,5 +47,5 @@ def promote(work: Work) -> list[Path]:
 
 def _at(folder: RunFolder, rung: int) -> Scores:
     """The next later ones of a run that passed the rung unscored, or the last of one that stopped early."""
-    assessed = folder.assessments()
+    assessed = folder.validation_scores()
     return assessed[next((iteration for iteration in assessed if iteration >= rung), max(assessed))]

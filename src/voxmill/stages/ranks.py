@@ -8,33 +8,33 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-from voxmill.caller import Caller, following_caller
+from voxmill.caller import ParentProcess, stop_with_parent
 from voxmill.errors import Interrupted, UserError
 from voxmill.files import write_text
 from voxmill.planning.plan import Plan
 from voxmill.stages.devices import use_device
 from voxmill.stages.fitting import fit
-from voxmill.stages.logs import leaving_on_error, log_to
-from voxmill.stages.work import Work
-from voxmill.training.interruptions import Interruptions
-from voxmill.training.team import DistributedTeam, Team
+from voxmill.stages.logs import exit_on_error, log_to
+from voxmill.stages.work import JobContext
+from voxmill.training.interruptions import SignalHandler
+from voxmill.training.team import DistributedGroup, ProcessGroup
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def launch(work: Work, devices: list[str]) -> None:
+def launch(context: JobContext, devices: list[str]) -> None:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import parse_args, run
 
-    threads = max(work.threads // len(devices), 1)
-    with tempfile.TemporaryDirectory(prefix="voxmill-") as folder, Interruptions(Team()) as signals:
-        caller = Caller.announce(Path(folder))
-        write_text(Path(folder, "plan.json"), work.plan.to_json())
+    threads = max(context.threads // len(devices), 1)
+    with tempfile.TemporaryDirectory(prefix="voxmill-") as folder, SignalHandler(ProcessGroup()) as signals:
+        caller = ParentProcess.announce(Path(folder))
+        write_text(Path(folder, "plan.json"), context.plan.to_json())
         _prepare_environment(threads)
         # They meet in files, since torch's own store would listen on every network.
         options = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agent"]
         options += [f"--nproc-per-node={len(devices)}", "--local-addr=127.0.0.1", f"--log-dir={folder}"]
-        command = ["--module", __name__, folder, work.job.id, str(threads), *devices]
+        command = ["--module", __name__, folder, context.job.id, str(threads), *devices]
         # In a thread, torchrun leaves the signals to this process, and so kills no rank in the middle of a step.
         with ThreadPoolExecutor(1) as pool:
             torchrun = pool.submit(run, parse_args(options + command))
@@ -77,12 +77,12 @@ def _cause(statuses: dict[int, int]) -> Exception:
 
 def _main(folder: str, job: str, threads: str, *devices: str) -> None:
     plan, rank = Plan.load(Path(folder, "plan.json")), int(os.environ["RANK"])
-    work = Work.of(plan, job, int(threads))
-    training, files = work.run.settings.training, [plan.paths.log(job), work.folder.log_file]
-    log_to(files, work.run.name, training.other_ranks_log_level if rank else training.log_level, rank)
-    with leaving_on_error(str(work.folder.log_file)), following_caller():
-        device = use_device(devices[rank], work.threads)
-        fit(work, device, DistributedTeam(f"{folder}/ranks", rank, len(devices), device))
+    context = JobContext.of(plan, job, int(threads))
+    training, files = context.run.settings.training, [plan.paths.log(job), context.folder.log_file]
+    log_to(files, context.run.name, training.other_ranks_log_level if rank else training.log_level, rank)
+    with exit_on_error(str(context.folder.log_file)), stop_with_parent():
+        device = use_device(devices[rank], context.threads)
+        fit(context, device, DistributedGroup(f"{folder}/ranks", rank, len(devices), device))
 
 
 if __name__ == "__main__":

@@ -18,18 +18,18 @@ from voxmill.errors import DamagedResult
 
 # The named tuples and data classes that an outcome may hold. A file can name no others.
 RECORDS = {
-    "voxmill.decoding.graph:Graph",
+    "voxmill.decoding.graph:RegionGraph",
     "voxmill.decoding.stitching:Ids",
     "voxmill.decoding.stitching:Links",
     "voxmill.decoding.stitching:Piece",
     "voxmill.decoding.table:Moments",
-    "voxmill.metrics.classes:Nearness",
+    "voxmill.metrics.classes:SurfaceDistance",
     "voxmill.sampling.normalisation:Normalisation",
-    "voxmill.stages.images.statistics:_Counted",
-    "voxmill.stages.images.targets:_Counted",
-    "voxmill.stages.images.worst:Section",
+    "voxmill.stages.images.statistics:BlockStatistics",
+    "voxmill.stages.images.targets:TargetCounts",
+    "voxmill.stages.images.worst:RatedSection",
     "voxmill.targets.background:Samples",
-    "voxmill.targets.census:Census",
+    "voxmill.targets.census:LabelStatistics",
     "voxmill.training.timing:Lap",
     "voxmill.volumes.box:Box",
     "voxmill.volumes.ids:Overlaps",
@@ -39,7 +39,7 @@ MAPPINGS: dict[str, type] = {"dict": dict, "Counter": Counter}
 TREE = "outcome.json"
 
 
-def write_record(path: Path, value: Any) -> None:
+def write_block_result(path: Path, value: Any) -> None:
     arrays: list[np.ndarray] = []
     tree = _encoded(value, arrays)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
@@ -49,7 +49,7 @@ def write_record(path: Path, value: Any) -> None:
                 np.save(file, array, allow_pickle=False)
 
 
-def read_record(path: Path) -> Any:
+def read_block_result(path: Path) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
             return _decoded(json.loads(archive.read(TREE)), archive)

@@ -5,19 +5,19 @@ from pathlib import Path
 from voxmill.errors import UserError
 from voxmill.report.best import save_best
 from voxmill.report.page import write_report
-from voxmill.stages.work import Work
+from voxmill.stages.work import JobContext
 
 
-def report(work: Work) -> list[Path]:
-    paths = work.plan.paths
-    for name, run in work.plan.runs.items():
+def report(context: JobContext) -> list[Path]:
+    paths = context.plan.paths
+    for name, run in context.plan.runs.items():
         # A run from before the sweep joins it in MLflow.
         if (record := paths.run(name).record()) and run.swept.keys() - record["swept"].keys():
             paths.run(name).update_record(swept=run.swept | record["swept"])
-    groups = write_report(work.plan)
+    groups = write_report(context.plan)
     model = save_best(paths, groups)
     # Failing here, when all else is done, keeps every call's exit status true without costing any result.
-    if diverged := [name for name in work.plan.runs if paths.run(name).diverged]:
+    if diverged := [name for name in context.plan.runs if paths.run(name).diverged]:
         raise UserError(
             f"{', '.join(diverged)} diverged. All other runs are done, and {paths.report} says more. "
             "Change its settings, or take it out of the sweep."

@@ -30,7 +30,7 @@ def load_model(file: Path, trust_code: bool = False) -> dict[str, Any]:
     """Read a model. One that names code to run is refused, unless the user trusts that code."""
     try:
         saved = checkpoints.load(file)
-    except checkpoints.Damaged:
+    except checkpoints.DamagedCheckpoint:
         raise UserError(
             f"{file} is no model of voxmill's, or is damaged. Copy it again, or delete it and call snakemake."
         ) from None

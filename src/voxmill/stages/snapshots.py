@@ -4,18 +4,18 @@ import logging
 from pathlib import Path
 
 from voxmill.runs import by_iteration
-from voxmill.stages.work import Work
+from voxmill.stages.work import JobContext
 
 log = logging.getLogger(__name__)
 
 
-def snapshots(work: Work) -> list[Path]:
+def snapshots(context: JobContext) -> list[Path]:
     pictures = []
-    for iteration, snapshot in by_iteration(work.folder.snapshots).items():
-        picture = work.folder.pictures / f"{iteration}.png"
+    for iteration, snapshot in by_iteration(context.folder.snapshots).items():
+        picture = context.folder.pictures / f"{iteration}.png"
         if not picture.exists() or picture.stat().st_mtime_ns < snapshot.stat().st_mtime_ns:
-            title = f"{work.run.name}, iteration {iteration}"
-            work.part("drawing")(work, picture, snapshot, title)
+            title = f"{context.run.name}, iteration {iteration}"
+            context.part("drawing")(context, picture, snapshot, title)
             log.debug("Drew %s.", picture)
         pictures.append(picture)
     return pictures

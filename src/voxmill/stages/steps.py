@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from voxmill.files import flush, flush_all, locked, refresh, remove, replacing, writing_for
-from voxmill.planning.jobs import Share
-from voxmill.stages.records import read_record, write_record
+from voxmill.files import atomic_write, flush, flush_all, locked, refresh_nfs_cache, remove, scratch_path_for
+from voxmill.planning.jobs import JobShard
+from voxmill.stages.records import read_block_result, write_block_result
 
 Block = TypeVar("Block")
 Outcome = TypeVar("Outcome")
 
 
-class ShareDone(Exception):
+class ShardDone(Exception):
     """The rest of the stage is for other jobs."""
 
 
@@ -33,21 +33,21 @@ def in_threads(work: Callable[[Block], object], blocks: Sequence[Block], threads
 
 
 @dataclass(frozen=True)
-class Outcomes(Generic[Outcome]):
+class BlockResults(Generic[Outcome]):
     """Those of a step, by the blocks' numbers. They are read when they are asked for."""
 
     folder: Path
     count: int
 
     def __getitem__(self, number: int) -> Outcome:
-        return read_record(self.folder / str(number))
+        return read_block_result(self.folder / str(number))
 
     def __iter__(self) -> Iterator[Outcome]:
         return map(self.__getitem__, range(self.count))
 
     def keep(self, number: int, outcome: Outcome) -> None:
-        with replacing(self.folder / str(number)) as partial:
-            write_record(partial, outcome)
+        with atomic_write(self.folder / str(number)) as partial:
+            write_block_result(partial, outcome)
 
     def missing(self, numbers: range) -> list[int]:
         present = {file.name for file in self.folder.iterdir()}
@@ -55,9 +55,9 @@ class Outcomes(Generic[Outcome]):
 
 
 @dataclass(frozen=True)
-class Steps:
+class Phases:
     folder: Path
-    share: Share | None = None
+    share: JobShard | None = None
 
     @property
     def draft(self) -> Path:
@@ -74,33 +74,33 @@ class Steps:
                     remove(left)
 
     def each(
-        self, step: str, blocks: Sequence[Block], work: Callable[[Block], Outcome], at_once: int = 1
-    ) -> Outcomes[Outcome]:
+        self, phase: str, blocks: Sequence[Block], work: Callable[[Block], Outcome], at_once: int = 1
+    ) -> BlockResults[Outcome]:
         """Whatever the work writes must be that block's alone, and may be written again."""
-        outcomes: Outcomes[Outcome] = Outcomes(self._outcomes / step, len(blocks))
+        outcomes: BlockResults[Outcome] = BlockResults(self._outcomes / phase, len(blocks))
         outcomes.folder.mkdir(parents=True, exist_ok=True)
 
         def complete(numbers: range) -> None:
             in_threads(lambda number: outcomes.keep(number, work(blocks[number])), outcomes.missing(numbers), at_once)
 
-        if self.share and self.share.step == step:
+        if self.share and self.share.step == phase:
             complete(self.share.of(len(blocks)))
-            raise ShareDone
+            raise ShardDone
         if outcomes.missing(everything := range(len(blocks))):
             with locked(self.folder / "step.lock"):
                 complete(everything)
         return outcomes
 
-    def skip(self, *steps: str) -> None:
+    def skip(self, *phases: str) -> None:
         """They were planned, and have turned out not to be needed."""
-        if self.share and self.share.step in steps:
-            raise ShareDone
+        if self.share and self.share.step in phases:
+            raise ShardDone
 
     def require(self, path: Path, create: Callable[[Path], object]) -> None:
         """Create a folder unless another job has. That job's is never replaced: it may hold blocks already."""
         if path.exists():
             return
-        with writing_for(path) as partial:
+        with scratch_path_for(path) as partial:
             create(partial)
             flush_all(partial)
             try:
@@ -109,7 +109,7 @@ class Steps:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise
         flush(path.parent)
-        refresh(path.parent)
+        refresh_nfs_cache(path.parent)
 
     def release(self) -> None:
         """Make the drafts ready to be moved away. No outcome vouches for them any more."""

@@ -4,7 +4,7 @@ import logging
 import statistics
 
 from voxmill.metrics.scorer import cost
-from voxmill.stages.work import Work
+from voxmill.stages.work import JobContext
 
 # A run must close this share of the gap between the trivial score and a perfect one.
 LEAST_GAIN = 0.05
@@ -15,21 +15,23 @@ LEAST_ITERATIONS_JUDGED, FEW_ITERATIONS = 20, 300
 log = logging.getLogger(__name__)
 
 
-def judge(work: Work, score: float | None, trivial: float | None, least_gain: float = LEAST_GAIN) -> None:
+def check_learning(
+    context: JobContext, score: float | None, trivial: float | None, least_gain: float = LEAST_GAIN
+) -> None:
     """Record in the run's folder why it learnt nothing, or that it did learn. Both are means over validation data."""
     failure = None
-    iterations = len(work.folder.history())
+    iterations = len(context.folder.history())
     if score is not None and trivial is not None and iterations >= LEAST_ITERATIONS_JUDGED:
-        is_error = cost(work.ranking, 1) > 0
+        is_error = cost(context.ranking, 1) > 0
         gap, gain = (trivial, trivial - score) if is_error else (1 - trivial, score - trivial)
         if gap > (0 if is_error else LEAST_GAP) and gain < least_gain * gap:
             failure = (
-                f"its validation {work.ranking} is {score:.3f}, and a result that ignores the data gets {trivial:.3f}. "
-                f"{_likely_cause(work.folder.history())}"
+                f"its validation {context.ranking} is {score:.3f}, and a result that ignores the data gets {trivial:.3f}. "
+                f"{_likely_cause(context.folder.history())}"
             )
             log.error("it learnt nothing: %s", failure)
-    if failure != work.folder.learnt_nothing:
-        work.folder.update_record(learnt_nothing=failure)
+    if failure != context.folder.learnt_nothing:
+        context.folder.update_record(learnt_nothing=failure)
 
 
 def _likely_cause(history: list[dict[str, float]]) -> str:

@@ -22,7 +22,7 @@ from voxmill.planning.markers import delivery_of
 from voxmill.planning.plan import Plan
 from voxmill.planning.run import PlannedRun
 from voxmill.runs import RunFolder
-from voxmill.stages.steps import Steps
+from voxmill.stages.steps import Phases
 
 FORMAT = 1
 DERIVED_STAGES = {"predict": ("export", "segment", "tabulate"), "segment": ("export",)}
@@ -49,13 +49,13 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Work:
+class JobContext:
     plan: Plan
     job: Job
     threads: int
 
     @staticmethod
-    def of(plan: Plan, job: str, threads: int) -> "Work":
+    def of(plan: Plan, job: str, threads: int) -> "JobContext":
         """With what its kind of data adds."""
         return _of_its_data(plan, "work").WORK(plan, plan.jobs[job], threads)
 
@@ -93,20 +93,20 @@ class Work:
         return self.folder.path / f".unfinished-{job.stage}-{job.dataset}-{Path(job.name).name}"
 
     @cached_property
-    def steps(self) -> Steps:
+    def phases(self) -> Phases:
         """Its steps so far. Those of a run's earlier keys can no longer be needed, and are removed."""
         without_key = self.unfinished.name.rpartition("-")[0]
         for other in () if self.job.shared else self.folder.path.glob(".unfinished-*"):
             if other != self.unfinished and other.name.rpartition("-")[0] == without_key:
                 with suppress(OSError):
-                    Steps(other).discard()
-        steps = Steps(self.unfinished, self.job.share)
-        steps.resume()
-        return steps
+                    Phases(other).discard()
+        phases = Phases(self.unfinished, self.job.share)
+        phases.resume()
+        return phases
 
     def deliver(self, drafts: dict[Path, Path]) -> None:
         """Move each draft to its place, and end the stage. What was derived from the earlier result is withdrawn."""
-        self.steps.release()
+        self.phases.release()
         for stage in DERIVED_STAGES.get(self.job.stage, ()):
             self.folder.delivery(stage, self.job.dataset).withdraw()
         for place in drafts.values():
@@ -114,7 +114,7 @@ class Work:
         # Nobody has reason to save anything in a shared result, so it is one unit.
         is_unit = (lambda _: True) if self.job.shared else is_zarr_unit
         delivery_of(self.job, self.plan.paths).deliver(drafts, is_unit)
-        self.steps.discard()
+        self.phases.discard()
 
     @cached_property
     def configuration(self) -> dict[str, Any]:

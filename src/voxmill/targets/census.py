@@ -17,7 +17,7 @@ REAL_BACKGROUND = 0.1
 
 
 @dataclass(frozen=True)
-class Census:
+class LabelStatistics:
     voxels: int
     """Those that are known."""
     open_background: int
@@ -31,7 +31,7 @@ class Census:
     """How often a row enters an object."""
 
     @staticmethod
-    def of(labels: np.ndarray, known: np.ndarray, axes: Sequence[bool]) -> "Census":
+    def of(labels: np.ndarray, known: np.ndarray, axes: Sequence[bool]) -> "LabelStatistics":
         background, values = labels == 0, labels[known]
         wide = np.count_nonzero(interior(background, known, MEMBRANE_STEPS, axes) & background)
         runs = values[starts := run_starts(values)]
@@ -39,10 +39,10 @@ class Census:
         each = present, np.bincount(rank, np.diff(starts, append=len(values))).astype(int), np.bincount(rank)
         objects = (int(np.count_nonzero(own)) for own in (values, runs))
         lowest, sizes, entries = (own[:MOST_VALUES].tolist() for own in each)
-        return Census(len(values), int(wide), lowest, sizes, entries, *objects)
+        return LabelStatistics(len(values), int(wide), lowest, sizes, entries, *objects)
 
     @staticmethod
-    def merge(parts: Iterable["Census"]) -> "Census":
+    def merge(parts: Iterable["LabelStatistics"]) -> "LabelStatistics":
         counts, sizes, entries = np.zeros(4, np.int64), Counter[int](), Counter[int]()
         for part in parts:
             counts += part.voxels, part.open_background, part.foreground, part.runs
@@ -52,7 +52,7 @@ class Census:
                 del sizes[value], entries[value]
         (voxels, open_background, *objects), values = counts.tolist(), sorted(sizes)[:MOST_VALUES]
         each = [sizes[value] for value in values], [entries[value] for value in values]
-        return Census(voxels, open_background, values, *each, *objects)
+        return LabelStatistics(voxels, open_background, values, *each, *objects)
 
     def lacks(self, value: int) -> bool:
         return value not in self.values and (len(self.values) < MOST_VALUES or value < self.values[-1])

@@ -8,7 +8,7 @@ import numpy as np
 from voxmill.targets.labels import single_channel
 from voxmill.volumes.box import Box
 from voxmill.volumes.ids import ranked
-from voxmill.volumes.turn import Turn
+from voxmill.volumes.turn import FlipTranspose
 
 WINDOW_SIGMAS = 3
 
@@ -35,17 +35,17 @@ def local_shape_descriptors(
     sigmas = np.broadcast_to(sigma, labels.ndim) / np.asarray(voxel_size, float)
     if not (sigmas > 0).all():
         raise ValueError(f"sigma and voxel_size must be positive, not {sigma} and {voxel_size}.")
-    return describe(labels, sigmas.tolist(), Box.of(labels.shape))
+    return compute_lsds(labels, sigmas.tolist(), Box.of(labels.shape))
 
 
-def describe(labels: np.ndarray, sigmas: Sequence[float], box: Box) -> np.ndarray:
+def compute_lsds(labels: np.ndarray, sigmas: Sequence[float], box: Box) -> np.ndarray:
     """The descriptors within that box, for `sigmas` in voxels. With two of those, each section is described alone."""
     from scipy.ndimage import find_objects  # these take a while, which planning need not spend
 
     from voxmill.targets.moments import Window, describe_object
 
     if labels.ndim == 2:
-        return describe(labels[None], sigmas, Box((0, *box.start), (1, *box.stop)))[:, 0]
+        return compute_lsds(labels[None], sigmas, Box((0, *box.start), (1, *box.stop)))[:, 0]
     windows = [Window(1, 0)] * (3 - len(sigmas)) + [Window(sigma, window_radius(sigma)) for sigma in sigmas]
     result = np.zeros((descriptor_count(len(sigmas)), *box.shape), np.float32)
     ranks = ranked(labels)
@@ -74,7 +74,7 @@ def window_radius(sigma_in_voxels: float) -> int:
     return int(WINDOW_SIGMAS * sigma_in_voxels + 0.5)
 
 
-def turn_channels(descriptors: np.ndarray, turn: Turn, levels: int, out: np.ndarray) -> None:
+def turn_channels(descriptors: np.ndarray, turn: FlipTranspose, levels: int, out: np.ndarray) -> None:
     """The descriptors of the turned labels, given `levels` times those of the original labels, turned like an image."""
     ndim, pairs = len(turn.order), _pairs(len(turn.order))
     source_pairs = [pairs.index(tuple(sorted((turn.order[a], turn.order[b])))) for a, b in pairs]

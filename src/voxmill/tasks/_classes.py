@@ -10,8 +10,8 @@ from pydantic import BeforeValidator, Field
 from voxmill.errors import UserError, suggest
 from voxmill.metrics.scorer import Layers
 from voxmill.sampling.item import Annotation, Item
-from voxmill.settings import Also, Derived, Name, Value, problem
-from voxmill.targets.census import Census
+from voxmill.settings import Derived, LabelValue, Name, SchemaAlternative, config_error
+from voxmill.targets.census import LabelStatistics
 from voxmill.targets.labels import is_among
 from voxmill.tasks._images import VALUES_DECODED_AT_ONCE, Extent, ImageTask, Labelled
 from voxmill.volumes.box import Box
@@ -24,24 +24,24 @@ def _as_lists(given: Any) -> Any:
     names = [given] if isinstance(given, str) else given
     if isinstance(names, list):
         if not all(isinstance(name, str) and not name.isdecimal() for name in names) or len(set(names)) < len(names):
-            raise problem("give each class a name of its own, and its label values: {mitochondria: [191]}.")
+            raise config_error("give each class a name of its own, and its label values: {mitochondria: [191]}.")
         return {name: [] for name in names}
     if not isinstance(given, dict):
         return given
     lists = {name: own if isinstance(own, list) else [] if own is None else [own] for name, own in given.items()}
     for name, values in lists.items():
         if str(name).isdecimal() and not values:
-            raise problem(f"{name} stands alone. Put a class's values in brackets: {{membrane: [0, 32]}}.")
+            raise config_error(f"{name} stands alone. Put a class's values in brackets: {{membrane: [0, 32]}}.")
         if any(re.fullmatch(r"\d+\s*(-|–|:|\.\.+|to)\s*\d+", str(value)) for value in values):
-            raise problem("this is a range. List each value that the labels hold: [0, 32, 64].", str(name))
+            raise config_error("this is a range. List each value that the labels hold: [0, 32, 64].", str(name))
     return lists
 
 
 Classes = Annotated[
-    dict[Name, Annotated[list[Annotated[Value, Field(ge=0)]], Field(max_length=1024), Also()]],
+    dict[Name, Annotated[list[Annotated[LabelValue, Field(ge=0)]], Field(max_length=1024), SchemaAlternative()]],
     Field(min_length=1, max_length=64),
     BeforeValidator(_as_lists),
-    Also('{"type": "array", "items": {"type": "string"}}'),
+    SchemaAlternative('{"type": "array", "items": {"type": "string"}}'),
 ]
 
 
@@ -107,13 +107,15 @@ class ClassTask(ImageTask):
         counts = {name: np.zeros(3, np.int64) for name in self.classes}
         for own in (own for own in labels if own.split == "train"):
             for name, held in self.held(own).items():
-                known = own.census.voxels * own.annotation.covers(name)
-                counts[name] += held @ own.census.sizes, held @ own.census.entries, known
+                known = own.label_statistics.voxels * own.annotation.covers(name)
+                counts[name] += held @ own.label_statistics.sizes, held @ own.label_statistics.entries, known
         return {name: Extent.of(geometry, *own.tolist()) for name, own in counts.items()}
 
     def held(self, labels: Labelled) -> dict[str, np.ndarray]:
         """For each class, which of the values that those labels hold are of it."""
-        return dict(zip(self.class_names, self.classify(np.array(labels.census.values, np.uint64), labels.annotation)))
+        return dict(
+            zip(self.class_names, self.classify(np.array(labels.label_statistics.values, np.uint64), labels.annotation))
+        )
 
     def classify(self, labels: np.ndarray, annotation: Annotation) -> np.ndarray:
         if not self.classes:
@@ -152,8 +154,8 @@ class ClassTask(ImageTask):
 
     def _check_values(self, labels: Sequence[Labelled]) -> None:
         for name, values in (self.classes or {}).items():
-            speaking = [own.census for own in labels if own.annotation.covers(name)]
-            counted = Census.merge(speaking)
+            speaking = [own.label_statistics for own in labels if own.annotation.covers(name)]
+            counted = LabelStatistics.merge(speaking)
             for value in values if speaking else ():
                 if counted.lacks(value):
                     present = ", ".join(map(str, counted.values[:VALUES_NAMED]))

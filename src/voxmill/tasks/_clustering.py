@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from voxmill.decoding.embeddings import EmbeddingSpace
-from voxmill.settings import Auto, Candidates, Count, OneOrMore, Share
+from voxmill.settings import Auto, CandidateGrid, NonNegativeInt, OneOrMore, Share
 from voxmill.tasks._images import Candidate, Prediction, Segmentation
 
 # Shares of `scale`, which is about three radii.
@@ -16,24 +16,24 @@ DISTANCES = [0.6, 1.0, 0.0]
 SMALLEST_SIDES = [0.1, 0.2, 0.14, 0.05]
 
 
-class Decoder(Candidates):
+class EmbeddingDecoder(CandidateGrid):
     """Each setting is one value or several candidates; validation data choose among all combinations."""
 
     foreground: OneOrMore[Share] = [0.5, 0.35, 0.65]
     """Voxels whose foreground is above this are clustered."""
     seediness: OneOrMore[Share] = [0.8, 0.9, 0.5, 0.2]
     """No cluster is seeded below this."""
-    recentre: OneOrMore[Annotated[Count, Field(le=20)]] = [3]
+    recentre: OneOrMore[Annotated[NonNegativeInt, Field(le=20)]] = [3]
     """How often a cluster moves to the mean of its voxels before it takes them. STEm-Seg's stays at its seed."""
     leftovers: OneOrMore[Annotated[float, Field(ge=1e-6, le=0.5)]] = [0.3]
     """A voxel that no seed takes joins its nearest cluster, where its `p` is above this."""
-    min_size: Auto[OneOrMore[Count]] = None
+    min_size: Auto[OneOrMore[NonNegativeInt]] = None
     """An object has at least this many voxels; in a video, in each frame. The default follows `scale`."""
-    lasting: OneOrMore[Count] = [2, 1, 0]
+    lasting: OneOrMore[NonNegativeInt] = [2, 1, 0]
     """A cluster that is in pieces for this many frames in a row is split; with 0, never."""
     distance: Auto[OneOrMore[Annotated[float, Field(ge=0)]]] = None
     """In world units, how far a new track can be from its parent or its earlier part: 0, 0.6 or 1 times `scale`."""
-    gap: Annotated[Count, Field(le=100)] = 2
+    gap: Annotated[NonNegativeInt, Field(le=100)] = 2
     """That track may have been lost for this many frames. It is one value, since no score rewards it."""
     divisions: bool = True
     """Whether tracks get parents."""
@@ -44,7 +44,7 @@ class Decoder(Candidates):
 
 
 def decode_objects(
-    prediction: Prediction, space: EmbeddingSpace, decoder: Decoder, scale: float
+    prediction: Prediction, space: EmbeddingSpace, decoder: EmbeddingDecoder, scale: float
 ) -> Iterator[tuple[Candidate, Segmentation]]:
     from voxmill.decoding.clusters import Foreground
 
@@ -62,7 +62,7 @@ def decode_objects(
 
 
 def decode_tracks(
-    prediction: Prediction, space: EmbeddingSpace, decoder: Decoder, scale: float
+    prediction: Prediction, space: EmbeddingSpace, decoder: EmbeddingDecoder, scale: float
 ) -> Iterator[tuple[Candidate, Segmentation]]:
     from voxmill.decoding.clusters import Foreground
     from voxmill.decoding.lineage import follow

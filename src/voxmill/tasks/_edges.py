@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import model_validator
 
-from voxmill.settings import Auto, Candidates, Count, Length, OneOrMore, Share, problem
+from voxmill.settings import Auto, CandidateGrid, NonNegativeInt, OneOrMore, PositiveFloat, Share, config_error
 from voxmill.targets.cleaning import connected_pieces
 from voxmill.tasks._images import Candidate, Fragments, Joining
 from voxmill.volumes.geometry import Geometry
@@ -23,7 +23,7 @@ ACROSS_FACES = 0.4
 CRUMB = 25
 
 
-class Decoder(Candidates):
+class AffinityDecoder(CandidateGrid):
     """Validation data choose among all combinations of the candidates. Plain text in its place is its `kind`."""
 
     kind: Literal["agglomeration", "mutex"] = "agglomeration"
@@ -32,11 +32,11 @@ class Decoder(Candidates):
     """Edges between touching voxels attract above this affinity and repel below it."""
     long_bias: OneOrMore[Share] = [0.5, 0.55, 0.6, 0.7]
     """The same for all longer edges."""
-    prominence: OneOrMore[Length] = [0.001, 0.0003]
+    prominence: OneOrMore[PositiveFloat] = [0.001, 0.0003]
     """A peak of the mean short affinity seeds a fragment if it rises this far above the pass to a higher one."""
     merge: OneOrMore[Share] = [0.3, 0.4, 0.2, 0.5, 0.1, 0.6, 0.7]
     """Fragments are merged while the mean affinity between them is above this."""
-    min_size: Auto[OneOrMore[Count]] = None
+    min_size: Auto[OneOrMore[NonNegativeInt]] = None
     """Segments of fewer voxels go to their neighbours: by default 25 or 100, and on a background by the labels."""
     background: Auto[bool] = None
     """Objects lie on a real background, as nuclei do, and are scored one by one."""
@@ -56,7 +56,7 @@ class Decoder(Candidates):
         """One that was stored has all settings, with the defaults of its time."""
         for kind, names in OWN_SETTINGS.items() if len(self.model_fields_set) < len(type(self).model_fields) else ():
             for name in self.keyed().keys() & names if kind != self.kind else ():
-                raise problem(f"this is for `kind: {kind}`. Write that, or remove it.", name)
+                raise config_error(f"this is for `kind: {kind}`. Write that, or remove it.", name)
         return self
 
     @property
@@ -73,14 +73,14 @@ class Decoder(Candidates):
         return Joining(context, self.sizes[:1], self.merge[0], absorb=True, voxels_per_mb=1_000_000)
 
     def fragments(self, edges: np.ndarray, offsets: Offsets) -> Fragments:
-        from voxmill.decoding.graph import Graph, merge_by_mean
+        from voxmill.decoding.graph import RegionGraph, merge_by_mean
         from voxmill.decoding.mutex import next_voxel_affinities
 
         _, fragments = next((self._by_mutex if self.kind == "mutex" else self._basins)(edges, offsets))
         short = next_voxel_affinities(edges, offsets)
         if self.kind == "agglomeration" and short is not None:
             # The graph of the whole must fit in memory, so a block makes the merges that are not in doubt.
-            graph, voxels = Graph.within(fragments, short), np.bincount(fragments.ravel().astype(np.intp))
+            graph, voxels = RegionGraph.within(fragments, short), np.bincount(fragments.ravel().astype(np.intp))
             fragments = merge_by_mean(graph, voxels, (1 + self.merge[0]) / 2, min(self.sizes[0], CRUMB))[fragments]
         return Fragments(fragments[None], short)
 
@@ -96,13 +96,13 @@ class Decoder(Candidates):
                     yield candidate, absorb_fragments(fragments, edges, offsets, size)
 
     def _by_agglomeration(self, edges: np.ndarray, offsets: Offsets) -> Iterator[tuple[Candidate, np.ndarray]]:
-        from voxmill.decoding.graph import Graph, merge_by_mean, numbered
+        from voxmill.decoding.graph import RegionGraph, merge_by_mean, numbered
         from voxmill.decoding.mutex import next_voxel_affinities
 
         short = next_voxel_affinities(edges, offsets)
         assert short is not None
         for own, fragments in self._basins(edges, offsets):
-            graph, voxels = Graph.within(fragments, short), np.bincount(fragments.ravel().astype(np.intp))
+            graph, voxels = RegionGraph.within(fragments, short), np.bincount(fragments.ravel().astype(np.intp))
             for merge, size in itertools.product(self.merge, self.sizes):
                 ids = numbered(merge_by_mean(graph, voxels, merge, size), voxels, size)
                 yield own | {"merge": merge, "min_size": size}, ids[fragments]

@@ -11,12 +11,12 @@ from voxmill.metrics.pair import Measure
 from voxmill.metrics.scorer import Layers, Scores, cost
 from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import Derived
-from voxmill.targets.census import Census
+from voxmill.targets.census import LabelStatistics
 from voxmill.tasks._task import Task
 from voxmill.volumes.box import Box, Point, halve_to_fit
 from voxmill.volumes.clips import Clips
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import AxisGroups, Turn, swappable_axes
+from voxmill.volumes.turn import AxisGroups, FlipTranspose, swappable_axes
 from voxmill.volumes.volume import Volume
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Labelled(NamedTuple):
     files: str
     annotation: Annotation
     options: Mapping[str, Any]
-    census: Census
+    label_statistics: LabelStatistics
     sizes: Mapping[str, Sequence[int]] = {}
     """The voxels of a sample of its objects, by class. Only training data have them."""
 
@@ -135,7 +135,7 @@ class ImageTask(Task):
 
     def extents(self, geometry: Geometry, labels: Sequence[Labelled]) -> dict[str, Extent]:
         """By class."""
-        counted = Census.merge(own.census for own in labels if own.split == "train")
+        counted = LabelStatistics.merge(own.label_statistics for own in labels if own.split == "train")
         return {"": Extent.of(geometry, counted.foreground, counted.runs, counted.voxels)}
 
     def narrowest(self, geometry: Geometry, labels: Sequence[Labelled]) -> Derived:
@@ -195,7 +195,7 @@ class ImageTask(Task):
         return swappable_axes(geometry.spacing)
 
     @abstractmethod
-    def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+    def patch(self, item: Item, box: Box, turn: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
         """The target that the turned labels would give in the turned box, and where it is known."""
 
     def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:

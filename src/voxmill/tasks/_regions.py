@@ -11,12 +11,22 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from voxmill.errors import UserError, suggest
-from voxmill.metrics.classes import VOXELS, nearness
+from voxmill.metrics.classes import VOXELS, surface_distance
 from voxmill.metrics.instances import DENSE
 from voxmill.metrics.objects import OBJECTS
 from voxmill.metrics.pair import Measure
 from voxmill.metrics.scorer import Layers, Scores
-from voxmill.settings import Auto, Candidates, Count, Derived, Length, OneOrMore, Section, Unkeyed, problem
+from voxmill.settings import (
+    Auto,
+    BaseConfig,
+    CandidateGrid,
+    Derived,
+    NonNegativeInt,
+    OneOrMore,
+    PositiveFloat,
+    Unkeyed,
+    config_error,
+)
 from voxmill.tasks._classes import ClassTask
 from voxmill.tasks._images import Candidate, Fragments, Joining, Labelled, Prediction, Segmentation, best
 from voxmill.volumes.geometry import Geometry
@@ -30,25 +40,25 @@ TOLERANCE = 2
 WATERSHED_CONTEXT = 32
 
 
-class Choice(Section):
+class Choice(BaseConfig):
     threshold: Level | None = None
     """For that class."""
-    prominence: Length | None = None
+    prominence: PositiveFloat | None = None
     """For that class."""
-    min_size: Count | None = None
+    min_size: NonNegativeInt | None = None
     """For that class."""
 
 
-class Decoder(Candidates):
+class RegionDecoder(CandidateGrid):
     """Validation data choose among the candidates, for each class. Plain text in its place is its `kind`."""
 
     kind: Auto[Literal["threshold", "argmax", "components", "watershed"]] = None
     """The first two give a region for each class, the others objects."""
     threshold: Auto[OneOrMore[Level]] = None
     """A voxel is of a class where its prediction is above this."""
-    prominence: Auto[OneOrMore[Length]] = None
+    prominence: Auto[OneOrMore[PositiveFloat]] = None
     """A peak of the predicted distance seeds an object if it rises this far above the pass to a higher one."""
-    min_size: Auto[OneOrMore[Count]] = None
+    min_size: Auto[OneOrMore[NonNegativeInt]] = None
     """Pieces of fewer voxels are removed. For objects, the candidates follow the labelled objects' sizes."""
     by_class: dict[str, Choice] = {}
     """Values that are fixed for a class."""
@@ -57,8 +67,8 @@ class Decoder(Candidates):
 
 
 class RegionTask(ClassTask):
-    decoder: Annotated[Decoder, Unkeyed] = Decoder()
-    tolerance: Annotated[Auto[Length], Unkeyed] = None
+    decoder: Annotated[RegionDecoder, Unkeyed] = RegionDecoder()
+    tolerance: Annotated[Auto[PositiveFloat], Unkeyed] = None
     """For the scores: in world units, how far from a true voxel a predicted one still counts; by default 2 voxels."""
 
     @abstractmethod
@@ -77,13 +87,13 @@ class RegionTask(ClassTask):
     def _fits_its_decoder(self) -> Self:
         decoder = self.decoder
         if self._decoding not in self.decoders():
-            raise problem(f"{self.kind} has no such decoder. {suggest('', self.decoders())}", "decoder.kind")
+            raise config_error(f"{self.kind} has no such decoder. {suggest('', self.decoders())}", "decoder.kind")
         for name in decoder.by_class.keys() - set(self.classes or ()):
-            raise problem(f"there is no such class. {suggest(name, self.class_names)}", f"decoder.by_class.{name}")
+            raise config_error(f"there is no such class. {suggest(name, self.class_names)}", f"decoder.by_class.{name}")
         unused = ["threshold"] * (not self.thresholds()) + ["prominence"] * (self._decoding != "watershed")
         for name, given in itertools.product(unused, [decoder, *decoder.by_class.values()]):
             if getattr(given, name) is not None:
-                raise problem(f"the {self._decoding} decoder takes no `{name}`. Remove it.", "decoder")
+                raise config_error(f"the {self._decoding} decoder takes no `{name}`. Remove it.", "decoder")
         return self
 
     def check(self, geometry: Geometry) -> None:
@@ -107,7 +117,7 @@ class RegionTask(ClassTask):
     def measures(self, geometry: Geometry) -> list[Measure]:
         of_objects = [OBJECTS, *[DENSE] * (not self.classes)] if self.finds_objects else []
         tolerance = self.tolerance or TOLERANCE * min(geometry.spacing)
-        return [*of_objects, VOXELS, nearness(tolerance, "t" in geometry.axes, min(geometry.spacing))]
+        return [*of_objects, VOXELS, surface_distance(tolerance, "t" in geometry.axes, min(geometry.spacing))]
 
     def decode(self, prediction: Prediction) -> Iterator[tuple[Candidate, Segmentation]]:
         channels = prediction.volume.read()
@@ -142,7 +152,7 @@ class RegionTask(ClassTask):
         return common | ({"by_class": by_class} if by_class else {})
 
     def with_decoder(self, chosen: Candidate) -> Self:
-        return self.model_copy(update={"decoder": Decoder.model_validate({"kind": self._decoding} | chosen)})
+        return self.model_copy(update={"decoder": RegionDecoder.model_validate({"kind": self._decoding} | chosen)})
 
     def layers(self, segmentation: np.ndarray) -> Layers:
         names = self.class_names

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from voxmill.settings import Section
+from voxmill.settings import BaseConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Task(Section):
+class Task(BaseConfig):
     """A task's fields are its section of the config.
 
     Planning imports tasks, so they import torch and the like only inside the methods that need them.

@@ -11,17 +11,27 @@ from voxmill.metrics.instances import DENSE
 from voxmill.metrics.objects import OBJECTS
 from voxmill.metrics.pair import Measure
 from voxmill.sampling.item import Item
-from voxmill.settings import Auto, Count, Derived, Length, Section, Switch, Unkeyed, Whole, fitted_length
+from voxmill.settings import (
+    Auto,
+    BaseConfig,
+    Derived,
+    Int,
+    NonNegativeInt,
+    PositiveFloat,
+    Switch,
+    Unkeyed,
+    fitted_length,
+)
 from voxmill.targets import descriptors
-from voxmill.targets.census import REAL_BACKGROUND, Census
+from voxmill.targets.census import REAL_BACKGROUND, LabelStatistics
 from voxmill.targets.edges import affinities, known_edges, reach
 from voxmill.targets.labels import interior
 from voxmill.targets.weights import Balance, balanced, class_counts
-from voxmill.tasks._edges import Decoder
+from voxmill.tasks._edges import AffinityDecoder
 from voxmill.tasks._images import Candidate, Fragments, ImageTask, Joining, Labelled, Prediction, Segmentation
 from voxmill.volumes.box import Box, Point, edge_ends
 from voxmill.volumes.geometry import Geometry, fine_axes
-from voxmill.volumes.turn import AxisGroups, Turn
+from voxmill.volumes.turn import AxisGroups, FlipTranspose
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -34,10 +44,10 @@ EDGES_AT_ONCE = 6 * 2**22
 LSD_LEVELS = 254
 
 
-class Descriptors(Section):
+class Descriptors(BaseConfig):
     """`true` in its place takes the defaults."""
 
-    sigma: Auto[Length] = None
+    sigma: Auto[PositiveFloat] = None
     """The window's standard deviation, in world units."""
     weight: Annotated[float, Field(ge=0)] = 1.0
     """The factor on their term of the loss."""
@@ -46,17 +56,17 @@ class Descriptors(Section):
 
 
 class Affinities(ImageTask):
-    offsets: Auto[Annotated[list[list[Whole]], Field(min_length=1, max_length=64)]] = None
+    offsets: Auto[Annotated[list[list[Int]], Field(min_length=1, max_length=64)]] = None
     """The edges to predict, in voxels along z, y, x."""
     lsds: Switch[Descriptors] = None
     """Also learn local shape descriptors."""
-    shrink: Annotated[Count, Field(le=32)] = 0
+    shrink: Annotated[NonNegativeInt, Field(le=32)] = 0
     """Shrink objects by this many voxels first; within sections only, where those are thick."""
     background_is_object: bool = False
     """Treat label 0 as one more object."""
     balance: Balance = "dataset"
     """Where the shares of 0 and 1 are counted that the loss weights even out."""
-    decoder: Annotated[Decoder, Unkeyed] = Decoder()
+    decoder: Annotated[AffinityDecoder, Unkeyed] = AffinityDecoder()
 
     version = 1
 
@@ -96,7 +106,7 @@ class Affinities(ImageTask):
         offsets = [*short.tolist(), *(long * short[list(fine_axes(geometry.spacing))]).tolist()]
         reason = f"the next voxel along each axis, and a quarter of the width along the fine ones: {wide}"
         sigma = Derived(fitted_length(width / 2, voxel, *SIGMAS), f"half the width: {wide}")
-        counted = Census.merge(own.census for own in labels if own.split == "train")
+        counted = LabelStatistics.merge(own.label_statistics for own in labels if own.split == "train")
         share = counted.open_background / max(counted.voxels, 1)
         real = share >= REAL_BACKGROUND and not self.background_is_object
         on_background = real if self.decoder.background is None else self.decoder.background
@@ -141,13 +151,13 @@ class Affinities(ImageTask):
             return [[0], *([axis for axis in group if axis != 0] for group in groups)]
         return groups
 
-    def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+    def patch(self, item: Item, box: Box, turn: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
         # Arrays are turned while they have 8 bits, and then lie in order: all that follows is much faster so.
         (values, known), edges = self._turned_edges(item, box, turn), len(self.edges)
         if not self.lsds:
             return values.astype(np.float32), known
         flat = item.geometry.ndim - self._lsd_ndim(item.geometry)
-        within = Turn(tuple(axis - flat for axis in turn.order[flat:]), turn.mirrored[flat:])
+        within = FlipTranspose(tuple(axis - flat for axis in turn.order[flat:]), turn.mirrored[flat:])
         lsds, mask = (np.ascontiguousarray(turn.apply(v.peek(box))) for v in (item.targets["lsds"], item.mask))
         target = np.empty((edges + len(lsds), *mask.shape), np.float32)
         target[:edges] = values
@@ -195,7 +205,7 @@ class Affinities(ImageTask):
 
     def with_decoder(self, chosen: Candidate) -> Self:
         fixed = self.decoder.model_dump(include={"kind", "background"})
-        return self.model_copy(update={"decoder": Decoder(**fixed, **chosen)})
+        return self.model_copy(update={"decoder": AffinityDecoder(**fixed, **chosen)})
 
     def measures(self, geometry: Geometry) -> list[Measure]:
         return [OBJECTS, DENSE] if self.decoder.background else [DENSE]
@@ -210,7 +220,7 @@ class Affinities(ImageTask):
         both = np.stack([affinities(labels, offsets, foreground), known_edges(mask, offsets)])
         return both[box.relative_to(around).index]
 
-    def _turned_edges(self, item: Item, box: Box, turn: Turn) -> np.ndarray:
+    def _turned_edges(self, item: Item, box: Box, turn: FlipTranspose) -> np.ndarray:
         """What `_compute_edges` gives after the turn, from the stored channels wherever they have an edge."""
         edges, around = self.edges, box.grow(reach(self.edges))
         stored = [item.targets[name].peek(around) for name in ("affinities", "known")]
@@ -246,7 +256,7 @@ class Affinities(ImageTask):
         around = box.grow(self._window(item.geometry)) & item.labels.box
         labels, inner = item.read_labels(around)[0], box.relative_to(around)
         sigmas = [self.lsds.sigma / size for size in item.geometry.voxel_size[-self._lsd_ndim(item.geometry) :]]
-        stored = np.rint(descriptors.describe(labels, sigmas, inner) * LSD_LEVELS).astype(np.uint8)
+        stored = np.rint(descriptors.compute_lsds(labels, sigmas, inner) * LSD_LEVELS).astype(np.uint8)
         # Mirrors tell foreground by its mass, which must not round to nothing.
         stored[-1] = np.maximum(stored[-1], labels[inner.index] != 0)
         return stored

@@ -8,14 +8,14 @@ import numpy as np
 
 from voxmill.errors import UserError
 from voxmill.sampling.item import Item
-from voxmill.settings import Auto, Derived, Length, fitted_length, world_length
+from voxmill.settings import Auto, Derived, PositiveFloat, fitted_length, world_length
 from voxmill.targets.distances import CLIP, boundary_distance, trustworthy
 from voxmill.targets.weights import Balance, balanced, class_counts
 from voxmill.tasks._images import Labelled
 from voxmill.tasks._regions import RegionTask
 from voxmill.volumes.box import Box, Point
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import Turn
+from voxmill.volumes.turn import FlipTranspose
 
 if TYPE_CHECKING:
     from torch import nn
@@ -27,7 +27,7 @@ LEVELS = np.iinfo(np.int16).max
 
 
 class Distance(RegionTask):
-    scale: Auto[Length] = None
+    scale: Auto[PositiveFloat] = None
     """The target is tanh(distance / scale), in world units."""
     inner: bool = False
     """The target is 0 outside."""
@@ -87,7 +87,7 @@ class Distance(RegionTask):
                 "place than to a boundary. Remove it, or lower task.scale. For scribbles, `kind: one_hot` suits better."
             )
 
-    def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+    def patch(self, item: Item, box: Box, turn: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
         distances, known = (turn.apply(item.targets[name].read(box)) for name in ("distances", "known"))
         return distances / np.float32(LEVELS), known
 

@@ -17,17 +17,17 @@ from voxmill.metrics.tracks import TRACKS
 from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import (
     Auto,
+    BaseConfig,
     Derived,
-    Length,
     Name,
     OneOrMore,
-    Section,
+    PositiveFloat,
     Unkeyed,
+    config_error,
     fitted_length,
-    problem,
     world_length,
 )
-from voxmill.tasks._clustering import Decoder, decode_objects, decode_tracks
+from voxmill.tasks._clustering import EmbeddingDecoder, decode_objects, decode_tracks
 from voxmill.tasks._images import (
     VALUES_DECODED_AT_ONCE,
     Candidate,
@@ -40,7 +40,7 @@ from voxmill.tasks._images import (
 from voxmill.volumes.box import Box, Point, halve_to_fit, round_up
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.ids import Overlaps
-from voxmill.volumes.turn import Turn
+from voxmill.volumes.turn import FlipTranspose
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -54,7 +54,7 @@ LEAST_SHARE = 0.05
 FRAMES_TUNED_ON, VIDEO_VOXELS_TUNED_ON = 32, 2**23
 
 
-class Factors(Section):
+class Factors(BaseConfig):
     """On the terms of the loss."""
 
     lovasz: Factor = 1
@@ -72,7 +72,7 @@ class Factors(Section):
 
 
 class Embedding(ImageTask):
-    scale: Auto[Length] = None
+    scale: Auto[PositiveFloat] = None
     """A voxel's coordinate is its position over this, in world units."""
     time_scale: Annotated[float, Field(ge=0.1)] = 8
     """The same for time, in frames."""
@@ -85,7 +85,7 @@ class Embedding(ImageTask):
     """Push the embeddings of voxels that are not annotated away from the objects, as STEm-Seg does."""
     learn_from_empty: bool = False
     """A sample without objects teaches the seediness too."""
-    decoder: Annotated[Decoder, Unkeyed] = Decoder()
+    decoder: Annotated[EmbeddingDecoder, Unkeyed] = EmbeddingDecoder()
 
     version = 1
 
@@ -93,7 +93,7 @@ class Embedding(ImageTask):
     @classmethod
     def _each_once(cls, names: list[str] | None) -> list[str] | None:
         if names and len(set(names)) < len(names):
-            raise problem("a name occurs twice. Give each class its own.")
+            raise config_error("a name occurs twice. Give each class its own.")
         return names
 
     def check(self, geometry: Geometry) -> None:
@@ -143,7 +143,7 @@ class Embedding(ImageTask):
         """The loss takes the labels themselves."""
         return {}
 
-    def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+    def patch(self, item: Item, box: Box, turn: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
         labels, mask = item.read_labels(box)
         classes = self.members(item, box)[: len(self.classes or ())]
         target, known = np.stack([labels != 0, *classes]), np.stack([mask, *[classes.any(axis=0)] * len(classes)])
@@ -213,7 +213,7 @@ class Embedding(ImageTask):
         return super().choose(trials, ranking) or trials[0][0]
 
     def with_decoder(self, chosen: Candidate) -> Self:
-        return self.model_copy(update={"decoder": Decoder(**self.decoder.keyed() | chosen)})
+        return self.model_copy(update={"decoder": EmbeddingDecoder(**self.decoder.keyed() | chosen)})
 
     def views(self, section: np.ndarray, geometry: Geometry) -> dict[str, np.ndarray]:
         space = self._space(geometry)

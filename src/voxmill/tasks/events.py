@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from voxmill.errors import UserError, about, suggest
-from voxmill.metrics.events import ONE_SIGMA, Outcome, Regressed
-from voxmill.settings import Auto, Derived, OneOrMore, Unkeyed, problem
+from voxmill.errors import UserError, error_prefix, suggest
+from voxmill.metrics.events import ONE_SIGMA, HeadResult, RegressionResult
+from voxmill.settings import Auto, Derived, OneOrMore, Unkeyed, config_error
 from voxmill.tasks._heads import AnyHead
 from voxmill.tasks._heads.head import Columns, Head, finite
-from voxmill.tasks._inputs import FreeName, Input
+from voxmill.tasks._inputs import EventInput, FreeName
 from voxmill.tasks._task import Task
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Placed(NamedTuple):
 class Events(Task):
     heads: Annotated[dict[FreeName, AnyHead], Field(min_length=1, max_length=64)]
     """What is learnt, by name."""
-    inputs: Annotated[dict[FreeName, Input], Field(max_length=16), Unkeyed] = {}
+    inputs: Annotated[dict[FreeName, EventInput], Field(max_length=16), Unkeyed] = {}
     """Keys hold how each is read in the end."""
     table: str = "y"
     """The truths in each file, with a row for each event."""
@@ -56,7 +56,7 @@ class Events(Task):
     @model_validator(mode="after")
     def _names_fit(self) -> Self:
         if self.rank_by and self.rank_by not in self.heads:
-            raise problem(f'there is no head "{self.rank_by}". {suggest(self.rank_by, self.heads)}', "rank_by")
+            raise config_error(f'there is no head "{self.rank_by}". {suggest(self.rank_by, self.heads)}', "rank_by")
         return self
 
     def keyed(self) -> dict[str, Any]:
@@ -103,9 +103,9 @@ class Events(Task):
         """The arrays to store for those rows."""
         parts = []
         for name, head in self.heads.items():
-            with about(f"task.heads.{name}"):
+            with error_prefix(f"task.heads.{name}"):
                 parts.append(head.truth(columns, rows))
-        with about("task.weight"):
+        with error_prefix("task.weight"):
             weights = finite(columns, self.weight, rows) if self.weight else np.ones(len(rows))
             if weights.min() < 0:
                 raise UserError(f"{self.weight} is negative in row {rows[weights.argmin()]}. Name another column.")
@@ -114,7 +114,7 @@ class Events(Task):
     def derive(self, truth: np.ndarray) -> dict[str, Derived]:
         derived: dict[str, Derived] = {}
         for name, head, _, targets in self.placed():
-            with about(f"task.heads.{name}"):
+            with error_prefix(f"task.heads.{name}"):
                 derived |= {f"heads.{name}.{key}": found for key, found in head.derive(truth[:, targets]).items()}
         return derived
 
@@ -139,7 +139,7 @@ class Events(Task):
 
         return torch.cat([own.head.activate(output[:, own.outputs]) for own in self.placed()], dim=1)
 
-    def outcomes(self, prediction: np.ndarray, truth: np.ndarray, spreads: Spreads) -> dict[str, Outcome]:
+    def outcomes(self, prediction: np.ndarray, truth: np.ndarray, spreads: Spreads) -> dict[str, HeadResult]:
         return {
             name: head.outcome(prediction[:, outputs], truth[:, targets], spreads.get(name, 1))
             for name, head, outputs, targets in self.placed()
@@ -150,7 +150,7 @@ class Events(Task):
         return {
             name: float(np.quantile(outcome.pulls, ONE_SIGMA)) or 1
             for name, outcome in self.outcomes(prediction, truth, {}).items()
-            if self.calibrate and isinstance(outcome, Regressed) and outcome.sigma is not None
+            if self.calibrate and isinstance(outcome, RegressionResult) and outcome.sigma is not None
         }
 
     def copied_columns(self, present: list[str]) -> list[str]:

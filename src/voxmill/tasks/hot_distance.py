@@ -9,7 +9,7 @@ from voxmill.targets.weights import class_counts
 from voxmill.tasks.distance import Distance
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import Turn
+from voxmill.volumes.turn import FlipTranspose
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -29,7 +29,7 @@ class HotDistance(Distance):
     def count(self, stored: dict[str, np.ndarray]) -> np.ndarray:
         return class_counts(np.concatenate([stored["distances"] > 0] * 2), stored["known"])
 
-    def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+    def patch(self, item: Item, box: Box, turn: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
         distances, known = super().patch(item, box, turn)
         return np.concatenate([distances > 0, distances]), known
 

@@ -14,7 +14,7 @@ from voxmill.tasks._images import Labelled
 from voxmill.tasks._regions import RegionTask
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import Turn
+from voxmill.volumes.turn import FlipTranspose
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -68,7 +68,7 @@ class OneHot(RegionTask):
         certain = stored["allowed"].sum(axis=0) == 1
         return np.array([np.count_nonzero(channel[certain]) for channel in stored["allowed"]])
 
-    def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+    def patch(self, item: Item, box: Box, turn: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
         allowed = turn.apply(item.targets["allowed"].read(box)[self._first :])
         return allowed.astype(np.float32), np.broadcast_to(allowed.any(axis=0), allowed.shape)
 

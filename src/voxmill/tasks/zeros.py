@@ -10,11 +10,11 @@ from voxmill.metrics.classes import VOXELS
 from voxmill.metrics.pair import Measure
 from voxmill.metrics.scorer import Layers
 from voxmill.sampling.item import Annotation, Item
-from voxmill.settings import Positive
+from voxmill.settings import PositiveInt
 from voxmill.tasks._images import VALUES_DECODED_AT_ONCE, Candidate, ImageTask, Prediction, Segmentation
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import Turn
+from voxmill.volumes.turn import FlipTranspose
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,7 +24,7 @@ ZERO_SHARE = VOXELS._replace(names=("zero_share",), pool=lambda parts: VOXELS.po
 
 
 class Zeros(ImageTask):
-    channels: Annotated[Positive, Field(le=256)] = 1
+    channels: Annotated[PositiveInt, Field(le=256)] = 1
     """Of the output."""
 
     version = 1
@@ -48,7 +48,7 @@ class Zeros(ImageTask):
     def targets(self, item: Item, box: Box) -> dict[str, np.ndarray]:
         return {}
 
-    def patch(self, item: Item, box: Box, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+    def patch(self, item: Item, box: Box, turn: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
         known = np.stack([turn.apply(item.mask.read(box))] * self.channels)
         return np.zeros(known.shape, np.float32), known
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from mlflow import MlflowClient
 from sqlalchemy.engine import make_url
 
-from voxmill.files import flush, remove_partials, writing_for
+from voxmill.files import flush, remove_partials, scratch_path_for
 
 # Each counts what somebody has put into a store. MLflow itself adds the experiment 0.
 CONTENT = {
@@ -26,7 +26,7 @@ def ensure_database(uri: str) -> None:
     if file.exists() and (_has_content(file) or _opens(file)):
         return
     remove_partials(file)
-    with writing_for(file) as folder:
+    with scratch_path_for(file) as folder:
         folder.mkdir()
         MlflowClient(f"sqlite:///{folder / file.name}").search_experiments()
         # SQLite would apply an earlier file's journal to the new one.

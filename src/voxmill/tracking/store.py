@@ -6,7 +6,7 @@ from pathlib import Path
 
 from voxmill.config.schema import Experiment
 from voxmill.credentials import masked, revealed
-from voxmill.errors import about
+from voxmill.errors import error_prefix
 from voxmill.planning.paths import Paths
 
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
@@ -26,7 +26,7 @@ class Store:
         paths = Paths.of(settings)
         # Masking notes the variable's password, so that it is kept out of messages too.
         named = settings.tracking.uri or masked(os.environ.get(URI_VARIABLE, ""))
-        with about("tracking.uri"):
+        with error_prefix("tracking.uri"):
             return Store(revealed(named) or f"sqlite:///{paths.root / 'mlflow.db'}", paths)
 
     @property

@@ -16,7 +16,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from voxmill.credentials import scrubbed
 from voxmill.errors import UserError
-from voxmill.files import locked, read_json, replacing, write_json
+from voxmill.files import atomic_write, locked, read_json, write_json
 from voxmill.planning.sweep import as_text
 from voxmill.runs import RunFolder
 from voxmill.settings import flatten, lies_under
@@ -270,7 +270,7 @@ def _now() -> int:
 
 
 def _link(file: Path, link: Path) -> None:
-    with replacing(link) as partial:
+    with atomic_write(link) as partial:
         try:
             os.link(file, partial)
         except OSError:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 AVERAGING = 9
 
 
-class Average:
+class WeightEMA:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.values = copied(model.state_dict())
+        self.values = copy_state(model.state_dict())
         self.parameters = dict(model.named_parameters(remove_duplicate=False)).keys()
 
     @torch.no_grad()
@@ -24,7 +24,7 @@ class Average:
         for name, current in self.model.state_dict().items():
             average = self.values.get(name)
             if not (isinstance(current, Tensor) and current.is_floating_point()) or not _alike(average, current):
-                self.values |= copied({name: current})
+                self.values |= copy_state({name: current})
             elif name in self.parameters:
                 average.lerp_(current, share)
             else:
@@ -34,7 +34,7 @@ class Average:
     @contextmanager
     def in_place(self) -> Iterator[None]:
         """Lend the model the average. Not every model can be copied, but every one can load weights."""
-        own = copied(self.model.state_dict())
+        own = copy_state(self.model.state_dict())
         try:
             self.model.load_state_dict(self.values)
             yield
@@ -47,7 +47,7 @@ class Average:
         self.values = {n: v.to(own[n].device) if isinstance(v, Tensor) else v for n, v in values.items()}
 
 
-def copied(state: dict[str, Any], device: str | None = None) -> dict[str, Any]:
+def copy_state(state: dict[str, Any], device: str | None = None) -> dict[str, Any]:
     return {n: v.to(device, copy=True) if isinstance(v, Tensor) else copy.deepcopy(v) for n, v in state.items()}
 
 

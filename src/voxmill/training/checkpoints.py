@@ -12,14 +12,14 @@ from typing import Any, Protocol
 import torch
 
 from voxmill.errors import UserError, check_format
-from voxmill.files import replacing
+from voxmill.files import atomic_write
 from voxmill.training.step import Step
 
 FORMAT = 2
 log = logging.getLogger(__name__)
 
 
-class Damaged(UserError):
+class DamagedCheckpoint(UserError):
     pass
 
 
@@ -32,12 +32,12 @@ class Stateful(Protocol):
 def save(path: Path, state: dict[str, Any]) -> None:
     # torch's own writer would hide the cause, such as a full disk, in a RuntimeError.
     content = _serialised(state)
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_bytes(content)
 
 
 def load(path: Path) -> dict[str, Any]:
-    """A disk that fails raises `OSError`, which says nothing about the file; a damaged file raises `Damaged`."""
+    """A disk that fails raises `OSError`, which says nothing about the file; a damaged file raises `DamagedCheckpoint`."""
     state = _parsed(path.read_bytes(), str(path))
     if not isinstance(state, dict) or "format" not in state:
         raise UserError(f"{path} was not written by voxmill. Other weights go in training.init_from.")
@@ -69,21 +69,21 @@ def _parsed(content: bytes, name: str) -> dict[str, Any]:
     except MemoryError:
         raise
     except Exception as error:
-        raise Damaged(f"{name} is damaged. Delete it, and it is made again.") from error
+        raise DamagedCheckpoint(f"{name} is damaged. Delete it, and it is made again.") from error
 
 
-def newest_sound(newest_first: Iterable[Path]) -> Path | None:
+def latest_valid(newest_first: Iterable[Path]) -> Path | None:
     """A damaged one is set aside, so that no plan counts on it."""
     for path in newest_first:
         try:
             load(path)
             return path
-        except Damaged:
+        except DamagedCheckpoint:
             log.warning("%s is damaged, and is set aside as %s.", path, path.rename(f"{path}.damaged").name)
     return None
 
 
-class Checkpoints:
+class Checkpointer:
     """Regular ones come `every` so many iterations and at the end. An interim one lasts until the next of any kind.
 
     Each lists those of both kinds, so that only what the run itself wrote is ever deleted.
@@ -104,10 +104,10 @@ class Checkpoints:
             _parsed(_serialised(self._state()), "this run's checkpoints")
         if step.due(self.every):
             self._save(step.iteration, regular=True)
-        elif not step.overtaken and time.monotonic() - self.saved_at >= self.seconds:
+        elif not step.next_step_queued and time.monotonic() - self.saved_at >= self.seconds:
             self._save(step.iteration, regular=False)
 
-    def secure(self, iteration: int, last: bool = False) -> None:
+    def ensure_saved(self, iteration: int, last: bool = False) -> None:
         """See to it that the present iteration has a checkpoint."""
         regular = last or iteration % self.every == 0
         if iteration not in (self.regular if regular else self.regular + self.interim):

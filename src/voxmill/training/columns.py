@@ -2,4 +2,4 @@
 
 import re
 
-OWN_COLUMNS = re.compile(r"iteration|learning_rate|gradient_norm|loss_scale|validation_.+|\w+_time")
+RESERVED_COLUMNS = re.compile(r"iteration|learning_rate|gradient_norm|loss_scale|validation_.+|\w+_time")

@@ -8,7 +8,7 @@ from voxmill.files import write_text
 from voxmill.training.step import Step
 
 
-class History:
+class HistoryLogger:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.columns: list[str] = []

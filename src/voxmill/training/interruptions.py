@@ -6,16 +6,16 @@ from typing import Any, Self
 
 from voxmill.errors import Interrupted
 from voxmill.training.step import Step
-from voxmill.training.team import Team
+from voxmill.training.team import ProcessGroup
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
-class Interruptions:
+class SignalHandler:
     """Within it, a signal is only noted. As the last observer on every rank, it lets all end at the same step."""
 
-    def __init__(self, team: Team) -> None:
-        self.team, self.received = team, 0
+    def __init__(self, group: ProcessGroup) -> None:
+        self.group, self.received = group, 0
 
     def __enter__(self) -> Self:
         # `nohup` asks that SIGHUP be ignored.
@@ -28,9 +28,9 @@ class Interruptions:
             signal.signal(number, handler)
 
     def __call__(self, step: Step) -> None:
-        lasts, received = zip(*self.team.gather((step.last, self.received)))
+        lasts, received = zip(*self.group.gather((step.last, self.received)))
         step.last = any(lasts)
-        if any(received) and not (step.last or step.overtaken):
+        if any(received) and not (step.last or step.next_step_queued):
             raise Interrupted(max(received))
 
     def _note(self, number: int, frame: FrameType | None) -> None:

@@ -15,11 +15,11 @@ from multiprocessing.connection import Connection
 from typing import BinaryIO
 
 from voxmill.errors import UserError
-from voxmill.sampling.batch import Batch, Source
+from voxmill.sampling.batch import Batch, BatchSource
 from voxmill.training.interruptions import SIGNALS
 
 
-def load(source: Source, iterations: range, workers: int) -> Generator[Batch, None, None]:
+def load_batches(source: BatchSource, iterations: range, workers: int) -> Generator[Batch, None, None]:
     """`source[iteration]` for each iteration. Closing the generator ends the workers."""
     if not workers:
         yield from (source[iteration] for iteration in iterations)
@@ -31,7 +31,7 @@ def load(source: Source, iterations: range, workers: int) -> Generator[Batch, No
             receiving, sending = multiprocessing.Pipe(duplex=False)
             pipes.append(receiving)
             process = multiprocessing.Process(
-                target=_work, args=(source, iterations[number::workers], sending, pipes), daemon=True
+                target=_worker_loop, args=(source, iterations[number::workers], sending, pipes), daemon=True
             )
             process.start()
             processes.append(process)
@@ -66,7 +66,9 @@ def _receive(stream: BinaryIO, process: multiprocessing.Process) -> Batch:
     raise UserError(f"a data worker raised {found.strip().splitlines()[-1]}") from RuntimeError(found)
 
 
-def _work(source: Source, iterations: Sequence[int], pipe: Connection, inherited: Sequence[Connection]) -> None:
+def _worker_loop(
+    source: BatchSource, iterations: Sequence[int], pipe: Connection, inherited: Sequence[Connection]
+) -> None:
     # Signals reach whole groups of processes, and the trainer needs this one's batch to finish its step.
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)

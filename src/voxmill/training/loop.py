@@ -14,12 +14,12 @@ from torch import Tensor
 
 from voxmill.errors import UserError
 from voxmill.sampling.batch import Batch
-from voxmill.training.averaging import Average, copied
-from voxmill.training.objective import Objective, Pass
-from voxmill.training.step import Diverged, Observer, Step
-from voxmill.training.team import Team
-from voxmill.training.transit import Returning
-from voxmill.training.updates import Updates
+from voxmill.training.averaging import WeightEMA, copy_state
+from voxmill.training.objective import MicroBatch, Objective
+from voxmill.training.step import Callback, Diverged, Step
+from voxmill.training.team import ProcessGroup
+from voxmill.training.transit import AsyncHostCopy
+from voxmill.training.updates import OptimizerStep
 
 # The longest that a GPU goes on without a pause, in which a signal can be heeded or a checkpoint written.
 SECONDS_AHEAD = {"cuda": 1.0}
@@ -27,7 +27,7 @@ SECONDS_AHEAD = {"cuda": 1.0}
 
 class _Taken(NamedTuple):
     step: Step
-    numbers: Returning
+    numbers: AsyncHostCopy
     """The norms of the gradient and the weights, and then the terms of each pass."""
     may_skip: bool
 
@@ -35,13 +35,13 @@ class _Taken(NamedTuple):
 @dataclass
 class Trainer:
     objective: Objective
-    updates: Updates
-    team: Team
+    optimizer_step: OptimizerStep
+    group: ProcessGroup
     seed: int
     accumulate: int = 1
 
     def __post_init__(self) -> None:
-        self.shared, self.average = self.team.share(self.objective), Average(self.objective.model)
+        self.shared, self.average = self.group.share(self.objective), WeightEMA(self.objective.model)
         self.iteration = self.start
         self.scalars: dict[str, float] = {}
         self._intact, self._checked = True, True
@@ -49,7 +49,7 @@ class Trainer:
     @property
     def start(self) -> int:
         """The iteration of the weights that the run began with."""
-        return self.updates.schedule.start
+        return self.optimizer_step.schedule.start
 
     @property
     def whole(self) -> bool:
@@ -57,21 +57,21 @@ class Trainer:
         return self._intact and self._checked
 
     def fit(
-        self, batches: Iterable[Batch], until: int, observers: Sequence[Observer], pauses: Sequence[int] = ()
+        self, batches: Iterable[Batch], until: int, callbacks: Sequence[Callback], pauses: Sequence[int] = ()
     ) -> None:
         """A GPU is given the next step before the last one's numbers are read, but not at multiples of `pauses`."""
-        ahead = SECONDS_AHEAD.get(self.objective.device.type, 0) * (self.team.size == 1)
+        ahead = SECONDS_AHEAD.get(self.objective.device.type, 0) * (self.group.size == 1)
         batches, behind, paused = iter(batches), None, time.monotonic()
         while self.iteration < until:
             try:
                 taken = self._take(batches, until)
             finally:
                 if behind:
-                    behind.step.overtaken = True
-                    self._conclude(behind, observers)
+                    behind.step.next_step_queued = True
+                    self._conclude(behind, callbacks)
             step, behind = taken.step, taken
             if step.first or step.last or any(map(step.due, pauses)) or time.monotonic() - paused >= ahead:
-                self._conclude(taken, observers)
+                self._conclude(taken, callbacks)
                 behind, paused = None, time.monotonic()
             if step.last:
                 return
@@ -80,48 +80,54 @@ class Trainer:
         """The loop itself does not wait for the device here, though a loss or fp16's scaler may."""
         asked, batch, fetched = time.perf_counter(), next(batches), time.perf_counter()
         step = Step(self.iteration + 1, first=self.iteration == self.start, last=self.iteration + 1 == until)
-        may_skip = self.updates.may_skip
+        may_skip = self.optimizer_step.may_skip
         with self._undone_on_failure():
             gradient = self._differentiate(batch, step)
         self._intact = self._checked = False
         try:
-            step.scalars |= self.updates.apply(step.iteration, lambda: self._loss_at_present(batch, step.iteration))
+            step.scalars |= self.optimizer_step.apply(
+                step.iteration, lambda: self._loss_at_present(batch, step.iteration)
+            )
         except UserError:
             if not gradient.isfinite():
                 raise Diverged(step, "the gradient was not finite") from None
             raise
         self.average.update(step.iteration - self.start)
         self.iteration, self._intact = step.iteration, True
-        found = [gradient, self.updates.norm_of_weights(), *(t for done in step.passes for t in done.terms.values())]
+        found = [
+            gradient,
+            self.optimizer_step.norm_of_weights(),
+            *(t for micro_batch in step.passes for t in micro_batch.terms.values()),
+        ]
         device = self.objective.device
-        numbers = Returning(torch.stack([one.to(device, torch.float32, non_blocking=True) for one in found]))
+        numbers = AsyncHostCopy(torch.stack([one.to(device, torch.float32, non_blocking=True) for one in found]))
         step.scalars |= {"fetch_time": fetched - asked, "step_time": time.perf_counter() - fetched}
         return _Taken(step, numbers, may_skip)
 
     def _differentiate(self, batch: Batch, step: Step) -> Tensor:
         """Returns the norm of the gradient."""
-        self.team.meet()
-        seed_generators(self.objective.device, self.seed, step.iteration, self.team.rank)
+        self.group.barrier()
+        seed_generators(self.objective.device, self.seed, step.iteration, self.group.rank)
         self.objective.zero_grad()
-        step.passes = list(map(Pass, batch.split(self.accumulate)))
-        step.gain = self.updates.scaler.get_scale() * self.team.size
-        for done in step.passes:
-            with nullcontext() if done is step.passes[-1] else self.team.holding_back(self.shared):
-                loss = self.shared(done)
-                self.team.meet()
-                self.updates.backward(loss / self.accumulate)
-        return self.updates.settle_gradients()
+        step.passes = list(map(MicroBatch, batch.split(self.accumulate)))
+        step.gain = self.optimizer_step.scaler.get_scale() * self.group.size
+        for micro_batch in step.passes:
+            with nullcontext() if micro_batch is step.passes[-1] else self.group.no_sync(self.shared):
+                loss = self.shared(micro_batch)
+                self.group.barrier()
+                self.optimizer_step.backward(loss / self.accumulate)
+        return self.optimizer_step.unscale_and_clip()
 
     def _loss_at_present(self, batch: Batch, iteration: int) -> float:
         """With its gradient, for an optimizer that tries several weights in a step."""
         self._differentiate(batch, trial := Step(iteration))
-        return self._mean([{"loss": done.terms["loss"].item()} for done in trial.passes])["loss"]
+        return self._mean([{"loss": micro_batch.terms["loss"].item()} for micro_batch in trial.passes])["loss"]
 
-    def _conclude(self, taken: _Taken, observers: Sequence[Observer]) -> None:
+    def _conclude(self, taken: _Taken, callbacks: Sequence[Callback]) -> None:
         step, asked = taken.step, time.perf_counter()
-        gradient, weights, *terms = taken.numbers.arrived().tolist()
+        gradient, weights, *terms = taken.numbers.wait().tolist()
         values = iter(terms)
-        losses = self._mean([{name: next(values) for name in done.terms} for done in step.passes])
+        losses = self._mean([{name: next(values) for name in micro_batch.terms} for micro_batch in step.passes])
         step.scalars = losses | ({"gradient_norm": gradient} if math.isfinite(gradient) else {}) | step.scalars
         step.scalars["step_time"] += time.perf_counter() - asked
         if not math.isfinite(losses["loss"]):
@@ -131,19 +137,19 @@ class Trainer:
         if not math.isfinite(weights):
             raise Diverged(step, "the optimizer made weights that are not finite")
         self.scalars, self._checked = step.scalars, step.iteration == self.iteration
-        for observe in observers:
+        for observe in callbacks:
             observe(step)
 
     def _mean(self, own: list[dict[str, float]]) -> dict[str, float]:
         """Over the passes of all processes."""
-        passes = [terms for theirs in self.team.gather(own) for terms in theirs]
+        passes = [terms for theirs in self.group.gather(own) for terms in theirs]
         names = dict.fromkeys(name for terms in passes for name in terms)
         return {name: sum(terms.get(name, 0) for terms in passes) / len(passes) for name in names}
 
     @contextmanager
     def _undone_on_failure(self) -> Iterator[None]:
         """Until the optimizer steps, only buffers change, such as the statistics of a batch norm."""
-        before = copied(dict(self.objective.named_buffers()))
+        before = copy_state(dict(self.objective.named_buffers()))
         self._intact = False
         try:
             yield
@@ -156,7 +162,7 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """The seed and the iteration are the random state, and the position in the data."""
-        return self.updates.state_dict() | {
+        return self.optimizer_step.state_dict() | {
             "iteration": self.iteration,
             "seed": self.seed,
             "scalars": self.scalars,
@@ -166,7 +172,7 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.updates.load_state_dict(state)
+        self.optimizer_step.load_state_dict(state)
         self.iteration, self.seed, self.scalars = state["iteration"], state["seed"], state["scalars"]
         self.objective.model.load_state_dict(state["model_state_dict"])
         self.objective.loss.load_state_dict(state["loss_state_dict"])

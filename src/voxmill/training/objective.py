@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from voxmill.errors import UserError
 from voxmill.models.binding import Binding
 from voxmill.models.footprint import Scale, on_data_grid
-from voxmill.models.network import Network
+from voxmill.models.network import BoundModel
 from voxmill.sampling.batch import Batch
-from voxmill.training.columns import OWN_COLUMNS
-from voxmill.training.precision import mixed
+from voxmill.training.columns import RESERVED_COLUMNS
+from voxmill.training.precision import autocast
 from voxmill.training.transit import to_device
 from voxmill.volumes.box import Box
 
 
 @dataclass
-class Pass:
+class MicroBatch:
     """Some samples on their way through the model: its results by name, and the terms of the loss."""
 
     batch: Batch
@@ -34,7 +34,7 @@ class Objective(nn.Module):
 
     def __init__(
         self,
-        network: Network,
+        network: BoundModel,
         loss: Binding,
         activate: Callable[[Tensor], Tensor],
         scale: Scale,
@@ -47,9 +47,9 @@ class Objective(nn.Module):
         self.loss = loss.function if isinstance(loss.function, nn.Module) else nn.Module()
         self.precision = precision
 
-    def forward(self, done: Pass) -> Tensor:
-        arrays = to_device(done.batch.arrays, self.device)
-        with mixed(self.device, self.precision):
+    def forward(self, micro_batch: MicroBatch) -> Tensor:
+        arrays = to_device(micro_batch.batch.arrays, self.device)
+        with autocast(self.device, self.precision):
             results = self.network(arrays)
         output = results["output"] = on_data_grid(results["output"], self.scale)
         for value in results.values():
@@ -68,14 +68,14 @@ class Objective(nn.Module):
             tensors.setdefault("prediction", self.activate(tensors["output"]))
         self.binding.check({*tensors, "prediction"})
         terms = _as_terms(self.binding(tensors))
-        done.results, done.terms = results, {name: term.detach() for name, term in terms.items()}
+        micro_batch.results, micro_batch.terms = results, {name: term.detach() for name, term in terms.items()}
         return terms["loss"]
 
 
 def _as_terms(returned: Any) -> dict[str, Tensor]:
     terms = dict(returned) if isinstance(returned, Mapping) and returned else {"loss": returned}
     for name, term in terms.items():
-        if not isinstance(name, str) or not re.fullmatch(r"\w+([ ./-]\w+)*", name) or OWN_COLUMNS.fullmatch(name):
+        if not isinstance(name, str) or not re.fullmatch(r"\w+([ ./-]\w+)*", name) or RESERVED_COLUMNS.fullmatch(name):
             raise UserError(f'loss: history.csv and MLflow cannot take a term named "{name}". Rename it.')
         if not isinstance(term, Tensor | float | int) or torch.as_tensor(term).numel() != 1:
             found = f"has the shape {list(term.shape)}" if isinstance(term, Tensor) else f"is a {type(term).__name__}"

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from voxmill.errors import UserError, blaming, suggest
+from voxmill.errors import UserError, suggest, wrap_user_errors
 from voxmill.training.soap import Soap
 
 
@@ -30,7 +30,7 @@ def build_optimizer(make: Callable, model: nn.Module, loss: nn.Module, arguments
         arguments = {"fused": True} | arguments
     if "loss" in inspect.signature(make).parameters:
         arguments = {"loss": loss} | arguments
-    with blaming("making it"):
+    with wrap_user_errors("making it"):
         optimizer = make(learning if _is_class(make) else model, **arguments)
     if not isinstance(optimizer, Optimizer):
         raise UserError(f"it returns a {type(optimizer).__name__}. Return a torch.optim.Optimizer.")

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 
-def lower_precision(name: str, device: torch.device) -> torch.dtype | None:
+def autocast_dtype(name: str, device: torch.device) -> torch.dtype | None:
     """`auto` is bf16 only where the device has instructions for it: emulated, it is slower than float32."""
     if name == "auto":
         is_native = (
@@ -19,7 +19,7 @@ def lower_precision(name: str, device: torch.device) -> torch.dtype | None:
 
 
 @contextmanager
-def mixed(device: torch.device, precision: torch.dtype | None) -> Iterator[None]:
+def autocast(device: torch.device, precision: torch.dtype | None) -> Iterator[None]:
     guard = _ThinVolumesInFloat32() if precision and device.type == "cpu" else nullcontext()
     with torch.autocast(device.type, precision, enabled=precision is not None), guard:
         yield

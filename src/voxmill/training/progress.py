@@ -11,7 +11,7 @@ SECONDS_BETWEEN_LINES = 15
 log = logging.getLogger(__name__)
 
 
-class Progress:
+class ProgressLogger:
     def __init__(self, until: int) -> None:
         self.until = until
         self.started = self.reported = time.monotonic()

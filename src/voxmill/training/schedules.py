@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Schedule:
+class LRSchedule:
     """The run takes the iterations after `start`, and warms up over the first of them.
 
-    >>> def shares(*settings, **named): return [round(Schedule(*settings, **named)(n), 2) for n in range(1, 7)]
+    >>> def shares(*settings, **named): return [round(LRSchedule(*settings, **named)(n), 2) for n in range(1, 7)]
     >>> shares("constant", warmup=2)
     [0.5, 1.0, 1.0, 1.0, 1.0, 1.0]
     >>> shares("step", factor=0.1, at=[2, 5]), shares("step", factor=0.5, every=2)

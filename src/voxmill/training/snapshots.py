@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from voxmill.files import replacing
+from voxmill.files import atomic_write
 from voxmill.models.footprint import Scale
-from voxmill.sampling.batch import Place, Row
+from voxmill.sampling.batch import EventLocation, PatchLocation
 from voxmill.training.step import Step
 from voxmill.volumes import store
 from voxmill.volumes.volume import Volume
@@ -18,14 +18,14 @@ from voxmill.volumes.volume import Volume
 
 @dataclass(frozen=True)
 class Sample:
-    place: Place | Row
+    place: PatchLocation | EventLocation
     arrays: dict[str, np.ndarray]
     sound: bool
     """Whether the loss of its pass was finite."""
 
 
 @dataclass(frozen=True)
-class Snapshots:
+class SnapshotWriter:
     """Besides the batch and the prediction, it saves the results named in `activations` and `gradients`."""
 
     path: Path
@@ -41,23 +41,25 @@ class Snapshots:
             self.save(step.iteration, next(self.samples(step)))
 
     def samples(self, step: Step) -> Iterator[Sample]:
-        for done in step.passes:
-            output, count = done.results["output"], len(done.batch.places)
+        for micro_batch in step.passes:
+            output, count = micro_batch.results["output"], len(micro_batch.batch.places)
             tensors = {"prediction": self.activate(output.detach().float()), "gradients": _gradient(output) / step.gain}
-            tensors |= {name: done.results[name] for name in self.activations if name in done.results}
+            tensors |= {name: micro_batch.results[name] for name in self.activations if name in micro_batch.results}
             tensors |= {
-                f"{n}_gradients": _gradient(done.results[n]) / step.gain for n in self.gradients if n in done.results
+                f"{n}_gradients": _gradient(micro_batch.results[n]) / step.gain
+                for n in self.gradients
+                if n in micro_batch.results
             }
             arrays = {
                 name: tensor.detach().float().cpu().numpy() for name, tensor in tensors.items()
-            } | done.batch.arrays
-            for row, place in enumerate(done.batch.places):
+            } | micro_batch.batch.arrays
+            for row, place in enumerate(micro_batch.batch.places):
                 own = {name: array[row] if array.shape[:1] == (count,) else array for name, array in arrays.items()}
-                yield Sample(place, own, bool(done.terms["loss"].isfinite()))
+                yield Sample(place, own, bool(micro_batch.terms["loss"].isfinite()))
 
     def save(self, iteration: int, shown: Sample, batch: Sequence[Sample] = ()) -> None:
         store.create_group(self.path)
-        with replacing(self.path / str(iteration)) as partial:
+        with atomic_write(self.path / str(iteration)) as partial:
             self._write(partial, shown)
             for position, sample in enumerate(batch):
                 store.create_group(partial / "batch")
@@ -66,7 +68,7 @@ class Snapshots:
     def _write(self, path: Path, sample: Sample) -> None:
         group = store.create_group(path)
         group.attrs.update({name: value for name, value in vars(sample.place).items() if name != "geometry"})
-        if isinstance(sample.place, Row):
+        if isinstance(sample.place, EventLocation):
             for name, array in sample.arrays.items():
                 group.require_group("volumes").create_array(name, data=np.atleast_1d(array))
             return

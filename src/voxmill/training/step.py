@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from voxmill.training.objective import Pass
+from voxmill.training.objective import MicroBatch
 
 
 @dataclass
@@ -14,10 +14,10 @@ class Step:
     first: bool = False
     last: bool = False
     scalars: dict[str, float] = field(default_factory=dict)
-    passes: list[Pass] = field(default_factory=list)
+    passes: list[MicroBatch] = field(default_factory=list)
     """This process's own. Their results keep their gradients, which are too large by `gain`."""
     gain: float = 1.0
-    overtaken: bool = False
+    next_step_queued: bool = False
     """Whether the next step has begun already. An observer must then leave the weights alone."""
 
     def due(self, every: int) -> bool:
@@ -25,7 +25,7 @@ class Step:
         return every > 0 and (self.last or self.iteration % every == 0)
 
 
-Observer = Callable[[Step], None]
+Callback = Callable[[Step], None]
 
 
 class Diverged(Exception):

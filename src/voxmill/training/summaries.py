@@ -13,7 +13,7 @@ from voxmill.volumes.box import Box
 PICTURED = ("raw", "target", "weight", "prediction", "gradients")
 
 
-class Summaries:
+class TensorBoardLogger:
     """Each kind has an interval, or 0. TensorBoard drops the iterations that a resumed run takes again."""
 
     def __init__(

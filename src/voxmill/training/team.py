@@ -15,7 +15,7 @@ T = TypeVar("T")
 PATIENCE = timedelta(hours=2)
 
 
-class Team:
+class ProcessGroup:
     """A team of one."""
 
     rank, size = 0, 1
@@ -24,11 +24,11 @@ class Team:
         """Each rank's value, for every rank."""
         return [value]
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """Wait for the others. This fails if one is gone, where NCCL would wait on."""
         self.gather(None)
 
-    def decide(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Rank 0's value, for every rank."""
         return self.gather(value)[0]
 
@@ -36,7 +36,7 @@ class Team:
         """The module, with gradients that are the mean over the team."""
         return module
 
-    def holding_back(self, shared: nn.Module) -> AbstractContextManager:
+    def no_sync(self, shared: nn.Module) -> AbstractContextManager:
         """Within this, gradients only add up."""
         return nullcontext()
 
@@ -44,7 +44,7 @@ class Team:
         return range(batch_size * self.rank // self.size, batch_size * (self.rank + 1) // self.size)
 
 
-class DistributedTeam(Team):
+class DistributedGroup(ProcessGroup):
     """Gradients travel by NCCL between GPUs. All else travels by gloo, which fails when a rank is gone."""
 
     def __init__(self, meeting: str, rank: int, size: int, device: torch.device) -> None:
@@ -65,6 +65,6 @@ class DistributedTeam(Team):
     def share(self, module: nn.Module) -> nn.Module:
         return DistributedDataParallel(module, find_unused_parameters=True)
 
-    def holding_back(self, shared: nn.Module) -> AbstractContextManager:
+    def no_sync(self, shared: nn.Module) -> AbstractContextManager:
         assert isinstance(shared, DistributedDataParallel)
         return shared.no_sync()

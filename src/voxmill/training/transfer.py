@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load as load_safetensors
 from torch import Tensor, nn
 
-from voxmill.errors import UserError, by, suggest
+from voxmill.errors import UserError, format_shape, suggest
 from voxmill.training.checkpoints import passes_checksums
 
 # Where voxmill and gunpowder, Lightning, and STEm-Seg keep the weights in their files.
@@ -47,7 +47,7 @@ def without_wrappers(weights: Mapping[str, Any]) -> dict[str, Any]:
     return {WRAPPERS.sub("", name): value for name, value in weights.items()}
 
 
-def take_weights(module: nn.Module, offered: Mapping[str, Any]) -> tuple[set[str], list[str]]:
+def load_matching_weights(module: nn.Module, offered: Mapping[str, Any]) -> tuple[set[str], list[str]]:
     """Load those whose names and shapes fit. Returns their names, and says which did not."""
     own = module.state_dict()
     bare = without_wrappers(offered)
@@ -57,11 +57,13 @@ def take_weights(module: nn.Module, offered: Mapping[str, Any]) -> tuple[set[str
     fitting = {n: value for n, value in found.items() if getattr(value, "shape", 0) == getattr(own[n], "shape", 0)}
     module.load_state_dict(fitting, strict=False)
     left_out = {
-        "of another shape": [f"{n} ({by(found[n].shape)}, not {by(own[n].shape)})" for n in found if n not in fitting],
+        "of another shape": [
+            f"{n} ({format_shape(found[n].shape)}, not {format_shape(own[n].shape)})" for n in found if n not in fitting
+        ],
         "not in the file": [name for name in own if name not in found],
         "only in the file": [name for name in bare if name in unused],
     }
-    return set(fitting), [f"{cause}: {some(names)}" for cause, names in left_out.items() if names]
+    return set(fitting), [f"{cause}: {format_names(names)}" for cause, names in left_out.items() if names]
 
 
 def freeze(model: nn.Module, patterns: Iterable[str]) -> None:
@@ -79,6 +81,6 @@ def freeze(model: nn.Module, patterns: Iterable[str]) -> None:
                 parts[name].training = False
 
 
-def some(names: Sequence[str]) -> str:
+def format_names(names: Sequence[str]) -> str:
     more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
     return ", ".join(names[:NAMES_SHOWN]) + more

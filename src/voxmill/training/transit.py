@@ -25,14 +25,14 @@ def to_device(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[st
     return tensors
 
 
-class Returning:
+class AsyncHostCopy:
     """A tensor on its way to the host. Only `arrived` waits, and only for the work that was asked for before."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.copy = tensor.detach().to("cpu", non_blocking=tensor.is_cuda)
         self.event = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
 
-    def arrived(self) -> Tensor:
+    def wait(self) -> Tensor:
         if self.event:
             self.event.synchronize()
         return self.copy

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from voxmill.errors import UserError, blaming
-from voxmill.training.schedules import Schedule
+from voxmill.errors import UserError, wrap_user_errors
+from voxmill.training.schedules import LRSchedule
 
 
-class Updates:
+class OptimizerStep:
     """The schedule scales the rate that each group of parameters began with."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, schedule: Schedule, scaler: torch.amp.GradScaler, clip: float | None
+        self, optimizer: torch.optim.Optimizer, schedule: LRSchedule, scaler: torch.amp.GradScaler, clip: float | None
     ) -> None:
         self.optimizer, self.schedule, self.scaler, self.clip = optimizer, schedule, scaler, clip
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -39,10 +39,10 @@ class Updates:
         return torch.nn.utils.get_total_norm(self.parameters)
 
     def backward(self, loss: Tensor) -> None:
-        with blaming("the backward pass"):
+        with wrap_user_errors("the backward pass"):
             self.scaler.scale(loss).backward()
 
-    def settle_gradients(self) -> Tensor:
+    def unscale_and_clip(self) -> Tensor:
         """Unscale and clip them, and return the norm that they had."""
         self.scaler.unscale_(self.optimizer)
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
@@ -55,7 +55,7 @@ class Updates:
         """An optimizer like L-BFGS calls `evaluate` for the loss and gradients at other weights."""
         for group, rate in zip(self.optimizer.param_groups, self.rates):
             group["lr"] = rate * self.schedule(iteration)
-        with blaming("the optimizer"):
+        with wrap_user_errors("the optimizer"):
             self.scaler.step(self.optimizer, *[evaluate] * self.needs_closure)
         self.scaler.update()
         scale = {"loss_scale": self.scaler.get_scale()} if self.scaler.is_enabled() else {}
@@ -71,4 +71,4 @@ class Updates:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer_state_dict"])
         self.scaler.load_state_dict(state["scaler_state_dict"])
-        self.schedule = Schedule(**state["schedule"])
+        self.schedule = LRSchedule(**state["schedule"])

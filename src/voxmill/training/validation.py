@@ -9,13 +9,13 @@ import numpy as np
 
 from voxmill.models.network import evaluating
 from voxmill.sampling.batch import Batch
-from voxmill.training.averaging import copied
+from voxmill.training.averaging import copy_state
 from voxmill.training.loop import Trainer, seed_generators
-from voxmill.training.objective import Pass
+from voxmill.training.objective import MicroBatch
 from voxmill.training.step import Step
 
 
-class Validation:
+class ValidationLoss:
     """With `patience`, the run ends after that many validations in a row without a lower loss."""
 
     def __init__(self, trainer: Trainer, batches: Sequence[Batch], every: int, patience: int | None = None) -> None:
@@ -38,11 +38,11 @@ class Validation:
         trainer = self.trainer
         seed_generators(trainer.objective.device, trainer.seed)
         with trainer.average.in_place(), evaluating(trainer.objective):
-            losses = [trainer.objective(Pass(batch)).item() for batch in self.batches]
+            losses = [trainer.objective(MicroBatch(batch)).item() for batch in self.batches]
         loss = float(np.average(losses, weights=[len(batch.places) for batch in self.batches]))
         if loss < self.best_loss:
             self.best_loss, self.best_iteration = loss, trainer.iteration
-            self.best_weights = copied(trainer.average.values, "cpu")
+            self.best_weights = copy_state(trainer.average.values, "cpu")
         return loss
 
     def state_dict(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 
 from voxmill.errors import UserError
-from voxmill.files import replacing
+from voxmill.files import atomic_write
 
 
 class _FailingQuietly(io.FileIO):
@@ -42,7 +42,7 @@ class _FailingQuietly(io.FileIO):
 @contextmanager
 def writing_hdf5(path: Path, replaced: Iterable[str] = ()) -> Iterator[h5py.File]:
     """Yield a file that becomes `path` when it is whole. It has all that was there, except the `replaced` arrays."""
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         is_update = path.is_file() and h5py.is_hdf5(path)
         if is_update:
             shutil.copy(path, partial)

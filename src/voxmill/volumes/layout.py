@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from voxmill.errors import UserError, by
+from voxmill.errors import UserError, format_shape
 from voxmill.volumes.box import Box, Point
 
 # An unnamed axis this short could be colours as well as sections.
@@ -25,7 +25,9 @@ class Layout:
     def __post_init__(self) -> None:
         axes, shape = self.stored_axes, self.stored_shape
         if len(axes) != len(shape):
-            raise UserError(f'"{axes}" does not fit the shape {by(shape)}. Give `axes` one letter for each axis.')
+            raise UserError(
+                f'"{axes}" does not fit the shape {format_shape(shape)}. Give `axes` one letter for each axis.'
+            )
         if not set("yx") <= set(axes) <= set("tczyx") or len(set(axes)) < len(axes):
             raise UserError(f'"{axes}" are no axes of an image. Give `axes` with y and x, and perhaps z or t, and c.')
         if self.length("t") > 1 and self.length("z") > 1:
@@ -56,7 +58,7 @@ class Layout:
         for axes in (space, [axis for axis in space if axis in self.axes], self.stored_axes if from_file else ""):
             if len(axes) == len(values):
                 return tuple(time if axis == "t" else dict(zip(axes, values))[axis] for axis in self.axes)
-        raise UserError(f"{by(values)} does not fit the data. Give one number each for {', '.join(space)}.")
+        raise UserError(f"{format_shape(values)} does not fit the data. Give one number each for {', '.join(space)}.")
 
     def read(self, data: Any, box: Box) -> np.ndarray:
         spans = dict(zip(self.axes, box.index[1:])) | ({"c": slice(None)} if self.length("c") > 1 else {})
@@ -93,4 +95,4 @@ def name_axes(shape: Point, stated: str | None, ndim: int | None) -> str:
     if len({tuple(axis for axis, n in zip(axes, shape) if n > 1) for axes in readings}) == 1:
         return readings[0]
     choices = " or ".join(f"`axes: {axes}`" for axes in readings) or "`axes`, with z or t, y, x, and c for channels"
-    raise UserError(f"the file does not say what the axes of its shape {by(shape)} are. Give {choices}.")
+    raise UserError(f"the file does not say what the axes of its shape {format_shape(shape)} are. Give {choices}.")

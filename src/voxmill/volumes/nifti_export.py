@@ -10,7 +10,7 @@ import numpy as np
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.layout import Layout
 from voxmill.volumes.readers.nifti import reversed_axes
-from voxmill.volumes.readers.stored import decoding
+from voxmill.volumes.readers.stored import wrap_read_errors
 
 NIFTI_UNITS = {"m": "meter", "mm": "mm", "um": "micron"}
 LONGEST_SIDE_OF_NIFTI_1 = 2**15 - 1
@@ -21,7 +21,7 @@ def placed_like(values: np.ndarray, file: Path, layout: Layout) -> Any:
 
     The values have voxmill's order of axes, and the file's extent. In the image, any channels come last.
     """
-    with decoding(file):
+    with wrap_read_errors(file):
         original: Any = nibabel.load(file)
     values = _in_order(values, layout.axes, layout.stored_axes.replace("c", ""))
     values = np.flip(values, reversed_axes(original))

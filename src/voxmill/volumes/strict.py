@@ -7,7 +7,7 @@ import numpy as np
 import zarr
 from zarr.storage import LocalStore
 
-from voxmill.files import flush, refresh
+from voxmill.files import flush, refresh_nfs_cache
 from voxmill.volumes.completeness import METADATA_FILES, flag_damage
 
 ALL_CHUNKS: Any = {"write_empty_chunks": True}
@@ -86,4 +86,4 @@ def _is_cut_blosc(content: np.ndarray) -> bool:
 def _refresh_way_to(file: Path) -> None:
     """Another node may have written the file since this one last looked."""
     for folder in reversed(file.parents):
-        refresh(folder)
+        refresh_nfs_cache(folder)

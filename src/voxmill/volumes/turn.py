@@ -11,15 +11,15 @@ AxisGroups = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
-class Turn:
+class FlipTranspose:
     """Axis `i` of the result is axis `order[i]` of the original, reversed where `mirrored[i]`."""
 
     order: tuple[int, ...]
     mirrored: tuple[bool, ...]
 
     @staticmethod
-    def identity(ndim: int) -> "Turn":
-        return Turn(tuple(range(ndim)), (False,) * ndim)
+    def identity(ndim: int) -> "FlipTranspose":
+        return FlipTranspose(tuple(range(ndim)), (False,) * ndim)
 
     def apply(self, array: np.ndarray) -> np.ndarray:
         """Turn the last axes like an image; leading axes are channels."""
@@ -30,7 +30,7 @@ class Turn:
     def source_vector(self, vector: Sequence[int]) -> Point:
         """The vector in the original that the turn takes to this one.
 
-        >>> Turn(order=(1, 0), mirrored=(True, False)).source_vector((4, 1))
+        >>> FlipTranspose(order=(1, 0), mirrored=(True, False)).source_vector((4, 1))
         (1, -4)
         """
         source = [0] * len(self.order)

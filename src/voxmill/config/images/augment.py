@@ -5,11 +5,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
-from voxmill.errors import UserError, as_typed
+from voxmill.errors import UserError, format_value
 from voxmill.sampling.augment import Augmentation
 from voxmill.sampling.intensity import Intensity
 from voxmill.sampling.warps import Warping, movable_axes
-from voxmill.settings import Auto, Length, OneOrMore, Positive, Section, Share, Switch, problem, switched, world_length
+from voxmill.settings import (
+    Auto,
+    BaseConfig,
+    OneOrMore,
+    PositiveFloat,
+    PositiveInt,
+    Share,
+    Switch,
+    config_error,
+    parse_switch,
+    world_length,
+)
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.turn import AxisGroups
 
@@ -24,19 +35,19 @@ def _all_or_some_axes(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
     try:
         return handler([given] if given in ("t", "z", "y", "x") else given)
     except ValidationError:
-        raise problem(f"{as_typed(given)} is not allowed. Give true, false, or axes such as [y, x].") from None
+        raise config_error(f"{format_value(given)} is not allowed. Give true, false, or axes such as [y, x].") from None
 
 
-class Elastic(Section):
+class Elastic(BaseConfig):
     """`true` in its place takes the defaults."""
 
-    spacing: Auto[Length] = None
+    spacing: Auto[PositiveFloat] = None
     """Between the control points of a smooth random warp; by default 32 voxels."""
-    jitter: Auto[Length] = None
+    jitter: Auto[PositiveFloat] = None
     """The standard deviation of their movement; by default an eighth of the spacing."""
 
 
-class Augment(Section):
+class Augment(BaseConfig):
     """`false` in its place turns all off."""
 
     mirror: Auto[Annotated[bool | list[Literal["t", "z", "y", "x"]], WrapValidator(_all_or_some_axes)]] = None
@@ -75,16 +86,16 @@ class Augment(Section):
     """The chance for each to have a tenth of its contrast."""
     misaligned_sections: Share = 0
     """The chance for each to slip sideways, alone or with all that follow."""
-    misalignment: Auto[Length] = None
+    misalignment: Auto[PositiveFloat] = None
     """The longest slip; by default 8 voxels."""
-    frame_stride: OneOrMore[Annotated[Positive, Field(le=64)]] = [1]
+    frame_stride: OneOrMore[Annotated[PositiveInt, Field(le=64)]] = [1]
     """A clip takes every frame, every second, and so on. With several values, each clip draws one."""
 
     @model_validator(mode="before")
     @classmethod
     def _switched_off(cls, given: Any) -> Any:
         nothing = {"mirror": False, "swap": False} | dict.fromkeys(STRENGTHS, 0)
-        return nothing if switched(given) is None else switched(given)
+        return nothing if parse_switch(given) is None else parse_switch(given)
 
     @property
     def warps(self) -> bool:

@@ -5,32 +5,32 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, SerializeAsAny, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from voxmill.config.images.augment import Augment
-from voxmill.config.images.datasets import TAKEN_NAMES, Dataset, Unit, VoxelSize
-from voxmill.config.network import Depth, Model, Width
+from voxmill.config.images.datasets import TAKEN_NAMES, ImageDataset, Unit, VoxelSize
+from voxmill.config.network import Depth, ModelConfig, Width
 from voxmill.config.schema import Experiment
-from voxmill.config.training import Optimizer, Precision, Training
+from voxmill.config.training import OptimizerConfig, Precision, TrainingConfig
 from voxmill.models.levels import RESNET_STAGES, RESNETS
 from voxmill.settings import (
-    Also,
     Auto,
-    Count,
-    Length,
+    BaseConfig,
+    Int,
     Name,
+    NonNegativeInt,
     OneOrMore,
-    Positive,
-    Section,
+    PositiveFloat,
+    PositiveInt,
+    SchemaAlternative,
     Share,
     Sides,
     Unkeyed,
-    Whole,
-    problem,
+    config_error,
 )
 from voxmill.tasks import ImageTask
 
 OF_BOTH = ("width", "depth", "per_section")
 
 
-class ImageModel(Model):
+class ImageModelConfig(ModelConfig):
     kind: str = "unet"
     """`unet`, `resnet18`, `resnet34`, `resnet50`, `resnet101`, an import path, or a file that torch.export saved."""
     width: Auto[Width] = None
@@ -47,11 +47,11 @@ class ImageModel(Model):
     """A ResNet's encoder starts from this file, or this model on the Hugging Face hub. Keys hold its content."""
     activated: bool = False
     """That output is the prediction itself: the model ends in its own sigmoid."""
-    output_voxel_size: Auto[list[Length]] = None
+    output_voxel_size: Auto[list[PositiveFloat]] = None
     """Of your model's output, in world units, if a trial cannot show it."""
     step: Sides | None = None
     """Inputs may grow by multiples of this."""
-    context: list[Count] | None = None
+    context: list[NonNegativeInt] | None = None
     """How far an output can be from an input that it depends on."""
 
     built_in = {"unet": (*OF_BOTH, "pooling", "stride"), **dict.fromkeys(RESNETS, (*OF_BOTH, "pretrained"))}
@@ -69,7 +69,7 @@ class ImageModel(Model):
     @model_validator(mode="after")
     def _has_those_stages(self) -> Self:
         if self.is_resnet and (self.depth or 0) > RESNET_STAGES:
-            raise problem(f"a ResNet has {RESNET_STAGES} stages. Give at most that.", "depth")
+            raise config_error(f"a ResNet has {RESNET_STAGES} stages. Give at most that.", "depth")
         return self
 
     @model_validator(mode="after")
@@ -79,18 +79,22 @@ class ImageModel(Model):
         is_list = list(self.inputs) == [str(place) for place in range(len(self.inputs))]
         are_arrays = all(isinstance(name, str) and name not in TAKEN_NAMES for name in self.further_inputs)
         if not is_list or self.inputs["0"] != "raw" or not are_arrays:
-            raise problem("a built-in network takes raw, and then any of a dataset's `arrays`: [raw, prior].", "inputs")
+            raise config_error(
+                "a built-in network takes raw, and then any of a dataset's `arrays`: [raw, prior].", "inputs"
+            )
         if self.pretrained and self.further_inputs:
-            raise problem("pretrained weights are for raw alone. Remove either them or the further arrays.", "inputs")
+            raise config_error(
+                "pretrained weights are for raw alone. Remove either them or the further arrays.", "inputs"
+            )
         return self
 
 
-class Normalise(Section):
+class Normalise(BaseConfig):
     """The network gets (raw - mean) / std."""
 
     mean: float
     """The network gets (raw − mean) / std."""
-    std: Length
+    std: PositiveFloat
     """In the units of raw."""
 
 
@@ -99,32 +103,32 @@ def _mode_or_values(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
     if not isinstance(given, str):
         return Normalise.model_validate(given)
     if given not in ("image", "dataset"):
-        raise problem(f'"{given}" is no way to normalise. Give auto, image, dataset, or {{mean: ..., std: ...}}.')
+        raise config_error(f'"{given}" is no way to normalise. Give auto, image, dataset, or {{mean: ..., std: ...}}.')
     return handler(given)
 
 
-class ImageOptimizer(Optimizer):
+class ImageOptimizerConfig(OptimizerConfig):
     """Plain text in its place is its `kind`."""
 
-    lr: Auto[Length] = None  # type: ignore[assignment]
+    lr: Auto[PositiveFloat] = None  # type: ignore[assignment]
     """The learning rate: by default 0.01 for a small built-in network with SOAP, and otherwise 0.003."""
 
 
-class ImageTraining(Training):
-    optimizer: ImageOptimizer = ImageOptimizer()
+class ImageTrainingConfig(TrainingConfig):
+    optimizer: ImageOptimizerConfig = ImageOptimizerConfig()
     patch: Auto[Sides] = None
     """The input, in voxels along (z,) y, x, and for a video first a clip's frames."""
-    budget_mib: Annotated[Positive, Field(le=2**20)] = 80
+    budget_mib: Annotated[PositiveInt, Field(le=2**20)] = 80
     """The memory for a step's activations, which an `auto` width, patch and batch size are fitted to."""
     normalise: Auto[Annotated[Literal["image", "dataset"] | Normalise, WrapValidator(_mode_or_values)]] = None
     """`image` scales each image by its own range. `dataset`, or a mean and std, treat all alike, as CT needs."""
     favour_rare: Auto[Share] = None
     """This share of the patches is drawn around a voxel of some class, each class as often as any other."""
-    augment: Annotated[Augment, Also('{"type": "boolean"}')] = Augment()
+    augment: Annotated[Augment, SchemaAlternative('{"type": "boolean"}')] = Augment()
     """Random changes to each patch; `false` turns all off. Lengths are in world units."""
 
 
-class Prediction(Section):
+class PredictionConfig(BaseConfig):
     block: Annotated[Auto[Sides], Unkeyed] = None
     """Voxels predicted at once, by default about 1024² or 128³. It changes memory and speed, not the result."""
     segment_block: Auto[Sides] = None
@@ -133,22 +137,22 @@ class Prediction(Section):
     """Average the predictions on the mirror images that training used."""
     precision: Precision = "fp32"
     """As in training."""
-    zarr_format: Annotated[Whole, Field(ge=2, le=3)] = 3
+    zarr_format: Annotated[Int, Field(ge=2, le=3)] = 3
     """2 gives OME-Zarr 0.4, for older viewers."""
     export: OneOrMore[Literal["tiff", "hdf5", "nifti", "ctc"]] | None = None
     """Also write the results in these formats. By default, NIfTI inputs get NIfTI results."""
 
 
 class ImageExperiment(Experiment):
-    datasets: Annotated[dict[Name, Dataset], Field(min_length=1), Unkeyed]
+    datasets: Annotated[dict[Name, ImageDataset], Field(min_length=1), Unkeyed]
     voxel_size: Annotated[Auto[VoxelSize], Unkeyed] = None
     """Along (z,) y, x. All datasets are resampled to it; by default it is that of most training data."""
     unit: Annotated[Unit | None, Unkeyed] = None
     """Of that voxel size, and of all lengths in the config."""
     task: SerializeAsAny[ImageTask]
-    model: ImageModel = ImageModel()
-    training: ImageTraining = ImageTraining()
-    prediction: Annotated[Prediction, Unkeyed] = Prediction()
+    model: ImageModelConfig = ImageModelConfig()
+    training: ImageTrainingConfig = ImageTrainingConfig()
+    prediction: Annotated[PredictionConfig, Unkeyed] = PredictionConfig()
 
     @property
     def stated_directional(self) -> dict[str, bool]:

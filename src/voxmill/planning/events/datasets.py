@@ -4,9 +4,9 @@ import itertools
 from collections import defaultdict
 from dataclasses import replace
 
-from voxmill.errors import UserError, about
+from voxmill.errors import UserError, error_prefix
 from voxmill.events.inputs import Reading
-from voxmill.planning.events.headers import Inspection, check_same_shape, twins
+from voxmill.planning.events.headers import InspectedEvents, check_same_shape, identical_inputs
 from voxmill.planning.events.plan import PlannedEvents
 
 HELD_BACK = 1 / 5
@@ -14,14 +14,14 @@ HELD_BACK = 1 / 5
 MOST_ROWS = 10**8
 
 
-def plan_datasets(found: list[Inspection]) -> tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]:
+def plan_event_datasets(found: list[InspectedEvents]) -> tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]:
     """With the inputs, and notes on what the config left open."""
     if not (training := [one for one in found if one.dataset.split == "train"]):
         raise UserError("datasets: none is for training. Give one `split: train`.")
     for one in found:
-        with about(f"datasets.{one.dataset.name}"):
+        with error_prefix(f"datasets.{one.dataset.name}"):
             _check_like(one, training[0])
-            for first, second in twins(one):
+            for first, second in identical_inputs(one):
                 raise UserError(f"{first} and {second} are the same images. Give each its own files, or `array`.")
     datasets = {one.dataset.name: one.dataset for one in found}
     notes = [note for one in found if one.dataset.split != "train" for note in one.notes]
@@ -41,7 +41,7 @@ def plan_datasets(found: list[Inspection]) -> tuple[dict[str, PlannedEvents], di
     return datasets, training[0].readings, notes
 
 
-def _check_like(ours: Inspection, first: Inspection) -> None:
+def _check_like(ours: InspectedEvents, first: InspectedEvents) -> None:
     if ours.readings.keys() != first.readings.keys():
         raise UserError(
             f"its inputs are {', '.join(ours.readings)}, and those of {first.dataset.name} are "

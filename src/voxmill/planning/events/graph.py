@@ -4,13 +4,13 @@ import math
 from pathlib import Path
 
 from voxmill.planning.events.plan import EventRun, PlannedEvents, sums_key
-from voxmill.planning.jobs import Graph
-from voxmill.planning.resources import BASE_MB, TORCH_MB, VALUES_PER_MINUTE, Load, training_load
+from voxmill.planning.jobs import JobGraph
+from voxmill.planning.resources import BASE_MB, TORCH_MB, VALUES_PER_MINUTE, ResourceEstimate, estimate_training
 
 BYTES_PER_ROW, ROWS_PER_MINUTE, BYTES_PER_MINUTE = 400, 2e6, 5e9
 
 
-class EventGraph(Graph):
+class EventGraph(JobGraph):
     run: EventRun
 
     def results(self) -> list[str]:
@@ -40,18 +40,24 @@ class EventGraph(Graph):
         truths = self.targets("validation", "test") + self.prepare(*evaluated)
         return [pictures, self.derived("score", tables + truths, [tables, [d.split for d in evaluated], task.against])]
 
-    def loads(self, stage: str, dataset: str = "", role: str = "", item: int = 0) -> list[Load]:
+    def loads(self, stage: str, dataset: str = "", role: str = "", item: int = 0) -> list[ResourceEstimate]:
         run, training = self.run, self.run.settings.training
         values = sum(math.prod(reading.shape) for reading in run.readings.values())
         if stage == "sums":
             summed = run.datasets[dataset].items[item]
-            return [Load(summed.rows * summed.row_bytes / BYTES_PER_MINUTE, BASE_MB + 2 * training.centring_mib)]
+            return [
+                ResourceEstimate(summed.rows * summed.row_bytes / BYTES_PER_MINUTE, BASE_MB + 2 * training.centring_mib)
+            ]
         rows = sum(own.rows for own in run.datasets.values() if own.name == dataset or not dataset)
         if stage == "train":
-            return [training_load(training, values, rows * (4 * values + BYTES_PER_ROW))]
+            return [estimate_training(training, values, rows * (4 * values + BYTES_PER_ROW))]
         if stage == "predict":
-            return [Load(rows * values / VALUES_PER_MINUTE, training_load(training, values, 0).mem_mb + BASE_MB)]
-        return [Load(rows / ROWS_PER_MINUTE, TORCH_MB + rows * BYTES_PER_ROW // 2**20)]
+            return [
+                ResourceEstimate(
+                    rows * values / VALUES_PER_MINUTE, estimate_training(training, values, 0).mem_mb + BASE_MB
+                )
+            ]
+        return [ResourceEstimate(rows / ROWS_PER_MINUTE, TORCH_MB + rows * BYTES_PER_ROW // 2**20)]
 
     def prepare(self, *datasets: PlannedEvents) -> list[str]:
         """Only generated events need it."""

@@ -8,25 +8,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 from voxmill.config.events import EventDataset, Toy
-from voxmill.errors import UserError, about, by, suggest
+from voxmill.errors import UserError, error_prefix, format_shape, suggest
 from voxmill.events.files import EventFile, EventItem
 from voxmill.events.inputs import Channels, Reading
 from voxmill.events.padding import EVENTS_LOOKED_AT, are_padded_lists
 from voxmill.events.tables import Table, arrays_of, find
 from voxmill.planning.events.listing import list_inputs
 from voxmill.planning.events.plan import PlannedEvents
-from voxmill.planning.identity import Identities
+from voxmill.planning.identity import HashCache
 from voxmill.planning.keys import digest, key
 from voxmill.planning.paths import Paths
 from voxmill.synthetic import detector
-from voxmill.tasks._inputs import Input
+from voxmill.tasks._inputs import EventInput
 from voxmill.tasks.events import USUAL_ENERGY, USUAL_IDS, Events
 from voxmill.volumes.box import Point
 from voxmill.volumes.layout import MOST_COLOURS
 from voxmill.volumes.readers.hdf5 import files_holding
 
 
-class Header(NamedTuple):
+class EventHeader(NamedTuple):
     """Of one input in one file."""
 
     reading: Reading
@@ -37,22 +37,21 @@ class Header(NamedTuple):
     """Of the file's table, if it has one."""
 
 
-class Inspection(NamedTuple):
+class InspectedEvents(NamedTuple):
     dataset: PlannedEvents
     readings: dict[str, Reading]
     notes: list[str]
 
 
-def inspect(name: str, section: EventDataset, task: Events, paths: Paths, identities: Identities) -> Inspection:
+def inspect_events(name: str, section: EventDataset, task: Events, paths: Paths, hashes: HashCache) -> InspectedEvents:
     if section.toy:
-        with about(f"datasets.{name}.toy"):
+        with error_prefix(f"datasets.{name}.toy"):
             found = [_toy(section.toy, task, paths)]
     else:
-        with about(f"datasets.{name}.files"):
+        with error_prefix(f"datasets.{name}.files"):
             listed = list_inputs(section, list(task.inputs))
             files = [
-                {n: _identified(path, task, identities) for n, path in zip(listed, own)}
-                for own in zip(*listed.values())
+                {n: _identified(path, task, hashes) for n, path in zip(listed, own)} for own in zip(*listed.values())
             ]
             found = [(own, _read_headers(own, task, labelled=section.split != "predict")) for own in files]
             _check_alike(found)
@@ -74,10 +73,10 @@ def inspect(name: str, section: EventDataset, task: Events, paths: Paths, identi
     notes = [f"{lacking[column]} has no {column}, so the table of predictions leaves that out." for column in partly]
     columns = [column for column in dict.fromkeys(wanted) if column not in lacking]
     dataset = PlannedEvents(name, section.split, items, columns, section.toy)
-    return Inspection(dataset, {input_: header.reading for input_, header in found[0][1].items()}, notes)
+    return InspectedEvents(dataset, {input_: header.reading for input_, header in found[0][1].items()}, notes)
 
 
-def twins(inspection: Inspection) -> Iterator[tuple[str, str]]:
+def identical_inputs(inspection: InspectedEvents) -> Iterator[tuple[str, str]]:
     """Inputs that would be the same images."""
     files, readings = inspection.dataset.items[0].files, inspection.readings
     for one, other in itertools.combinations(readings, 2):
@@ -98,27 +97,27 @@ def padded_inputs(item: EventItem, readings: dict[str, Reading]) -> list[str]:
     return padded
 
 
-def _identified(path: Path, task: Events, identities: Identities) -> EventFile:
+def _identified(path: Path, task: Events, hashes: HashCache) -> EventFile:
     """With the files that its virtual datasets and links lead to. HDF5 reads zeros for one that is missing."""
     status = path.stat()
     if not status.st_size:
         raise UserError(f"{path} is empty. Write it again, or leave it out.")
-    file = EventFile(path, identities.of_one_among_many(path), (status.st_size, status.st_mtime_ns))
+    file = EventFile(path, hashes.of_one_among_many(path), (status.st_size, status.st_mtime_ns))
     images = {own.array or "x" for own in task.inputs.values()} | {"x"}
     with file.blamed(), file.open() as opened:
         arrays = (arrays_of(opened.get(name)) for name in (task.table, *images, *(f"{n}_indices" for n in images)))
         others = {other for own in arrays for array in own for other in files_holding(array)} - {path}
         for other in (other for other in others if not other.exists()):
             raise UserError(f"{other}, which holds a part of it, does not exist. Put that file back.")
-    linked = sorted(map(identities.of_one_among_many, others))
+    linked = sorted(map(hashes.of_one_among_many, others))
     return replace(file, identity=digest(file.identity, linked)) if linked else file
 
 
-def _read_headers(files: dict[str, EventFile], task: Events, labelled: bool) -> dict[str, Header]:
+def _read_headers(files: dict[str, EventFile], task: Events, labelled: bool) -> dict[str, EventHeader]:
     headers = {}
     for name, file in files.items():
         with file.blamed(), file.open() as opened:
-            settings = task.inputs.get(name, Input())
+            settings = task.inputs.get(name, EventInput())
             bins = tuple((column, own.as_edges()) for column, own in settings.bins.items())
             reading = Reading(
                 settings.array or "x", tuple(map(len, settings.bins.values())), "none", bins, settings.weight
@@ -134,7 +133,7 @@ def _read_headers(files: dict[str, EventFile], task: Events, labelled: bool) -> 
                     "Write the file again, or name the right table in task.table."
                 )
             columns = table.columns if table else None
-            headers[name] = Header(reading, stored.rows, stored.chunk, stored.row_bytes, columns)
+            headers[name] = EventHeader(reading, stored.rows, stored.chunk, stored.row_bytes, columns)
     (first, ours), *others = headers.items()
     for name, theirs in others:
         if theirs.rows != ours.rows:
@@ -154,7 +153,7 @@ def _required(task: Events) -> list[str]:
     return [*task.learned_columns, *(task.ids or ()), *filter(None, [task.against])]
 
 
-def _channels(name: str, settings: Input, shape: Point) -> Channels:
+def _channels(name: str, settings: EventInput, shape: Point) -> Channels:
     """Either reading of a short axis gives the network all values, so a guess does no harm."""
     guess: Channels = "none"
     if len(shape) == 4 or (len(shape) > 1 and not settings.bins and min(shape[0], shape[-1]) <= MOST_COLOURS):
@@ -162,13 +161,13 @@ def _channels(name: str, settings: Input, shape: Point) -> Channels:
     channels = settings.channels or guess
     if not 1 <= (axes := len(shape) - (channels != "none")) <= 3:
         raise UserError(
-            f"task.inputs.{name}.channels: `{channels}` leaves {axes} axes of space in an image of {by(shape)}, and "
+            f"task.inputs.{name}.channels: `{channels}` leaves {axes} axes of space in an image of {format_shape(shape)}, and "
             "there can be 1 to 3. Remove it."
         )
     return channels
 
 
-def _check_alike(found: list[tuple[dict[str, EventFile], dict[str, Header]]]) -> None:
+def _check_alike(found: list[tuple[dict[str, EventFile], dict[str, EventHeader]]]) -> None:
     (first, ours), *others = found
     for files, theirs in others:
         for name in files:
@@ -178,18 +177,18 @@ def _check_alike(found: list[tuple[dict[str, EventFile], dict[str, Header]]]) ->
 def check_same_shape(ours: tuple[EventFile, Reading], theirs: tuple[EventFile, Reading]) -> None:
     if ours[1] != theirs[1]:
         raise UserError(
-            f"the images in {theirs[0].path} are {by(theirs[1].stored_shape)}, and those in {ours[0].path} are "
-            f"{by(ours[1].stored_shape)}. One network sees them all: leave out the one, or bin them alike."
+            f"the images in {theirs[0].path} are {format_shape(theirs[1].stored_shape)}, and those in {ours[0].path} are "
+            f"{format_shape(ours[1].stored_shape)}. One network sees them all: leave out the one, or bin them alike."
         )
 
 
-def _toy(toy: Toy, task: Events, paths: Paths) -> tuple[dict[str, EventFile], dict[str, Header]]:
+def _toy(toy: Toy, task: Events, paths: Paths) -> tuple[dict[str, EventFile], dict[str, EventHeader]]:
     identity, headers = key("toy", toy.model_dump()), {}
-    for name, settings in sorted((task.inputs or dict.fromkeys(detector.SHAPES, Input())).items()):
+    for name, settings in sorted((task.inputs or dict.fromkeys(detector.SHAPES, EventInput())).items()):
         if (array := settings.array or name) not in detector.SHAPES or settings.bins:
             raise UserError(f"its inputs are the images {' and '.join(detector.SHAPES)}. Name those in task.inputs.")
         reading = Reading(array, shape := detector.SHAPES[array], _channels(name, settings, shape))
-        headers[name] = Header(reading, toy.events, detector.CHUNK, 2 * math.prod(shape), list(detector.COLUMNS))
+        headers[name] = EventHeader(reading, toy.events, detector.CHUNK, 2 * math.prod(shape), list(detector.COLUMNS))
     for column in _required(task):
         if column not in detector.COLUMNS or task.table != "y":
             raise UserError(f'its table is y, and has no column "{column}". {suggest(column, detector.COLUMNS)}')

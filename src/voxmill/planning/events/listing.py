@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic_core import PydanticCustomError
 
 from voxmill.config.events import ALL_INPUTS, EventDataset
-from voxmill.errors import UserError, about, suggest
+from voxmill.errors import UserError, error_prefix, suggest
 from voxmill.events.lists import KEYS, read_list, read_tables
 from voxmill.tasks._inputs import free_name
 from voxmill.volumes.readers import READERS, extension
@@ -31,7 +31,7 @@ def list_inputs(dataset: EventDataset, named: list[str]) -> dict[str, list[Path]
     files = {}
     for name, paths in sorted(given.items()):
         try:
-            with about(name) if paths is not shared else nullcontext():
+            with error_prefix(name) if paths is not shared else nullcontext():
                 files[free_name(name)] = [file for path in paths for file in _hdf5_files(path)]
         except PydanticCustomError as error:
             raise UserError(f"{name}: {error}") from None

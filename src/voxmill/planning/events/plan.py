@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
-from voxmill.config.events import EventExperiment, EventTraining, Toy
+from voxmill.config.events import EventExperiment, EventTrainingConfig, Toy
 from voxmill.events.files import EventItem
 from voxmill.events.inputs import Reading
 from voxmill.planning.keys import digest, key
@@ -58,6 +58,6 @@ def sums_key(item: EventItem, name: str, reading: Reading) -> str:
     return key("sums", item.files[name].identity, item.start, item.stop, asdict(reading))
 
 
-def piece_bytes(training: EventTraining) -> int:
+def piece_bytes(training: EventTrainingConfig) -> int:
     """The most that is read at once, so that each lane's pool mixes several pieces."""
     return training.shuffle_mib * 2**20 // (LANES * PIECES_POOLED)

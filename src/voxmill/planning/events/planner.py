@@ -8,16 +8,16 @@ from voxmill.config.events import EventExperiment
 from voxmill.config.network import FROM_LABELS
 from voxmill.errors import UserError, suggest
 from voxmill.events.inputs import Reading
-from voxmill.planning.events.datasets import plan_datasets
+from voxmill.planning.events.datasets import plan_event_datasets
 from voxmill.planning.events.graph import EventGraph
-from voxmill.planning.events.headers import Inspection, inspect, padded_inputs
+from voxmill.planning.events.headers import InspectedEvents, inspect_events, padded_inputs
 from voxmill.planning.events.listing import listed_for_validation
 from voxmill.planning.events.plan import EventRun, PlannedEvents, of_splits, piece_bytes, sums_key
 from voxmill.planning.keys import VERSIONS, key
-from voxmill.planning.run import Namer
-from voxmill.planning.sweep import Point
+from voxmill.planning.run import RunFactory
+from voxmill.planning.sweep import SweepPoint
 from voxmill.sampling.order import LANES
-from voxmill.training.columns import OWN_COLUMNS
+from voxmill.training.columns import RESERVED_COLUMNS
 
 LARGEST_BATCH, WELL_MIXED = 2**30, 32
 
@@ -27,16 +27,16 @@ class EventPlanner:
 
     graph = EventGraph
 
-    def __init__(self, namer: Namer) -> None:
-        self.namer, self.ranked = namer, set[str]()
+    def __init__(self, run_factory: RunFactory) -> None:
+        self.run_factory, self.ranked = run_factory, set[str]()
         self.padded: dict[str, list[str]] = {}
         self.planned: dict[str, tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]] = {}
 
-    def plan(self, settings: EventExperiment, point: Point) -> tuple[EventRun, list[str]]:
+    def plan(self, settings: EventExperiment, point: SweepPoint) -> tuple[EventRun, list[str]]:
         """With notes on its datasets."""
-        task, namer = settings.task, self.namer
+        task, run_factory = settings.task, self.run_factory
         if (data := settings.model_dump_json(include={"datasets", "task"})) not in self.planned:
-            self.planned[data] = plan_datasets(list(self._inspect(settings)))
+            self.planned[data] = plan_event_datasets(list(self._inspect(settings)))
         datasets, readings, notes = self.planned[data]
         _check_names(settings, readings)
         _check_batch(settings, readings)
@@ -53,7 +53,7 @@ class EventPlanner:
         notes = notes + [f"{name} holds padded lists of hits, so it is not zero-centred." for name in uncentred]
         also = {"uncentred": uncentred} if uncentred else {}
         run = EventRun(
-            **namer.fields(point, namer.key(point, also, inputs, VERSIONS["auto"], task.version, *keys)),
+            **run_factory.fields(point, run_factory.key(point, also, inputs, VERSIONS["auto"], task.version, *keys)),
             configuration=key(
                 "configure", sorted(d.targets_key(task) for d in training), task.keyed(), VERSIONS["auto"]
             ),
@@ -79,19 +79,19 @@ class EventPlanner:
         apart = "The runs are ranked by errors in different units. Compare them by another head, with task.rank_by."
         return run, notes + [apart] * (len(self.ranked) > 1)
 
-    def _inspect(self, settings: EventExperiment) -> Iterator[Inspection]:
+    def _inspect(self, settings: EventExperiment) -> Iterator[InspectedEvents]:
         validated = any(section.split == "validation" for section in settings.datasets.values())
-        known = settings.task, self.namer.paths, self.namer.identities
+        known = settings.task, self.run_factory.paths, self.run_factory.hashes
         for name, section in settings.datasets.items():
-            yield inspect(name, section, *known)
+            yield inspect_events(name, section, *known)
             held_back, is_free = f"{name}_validation", f"{name}_validation" not in settings.datasets
             if not validated and is_free and (listed := listed_for_validation(section)):
-                yield inspect(held_back, listed, *known)
+                yield inspect_events(held_back, listed, *known)
 
 
 def _check_names(settings: EventExperiment, readings: dict[str, Reading]) -> None:
     for name in settings.task.heads:
-        if name in readings or OWN_COLUMNS.fullmatch(name):
+        if name in readings or RESERVED_COLUMNS.fullmatch(name):
             user = "an input" if name in readings else "a column of history.csv"
             raise UserError(f"task.heads.{name}: {user} has such a name. Choose another.")
     provided = [*readings, *FROM_LABELS[1:]]

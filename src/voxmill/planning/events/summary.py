@@ -1,6 +1,6 @@
 """Datasets of events in words."""
 
-from voxmill.errors import by
+from voxmill.errors import format_shape
 from voxmill.planning.events.plan import EventRun, PlannedEvents
 
 
@@ -14,7 +14,7 @@ def _describe(run: EventRun, dataset: PlannedEvents) -> str:
     lines = [f"  {dataset.name} ({dataset.split}): {dataset.rows:,} events in {count} file{'s' * (count > 1)}"]
     for name, reading in run.readings.items():
         channels, *space = reading.shape
-        facts = [by(space), f"{channels} channel{'s' * (channels > 1)}"]
+        facts = [format_shape(space), f"{channels} channel{'s' * (channels > 1)}"]
         facts += [f"hits binned by {' and '.join(column for column, _ in reading.bins)}"] * bool(reading.bins)
         source = "toy" if dataset.toy else dataset.items[0].files[name].path
         lines.append(f"    {name}: {source}/{reading.array} ({', '.join(facts)}){', …' * (count > 1)}")

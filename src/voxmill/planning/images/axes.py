@@ -2,14 +2,14 @@
 
 from contextlib import suppress
 
-from voxmill.config.images.datasets import Dataset
-from voxmill.errors import UserError, by
+from voxmill.config.images.datasets import ImageDataset
+from voxmill.errors import UserError, format_shape
 from voxmill.planning.images.headers import Header
 from voxmill.planning.images.plan import kind_of
 from voxmill.volumes.layout import MOST_COLOURS, Layout, name_axes
 
 
-def raw_layout(dataset: Dataset, headers: dict[str, Header], likely_axes: str | None) -> Layout:
+def raw_layout(dataset: ImageDataset, headers: dict[str, Header], likely_axes: str | None) -> Layout:
     raw = headers["raw"]
     if dataset.axes:
         return Layout(_with_the_files_channels(dataset.axes.lower(), raw), raw.shape)
@@ -37,7 +37,7 @@ def layout_beside(raw: Layout, raw_header: Header, header: Header) -> Layout:
         return own
     if raw_stated and _fits(own, raw) and _order(own) != _order(following):
         raise UserError(
-            f"its {by(header.shape)} could be {own.stored_axes}, as its format suggests, or {following.stored_axes}, "
+            f"its {format_shape(header.shape)} could be {own.stored_axes}, as its format suggests, or {following.stored_axes}, "
             "like raw. Save it in a file that names all its axes, such as an ImageJ TIFF."
         )
     return following

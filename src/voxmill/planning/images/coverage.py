@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxmill.config.images.datasets import Annotating
-from voxmill.planning.identity import Identities
+from voxmill.config.images.datasets import AnnotatingSource
+from voxmill.planning.identity import HashCache
 from voxmill.planning.images.headers import VOXELS_COMPARED_AT_ONCE, Header
 from voxmill.targets.coverage import profiles_of, section_axis, thickness
 from voxmill.targets.labels import labelled_voxels
 from voxmill.volumes.box import Box, halve_to_fit
 from voxmill.volumes.layout import Layout
-from voxmill.volumes.readers.stored import decoding
+from voxmill.volumes.readers.stored import wrap_read_errors
 
 # Objects that are outlined in no more sections than this are not taken to end there.
 OUTLINED_IN_SECTIONS = 2
@@ -29,13 +29,13 @@ class Coverage(NamedTuple):
         return sum(self.profiles[0])
 
 
-def read_coverage(header: Header, layout: Layout, source: Annotating, identities: Identities) -> Coverage:
+def read_coverage(header: Header, layout: Layout, source: AnnotatingSource, hashes: HashCache) -> Coverage:
     options, origin = source.options(), header.origin
     assert origin
 
     def count() -> str:
         profiles = [np.zeros(side, np.int64) for side in layout.shape]
-        with origin.open() as stored, decoding(origin.files[0]):
+        with origin.open() as stored, wrap_read_errors(origin.files[0]):
             for box in Box.of(layout.shape).blocks(halve_to_fit(layout.shape, VOXELS_COMPARED_AT_ONCE)):
                 inside = labelled_voxels(layout.read(stored.data, box), options)
                 if origin.places:
@@ -45,7 +45,7 @@ def read_coverage(header: Header, layout: Layout, source: Annotating, identities
         return json.dumps([profile.tolist() for profile in profiles])
 
     question = f"coverage of {header.identity} as {layout.stored_axes} with {options}"
-    return Coverage(json.loads(identities.fact(header.stored, question, count)))
+    return Coverage(json.loads(hashes.fact(header.stored, question, count)))
 
 
 def annotated_sections(annotated: str | None, coverage: Coverage | None, axes: str) -> dict[str, Any]:

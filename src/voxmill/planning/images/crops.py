@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxmill.config.images.datasets import Source
-from voxmill.errors import UserError, by
+from voxmill.config.images.datasets import SourceConfig
+from voxmill.errors import UserError, format_shape
 from voxmill.planning.images.headers import Header
 from voxmill.volumes.geometry import SAME_SIZE, Geometry
 from voxmill.volumes.layout import Layout
@@ -19,25 +19,25 @@ SOME_SECTIONS = (
 )
 
 
-class Place(NamedTuple):
+class CropPlacement(NamedTuple):
     """The length of an array's voxels, and the corner of its first, in raw's voxels."""
 
     factor: np.ndarray
     corner: np.ndarray
 
     @staticmethod
-    def on(raw: Geometry) -> "Place":
-        return Place(np.ones(raw.ndim), np.zeros(raw.ndim))
+    def on(raw: Geometry) -> "CropPlacement":
+        return CropPlacement(np.ones(raw.ndim), np.zeros(raw.ndim))
 
 
 def place_beside(
     role: str,
-    source: Source,
+    source: SourceConfig,
     headers: dict[str, Header],
     layouts: dict[str, Layout],
     geometry: Geometry,
     calibrated: bool,
-) -> Place:
+) -> CropPlacement:
     """What the config says is set against raw's settled geometry, and what a file says against raw's file."""
     layout, raw = layouts[role], layouts["raw"]
     own_size, own_offset = _stated(headers[role], layout, geometry.unit)
@@ -50,7 +50,9 @@ def place_beside(
     if size := getattr(source, "voxel_size", None):
         factor = np.divide(layout.ordered(size, 1), geometry.voxel_size)
     elif own_size is not None and not calibrated:
-        raise UserError(f"its voxel size is {by(own_size)}, and raw's is unknown. Give the dataset a `voxel_size`.")
+        raise UserError(
+            f"its voxel size is {format_shape(own_size)}, and raw's is unknown. Give the dataset a `voxel_size`."
+        )
     elif not np.allclose(factor, 1, SAME_SIZE) and not np.allclose(raw_size, geometry.voxel_size, SAME_SIZE):
         raise UserError(
             "its voxel size is not that of raw's file, which the dataset overrules. "
@@ -82,11 +84,11 @@ def _stated(header: Header, layout: Layout, unit: str | None) -> tuple[np.ndarra
     return ordered(header.stored.voxel_size, 1), ordered(header.stored.offset, 0)
 
 
-def _checked(role: str, readings: list[np.ndarray], factor: np.ndarray, layout: Layout, raw: Layout) -> Place:
+def _checked(role: str, readings: list[np.ndarray], factor: np.ndarray, layout: Layout, raw: Layout) -> CropPlacement:
     finer, way_out = np.minimum(factor, 1), f"in world units, as `{role}: {{path: ..., offset: [...]}}`"
     on_grid = [corner for corner in readings if np.allclose(corner / finer, (corner / finer).round(), 0, OFF_GRID)]
     if not on_grid:
-        distance = by(readings[-1].round(3))
+        distance = format_shape(readings[-1].round(3))
         raise UserError(
             f"its offset is {distance} voxels from raw's, off the voxel grid. Give the right one {way_out}."
         )
@@ -94,10 +96,10 @@ def _checked(role: str, readings: list[np.ndarray], factor: np.ndarray, layout: 
     # The last of coarser voxels may reach past raw.
     if (corner < 0).any() or (corner + (np.array(layout.shape) - 1) * factor >= raw.shape).any():
         raise UserError(
-            f"it reaches from voxel {by(corner)} to {by(corner + layout.shape * factor)} of raw, which has only "
-            f"{by(raw.shape)}. Give its true place {way_out}, or its `voxel_size` there."
+            f"it reaches from voxel {format_shape(corner)} to {format_shape(corner + layout.shape * factor)} of raw, which has only "
+            f"{format_shape(raw.shape)}. Give its true place {way_out}, or its `voxel_size` there."
         )
-    return Place(factor, corner)
+    return CropPlacement(factor, corner)
 
 
 def misfit(role: str, layout: Layout, raw: Layout) -> str:
@@ -107,8 +109,8 @@ def misfit(role: str, layout: Layout, raw: Layout) -> str:
             f"If these are raw's first ones, write `{role}: {{path: ..., offset: [0, 0]}}`."
             + (SOME_SECTIONS if role == "labels" else "")
         )
-    cause = f"its {by(layout.stored_shape)} is read as {layout.stored_axes}"
-    cause += f", but raw's {by(raw.stored_shape)} is read as {raw.stored_axes}."
+    cause = f"its {format_shape(layout.stored_shape)} is read as {layout.stored_axes}"
+    cause += f", but raw's {format_shape(raw.stored_shape)} is read as {raw.stored_axes}."
     if layout.stored_shape == raw.stored_shape[1:]:
         return f"{cause} If raw's first axis is channels, give `axes: c{layout.stored_axes}`; else label all of it."
     if layout.axes != raw.axes or sorted(layout.shape) == sorted(raw.shape):

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from voxmill.config.images.datasets import Dataset
+from voxmill.config.images.datasets import ImageDataset
 from voxmill.config.images.experiment import ImageExperiment
-from voxmill.errors import UserError, about, by
+from voxmill.errors import UserError, error_prefix, format_shape
 from voxmill.planning.images.coverage import Coverage
-from voxmill.planning.images.grid import choose_grid, conform
-from voxmill.planning.images.inputs import Inspection
+from voxmill.planning.images.grid import choose_grid, plan_item
+from voxmill.planning.images.inputs import InspectedDataset
 from voxmill.planning.images.lineages import read_lineage
 from voxmill.planning.images.plan import PlannedDataset, PlannedItem, SharedPart
 from voxmill.planning.keys import digest
@@ -23,7 +23,7 @@ HELD_BACK = 1 / 5
 
 
 def plan_datasets(
-    settings: ImageExperiment, inspect: Callable[[str, Dataset], Inspection]
+    settings: ImageExperiment, inspect: Callable[[str, ImageDataset], InspectedDataset]
 ) -> tuple[dict[str, PlannedDataset], list[str]]:
     """The datasets, and notes on what the config left open."""
     sections = settings.datasets
@@ -35,9 +35,9 @@ def plan_datasets(
 
     datasets, notes = {}, []
     for name, (items, assumed) in found.items():
-        planned = [conform(name, sections[name], item, grid) for item in items]
+        planned = [plan_item(name, sections[name], item, grid) for item in items]
         if settings.task.finds_tracks(grid.geometry):
-            with about(f"datasets.{name}.lineage"):
+            with error_prefix(f"datasets.{name}.lineage"):
                 lineages = [read_lineage(item.lineage) if item.lineage else {} for item in items]
             planned = [replace(item, lineage=lineage) for item, lineage in zip(planned, lineages)]
         datasets[name] = PlannedDataset(name, sections[name].split, planned, sections[name].weight)
@@ -74,7 +74,7 @@ def _check_apart(datasets: dict[str, PlannedDataset]) -> None:
             way_out = "Take it out of one." if ours.name else "Give each a `region`, or sections, of its own."
             raise UserError(
                 f"datasets.{name}: it shares voxels with {other.name} (split: {other.split}), so its scores "
-                f"would flatter: {by(shared.box.shape)} of {ours.inputs['raw']}. {way_out}"
+                f"would flatter: {format_shape(shared.box.shape)} of {ours.inputs['raw']}. {way_out}"
             )
 
 

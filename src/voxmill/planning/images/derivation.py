@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from voxmill.config.dotted import value_of, with_derived
+from voxmill.config.dotted import get_setting, with_derived
 from voxmill.config.images.experiment import ImageExperiment
-from voxmill.errors import UserError, by
+from voxmill.errors import UserError, format_shape
 from voxmill.planning.images.augmentation import Appearance, choose_normalisation, derive_augmentation
 from voxmill.planning.images.limits import LARGEST_WARP
-from voxmill.planning.images.network import Network, derive_network
+from voxmill.planning.images.network import PatchConstraints, derive_model_settings
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.settings import Derived, lies_under
 from voxmill.tasks import Labelled
@@ -26,7 +26,7 @@ FAST_RATE, USUAL_RATE, WIDEST_FOR_FAST_RATE = 1e-2, 3e-3, 16
 SIDES = ("step", "context", "output_voxel_size", "stride")
 
 
-def derive(
+def derive_settings(
     settings: ImageExperiment,
     training: list[PlannedItem],
     labels: Sequence[Labelled] = (),
@@ -39,7 +39,7 @@ def derive(
     given.augment.on(geometry, [])
     offered = {f"task.{name}": value for name, value in task.derive(geometry, labels).items()}
     filled_task = with_derived(settings, {name: found.value for name, found in offered.items()}).task
-    network, of_model = derive_network(settings, geometry, labels, len(filled_task.channel_names(geometry)))
+    network, of_model = derive_model_settings(settings, geometry, labels, len(filled_task.channel_names(geometry)))
     offered |= {f"model.{name}": value for name, value in of_model.items()}
 
     voxels, stride = given.budget_mib * 2**20 / network.bytes_per_voxel, max(given.augment.frame_stride)
@@ -77,7 +77,9 @@ def derive(
         )
     # A setting outside the run's key may be taken out of the config later, so its value is kept at hand.
     unkeyed = list(settings.unkeyed())
-    return {name: own for name, own in offered.items() if value_of(settings, name) is None or lies_under(name, unkeyed)}
+    return {
+        name: own for name, own in offered.items() if get_setting(settings, name) is None or lies_under(name, unkeyed)
+    }
 
 
 def _learning_rate(settings: ImageExperiment, of_model: dict[str, Derived]) -> Derived:
@@ -88,7 +90,7 @@ def _learning_rate(settings: ImageExperiment, of_model: dict[str, Derived]) -> D
     return Derived(USUAL_RATE, "a cautious rate, for a large or unknown network, other weights or another optimizer")
 
 
-def _grow_patch(geometry: Geometry, network: Network, largest: list[int], voxels: float) -> list[int]:
+def _grow_patch(geometry: Geometry, network: PatchConstraints, largest: list[int], voxels: float) -> list[int]:
     """Step by step, along the axes where it is shortest in the world. Time stays as it starts."""
     most = round_up(
         [min(side, LONGEST_SIDE[network.ndim] * n) for side, n in zip(largest, network.stride)], network.step
@@ -131,7 +133,7 @@ def _check_clip(frames: int, stride: int, shortest: PlannedItem) -> None:
 def _check_patch(patch: list[int], step: Point, samples_at_once: int) -> None:
     if tuple(patch) != round_up(patch, step):
         raise UserError(
-            f"training.patch: {patch} does not fit the network, which pools by {by(step)} in all. "
+            f"training.patch: {patch} does not fit the network, which pools by {format_shape(step)} in all. "
             f"Give multiples of that, such as {list(round_up(patch, step))}, or a lower model.depth."
         )
     if samples_at_once == 1 and tuple(patch) == step:

@@ -1,15 +1,15 @@
 """The jobs of a run on images."""
 
-from voxmill.planning.images.loads import Loads
+from voxmill.planning.images.loads import ImageEstimates
 from voxmill.planning.images.plan import LABELLING, ROLES, ImageRun, PlannedDataset
-from voxmill.planning.jobs import Graph
-from voxmill.planning.resources import Load
+from voxmill.planning.jobs import JobGraph
+from voxmill.planning.resources import ResourceEstimate
 
 # Where a job is of no one dataset.
 SPLITS = {"train": ("train",), "tune": ("validation",), "score": ("validation", "test")}
 
 
-class ImageGraph(Graph):
+class ImageGraph(JobGraph):
     run: ImageRun
 
     def results(self) -> list[str]:
@@ -89,7 +89,11 @@ class ImageGraph(Graph):
             if self.run.sums
         ]
 
-    def loads(self, stage: str, dataset: str = "", role: str = "", item: int = 0) -> list[Load]:
+    def loads(self, stage: str, dataset: str = "", role: str = "", item: int = 0) -> list[ResourceEstimate]:
         datasets = [self.run.datasets[dataset]] if dataset else self.datasets(*SPLITS.get(stage, ()))
         items = [item for own in datasets for item in own.items]
-        return Loads(self.run, items, role).of(stage) if items else [Load(1, 2 * Load().mem_mb)]
+        return (
+            ImageEstimates(self.run, items, role).of(stage)
+            if items
+            else [ResourceEstimate(1, 2 * ResourceEstimate().mem_mb)]
+        )

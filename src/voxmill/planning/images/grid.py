@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from voxmill.config.images.datasets import Dataset, Placed
-from voxmill.errors import UserError, about, by
-from voxmill.planning.identity import stamp
+from voxmill.config.images.datasets import ImageDataset, PlacedSource
+from voxmill.errors import UserError, error_prefix, format_shape
+from voxmill.planning.identity import file_stamp
 from voxmill.planning.images.coverage import annotated_sections
-from voxmill.planning.images.inputs import Found, FoundItem
-from voxmill.planning.images.plan import ROLES, Input, PlannedItem, kind_of, setting_of
+from voxmill.planning.images.inputs import InspectedArray, InspectedItem
+from voxmill.planning.images.plan import ROLES, PlannedArray, PlannedItem, kind_of, setting_of
 from voxmill.planning.keys import key
 from voxmill.sampling.item import Annotation
 from voxmill.volumes.box import Box
@@ -37,7 +37,7 @@ class Grid:
         return describe_voxels(self.geometry)
 
 
-def choose_grid(training: dict[str, list[FoundItem]], voxel_size: list[float] | None, unit: str | None) -> Grid:
+def choose_grid(training: dict[str, list[InspectedItem]], voxel_size: list[float] | None, unit: str | None) -> Grid:
     """That of most training data, unless the experiment gives one."""
     items = [(name, item) for name, items in training.items() for item in items]
     voxels: Counter[tuple] = Counter()
@@ -58,9 +58,9 @@ def choose_grid(training: dict[str, list[FoundItem]], voxel_size: list[float] | 
     return Grid(geometry, channels, item.calibrated or bool(voxel_size), "`voxel_size`" if voxel_size else name)
 
 
-def conform(name: str, dataset: Dataset, item: FoundItem, grid: Grid) -> PlannedItem:
+def plan_item(name: str, dataset: ImageDataset, item: InspectedItem, grid: Grid) -> PlannedItem:
     raw = item.arrays["raw"]
-    with about(f"datasets.{name}: {raw.header}"):
+    with error_prefix(f"datasets.{name}: {raw.header}"):
         ratio, layout = _ratio(item, grid), _with_channels(raw.layout, grid)
     native = item.geometry.in_unit(grid.geometry.unit)
     sizes = [
@@ -71,7 +71,7 @@ def conform(name: str, dataset: Dataset, item: FoundItem, grid: Grid) -> Planned
 
     inputs = {}
     for role, found in (item.arrays | {"raw": raw._replace(layout=layout)}).items():
-        with about(f"datasets.{name}.{setting_of(role)}: {found.header}"):
+        with error_prefix(f"datasets.{name}.{setting_of(role)}: {found.header}"):
             inputs[role] = _input(role, dataset, found, geometry, ratio, whole)
     annotated = dataset.annotating[1].annotated if dataset.annotating else None
     if dataset.annotating:
@@ -80,7 +80,7 @@ def conform(name: str, dataset: Dataset, item: FoundItem, grid: Grid) -> Planned
             labels, inputs["raw"], annotated, annotated_sections(annotated, item.coverage, geometry.axes)
         )
 
-    with about(f"datasets.{name}.region" + f": {raw.header}" * bool(item.name)):
+    with error_prefix(f"datasets.{name}.region" + f": {raw.header}" * bool(item.name)):
         given = _region(dataset, raw.layout)
         context = region = Box(_rounded(given.start / ratio), _rounded(given.stop / ratio)) & whole
         for found_input in inputs.values():
@@ -92,7 +92,9 @@ def conform(name: str, dataset: Dataset, item: FoundItem, grid: Grid) -> Planned
     return PlannedItem(inputs, region, context, item.name, annotation, annotated=annotated)
 
 
-def _masks_of(labels: Input, raw: Input, annotated: str | None, sections: dict[str, Any]) -> dict[str, Input]:
+def _masks_of(
+    labels: PlannedArray, raw: PlannedArray, annotated: str | None, sections: dict[str, Any]
+) -> dict[str, PlannedArray]:
     """Return the masks that are made of labels, by role."""
     masks = {}
     if sections or "ignore" in labels.options:
@@ -105,7 +107,7 @@ def _masks_of(labels: Input, raw: Input, annotated: str | None, sections: dict[s
     return masks
 
 
-def _ratio(item: FoundItem, grid: Grid) -> np.ndarray:
+def _ratio(item: InspectedItem, grid: Grid) -> np.ndarray:
     """How many of the item's voxels make one of the grid's, along each axis."""
     own, wanted = item.geometry, grid.geometry
     if own.axes != wanted.axes:
@@ -138,7 +140,9 @@ def _with_channels(layout: Layout, grid: Grid) -> Layout:
     return layout
 
 
-def _input(role: str, dataset: Dataset, found: Found, geometry: Geometry, ratio: np.ndarray, whole: Box) -> Input:
+def _input(
+    role: str, dataset: ImageDataset, found: InspectedArray, geometry: Geometry, ratio: np.ndarray, whole: Box
+) -> PlannedArray:
     header, layout, (factor, corner) = found
     far_corner = corner + np.multiply(layout.shape, factor)
     box = whole if role == "raw" else Box(_rounded(corner / ratio), _rounded(far_corner / ratio)) & whole
@@ -146,12 +150,12 @@ def _input(role: str, dataset: Dataset, found: Found, geometry: Geometry, ratio:
         raise UserError("it covers only a part of raw. Save it with the same extent.")
     shift = (box.start * ratio - corner) / factor
     resampling = Resampling(tuple((ratio / factor).tolist()), tuple(shift.round(9).tolist()))
-    options = source.options() if isinstance(source := dataset.sources().get(role), Placed) else {}
+    options = source.options() if isinstance(source := dataset.sources().get(role), PlacedSource) else {}
     if (options.get("connected") or options.get("gap")) and math.prod(layout.shape) > LARGEST_CLEANED:
         raise UserError(f"`connected` and `gap` are limited to {LARGEST_CLEANED:,} voxels. Give it in parts.")
     geometry = geometry.moved(box.start)
     reading = asdict(layout), asdict(geometry), asdict(resampling), box.shape, options
-    return Input(
+    return PlannedArray(
         role,
         key("prepare", role, header.identity, *reading),
         header.identity,
@@ -162,14 +166,14 @@ def _input(role: str, dataset: Dataset, found: Found, geometry: Geometry, ratio:
         resampling,
         options,
         header.origin,
-        stamp(header.stored.content),
+        file_stamp(header.stored.content),
         None if header.origin else dataset.phantom,
         content=header.stored.content,
         decoded_whole=header.stored.decoded_whole or not header.origin,
     )
 
 
-def _region(dataset: Dataset, raw: Layout) -> Box:
+def _region(dataset: ImageDataset, raw: Layout) -> Box:
     spans = {axis: (0, side) for axis, side in zip(raw.axes, raw.shape)}
     for axis, (start, stop) in dataset.region.items():
         if axis not in spans:
@@ -185,4 +189,4 @@ def _rounded(places: np.ndarray) -> tuple[int, ...]:
 
 
 def describe_voxels(geometry: Geometry) -> str:
-    return f"{by(geometry.voxel_size[-len(geometry.space) :])} {geometry.unit or '(no unit)'}"
+    return f"{format_shape(geometry.voxel_size[-len(geometry.space) :])} {geometry.unit or '(no unit)'}"

@@ -4,19 +4,19 @@ import re
 from decimal import Decimal
 from pathlib import Path
 
-from voxmill.config.images.datasets import Dataset
-from voxmill.errors import UserError, as_typed
+from voxmill.config.images.datasets import ImageDataset
+from voxmill.errors import UserError, format_value
 from voxmill.planning.images.origins import CTC_TRACKS
 from voxmill.planning.images.plan import Span
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.readers import Origin
+from voxmill.volumes.readers import ArrayLocation
 from voxmill.volumes.readers.listing import expanded
 
 LARGEST_TABLE = 2**26
 COLUMNS = "Each line has a track's id, its first frame, its last frame, and its parent or 0. There is no header."
 
 
-def find_lineage(dataset: Dataset, labels: Origin | None, geometry: Geometry, alone: bool) -> Path | None:
+def find_lineage(dataset: ImageDataset, labels: ArrayLocation | None, geometry: Geometry, alone: bool) -> Path | None:
     """`alone` is false for an item of a collection."""
     if dataset.lineage:
         if "t" not in geometry.axes:
@@ -43,7 +43,7 @@ def read_lineage(file: Path) -> dict[int, Span]:
     for number, line in enumerate(text.splitlines(), start=1):
         cells = [_whole(cell) for cell in re.findall(r'[^\s,;"]+', line)]
         if cells and (len(cells) != 4 or min(cells) < 0):
-            raise UserError(f"{file}, line {number}: {as_typed(line)} is not four whole numbers. {COLUMNS}")
+            raise UserError(f"{file}, line {number}: {format_value(line)} is not four whole numbers. {COLUMNS}")
         if cells:
             track, first, last, parent = cells
             if track in tracks or first > last or not track:

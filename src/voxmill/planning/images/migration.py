@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from voxmill.config.dotted import value_of, with_derived, with_values
+from voxmill.config.dotted import get_setting, with_derived, with_values
 from voxmill.config.images.experiment import ImageExperiment
 from voxmill.settings import lies_under
 
@@ -46,7 +46,7 @@ def find_former_run(
     training = settings.training
     if training.normalise == "image" or (training.normalise is None and not training.zero_centre):
         return None
-    unset = {name: None for name, former in FORMER_DEFAULTS.items() if value_of(settings, name) == former}
+    unset = {name: None for name, former in FORMER_DEFAULTS.items() if get_setting(settings, name) == former}
     as_keyed = with_values(settings, unset)
     assert isinstance(as_keyed, ImageExperiment)
     former_auto = {name: FORMER_RULES for name in auto if not lies_under(name, FORMER_DEFAULTS)}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from voxmill.config.images.experiment import ImageExperiment, ImageModel
+from voxmill.config.images.experiment import ImageExperiment, ImageModelConfig
 from voxmill.errors import UserError
 from voxmill.models.levels import RESNET_STAGES, Levels, isotropic_pooling, resnet_step
 from voxmill.settings import Derived
@@ -21,7 +21,7 @@ APART_FROM, NARROWEST, MOST_STRIDE = 4, 10, 8
 MAPS_HELD, CHANNELS_HELD, INPUT_BYTES = 13, 6, 16
 
 
-class Network(NamedTuple):
+class PatchConstraints(NamedTuple):
     """What a patch must suit."""
 
     ndim: int
@@ -30,9 +30,9 @@ class Network(NamedTuple):
     bytes_per_voxel: float
 
 
-def derive_network(
+def derive_model_settings(
     settings: ImageExperiment, geometry: Geometry, labels: Sequence[Labelled], channels: int
-) -> tuple[Network, dict[str, Derived]]:
+) -> tuple[PatchConstraints, dict[str, Derived]]:
     """Other models are taken to need as much memory as a U-Net."""
     model, budget, derived = settings.model, settings.training.budget_mib, {}
     if model.per_section and geometry.ndim == 2:
@@ -62,7 +62,7 @@ def derive_network(
     else:
         step = tuple(model.step or [ANY_STEP if fine else 1 for fine in fine_axes(geometry.spacing)])
     held = 4 * (MAPS_HELD * levels.features(width) + CHANNELS_HELD * channels) + INPUT_BYTES
-    return Network(ndim, step, tuple(stride), held), derived
+    return PatchConstraints(ndim, step, tuple(stride), held), derived
 
 
 def _per_section(settings: ImageExperiment, geometry: Geometry) -> Derived:
@@ -85,7 +85,7 @@ def _stride(settings: ImageExperiment, geometry: Geometry, labels: Sequence[Labe
     return Derived(stride, f"the most that leaves {NARROWEST} voxels across: {wide}")
 
 
-def _pooling(model: ImageModel, spacing: list[float], flat: int) -> list[list[int]]:
+def _pooling(model: ImageModelConfig, spacing: list[float], flat: int) -> list[list[int]]:
     if model.pooling is None:
         within = isotropic_pooling(spacing[flat:], model.depth or DEPTH[len(spacing) - flat])
         pooling = [[1] * flat + factors for factors in within]

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from voxmill.config.images.datasets import Dataset, Source
-from voxmill.errors import UserError, about
+from voxmill.config.images.datasets import ImageDataset, SourceConfig
+from voxmill.errors import UserError, error_prefix
 from voxmill.planning.downloads import fetch
-from voxmill.planning.identity import Identities
+from voxmill.planning.identity import HashCache
 from voxmill.planning.images.pairing import item_names, pair
 from voxmill.planning.images.plan import LABELLING, kind_of, setting_of
-from voxmill.volumes.readers import READERS, Origin
+from voxmill.volumes.readers import READERS, ArrayLocation
 from voxmill.volumes.readers.listing import (
     Listing,
     expanded,
@@ -25,14 +25,14 @@ from voxmill.volumes.readers.sections import is_flat
 CTC_TRACKS, CTC_LABELS = "man_track.txt", ("man_track", "man_seg")
 
 
-def find_origins(
-    name: str, dataset: Dataset, downloads: Path, identities: Identities, likely_axes: str | None = None
-) -> tuple[dict[str, dict[str, Origin]], list[str]]:
+def find_locations(
+    name: str, dataset: ImageDataset, downloads: Path, hashes: HashCache, likely_axes: str | None = None
+) -> tuple[dict[str, dict[str, ArrayLocation]], list[str]]:
     """By item and role, with notes. The only item of a dataset that is no collection has no name."""
     listings = {}
     for role, source in dataset.sources().items():
-        with about(f"datasets.{name}.{setting_of(role)}"):
-            listings[role] = _list(source, downloads, identities)
+        with error_prefix(f"datasets.{name}.{setting_of(role)}"):
+            listings[role] = _list(source, downloads, hashes)
     is_video = "t" in (dataset.axes or likely_axes or "").lower()
     if "raw" in listings and listings["raw"].many:
         # Masks often lie beside their images, where a pattern for those matches them too.
@@ -41,7 +41,7 @@ def find_origins(
         listings["raw"] = replace(listings["raw"], files=own or listings["raw"].files)
         if not dataset.axes and "labels" in listings and listings["labels"].files[0].with_name(CTC_TRACKS).exists():
             is_video, likely_axes = True, "tyx"
-        with about(f"datasets.{name}.raw"):
+        with error_prefix(f"datasets.{name}.raw"):
             are_sections = _are_sections(dataset, listings, likely_axes)
         in_folders = 1 < len({file.parent for file in listings["raw"].files}) <= len(listings["raw"].files) // 2
         if not are_sections:
@@ -55,7 +55,7 @@ def find_origins(
     return {"": _stacks(name, listings, dataset.partial_role, "t" if is_video else "z")}, []
 
 
-def _stacks(name: str, listings: dict[str, Listing], partial_role: str | None, axis: str) -> dict[str, Origin]:
+def _stacks(name: str, listings: dict[str, Listing], partial_role: str | None, axis: str) -> dict[str, ArrayLocation]:
     """Return the arrays of one item. Those of several files are stacked along that axis.
 
     The labels of `partial_role` may have files for only some sections.
@@ -64,8 +64,8 @@ def _stacks(name: str, listings: dict[str, Listing], partial_role: str | None, a
     sections = listings["raw"].files if "raw" in listings else ()
     for role, found in listings.items():
         stacked = axis if len(found.files) > 1 else ""
-        origins[role] = Origin(found.files, found.array, stacked, as_ids=kind_of(role) in LABELLING)
-        with about(f"datasets.{name}.{setting_of(role)}"):
+        origins[role] = ArrayLocation(found.files, found.array, stacked, as_ids=kind_of(role) in LABELLING)
+        with error_prefix(f"datasets.{name}.{setting_of(role)}"):
             if stacked and (fault := series_fault(found.files, part)):
                 raise UserError(f"in {found.files[0].parent}, {fault}")
             if role == partial_role and found.many and len(found.files) < len(sections):
@@ -105,7 +105,7 @@ def _if_partial(role: str, parts: str) -> str:
     return f" If only some {parts} are annotated, write `{role.rpartition('.')[2]}: {{path: ..., annotated: {value}}}`."
 
 
-def _check_in_step(name: str, origins: dict[str, Origin]) -> None:
+def _check_in_step(name: str, origins: dict[str, ArrayLocation]) -> None:
     """As many labels as sections, but of every second one, would seem to fit. Frames are never placed by an offset."""
     numbers = {role: section_numbers(origin.files) for role, origin in origins.items() if origin.is_whole_stack}
     for role, own in numbers.items():
@@ -125,9 +125,9 @@ def _check_in_step(name: str, origins: dict[str, Origin]) -> None:
             )
 
 
-def _list(source: Source, downloads: Path, identities: Identities) -> Listing:
+def _list(source: SourceConfig, downloads: Path, hashes: HashCache) -> Listing:
     if source.url and source.sha256:
-        return Listing((fetch(source.url, source.sha256, downloads, identities),), source.array or "", many=False)
+        return Listing((fetch(source.url, source.sha256, downloads, hashes),), source.array or "", many=False)
     found = list_files(expanded(source.path or ""))
     return _one_of_each_set(replace(found, array=source.array or found.array))
 
@@ -140,7 +140,7 @@ def _one_of_each_set(found: Listing) -> Listing:
     covered: set[Path] = set()
     for file in found.files:
         if file.resolve() not in covered:
-            with Origin((file,), found.array).open() as stored:
+            with ArrayLocation((file,), found.array).open() as stored:
                 if not files and len(stored.content) == 1:
                     return found
                 covered.update(part.resolve() for part in stored.content)
@@ -148,10 +148,10 @@ def _one_of_each_set(found: Listing) -> Listing:
     return Listing(tuple(files), found.array, many=len(files) > 1)
 
 
-def _are_sections(dataset: Dataset, listings: dict[str, Listing], likely_axes: str | None) -> bool:
+def _are_sections(dataset: ImageDataset, listings: dict[str, Listing], likely_axes: str | None) -> bool:
     raw = listings["raw"]
     if dataset.axes and dataset.axes[0] in "ztZT" and len(raw.files) > 1:
-        with Origin(raw.files[:1], raw.array).open() as first:
+        with ArrayLocation(raw.files[:1], raw.array).open() as first:
             if len(dataset.axes) == len(first.data.shape) + 1:
                 return True
     all_are_many = all(found.many for found in listings.values())
@@ -177,23 +177,23 @@ def _are_sections(dataset: Dataset, listings: dict[str, Listing], likely_axes: s
 
 def _shape(listing: Listing, number: int) -> list[int] | None:
     """Of that file's image, without its channels, or `None` if it is a volume."""
-    with Origin((listing.files[number],), listing.array).open() as stored:
+    with ArrayLocation((listing.files[number],), listing.array).open() as stored:
         axes = stored.axes or "?" * len(stored.data.shape)
         return [n for axis, n in zip(axes, stored.data.shape) if axis != "c" and n > 1] if is_flat(stored) else None
 
 
 def _collection(
     name: str, listings: dict[str, Listing], partial_role: str | None, axis: str = ""
-) -> tuple[dict[str, dict[str, Origin]], list[str]]:
+) -> tuple[dict[str, dict[str, ArrayLocation]], list[str]]:
     """Each file is an item. With an `axis`, each folder is, and its files lie along that."""
-    with about(f"datasets.{name}.raw"):
+    with error_prefix(f"datasets.{name}.raw"):
         images = {item: files[0] for item, files in _by_item(listings["raw"], bool(axis)).items()}
     items: dict[str, dict[str, Listing]] = {item: {} for item in images}
     notes = [f"each of its {len(images)} folders is read as a volume of its own."] * (axis == "z")
     every_image = dict(images)
     # Images without labels are left out first, so that they need no mask or further array either.
     for role, found in sorted(listings.items(), key=lambda pair: pair[0] != partial_role):
-        with about(f"datasets.{name}.{setting_of(role)}"):
+        with error_prefix(f"datasets.{name}.{setting_of(role)}"):
             groups = _by_item(found, bool(axis))
             paired = pair(every_image, {item: files[0] for item, files in groups.items()})
             lonely = [file for item, file in images.items() if item not in paired]

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from voxmill.config.images.datasets import Dataset
-from voxmill.errors import UserError, about, by
+from voxmill.config.images.datasets import ImageDataset
+from voxmill.errors import UserError, error_prefix, format_shape
 from voxmill.planning.images.headers import Header
 from voxmill.planning.images.plan import setting_of
 from voxmill.volumes.geometry import SAME_SIZE, Geometry
@@ -17,11 +17,13 @@ from voxmill.volumes.units import convert, parse_unit
 NO_VOXEL_SIZE = "no voxel size was found, so voxels are taken for cubes. If they are not, give `voxel_size`."
 
 
-def settle_geometry(name: str, dataset: Dataset, headers: dict[str, Header], layouts: dict[str, Layout]) -> Geometry:
+def settle_geometry(
+    name: str, dataset: ImageDataset, headers: dict[str, Header], layouts: dict[str, Layout]
+) -> Geometry:
     """The config has the last word. Where it is silent, the files must agree."""
     units = {}
     for role, header in headers.items():
-        with about(f"datasets.{name}.{setting_of(role)}: {header}"):
+        with error_prefix(f"datasets.{name}.{setting_of(role)}: {header}"):
             overruled = dataset.unit and dataset.voxel_size and (dataset.offset or not header.stored.offset)
             try:
                 units[role] = None if overruled else parse_unit(header.stored.unit)
@@ -33,7 +35,7 @@ def settle_geometry(name: str, dataset: Dataset, headers: dict[str, Header], lay
     unit = dataset.unit or next(filter(None, units.values()), None)
 
     def settle(setting: str, default: float, raw_has_default: bool) -> tuple[float, ...]:
-        with about(f"datasets.{name}.{setting}"):
+        with error_prefix(f"datasets.{name}.{setting}"):
             if given := getattr(dataset, setting):
                 return layouts["raw"].ordered(given, default)
             fallback = (default,) * len(layouts["raw"].axes)
@@ -43,20 +45,22 @@ def settle_geometry(name: str, dataset: Dataset, headers: dict[str, Header], lay
                     stated[role] = layouts[role].ordered(convert(values, units[role], unit), default, from_file=True)
             first, tolerance = next(iter(stated.values()), fallback), 1e-6 if raw_has_default else SAME_SIZE
             if not all(np.allclose(values, first, tolerance, equal_nan=True) for values in stated.values()):
-                listed = " and ".join(f"{by(values)} for {role}" for role, values in stated.items())
+                listed = " and ".join(f"{format_shape(values)} for {role}" for role, values in stated.items())
                 raise UserError(f"the files say {listed}. If they do lie on one another, give `{setting}`.")
             return first
 
     voxel_size = settle("voxel_size", 1.0, raw_has_default=False)
     if not all(0 < size < math.inf for size in voxel_size):
         raise UserError(
-            f"datasets.{name}.voxel_size: {headers['raw']} says {by(voxel_size)} ({layouts['raw'].axes}). "
+            f"datasets.{name}.voxel_size: {headers['raw']} says {format_shape(voxel_size)} ({layouts['raw'].axes}). "
             "Give the true size."
         )
     return Geometry(layouts["raw"].axes, voxel_size, settle("offset", 0.0, raw_has_default=True), unit)
 
 
-def geometry_notes(dataset: Dataset, headers: dict[str, Header], layout: Layout, geometry: Geometry) -> Iterator[str]:
+def geometry_notes(
+    dataset: ImageDataset, headers: dict[str, Header], layout: Layout, geometry: Geometry
+) -> Iterator[str]:
     raw = headers["raw"].stored
     if "t" in geometry.axes and not dataset.axes and not (headers["raw"].origin and headers["raw"].origin.stacked):
         yield "its file says that its frames are in time. If they are sections, give `axes` with z."
@@ -68,5 +72,5 @@ def geometry_notes(dataset: Dataset, headers: dict[str, Header], layout: Layout,
         with suppress(UserError):
             stated = layout.ordered(convert(raw.voxel_size, parse_unit(raw.unit), geometry.unit), 1, from_file=True)
             if not np.allclose(stated, geometry.voxel_size, rtol=0.01, atol=0):
-                sizes = f"{by(geometry.voxel_size)} overrules the file's {by(stated)}"
+                sizes = f"{format_shape(geometry.voxel_size)} overrules the file's {format_shape(stated)}"
                 yield f"`voxel_size` {sizes} ({geometry.axes}, in {geometry.unit or 'no unit'})."

@@ -14,13 +14,13 @@ from voxmill.planning.initial import InitialWeights
 from voxmill.planning.keys import digest, key
 from voxmill.planning.run import PlannedRun
 from voxmill.sampling.item import BY_VALUE, Annotation
-from voxmill.targets.census import Census
+from voxmill.targets.census import LabelStatistics
 from voxmill.targets.coverage import slabs_of
 from voxmill.tasks import Labelled
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.layout import Layout
-from voxmill.volumes.readers import READERS, Origin, extension
+from voxmill.volumes.readers import READERS, ArrayLocation, extension
 from voxmill.volumes.resampling import Resampling
 
 # These masks are made of the labels. `kept` is false at the values that they ignore, and in sections that are not
@@ -42,7 +42,7 @@ def setting_of(role: str) -> str:
 
 
 @dataclass(frozen=True)
-class Input:
+class PlannedArray:
     """One array of the user's, or of a phantom, and how it is brought to the experiment's grid."""
 
     role: str
@@ -56,7 +56,7 @@ class Input:
     """What it covers of raw, on that grid."""
     resampling: Resampling
     options: dict[str, Any]
-    origin: Origin | None
+    origin: ArrayLocation | None
     stamp: str
     phantom: Phantom | None
     collection: str = ""
@@ -104,7 +104,7 @@ class Slabs(NamedTuple):
 class PlannedItem:
     """A region of one volume or image. The only item of a dataset that is no collection has no name."""
 
-    inputs: dict[str, Input]
+    inputs: dict[str, PlannedArray]
     region: Box
     context: Box
     """The raw that training may see: more than the region, where the labels are a crop."""
@@ -155,11 +155,11 @@ class PlannedItem:
         return sorted(role for role in self.inputs if kind_of(role) not in ROLES)
 
     @property
-    def labels(self) -> Input | None:
+    def labels(self) -> PlannedArray | None:
         """Or the first class's file."""
         return next((found for role, found in self.inputs.items() if kind_of(role) == "labels"), None)
 
-    def of_kinds(self, *roles: str) -> dict[str, Input]:
+    def of_kinds(self, *roles: str) -> dict[str, PlannedArray]:
         """Or all."""
         return {role: found for role, found in self.inputs.items() if kind_of(role) in roles or not roles}
 
@@ -196,12 +196,14 @@ class PlannedDataset:
         """Its name in the config."""
         return self.held_back_from or self.name
 
-    def labelled(self, census: Census, sizes: Mapping[str, Sequence[int]] | None = None) -> Labelled:
+    def labelled(self, label_statistics: LabelStatistics, sizes: Mapping[str, Sequence[int]] | None = None) -> Labelled:
         """Return it as a task sees it, with what was counted in its labels."""
         first = self.items[0]
         assert first.labels
         files = f"{first.labels} and the others" if len(self.items) > 1 else str(first.labels)
-        return Labelled(self.name, self.split, files, first.annotation, first.labels.options, census, sizes or {})
+        return Labelled(
+            self.name, self.split, files, first.annotation, first.labels.options, label_statistics, sizes or {}
+        )
 
     def key(self, *roles: str) -> str:
         return digest({item.name: item.key(*roles) for item in self.items})

@@ -2,7 +2,7 @@
 
 from voxmill.config.images.experiment import ImageExperiment
 from voxmill.config.network import FROM_LABELS
-from voxmill.errors import UserError, by, suggest
+from voxmill.errors import UserError, format_shape, suggest
 from voxmill.planning.images.augmentation import check_turns_suit_arrays
 from voxmill.planning.images.plan import PlannedDataset, PlannedItem
 from voxmill.volumes.geometry import Geometry
@@ -10,7 +10,7 @@ from voxmill.volumes.geometry import Geometry
 LARGEST_MEAN = 2**25
 
 
-def check_wiring(settings: ImageExperiment, datasets: dict[str, PlannedDataset]) -> None:
+def check_model_inputs(settings: ImageExperiment, datasets: dict[str, PlannedDataset]) -> None:
     first, *others = (d for d in datasets.values() if d.split in ("train", "validation"))
     for other in others:
         for name in set(first.items[0].further) ^ set(other.items[0].further):
@@ -90,6 +90,6 @@ def check_centring(settings: ImageExperiment, datasets: dict[str, PlannedDataset
         if item.region != first.region:
             raise UserError(
                 f"datasets.{dataset.name}: training.zero_centre needs images of one size, but {item.inputs['raw']} has "
-                f"{by(item.region.shape)} voxels from {list(item.region.start)}, and {first.inputs['raw']} has "
-                f"{by(first.region.shape)} from {list(first.region.start)}. Give them the same `region`, or remove it."
+                f"{format_shape(item.region.shape)} voxels from {list(item.region.start)}, and {first.inputs['raw']} has "
+                f"{format_shape(first.region.shape)} from {list(first.region.start)}. Give them the same `region`, or remove it."
             )

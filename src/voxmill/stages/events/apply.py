@@ -9,15 +9,15 @@ import numpy as np
 from tqdm import tqdm
 
 from voxmill.config.events import ALL_INPUTS, EventDataset
-from voxmill.errors import UserError, by, suggest
-from voxmill.planning.events.headers import inspect, twins
+from voxmill.errors import UserError, format_shape, suggest
+from voxmill.planning.events.headers import identical_inputs, inspect_events
 from voxmill.planning.events.plan import PlannedEvents
-from voxmill.planning.identity import Identities
+from voxmill.planning.identity import HashCache
 from voxmill.planning.paths import Paths
 from voxmill.stages.events.predictor import EventPredictor
 from voxmill.stages.events.table import HDF5_TABLE, is_written_table, table_pieces, write_table
 from voxmill.stages.outputs import check_output
-from voxmill.tasks._inputs import Input
+from voxmill.tasks._inputs import EventInput
 from voxmill.volumes.hdf5_writing import check_replaceable
 
 ENDINGS = (".csv", ".h5", ".hdf5", ".hdf")
@@ -49,12 +49,12 @@ def apply(predictor: EventPredictor, files: str, by_input: dict[str, str], outpu
 def _plan(predictor: EventPredictor, files: dict[str, list[str]]) -> PlannedEvents:
     readings, task = predictor.readings, predictor.task
     inputs = {
-        name: task.inputs.get(name, Input()).model_copy(update={"array": r.array}) for name, r in readings.items()
+        name: task.inputs.get(name, EventInput()).model_copy(update={"array": r.array}) for name, r in readings.items()
     }
     try:
         section = EventDataset(split="predict", files=files)
-        inspection = inspect(
-            "", section, task.model_copy(update={"inputs": inputs}), Paths(Path(), ""), Identities(None)
+        inspection = inspect_events(
+            "", section, task.model_copy(update={"inputs": inputs}), Paths(Path(), ""), HashCache(None)
         )
     except UserError as error:
         raise UserError(_in_flags(str(error))) from None
@@ -62,10 +62,10 @@ def _plan(predictor: EventPredictor, files: dict[str, list[str]]) -> PlannedEven
     for name, reading in readings.items():
         if found[name] != reading:
             raise UserError(
-                f"the images in {dataset.items[0].files[name].path} are {by(found[name].stored_shape)}, and the model "
-                f"takes {by(reading.stored_shape)} for {name}. Give that input's files with --array {name} FILES."
+                f"the images in {dataset.items[0].files[name].path} are {format_shape(found[name].stored_shape)}, and the model "
+                f"takes {format_shape(reading.stored_shape)} for {name}. Give that input's files with --array {name} FILES."
             )
-    for one, other in twins(inspection):
+    for one, other in identical_inputs(inspection):
         raise UserError(f"{one} and {other} would be the same images. Give one its own, with --array {other} FILES.")
     for note in notes:
         log.warning("%s", note)

@@ -4,14 +4,14 @@ from pathlib import Path
 
 from voxmill.errors import UserError
 from voxmill.stages.derived import write_configuration
-from voxmill.stages.events.work import EventWork
+from voxmill.stages.events.work import EventContext
 
 
-def configure(work: EventWork, result: Path) -> None:
-    task = work.run.settings.task
-    datasets = sorted(work.run.of_splits("train"), key=lambda dataset: dataset.key())
-    truth = work.stored("truth", *datasets)
+def configure(context: EventContext, result: Path) -> None:
+    task = context.run.settings.task
+    datasets = sorted(context.run.of_splits("train"), key=lambda dataset: dataset.key())
+    truth = context.stored("truth", *datasets)
     derived = {f"task.{name}": found for name, found in task.derive(truth).items()}
-    if not (mean_weight := float(work.stored("weight", *datasets).mean())):
+    if not (mean_weight := float(context.stored("weight", *datasets).mean())):
         raise UserError(f"task.weight: {task.weight} is 0 in all training events. Name another column.")
-    write_configuration(work, result, derived, list(task.balance(truth)), mean_weight=mean_weight)
+    write_configuration(context, result, derived, list(task.balance(truth)), mean_weight=mean_weight)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from voxmill.config.events import EventModel
+from voxmill.config.events import EventModelConfig
 from voxmill.errors import UserError
 from voxmill.events.files import ROWS_AT_ONCE, EventItem
 from voxmill.events.inputs import Reading
@@ -17,7 +17,7 @@ from voxmill.events.reader import Reader
 from voxmill.models.network import evaluating
 from voxmill.runs import RunFolder
 from voxmill.sampling.rows import centre
-from voxmill.stages.events.network import build_event_network
+from voxmill.stages.events.network import build_event_model
 from voxmill.stages.saved import load_model, saved_means
 from voxmill.tasks.events import Events
 
@@ -34,8 +34,8 @@ class EventPredictor:
         self.readings = {name: Reading(**reading) for name, reading in saved["inputs"].items()}
         self.means = {name: mean.astype(np.float32) for name, mean in saved_means(saved).items()}
         self.spreads: dict[str, float] = saved.get("sigma_factor", {})
-        model, code = EventModel(**saved["model"]), RunFolder(file.parent).code
-        self.network = build_event_network(model, saved["import"], code, self.task, self.readings, device)
+        model, code = EventModelConfig(**saved["model"]), RunFolder(file.parent).code
+        self.network = build_event_model(model, saved["import"], code, self.task, self.readings, device)
         self.network.model.load_state_dict(saved["model_state_dict"])
         self.batches, self.waiting = 0, 0.0
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from voxmill.stages.events.work import EventWork
+from voxmill.stages.events.work import EventContext
 from voxmill.synthetic.detector import write_events
 
 
-def prepare(work: EventWork, result: Path) -> None:
-    assert work.dataset.toy
-    write_events(result, work.dataset.toy.events, work.dataset.toy.seed)
+def prepare(context: EventContext, result: Path) -> None:
+    assert context.dataset.toy
+    write_events(result, context.dataset.toy.events, context.dataset.toy.seed)

@@ -7,24 +7,24 @@ import numpy as np
 
 from voxmill.config.dotted import as_data
 from voxmill.files import write_json
-from voxmill.metrics.events import Classified, all_scores
+from voxmill.metrics.events import ClassificationResult, all_scores
 from voxmill.metrics.scorer import mean_scores
 from voxmill.planning.events.plan import PlannedEvents
 from voxmill.report.outcomes import Energies, draw_outcomes
-from voxmill.stages.events.work import EventWork
-from voxmill.stages.verdict import LEAST_GAIN, judge
+from voxmill.stages.events.work import EventContext
+from voxmill.stages.verdict import LEAST_GAIN, check_learning
 
 WORST_SHOWN, MOST_BY_CHANCE = 10, 0.25
 log = logging.getLogger(__name__)
 
 
-def score(work: EventWork) -> list[Path]:
-    task, folder = work.settings.task, work.folder
-    datasets = [dataset for dataset in work.run.datasets.values() if dataset.split in ("validation", "test")]
+def score(context: EventContext) -> list[Path]:
+    task, folder = context.settings.task, context.folder
+    datasets = [dataset for dataset in context.run.datasets.values() if dataset.split in ("validation", "test")]
     metrics, confusions, trivial = {}, {}, {}
     for dataset in datasets:
-        prediction, truth = work.prediction(dataset)[...], work.stored("truth", dataset)
-        outcomes = task.outcomes(prediction, truth, work.spreads)
+        prediction, truth = context.prediction(dataset)[...], context.stored("truth", dataset)
+        outcomes = task.outcomes(prediction, truth, context.spreads)
         worst = np.argsort(-outcomes[task.ranking.partition("/")[2]].faults, kind="stable")[:WORST_SHOWN]
         said = map(task.in_words, task.targets(truth[worst]), prediction[worst])
         rows = [[*_place(dataset, number), "; ".join(lines)] for number, lines in zip(worst.tolist(), said)]
@@ -38,16 +38,19 @@ def score(work: EventWork) -> list[Path]:
         confusions[dataset.name] = {
             name: {"classes": own.names, "counts": own.confusion().tolist()}
             for name, own in outcomes.items()
-            if isinstance(own, Classified)
+            if isinstance(own, ClassificationResult)
         }
-        draw_outcomes(folder.overlay(dataset.name), outcomes, _energies(work, dataset))
+        draw_outcomes(folder.overlay(dataset.name), outcomes, _energies(context, dataset))
     write_json(folder.confusion_file, confusions)
     write_json(folder.metrics_file, metrics)
-    reached, events = mean_scores([metrics[name] for name in trivial]), sum(work.run.datasets[n].rows for n in trivial)
+    reached, events = (
+        mean_scores([metrics[name] for name in trivial]),
+        sum(context.run.datasets[n].rows for n in trivial),
+    )
     # Among few events, chance alone closes some of the gap.
     least_gain = min(LEAST_GAIN + 2 / events**0.5, MOST_BY_CHANCE)
-    judge(work, reached[task.ranking], mean_scores(list(trivial.values()))[task.ranking], least_gain)
-    folder.write_config(folder.config() | {name: as_data(work.settings)[name] for name in ("datasets", "task")})
+    check_learning(context, reached[task.ranking], mean_scores(list(trivial.values()))[task.ranking], least_gain)
+    folder.write_config(folder.config() | {name: as_data(context.settings)[name] for name in ("datasets", "task")})
     return [folder.metrics_file, folder.confusion_file, *(folder.overlay(dataset.name) for dataset in datasets)]
 
 
@@ -60,8 +63,8 @@ def _place(dataset: PlannedEvents, number: int) -> tuple[str, int]:
     return item.name, item.start + number
 
 
-def _energies(work: EventWork, dataset: PlannedEvents) -> Energies | None:
-    task = work.settings.task
+def _energies(context: EventContext, dataset: PlannedEvents) -> Energies | None:
+    task = context.settings.task
     if not (name := task.energy_column(dataset.columns)):
         return None
     values = np.concatenate([own[name] for item in dataset.items for _, own in item.columns(task.table, [name], [])])

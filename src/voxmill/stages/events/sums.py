@@ -11,21 +11,21 @@ from voxmill.events.files import EventItem
 from voxmill.events.inputs import Hits, Images, check_finite
 from voxmill.events.reader import piece_length
 from voxmill.sampling.centring import Sum
-from voxmill.stages.events.work import EventWork
+from voxmill.stages.events.work import EventContext
 from voxmill.stages.work import write_arrays
 
 # About this much stays in the processor's cache between reading and adding.
 BYTES_AT_ONCE = 2**23
 
 
-def sums(work: EventWork, result: Path) -> None:
-    item, reading = work.dataset.items[work.job.item], work.run.readings[work.job.role]
-    file = item.files[work.job.role]
+def sums(context: EventContext, result: Path) -> None:
+    item, reading = context.dataset.items[context.job.item], context.run.readings[context.job.role]
+    file = item.files[context.job.role]
     with file.blamed(), file.open() as opened:
-        found = Sum.merge(_parts(reading.open(opened), item, work.run.settings.training.centring_mib * 2**20))
+        found = Sum.merge(_parts(reading.open(opened), item, context.run.settings.training.centring_mib * 2**20))
         if reading.bins and not found.total.any():
             columns = " and ".join(column for column, _ in reading.bins)
-            raise UserError(f"no hit lies within the bins of {columns}. Check task.inputs.{work.job.role}.bins.")
+            raise UserError(f"no hit lies within the bins of {columns}. Check task.inputs.{context.job.role}.bins.")
     write_arrays(result, {"total": reading.channels_first(found.total[None])[0], "samples": found.samples})
 
 

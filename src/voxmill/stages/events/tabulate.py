@@ -7,21 +7,23 @@ import numpy as np
 
 from voxmill.events.files import ROWS_AT_ONCE
 from voxmill.stages.events.table import table_pieces, write_table
-from voxmill.stages.events.work import EventWork
+from voxmill.stages.events.work import EventContext
 
 
-def tabulate(work: EventWork) -> list[Path]:
-    results = work.folder.predictions(work.job.dataset)
+def tabulate(context: EventContext) -> list[Path]:
+    results = context.folder.predictions(context.job.dataset)
     places = {}
-    for suffix in (".csv", ".h5") if work.settings.prediction.export else (".csv",):
-        draft = work.steps.draft.with_suffix(suffix)
-        write_table(draft, table_pieces(work.settings.task, work.dataset, _stored_pieces(work), work.spreads))
+    for suffix in (".csv", ".h5") if context.settings.prediction.export else (".csv",):
+        draft = context.phases.draft.with_suffix(suffix)
+        write_table(
+            draft, table_pieces(context.settings.task, context.dataset, _stored_pieces(context), context.spreads)
+        )
         places[draft] = results.with_suffix(suffix)
-    work.deliver(places)
+    context.deliver(places)
     return list(places.values())
 
 
-def _stored_pieces(work: EventWork) -> Iterator[np.ndarray]:
-    prediction, first = work.prediction(work.dataset), 0
-    for rows in (rows for item in work.dataset.items for rows in item.pieces(ROWS_AT_ONCE)):
+def _stored_pieces(context: EventContext) -> Iterator[np.ndarray]:
+    prediction, first = context.prediction(context.dataset), 0
+    for rows in (rows for item in context.dataset.items for rows in item.pieces(ROWS_AT_ONCE)):
         yield prediction[first : (first := first + len(rows))]

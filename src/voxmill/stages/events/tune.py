@@ -7,20 +7,20 @@ import numpy as np
 
 from voxmill.config.dotted import as_data
 from voxmill.files import write_json
-from voxmill.stages.events.work import EventWork
+from voxmill.stages.events.work import EventContext
 from voxmill.stages.work import FORMAT
 from voxmill.training import checkpoints
 
 log = logging.getLogger(__name__)
 
 
-def tune(work: EventWork) -> list[Path]:
-    task, folder, datasets = work.settings.task, work.folder, work.run.of_splits("validation")
-    prediction = np.concatenate([work.prediction(dataset)[...] for dataset in datasets])
-    spreads = task.spreads(prediction, work.stored("truth", *datasets))
+def tune(context: EventContext) -> list[Path]:
+    task, folder, datasets = context.settings.task, context.folder, context.run.of_splits("validation")
+    prediction = np.concatenate([context.prediction(dataset)[...] for dataset in datasets])
+    spreads = task.spreads(prediction, context.stored("truth", *datasets))
     for name, spread in spreads.items():
         log.info("validation data scale the uncertainty of %s by %.3g", name, spread)
-    chosen, settings = {"sigma_factor": spreads}, {"task": as_data(work.settings)["task"]}
+    chosen, settings = {"sigma_factor": spreads}, {"task": as_data(context.settings)["task"]}
     write_json(folder.decoder_file, {"format": FORMAT, "ranking": task.ranking, "chosen": chosen})
     checkpoints.save(folder.model_file, checkpoints.load(folder.model_file) | chosen | settings)
     folder.write_config(folder.config() | settings)

@@ -7,11 +7,11 @@ import numpy as np
 
 from voxmill.config.events import EventExperiment
 from voxmill.planning.events.plan import EventRun, PlannedEvents
-from voxmill.stages.work import Work, read_versioned
+from voxmill.stages.work import JobContext, read_versioned
 from voxmill.tasks.events import Spreads
 
 
-class EventWork(Work):
+class EventContext(JobContext):
     run: EventRun
     settings: EventExperiment
 
@@ -43,4 +43,4 @@ def _open(group: Path, name: str) -> Any:
     return open_array(group, name)
 
 
-WORK = EventWork
+WORK = EventContext

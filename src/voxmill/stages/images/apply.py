@@ -5,13 +5,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from voxmill.config.images.datasets import Dataset
-from voxmill.errors import UserError, about
-from voxmill.files import remove, writing_for
+from voxmill.config.images.datasets import ImageDataset
+from voxmill.errors import UserError, error_prefix
+from voxmill.files import remove, scratch_path_for
 from voxmill.planning.images.limits import check_export
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.stages.images.new_data import plan_new_data
-from voxmill.stages.images.predictor import Predictor, blocks_in_flight
+from voxmill.stages.images.predictor import ImagePredictor, blocks_in_flight
 from voxmill.stages.images.prepare import write_inputs
 from voxmill.stages.images.results import (
     Objects,
@@ -24,7 +24,7 @@ from voxmill.stages.images.results import (
 from voxmill.stages.images.segmenting import segment_images
 from voxmill.stages.images.writing import Draft, fill_scales
 from voxmill.stages.outputs import check_form, check_output, check_zarr, deliver_files, deliver_zarr
-from voxmill.stages.steps import Steps, in_threads
+from voxmill.stages.steps import Phases, in_threads
 from voxmill.volumes import export, store
 from voxmill.volumes.box import Box
 from voxmill.volumes.hdf5_writing import check_replaceable
@@ -49,7 +49,7 @@ class Options:
     quiet: bool = False
 
 
-def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options) -> list[Path]:
+def apply(predictor: ImagePredictor, dataset: ImageDataset, output: Path, options: Options) -> list[Path]:
     """Returns what it wrote. The results are on the input's own grid, whatever the model's."""
     ending = extension(output)
     kind = "ctc" if output.name.lower().endswith(CHALLENGE) else FORMATS.get(ending)
@@ -63,7 +63,7 @@ def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options
         raise UserError(f"--block: give one number each for {', '.join(predictor.geometry.axes)}.")
     items = plan_new_data(predictor, dataset)
     for found, _ in items:
-        with about(output):
+        with error_prefix(output):
             check_export(kind, found.arrays["raw"].layout.shape, found.geometry)
     stem = output.name[: -len(ending)] if ending in (*FORMATS, *CHALLENGE) else output.name
     table = table_suffix(predictor.task, predictor.geometry)
@@ -83,18 +83,18 @@ def apply(predictor: Predictor, dataset: Dataset, output: Path, options: Options
     voxels = sum(planned.region.size for _, planned in items)
     # Beside the output there is room for it, which the system's temporary folder may lack.
     with (
-        writing_for(output) as scratch,
+        scratch_path_for(output) as scratch,
         tqdm(total=voxels, unit=" voxels", unit_scale=True, disable=options.quiet) as bar,
     ):
-        steps, measured, drafts = Steps(Path(scratch, "results")), {}, []
+        phases, measured, drafts = Phases(Path(scratch, "results")), {}, []
         for found, planned in items:
             layout, ratio = found.arrays["raw"].layout, planned.inputs["raw"].resampling.ratio
             for name, image in _segment(predictor, planned, Path(scratch, "inputs"), options, bar).items():
-                drafts.append(Draft(steps, Path(found.name, name), layout.shape, found.geometry, options.zarr_format))
+                drafts.append(Draft(phases, Path(found.name, name), layout.shape, found.geometry, options.zarr_format))
                 measured[found.name] = _resample(predictor, image, drafts[-1], Resampling.by([1 / n for n in ratio]))
             remove(Path(scratch, "inputs"))
-        fill_scales(steps, drafts)
-        results = steps.draft
+        fill_scales(phases, drafts)
+        results = phases.draft
         bar.set_description("writing")
         placements = {found.name: _placement(planned) for found, planned in items}
         if table:
@@ -121,17 +121,19 @@ def _placement(planned: PlannedItem) -> export.Placement | None:
     return export.Placement(raw.origin.files[0], raw.layout, Box.of(raw.layout.shape), unchanged)
 
 
-def _segment(predictor: Predictor, planned: PlannedItem, scratch: Path, options: Options, bar: tqdm) -> dict[str, Path]:
+def _segment(
+    predictor: ImagePredictor, planned: PlannedItem, scratch: Path, options: Options, bar: tqdm
+) -> dict[str, Path]:
     """The prediction and the segmentation, on the model's grid."""
     bar.set_description(f"reading {planned.name}".strip())
     for role, source in planned.inputs.items():
-        write_inputs(Steps(scratch / "read" / role), {"": source})
-    volumes = {role: store.open_image(Steps(scratch / "read" / role).draft) for role in planned.inputs}
+        write_inputs(Phases(scratch / "read" / role), {"": source})
+    volumes = {role: store.open_image(Phases(scratch / "read" / role).draft) for role in planned.inputs}
     inputs = predictor.inputs(volumes, planned.inputs["raw"])
 
     bar.set_description(f"predicting {planned.name}".strip())
-    steps, names = Steps(scratch / "made"), ("prediction", "segmentation")
-    prediction, segmentation = (Draft(steps, Path(name), planned.region.shape, planned.geometry) for name in names)
+    phases, names = Phases(scratch / "made"), ("prediction", "segmentation")
+    prediction, segmentation = (Draft(phases, Path(name), planned.region.shape, planned.geometry) for name in names)
 
     def predict(box: Box) -> None:
         values = predictor.predict(inputs, box, options.block, options.mirrors)
@@ -140,11 +142,11 @@ def _segment(predictor: Predictor, planned: PlannedItem, scratch: Path, options:
 
     in_threads(predict, prediction.blocks, blocks_in_flight(predictor.device.type))
     bar.set_description(f"segmenting {planned.name}".strip())
-    segment_images(steps, predictor.task, {prediction.path: segmentation})
+    segment_images(phases, predictor.task, {prediction.path: segmentation})
     return dict(zip(names, (prediction.path, segmentation.path)))
 
 
-def _resample(predictor: Predictor, image: Path, draft: Draft, back: Resampling) -> list[Objects]:
+def _resample(predictor: ImagePredictor, image: Path, draft: Draft, back: Resampling) -> list[Objects]:
     """Returns the objects in each block of a segmentation."""
     volume, task, objects = store.open_image(image), predictor.task, []
     is_prediction = volume.data.dtype.kind == "f"

@@ -10,8 +10,8 @@ import torch
 from voxmill.metrics.scorer import Scores
 from voxmill.planning.images.plan import PlannedDataset, PlannedItem
 from voxmill.stages.images.candidates import Part, best_labelled_parts, score_candidates, try_candidates
-from voxmill.stages.images.predictor import Predictor
-from voxmill.stages.images.work import ImageWork
+from voxmill.stages.images.predictor import ImagePredictor
+from voxmill.stages.images.work import ImageContext
 from voxmill.tasks import Prediction
 from voxmill.volumes.blocks import blocks
 from voxmill.volumes.volume import Volume
@@ -20,33 +20,41 @@ from voxmill.volumes.volume import Volume
 VOXELS = 2**21
 
 
-def assessment(work: ImageWork, saved: dict[str, Any], device: torch.device) -> Scores:
-    task, geometry, predictor = work.settings.task, work.run.geometry, Predictor(work.folder.model_file, device, saved)
-    datasets = [list(_parts(work, own, predictor)) for own in work.run.datasets.values() if own.split == "validation"]
-    trials = try_candidates(task, geometry, datasets, [item for _, item in work.run.items("validation")])
+def assessment(context: ImageContext, saved: dict[str, Any], device: torch.device) -> Scores:
+    task, geometry, predictor = (
+        context.settings.task,
+        context.run.geometry,
+        ImagePredictor(context.folder.model_file, device, saved),
+    )
+    datasets = [
+        list(_parts(context, own, predictor)) for own in context.run.datasets.values() if own.split == "validation"
+    ]
+    trials = try_candidates(task, geometry, datasets, [item for _, item in context.run.items("validation")])
     tuned = task.with_decoder(task.choose(trials, task.ranking(geometry)))
     _, scores = score_candidates(tuned, geometry, datasets, task.measures(geometry))[0]
     return {name: value for name, value in scores.items() if "/" not in name}
 
 
-def _parts(work: ImageWork, dataset: PlannedDataset, predictor: Predictor) -> Iterator[Part]:
-    task = work.settings.task
-    for planned in _chosen(work, dataset.items):
-        item = work.open_labels(planned)
-        volumes = {name: work.open(planned, name) for name in work.run.predicts_from if name in planned.inputs}
+def _parts(context: ImageContext, dataset: PlannedDataset, predictor: ImagePredictor) -> Iterator[Part]:
+    task = context.settings.task
+    for planned in _chosen(context, dataset.items):
+        item = context.open_labels(planned)
+        volumes = {name: context.open(planned, name) for name in context.run.predicts_from if name in planned.inputs}
         inputs = predictor.inputs(volumes, planned.inputs["raw"])
         for box in best_labelled_parts(task, item, task.tuning_part(Prediction(volumes["raw"], predictor.clips))):
-            values = predictor.predict(inputs, box, work.settings.prediction.block, mirrors=False)
+            values = predictor.predict(inputs, box, context.settings.prediction.block, mirrors=False)
             predicted = Volume.of(values, planned.geometry.moved(box.start))
             yield Part(item, planned, box, Prediction(predicted, predictor.clips))
 
 
-def _chosen(work: ImageWork, items: list[PlannedItem]) -> list[PlannedItem]:
+def _chosen(context: ImageContext, items: list[PlannedItem]) -> list[PlannedItem]:
     """Those at even steps, and for a class that they lack, the first that has it."""
 
     def holds(planned: PlannedItem) -> np.ndarray:
-        item = work.open_labels(planned)
-        members = (work.settings.task.members(item, box) for box in blocks(planned.region.shape, planned.geometry.axes))
+        item = context.open_labels(planned)
+        members = (
+            context.settings.task.members(item, box) for box in blocks(planned.region.shape, planned.geometry.axes)
+        )
         return np.any([inside.reshape(len(inside), -1).any(axis=1) for inside in members], axis=0)
 
     chosen = items[:: math.ceil(sum(item.region.size for item in items) / VOXELS)]

@@ -11,13 +11,13 @@ from voxmill.config.dotted import with_derived
 from voxmill.config.images.experiment import ImageExperiment, Normalise
 from voxmill.errors import UserError
 from voxmill.planning.images.augmentation import Appearance, choose_normalisation
-from voxmill.planning.images.derivation import derive
+from voxmill.planning.images.derivation import derive_settings
 from voxmill.sampling.intensity_range import IntensityRange
 from voxmill.sampling.normalisation import Normalisation
 from voxmill.stages.derived import write_configuration
-from voxmill.stages.images.work import ImageWork
+from voxmill.stages.images.work import ImageContext
 from voxmill.stages.work import read_versioned
-from voxmill.targets.census import Census
+from voxmill.targets.census import LabelStatistics
 from voxmill.targets.symmetry import Arrangement
 from voxmill.tasks import ImageTask, Labelled
 from voxmill.volumes.geometry import Geometry
@@ -27,13 +27,13 @@ ANNOUNCED = ("training.normalise", "training.augment.mirror", "training.augment.
 log = logging.getLogger(__name__)
 
 
-def configure(work: ImageWork, result: Path) -> None:
-    run, settings = work.run, work.run.settings
+def configure(context: ImageContext, result: Path) -> None:
+    run, settings = context.run, context.run.settings
     datasets = [dataset for dataset in run.datasets.values() if dataset.split in ("train", "validation")]
     datasets.sort(key=lambda dataset: (dataset.split, run.statistics_key(dataset)))
-    statistics = [read_versioned(work.plan.paths.statistics(run.statistics_key(dataset))) for dataset in datasets]
+    statistics = [read_versioned(context.plan.paths.statistics(run.statistics_key(dataset))) for dataset in datasets]
     labels = [
-        dataset.labelled(Census(**found["labels"]), found.get("sizes", {}))
+        dataset.labelled(LabelStatistics(**found["labels"]), found.get("sizes", {}))
         for dataset, found in zip(datasets, statistics)
     ]
     for labelled in labels:
@@ -43,14 +43,14 @@ def configure(work: ImageWork, result: Path) -> None:
         _check_background_is_known(settings.task, [own for own in labels if own.split == "train"])
 
     appearance = _appearance(settings, [found for found in statistics if "intensities" in found])
-    derived = derive(settings, [item for _, item in run.items("train")], labels, appearance)
+    derived = derive_settings(settings, [item for _, item in run.items("train")], labels, appearance)
     filled = with_derived(settings, {name: found.value for name, found in derived.items()})
-    _check_sections_suffice(work, filled)
+    _check_sections_suffice(context, filled)
     for name in ANNOUNCED:
         if name in derived:
             log.info("%s is %s: %s.", name, json.dumps(derived[name].value), derived[name].reason)
     said = list(_findings(filled.task, run.geometry, labels, appearance.normalisation))
-    write_configuration(work, result, derived, said, normalisation=asdict(appearance.normalisation))
+    write_configuration(context, result, derived, said, normalisation=asdict(appearance.normalisation))
 
 
 def _appearance(settings: ImageExperiment, statistics: Sequence[dict[str, Any]]) -> Appearance:
@@ -71,7 +71,7 @@ def _check_objects_occur(task: ImageTask, labels: Sequence[Labelled]) -> None:
     """A dataset may be a control without objects, but training and validation each need some."""
     for split in ("train", "validation") if task.learns_from_labels and not task.learns_regions else ():
         of_split = [own for own in labels if own.split == split]
-        if not any(own.census.foreground for own in of_split):
+        if not any(own.label_statistics.foreground for own in of_split):
             raise UserError(
                 f"datasets.{of_split[0].name}: no voxel inside its region and mask has a label other than 0, in "
                 f"{of_split[0].files}. Check `labels`, `mask` and `region`; if it is a held-back part, add a "
@@ -81,7 +81,7 @@ def _check_objects_occur(task: ImageTask, labels: Sequence[Labelled]) -> None:
 
 def _check_background_is_known(task: ImageTask, training: Sequence[Labelled]) -> None:
     """A network that has seen only objects and their rims would fill the background with objects."""
-    if task.needs_background and not any(own.census.open_background for own in training):
+    if task.needs_background and not any(own.label_statistics.open_background for own in training):
         raise UserError(
             f"datasets.{training[0].name}.labels.annotated: the objects of {training[0].files} do not stand out by "
             "their brightness, so no voxel is known to be background. Annotate all objects in a part of the image, "
@@ -89,9 +89,9 @@ def _check_background_is_known(task: ImageTask, training: Sequence[Labelled]) ->
         )
 
 
-def _check_sections_suffice(work: ImageWork, settings: ImageExperiment) -> None:
+def _check_sections_suffice(context: ImageContext, settings: ImageExperiment) -> None:
     """Single sections say nothing of how objects go on across them, unless swapped axes stand in for that."""
-    task, geometry, items = settings.task, work.run.geometry, work.run.items("train")
+    task, geometry, items = settings.task, context.run.geometry, context.run.items("train")
     lone = [item.slabs.axis for _, item in items if item.slabs and item.has_only_single_sections]
     if len(lone) < len(items) or len(set(lone)) > 1:
         return

@@ -3,20 +3,20 @@
 from pathlib import Path
 
 from voxmill.planning.images.plan import PlannedItem
-from voxmill.stages.images.work import ImageWork
+from voxmill.stages.images.work import ImageContext
 from voxmill.volumes.export import SUFFIXES, Placement, write
 from voxmill.volumes.resampling import Resampling
 
 
-def export(work: ImageWork) -> list[Path]:
-    results = work.folder.predictions(work.job.dataset)
-    items = {item.name: _placement(item) for item in work.items}
+def export(context: ImageContext) -> list[Path]:
+    results = context.folder.predictions(context.job.dataset)
+    items = {item.name: _placement(item) for item in context.items}
     places = {}
-    for kind in work.run.exports(work.dataset):
-        draft = work.steps.folder / kind
+    for kind in context.run.exports(context.dataset):
+        draft = context.phases.folder / kind
         places[draft] = results.with_suffix(SUFFIXES[kind])
         write(results, items, draft, kind)
-    work.deliver(places)
+    context.deliver(places)
     return list(places.values())
 
 

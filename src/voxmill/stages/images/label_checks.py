@@ -12,7 +12,7 @@ from voxmill.sampling.intensity_range import IntensityRange, measure_frame, meas
 from voxmill.sampling.item import Item
 from voxmill.sampling.normalisation import with_channels
 from voxmill.targets import diagnosis
-from voxmill.targets.census import Census
+from voxmill.targets.census import LabelStatistics
 from voxmill.targets.coverage import cut_faces, thickness
 from voxmill.tasks import ImageTask
 from voxmill.volumes.box import Box
@@ -32,7 +32,7 @@ class LabelledImage:
     planned: PlannedItem
     item: Item
     raw: Volume
-    census: Census
+    label_statistics: LabelStatistics
     profiles: list[np.ndarray]
     known_profiles: list[np.ndarray]
     """For each axis, the labelled voxels and the known voxels of each plane across it."""
@@ -73,7 +73,7 @@ class LabelledImage:
     @property
     def width(self) -> float:
         """The mean length of a row within an object, in world units."""
-        return self.census.foreground / max(self.census.runs, 1) * self.item.geometry.voxel_size[-1]
+        return self.label_statistics.foreground / max(self.label_statistics.runs, 1) * self.item.geometry.voxel_size[-1]
 
 
 class LabelChecks:
@@ -85,11 +85,11 @@ class LabelChecks:
 
     def check(self, image: LabelledImage) -> None:
         planned = image.planned
-        if image.census.foreground and self.dataset.split == "train":
+        if image.label_statistics.foreground and self.dataset.split == "train":
             self._check_contrast(image)
-        if not self.task.learns_from_labels or not image.census.voxels:
+        if not self.task.learns_from_labels or not image.label_statistics.voxels:
             return
-        has_labels, is_stated = bool(image.census.foreground), planned.annotated == "all"
+        has_labels, is_stated = bool(image.label_statistics.foreground), planned.annotated == "all"
         if has_labels and not self.task.learns_regions:
             self._check_background(image)
         # What `select` drops is background on purpose.
@@ -137,7 +137,7 @@ class LabelChecks:
         elif value in [own % 2**64 for own in stated]:
             subject, values = "the value 0", str([0, *stated])
         else:
-            has_zeros = not image.census.lacks(0) and len(image.census.values) > 2
+            has_zeros = not image.label_statistics.lacks(0) and len(image.label_statistics.values) > 2
             subject, values = f"the value {value}", str([*([0] if has_zeros and not stated else stated), value])
         raise self._refusal(
             planned,
@@ -246,7 +246,7 @@ class LabelChecks:
         if self.task.needs_ids and all(plane.lies_in_tissue() for plane, _ in image.planes):
             raise self._refusal(
                 planned,
-                f"{1 - image.census.foreground / image.census.voxels:.0%} of {planned.inputs['raw']} has no label, but "
+                f"{1 - image.label_statistics.foreground / image.label_statistics.voxels:.0%} of {planned.inputs['raw']} has no label, but "
                 f"looks like the labelled objects and their outlines. {_if_some_objects(planned)}",
             )
 

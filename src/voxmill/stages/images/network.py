@@ -6,32 +6,32 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from voxmill.config.images.experiment import ImageModel
+from voxmill.config.images.experiment import ImageModelConfig
 from voxmill.models.further_inputs import WithFurtherInputs
 from voxmill.models.levels import Levels
-from voxmill.models.network import Network
+from voxmill.models.network import BoundModel
 from voxmill.models.resnet import ResNet
 from voxmill.models.unet import UNet
-from voxmill.stages.network import own_model
+from voxmill.stages.network import build_user_model
 from voxmill.tasks import ImageTask
 from voxmill.volumes.geometry import Geometry
 
 
-def build_image_network(
-    settings: ImageModel,
+def build_image_model(
+    settings: ImageModelConfig,
     path: str | None,
     code: Path,
     geometry: Geometry,
     channels: Mapping[str, int],
     outputs: int,
     device: torch.device,
-) -> Network:
+) -> BoundModel:
     """Build the network. `channels` has the number of channels of raw, and of each further array."""
     per_section, inputs = bool(settings.per_section), channels["raw"]
     further = sum(channels[name] for name in settings.further_inputs)
     if path is not None:
         offered = {"in_channels": inputs, "out_channels": outputs, "ndim": geometry.ndim}
-        model: nn.Module = own_model(settings, path, code, offered, device)
+        model: nn.Module = build_user_model(settings, path, code, offered, device)
     elif settings.is_resnet:
         assert settings.depth and settings.width
         model = ResNet(
@@ -43,8 +43,8 @@ def build_image_network(
         model = UNet(inputs + further, outputs, settings.width, levels)
     if further:
         model = WithFurtherInputs(model, further, geometry.ndim)
-    return Network(model.to(device), settings.inputs, settings.outputs, settings.output)
+    return BoundModel(model.to(device), settings.inputs, settings.outputs, settings.output)
 
 
-def activation(settings: ImageModel, task: ImageTask) -> Callable[[Tensor], Tensor]:
+def activation(settings: ImageModelConfig, task: ImageTask) -> Callable[[Tensor], Tensor]:
     return (lambda output: output) if settings.activated else task.activate

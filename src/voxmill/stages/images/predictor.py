@@ -11,25 +11,25 @@ from typing import Any, NewType
 import numpy as np
 import torch
 
-from voxmill.config.images.experiment import ImageModel
-from voxmill.errors import UserError, by
+from voxmill.config.images.experiment import ImageModelConfig
+from voxmill.errors import UserError, format_shape
 from voxmill.models.blockwise import TooLarge, predict_blocks
-from voxmill.models.footprint import Footprint, on_data_grid
+from voxmill.models.footprint import ReceptiveField, on_data_grid
 from voxmill.models.network import evaluating
 from voxmill.runs import RunFolder
 from voxmill.sampling.centring import centred
 from voxmill.sampling.normalisation import Normalisation, with_channels
-from voxmill.stages.images.network import activation, build_image_network
+from voxmill.stages.images.network import activation, build_image_model
 from voxmill.stages.saved import load_model, saved_means
 from voxmill.tasks import ImageTask, task_class
-from voxmill.training.precision import lower_precision, mixed
+from voxmill.training.precision import autocast, autocast_dtype
 from voxmill.training.timing import Usage
-from voxmill.training.transit import BLOCKS_IN_FLIGHT, Returning, to_device
+from voxmill.training.transit import BLOCKS_IN_FLIGHT, AsyncHostCopy, to_device
 from voxmill.volumes.blocks import CHUNK
 from voxmill.volumes.box import Box, Point, halve_to_fit, round_up
 from voxmill.volumes.clips import Clips
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import Turn
+from voxmill.volumes.turn import FlipTranspose
 from voxmill.volumes.volume import Volume
 
 BLOCK_VOXELS = {2: 1024**2, 3: 128**3}
@@ -45,7 +45,7 @@ def blocks_in_flight(device: str) -> int:
     return BLOCKS_IN_FLIGHT if device != "cpu" and torch.cuda.is_available() else 1
 
 
-class Predictor:
+class ImagePredictor:
     """It needs nothing but a `model.pt` and, for the user's own model, the code beside it.
 
     Threads may share it, and then take turns at the network.
@@ -55,22 +55,27 @@ class Predictor:
         self, file: Path, device: torch.device, saved: dict[str, Any] | None = None, precision: str = "fp32"
     ) -> None:
         saved = saved or load_model(file)
-        model, task = ImageModel(**saved["model"]), task_class(saved["task"]["kind"]).model_validate(saved["task"])
+        model, task = (
+            ImageModelConfig(**saved["model"]),
+            task_class(saved["task"]["kind"]).model_validate(saved["task"]),
+        )
         assert isinstance(task, ImageTask)
         self.task, self.mean = task, saved_means(saved).get("raw")
         self.normalisation = Normalisation.from_stored(saved["normalisation"])
         self.geometry = Geometry(**saved["geometry"])
         self.mirrored_axes = saved.get("mirrored_axes", list(self.geometry.axes))
         self.device, self.arrays, self.activate = device, saved["arrays"], activation(model, self.task)
-        self.footprint = Footprint(**saved["footprint"] | {"in_clips": self.task.finds_tracks(self.geometry)})
-        self.clips = Clips(self.footprint.covered[0]) if self.footprint.in_clips else None
+        self.receptive_field = ReceptiveField(
+            **saved["footprint"] | {"in_clips": self.task.finds_tracks(self.geometry)}
+        )
+        self.clips = Clips(self.receptive_field.covered[0]) if self.receptive_field.in_clips else None
         outputs = len(self.task.channel_names(self.geometry))
         self.channels = outputs * (self.clips.layers if self.clips else 1)
         code, inputs = RunFolder(file.parent).code, {"raw": len(self.normalisation.mean)} | self.arrays
-        self.network = build_image_network(model, saved["import"], code, self.geometry, inputs, outputs, device)
+        self.network = build_image_model(model, saved["import"], code, self.geometry, inputs, outputs, device)
         self.network.model.load_state_dict(saved["model_state_dict"])
         self.network.model.eval()
-        self.precision, self.turn, self.usage = lower_precision(precision, device), threading.Lock(), Usage()
+        self.precision, self.turn, self.usage = autocast_dtype(precision, device), threading.Lock(), Usage()
 
     def inputs(self, volumes: dict[str, Volume], name: object = "raw") -> Inputs:
         """Return one image's arrays as the network takes them. All its blocks share these, and so its normalisation.
@@ -88,15 +93,17 @@ class Predictor:
 
     def predict(self, volumes: Inputs, box: Box, block: list[int] | None, mirrors: bool) -> np.ndarray:
         """Return that box of an image's prediction. `mirrors` averages over those that the model was trained with."""
-        footprint = self.footprint
-        if mirrors and footprint.context is not None:
-            footprint = replace(footprint, context=tuple(np.add(footprint.context, self.task.mirror_reach()).tolist()))
+        receptive_field = self.receptive_field
+        if mirrors and receptive_field.context is not None:
+            receptive_field = replace(
+                receptive_field, context=tuple(np.add(receptive_field.context, self.task.mirror_reach()).tolist())
+            )
         forward = partial(self._in_clips if self.clips else self, volumes, mirrors=mirrors)
         at_once, prediction = (
             tuple(block or self._default_block(box.shape)),
             np.empty((self.channels, *box.shape), "f4"),
         )
-        for part, values in predict_blocks(forward, box, at_once, footprint, on_shrinking=_note_shrinking):
+        for part, values in predict_blocks(forward, box, at_once, receptive_field, on_shrinking=_note_shrinking):
             prediction[part.relative_to(box).index] = values
         return prediction
 
@@ -108,7 +115,7 @@ class Predictor:
         count = np.ones_like(total)
         choices = [(False, True) if axis in self.mirrored_axes else (False,) for axis in self.geometry.axes]
         for mirrored in list(itertools.product(*choices))[1:]:
-            turn = Turn(tuple(range(ndim)), mirrored)
+            turn = FlipTranspose(tuple(range(ndim)), mirrored)
             seen = turn.apply(self._forward({name: turn.apply(array) for name, array in arrays.items()}))
             values = self.task.unmirror(seen, mirrored)
             total, count = total + np.nan_to_num(values), count + ~np.isnan(values)
@@ -117,7 +124,7 @@ class Predictor:
     def _in_clips(self, volumes: dict[str, Volume], box: Box, mirrors: bool) -> np.ndarray:
         """The channels of each layer of clips."""
         assert self.clips
-        margin = self.footprint.margin
+        margin = self.receptive_field.margin
         output = box.grow([-side for side in margin])
         layers = np.empty((self.clips.layers, self.channels // self.clips.layers, *output.shape), np.float32)
         for layer, frames in self.clips.touching(range(output.start[0], output.stop[0])):
@@ -140,10 +147,12 @@ class Predictor:
         try:
             with self.turn, self.usage.busy(), evaluating(self.network.model):
                 tensors = to_device({name: a[None].copy() for name, a in arrays.items()}, self.device)
-                with mixed(self.device, self.precision):
+                with autocast(self.device, self.precision):
                     output = self.network(tensors)["output"]
-                returning = Returning(self.activate(on_data_grid(output.float(), self.footprint.scale))[0].float())
-                return returning.arrived().numpy()
+                returning = AsyncHostCopy(
+                    self.activate(on_data_grid(output.float(), self.receptive_field.scale))[0].float()
+                )
+                return returning.wait().numpy()
         except (torch.OutOfMemoryError, UserError) as error:
             if not isinstance(error.__cause__ or error, torch.OutOfMemoryError):
                 raise
@@ -169,4 +178,4 @@ class Predictor:
 
 
 def _note_shrinking(block: Point) -> None:
-    log.warning("the device ran out of memory, so blocks are now %s voxels", by(block))
+    log.warning("the device ran out of memory, so blocks are now %s voxels", format_shape(block))

@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from voxmill.errors import UserError, about
-from voxmill.planning.identity import stamp
-from voxmill.planning.images.plan import LABELLING, Input, kind_of, setting_of
+from voxmill.errors import UserError, error_prefix
+from voxmill.planning.identity import file_stamp
+from voxmill.planning.images.plan import LABELLING, PlannedArray, kind_of, setting_of
 from voxmill.stages.images.object_masks import write_object_masks
-from voxmill.stages.images.work import ImageWork
+from voxmill.stages.images.work import ImageContext
 from voxmill.stages.images.writing import Draft, check_drafts
-from voxmill.stages.steps import Steps
+from voxmill.stages.steps import Phases
 from voxmill.targets.cleaning import connected_pieces, open_gaps
 from voxmill.targets.labels import is_among
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import fine_axes
-from voxmill.volumes.readers.stored import decoding
+from voxmill.volumes.readers.stored import wrap_read_errors
 
 Read = Callable[[Box], np.ndarray]
 # Raw is stored as float32, which must resolve its range into this many steps.
@@ -29,18 +29,18 @@ LEAST_STEPS = 64
 log = logging.getLogger(__name__)
 
 
-def prepare(work: ImageWork, result: Path) -> None:
-    if work.job.role == "evident":
-        write_object_masks(work)
+def prepare(context: ImageContext, result: Path) -> None:
+    if context.job.role == "evident":
+        write_object_masks(context)
         return
-    sources = {item.name: item.inputs[work.job.role] for item in work.items}
-    write_inputs(work.steps, sources, f"datasets.{work.job.dataset}.{setting_of(work.job.role)}: ")
-    log.debug("Wrote %s to %s.", next(iter(sources.values())), work.job.shared)
+    sources = {item.name: item.inputs[context.job.role] for item in context.items}
+    write_inputs(context.phases, sources, f"datasets.{context.job.dataset}.{setting_of(context.job.role)}: ")
+    log.debug("Wrote %s to %s.", next(iter(sources.values())), context.job.shared)
 
 
-def write_inputs(steps: Steps, sources: dict[str, Input], setting: str = "") -> None:
+def write_inputs(phases: Phases, sources: dict[str, PlannedArray], setting: str = "") -> None:
     """Each at its name in the draft."""
-    drafts = {name: Draft(steps, Path(name), own.box.shape, own.geometry) for name, own in sources.items()}
+    drafts = {name: Draft(phases, Path(name), own.box.shape, own.geometry) for name, own in sources.items()}
     met = set[float]()
 
     @lru_cache(maxsize=1)
@@ -51,27 +51,27 @@ def write_inputs(steps: Steps, sources: dict[str, Input], setting: str = "") -> 
 
     def copy(block: tuple[str, Box]) -> set[float]:
         (name, box), source = block, sources[block[0]]
-        with about(f"{setting}{source}"):
+        with error_prefix(f"{setting}{source}"):
             smooth = kind_of(source.role) not in LABELLING
             drafts[name].write(box, source.resampling.read(opened(name), source.layout.shape, box, smooth))
         return met
 
     wanted, values = [(name, box) for name, draft in drafts.items() for box in draft.blocks], defaultdict[str, set](set)
     with ExitStack() as held:
-        for (name, _), own in zip(wanted, steps.each("copy", wanted, copy)):
+        for (name, _), own in zip(wanted, phases.each("copy", wanted, copy)):
             values[name] |= own
     check_drafts(drafts.values())
     for name, source in sources.items():
-        with about(f"{setting}{source}"):
+        with error_prefix(f"{setting}{source}"):
             (_check_precision if source.role == "raw" else _check_binary)(values[name])
             # Else new content would be stored, for good, under the key of the old.
-            if stamp(source.content) != source.stamp:
-                steps.discard()
+            if file_stamp(source.content) != source.stamp:
+                phases.discard()
                 raise UserError("it changed after the jobs were planned. Call snakemake again.")
 
 
 @contextmanager
-def _reading(source: Input) -> Iterator[Read]:
+def _reading(source: PlannedArray) -> Iterator[Read]:
     if source.phantom:
         from voxmill.synthetic.tissue import tissue
 
@@ -84,13 +84,13 @@ def _reading(source: Input) -> Iterator[Read]:
     with origin.open() as stored:
 
         def read(box: Box) -> np.ndarray:
-            with decoding(origin.files[0]):
+            with wrap_read_errors(origin.files[0]):
                 return source.layout.read(stored.data, box)
 
         yield read
 
 
-def _converted(source: Input, read: Read, met: set[float]) -> Read:
+def _converted(source: PlannedArray, read: Read, met: set[float]) -> Read:
     options = source.options
     if source.role == "kept":
         return partial(_kept, options, read)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from voxmill.decoding import table
-from voxmill.files import path_as_cell, shortened, write_csv
+from voxmill.files import display_path, path_as_cell, write_csv
 from voxmill.planning.images.plan import PlannedItem
 from voxmill.tasks import ImageTask, Prediction, Segmentation
 from voxmill.volumes import store
@@ -86,7 +86,7 @@ def write_table(
     def rows() -> Iterator[list[Any]]:
         for item in items:
             origin = item.inputs["raw"].origin
-            file = [path_as_cell(shortened(origin.files[0])) if origin else ""] * is_collection
+            file = [path_as_cell(display_path(origin.files[0])) if origin else ""] * is_collection
             for name, row in (tracks if of_tracks else objects)(item.name):
                 named = list(filter(None, (path_as_cell(item.name), name)))
                 # napari takes the first four columns of tracks as they are.

@@ -19,9 +19,9 @@ from voxmill.report.animation import draw_animation
 from voxmill.report.pictures import draw_overlay
 from voxmill.stages.images.comparing import comparable, comparable_lineages
 from voxmill.stages.images.results import open_segmentation
-from voxmill.stages.images.work import ImageWork
-from voxmill.stages.images.worst import Section, draw_worst, worst_sections
-from voxmill.stages.verdict import judge
+from voxmill.stages.images.work import ImageContext
+from voxmill.stages.images.worst import RatedSection, draw_worst, worst_sections
+from voxmill.stages.verdict import check_learning
 from voxmill.volumes import store
 from voxmill.volumes.blocks import scored_block
 from voxmill.volumes.box import Box
@@ -36,23 +36,23 @@ class _Block(NamedTuple):
     number: int
 
 
-def score(work: ImageWork) -> list[Path]:
-    folder, task, geometry = work.folder, work.settings.task, work.run.geometry
-    evaluated = [dataset for dataset in work.run.datasets.values() if dataset.split != "train"]
+def score(context: ImageContext) -> list[Path]:
+    folder, task, geometry = context.folder, context.settings.task, context.run.geometry
+    evaluated = [dataset for dataset in context.run.datasets.values() if dataset.split != "train"]
     scorers = {d.name: Scorer(task.measures(geometry), task.class_names, geometry.spacing) for d in evaluated}
     # In an order that the job's key fixes.
     blocks = [
         _Block(name, item, box, number)
-        for name, dataset in sorted(work.run.datasets.items())
+        for name, dataset in sorted(context.run.datasets.items())
         for item in (dataset.items if dataset.split in ("validation", "test") else ())
         for number, box in enumerate(Box.of(item.region.shape).blocks(scored_block(item.region.shape, geometry.axes)))
     ]
-    ranks = [measure for measure in task.measures(geometry) if work.ranking in measure.names]
+    ranks = [measure for measure in task.measures(geometry) if context.ranking in measure.names]
     trivial = {d.name: Scorer(ranks, task.class_names, geometry.spacing) for d in evaluated if d.split == "validation"}
-    compared = work.steps.each(
-        "compare", blocks, lambda block: _compare(work, scorers[block.dataset], trivial.get(block.dataset), block)
+    compared = context.phases.each(
+        "compare", blocks, lambda block: _compare(context, scorers[block.dataset], trivial.get(block.dataset), block)
     )
-    worst: dict[str, list[Section]] = {dataset.name: [] for dataset in evaluated}
+    worst: dict[str, list[RatedSection]] = {dataset.name: [] for dataset in evaluated}
     for (name, _), own in itertools.groupby(zip(blocks, compared), key=lambda pair: pair[0][:2]):
         parts, trivial_parts, sections = zip(*(outcome for _, outcome in own))
         worst[name] += itertools.chain(*sections)
@@ -60,25 +60,31 @@ def score(work: ImageWork) -> list[Path]:
         if name in trivial:
             trivial[name].add_blocks(trivial_parts)
 
-    metrics = {name: scorer.scores() for name, scorer in scorers.items() if work.run.datasets[name].split != "predict"}
-    pictures = [picture for dataset in evaluated for picture in _draw(work, dataset)]
-    pictures += [picture for dataset in evaluated for picture in draw_worst(work, dataset, worst[dataset.name])]
+    metrics = {
+        name: scorer.scores() for name, scorer in scorers.items() if context.run.datasets[name].split != "predict"
+    }
+    pictures = [picture for dataset in evaluated for picture in _draw(context, dataset)]
+    pictures += [picture for dataset in evaluated for picture in draw_worst(context, dataset, worst[dataset.name])]
     write_json(folder.metrics_file, metrics)
     reached = mean_scores([metrics[name] for name in trivial])
-    judge(work, reached[work.ranking], mean_scores([scorer.scores() for scorer in trivial.values()])[work.ranking])
-    folder.write_config(folder.config() | {"datasets": as_data(work.settings)["datasets"]})
-    work.steps.discard()
+    check_learning(
+        context,
+        reached[context.ranking],
+        mean_scores([scorer.scores() for scorer in trivial.values()])[context.ranking],
+    )
+    folder.write_config(folder.config() | {"datasets": as_data(context.settings)["datasets"]})
+    context.phases.discard()
     return [folder.metrics_file, *pictures]
 
 
 def _compare(
-    work: ImageWork, scorer: Scorer, trivial: Scorer | None, block: _Block
-) -> tuple[Block, Block, list[Section]]:
+    context: ImageContext, scorer: Scorer, trivial: Scorer | None, block: _Block
+) -> tuple[Block, Block, list[RatedSection]]:
     """Return a block's parts of the scores, its parts of those of one object that fills it, and its worst sections."""
-    (dataset, planned, core, _), task, spacing = block, work.settings.task, work.run.geometry.spacing
+    (dataset, planned, core, _), task, spacing = block, context.settings.task, context.run.geometry.spacing
     item, found = (
-        work.open_labels(planned),
-        open_segmentation(work.folder.result(dataset, planned.name, "segmentation")),
+        context.open_labels(planned),
+        open_segmentation(context.folder.result(dataset, planned.name, "segmentation")),
     )
     reach = math.inf if core == item.labels.box else max(measure.reach for measure in scorer.measures)
     seen = core.grow([1 + int(reach / size) for size in spacing]) & item.labels.box if reach < math.inf else core
@@ -92,7 +98,7 @@ def _compare(
             truth = (truth.astype(np.int64) + (block.number << 32)) * (truth != 0)
             pairs[name] = replace(pairs[name], truth=truth, seams=seams(truth, seen, core, item.labels.shape))
     _compare_lineage(block, item.read_labels(core)[0])
-    worst = worst_sections(work, planned.name, core, seen, truths, layers, known)
+    worst = worst_sections(context, planned.name, core, seen, truths, layers, known)
     filled = {name: replace(pair, found=np.ones_like(pair.found)) for name, pair in pairs.items() if trivial}
     return scorer.take(pairs), trivial.take(filled) if trivial else {}, worst
 
@@ -110,11 +116,11 @@ def _compare_lineage(block: _Block, frames: np.ndarray) -> None:
                 return
 
 
-def _draw(work: ImageWork, dataset: PlannedDataset) -> list[Path]:
-    task, folder, planned = work.settings.task, work.folder, dataset.items[0]
+def _draw(context: ImageContext, dataset: PlannedDataset) -> list[Path]:
+    task, folder, planned = context.settings.task, context.folder, dataset.items[0]
     prediction = store.open_image(folder.result(dataset.name, planned.name, "prediction"))
     found = open_segmentation(folder.result(dataset.name, planned.name, "segmentation"))
-    raw, truth = work.open(planned, "raw"), work.open_labels(planned) if planned.labels else None
+    raw, truth = context.open(planned, "raw"), context.open_labels(planned) if planned.labels else None
     draw_overlay(folder.overlay(dataset.name), task, raw, prediction, found.volume, truth)
     if not task.finds_tracks(raw.geometry):
         return [folder.overlay(dataset.name)]

@@ -11,7 +11,7 @@ import numpy as np
 from voxmill.decoding.stitching import Ids, Links, Piece, merge_blocks
 from voxmill.stages.images.results import Objects, describe_segmentation, measure, open_prediction
 from voxmill.stages.images.writing import Draft
-from voxmill.stages.steps import Steps
+from voxmill.stages.steps import Phases
 from voxmill.tasks import ImageTask, Prediction, Segmentation
 from voxmill.tasks._images import Joining
 from voxmill.volumes.blocks import BLOCK, count_blocks, decoded_block
@@ -20,7 +20,7 @@ from voxmill.volumes.volume import Volume
 
 
 @dataclass(frozen=True, eq=False)
-class _Image:
+class _DecodedImage:
     prediction: Path
     draft: Draft
     block: Point
@@ -46,17 +46,17 @@ class _Image:
 
 
 def segment_images(
-    steps: Steps, task: ImageTask, drafts: dict[Path, Draft], wanted: Sequence[int] | None = None
+    phases: Phases, task: ImageTask, drafts: dict[Path, Draft], wanted: Sequence[int] | None = None
 ) -> list[list[Objects]]:
     """Write each prediction's draft. Returns the objects in each of its blocks."""
     geometry = next(iter(drafts.values())).geometry
     at_once = 2**62 if task.finds_tracks(geometry) else task.decoded_at_once()
-    images = [_Image(path, draft, decoded_block(draft.shape, at_once, wanted)) for path, draft in drafts.items()]
+    images = [_DecodedImage(path, draft, decoded_block(draft.shape, at_once, wanted)) for path, draft in drafts.items()]
     joining, cut = task.joining(geometry), [image for image in images if image.is_cut]
-    joined = _join(steps, task, joining, cut) if joining and cut else None
-    steps.skip("fragments", "link", "merge")
+    joined = _join(phases, task, joining, cut) if joining and cut else None
+    phases.skip("fragments", "link", "merge")
 
-    def paint(block: tuple[_Image, Box]) -> list[Objects]:
+    def paint(block: tuple[_DecodedImage, Box]) -> list[Objects]:
         image, box = block
         if joined and image.is_cut:
             found = Segmentation(Volume.of(joined(image, box), geometry))
@@ -70,25 +70,27 @@ def segment_images(
         return objects
 
     blocks = [(own, box) for own in images for box in (own.draft.blocks if own.is_cut else [Box.of(own.draft.shape)])]
-    painted = itertools.groupby(zip(blocks, steps.each("paint", blocks, paint)), key=lambda pair: pair[0][0])
+    painted = itertools.groupby(zip(blocks, phases.each("paint", blocks, paint)), key=lambda pair: pair[0][0])
     return [[objects for _, parts in own for objects in parts] for _, own in painted]
 
 
-def _join(steps: Steps, task: ImageTask, joining: Joining, images: list[_Image]) -> Callable[[_Image, Box], np.ndarray]:
+def _join(
+    phases: Phases, task: ImageTask, joining: Joining, images: list[_DecodedImage]
+) -> Callable[[_DecodedImage, Box], np.ndarray]:
     """Returns what gives any box of their segmentations."""
     blocks = [(image, *block) for image in images for block in image.touching(Box.of(image.draft.shape))]
     counts = {image: count_blocks(image.draft.shape, image.block) for image in images}
     firsts = dict(zip(images, itertools.accumulate(counts.values(), initial=0)))
 
-    def decode(block: tuple[_Image, int, Box]) -> Piece:
+    def decode(block: tuple[_DecodedImage, int, Box]) -> Piece:
         image, _, core = block
         seen = core.grow(joining.context) & Box.of(image.draft.shape)
         fragments = task.fragments(image.read(seen))
         return Piece.of(fragments.layers, core.relative_to(seen), fragments.affinities, joining.ceiling)
 
-    pieces = steps.each("fragments", blocks, decode)
+    pieces = phases.each("fragments", blocks, decode)
 
-    def link(block: tuple[_Image, int, Box]) -> Links:
+    def link(block: tuple[_DecodedImage, int, Box]) -> Links:
         image, number, core = block
         piece = pieces[firsts[image] + number]
         graphs = {number: piece.inner}
@@ -97,15 +99,15 @@ def _join(steps: Steps, task: ImageTask, joining: Joining, images: list[_Image])
                 graphs[other] = piece.across(pieces[firsts[image] + other], axis)
         return Links(piece.sizes, piece.layers, graphs)
 
-    links = steps.each("link", blocks, link)
+    links = phases.each("link", blocks, link)
 
-    def merge(image: _Image) -> Ids:
+    def merge(image: _DecodedImage) -> Ids:
         own = [links[firsts[image] + number] for number in range(counts[image])]
         return merge_blocks(own, joining.threshold, joining.min_sizes, joining.absorb)
 
-    ids_of, places = lru_cache(1)(steps.each("merge", images, merge).__getitem__), dict(zip(images, itertools.count()))
+    ids_of, places = lru_cache(1)(phases.each("merge", images, merge).__getitem__), dict(zip(images, itertools.count()))
 
-    def read(image: _Image, box: Box) -> np.ndarray:
+    def read(image: _DecodedImage, box: Box) -> np.ndarray:
         layers = np.empty((len(joining.min_sizes), *box.shape), np.uint64)
         for number, core in image.touching(box):
             fragments = pieces[firsts[image] + number].ids[(core & box).relative_to(core).index]

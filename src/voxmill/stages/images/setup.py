@@ -8,74 +8,74 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxmill.errors import about
+from voxmill.errors import error_prefix
 from voxmill.models.binding import Binding
-from voxmill.models.cautions import image_cautions
+from voxmill.models.cautions import check_activations
 from voxmill.models.resnet import ResNet
 from voxmill.planning.images.wiring import check_arrays_are_taken
-from voxmill.sampling.batch import Batch, Source
-from voxmill.stages.assembly import Setup
-from voxmill.stages.images.network import activation, build_image_network
+from voxmill.sampling.batch import Batch, BatchSource
+from voxmill.stages.assembly import TrainingSetup
+from voxmill.stages.images.network import activation, build_image_model
 from voxmill.stages.images.patches import open_patches, validation_batches
-from voxmill.stages.images.trial import try_network
-from voxmill.stages.images.work import ImageWork
+from voxmill.stages.images.trial import probe_model
+from voxmill.stages.images.work import ImageContext
 from voxmill.training.transfer import read_weights, without_wrappers
 from voxmill.training.transit import to_device
 
 log = logging.getLogger(__name__)
 
 
-class ImageSetup(Setup):
+class ImageTrainingSetup(TrainingSetup):
     unit = "voxels"
 
-    def __init__(self, work: ImageWork, device: torch.device) -> None:
-        model, task, geometry = work.settings.model, work.settings.task, work.run.geometry
-        first, outputs = work.run.first_item, len(task.channel_names(geometry))
+    def __init__(self, context: ImageContext, device: torch.device) -> None:
+        model, task, geometry = context.settings.model, context.settings.task, context.run.geometry
+        first, outputs = context.run.first_item, len(task.channel_names(geometry))
         inputs = {name: first.inputs[name].layout.channels for name in ("raw", *first.further)}
-        self.work, self.device, path = work, device, work.run.code.imports.get("model")
-        self.network = build_image_network(model, path, work.folder.code, geometry, inputs, outputs, device)
+        self.context, self.device, path = context, device, context.run.code.imports.get("model")
+        self.network = build_image_model(model, path, context.folder.code, geometry, inputs, outputs, device)
         self.loss, self.activate = task.loss(geometry), activation(model, task)
 
-    def open(self, positions: range, readers: int) -> Source:
-        source = open_patches(self.work, positions, readers)
-        tensors = to_device(source[1].split(self.work.settings.training.accumulate)[0].arrays, self.device)
-        self.footprint, self.scales = try_network(self.work, self.network, tensors)
-        self.patches = replace(source.patches, shape=self.footprint.covered, margin=self.footprint.margin)
+    def open(self, positions: range, readers: int) -> BatchSource:
+        source = open_patches(self.context, positions, readers)
+        tensors = to_device(source[1].split(self.context.settings.training.accumulate)[0].arrays, self.device)
+        self.receptive_field, self.scales = probe_model(self.context, self.network, tensors)
+        self.patches = replace(source.patches, shape=self.receptive_field.covered, margin=self.receptive_field.margin)
         return replace(source, patches=self.patches)
 
     def cautions(self, loss: Binding, tensors: Mapping[str, Tensor]) -> Iterator[str]:
-        if not self.work.run.is_former:
+        if not self.context.run.is_former:
             taken = self.network.binding.names | loss.names
-            check_arrays_are_taken(self.work.settings, self.work.run.first_item.further, taken)
-        return image_cautions(self.network, loss, tensors, self.work.settings.model.activated)
+            check_arrays_are_taken(self.context.settings, self.context.run.first_item.further, taken)
+        return check_activations(self.network, loss, tensors, self.context.settings.model.activated)
 
     def take_pretrained(self) -> str | None:
-        weights, given, model = self.work.run.pretrained, self.work.settings.model.pretrained, self.network.model
+        weights, given, model = self.context.run.pretrained, self.context.settings.model.pretrained, self.network.model
         if not weights:
             return None
         assert isinstance(model, ResNet)
-        with about("model.pretrained"):
+        with error_prefix("model.pretrained"):
             offered, *_ = read_weights(weights.checked_file())
-            with about(given):
+            with error_prefix(given):
                 model.encoder.take_pretrained(without_wrappers(offered))
         log.info("the encoder starts from %s", given)
         return "encoder"
 
     def held_back(self) -> list[Batch]:
-        return validation_batches(self.work, self.patches, self.footprint)
+        return validation_batches(self.context, self.patches, self.receptive_field)
 
     def size(self, batch: Batch) -> int:
         return batch.arrays["gt"].size
 
     def for_prediction(self) -> dict[str, Any]:
-        first, taken = self.work.run.first_item, self.network.binding.names
+        first, taken = self.context.run.first_item, self.network.binding.names
         return {
             "arrays": {name: first.inputs[name].layout.channels for name in first.further if name in taken},
-            "footprint": asdict(self.footprint),
-            "geometry": asdict(self.work.run.geometry),
-            "normalisation": asdict(self.work.normalisation),
-            "mirrored_axes": self.work.settings.training.augment.mirrored_axes(self.work.run.geometry),
+            "footprint": asdict(self.receptive_field),
+            "geometry": asdict(self.context.run.geometry),
+            "normalisation": asdict(self.context.normalisation),
+            "mirrored_axes": self.context.settings.training.augment.mirrored_axes(self.context.run.geometry),
         }
 
 
-setup = ImageSetup
+setup = ImageTrainingSetup

@@ -16,9 +16,9 @@ from voxmill.sampling.intensity_range import IntensityRange, measure_frame
 from voxmill.sampling.normalisation import Normalisation
 from voxmill.stages.images.comparing import apart_by_slab
 from voxmill.stages.images.label_checks import LabelChecks, LabelledImage
-from voxmill.stages.images.work import ImageWork
+from voxmill.stages.images.work import ImageContext
 from voxmill.stages.work import FORMAT
-from voxmill.targets.census import REAL_BACKGROUND, Census
+from voxmill.targets.census import REAL_BACKGROUND, LabelStatistics
 from voxmill.targets.coverage import profiles_of
 from voxmill.targets.symmetry import Arrangement, are_directional
 from voxmill.tasks import ImageTask
@@ -32,10 +32,10 @@ FRAMES_MEASURED, SIZES_KEPT = 8, 64
 log = logging.getLogger(__name__)
 
 
-class _Counted(NamedTuple):
+class BlockStatistics(NamedTuple):
     """What one block holds."""
 
-    census: Census
+    label_statistics: LabelStatistics
     profiles: list[np.ndarray]
     known_profiles: list[np.ndarray]
     fullest: tuple[int, Box]
@@ -45,24 +45,24 @@ class _Counted(NamedTuple):
     """Every so many voxels of the mask, and then of each class."""
 
 
-def statistics(work: ImageWork, result: Path) -> None:
-    dataset, task = work.dataset, work.run.settings.task
-    counted = work.steps.each("count", work.blocks, lambda block: _count(work, *block))
-    census = Census.merge(block.census for block in counted)
-    _check_dataset(work, census)
-    _check_masks_are_apart(work)
+def statistics(context: ImageContext, result: Path) -> None:
+    dataset, task = context.dataset, context.run.settings.task
+    counted = context.phases.each("count", context.blocks, lambda block: _count(context, *block))
+    label_statistics = LabelStatistics.merge(block.label_statistics for block in counted)
+    _check_dataset(context, label_statistics)
+    _check_masks_are_apart(context)
 
-    checks, measured = LabelChecks(dataset, task, bool(census.foreground)), []
-    for planned, own in itertools.groupby(zip(work.blocks, counted), key=lambda pair: pair[0][0]):
+    checks, measured = LabelChecks(dataset, task, bool(label_statistics.foreground)), []
+    for planned, own in itertools.groupby(zip(context.blocks, counted), key=lambda pair: pair[0][0]):
         by_box = {box: block for (_, box), block in own}
-        image = _as_image(work, planned, by_box)
-        if not work.run.is_former:
+        image = _as_image(context, planned, by_box)
+        if not context.run.is_former:
             checks.check(image)
         if dataset.split == "train":
             measured.append(_measure(task, image, by_box))
     checks.finish()
 
-    found: dict[str, Any] = {"format": FORMAT, "labels": asdict(census)}
+    found: dict[str, Any] = {"format": FORMAT, "labels": asdict(label_statistics)}
     if dataset.split == "train":
         intensities = Normalisation.merge(block.intensities for block in counted if block.intensities)
         found |= {
@@ -74,22 +74,22 @@ def statistics(work: ImageWork, result: Path) -> None:
             "sizes": {name: [n for own in measured for n in own.sizes.get(name, [])] for name in task.class_names},
         }
     write_json(result, found)
-    log.debug("Counted %s into %s.", work.job.dataset, work.job.shared)
+    log.debug("Counted %s into %s.", context.job.dataset, context.job.shared)
 
 
-def _count(work: ImageWork, planned: PlannedItem, box: Box) -> _Counted:
-    geometry, item = work.run.geometry, work.open_labels(planned)
+def _count(context: ImageContext, planned: PlannedItem, box: Box) -> BlockStatistics:
+    geometry, item = context.run.geometry, context.open_labels(planned)
     labels, known = item.read_labels(box)
     parts = box.blocks(halve_to_fit(box.shape, VOXELS_CHECKED))
     filled = [(int(np.count_nonzero(labels[part.relative_to(box).index])), part) for part in parts]
     intensities = overview = None
-    if work.dataset.split == "train":
-        intensities = Normalisation.of(work.open(planned, "raw").read(box), geometry.ndim)
+    if context.dataset.split == "train":
+        intensities = Normalisation.of(context.open(planned, "raw").read(box), geometry.ndim)
         steps = -(-np.array(planned.region.shape) // halve_to_fit(planned.region.shape, VOXELS_IN_OVERVIEW))
         sampled: tuple = (..., *(slice(-start % step, None, step) for start, step in zip(box.start, steps)))
-        overview = np.concatenate([known[None][sampled], work.run.settings.task.members(item, box)[sampled]])
-    return _Counted(
-        Census.of(labels, known, fine_axes(geometry.spacing)),
+        overview = np.concatenate([known[None][sampled], context.run.settings.task.members(item, box)[sampled]])
+    return BlockStatistics(
+        LabelStatistics.of(labels, known, fine_axes(geometry.spacing)),
         profiles_of(labels != 0),
         profiles_of(known),
         max(filled, key=lambda pair: pair[0]),
@@ -98,16 +98,16 @@ def _count(work: ImageWork, planned: PlannedItem, box: Box) -> _Counted:
     )
 
 
-def _as_image(work: ImageWork, planned: PlannedItem, by_box: dict[Box, _Counted]) -> LabelledImage:
+def _as_image(context: ImageContext, planned: PlannedItem, by_box: dict[Box, BlockStatistics]) -> LabelledImage:
     profiles, known_profiles = ([np.zeros(side, np.int64) for side in planned.region.shape] for _ in range(2))
     for box, block in by_box.items():
         for axis, span in enumerate(box.index[1:]):
             profiles[axis][span] += block.profiles[axis]
             known_profiles[axis][span] += block.known_profiles[axis]
-    census = Census.merge(block.census for block in by_box.values())
+    label_statistics = LabelStatistics.merge(block.label_statistics for block in by_box.values())
     _, part = max((block.fullest for block in by_box.values()), key=lambda pair: pair[0])
-    item, raw = work.open_labels(planned), work.open(planned, "raw")
-    return LabelledImage(planned, item, raw, census, profiles, known_profiles, part)
+    item, raw = context.open_labels(planned), context.open(planned, "raw")
+    return LabelledImage(planned, item, raw, label_statistics, profiles, known_profiles, part)
 
 
 class _Measured(NamedTuple):
@@ -123,7 +123,7 @@ class _Measured(NamedTuple):
     """Of some objects of each class."""
 
 
-def _measure(task: ImageTask, image: LabelledImage, by_box: dict[Box, _Counted]) -> _Measured:
+def _measure(task: ImageTask, image: LabelledImage, by_box: dict[Box, BlockStatistics]) -> _Measured:
     overview = _joined({box.start: block.overview for box, block in by_box.items() if block.overview is not None})
     sizes = {}
     for name, layer in task.truth(image.item, image.part).items() if task.finds_objects else ():
@@ -154,38 +154,41 @@ def _ranges(image: LabelledImage) -> Iterator[list[IntensityRange]]:
 
 def _background_levels(image: LabelledImage) -> list[float] | None:
     is_background = image.known & (image.labels == 0)
-    if image.census.open_background < REAL_BACKGROUND * image.census.voxels or not is_background.any():
+    if (
+        image.label_statistics.open_background < REAL_BACKGROUND * image.label_statistics.voxels
+        or not is_background.any()
+    ):
         return None
     medians = np.median(image.read_raw(image.part)[:, is_background], axis=1).tolist()
     return [(median - own.low) / own.span if own.span else 0 for median, own in zip(medians, image.ranges)]
 
 
-def _check_dataset(work: ImageWork, census: Census) -> None:
-    dataset = work.dataset
-    labelled = dataset.labelled(census)
-    if not census.voxels:
+def _check_dataset(context: ImageContext, label_statistics: LabelStatistics) -> None:
+    dataset = context.dataset
+    labelled = dataset.labelled(label_statistics)
+    if not label_statistics.voxels:
         raise UserError(
             f"datasets.{dataset.name}: no voxel inside its region and mask is annotated, in {labelled.files}. Check "
             "`mask`, `ignore` and `region`; if it is a held-back part, add a `split: validation` dataset."
         )
-    work.run.settings.task.check_labels(labelled)
+    context.run.settings.task.check_labels(labelled)
 
 
-def _check_masks_are_apart(work: ImageWork) -> None:
+def _check_masks_are_apart(context: ImageContext) -> None:
     """Planning saw that this test dataset shares raw with others, and that masks might part them."""
 
     def mask(dataset: str, item: int, box: Box) -> Volume:
-        planned = work.run.datasets[dataset].items[item]
-        return work.open_labels(planned).mask.crop(box.relative_to(planned.region))
+        planned = context.run.datasets[dataset].items[item]
+        return context.open_labels(planned).mask.crop(box.relative_to(planned.region))
 
-    for shared in work.dataset.shared_parts:
-        ours = mask(work.dataset.name, shared.item, shared.box)
+    for shared in context.dataset.shared_parts:
+        ours = mask(context.dataset.name, shared.item, shared.box)
         theirs = mask(shared.other_dataset, shared.other_item, shared.other_box)
-        boxes = blocks(shared.box.shape, work.run.geometry.axes)
+        boxes = blocks(shared.box.shape, context.run.geometry.axes)
         if voxels := sum(np.count_nonzero(ours.read(box) & theirs.read(box)) for box in boxes):
-            other = work.run.datasets[shared.other_dataset]
-            files = work.items[shared.item].inputs["mask"], other.items[shared.other_item].inputs["mask"]
+            other = context.run.datasets[shared.other_dataset]
+            files = context.items[shared.item].inputs["mask"], other.items[shared.other_item].inputs["mask"]
             raise UserError(
-                f"datasets.{work.dataset.name}.mask: {files[0]} shares {voxels:,} voxels with {files[1]}, the mask of "
+                f"datasets.{context.dataset.name}.mask: {files[0]} shares {voxels:,} voxels with {files[1]}, the mask of "
                 f"{other.section} (split: {other.split}), so its scores would flatter. Take them out of one mask."
             )

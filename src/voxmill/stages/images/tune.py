@@ -10,19 +10,21 @@ from voxmill.planning.images.plan import PlannedDataset
 from voxmill.settings import flatten
 from voxmill.stages.images.candidates import Part, best_labelled_parts, try_candidates
 from voxmill.stages.images.results import open_prediction
-from voxmill.stages.images.work import ImageWork
+from voxmill.stages.images.work import ImageContext
 from voxmill.stages.work import FORMAT
 from voxmill.training import checkpoints
 
 log = logging.getLogger(__name__)
 
 
-def tune(work: ImageWork) -> list[Path]:
-    task, folder = work.settings.task, work.folder
-    ranking = task.ranking(work.run.geometry)
-    validation = (dataset for dataset in work.run.datasets.values() if dataset.split == "validation")
-    items = [item for _, item in work.run.items("validation")]
-    trials = try_candidates(task, work.run.geometry, (_parts(work, dataset) for dataset in validation), items)
+def tune(context: ImageContext) -> list[Path]:
+    task, folder = context.settings.task, context.folder
+    ranking = task.ranking(context.run.geometry)
+    validation = (dataset for dataset in context.run.datasets.values() if dataset.split == "validation")
+    items = [item for _, item in context.run.items("validation")]
+    trials = try_candidates(
+        task, context.run.geometry, (_validation_parts(context, dataset) for dataset in validation), items
+    )
     chosen = task.choose(trials, ranking)
     if chosen:
         log.info("validation data chose %s", ", ".join(f"{name} {value}" for name, value in flatten(chosen).items()))
@@ -36,14 +38,14 @@ def tune(work: ImageWork) -> list[Path]:
     write_json(folder.decoder_file, record)
     tuned = task.with_decoder(chosen).model_dump(mode="json")
     checkpoints.save(folder.model_file, checkpoints.load(folder.model_file) | {"task": tuned})
-    folder.write_config(folder.config() | {"task": as_data(work.settings)["task"]})
+    folder.write_config(folder.config() | {"task": as_data(context.settings)["task"]})
     return [folder.decoder_file]
 
 
-def _parts(work: ImageWork, dataset: PlannedDataset) -> Iterator[Part]:
-    task = work.settings.task
+def _validation_parts(context: ImageContext, dataset: PlannedDataset) -> Iterator[Part]:
+    task = context.settings.task
     for planned in dataset.items:
-        item = work.open_labels(planned)
-        prediction = open_prediction(work.folder.result(dataset.name, planned.name, "prediction"))
+        item = context.open_labels(planned)
+        prediction = open_prediction(context.folder.result(dataset.name, planned.name, "prediction"))
         for box in best_labelled_parts(task, item, task.tuning_part(prediction)):
             yield Part(item, planned, box, prediction._replace(volume=prediction.volume.crop(box)))

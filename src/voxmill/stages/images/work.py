@@ -7,14 +7,14 @@ from voxmill.config.images.experiment import ImageExperiment
 from voxmill.planning.images.plan import MASKS, ImageRun, PlannedDataset, PlannedItem
 from voxmill.sampling.item import Item, as_bits
 from voxmill.sampling.normalisation import Normalisation
-from voxmill.stages.work import Work
+from voxmill.stages.work import JobContext
 from voxmill.volumes import store
 from voxmill.volumes.blocks import blocks
 from voxmill.volumes.box import Box
 from voxmill.volumes.volume import Volume
 
 
-class ImageWork(Work):
+class ImageContext(JobContext):
     run: ImageRun
     settings: ImageExperiment
 
@@ -53,4 +53,4 @@ class ImageWork(Work):
         return Item.of(labels, *masks, annotation=item.annotation, classes=next(iter(beside), None))
 
 
-WORK = ImageWork
+WORK = ImageContext

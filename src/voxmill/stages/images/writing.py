@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from voxmill.errors import DamagedResult
-from voxmill.planning.jobs import SCALE_STEP
-from voxmill.stages.steps import Steps
+from voxmill.planning.jobs import SCALE_PHASE
+from voxmill.stages.steps import Phases
 from voxmill.volumes import store
 from voxmill.volumes.blocks import blocks, coarser_scales
 from voxmill.volumes.box import Box, Point
@@ -20,7 +20,7 @@ from voxmill.volumes.geometry import Geometry
 class Draft:
     """An image at `name` in the stage's draft. Its first block gives it its channels and type."""
 
-    steps: Steps
+    phases: Phases
     name: Path
     shape: Point
     geometry: Geometry
@@ -28,7 +28,7 @@ class Draft:
 
     @property
     def path(self) -> Path:
-        return self.steps.draft / self.name
+        return self.phases.draft / self.name
 
     @property
     def blocks(self) -> list[Box]:
@@ -42,12 +42,12 @@ class Draft:
                 describe(path)
 
         for group in reversed(self.name.parents):
-            self.steps.require(self.steps.draft / group, lambda path: store.create_group(path, self.zarr_format))
-        self.steps.require(self.path, create)
+            self.phases.require(self.phases.draft / group, lambda path: store.create_group(path, self.zarr_format))
+        self.phases.require(self.path, create)
         store.open_image(self.path, "r+").write(box, values)
 
 
-def fill_scales(steps: Steps, drafts: Sequence[Draft]) -> None:
+def fill_scales(phases: Phases, drafts: Sequence[Draft]) -> None:
     """Complete the images. Each scale is a step, since a block is made of several of the scale before."""
     scales = [coarser_scales(draft.shape, draft.geometry) for draft in drafts]
     for level in range(1, max(map(len, scales)) + 1):
@@ -57,7 +57,7 @@ def fill_scales(steps: Steps, drafts: Sequence[Draft]) -> None:
             for scale in own[level - 1 : level]
             for box in blocks(scale.shape, draft.geometry.axes)
         ]
-        steps.each(SCALE_STEP.format(level), wanted, lambda block: store.fill_scale(*block))
+        phases.each(SCALE_PHASE.format(level), wanted, lambda block: store.fill_scale(*block))
     check_drafts(drafts)
 
 
@@ -65,6 +65,6 @@ def check_drafts(drafts: Iterable[Draft]) -> None:
     """Raise `DamagedResult` if a block has been lost since it was written, which may have been days ago."""
     for draft in drafts:
         for group in draft.name.parents:
-            if not read_metadata(draft.steps.draft / group):
-                raise DamagedResult(draft.steps.draft / group)
+            if not read_metadata(draft.phases.draft / group):
+                raise DamagedResult(draft.phases.draft / group)
         check_complete(draft.path)

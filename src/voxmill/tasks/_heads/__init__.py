@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from voxmill.errors import suggest
-from voxmill.settings import problem
+from voxmill.settings import config_error
 from voxmill.tasks._heads.classes import Classes
 from voxmill.tasks._heads.direction import Direction
 from voxmill.tasks._heads.head import Head
@@ -17,9 +17,9 @@ def _of_its_kind(given: Any) -> Any:
     if isinstance(given, Head):
         return given
     if not isinstance(given, dict) or not given.get("kind"):
-        raise problem(f"this is missing. Give one of {', '.join(kinds)}.", "kind")
+        raise config_error(f"this is missing. Give one of {', '.join(kinds)}.", "kind")
     if (kind := str(given["kind"])) not in kinds:
-        raise problem(f'there is no head "{kind}". {suggest(kind, kinds)}', "kind")
+        raise config_error(f'there is no head "{kind}". {suggest(kind, kinds)}', "kind")
     return kinds[kind].model_validate(given)
 
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
-from voxmill.errors import UserError, as_typed
-from voxmill.metrics.events import Classified, Outcome
-from voxmill.settings import Also, Derived, Name, OneOrMore, problem
+from voxmill.errors import UserError, format_value
+from voxmill.metrics.events import ClassificationResult, HeadResult
+from voxmill.settings import Derived, Name, OneOrMore, SchemaAlternative, config_error
 from voxmill.tasks._heads.head import Columns, Head, finite
 
 if TYPE_CHECKING:
@@ -25,7 +25,9 @@ class Classes(Head):
     """One of several classes."""
     column: str
     """Of the table."""
-    classes: Annotated[dict[Name, OneOrMore[str]], Field(min_length=2, max_length=64), Also('{"type": "array"}')]
+    classes: Annotated[
+        dict[Name, OneOrMore[str]], Field(min_length=2, max_length=64), SchemaAlternative('{"type": "array"}')
+    ]
     """The values of each class. A plain list makes a class of each value."""
 
     ranking = "roc_auc"
@@ -35,7 +37,7 @@ class Classes(Head):
     def _named(cls, given: Any) -> Any:
         if isinstance(given, list):
             if len({str(value) for value in given}) < len(given):
-                raise problem("a value occurs twice. Remove one.")
+                raise config_error("a value occurs twice. Remove one.")
             return {str(value).replace("-", "minus ", str(value).startswith("-")): value for value in given}
         return given
 
@@ -45,7 +47,7 @@ class Classes(Head):
         for name, values in self.classes.items():
             for value in values:
                 if (owner := owners.setdefault(_number(value), name)) != name:
-                    raise problem(f"the value {value} is in {owner} and in {name}. Remove it from one.", "classes")
+                    raise config_error(f"the value {value} is in {owner} and in {name}. Remove it from one.", "classes")
         return self
 
     def keyed(self) -> dict[str, Any]:
@@ -66,8 +68,8 @@ class Classes(Head):
             finite(columns, self.column, rows)
         if (unknown := (numbers := self._numbers(values)) < 0).any():
             raise UserError(
-                f"{self.column} is {as_typed(values[unknown][0].item())} in row {rows[unknown.argmax()]}, which no "
-                f"class has. Add to `classes` each of {as_typed(np.unique(values[unknown]).tolist())}."
+                f"{self.column} is {format_value(values[unknown][0].item())} in row {rows[unknown.argmax()]}, which no "
+                f"class has. Add to `classes` each of {format_value(np.unique(values[unknown]).tolist())}."
             )
         return numbers[:, None]
 
@@ -95,8 +97,8 @@ class Classes(Head):
     def shown(self, columns: Columns) -> Columns:
         return {"true": np.array([*self.classes, ""])[self._numbers(columns[self.column])]}
 
-    def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> Outcome:
-        return Classified(prediction, truth[:, 0].astype(int), self.outputs)
+    def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> HeadResult:
+        return ClassificationResult(prediction, truth[:, 0].astype(int), self.outputs)
 
     def in_words(self, values: np.ndarray, is_target: bool) -> str:
         return self.outputs[int(values[0])] if is_target else f"{self.outputs[values.argmax()]} ({values.max():.0%})"

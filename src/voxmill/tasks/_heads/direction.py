@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from voxmill.errors import UserError
-from voxmill.metrics.events import Outcome, Pointed
+from voxmill.metrics.events import DirectionResult, HeadResult
 from voxmill.tasks._heads.head import Columns, Head, finite
 
 if TYPE_CHECKING:
@@ -52,8 +52,8 @@ class Direction(Head):
     def shown(self, columns: Columns) -> Columns:
         return {f"true_{axis}": columns[column] for axis, column in zip(self.outputs, self.columns)}
 
-    def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> Outcome:
-        return Pointed(prediction.astype(np.float64), truth)
+    def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> HeadResult:
+        return DirectionResult(prediction.astype(np.float64), truth)
 
     def in_words(self, values: np.ndarray, is_target: bool) -> str:
         return f"({', '.join(f'{value:.2f}' for value in values)})"

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from voxmill.errors import UserError
-from voxmill.metrics.events import Outcome
-from voxmill.settings import Derived, Length, Section
+from voxmill.metrics.events import HeadResult
+from voxmill.settings import BaseConfig, Derived, PositiveFloat
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 Columns = Mapping[str, np.ndarray]
 
 
-class Head(Section):
+class Head(BaseConfig):
     """A *truth* is what is stored of the columns. A *target* is that for the loss, and a *prediction* answers to it."""
 
     kind: str
-    factor: Length = 1
+    factor: PositiveFloat = 1
     """On its term of the loss."""
 
     ranking: ClassVar[str]
@@ -60,7 +60,7 @@ class Head(Section):
         return {"true": columns[self.sources[0]]}
 
     @abstractmethod
-    def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> Outcome: ...
+    def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> HeadResult: ...
 
     @abstractmethod
     def in_words(self, values: np.ndarray, is_target: bool) -> str:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from voxmill.errors import UserError
-from voxmill.metrics.events import Outcome, Regressed
-from voxmill.settings import Auto, Derived, Length
+from voxmill.metrics.events import HeadResult, RegressionResult
+from voxmill.settings import Auto, Derived, PositiveFloat
 from voxmill.tasks._heads.head import Columns, Head, finite
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Regression(Head):
     """Also predict the standard deviation of each event's error."""
     mean: Auto[float] = None
     """By default that of the training events, like `std`."""
-    std: Auto[Length] = None
+    std: Auto[PositiveFloat] = None
     """The network learns (value - mean) / std, after any logarithm."""
 
     ranking = "median_absolute_error"
@@ -75,9 +75,9 @@ class Regression(Head):
         with np.errstate(over="ignore"):
             return {name: 10**end if self.log else end for name, end in ends.items()}
 
-    def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> Outcome:
+    def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> HeadResult:
         values, sigma = self._restored(prediction, spread)
-        return Regressed(values, truth[:, 0], sigma, self._label)
+        return RegressionResult(values, truth[:, 0], sigma, self._label)
 
     def in_words(self, values: np.ndarray, is_target: bool) -> str:
         value, *ends = (f"{column[0]:.3g}" for column in self.predicted(values[None], 1).values())

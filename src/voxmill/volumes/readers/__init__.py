@@ -8,7 +8,7 @@ from pathlib import Path
 
 from voxmill.errors import UserError
 from voxmill.volumes.readers.sections import stack_of
-from voxmill.volumes.readers.stored import Stored
+from voxmill.volumes.readers.stored import StoredArray
 
 READERS = {
     **dict.fromkeys([".h5", ".hdf5", ".hdf"], "hdf5"),
@@ -23,7 +23,7 @@ _ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray")
 
 
 @dataclass(frozen=True)
-class Origin:
+class ArrayLocation:
     """An array in one file, or the same array in several files that are its sections along the axis `stacked`."""
 
     files: tuple[Path, ...]
@@ -43,9 +43,9 @@ class Origin:
         return f"{self.files[0]} to {self.files[-1].name}" if self.stacked else str(self.files[0])
 
     @contextmanager
-    def open(self) -> Iterator[Stored]:
+    def open(self) -> Iterator[StoredArray]:
         if self.stacked:
-            sections = [Origin((file,), self.array, as_ids=self.as_ids) for file in self.files]
+            sections = [ArrayLocation((file,), self.array, as_ids=self.as_ids) for file in self.files]
             places = self.places or range(len(sections))
             yield stack_of(sections, self.stacked, places, self.length or len(sections))
             return
@@ -56,7 +56,9 @@ class Origin:
         if self.array and reader in ("picture", "mrc", "nifti", "npy"):
             raise UserError(f'{file} holds one array, without a name. Leave out "{self.array}".')
         module = importlib.import_module(f"{__name__}.{reader}")
-        with module.open_array(file, self.as_ids if reader == "picture" else self.array) as stored:
+        with getattr(module, "open_npy" if reader == "npy" else "open_array")(
+            file, self.as_ids if reader == "picture" else self.array
+        ) as stored:
             yield stored
 
 

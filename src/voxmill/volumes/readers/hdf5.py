@@ -10,13 +10,13 @@ from typing import Any
 import h5py
 
 from voxmill.errors import UserError
-from voxmill.volumes.readers.stored import Stored, choose, decoding, from_attributes
+from voxmill.volumes.readers.stored import StoredArray, choose, from_attributes, wrap_read_errors
 
 
 @contextmanager
-def open_array(file: Path, array: str) -> Iterator[Stored]:
+def open_array(file: Path, array: str) -> Iterator[StoredArray]:
     with ExitStack() as stack:
-        with decoding(file):
+        with wrap_read_errors(file):
             root = stack.enter_context(h5py.File(file, "r"))
             name = array if isinstance(root.get(array or "."), h5py.Dataset) else choose(file, _arrays(root), array)
             require_filters(root[name])

@@ -17,7 +17,7 @@ import numpy as np
 from nibabel.orientations import inv_ornt_aff, io_orientation, ornt2axcodes
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from voxmill.volumes.readers.stored import BEST_DEFLATE, Orientation, Stored, check_declared_size, decoding
+from voxmill.volumes.readers.stored import BEST_DEFLATE, Orientation, StoredArray, check_declared_size, wrap_read_errors
 
 # Most programs leave the unit out, and mean millimetres.
 UNITS = {"meter": "m", "mm": "mm", "micron": "um", "unknown": "mm"}
@@ -43,8 +43,8 @@ class _Voxels:
 
 
 @contextmanager
-def open_array(file: Path, array: str) -> Iterator[Stored]:
-    with decoding(file):
+def open_array(file: Path, array: str) -> Iterator[StoredArray]:
+    with wrap_read_errors(file):
         image: Any = nibabel.load(file)
         affine, shape = _affine(image), _shape(image)
         declared = math.prod(map(int, image.shape)) * image.get_data_dtype().itemsize
@@ -55,7 +55,7 @@ def open_array(file: Path, array: str) -> Iterator[Stored]:
         sizes = np.linalg.norm(upright[:3, :3], axis=0)
         # Along its own axes, an oblique volume has an offset too, by which its crops are placed.
         offsets = np.linalg.solve(upright[:3, :3] / sizes, upright[:3, 3])
-        stored = Stored(
+        stored = StoredArray(
             _Voxels(image, shape),
             axes="".join("xyz"[axis] for axis in world_axes) + "c" * (len(shape) - 3),
             voxel_size=tuple(float(f"{size:.6g}") for size in sizes[world_axes]),

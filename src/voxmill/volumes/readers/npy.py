@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from voxmill.volumes.readers.stored import Stored, decoding
+from voxmill.volumes.readers.stored import StoredArray, wrap_read_errors
 
 
 @contextmanager
-def open_array(file: Path, array: str) -> Iterator[Stored]:
-    with decoding(file):
+def open_npy(file: Path, array: str) -> Iterator[StoredArray]:
+    with wrap_read_errors(file):
         data = np.load(file, mmap_mode="r", allow_pickle=False)
-    yield Stored(data, content=(file,))
+    yield StoredArray(data, content=(file,))

@@ -10,8 +10,8 @@ import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image
 
-from voxmill.errors import UserError, by
-from voxmill.volumes.readers.stored import BEST_DEFLATE, Stored, check_declared_size, decoding
+from voxmill.errors import UserError, format_shape
+from voxmill.volumes.readers.stored import BEST_DEFLATE, StoredArray, check_declared_size, wrap_read_errors
 
 # Sections of a microscope are larger than what Pillow takes for an attack.
 Image.MAX_IMAGE_PIXELS = None
@@ -52,11 +52,11 @@ class _Pixels:
 
 
 @contextmanager
-def open_array(file: Path, as_ids: bool) -> Iterator[Stored]:
-    with decoding(file):
+def open_array(file: Path, as_ids: bool) -> Iterator[StoredArray]:
+    with wrap_read_errors(file):
         image = Image.open(file, formats=["PNG", "JPEG"])
     with image:
-        with decoding(file):
+        with wrap_read_errors(file):
             bits = _png_bits(file) if image.format == "PNG" else 8
             if image.format == "PNG" and getattr(image, "n_frames", 1) > 1:
                 raise UserError(f"{file} is an animation. Save its frames as a TIFF, or as a file each.")
@@ -64,7 +64,7 @@ def open_array(file: Path, as_ids: bool) -> Iterator[Stored]:
                 _check_jpeg(file, image, as_ids)
             _check_size(file, image, bits)
             pixels = _Pixels(file, image, bits, as_ids)
-        yield Stored(pixels, axes="yxc"[: len(pixels.shape)], content=(file,), decoded_whole=True)
+        yield StoredArray(pixels, axes="yxc"[: len(pixels.shape)], content=(file,), decoded_whole=True)
 
 
 def _check_size(file: Path, image: Image.Image, bits: int) -> None:
@@ -72,7 +72,7 @@ def _check_size(file: Path, image: Image.Image, bits: int) -> None:
     check_declared_size(file, pixels * bits // 8, BEST_DEFLATE if image.format == "PNG" else BEST_JPEG)
     if pixels > MOST_PIXELS:
         raise UserError(
-            f"{file} has {by((image.height, image.width))} pixels, and a PNG or JPEG is limited to {MOST_PIXELS:,}. "
+            f"{file} has {format_shape((image.height, image.width))} pixels, and a PNG or JPEG is limited to {MOST_PIXELS:,}. "
             "Save it as a tiled TIFF or as Zarr, which are read in blocks."
         )
 

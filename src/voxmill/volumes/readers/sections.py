@@ -8,19 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from voxmill.errors import UserError, about, by
+from voxmill.errors import UserError, error_prefix, format_shape
 from voxmill.volumes.box import Box
 from voxmill.volumes.layout import MOST_COLOURS, Layout, name_axes
-from voxmill.volumes.readers.stored import Stored, decoding
+from voxmill.volumes.readers.stored import StoredArray, wrap_read_errors
 
 if TYPE_CHECKING:
-    from voxmill.volumes.readers import Origin
+    from voxmill.volumes.readers import ArrayLocation
 
 
 class _Stack:
     """Channels come last. Each section is decoded at its first use, into a temporary file rather than into memory."""
 
-    def __init__(self, sections: dict[int, tuple["Origin", Layout]], shape: tuple[int, ...], dtype: np.dtype) -> None:
+    def __init__(
+        self, sections: dict[int, tuple["ArrayLocation", Layout]], shape: tuple[int, ...], dtype: np.dtype
+    ) -> None:
         self.sections, self.shape, self.dtype = sections, shape, dtype
         self.waiting = set(sections)
 
@@ -32,7 +34,7 @@ class _Stack:
     def __getitem__(self, index: Any) -> np.ndarray:
         for number in sorted(self.waiting.intersection(np.atleast_1d(range(self.shape[0])[index[0]]))):
             (section, layout), target = self.sections[number], np.atleast_3d(self._values[number])
-            with section.open() as stored, decoding(section.files[0]):
+            with section.open() as stored, wrap_read_errors(section.files[0]):
                 values = layout.read(stored.data, Box.of(layout.shape)).reshape(-1, *layout.shape)
             # Grey among colour is repeated, and the alpha of some among those without is dropped.
             target[...] = np.moveaxis(values[: target.shape[-1]], 0, -1)
@@ -40,16 +42,18 @@ class _Stack:
         return self._values[index]
 
 
-def stack_of(sections: Sequence["Origin"], axis: str, places: Sequence[int], length: int) -> Stored:
+def stack_of(sections: Sequence["ArrayLocation"], axis: str, places: Sequence[int], length: int) -> StoredArray:
     """Return a stack of that length along the axis, with the sections at those places."""
     layouts, found, parts = [], [], "frames" if axis == "t" else "sections"
     for section in sections:
-        with section.open() as stored, about(section):
+        with section.open() as stored, error_prefix(section):
             if not is_flat(stored) and not _may_have_channels(stored):
-                raise UserError(f"its shape {by(stored.data.shape)} is no single section. Name only sections.")
+                raise UserError(
+                    f"its shape {format_shape(stored.data.shape)} is no single section. Name only sections."
+                )
             layouts.append(Layout(name_axes(tuple(stored.data.shape), stored.axes, 2), tuple(stored.data.shape)))
             found.append((stored, stored.data.dtype.newbyteorder("=")))
-        ours, first = (f"{by(layouts[n].shape)} of {found[n][1]}" for n in (-1, 0))
+        ours, first = (f"{format_shape(layouts[n].shape)} of {found[n][1]}" for n in (-1, 0))
         if layouts[-1].shape != layouts[0].shape or (not section.as_ids and ours != first):
             raise UserError(
                 f"{section} has {ours}, but {sections[0].files[0].name} has {first}. "
@@ -78,10 +82,10 @@ def stack_of(sections: Sequence["Origin"], axis: str, places: Sequence[int], len
     )
 
 
-def is_flat(stored: Stored) -> bool:
+def is_flat(stored: StoredArray) -> bool:
     axes = stored.axes or "?" * len(stored.data.shape)
     return sum(side > 1 and axis != "c" for axis, side in zip(axes, stored.data.shape)) <= 2
 
 
-def _may_have_channels(stored: Stored) -> bool:
+def _may_have_channels(stored: StoredArray) -> bool:
     return len(stored.data.shape) == 3 and min(stored.data.shape) <= MOST_COLOURS and "?" in (stored.axes or "?")

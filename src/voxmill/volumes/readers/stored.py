@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxmill.errors import UserError, by
+from voxmill.errors import UserError, format_shape
 from voxmill.volumes.layout import MOST_COLOURS
 
 BEST_DEFLATE = 1032
@@ -27,7 +27,7 @@ class Orientation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredArray:
     """An array as its file has it. Sizes and offsets are for its spatial axes, in their stored order.
 
     A size that it lacks among others is NaN, and `unit` is its own text: the config may yet overrule both.
@@ -51,7 +51,7 @@ class Stored:
 
 
 @contextmanager
-def decoding(file: Path) -> Iterator[None]:
+def wrap_read_errors(file: Path) -> Iterator[None]:
     """Blame the file for what a format's library raises; each has exceptions of its own."""
     try:
         yield
@@ -76,13 +76,15 @@ def choose(file: Path, arrays: Mapping[str, Any], wanted: str) -> str:
         return next(iter(arrays))
     if not arrays:
         raise UserError(f"{file} holds no array. Name another file.")
-    listed = ", ".join(f"{name} ({by(array.shape)}, {array.dtype})" for name, array in list(arrays.items())[:12])
+    listed = ", ".join(
+        f"{name} ({format_shape(array.shape)}, {array.dtype})" for name, array in list(arrays.items())[:12]
+    )
     cause = f'has no array "{wanted}"' if wanted else "has several arrays"
     example = file / difflib.get_close_matches(wanted, arrays, n=1, cutoff=0)[0]
     raise UserError(f"{file} {cause}. It holds: {listed}. Write {example}{', say' if len(arrays) > 1 else ''}.")
 
 
-def from_attributes(data: Any, name: str, attributes: Mapping[str, Any]) -> Stored:
+def from_attributes(data: Any, name: str, attributes: Mapping[str, Any]) -> StoredArray:
     """Read the attributes of gunpowder, funlib, CREMI, ilastik and Fiji."""
 
     def first(*keys: str) -> list[Any]:
@@ -96,7 +98,7 @@ def from_attributes(data: Any, name: str, attributes: Mapping[str, Any]) -> Stor
     axes = "".join(names if len(names) == 1 else ["c" if "^" in axis else axis[:1] for axis in names]).lower()
     if not size and (in_um := first("element_size_um")):
         size, units = _in_stored_order(in_um, axes if len(axes) == len(data.shape) else "", data.shape), {"um"}
-    return Stored(
+    return StoredArray(
         data,
         name,
         axes if len(axes) == len(data.shape) else None,

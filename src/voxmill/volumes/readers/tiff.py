@@ -10,7 +10,7 @@ import numpy as np
 import tifffile
 
 from voxmill.errors import UserError
-from voxmill.volumes.readers.stored import Stored, check_declared_size, choose, decoding
+from voxmill.volumes.readers.stored import StoredArray, check_declared_size, choose, wrap_read_errors
 from voxmill.volumes.units import convert, parse_unit
 
 # tifffile's other letters, such as Q and I, say that it does not know.
@@ -42,9 +42,9 @@ class _Pixels:
 
 
 @contextmanager
-def open_array(file: Path, array: str) -> Iterator[Stored]:
+def open_array(file: Path, array: str) -> Iterator[StoredArray]:
     with ExitStack() as stack:
-        with decoding(file):
+        with wrap_read_errors(file):
             tiff = stack.enter_context(tifffile.TiffFile(file))
             _check_whole(tiff)
             if not array and _written_by_section(tiff):
@@ -65,7 +65,7 @@ def open_array(file: Path, array: str) -> Iterator[Stored]:
             content = sorted({Path(page.parent.filehandle.path) for page in pages if page}) or [file]
         name = name if len(tiff.series) > 1 else ""
         pixels, whole = _Pixels(series, tiff.imagej_metadata or {}), not series.keyframe.is_tiled
-        yield Stored(pixels, name, axes, size, None, unit if size else None, tuple(content), decoded_whole=whole)
+        yield StoredArray(pixels, name, axes, size, None, unit if size else None, tuple(content), decoded_whole=whole)
 
 
 def _written_by_section(tiff: tifffile.TiffFile) -> bool:

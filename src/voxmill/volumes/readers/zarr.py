@@ -10,13 +10,13 @@ import numpy as np
 import zarr
 
 from voxmill.errors import UserError
-from voxmill.volumes.readers.stored import Stored, choose, decoding, from_attributes
+from voxmill.volumes.readers.stored import StoredArray, choose, from_attributes, wrap_read_errors
 from voxmill.volumes.units import convert, parse_unit
 
 
 @contextmanager
-def open_array(file: Path, array: str) -> Iterator[Stored]:
-    with decoding(file):
+def open_array(file: Path, array: str) -> Iterator[StoredArray]:
+    with wrap_read_errors(file):
         name = _find(file, array)
         data = zarr.open_array(file / name, mode="r")
         stored = _as_scale(file, name, data) or from_attributes(data, name, _attributes(data))
@@ -52,7 +52,7 @@ def _multiscales(node: Any) -> dict[str, Any] | None:
     return next(iter(attributes.get("ome", attributes).get("multiscales", [])), None)
 
 
-def _as_scale(file: Path, name: str, data: zarr.Array) -> Stored | None:
+def _as_scale(file: Path, name: str, data: zarr.Array) -> StoredArray | None:
     """The array with the geometry that an OME-Zarr image above it gives it."""
     for image in Path(name).parents:
         scales = _multiscales(_open(file / image)) or {"datasets": []}
@@ -67,7 +67,7 @@ def _as_scale(file: Path, name: str, data: zarr.Array) -> Stored | None:
     return None
 
 
-def _placed(data: zarr.Array, name: str, axes: list[dict[str, str]], transforms: list[Any]) -> Stored:
+def _placed(data: zarr.Array, name: str, axes: list[dict[str, str]], transforms: list[Any]) -> StoredArray:
     size, offset = np.ones(data.ndim), np.zeros(data.ndim)
     for transform in transforms:
         size = size * transform.get("scale", 1)
@@ -85,6 +85,6 @@ def _placed(data: zarr.Array, name: str, axes: list[dict[str, str]], transforms:
                 )
     # The format demands a scale, so writers that know none give ones.
     known_size = tuple(size[space]) if units != "pixels" or (size[space] != 1).any() else None
-    return Stored(
+    return StoredArray(
         data, name, "".join(letters), known_size, tuple(offset[space]) if offset[space].any() else None, units
     )
