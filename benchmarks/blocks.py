@@ -13,7 +13,7 @@ import yaml
 import zarr
 
 from voxmill.project import ROOT, SNAKEFILE
-from voxmill.volumes.blocks import count_blocks
+from voxmill.volumes.tiling import count_blocks
 
 SHAPE, BLOCKS = (50, 100, 200), ([25, 50, 100], [32, 32, 64])
 

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 from voxmill.decoding.clusters import Foreground
 from voxmill.decoding.embeddings import EmbeddingSpace
 from voxmill.losses import SpatialEmbeddingLoss
-from voxmill.losses.offsets import OffsetLoss
+from voxmill.losses.embedding import OffsetLoss
 from voxmill.models.levels import Levels
 from voxmill.models.unet import UNet
 

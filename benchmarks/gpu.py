@@ -18,33 +18,26 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from voxmill.images.phantom import tissue
 from voxmill.losses import AffinityLoss
-from voxmill.models.binding import Binding
-from voxmill.models.blockwise import predict_blocks
-from voxmill.models.footprint import ReceptiveField
+from voxmill.models.binding import Binding, BoundModel
 from voxmill.models.levels import Levels, isotropic_pooling
-from voxmill.models.network import BoundModel
+from voxmill.models.receptive_field import ReceptiveField, predict_blocks
 from voxmill.models.unet import UNet
-from voxmill.sampling.anchors import Anchors, count_cells
-from voxmill.sampling.augment import Augmentation
-from voxmill.sampling.drawing import RandomPatches
-from voxmill.sampling.intensity import Intensity
+from voxmill.sampling.augment import Augmentation, Intensity, Warping
 from voxmill.sampling.item import Item
 from voxmill.sampling.normalisation import Normalisation
 from voxmill.sampling.patches import Example, Patches
-from voxmill.sampling.warps import Warping
-from voxmill.synthetic.tissue import tissue
-from voxmill.targets.edges import affinities, known_edges, reach
+from voxmill.sampling.random_location import Anchors, RandomPatches, count_cells
+from voxmill.targets.affinity_graph import affinities, known_edges, reach
 from voxmill.targets.weights import balanced, class_counts
-from voxmill.training.loading import load_batches
-from voxmill.training.loop import Trainer
+from voxmill.training.dataloader import load_batches
+from voxmill.training.devices import BLOCKS_IN_FLIGHT, AsyncHostCopy, autocast, to_device
+from voxmill.training.distributed import ProcessGroup
 from voxmill.training.objective import Objective
-from voxmill.training.precision import autocast
-from voxmill.training.schedules import LRSchedule
+from voxmill.training.optimization import LRSchedule, OptimizerStep
 from voxmill.training.soap import Soap
-from voxmill.training.team import ProcessGroup
-from voxmill.training.transit import BLOCKS_IN_FLIGHT, AsyncHostCopy, to_device
-from voxmill.training.updates import OptimizerStep
+from voxmill.training.trainer import Trainer
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
 

@@ -16,7 +16,7 @@ from voxmill.project import ROOT, SNAKEFILE
 from voxmill.session import Session
 
 WORKFLOW = "import runpy; runpy.run_module('snakemake', run_name='__main__')"
-JOB = "import sys; from voxmill.stages.execution import run_job; run_job(*sys.argv[1:], 1)"
+JOB = "import sys; from voxmill.pipeline.runner import run_job; run_job(*sys.argv[1:], 1)"
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 

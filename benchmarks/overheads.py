@@ -12,19 +12,17 @@ import torch
 import yaml
 from jobs import example, run_jobs, run_workflow
 
-from voxmill.planning.plan import Plan
+from voxmill.images.predict import predict
+from voxmill.pipeline.context import JobContext
+from voxmill.pipeline.folders import RunFolder
+from voxmill.pipeline.plan import Plan
 from voxmill.project import DEFAULT_CONFIG, ROOT
-from voxmill.runs import RunFolder
 from voxmill.session import Session
-from voxmill.stages.assembly import build_components
-from voxmill.stages.devices import prepare_for_training
-from voxmill.stages.images.predict import predict
-from voxmill.stages.work import JobContext
-from voxmill.training import loading
-from voxmill.training.history import HistoryLogger
-from voxmill.training.interruptions import SignalHandler
-from voxmill.training.team import ProcessGroup
-from voxmill.training.transit import to_device
+from voxmill.training import dataloader
+from voxmill.training.build import build_components
+from voxmill.training.devices import prepare_for_training, to_device
+from voxmill.training.distributed import ProcessGroup, SignalHandler
+from voxmill.training.loggers import HistoryLogger
 
 CPU = torch.device("cpu")
 ROUNDS, STEPS = 9, 20
@@ -44,7 +42,7 @@ def step(name, workers):
     run, bare = (build_components(work, CPU, ProcessGroup(), resumed=False) for _ in range(2))
     trainer, arrays = run.trainer, to_device(bare.source[1].arrays, CPU)
     model, loss, optimizer = bare.trainer.objective.model, bare.setup.loss, bare.trainer.optimizer_step.optimizer
-    batches = loading.load_batches(run.source, range(1, ROUNDS * STEPS + 1), workers or 0)
+    batches = dataloader.load_batches(run.source, range(1, ROUNDS * STEPS + 1), workers or 0)
     given = itertools.repeat(run.source[1]) if workers is None else batches
 
     def bare_loop():

@@ -19,16 +19,16 @@ import torch
 from jobs import example, run_workflow
 from PIL import Image
 
-from voxmill.metrics.objects import OBJECTS
+from voxmill.metrics.instances import OBJECTS
 from voxmill.metrics.scorer import Scorer
-from voxmill.planning.planner import make_plan
+from voxmill.pipeline.context import JobContext
+from voxmill.pipeline.folders import by_iteration
+from voxmill.planner import make_plan
 from voxmill.pyfunc import ImageModel
-from voxmill.runs import by_iteration
-from voxmill.stages.assembly import build_components
-from voxmill.stages.work import JobContext
 from voxmill.training import checkpoints
+from voxmill.training.build import build_components
+from voxmill.training.distributed import ProcessGroup
 from voxmill.training.objective import MicroBatch
-from voxmill.training.team import ProcessGroup
 
 DATA = Path(os.environ.get("VOXMILL_DATA", ""))
 RNG = np.random.default_rng(0)

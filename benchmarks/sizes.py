@@ -16,7 +16,7 @@ import numpy as np
 import zarr
 from jobs import run_jobs
 
-from voxmill.synthetic.tissue import tissue
+from voxmill.images.phantom import tissue
 from voxmill.volumes.box import Box
 
 SHAPES, TILE = {7: (160, 250, 250), 8: (400, 500, 500), 9: (1000, 1000, 1000)}, (100, 100, 100)

@@ -20,8 +20,8 @@ import torch
 import yaml
 
 import voxmill.tracking  # noqa: F401  (turns MLflow's telemetry off)
+from voxmill.pipeline.folders import RunFolder, by_iteration
 from voxmill.project import ROOT, SNAKEFILE
-from voxmill.runs import RunFolder, by_iteration
 
 ATTACKS = [
     ("snakemake", "SIGTERM"),

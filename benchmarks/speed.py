@@ -19,12 +19,11 @@ import numpy as np
 from jobs import ONE_THREAD
 from threadpoolctl import threadpool_limits
 
-from voxmill.config.images.augment import Augment
-from voxmill.sampling.anchors import Anchors, count_cells
-from voxmill.sampling.drawing import RandomPatches
+from voxmill.images.config import Augment
 from voxmill.sampling.item import Item
 from voxmill.sampling.normalisation import Normalisation
 from voxmill.sampling.patches import Example, Patches
+from voxmill.sampling.random_location import Anchors, RandomPatches, count_cells
 from voxmill.targets import local_shape_descriptors, signed_distance
 from voxmill.tasks.affinities import Affinities
 from voxmill.volumes.geometry import Geometry

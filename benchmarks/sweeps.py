@@ -11,9 +11,9 @@ from pathlib import Path
 import yaml
 from jobs import WORKFLOW, measure
 
+from voxmill.pipeline.runner import run_job
 from voxmill.project import DEFAULT_CONFIG, ROOT, SNAKEFILE
 from voxmill.session import Session
-from voxmill.stages.execution import run_job
 
 RATES = {"training.optimizer.lr": {"min": 1e-4, "max": 1e-1, "log": True}}
 

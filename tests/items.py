@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 
-from voxmill.config.images.augment import Augment
-from voxmill.sampling.anchors import Anchors, count_cells
-from voxmill.sampling.drawing import RandomPatches
+from voxmill.images.config import Augment
 from voxmill.sampling.item import BY_VALUE, Item
 from voxmill.sampling.normalisation import Normalisation
 from voxmill.sampling.patches import Example, Patches
+from voxmill.sampling.random_location import Anchors, RandomPatches, count_cells
 from voxmill.tasks import Prediction, task_class
 from voxmill.volumes.box import Box
+from voxmill.volumes.flip_transpose import FlipTranspose
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import FlipTranspose
 from voxmill.volumes.volume import Volume
 
 

@@ -20,13 +20,13 @@ import yaml
 
 from voxmill.config.reading import deep_merge
 from voxmill.errors import UserError
-from voxmill.planning.halving import decided_needs
-from voxmill.planning.planner import make_plan
+from voxmill.images.phantom import tissue
+from voxmill.pipeline.folders import RunFolder, by_iteration
+from voxmill.pipeline.halving import decided_needs
+from voxmill.pipeline.runner import run_job
+from voxmill.planner import make_plan
 from voxmill.project import ROOT, SNAKEFILE
-from voxmill.runs import RunFolder, by_iteration
 from voxmill.session import Session
-from voxmill.stages.execution import run_job
-from voxmill.synthetic.tissue import tissue
 
 TINY = {
     "name": "tiny",
@@ -191,7 +191,7 @@ class Project:
         arguments = [session.plan_file, job.id, session.plan.paths.log(job.id), 1]
         with (self.folder / "said.txt").open("a") as said:
             return subprocess.Popen(
-                [sys.executable, "-m", "voxmill.stages.train", *map(str, arguments)],
+                [sys.executable, "-m", "voxmill.training.job", *map(str, arguments)],
                 cwd=self.folder,
                 env=os.environ | variables,
                 stderr=said,

@@ -5,7 +5,7 @@ import pytest
 from projects import write_h5
 
 from voxmill.cli import main
-from voxmill.planning.paths import Paths
+from voxmill.pipeline.folders import Paths
 from voxmill.session import lock_experiment
 
 

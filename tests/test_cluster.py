@@ -9,9 +9,9 @@ import psutil
 import pytest
 from projects import assert_same_training, wait_for
 
-from voxmill.allowance import SUBMITTED, Deadline
+from voxmill.pipeline.cluster import SUBMITTED, Deadline
+from voxmill.pipeline.runner import run_job
 from voxmill.session import Session
-from voxmill.stages.execution import run_job
 
 
 def test_a_file_system_without_flock_is_refused_at_the_start(project, monkeypatch):

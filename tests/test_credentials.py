@@ -13,7 +13,7 @@ import pytest
 from projects import wait_for
 
 from voxmill.cli import main
-from voxmill.runs import RunFolder
+from voxmill.pipeline.folders import RunFolder
 
 SECRET = "S3CRET"
 

@@ -4,8 +4,8 @@ import numpy as np
 import tifffile
 
 from voxmill.tasks import Prediction
-from voxmill.volumes.clips import Clips
 from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.tiling import Clips
 from voxmill.volumes.volume import Volume
 
 VIDEO = Geometry("tyx", (1, 1, 1), (0, 0, 0))

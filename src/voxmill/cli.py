@@ -9,19 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from voxmill import project
-from voxmill.config.images.datasets import ImageDataset
-from voxmill.config.images.experiment import PredictionConfig
 from voxmill.config.json_schema import json_schema
 from voxmill.config.training import TrainingConfig
 from voxmill.config.validation import S, validate_config
 from voxmill.credentials import masked
 from voxmill.errors import UserError, suggest
 from voxmill.files import is_held
-from voxmill.planning.paths import Paths
-from voxmill.planning.plan import Plan
-from voxmill.planning.planner import make_plan, read_settings
-from voxmill.planning.summary import summarise
-from voxmill.planning.unused import experiments, find_unused, remove_unused, size_of
+from voxmill.images.config import PredictionConfig
+from voxmill.images.dataset_config import ImageDataset
+from voxmill.pipeline.cleanup import experiments, find_unused, remove_unused, size_of
+from voxmill.pipeline.folders import Paths
+from voxmill.pipeline.plan import Plan
+from voxmill.planner import make_plan, read_settings, summarise
 from voxmill.report.status import status as progress
 from voxmill.session import exit_with_message, format_outcome, lock_experiment
 from voxmill.tasks import task_class
@@ -73,9 +72,9 @@ def clean(arguments: argparse.Namespace) -> None:
 
 def predict(arguments: argparse.Namespace) -> None:
     """Apply a trained run to new data."""
-    from voxmill.stages.devices import claimed_devices, use_device
-    from voxmill.stages.logs import log_to
-    from voxmill.stages.saved import load_model, model_file
+    from voxmill.pipeline.runner import log_to
+    from voxmill.training.devices import claimed_devices, use_device
+    from voxmill.training.saved_model import load_model, model_file
 
     log_to([], "voxmill")
     file, device = model_file(arguments.run), _from_flags(TrainingConfig, device=arguments.device).device
@@ -87,8 +86,8 @@ def predict(arguments: argparse.Namespace) -> None:
 
 
 def _predict_images(arguments: argparse.Namespace, file: Path, saved: dict[str, Any], device: Any) -> list[Path]:
-    from voxmill.stages.images import apply
-    from voxmill.stages.images.predictor import ImagePredictor
+    from voxmill.images import apply
+    from voxmill.images.predict import ImagePredictor
 
     given = {name: getattr(arguments, name) for name in ("axes", "voxel_size", "unit")}
     dataset = _from_flags(ImageDataset, **given, split="predict", raw=arguments.input, arrays=dict(arguments.array))
@@ -98,8 +97,8 @@ def _predict_images(arguments: argparse.Namespace, file: Path, saved: dict[str, 
 
 
 def _predict_events(arguments: argparse.Namespace, file: Path, saved: dict[str, Any], device: Any) -> list[Path]:
-    from voxmill.stages.events.apply import apply
-    from voxmill.stages.events.predictor import EventPredictor
+    from voxmill.events.apply import apply
+    from voxmill.events.predict import EventPredictor
 
     for name in ("axes", "voxel_size", "unit", "mirrors", "zarr_format", "block", "precision"):
         if getattr(arguments, name):
@@ -166,7 +165,7 @@ def sync(arguments: argparse.Namespace) -> None:
 
 def ui(arguments: argparse.Namespace) -> None:
     """Bring MLflow up to date and serve its UI on this machine."""
-    from voxmill.tracking.ui import serve
+    from voxmill.tracking.store import serve
 
     store = Store.of(read_settings(_files(arguments)))
     experiment, _ = _sync(store)

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from voxmill.config.images.datasets import ImageDataset
 from voxmill.config.validation import validate_config
 from voxmill.errors import UserError, format_shape, suggest
-from voxmill.stages.events.predictor import EventPredictor
-from voxmill.stages.images.apply import Options, apply
-from voxmill.stages.images.predictor import ImagePredictor
-from voxmill.stages.saved import load_model, model_file
+from voxmill.events.predict import EventPredictor
+from voxmill.images.apply import Options, apply
+from voxmill.images.dataset_config import ImageDataset
+from voxmill.images.predict import ImagePredictor
+from voxmill.io import store
 from voxmill.tasks import task_class
-from voxmill.volumes import store
+from voxmill.training.saved_model import load_model, model_file
 
 OUTPUTS = ("segmentation", "prediction")
 Arrays = np.ndarray | Mapping[str, np.ndarray]

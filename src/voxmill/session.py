@@ -13,22 +13,22 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from voxmill import cluster, project
-from voxmill.allowance import SUBMITTED
-from voxmill.caller import ParentProcess
+from voxmill import project
 from voxmill.errors import UserError
 from voxmill.files import LockBusy, display_path, locked, refresh_nfs_cache, write_text
-from voxmill.planning import markers
-from voxmill.planning.halving import decided_needs
-from voxmill.planning.jobs import Job
-from voxmill.planning.keys import digest
-from voxmill.planning.paths import Paths
-from voxmill.planning.plan import Plan
-from voxmill.planning.planner import make_plan
-from voxmill.planning.resources import ResourceRequest
+from voxmill.pipeline import cluster, markers
+from voxmill.pipeline.cluster import SUBMITTED
+from voxmill.pipeline.folders import Paths
+from voxmill.pipeline.halving import decided_needs
+from voxmill.pipeline.hashing import digest
+from voxmill.pipeline.jobs import Job
+from voxmill.pipeline.plan import Plan
+from voxmill.pipeline.stage import ResourceRequest
+from voxmill.pipeline.watchdog import ParentProcess
+from voxmill.planner import make_plan
 from voxmill.report import leaderboard
-from voxmill.report.best import save_best
 from voxmill.report.ranking import in_order, rank
+from voxmill.report.stages import save_best
 from voxmill.tracking.store import URI_VARIABLE, Store
 
 PLAN_VARIABLE = "VOXMILL_PLAN"
@@ -136,7 +136,7 @@ class Session:
 
     def fail(self) -> None:
         """Report whatever there is, since Snakemake runs no rule that depends on a failed job."""
-        from voxmill.report.page import write_report
+        from voxmill.report.html import write_report
 
         with self.held, exit_with_message():
             paths = self.plan.paths

@@ -1,10 +1,9 @@
 import pytest
 from projects import with_what_it_builds_on
 
-from voxmill.config.dotted import as_data, with_values
-from voxmill.config.validation import validate_experiment
+from voxmill.config.validation import as_data, validate_experiment, with_values
 from voxmill.errors import UserError
-from voxmill.planning.planner import read_settings
+from voxmill.planner import read_settings
 from voxmill.project import ROOT
 
 TEXT = """\

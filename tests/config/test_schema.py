@@ -4,12 +4,11 @@ import jsonschema
 import pytest
 from projects import with_what_it_builds_on
 
-from voxmill.config.dotted import as_data
 from voxmill.config.json_schema import json_schema
 from voxmill.config.reference import reference
-from voxmill.config.validation import validate_experiment
-from voxmill.planning.keys import digest
-from voxmill.planning.planner import read_settings
+from voxmill.config.validation import as_data, validate_experiment
+from voxmill.pipeline.hashing import digest
+from voxmill.planner import read_settings
 from voxmill.project import ROOT, SCHEMA
 from voxmill.settings import flatten
 from voxmill.tasks import kinds

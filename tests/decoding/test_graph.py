@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from references import generators
 
-from voxmill.decoding.graph import RegionGraph, merge_by_mean
-from voxmill.decoding.mutex import next_voxel_affinities
+from voxmill.decoding.agglomeration import RegionGraph, merge_by_mean
+from voxmill.decoding.mutex_watershed import next_voxel_affinities
 from voxmill.targets import affinities
 
 

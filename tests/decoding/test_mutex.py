@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from references import generators, offset_lists
 
-from voxmill.decoding.mutex import absorb_fragments, mutex_watershed
+from voxmill.decoding.mutex_watershed import absorb_fragments, mutex_watershed
 
 
 def plain_mutex_watershed(weights, offsets):

@@ -13,12 +13,12 @@ from references import generators
 from scipy.optimize import linear_sum_assignment
 from videos import SCALE, VIDEO, discs, dividing, perfect_clips, renaming
 
-from voxmill.decoding import pieces
-from voxmill.decoding.linking import LEAST_OVERLAP, match
+from voxmill.decoding import tracking
+from voxmill.decoding.tracking import LEAST_OVERLAP, match
+from voxmill.io import store
 from voxmill.tasks import Prediction
-from voxmill.volumes import store
 from voxmill.volumes.box import Box
-from voxmill.volumes.clips import Clips
+from voxmill.volumes.tiling import Clips
 from voxmill.volumes.volume import Volume
 
 DECODER = {"foreground": 0.5, "seediness": 0.5, "recentre": 0, "min_size": 5, "lasting": 2, "distance": 8}
@@ -100,7 +100,7 @@ def test_an_id_outlasts_an_occlusion():
 
 
 def test_any_part_of_the_tracks_can_be_read(monkeypatch):
-    monkeypatch.setattr(pieces, "TILE", (16, 24))
+    monkeypatch.setattr(tracking, "TILE", (16, 24))
     labels, box = dividing()[0], Box((3, 5, 7), (9, 35, 50))
     renaming(segmentation(perfect_clips(labels, 4)).volume.read(box), labels[box.index])
 

@@ -7,11 +7,9 @@ from hypothesis import strategies as st
 from references import generators
 
 from voxmill.errors import UserError
-from voxmill.events.files import EventFile, EventItem
-from voxmill.events.inputs import Images, Reading
-from voxmill.events.reader import Reader
-from voxmill.events.tables import Table
-from voxmill.sampling.order import LANES, Order
+from voxmill.events.hdf5 import Images, Reading, Table
+from voxmill.events.reader import EventFile, EventItem, Reader
+from voxmill.sampling.event_batches import LANES, Order
 
 EDGES = {"z": (-1.0, 0.0, 0.5, 3.0), "time": (0.0, 1.0, 2.0)}
 

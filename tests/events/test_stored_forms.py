@@ -6,7 +6,7 @@ import pytest
 import torch
 from detectors import SIZES, read_events, table, write_events
 
-from voxmill.events.padding import are_padded_lists
+from voxmill.events.hdf5 import are_padded_lists
 
 
 def padded(rows, fill=0.0):

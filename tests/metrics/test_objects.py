@@ -4,9 +4,9 @@ from hypothesis import given
 from references import blobs, generators, shapes
 from scipy.optimize import linear_sum_assignment
 
-from voxmill.metrics.objects import OBJECTS
+from voxmill.images.phantom import tissue
+from voxmill.metrics.instances import OBJECTS
 from voxmill.metrics.scorer import Scorer
-from voxmill.synthetic.tissue import tissue
 
 
 def scores(*images):

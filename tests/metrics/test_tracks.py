@@ -6,9 +6,9 @@ import tifffile
 from ctc_metrics import evaluate_sequence
 from videos import dividing, write_truth
 
+from voxmill.io.export import write_challenge
 from voxmill.metrics.scorer import Scorer
 from voxmill.metrics.tracks import TRACKS
-from voxmill.volumes.challenge import write_challenge
 
 THEIRS = {"seg": "SEG", "det": "DET", "tra": "TRA", "op_ctb": "OP_CTB", "identity_switches": "IDSW"}
 

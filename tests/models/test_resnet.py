@@ -6,7 +6,7 @@ from skimage import data, transform
 
 from voxmill.errors import UserError
 from voxmill.models.resnet import Encoder, ResNet
-from voxmill.planning.downloads import fetch_from_hub
+from voxmill.pipeline.downloads import fetch_from_hub
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from voxmill.models.blockwise import predict_blocks
-from voxmill.models.footprint import ReceptiveField
 from voxmill.models.levels import Levels, isotropic_pooling
+from voxmill.models.receptive_field import ReceptiveField, predict_blocks
 from voxmill.models.unet import UNet
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume

@@ -11,9 +11,8 @@ import pytest
 
 from voxmill.cli import main
 from voxmill.errors import UserError
-from voxmill.planning.identity import HashCache, file_stamp
-from voxmill.planning.keys import digest
-from voxmill.volumes.readers import ArrayLocation
+from voxmill.io.readers import ArrayLocation
+from voxmill.pipeline.hashing import HashCache, digest, file_stamp
 
 MODEL = """
 import os, sys, torch
@@ -133,7 +132,7 @@ def test_a_run_uses_its_own_copy_of_such_a_helper(with_helper):
 
 def test_a_search_path_that_cannot_be_read_is_refused(with_helper, monkeypatch):
     monkeypatch.delitem(sys.modules, "blocks", raising=False)
-    monkeypatch.setattr("voxmill.stages.own_code._imported_from", [])
+    monkeypatch.setattr("voxmill.pipeline.user_code._imported_from", [])
     said = with_helper("for folder in os.listdir():\n    sys.path.append(folder)").refusal()
     assert "line 5 adds to sys.path" in said
     assert "blocks cannot be found" in said

@@ -10,8 +10,8 @@ import zarr
 from projects import Project
 
 from voxmill.errors import UserError
-from voxmill.planning import identity
-from voxmill.synthetic.tissue import tissue
+from voxmill.images.phantom import tissue
+from voxmill.pipeline import hashing
 
 DECODING = Counter(tune=1, segment=2, score=1, report=1)
 TRAINING = DECODING + Counter(train=1, snapshots=1, predict=2)
@@ -84,7 +84,7 @@ def test_changed_labels_even_with_their_old_time(finished, name, redone):
 
 @pytest.mark.parametrize("largest_hashed", [2**30, 0], ids=["by content", "by names, sizes and times"])
 def test_one_changed_chunk_of_a_zarr(finished, monkeypatch, largest_hashed):
-    monkeypatch.setattr(identity, "LARGEST_HASHED", largest_hashed)
+    monkeypatch.setattr(hashing, "LARGEST_HASHED", largest_hashed)
     group = zarr.open_group("test.zarr")
     raw, labels = (
         group.create_array(name, data=a, chunks=(16, 16)) for name, a in zip(["raw", "labels"], tissue((45, 80), 1))

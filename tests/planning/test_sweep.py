@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from voxmill.config.sweep import Halving
-from voxmill.planning.halving import halving_rungs
-from voxmill.planning.ranges import halton
+from voxmill.config.experiment import Halving
+from voxmill.pipeline.halving import halving_rungs
+from voxmill.pipeline.sweep import halton
 
 RATES = {"training.optimizer.lr": {"min": "1e-4", "max": "1e-1", "log": True}}
 

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from voxmill.metrics.seeds import welch_p_value
-from voxmill.planning.markers import mark
-from voxmill.report import details
-from voxmill.report.page import write_report
-from voxmill.runs import RunFolder
-from voxmill.stages.images import worst
-from voxmill.synthetic.tissue import tissue
+from voxmill.images import score as worst
+from voxmill.images.phantom import tissue
+from voxmill.pipeline.folders import RunFolder
+from voxmill.pipeline.markers import mark
+from voxmill.report import html
+from voxmill.report.html import write_report
+from voxmill.report.ranking import welch_p_value
 
 
 def test_validation_data_rank_the_runs_and_test_data_do_not(project):
@@ -102,5 +102,5 @@ def test_runs_are_shown_only_while_there_is_room(project, monkeypatch):
 
     project.change(sweep={"seeds": 2}).run_stages()
     both, size = shown()
-    monkeypatch.setattr(details, "MOST_BYTES", size // 2)
+    monkeypatch.setattr(html, "MOST_BYTES", size // 2)
     assert (both, shown()[0]) == (2, 1)

@@ -7,7 +7,7 @@ from scenes import balls, experiment
 
 from voxmill.report.ranking import rank
 from voxmill.session import format_outcome
-from voxmill.tasks._images import best
+from voxmill.tasks._base import best
 
 RAW, LABELS = balls((64, 96))
 QUICK = {"iterations": 40, "warmup": 2, "patch": [32, 32], "optimizer": {"lr": 0.03}}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from items import make_task, source_of, with_targets
 
-from voxmill.sampling.anchors import Anchors, count_cells
+from voxmill.sampling.random_location import Anchors, count_cells
 from voxmill.volumes.geometry import Geometry
 
 GEOMETRY = Geometry("yx", (1, 1), (0, 0))

@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 from scenes import balls
 from videos import VIDEO
 
-from voxmill.sampling import intensity_range
-from voxmill.sampling.image_scaling import BRIGHTEST, ImageScaling
-from voxmill.sampling.intensity_range import measure_ranges
+from voxmill.sampling import normalisation
+from voxmill.sampling.normalisation import BRIGHTEST, ImageScaling, measure_ranges
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
@@ -99,7 +98,7 @@ def test_a_video_that_bleaches_keeps_its_brightness():
 @pytest.mark.parametrize("is_sampled", [False, True])
 def test_regions_of_a_volume_share_its_range(monkeypatch, is_sampled):
     if is_sampled:
-        monkeypatch.setitem(intensity_range.TILE, 2, (12, 12))
+        monkeypatch.setitem(normalisation.TILE, 2, (12, 12))
     uneven = Volume.of(RAW * np.linspace(1, 3, 96), FLAT)
     whole, box = scaling_of(RAW).apply(uneven).read(), Box((5, 60), (40, 96))
     region = uneven.crop(box)

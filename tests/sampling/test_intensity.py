@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.ndimage import gaussian_filter
 
-from voxmill.sampling.intensity import Intensity
+from voxmill.sampling.augment import Intensity
 
 RAW = np.random.default_rng(0).standard_normal((2, 50, 12, 12), np.float32)
 

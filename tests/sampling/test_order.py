@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from voxmill.sampling.order import Order
+from voxmill.sampling.event_batches import Order
 
 arguments = st.tuples(
     st.lists(st.integers(1, 20), min_size=1, max_size=12).map(np.array),

@@ -9,7 +9,7 @@ from voxmill.sampling.augment import Augmentation
 from voxmill.sampling.normalisation import Normalisation
 from voxmill.targets import affinities
 from voxmill.tasks.affinities import Affinities
-from voxmill.training.loading import load_batches
+from voxmill.training.dataloader import load_batches
 from voxmill.volumes.geometry import Geometry
 
 GEOMETRY = Geometry("zyx", (8, 4, 4), (0, 0, 100))

@@ -14,16 +14,16 @@ from PIL import Image
 from projects import Project, write_h5
 
 from voxmill.cli import main
+from voxmill.images.phantom import tissue
+from voxmill.io import export, store
+from voxmill.io.readers import ArrayLocation
 from voxmill.metrics.instances import dense_scores
 from voxmill.models.unet import UNet
-from voxmill.synthetic.tissue import tissue
 from voxmill.targets import affinities
 from voxmill.tasks.affinities import Affinities
-from voxmill.volumes import export, store
+from voxmill.volumes.flip_transpose import FlipTranspose
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.ids import Overlaps
-from voxmill.volumes.readers import ArrayLocation
-from voxmill.volumes.turn import FlipTranspose
 from voxmill.volumes.volume import Volume
 
 RAW, LABELS = tissue((45, 80), seed=1)

@@ -13,14 +13,15 @@ from projects import Project, rules_run
 from scipy import ndimage
 
 from voxmill.files import read_json, write_json
+from voxmill.images.phantom import tissue
+from voxmill.images.results import Draft
+from voxmill.images.segment import segment_images
+from voxmill.io import store
 from voxmill.metrics.instances import dense_scores
-from voxmill.stages.images.segmenting import segment_images
-from voxmill.stages.images.writing import Draft
-from voxmill.stages.steps import Phases
-from voxmill.synthetic.tissue import tissue
+from voxmill.pipeline.blockwise import Phases
 from voxmill.targets import affinities
 from voxmill.tasks import Prediction
-from voxmill.volumes import blocks, store
+from voxmill.volumes import tiling
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.ids import Overlaps
@@ -83,9 +84,9 @@ def test_cells_keep_one_id_across_blocks(tmp_path, kind):
 @pytest.fixture
 def small_blocks(monkeypatch):
     def shrink():
-        monkeypatch.setitem(blocks.CHUNK, "yx", (32, 32))
-        monkeypatch.setitem(blocks.BLOCK, "yx", (64, 64))
-        monkeypatch.setattr(blocks, "SCORED_WHOLE", 0)
+        monkeypatch.setitem(tiling.CHUNK, "yx", (32, 32))
+        monkeypatch.setitem(tiling.BLOCK, "yx", (64, 64))
+        monkeypatch.setattr(tiling, "SCORED_WHOLE", 0)
 
     return shrink
 

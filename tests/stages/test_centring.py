@@ -7,8 +7,8 @@ import zarr
 from projects import write_h5
 
 from voxmill.cli import main
-from voxmill.stages.images.predictor import ImagePredictor
-from voxmill.synthetic.tissue import tissue
+from voxmill.images.phantom import tissue
+from voxmill.images.predict import ImagePredictor
 from voxmill.volumes.volume import Volume
 
 

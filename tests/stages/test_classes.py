@@ -14,12 +14,11 @@ from scipy import ndimage
 from sklearn.metrics import f1_score
 
 from voxmill.cli import main
-from voxmill.sampling.anchors import count_cells
+from voxmill.images.dataset import open_patches, open_targets
+from voxmill.io import store
+from voxmill.pipeline.context import JobContext
+from voxmill.sampling.random_location import count_cells
 from voxmill.session import Session
-from voxmill.stages.images.patches import open_patches
-from voxmill.stages.images.targets import open_targets
-from voxmill.stages.work import JobContext
-from voxmill.volumes import store
 
 CLASSES = {"bright": [10, 11], "dark": [20]}
 SIZES = {2: [4, 5], 3: [40, 4, 5]}

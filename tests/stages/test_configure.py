@@ -5,8 +5,7 @@ from projects import write_h5
 
 from voxmill.models.levels import Levels
 from voxmill.models.unet import UNet
-from voxmill.stages.derived import explain
-from voxmill.stages.work import read_versioned
+from voxmill.pipeline.context import explain, read_versioned
 
 
 def tiles(project, shape, side, voxel_size, task, value=None, **training):

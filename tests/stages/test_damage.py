@@ -10,12 +10,12 @@ import pytest
 import tifffile
 import zarr
 
-from voxmill.planning.jobs import JobShard
-from voxmill.runs import RunFolder
-from voxmill.stages.images.writing import Draft
-from voxmill.stages.steps import Phases, ShardDone
-from voxmill.synthetic.tissue import tissue
-from voxmill.volumes import store
+from voxmill.images.phantom import tissue
+from voxmill.images.results import Draft
+from voxmill.io import store
+from voxmill.pipeline.blockwise import Phases, ShardDone
+from voxmill.pipeline.folders import RunFolder
+from voxmill.pipeline.jobs import JobShard
 from voxmill.volumes.geometry import Geometry
 
 DAMAGE = {
@@ -108,7 +108,7 @@ def test_a_block_that_is_lost_before_its_stage_ends_is_made_again(finished, monk
     before = zarr.open_array(image)[...]
     shutil.rmtree(finished.run / "predictions/unseen.zarr")
     with monkeypatch.context() as patch:
-        patch.setattr("voxmill.stages.images.predict.fill_scales", lambda *_: os.kill(os.getpid(), 2))
+        patch.setattr("voxmill.images.predict.fill_scales", lambda *_: os.kill(os.getpid(), 2))
         with pytest.raises(SystemExit):
             finished.run_stages()
     (path,) = finished.run.glob(f".unfinished-predict-*/{lost}")

@@ -12,10 +12,10 @@ from projects import write_h5
 from scipy import ndimage
 from skimage.metrics import variation_of_information
 
-from voxmill.planning.images.pairing import pair
-from voxmill.stages.work import JobContext
-from voxmill.synthetic.tissue import tissue
-from voxmill.volumes import store
+from voxmill.images.discovery import pair
+from voxmill.images.phantom import tissue
+from voxmill.io import store
+from voxmill.pipeline.context import JobContext
 from voxmill.volumes.geometry import Geometry
 
 RAW, LABELS = tissue((45, 80), seed=0)

@@ -20,10 +20,10 @@ from videos import dividing, imaged, perfect_clips, write_frames, write_truth
 
 from voxmill.cli import main
 from voxmill.files import read_json
-from voxmill.runs import RunFolder
-from voxmill.stages.images.predictor import ImagePredictor
-from voxmill.synthetic.tissue import tissue
-from voxmill.volumes import store
+from voxmill.images.phantom import tissue
+from voxmill.images.predict import ImagePredictor
+from voxmill.io import store
+from voxmill.pipeline.folders import RunFolder
 from voxmill.volumes.box import Box
 from voxmill.volumes.volume import Volume
 

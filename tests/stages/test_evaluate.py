@@ -10,8 +10,8 @@ from items import decoded
 from projects import write_h5
 from skimage.metrics import variation_of_information
 
-from voxmill.stages.images.predictor import ImagePredictor
-from voxmill.synthetic.tissue import tissue
+from voxmill.images.phantom import tissue
+from voxmill.images.predict import ImagePredictor
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume

@@ -11,8 +11,8 @@ from projects import assert_same_training, rules_run
 from sklearn import metrics
 
 from voxmill.cli import main
-from voxmill.stages.events.rows import open_rows
-from voxmill.stages.work import JobContext
+from voxmill.events.train import open_rows
+from voxmill.pipeline.context import JobContext
 
 OWN_MODEL = """
 import torch

@@ -9,9 +9,9 @@ import torch
 from projects import rules_run, wait_for
 
 from voxmill.cli import main
-from voxmill.runs import RunFolder
-from voxmill.stages.images import assessment
-from voxmill.synthetic.tissue import tissue
+from voxmill.images import train
+from voxmill.images.phantom import tissue
+from voxmill.pipeline.folders import RunFolder
 
 RATES = [1e-9, 1e12, 0.02, 1e-4, 0.01]
 
@@ -76,7 +76,7 @@ def test_a_rare_class_is_scored_though_only_some_images_are(project, monkeypatch
         (project.folder / name).mkdir()
         for number in range(2):
             np.save(f"{name}/{number}.npy", tissue((40, 40), 0)[name == "labels"] * number)
-    monkeypatch.setattr(assessment, "VOXELS", 1600)
+    monkeypatch.setattr(train, "VOXELS", 1600)
     held_back = {"split": "validation", "raw": "raw", "labels": "labels", "axes": "yx"}
     project.change(datasets={"unseen": held_back}, training={"score_every": 6}).train()
     assert "validation_voi" in project.history[-1]

@@ -9,10 +9,10 @@ import torch
 from scenes import balls, experiment, stop_before_training
 
 from voxmill.cli import main
-from voxmill.metrics.objects import match
-from voxmill.runs import RunFolder
+from voxmill.io.store import open_image
+from voxmill.metrics.instances import match
+from voxmill.pipeline.folders import RunFolder
 from voxmill.volumes.ids import Overlaps
-from voxmill.volumes.store import open_image
 
 RAW, LABELS = balls((64, 64), seed=1)
 RNG = np.random.default_rng(0)

@@ -6,10 +6,10 @@ import videos
 from scenes import balls, experiment, stop_before_training
 from scipy import ndimage
 
+from voxmill.images.phantom import tissue
+from voxmill.images.tune import comparable
 from voxmill.metrics.scorer import Scorer
-from voxmill.stages.images.comparing import comparable
-from voxmill.stages.work import JobContext
-from voxmill.synthetic.tissue import tissue
+from voxmill.pipeline.context import JobContext
 
 RAW, LABELS = balls((96, 96))
 VOLUME, IDS = balls((32, 48, 64))

@@ -9,7 +9,7 @@ from scenes import balls, experiment
 from scipy.spatial.transform import Rotation
 
 from voxmill.cli import main
-from voxmill.volumes.store import open_image
+from voxmill.io.store import open_image
 
 RAW, LABELS = balls((32, 48, 16))
 UPRIGHT = np.array([[1.0, 0, 0, -20.3], [0, 1, 0, 11.7], [0, 0, 1.5, 130], [0, 0, 0, 1]])

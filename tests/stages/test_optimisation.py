@@ -5,12 +5,11 @@ import torch
 from projects import Project
 
 from voxmill.errors import UserError
-from voxmill.stages import devices
-from voxmill.stages.devices import claimed_devices
-from voxmill.stages.images import predict
-from voxmill.training.precision import autocast
-from voxmill.volumes.blocks import BLOCK, CHUNK
-from voxmill.volumes.store import open_image
+from voxmill.images import predict
+from voxmill.io.store import open_image
+from voxmill.training import devices
+from voxmill.training.devices import autocast, claimed_devices
+from voxmill.volumes.tiling import BLOCK, CHUNK
 
 
 def weights(project, iteration):

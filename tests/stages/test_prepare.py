@@ -17,11 +17,11 @@ from projects import write_h5
 from references import blobs
 
 from voxmill.errors import UserError
+from voxmill.io import store
+from voxmill.io.readers import ArrayLocation
+from voxmill.pipeline.runner import run_job
 from voxmill.session import Session
-from voxmill.stages.execution import run_job
-from voxmill.volumes import store
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.readers import ArrayLocation
 
 RAW = np.random.default_rng(0).integers(0, 60000, (6, 20, 25), np.uint16)
 COLOURED = np.stack([RAW, RAW // 2, RAW // 3])

@@ -13,8 +13,8 @@ import zarr
 from projects import Project, assert_same_training
 
 from voxmill.cli import main
-from voxmill.sampling.drawing import RandomPatches
-from voxmill.training import loop
+from voxmill.sampling.random_location import RandomPatches
+from voxmill.training import trainer
 
 
 def fragile(project):
@@ -57,7 +57,7 @@ def test_a_stopped_run_ends_as_one_that_never_stopped(project, straight, capsys,
     ("mishap", "saved"), [("forward 3 SIGTERM", [4]), ("forward 8 raise", [4, 7]), ("optimizer 8 raise", [4])]
 )
 def test_so_does_one_that_runs_ahead_as_on_a_gpu(project, straight, capsys, monkeypatch, mishap, saved):
-    monkeypatch.setitem(loop.SECONDS_AHEAD, "cpu", 600)
+    monkeypatch.setitem(trainer.SECONDS_AHEAD, "cpu", 600)
     monkeypatch.setenv("MISHAP", mishap)
     fragile(project).failure(capsys)
     assert project.checkpoints == saved

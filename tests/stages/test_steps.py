@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from voxmill.stages.steps import in_threads
+from voxmill.pipeline.blockwise import in_threads
 
 
 def test_the_first_block_fails_alone_in_the_callers_thread():

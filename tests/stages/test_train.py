@@ -11,8 +11,8 @@ import zarr
 from projects import write_h5
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from voxmill.runs import RunFolder
-from voxmill.synthetic.tissue import tissue
+from voxmill.images.phantom import tissue
+from voxmill.pipeline.folders import RunFolder
 
 
 def test_the_model_has_the_weights_with_the_lowest_validation_loss(project):

@@ -12,7 +12,7 @@ import torch
 
 from voxmill.cli import main
 from voxmill.errors import UserError
-from voxmill.stages.steps import BlockResults
+from voxmill.pipeline.blockwise import BlockResults
 from voxmill.volumes.box import Box
 
 

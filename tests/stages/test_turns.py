@@ -8,9 +8,9 @@ import torch
 from scenes import balls, experiment
 
 from voxmill.cli import main
-from voxmill.synthetic.tissue import tissue
+from voxmill.images.phantom import tissue
+from voxmill.io.store import open_image
 from voxmill.targets import affinities
-from voxmill.volumes.store import open_image
 
 RAW, LABELS = balls((96, 96))
 TWO_CLASSES = {"kind": "one_hot", "classes": {"front": [1], "back": [2]}}

@@ -13,7 +13,7 @@ from projects import write_h5
 
 from voxmill.cli import main
 from voxmill.files import atomic_write, remove_partials
-from voxmill.synthetic.tissue import tissue
+from voxmill.images.phantom import tissue
 
 MINE = np.arange(12).reshape(3, 4)
 

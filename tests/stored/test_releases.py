@@ -9,9 +9,9 @@ from detectors import read_table
 from projects import Project
 
 from voxmill.cli import main
-from voxmill.runs import RunFolder
+from voxmill.io.store import open_image
+from voxmill.pipeline.folders import RunFolder
 from voxmill.settings import flatten
-from voxmill.volumes.store import open_image
 
 pytestmark = pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("*.zip")), ids=lambda path: path.stem)
 

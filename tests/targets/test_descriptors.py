@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from references import blobs, generators, shapes, voxel_sizes
 
-from voxmill.synthetic.tissue import tissue
-from voxmill.targets import local_shape_descriptors, moments
-from voxmill.targets.descriptors import compute_lsds
+from voxmill.images.phantom import tissue
+from voxmill.targets import local_shape_descriptors, lsd_moments
+from voxmill.targets.lsds import compute_lsds
 from voxmill.volumes.box import Box
 
 
@@ -26,7 +26,7 @@ def test_descriptors_match_a_loop_over_voxels(shape, rng, sigma, data):
 def test_tiles_and_boxes_change_nothing(shape, rng):
     labels = blobs(shape, rng)
     box = Box(tuple(rng.integers(0, shape).tolist()), shape)
-    with patch.object(moments, "TILE_OVERHEAD", 1):
+    with patch.object(lsd_moments, "TILE_OVERHEAD", 1):
         found = compute_lsds(labels, [0.8] * len(shape), box)
     np.testing.assert_allclose(found, references.descriptors(labels, 0.8, [1] * len(shape))[box.index], atol=1e-4)
 

@@ -10,8 +10,8 @@ from voxmill.sampling.augment import Augmentation
 from voxmill.tasks import kinds, task_class
 from voxmill.tasks.affinities import LSD_LEVELS
 from voxmill.volumes.box import Box
+from voxmill.volumes.flip_transpose import FlipTranspose
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import FlipTranspose
 
 ON_IMAGES = [kind for kind in kinds() if task_class(kind).data == "images"]
 

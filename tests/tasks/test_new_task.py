@@ -6,9 +6,9 @@ import pytest
 from projects import write_h5
 
 import voxmill.tasks
+from voxmill.images.phantom import tissue
+from voxmill.pipeline.folders import RunFolder
 from voxmill.project import ROOT
-from voxmill.runs import RunFolder
-from voxmill.synthetic.tissue import tissue
 
 
 @pytest.fixture

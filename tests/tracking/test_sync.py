@@ -6,7 +6,7 @@ from mlflow import MlflowClient
 from projects import call
 
 from voxmill.cli import main
-from voxmill.runs import RunFolder
+from voxmill.pipeline.folders import RunFolder
 from voxmill.tracking.store import TRAININGS
 
 

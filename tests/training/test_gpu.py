@@ -14,19 +14,17 @@ import pytest
 import torch
 
 from voxmill.losses import AffinityLoss
-from voxmill.models.binding import Binding
+from voxmill.models.binding import Binding, BoundModel
 from voxmill.models.levels import Levels
-from voxmill.models.network import BoundModel
 from voxmill.models.unet import UNet
 from voxmill.sampling.batch import Batch
-from voxmill.training import loop
+from voxmill.training import trainer as loop
+from voxmill.training.callback import Diverged
+from voxmill.training.devices import AsyncHostCopy, to_device
+from voxmill.training.distributed import ProcessGroup
 from voxmill.training.objective import Objective
-from voxmill.training.schedules import LRSchedule
+from voxmill.training.optimization import LRSchedule, OptimizerStep
 from voxmill.training.soap import Soap
-from voxmill.training.step import Diverged
-from voxmill.training.team import ProcessGroup
-from voxmill.training.transit import AsyncHostCopy, to_device
-from voxmill.training.updates import OptimizerStep
 
 ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 CUDA = pytest.param("cuda", marks=ON_A_GPU)

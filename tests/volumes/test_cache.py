@@ -5,9 +5,8 @@ from hypothesis import given
 from references import generators, shapes
 
 from voxmill.volumes.box import Box
-from voxmill.volumes.cache import ChunkCache
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.volume import Volume
+from voxmill.volumes.volume import ChunkCache, Volume
 
 
 class Counting:

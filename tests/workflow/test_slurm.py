@@ -14,8 +14,8 @@ import pytest
 import zarr
 from projects import assert_same_training, call
 
+from voxmill.pipeline.folders import RunFolder
 from voxmill.project import ROOT
-from voxmill.runs import RunFolder
 
 pytestmark = [
     pytest.mark.slow,

@@ -15,8 +15,8 @@ import pytest
 from mlflow import MlflowClient
 from projects import Project, call, rules_run, wait_for
 
+from voxmill.pipeline.folders import RunFolder
 from voxmill.project import ROOT
-from voxmill.runs import RunFolder
 from voxmill.session import lock_experiment
 from voxmill.tracking.store import TRAININGS
 

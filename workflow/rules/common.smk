@@ -6,10 +6,11 @@ from pathlib import Path
 
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
 
-from voxmill import caller, cluster, project
+from voxmill import project
+from voxmill.pipeline import cluster, watchdog
 from voxmill.credentials import masked_settings, scrubbed
 from voxmill.session import PLAN_VARIABLE, PYTHON, Session
-from voxmill.streams import ignore_closed_pipes
+from voxmill.pipeline.watchdog import ignore_closed_pipes
 
 # Snakemake puts this path into shell commands as it is, and it may hold spaces.
 sys.executable = shlex.quote(PYTHON)
@@ -45,7 +46,7 @@ ENVIRONMENT = project.conda_environment(session.plan.settings.environment)
 
 envvars:
     PLAN_VARIABLE,
-    caller.PARENT_VARIABLE,
+    watchdog.PARENT_VARIABLE,
 
 
 def job_pattern(stage):

@@ -63,7 +63,7 @@ rule configure:
         python=PYTHON,
         plan=PLAN,
     shell:
-        "{params.python:q} -m voxmill.stages.derived {params.plan:q} | tee {log:q}"
+        "{params.python:q} -m voxmill.pipeline.context {params.plan:q} | tee {log:q}"
 
 
 rule derive_settings:

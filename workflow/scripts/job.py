@@ -1,8 +1,8 @@
 import atexit
 import gc
 
-from voxmill.stages.execution import run_job
-from voxmill.streams import ignore_closed_pipes
+from voxmill.pipeline.runner import run_job
+from voxmill.pipeline.watchdog import ignore_closed_pipes
 
 # Data workers import this file again where processes are spawned, as on macOS.
 if __name__ == "__main__":

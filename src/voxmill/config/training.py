@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from voxmill.config.imported import Arguments, TensorName
+from voxmill.config.model import Arguments, TensorName
 from voxmill.settings import (
     Auto,
     BaseConfig,
@@ -180,3 +180,9 @@ class TrainingConfig(BaseConfig):
                 "batch_size",
             )
         return self
+
+
+# The names in `history.csv` that no term of a loss may take.
+
+
+RESERVED_COLUMNS = re.compile(r"iteration|learning_rate|gradient_norm|loss_scale|validation_.+|\w+_time")

@@ -1,15 +1,16 @@
 """Plain data to a checked experiment, or to one message that says what to mend."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from voxmill.config.events import EventExperiment
-from voxmill.config.images.experiment import ImageExperiment
-from voxmill.config.schema import Experiment
+from voxmill.config.experiment import Experiment
 from voxmill.errors import UserError, error_prefix, format_value
-from voxmill.settings import BaseConfig
+from voxmill.events.config import EventExperiment
+from voxmill.images.config import ImageExperiment
+from voxmill.settings import BaseConfig, flatten, parse_switch
 from voxmill.tasks import task_class
 
 EXPERIMENTS: dict[str, type[Experiment]] = {"images": ImageExperiment, "events": EventExperiment}
@@ -62,3 +63,62 @@ def _message(error: ErrorDetails) -> str:
     else:
         cause = f"{given} is not allowed. {error['msg'].replace('Input should', 'It must')}."
     return f"{key.removeprefix('.')}: {cause}"
+
+
+# Settings by their dotted keys, such as `training.optimizer.lr`.
+
+
+E = TypeVar("E", bound=Experiment)
+
+
+def as_data(experiment: Experiment) -> dict[str, Any]:
+    """Every setting, in a form that reads back as the same experiment."""
+    return experiment.model_dump(mode="json")
+
+
+def with_values(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
+    # The task's kind may change, and another has other defaults.
+    settings = as_data(experiment) | {"task": experiment.task.model_dump(mode="json", exclude_unset=True)}
+    # A section comes before the settings in it, whatever their order.
+    for key, value in sorted(values.items(), key=lambda pair: pair[0].count(".")):
+        for outer in (outer for outer in values if key.startswith(f"{outer}.") and parse_switch(values[outer]) is None):
+            raise UserError(f"{outer} is switched off, and {key} would switch it on. Make each case a variant.")
+        section, name = _locate(settings, key)
+        names_a_kind = isinstance(value, str) and isinstance(section.get(name), dict) and "kind" in section[name]
+        section[name] = section[name] | {"kind": value} if names_a_kind else value
+    return validate_experiment(settings)
+
+
+def with_variant(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
+    """They are merged in, nested or dotted. Of a task of another kind, only the classes are kept."""
+    task, changes = experiment.task.model_dump(mode="json", exclude_unset=True), flatten(changes, keep_empty=True)
+    if (kind := changes.get("task.kind", task["kind"])) != task["kind"]:
+        with error_prefix("task.kind"):
+            task = {name: task[name] for name in task.keys() & {"classes"} & task_class(str(kind)).model_fields.keys()}
+    # An empty section changes nothing, unless it switches one on.
+    changes = {key: value for key, value in changes.items() if value != {} or get_setting(experiment, key) is None}
+    return with_values(experiment, {"task": task} | changes)
+
+
+def with_derived(experiment: E, values: Mapping[str, Any]) -> E:
+    """Fill in those that it leaves `auto`."""
+    settings = as_data(experiment)
+    for key, value in values.items():
+        section, name = _locate(settings, key)
+        section[name] = value if section.get(name) is None else section[name]
+    return validate_config(type(experiment), settings)
+
+
+def get_setting(experiment: Experiment, key: str) -> Any:
+    section, name = _locate(experiment.model_dump(mode="json", include={key.partition(".")[0]}), key)
+    return section.get(name)
+
+
+def _locate(section: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """The innermost section, made if it is absent, and the name in it. Datasets may have dots in their names."""
+    if key in section or "." not in key:
+        return section, key
+    head = max((name for name in section if key.startswith(f"{name}.")), key=len, default=key.split(".")[0])
+    inner = parse_switch(section.get(head))
+    section[head] = dict(inner) if isinstance(inner, dict) else {"kind": inner} if isinstance(inner, str) else {}
+    return _locate(section[head], key.removeprefix(f"{head}."))

@@ -1,1 +1,1 @@
-"""Users' HDF5 files of detector events, read in place."""
+"""All that is particular to detector events, from their config to their scores."""

@@ -1,7 +1,6 @@
 """Losses: pure torch. The trainer binds their arguments by name."""
 
-from voxmill.losses.affinities import AffinityLoss
-from voxmill.losses.classes import HotDistanceLoss, SoftmaxLoss, SquaredError
 from voxmill.losses.embedding import SpatialEmbeddingLoss
+from voxmill.losses.voxelwise import AffinityLoss, HotDistanceLoss, SoftmaxLoss, SquaredError
 
 __all__ = ["AffinityLoss", "HotDistanceLoss", "SoftmaxLoss", "SpatialEmbeddingLoss", "SquaredError"]

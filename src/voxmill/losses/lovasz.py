@@ -1,17 +1,68 @@
-"""The Lovász hinge (Berman et al., CVPR 2018) of many instances, without a sort of all voxels for each.
-
-With the logits `2p − 1`, a voxel inside an instance has the error `2 − 2p`, and one outside `2p`. Once all voxels
-inside count as mistakes, the Jaccard loss is 1 and rises no further. So those outside whose errors are lower than
-every one inside weigh nothing, and that is nearly all of them.
-"""
+"""All instances of a sample at once. Values are `(channels, voxels)` or `(channels, instances)`."""
 
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from voxmill.losses.instances import Gaussians, Members, take
+
+def take(rows: Tensor, columns: Tensor) -> Tensor:
+    """Unlike that of indexing, its gradient is summed in a fixed order on the CPU."""
+    return rows.gather(1, columns.expand(len(rows), -1))
+
+
+class Members(NamedTuple):
+    """Each voxel of each instance, in the order of the instances. Those are numbered from 0, and none is empty."""
+
+    instance: Tensor
+    voxel: Tensor
+    sizes: Tensor
+
+    @staticmethod
+    def find(instances: Tensor, space: torch.Size) -> "Members":
+        """In ids of that shape, or in a stack of such masks. A stack of one array of whole numbers may be either."""
+        if instances.shape == space or (len(instances) == 1 and not instances.is_floating_point()):
+            ids = instances.flatten().long()
+            (voxel,) = ids.nonzero(as_tuple=True)
+            ids, order = ids[voxel].sort(stable=True)
+            voxel = voxel[order]
+        else:
+            ids, voxel = instances.reshape(-1, space.numel()).bool().nonzero(as_tuple=True)
+        _, instance, sizes = ids.unique_consecutive(return_inverse=True, return_counts=True)
+        return Members(instance, voxel, sizes)
+
+    def of(self, values: Tensor) -> Tensor:
+        return take(values, self.voxel)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """From each instance to its members."""
+        return take(values, self.instance)
+
+    def means(self, *values: Tensor) -> tuple[Tensor, ...]:
+        """Over the members of each instance. In float32, so long a sum would drift."""
+        rows = torch.cat(values).double()
+        sums = rows.new_zeros(len(rows), len(self.sizes)).scatter_add(1, self.instance.expand_as(rows), rows)
+        return (sums / self.sizes).float().split([len(own) for own in values])
+
+
+class Gaussians(NamedTuple):
+    centres: Tensor
+    precisions: Tensor
+
+    def at(self, points: Tensor, instance: Tensor) -> Tensor:
+        """Each point's `p` under the Gaussian of that instance."""
+        offsets = points - take(self.centres, instance)
+        return (take(-0.5 * self.precisions, instance) * offsets.square()).sum(0).exp()
+
+
+# The Lovász hinge (Berman et al., CVPR 2018) of many instances, without a sort of all voxels for each.
+#
+# With the logits `2p − 1`, a voxel inside an instance has the error `2 − 2p`, and one outside `2p`. Once all voxels
+# inside count as mistakes, the Jaccard loss is 1 and rises no further. So those outside whose errors are lower than
+# every one inside weigh nothing, and that is nearly all of them.
+
 
 # Leaving out the voxels with a lower `p` changes an instance's term by less than twice this.
 NEGLIGIBLE = 1e-6

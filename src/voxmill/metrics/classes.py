@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxmill.metrics.pair import Measure, Pair, safe_ratio
+from voxmill.metrics.scorer import Measure, Pair, safe_ratio
 from voxmill.volumes.box import edge_ends
 
 # In the finest voxels: where an image is scored in blocks, a longer distance counts as this.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxmill.metrics.pair import Lineages, Measure, Pair, safe_ratio
+from voxmill.metrics.scorer import Lineages, Measure, Pair, safe_ratio
 from voxmill.volumes.ids import Overlaps
 
 Vertex = tuple[int, int]

@@ -6,10 +6,9 @@ from typing import Any
 
 from voxmill import files
 from voxmill.metrics.scorer import Scores
-from voxmill.metrics.seeds import CONFIDENCE, confidence_interval, welch_p_value
-from voxmill.planning.sweep import apart_from_seed, as_text
-from voxmill.report.ranking import RankedRun, SeedGroup
-from voxmill.runs import by_iteration
+from voxmill.pipeline.folders import by_iteration
+from voxmill.pipeline.sweep import apart_from_seed, as_text
+from voxmill.report.ranking import CONFIDENCE, RankedRun, SeedGroup, confidence_interval, welch_p_value
 
 NAMED, ROWS_PRINTED = 3, 30
 

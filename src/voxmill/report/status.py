@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from voxmill.files import is_held
-from voxmill.planning.plan import Plan
+from voxmill.pipeline.plan import Plan
 from voxmill.report.leaderboard import as_text_table
 from voxmill.report.ranking import WITH_SCORES, RankedRun, in_order, rank
 

@@ -1,13 +1,226 @@
-"""Intensities to zero mean and unit variance over the training data, after any scaling of each image on its own."""
+"""Robust statistics of one image's intensities: its range and its noise.
+
+They are taken from the medians of 3×3 pixels, so hot and dead pixels play no part. A large volume is sampled at
+fixed places, so every job that measures it finds the same values.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from voxmill.sampling.image_scaling import ImageScaling
-from voxmill.sampling.intensity_range import IntensityRange
+from voxmill.volumes.box import Box, Point
+from voxmill.volumes.volume import Volume
+
+TILE, MOST_TILES = {2: (512, 512), 3: (64, 64, 64)}, 32
+# The squares of an image this small overlap, since it has few to spare.
+SMALL_IMAGE = 2**15
+LOW_PERCENTILE, HIGH_PERCENTILE = 1, 99
+# Values that lie this many standard deviations of the noise from the median are signal, however few they are.
+SIGNAL_FROM = 8
+SIGNAL_PERCENTILE = 90
+# Edges are left out of the noise by taking only the smaller differences between pixels. For Gaussian noise, the mean
+# of that share of them is this many standard deviations.
+SMALL_DIFFERENCES, MEAN_SMALL_DIFFERENCE = 0.8, 0.79
+# An image within a fill takes this share of the squares, and those on its edge are fewer than that share of its own.
+LEAST_IMAGE_SHARE, LONGEST_EDGE = 0.2, 0.1
+# The standard deviation of rounding to whole steps.
+ROUNDING_NOISE = 12**-0.5
+
+
+@dataclass(frozen=True)
+class IntensityRange:
+    """The statistics of one channel of one image, volume or frame, in its own units."""
+
+    low: float
+    median: float
+    high: float
+    noise: float
+    """The standard deviation of the noise from pixel to pixel."""
+    mean: float
+    std: float
+    """The mean and the standard deviation are taken without outliers."""
+
+    @property
+    def span(self) -> float:
+        return self.high - self.low
+
+    @property
+    def contrast(self) -> float:
+        """The span as a multiple of the noise. It is about 2.3 for pure noise, and 0 for a constant image."""
+        return self.span / self.noise if self.noise else 0.0
+
+
+def measure_ranges(volume: Volume) -> list[IntensityRange]:
+    """Return the statistics of each channel of a volume's window."""
+    step = 1 if volume.box.size <= SMALL_IMAGE else 3
+    tiles = [_squares(volume.read(box), len(box.shape), step) for box in _sampled_boxes(volume.shape)]
+    return [_measure(_without_padding(channel)) for channel in np.concatenate(tiles, axis=-1)]
+
+
+def measure_frame(video: Volume, frame: int) -> list[IntensityRange]:
+    """Return the statistics of each channel of one frame."""
+    return measure_ranges(video.crop(Box((frame, 0, 0), (frame + 1, *video.shape[1:]))))
+
+
+def _sampled_boxes(shape: tuple[int, ...]) -> list[Box]:
+    """Return all of a small image, or else tiles at fixed, scattered places."""
+    tile = (1, *TILE[2]) if len(shape) == 3 and shape[0] == 1 else TILE[len(shape)]
+    whole = Box.of(shape)
+    if whole.size <= MOST_TILES * np.prod(tile):
+        return [whole]
+    grid = [-(-side // length) for side, length in zip(shape, tile)]
+    numbers = np.random.default_rng(0).choice(np.prod(grid), MOST_TILES, replace=False)
+    corners = np.transpose(np.unravel_index(np.sort(numbers), grid)) * tile
+    return [Box.of(tile).shift(corner) & whole for corner in corners.tolist()]
+
+
+def _squares(values: np.ndarray, ndim: int, step: int) -> np.ndarray:
+    """Return the squares of 3×3 pixels that begin at every `step` pixels of each plane, as (channels, 9, squares)."""
+    planes = values.reshape(-1, int(np.prod(values.shape[-ndim:-2])), *values.shape[-2:])
+    too_short = [(0, max(3 - side, 0)) for side in planes.shape[2:]]
+    planes = np.pad(planes, [(0, 0), (0, 0), *too_short], mode="edge")
+    squares = sliding_window_view(planes, (3, 3), axis=(2, 3))[:, :, ::step, ::step]
+    return squares.transpose(0, 4, 5, 1, 2, 3).reshape(len(planes), 9, -1)
+
+
+def _without_padding(squares: np.ndarray) -> np.ndarray:
+    """Leave out the constant fill around a stitched, registered or masked image, if it lies well below the noise."""
+    is_fill = squares == squares.min()
+    touches_fill = is_fill.any(axis=0)
+    rest_size, edge_size = np.count_nonzero(~touches_fill), np.count_nonzero(touches_fill & ~is_fill.all(axis=0))
+    # Objects on a background that was clipped to one value are many small islands, and an image is one large one.
+    is_one_region = rest_size > LEAST_IMAGE_SHARE * len(touches_fill) and edge_size < LONGEST_EDGE * rest_size
+    if not is_fill.all(axis=0).any() or not is_one_region:
+        return squares
+    rest = _measure(squares[:, ~touches_fill])
+    is_apart = rest.noise > 0 and rest.low - float(squares.min()) > SIGNAL_FROM * rest.noise
+    return squares[:, ~touches_fill] if is_apart else squares
+
+
+def _measure(squares: np.ndarray) -> IntensityRange:
+    medians = np.sort(squares, axis=0)[4].astype(np.float64)
+    low, median, high = np.percentile(medians, [LOW_PERCENTILE, 50, HIGH_PERCENTILE]).tolist()
+    noise = _noise(squares)
+
+    # A few objects on a wide background would slip through those percentiles.
+    if (bright := medians[medians > median + SIGNAL_FROM * noise]).size:
+        high = max(high, float(np.percentile(bright, SIGNAL_PERCENTILE)))
+    if (dark := medians[medians < median - SIGNAL_FROM * noise]).size:
+        low = min(low, float(np.percentile(dark, 100 - SIGNAL_PERCENTILE)))
+
+    reach = max(high - low, SIGNAL_FROM * noise)
+    centres = squares[4].astype(np.float64).clip(low - reach, high + reach)
+    return IntensityRange(low, median, high, noise, float(centres.mean()), float(centres.std()))
+
+
+def _noise(squares: np.ndarray) -> float:
+    """Estimate it from the opposite corners of the squares, since interpolation makes direct neighbours alike."""
+    differences = np.sort(np.abs(squares[[0, 2]].astype(np.float64) - squares[[8, 6]]), axis=None)
+    small = differences[: max(round(SMALL_DIFFERENCES * len(differences)), 1)]
+    smallest_step = next(iter(differences[differences > 0]), 0)
+    return float(max(small.mean() / MEAN_SMALL_DIFFERENCE, ROUNDING_NOISE * smallest_step))
+
+
+# Each image scaled by its own range of intensities, so that brightness, offset and bit depth do not matter.
+#
+# An image's range becomes 0 to 1. That alone would blow the noise of an empty field up into objects, so a range is
+# never taken to be narrower than a multiple of the image's noise. Each frame of a video is scaled on its own, which
+# undoes bleaching.
+
+
+# The bounds of `least_contrast`, which is half that of a typical training image.
+LEAST_CONTRASTS = (8, 20)
+# Scaled values are cut off here, so that a hot pixel disturbs only its neighbours.
+DARKEST, BRIGHTEST = -1, 4
+
+
+@dataclass(frozen=True)
+class ImageScaling:
+    """What the training images say of how to scale one with little contrast. Both lists are by channel."""
+
+    least_contrast: list[float]
+    """A range is widened to at least this many standard deviations of the image's noise."""
+    median_level: list[float]
+    """Where in its range the background of a training image lies: near 0 if it is dark, and near 1 if it is bright."""
+
+    @staticmethod
+    def fit(images: Sequence[Sequence[IntensityRange]], backgrounds: Sequence[Sequence[float]] = ()) -> "ImageScaling":
+        """Learn it from the ranges of the training images, each by channel.
+
+        `backgrounds` say where in its range the labelled background lies, for those images that have one. Without
+        any, the images' medians stand in.
+        """
+        least_contrast, median_level = [], []
+        for channel in zip(*images):
+            contrasts = [own.contrast for own in channel]
+            levels = [(own.median - own.low) / own.span for own in channel if own.span]
+            least_contrast.append(float(np.clip(np.median(contrasts) / 2, *LEAST_CONTRASTS)))
+            median_level.append(float(np.median(levels or [0])))
+        if backgrounds:
+            median_level = np.median(backgrounds, axis=0).clip(0, 1).tolist()
+        return ImageScaling(least_contrast, median_level)
+
+    def bounds(self, ranges: Sequence[IntensityRange]) -> np.ndarray:
+        """Return the value that becomes 0, and the span that becomes 1, as (2, channels)."""
+        bounds = []
+        for own, least_contrast, median_level in zip(ranges, self.least_contrast, self.median_level, strict=True):
+            span = max(own.span, least_contrast * own.noise) or 1
+            # The more it is widened, the nearer its median comes to theirs: an empty field lies on their background.
+            own_level = (own.median - own.low) / own.span if own.span else 0
+            level = median_level + (own_level - median_level) * (own.span / span) ** 2
+            bounds.append((own.median - level * span, span))
+        return np.transpose(bounds)
+
+    def apply(self, raw: Volume, held: Volume | None = None) -> Volume:
+        """Return raw scaled by the range of all its data, not only of its window. The range is measured at first use.
+
+        `held` is a copy of the window, in memory or in a cache. With it, the result has only the window's data.
+        """
+        whole = Volume.of(raw.data, raw.geometry)
+        if held is None:
+            return replace(raw, data=_Scaled(whole, 0, whole, self))
+        is_all = held.shape == whole.shape
+        return Volume.of(_Scaled(held, raw.window.start[0], held if is_all else whole, self), held.geometry)
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    """An array of float32 that scales `values` as they are read. These begin at `first_frame` of `whole`."""
+
+    values: Volume
+    first_frame: int
+    whole: Volume
+    scaling: ImageScaling
+    bounds_by_frame: dict[int | None, np.ndarray] = field(default_factory=dict)
+    dtype = np.dtype(np.float32)
+
+    @property
+    def shape(self) -> Point:
+        return self.values.channel_shape + self.values.shape
+
+    def __getitem__(self, index: tuple) -> np.ndarray:
+        box = Box(tuple(span.start for span in index[1:]), tuple(span.stop for span in index[1:]))
+        frames: Sequence[int | None] = [None]
+        if "t" in self.whole.geometry.axes:
+            frames = range(self.first_frame + box.start[0], self.first_frame + box.stop[0])
+        values = self.values.peek(box)
+        bounds = np.stack([self._bounds(frame) for frame in frames], axis=-1)
+        # Integers of 32 bits would lose their last digits in float32 before the offset is gone.
+        bounds = bounds.astype(np.promote_types(values.dtype, np.float32))
+        low, span = bounds.reshape(2, *self.values.channel_shape, len(frames), *[1] * (len(box.shape) - 1))
+        return ((values - low) / span).clip(DARKEST, BRIGHTEST).astype(np.float32, copy=False)
+
+    def _bounds(self, frame: int | None) -> np.ndarray:
+        if frame not in self.bounds_by_frame:
+            ranges = measure_ranges(self.whole) if frame is None else measure_frame(self.whole, frame)
+            self.bounds_by_frame[frame] = self.scaling.bounds(ranges)
+        return self.bounds_by_frame[frame]
+
+
+# Intensities to zero mean and unit variance over the training data, after any scaling of each image on its own.
 
 
 @dataclass(frozen=True)

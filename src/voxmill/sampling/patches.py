@@ -12,8 +12,8 @@ from voxmill.sampling.interpolation import Places
 from voxmill.sampling.item import Item
 from voxmill.sampling.normalisation import Normalisation, with_channels
 from voxmill.volumes.box import Box, Point
+from voxmill.volumes.flip_transpose import FlipTranspose
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import FlipTranspose
 from voxmill.volumes.volume import Volume
 
 

@@ -31,7 +31,7 @@ def boundary_distance(
     labels: np.ndarray, known: np.ndarray | None, voxel_size: Sequence[float], limit: float = math.inf
 ) -> np.ndarray:
     """The same up to `limit`, where faces between two objects count too, but only faces between known voxels."""
-    from voxmill.targets.nearest import to_faces
+    from voxmill.targets.edt import to_faces
 
     flat = (None,) * (3 - labels.ndim)
     squared = to_faces(labels[flat], None if known is None else known[flat], _in_3d(voxel_size), limit)
@@ -44,7 +44,7 @@ def trustworthy(
     target: np.ndarray, known: np.ndarray, inner: tuple, voxel_size: Sequence[float], scale: float
 ) -> np.ndarray:
     """Where the boundary is nearer than any unknown voxel. `target` is `tanh(distance/scale)` at `known[inner]`."""
-    from voxmill.targets.nearest import to_voxels
+    from voxmill.targets.edt import to_voxels
 
     squared = to_voxels(~known[(None,) * (3 - known.ndim)], _in_3d(voxel_size), 2 * math.atanh(FAR) * scale)
     return np.minimum(np.abs(target) + MARGIN, FAR) < np.tanh(np.sqrt(squared.reshape(known.shape)[inner]) / scale)

@@ -4,8 +4,7 @@ import importlib
 import pkgutil
 
 from voxmill.errors import UserError, suggest
-from voxmill.tasks._images import Candidate, ImageTask, Labelled, Prediction, Segmentation
-from voxmill.tasks._task import Task
+from voxmill.tasks._base import Candidate, ImageTask, Labelled, Prediction, Segmentation, Task
 
 __all__ = ["Candidate", "ImageTask", "Labelled", "Prediction", "Segmentation", "Task", "kinds", "task_class"]
 

@@ -11,11 +11,11 @@ from voxmill.sampling.item import Item
 from voxmill.settings import Auto, Derived, PositiveFloat, fitted_length, world_length
 from voxmill.targets.distances import CLIP, boundary_distance, trustworthy
 from voxmill.targets.weights import Balance, balanced, class_counts
-from voxmill.tasks._images import Labelled
-from voxmill.tasks._regions import RegionTask
+from voxmill.tasks._base import Labelled
+from voxmill.tasks._classes import RegionTask
 from voxmill.volumes.box import Box, Point
+from voxmill.volumes.flip_transpose import FlipTranspose
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import FlipTranspose
 
 if TYPE_CHECKING:
     from torch import nn

@@ -8,8 +8,8 @@ from voxmill.sampling.item import Item
 from voxmill.targets.weights import class_counts
 from voxmill.tasks.distance import Distance
 from voxmill.volumes.box import Box
+from voxmill.volumes.flip_transpose import FlipTranspose
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import FlipTranspose
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

@@ -10,11 +10,11 @@ from voxmill.errors import UserError
 from voxmill.sampling.item import Item
 from voxmill.settings import Auto, Derived
 from voxmill.targets.weights import Balance, class_weights
-from voxmill.tasks._images import Labelled
-from voxmill.tasks._regions import RegionTask
+from voxmill.tasks._base import Labelled
+from voxmill.tasks._classes import RegionTask
 from voxmill.volumes.box import Box
+from voxmill.volumes.flip_transpose import FlipTranspose
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import FlipTranspose
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

@@ -7,14 +7,13 @@ import numpy as np
 from pydantic import Field
 
 from voxmill.metrics.classes import VOXELS
-from voxmill.metrics.pair import Measure
-from voxmill.metrics.scorer import Layers
+from voxmill.metrics.scorer import Layers, Measure
 from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import PositiveInt
-from voxmill.tasks._images import VALUES_DECODED_AT_ONCE, Candidate, ImageTask, Prediction, Segmentation
+from voxmill.tasks._base import VALUES_DECODED_AT_ONCE, Candidate, ImageTask, Prediction, Segmentation
 from voxmill.volumes.box import Box
+from voxmill.volumes.flip_transpose import FlipTranspose
 from voxmill.volumes.geometry import Geometry
-from voxmill.volumes.turn import FlipTranspose
 
 if TYPE_CHECKING:
     from torch import nn

@@ -10,8 +10,8 @@ import select
 import sys
 from pathlib import Path
 
-from voxmill.config.schema import Tracking
-from voxmill.planning.plan import Plan
+from voxmill.config.experiment import Tracking
+from voxmill.pipeline.plan import Plan
 from voxmill.tracking.store import Store
 from voxmill.tracking.sync import Mirror, describe
 

@@ -4,23 +4,24 @@ import json
 import os
 import re
 import shutil
+import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag, ViewType
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from sqlalchemy.engine import make_url
 
 from voxmill.credentials import scrubbed
 from voxmill.errors import UserError
-from voxmill.files import atomic_write, locked, read_json, write_json
-from voxmill.planning.sweep import as_text
-from voxmill.runs import RunFolder
+from voxmill.files import atomic_write, flush, locked, read_json, remove_partials, scratch_path_for, write_json
+from voxmill.pipeline.folders import RunFolder
+from voxmill.pipeline.sweep import as_text
 from voxmill.settings import flatten, lies_under
-from voxmill.tracking.database import ensure_database
 from voxmill.tracking.store import ID_TAG, SWEEP, Store
 
 PROXIED = "mlflow-artifacts:/"
@@ -275,3 +276,50 @@ def _link(file: Path, link: Path) -> None:
             os.link(file, partial)
         except OSError:
             shutil.copyfile(file, partial)
+
+
+# MLflow's SQLite store. Creating one takes seconds, and MLflow cannot carry on from one that is half created.
+
+
+# Each counts what somebody has put into a store. MLflow itself adds the experiment 0.
+CONTENT = {
+    "experiments": "select count(*) from experiments where experiment_id != 0",
+    "runs": "select count(*) from runs",
+    "registered_models": "select count(*) from registered_models",
+}
+
+
+def ensure_database(uri: str) -> None:
+    """See to it that a SQLite store is there and whole. Other stores are left to MLflow. Hold the store's lock."""
+    name = make_url(uri).database if uri.startswith("sqlite:") else None
+    if not name or name == ":memory:":
+        return
+    file = Path(name)
+    if file.exists() and (_has_content(file) or _opens(file)):
+        return
+    remove_partials(file)
+    with scratch_path_for(file) as folder:
+        folder.mkdir()
+        MlflowClient(f"sqlite:///{folder / file.name}").search_experiments()
+        # SQLite would apply an earlier file's journal to the new one.
+        file.with_name(f"{file.name}-journal").unlink(missing_ok=True)
+        (folder / file.name).replace(file)
+        flush(file.parent)
+
+
+def _has_content(file: Path) -> bool:
+    with closing(sqlite3.connect(file)) as database:
+        tables = {name for (name,) in database.execute("select name from sqlite_master")}
+        counts = [query for table, query in CONTENT.items() if table in tables]
+        return any(database.execute(query).fetchone()[0] for query in counts)
+
+
+def _opens(file: Path) -> bool:
+    """MLflow keeps a connection for each URI. So this asks by another, which nothing uses once the file is replaced."""
+    if not file.stat().st_size:
+        return False
+    try:
+        MlflowClient(f"sqlite:///{file}?timeout=19").search_experiments()
+    except Exception:
+        return False
+    return True

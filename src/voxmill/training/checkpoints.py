@@ -13,7 +13,7 @@ import torch
 
 from voxmill.errors import UserError, check_format
 from voxmill.files import atomic_write
-from voxmill.training.step import Step
+from voxmill.training.callback import Step
 
 FORMAT = 2
 log = logging.getLogger(__name__)

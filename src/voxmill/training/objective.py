@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from voxmill.config.training import RESERVED_COLUMNS
 from voxmill.errors import UserError
-from voxmill.models.binding import Binding
-from voxmill.models.footprint import Scale, on_data_grid
-from voxmill.models.network import BoundModel
+from voxmill.models.binding import Binding, BoundModel
+from voxmill.models.receptive_field import Scale, on_data_grid
 from voxmill.sampling.batch import Batch
-from voxmill.training.columns import RESERVED_COLUMNS
-from voxmill.training.precision import autocast
-from voxmill.training.transit import to_device
+from voxmill.training.devices import autocast, to_device
 from voxmill.volumes.box import Box
 
 

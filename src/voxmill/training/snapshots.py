@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from voxmill.files import atomic_write
-from voxmill.models.footprint import Scale
+from voxmill.io import store
+from voxmill.models.receptive_field import Scale
 from voxmill.sampling.batch import EventLocation, PatchLocation
-from voxmill.training.step import Step
-from voxmill.volumes import store
+from voxmill.training.callback import Step
 from voxmill.volumes.volume import Volume
 
 

@@ -1,18 +1,22 @@
 """Validation: the loss of the averaged weights on fixed patches picks the best weights, and may end the run."""
 
+import logging
 import math
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from voxmill.models.network import evaluating
+from voxmill.metrics.scorer import Scores
+from voxmill.models.binding import evaluating
+from voxmill.pipeline.context import JobContext
 from voxmill.sampling.batch import Batch
-from voxmill.training.averaging import copy_state
-from voxmill.training.loop import Trainer, seed_generators
+from voxmill.training.callback import Step
 from voxmill.training.objective import MicroBatch
-from voxmill.training.step import Step
+from voxmill.training.optimization import copy_state
+from voxmill.training.trainer import Trainer, seed_generators
 
 
 class ValidationLoss:
@@ -55,3 +59,42 @@ class ValidationLoss:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best_loss, self.best_iteration = state["best_loss"], state["best_iteration"]
         self.best_weights = state["best_state_dict"]
+
+
+# Validation scores during training, of the averaged weights with a decoder that is tuned for them.
+
+
+log = logging.getLogger(__name__)
+
+
+class ValidationMetrics:
+    """A rung of halving ends with one, since it is judged by that."""
+
+    def __init__(self, context: JobContext, run: Any) -> None:
+        self.context, self.run = context, run
+        self.every = context.settings.training.score_every or sys.maxsize * bool(context.job.rung)
+
+    def __call__(self, step: Step) -> None:
+        if step.due(self.every):
+            started = time.perf_counter()
+            step.scalars |= {f"validation_{name}": value for name, value in self._assess().items() if value is not None}
+            step.scalars["scoring_time"] = time.perf_counter() - started
+
+    def ensure_saved(self) -> None:
+        """The run may have been past its rung from the start."""
+        rung = min(self.context.job.rung, self.run.trainer.iteration)
+        if rung and not any(iteration >= rung for iteration in self.context.folder.validation_scores()):
+            self._assess()
+
+    def _assess(self) -> Scores:
+        from voxmill.training.run_record import saved_model
+
+        context, trainer = self.context, self.run.trainer
+        saved = saved_model(context, self.run) | {"model_state_dict": trainer.average.values}
+        ranking, scores = context.ranking, context.part("assessment")(context, saved, trainer.objective.device)
+        context.folder.update_record(
+            ranking=ranking, assessed=context.folder.validation_scores() | {trainer.iteration: scores}
+        )
+        if scores[ranking] is not None:
+            log.info("iteration %d has a validation %s of %.3f", trainer.iteration, ranking, scores[ranking])
+        return scores

@@ -1,1 +1,0 @@
-"""The settings of experiments on images, volumes and videos."""

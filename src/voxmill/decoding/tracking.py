@@ -1,0 +1,270 @@
+"""The clusters of overlapping clips, to chains that run through a video."""
+
+import itertools
+import tempfile
+import weakref
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import linear_sum_assignment
+from scipy.sparse.csgraph import min_weight_full_bipartite_matching
+from scipy.spatial import KDTree, distance_matrix
+from skimage.measure import label
+
+from voxmill.decoding.embeddings import EmbeddingSpace
+from voxmill.volumes.box import Box
+from voxmill.volumes.ids import Overlaps
+from voxmill.volumes.tiling import Clips
+from voxmill.volumes.volume import Volume
+
+# Below this intersection over union, two clusters merely touch.
+LEAST_OVERLAP = 0.1
+
+
+class Linker:
+    """It keeps only the last clip."""
+
+    def __init__(self) -> None:
+        self.stop, self.last, self.count = 0, np.zeros(0, np.int32), 0
+
+    def chains(self, frames: range, ids: np.ndarray) -> np.ndarray:
+        """The next clip's small ids, as those of its chains. A cluster that goes on with none begins one."""
+        chains = np.zeros(ids.max() + 1, np.int32)
+        if shared := self.stop - frames.start:
+            earlier, later = match(self.last[-shared:], ids[:shared])
+            chains[later] = earlier
+        new = np.flatnonzero(chains == 0)[1:]
+        chains[new] = self.count + 1 + np.arange(len(new))
+        self.stop, self.last, self.count = frames.stop, chains[ids], self.count + len(new)
+        return self.last
+
+
+def match(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of ids with the largest sum of intersections over union, by the Hungarian method.
+
+    >>> [ids.tolist() for ids in match(np.array([7, 7, 7, 8, 8, 9]), np.array([1, 1, 2, 2, 2, 0]))]
+    [[7, 8], [1, 2]]
+    """
+    overlaps = Overlaps.of(one, other)
+    ious = overlaps.ious()
+    kept = (overlaps.truth != 0) & (overlaps.found != 0) & (ious >= LEAST_OVERLAP)
+    (ours, rows), (theirs, columns) = (
+        np.unique(ids[kept], return_inverse=True) for ids in (overlaps.truth, overlaps.found)
+    )
+    # Each may also stay alone, in a column of its own.
+    alone = np.arange(len(ours))
+    costs = np.concatenate([2 - ious[kept], np.full(len(ours), 2)])
+    places = np.concatenate([rows, alone]), np.concatenate([columns, len(theirs) + alone])
+    rows, columns = min_weight_full_bipartite_matching(
+        sparse.csr_array((costs, places), (len(ours), len(theirs) + len(ours)))
+    )
+    return ours[rows[columns < len(theirs)]], theirs[columns[columns < len(theirs)]]
+
+
+# The connected pieces of each frame of a video. Their measures are in memory, and their voxels in a temporary file.
+
+
+TILE = (768, 768)
+
+
+class Frame(NamedTuple):
+    """A row for each piece."""
+
+    chains: np.ndarray
+    sizes: np.ndarray
+    centres: np.ndarray
+    """In world units."""
+    votes: np.ndarray
+    """The summed prediction of each class."""
+
+
+class Pieces:
+    def __init__(self, shape: tuple[int, ...], voxel_size: tuple[float, ...]) -> None:
+        """Both are those of a frame."""
+        self.shape, self.voxel_size = shape, voxel_size
+        self.frames, self.tiles = list[Frame](), list(Box.of(shape).blocks(TILE))
+        self.file, self.ends = tempfile.TemporaryFile(), [0]  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def add(self, chains: np.ndarray, classes: np.ndarray) -> None:
+        """The next frame: the chain of each voxel, and the prediction of each class."""
+        numbers, count = label(chains, connectivity=2, return_num=True)
+        places = np.nonzero(numbers)
+        rows, own = numbers[places] - 1, np.zeros(count, np.int64)
+        own[rows] = chains[places]
+        values = [np.ones(len(rows)), *places, *(channel[places] for channel in classes)]
+        sums = np.stack([np.bincount(rows, column, count) for column in values], axis=1)
+        self.frames.append(Frame(own, sums[:, 0], sums[:, 1:3] / sums[:, :1] * self.voxel_size, sums[:, 3:]))
+        self.file.seek(self.ends[-1])
+        for tile in self.tiles:
+            stored = zlib.compress(numbers[tile.index].astype(np.int32).tobytes(), level=1)
+            self.ends.append(self.ends[-1] + self.file.write(stored))
+
+    def numbers(self, frame: int, box: Box) -> np.ndarray:
+        """For each voxel, one more than the row of its piece."""
+        result = np.empty(box.shape, np.int32)
+        for number, tile in enumerate(self.tiles, start=frame * len(self.tiles)):
+            if (shared := tile & box).size:
+                self.file.seek(self.ends[number])
+                stored = zlib.decompress(self.file.read(self.ends[number + 1] - self.ends[number]))
+                values = np.frombuffer(stored, np.int32).reshape(tile.shape)
+                result[shared.relative_to(box).index] = values[shared.relative_to(tile).index]
+        return result
+
+
+@dataclass(frozen=True)
+class Painted:
+    """An array of the video, in which each piece has the id that it is given. It is made as it is read."""
+
+    pieces: Pieces
+    ids: list[np.ndarray]
+    """For each frame, `(pieces,)`, or `(channels, pieces)`."""
+    dtype = np.dtype(np.uint64)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.ids[0].shape[:-1], len(self.ids), *self.pieces.shape)
+
+    def __getitem__(self, index: tuple) -> np.ndarray:
+        *_, frames, rows, columns = index
+        box, painted = Box((rows.start, columns.start), (rows.stop, columns.stop)), []
+        for frame in range(frames.start, frames.stop):
+            with_background = np.insert(self.ids[frame].astype(self.dtype), 0, 0, axis=-1)
+            painted.append(with_background.take(self.pieces.numbers(frame, box), axis=-1))
+        return np.stack(painted, axis=-3)
+
+
+# The embedding prediction of a video, to the pieces of its chains. Two clips are in memory at a time.
+
+
+def chain_clips(
+    prediction: Volume, clips: Clips, space: EmbeddingSpace, cluster: Callable[[np.ndarray], Iterator[np.ndarray]]
+) -> Iterator[Pieces]:
+    """`cluster` may give several candidates for a clip, and each leads to pieces of its own."""
+    frames, *plane = prediction.shape
+    results: dict[int, tuple[Linker, Pieces]] = {}
+    for clip, own in clips.through(frames):
+        layers = prediction.read(Box((clip.frames.start, 0, 0), (clip.frames.stop, *plane)))
+        values = np.split(layers, clips.layers)[clip.layer]
+        for number, ids in enumerate(cluster(values)):
+            if number not in results:
+                results[number] = Linker(), Pieces(tuple(plane), prediction.geometry.voxel_size[1:])
+            linker, pieces = results[number]
+            chains = linker.chains(clip.frames, ids)
+            for frame in map(clip.frames.index, own):
+                pieces.add(chains[frame], space.split(values[:, frame]).classes)
+    return (pieces for _, pieces in results.values())
+
+
+# The pieces of a video, to tracks that may divide.
+
+
+# A piece that is less than this share of its cluster's largest is a crumb of that, and no daughter.
+CRUMB = 0.25
+
+
+@dataclass(eq=False)
+class Sighting:
+    """One object in one frame."""
+
+    chain: int
+    rows: np.ndarray
+    centre: np.ndarray
+    size: float
+    track: int = 0
+    is_followed: bool = False
+
+
+def follow(
+    frames: Sequence[Frame], min_size: int, lasting: int, distance: float, gap: int = 0, divisions: bool = True
+) -> tuple[list[np.ndarray], dict[int, int]]:
+    """For each frame the track of each piece, from 1 or else 0, and the parent of each track that has one.
+
+    A track follows its chain, also past frames that lack it. Where none leads to an object, the nearest within
+    `distance` does: one of the last frame, or one that was lost in the `gap` frames before.
+    """
+    tracks, parents, numbers = [], dict[int, int](), itertools.count(1)
+    last_of_chain: dict[int, list[Sighting]] = {}
+    recent: deque[list[Sighting]] = deque(maxlen=gap + 1)
+    for frame, current in zip(frames, _sightings(frames, min_size, lasting)):
+        successors = _along_chains(last_of_chain, current)
+        reached = {later for (later,) in successors.values()}
+        loose_ends = [one for seen in recent for one in seen if not one.is_followed]
+        for earlier, new in _nearest(loose_ends, [one for one in current if one not in reached], distance).items():
+            pair = [*successors.get(earlier, []), *new][:2]
+            divides = divisions and len(pair) == 2 and (earlier not in successors or _lies_between(earlier, *pair))
+            successors[earlier] = pair if divides else pair[:1]
+
+        for earlier, later in successors.items():
+            earlier.is_followed = True
+            for one in later:
+                one.track = earlier.track if len(later) == 1 else next(numbers)
+                parents |= {one.track: earlier.track} if len(later) > 1 else {}
+        tracks.append(np.zeros(len(frame.sizes), np.int64))
+        for one in current:
+            one.track = tracks[-1][one.rows] = one.track or next(numbers)
+        last_of_chain |= {chain: list(own) for chain, own in itertools.groupby(current, attrgetter("chain"))}
+        recent.append(current)
+    return tracks, parents
+
+
+def _sightings(frames: Sequence[Frame], min_size: int, lasting: int) -> Iterator[list[Sighting]]:
+    """A chain is one object in a frame, unless it is in pieces for `lasting` frames in a row. With 0 it always is."""
+    in_pieces = [{chain for chain, _, large in _by_chain(frame, min_size) if len(large) > 1} for frame in frames]
+    for number, frame in enumerate(frames):
+        starts = range(max(number - lasting + 1, 0), min(number, len(frames) - lasting) + 1)
+        apart = set().union(*(set.intersection(*in_pieces[start : start + lasting]) for start in starts))
+        sightings = []
+        for chain, rows, large in _by_chain(frame, min_size):
+            parts = [rows]
+            if chain in apart:
+                nearest = distance_matrix(frame.centres[rows], frame.centres[large]).argmin(axis=1)
+                parts = [rows[nearest == part] for part in np.unique(nearest)]
+            for own in parts:
+                size = frame.sizes[own].sum()
+                sightings.append(Sighting(chain, own, frame.sizes[own] @ frame.centres[own] / size, size))
+        yield sightings
+
+
+def _by_chain(frame: Frame, min_size: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Each that is large enough, with its rows, and those of them that are no crumbs."""
+    order = np.argsort(frame.chains, kind="stable")
+    chains, firsts = np.unique(frame.chains[order], return_index=True)
+    for chain, rows in zip(chains.tolist(), np.split(order, firsts[1:])):
+        if (sizes := frame.sizes[rows]).sum() >= min_size:
+            yield chain, rows, rows[sizes >= max(min_size, CRUMB * sizes.max())]
+
+
+def _along_chains(last: dict[int, list[Sighting]], current: list[Sighting]) -> dict[Sighting, list[Sighting]]:
+    successors: dict[Sighting, list[Sighting]] = {}
+    for chain, group in itertools.groupby(current, attrgetter("chain")):
+        if earlier := [one for one in last.get(chain, ()) if not one.is_followed]:
+            later = list(group)
+            distances = [[np.hypot(*one.centre - other.centre) for other in later] for one in earlier]
+            successors |= {earlier[row]: [later[column]] for row, column in zip(*linear_sum_assignment(distances))}
+    return successors
+
+
+def _nearest(previous: list[Sighting], new: list[Sighting], distance: float) -> dict[Sighting, list[Sighting]]:
+    """The new ones by the previous that is nearest to them, nearest first."""
+    grouped = defaultdict(list)
+    if previous and new:
+        distances, nearest = KDTree([one.centre for one in previous]).query([one.centre for one in new])
+        for number in np.argsort(distances, kind="stable"):
+            if distances[number] < distance:
+                grouped[previous[nearest[number]]].append(new[number])
+    return grouped
+
+
+def _lies_between(parent: Sighting, following: Sighting, new: Sighting) -> bool:
+    """Whether the two together are nearer to where it was than the one that its chain leads to. Else the new one
+    has come from elsewhere.
+    """
+    both = np.average([following.centre, new.centre], 0, [following.size, new.size])
+    return bool(np.hypot(*both - parent.centre) < np.hypot(*following.centre - parent.centre))

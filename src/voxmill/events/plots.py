@@ -1,0 +1,209 @@
+"""Pictures of single events."""
+
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm, LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
+
+from voxmill.events.context import EventContext
+from voxmill.events.train import open_rows
+from voxmill.files import atomic_write
+from voxmill.io import store
+from voxmill.metrics.events import (
+    HIGH,
+    LOW,
+    ONE_SIGMA,
+    ClassificationResult,
+    DirectionResult,
+    HeadResult,
+    RegressionResult,
+)
+from voxmill.sampling.batch import EventLocation
+
+INCHES, TEXT = 1.9, 2.2
+
+
+class Event(NamedTuple):
+    place: EventLocation
+    images: dict[str, np.ndarray]
+    lines: list[str]
+
+
+def draw_events(path: Path, events: Sequence[Event], title: str = "") -> None:
+    """A row for each: its inputs as the network gets them, summed over their channels, and what is said of it."""
+    rows = [[view for name, image in event.images.items() for view in _views(name, image)] for event in events]
+    widths, height = [1] * len(rows[0]) + [TEXT], max(INCHES, 0.2 * len(events[0].lines) + 0.6)
+    figure = Figure(figsize=(INCHES * sum(widths), height * len(rows) + 0.3 * bool(title)), layout="constrained")
+    grid = figure.subplots(len(rows), len(widths), squeeze=False, width_ratios=widths)
+    for event, views, (*panels, words) in zip(events, rows, grid):
+        for axes, (name, view) in zip(panels, views):
+            if view.ndim == 1:
+                axes.stairs(view)
+            else:
+                axes.imshow(view, cmap="RdBu_r", norm=CenteredNorm(), origin="lower", aspect="auto")
+            axes.set_title(name, fontsize=9)
+            axes.tick_params(labelsize=7)
+        lines = [f"row {event.place.row} of {Path(event.place.item).name}", "", *event.lines]
+        words.text(0, 0.5, "\n".join(lines), fontsize=9, va="center", parse_math=False, in_layout=False)
+        words.set_axis_off()
+    figure.suptitle(title, fontsize=10)
+    with atomic_write(path) as partial:
+        figure.savefig(partial, format="png", dpi=100)
+
+
+def _views(name: str, image: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    summed = np.nan_to_num(image.sum(axis=0))
+    if summed.ndim < 3:
+        yield name, summed
+        return
+    for up, across in itertools.combinations(range(3), 2):
+        yield f"{name}: axes {up} and {across}", summed.sum(axis=3 - up - across)
+
+
+# How well each head did on a dataset of events: a row of three figures.
+
+
+MOST_BINS, LEAST_IN_A_BIN = 12, 8
+MOST_LABELLED, CURVE_POINTS = 10, 2000
+
+
+class Energies(NamedTuple):
+    name: str
+    values: np.ndarray
+
+
+def draw_outcomes(path: Path, outcomes: Mapping[str, HeadResult], energies: Energies | None) -> None:
+    # Names of columns and classes stay text, whatever dollar signs they have.
+    with rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
+        figure = Figure(figsize=(12, 3.5 * len(outcomes)), layout="constrained")
+        for (name, outcome), row in zip(outcomes.items(), figure.subplots(len(outcomes), 3, squeeze=False)):
+            if isinstance(outcome, ClassificationResult):
+                _confusion(row[0], outcome)
+                _roc(row[1], outcome)
+                _against(row[2], energies, outcome.right, "accuracy")
+            elif isinstance(outcome, RegressionResult):
+                _correlation(row[0], outcome)
+                _against(row[1], energies, outcome.errors, f"error in {outcome.label}")
+                _calibration(row[2], outcome)
+            else:
+                _angles(row[0], outcome)
+                _against(row[1], energies, outcome.angles, "angular error in degrees")
+            for axes in row:
+                axes.set_visible(axes.has_data())
+                axes.set_title(f"{name}: {axes.get_title()}")
+        with atomic_write(path) as partial:
+            figure.savefig(partial, format="png", dpi=100)
+
+
+def _confusion(axes: Axes, outcome: ClassificationResult) -> None:
+    counts, ticks = outcome.confusion(), range(len(outcome.names))
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.set(title="confusion matrix", xlabel="predicted", ylabel="true")
+    axes.set_xticks(ticks, outcome.names, rotation=45 * (len(ticks) > 3), ha="right" if len(ticks) > 3 else "center")
+    axes.set_yticks(ticks, outcome.names)
+    for (row, column), count in np.ndenumerate(counts) if len(counts) <= MOST_LABELLED else ():
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, f"{count:,}", ha="center", va="center", color=colour)
+
+
+def _roc(axes: Axes, outcome: ClassificationResult) -> None:
+    curves = outcome.curves()
+    for name, (false, true) in curves.items():
+        kept = np.unique(np.linspace(0, len(false) - 1, CURVE_POINTS).astype(int))
+        axes.plot(false[kept], true[kept], label=f" {name} ({np.trapezoid(true, false):.3f})")
+    axes.set(
+        title="ROC, each class against the rest", xlabel="share of the rest that passes", ylabel="share of the class"
+    )
+    if 0 < len(curves) <= MOST_LABELLED:
+        axes.legend(title="area", frameon=False, loc="lower right")
+
+
+def _correlation(axes: Axes, outcome: RegressionResult) -> None:
+    low, high = np.quantile(np.concatenate([outcome.truth, outcome.values]), [0.001, 0.999])
+    edges = np.linspace(low, high if high > low else low + 1, min(60, 5 + math.isqrt(len(outcome.truth))))
+    counts = np.histogram2d(outcome.values, outcome.truth, [edges, edges])[0]
+    mesh = axes.pcolormesh(edges, edges, np.ma.masked_equal(counts, 0), norm=LogNorm(1, max(counts.max(), 10)))
+    axes.figure.colorbar(mesh, label="events", format="{x:g}").ax.yaxis.set_minor_formatter(NullFormatter())
+    axes.axline((low, low), slope=1, color="grey", linewidth=0.8)
+    axes.set(title="predicted against true", xlabel=f"true {outcome.label}", ylabel="predicted")
+
+
+def _calibration(axes: Axes, outcome: RegressionResult) -> None:
+    if outcome.sigma is None:
+        return
+    sigmas = np.linspace(0, 3.5, 71)
+    held = np.searchsorted(np.sort(outcome.pulls), sigmas, side="right") / len(outcome.truth)
+    axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
+    axes.plot([math.erf(sigma / 2**0.5) for sigma in sigmas], held)
+    axes.plot(ONE_SIGMA, covered := (outcome.pulls <= 1).mean(), "o", label=f"68% intervals hold {covered:.1%}")
+    axes.set(title="calibration", xlabel="share that an interval should hold", ylabel="share that it holds")
+    axes.legend(frameon=False, loc="lower right")
+
+
+def _angles(axes: Axes, outcome: DirectionResult) -> None:
+    angles = outcome.angles
+    axes.hist(angles, min(60, 5 + math.isqrt(len(angles))), range=(0, np.quantile(angles, 0.99) or 1))
+    axes.set(title="angular error", xlabel="degrees", ylabel="events")
+
+
+def _against(axes: Axes, energies: Energies | None, values: np.ndarray, label: str) -> None:
+    """In bins of equally many events: a share, or the median within its central 68%."""
+    if not energies or not (known := np.flatnonzero(np.isfinite(energies.values))).size:
+        return
+    ordered = known[np.argsort(energies.values[known])]
+    bins = np.array_split(ordered, min(max(len(known) // LEAST_IN_A_BIN, 1), MOST_BINS))
+    middles = np.array([np.median(energies.values[own]) for own in bins])
+    if values.dtype == bool:
+        axes.plot(middles, [values[own].mean() for own in bins], "o-", clip_on=False)
+        axes.set_ylim(min(axes.get_ylim()[0], 0.9), 1)
+    else:
+        low, median, high = np.transpose([np.quantile(values[own], [LOW, 0.5, HIGH]) for own in bins])
+        axes.plot(middles, median, "o-", label="median")
+        axes.fill_between(middles, low, high, alpha=0.25, label="central 68%")
+        axes.legend(frameon=False)
+    if 0 < 20 * middles[0] < middles[-1]:
+        axes.set_xscale("log")
+        axes.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+    kind = "accuracy" if values.dtype == bool else "resolution"
+    axes.set(title=f"{kind} against {energies.name}", xlabel=f"true {energies.name}", ylabel=label)
+    axes.grid(alpha=0.3)
+
+
+# A snapshot of an event.
+
+
+def drawing(context: EventContext, picture: Path, snapshot: Path, title: str) -> None:
+    group: Any = store.open_group(snapshot)
+    arrays = {name: array[...] for name, array in group["volumes"].arrays()}
+    place = EventLocation(*(group.attrs[name] for name in ("dataset", "item", "row")))
+    lines = context.settings.task.in_words(arrays["target"], arrays["prediction"])
+    draw_events(picture, [Event(place, {name: arrays[name] for name in context.run.readings}, lines)], title)
+
+
+# A run's first events as the network will get them, before any training.
+
+
+EVENTS = 8
+log = logging.getLogger(__name__)
+
+
+def preview(context: EventContext) -> list[Path]:
+    batch, picture = open_rows(context, range(EVENTS))[1], context.plan.paths.preview(context.run.name)
+    events = []
+    for number, place in enumerate(batch.places):
+        assert isinstance(place, EventLocation)
+        images = {name: batch.arrays[name][number] for name in context.run.readings}
+        events.append(Event(place, images, context.settings.task.in_words(batch.arrays["target"][number])))
+    draw_events(picture, events)
+    log.info("its first events are in %s", picture)
+    return [picture]

@@ -1,0 +1,94 @@
+"""The table of predictions, beside the events' ids and truths."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from voxmill.errors import UserError
+from voxmill.events.context import EventContext
+from voxmill.events.plan import PlannedEvents
+from voxmill.events.reader import ROWS_AT_ONCE
+from voxmill.files import path_as_cell, write_csv
+from voxmill.io.hdf5 import writing_hdf5
+from voxmill.tasks.events import Events, Spreads
+
+Piece = dict[str, np.ndarray]
+HDF5_TABLE = "predictions"
+
+
+def table_pieces(
+    task: Events, dataset: PlannedEvents, predictions: Iterable[np.ndarray], spreads: Spreads
+) -> Iterator[Piece]:
+    """The predictions come in the pieces in which the files' tables are read."""
+    read = (
+        (item, *own)
+        for item in dataset.items
+        for own in item.columns(task.table, dataset.columns, task.matching_columns)
+    )
+    for (item, rows, columns), prediction in zip(read, predictions, strict=True):
+        piece = {"file": np.full(len(rows), path_as_cell(item.name), object), "row": np.array(rows)}
+        piece |= task.tabulated(prediction, columns, spreads)
+        ids = {f"y_{name}" if name in piece else name: columns[name] for name in task.copied_columns(dataset.columns)}
+        yield {"file": piece["file"], "row": piece["row"]} | ids | piece
+
+
+def write_table(path: Path, pieces: Iterator[Piece]) -> None:
+    """As CSV or HDF5, by its ending."""
+    first = next(pieces)
+    pieces = itertools.chain([first], pieces)
+    if path.suffix.lower() == ".csv":
+        write_csv(path, list(first), (row for piece in pieces for row in zip(*map(_cells, piece.values()))))
+        return
+    with writing_hdf5(path, replaced=[HDF5_TABLE]) as file:
+        kinds = np.dtype([(name, _stored_kind(values)) for name, values in first.items()])
+        table = file.create_dataset(HDF5_TABLE, (0,), kinds, maxshape=(None,), compression=1)
+        for piece in pieces:
+            rows = np.empty(len(piece["row"]), kinds)
+            for name, values in piece.items():
+                rows[name] = values
+                if kinds[name].kind in "iu" and (rows[name] != values).any():
+                    raise UserError(
+                        f"{name} holds whole numbers in the first file, but not in all. Write the table as CSV."
+                    )
+            table.resize(len(table) + len(rows), axis=0)
+            table[-len(rows) :] = rows
+
+
+def is_written_table(table: h5py.Dataset) -> bool:
+    """Tell whether a table in HDF5 starts with the columns that voxmill gives its own."""
+    return (table.dtype.names or ())[:2] == ("file", "row")
+
+
+def _cells(values: np.ndarray) -> Iterable:
+    """NumPy's own numbers print with no more digits than their type has."""
+    return values if values.dtype == np.float32 else values.tolist()
+
+
+def _stored_kind(values: np.ndarray) -> np.dtype:
+    """Wide enough for a file that has more bits than the first."""
+    return h5py.string_dtype() if values.dtype.kind in "UO" else np.dtype(values.dtype.kind.replace("b", "u") + "8")
+
+
+# One dataset's predictions as a table, with calibrated uncertainties.
+
+
+def tabulate(context: EventContext) -> list[Path]:
+    results = context.folder.predictions(context.job.dataset)
+    places = {}
+    for suffix in (".csv", ".h5") if context.settings.prediction.export else (".csv",):
+        draft = context.phases.draft.with_suffix(suffix)
+        write_table(
+            draft, table_pieces(context.settings.task, context.dataset, _stored_pieces(context), context.spreads)
+        )
+        places[draft] = results.with_suffix(suffix)
+    context.deliver(places)
+    return list(places.values())
+
+
+def _stored_pieces(context: EventContext) -> Iterator[np.ndarray]:
+    prediction, first = context.prediction(context.dataset), 0
+    for rows in (rows for item in context.dataset.items for rows in item.pieces(ROWS_AT_ONCE)):
+        yield prediction[first : (first := first + len(rows))]

@@ -1,0 +1,145 @@
+"""What events bring to training."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from voxmill.errors import UserError, error_prefix, format_shape
+from voxmill.events.context import EventContext
+from voxmill.events.plan import piece_bytes
+from voxmill.events.predict import EventPredictor, build_event_model
+from voxmill.events.reader import Reader
+from voxmill.metrics.events import all_scores
+from voxmill.metrics.scorer import Scores
+from voxmill.models.binding import Binding, evaluating
+from voxmill.models.sanity_checks import is_activated
+from voxmill.sampling.batch import Batch, BatchSource
+from voxmill.sampling.event_batches import LANES, EventBatches, Order
+from voxmill.training.build import TrainingSetup, check_inputs, check_names
+from voxmill.training.devices import to_device
+
+
+class EventTrainingSetup(TrainingSetup):
+    unit = "events"
+
+    def __init__(self, context: EventContext, device: torch.device) -> None:
+        self.context, self.device, self.task, path = (
+            context,
+            device,
+            context.settings.task,
+            context.run.code.imports.get("model"),
+        )
+        self.network = build_event_model(
+            context.settings.model, path, context.folder.code, self.task, context.run.readings, device
+        )
+        self.loss, self.activate, self.scales = self.task.loss(), self.task.activate, {}
+
+    def workers(self, wanted: int) -> int:
+        """So that each keeps to lanes of its own."""
+        return max(count for count in range(wanted + 1) if not count or LANES % count == 0)
+
+    def open(self, positions: range, readers: int) -> BatchSource:
+        training, rows = self.context.settings.training, open_rows(self.context, positions, readers)
+        tensors = to_device(rows[1].split(training.accumulate)[0].arrays, self.device)
+        check_inputs(self.network.binding, tensors)
+        shapes = " and ".join(f"{name} of {format_shape(tensors[name].shape)}" for name in self.context.run.readings)
+        with evaluating(self.network.model), error_prefix(f"with {shapes}"):
+            results = self.network(tensors)
+        self._check_output(results, len(tensors["target"]))
+        check_names(training, results, tensors)
+        self.returned = [name for name in results if name.startswith("output.")]
+        return rows
+
+    def cautions(self, loss: Binding, tensors: Mapping[str, Tensor]) -> Iterator[str]:
+        if not self.context.settings.loss.kind and any(is_activated(self.network, tensors, n) for n in self.returned):
+            yield "The model ends in a sigmoid or softmax, but its output is taken for logits. Remove the model's."
+        for name in sorted(self.context.run.readings.keys() - self.network.binding.names):
+            yield f"The model does not take the input {name}. Give its `forward` a parameter of that name."
+        if self.task.weight and "weight" not in loss.names:
+            yield "The loss does not take `weight`, so task.weight has no effect."
+
+    def take_pretrained(self) -> str | None:
+        return None
+
+    def held_back(self) -> list[Batch]:
+        return validation_batches(self.context)
+
+    def size(self, batch: Batch) -> int:
+        return len(batch.places)
+
+    def for_prediction(self) -> dict[str, Any]:
+        readings = {name: asdict(reading) for name, reading in self.context.run.readings.items()}
+        return {"inputs": readings, "batch_size": self.context.settings.training.samples_at_once}
+
+    def _check_output(self, results: dict[str, Tensor], events: int) -> None:
+        output, widths = results["output"], {name: len(head.outputs) for name, head in self.task.heads.items()}
+        parts_fit = all(results[name].numel() == events * width for name, width in widths.items() if name in results)
+        if output.shape != (events, sum(widths.values())) or not output.is_floating_point() or not parts_fit:
+            returned = ", ".join(
+                format_shape(value.shape) for name, value in results.items() if name.startswith("output.")
+            )
+            raise UserError(
+                f"model: for {events} events it returns {returned} of {output.dtype}, and the heads need floats: "
+                f"{', '.join(f'{width} for {name}' for name, width in widths.items())}. Return them side by side in "
+                "one tensor, or in a dict by the heads' names."
+            )
+
+
+setup = EventTrainingSetup
+
+
+# A run's events and truths, as batches for training and validation.
+
+
+VALIDATION_EVENTS, VALIDATION_BYTES = 2048, 2**30
+
+
+def open_rows(context: EventContext, positions: range, readers: int = 1, split: str = "train") -> EventBatches:
+    """Those samples of each batch. `readers` processes will draw them: they share what fits in memory, or the cache."""
+    training, datasets = context.settings.training, context.run.of_splits(split)
+    items = [item for dataset in datasets for item in dataset.items]
+    size, limit = sum(item.rows * item.row_bytes for item in items), training.memory_mib * 2**20
+    reader = Reader(items, context.run.readings, piece_bytes(training), limit if size <= limit else limit // readers)
+    if size <= limit and readers > 1:
+        reader.load()
+    pooled = max(training.shuffle_mib * 2**20 * len(reader) // size, 1) if training.shuffle else 0
+    return EventBatches(
+        reader,
+        [(dataset.name, item.name) for dataset in datasets for item in dataset.items],
+        {name: mean.astype(np.float32) for name, mean in context.means.items()},
+        context.settings.task.targets(context.stored("truth", *datasets)),
+        (context.stored("weight", *datasets) / context.configuration["mean_weight"]).astype(np.float32),
+        Order(reader.lengths, training.batch, training.seed, pooled),
+        positions,
+    )
+
+
+def validation_batches(context: EventContext) -> list[Batch]:
+    rows = open_rows(context, range(0), split="validation")
+    return list(map(rows.batch, held_back(context, rows)))
+
+
+def held_back(context: EventContext, rows: EventBatches) -> list[np.ndarray]:
+    """Each batch's numbers: of all events, or of as many as are allowed at even steps through all files."""
+    at_once = context.settings.training.samples_at_once
+    event_bytes = 4 * sum(math.prod(reading.shape) for reading in context.run.readings.values())
+    count = max(min(rows.order.rows, VALIDATION_EVENTS, VALIDATION_BYTES // event_bytes), 1)
+    # Steps that are exactly even could fall in with a rhythm of the classes.
+    steps = np.arange(count + 1) * rows.order.rows // count
+    return np.split(np.random.default_rng(0).integers(steps[:-1], steps[1:]), range(at_once, count, at_once))
+
+
+# The scores of weights that are still being trained, on the events that validate them.
+
+
+def assessment(context: EventContext, saved: dict[str, Any], device: torch.device) -> Scores:
+    task, rows = context.settings.task, open_rows(context, range(0), split="validation")
+    predictor, batches = EventPredictor(context.folder.model_file, device, saved), held_back(context, rows)
+    prediction = np.concatenate([predictor.predict(rows.events.take(numbers)) for numbers in batches])
+    truth = context.stored("truth", *context.run.of_splits("validation"))[np.concatenate(batches)]
+    return all_scores(task.outcomes(prediction, truth, {}))

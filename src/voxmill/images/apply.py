@@ -1,0 +1,248 @@
+"""A trained model applied to new data, outside any experiment."""
+
+import logging
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from voxmill.errors import UserError, error_prefix, format_shape
+from voxmill.files import remove, scratch_path_for
+from voxmill.images.alignment import NO_VOXEL_SIZE
+from voxmill.images.checks import check_clips, check_export
+from voxmill.images.dataset_config import ImageDataset
+from voxmill.images.grid import Grid, plan_item
+from voxmill.images.inspection import InspectedItem, inspect_dataset
+from voxmill.images.plan import PlannedItem
+from voxmill.images.predict import ImagePredictor, blocks_in_flight
+from voxmill.images.prepare import write_inputs
+from voxmill.images.results import (
+    Draft,
+    Objects,
+    describe_prediction,
+    describe_segmentation,
+    fill_scales,
+    measure,
+    table_suffix,
+    write_table,
+)
+from voxmill.images.segment import segment_images
+from voxmill.io import export, store
+from voxmill.io.hdf5 import check_replaceable
+from voxmill.io.outputs import check_form, check_output, check_zarr, deliver_files, deliver_zarr
+from voxmill.io.readers import extension
+from voxmill.pipeline.blockwise import Phases, in_threads
+from voxmill.pipeline.hashing import HashCache
+from voxmill.volumes.box import Box
+from voxmill.volumes.resampling import Resampling
+
+FORMATS = {
+    ".zarr": "zarr",
+    **dict.fromkeys([".tif", ".tiff"], "tiff"),
+    **dict.fromkeys([".h5", ".hdf5", ".hdf"], "hdf5"),
+    **dict.fromkeys([".nii", ".nii.gz"], "nifti"),
+}
+CHALLENGE = (".ctc", "_res")
+
+
+@dataclass(frozen=True)
+class Options:
+    block: list[int] | None = None
+    mirrors: bool = False
+    zarr_format: int = 3
+    overwrite: bool = False
+    quiet: bool = False
+
+
+def apply(predictor: ImagePredictor, dataset: ImageDataset, output: Path, options: Options) -> list[Path]:
+    """Returns what it wrote. The results are on the input's own grid, whatever the model's."""
+    ending = extension(output)
+    kind = "ctc" if output.name.lower().endswith(CHALLENGE) else FORMATS.get(ending)
+    of_tracks = predictor.task.finds_tracks(predictor.geometry)
+    if kind is None:
+        challenge = ", or _RES for the Cell Tracking Challenge's" * of_tracks
+        raise UserError(f"{output}: its ending says no format. Use .zarr, .tif, .nii.gz or .h5{challenge}.")
+    if kind == "ctc" and not of_tracks:
+        raise UserError(f"{output}: that ending is for tracks, and this model finds none. Use .zarr, .tif or .h5.")
+    if options.block and len(options.block) != predictor.geometry.ndim:
+        raise UserError(f"--block: give one number each for {', '.join(predictor.geometry.axes)}.")
+    items = plan_new_data(predictor, dataset)
+    for found, _ in items:
+        with error_prefix(output):
+            check_export(kind, found.arrays["raw"].layout.shape, found.geometry)
+    stem = output.name[: -len(ending)] if ending in (*FORMATS, *CHALLENGE) else output.name
+    table = table_suffix(predictor.task, predictor.geometry)
+    written = [output, output.with_name(stem + table)] if table else [output]
+    headers = [array.header for found, _ in items for array in found.arrays.values()]
+    inputs = {file for h in headers for file in (*h.stored.content, *(h.origin.files if h.origin else ()))}
+    for file in written:
+        check_output(file, [dataset.sources()["raw"].path or ""], inputs, options.overwrite)
+    images = export.image_names(found.name for found, _ in items)
+    is_collection = bool(items[0][0].name)
+    check_form(output, is_folder=kind in ("zarr", "ctc") or (is_collection and kind != "hdf5"))
+    if kind == "zarr":
+        check_zarr(output, images, options.zarr_format)
+    elif kind == "hdf5":
+        check_replaceable(output, images, export.is_exported)
+
+    voxels = sum(planned.region.size for _, planned in items)
+    # Beside the output there is room for it, which the system's temporary folder may lack.
+    with (
+        scratch_path_for(output) as scratch,
+        tqdm(total=voxels, unit=" voxels", unit_scale=True, disable=options.quiet) as bar,
+    ):
+        phases, measured, drafts = Phases(Path(scratch, "results")), {}, []
+        for found, planned in items:
+            layout, ratio = found.arrays["raw"].layout, planned.inputs["raw"].resampling.ratio
+            for name, image in _segment(predictor, planned, Path(scratch, "inputs"), options, bar).items():
+                drafts.append(Draft(phases, Path(found.name, name), layout.shape, found.geometry, options.zarr_format))
+                measured[found.name] = _resample(predictor, image, drafts[-1], Resampling.by([1 / n for n in ratio]))
+            remove(Path(scratch, "inputs"))
+        fill_scales(phases, drafts)
+        results = phases.draft
+        bar.set_description("writing")
+        placements = {found.name: _placement(planned) for found, planned in items}
+        if table:
+            write_table(scratch / "table", predictor.task, results, [own for _, own in items], [*measured.values()])
+        if kind == "zarr":
+            deliver_zarr(results, output, images)
+        elif kind == "hdf5":
+            export.write(results, placements, output, kind)
+        else:
+            export.write(results, placements, scratch / "export", kind, compressed=ending != ".nii")
+            deliver_files(scratch / "export", output)
+        if table:
+            deliver_files(scratch / "table", written[1])
+        bar.set_description("done")
+    return written
+
+
+def _placement(planned: PlannedItem) -> export.Placement | None:
+    """Return where an item's results lie in its NIfTI input, if it has one. They are on its own grid already."""
+    raw = planned.inputs["raw"]
+    if not raw.is_nifti or not raw.origin:
+        return None
+    unchanged = Resampling.by([1] * len(raw.layout.shape))
+    return export.Placement(raw.origin.files[0], raw.layout, Box.of(raw.layout.shape), unchanged)
+
+
+def _segment(
+    predictor: ImagePredictor, planned: PlannedItem, scratch: Path, options: Options, bar: tqdm
+) -> dict[str, Path]:
+    """The prediction and the segmentation, on the model's grid."""
+    bar.set_description(f"reading {planned.name}".strip())
+    for role, source in planned.inputs.items():
+        write_inputs(Phases(scratch / "read" / role), {"": source})
+    volumes = {role: store.open_image(Phases(scratch / "read" / role).draft) for role in planned.inputs}
+    inputs = predictor.inputs(volumes, planned.inputs["raw"])
+
+    bar.set_description(f"predicting {planned.name}".strip())
+    phases, names = Phases(scratch / "made"), ("prediction", "segmentation")
+    prediction, segmentation = (Draft(phases, Path(name), planned.region.shape, planned.geometry) for name in names)
+
+    def predict(box: Box) -> None:
+        values = predictor.predict(inputs, box, options.block, options.mirrors)
+        prediction.write(box, values, lambda path: describe_prediction(path, predictor.task, predictor.clips))
+        bar.update(box.size)
+
+    in_threads(predict, prediction.blocks, blocks_in_flight(predictor.device.type))
+    bar.set_description(f"segmenting {planned.name}".strip())
+    segment_images(phases, predictor.task, {prediction.path: segmentation})
+    return dict(zip(names, (prediction.path, segmentation.path)))
+
+
+def _resample(predictor: ImagePredictor, image: Path, draft: Draft, back: Resampling) -> list[Objects]:
+    """Returns the objects in each block of a segmentation."""
+    volume, task, objects = store.open_image(image), predictor.task, []
+    is_prediction = volume.data.dtype.kind == "f"
+    for box in draft.blocks:
+        values = back.read(volume.read, volume.shape, box, smooth=is_prediction)
+        if is_prediction:
+            draft.write(box, values, lambda path: describe_prediction(path, task, predictor.clips))
+        else:
+            draft.write(box, values, lambda path: describe_segmentation(path, task, store.read_parents(image)))
+            objects.append(measure(task, values, box, draft.geometry))
+    return objects
+
+
+# New data on a trained model's grid, with messages in the words of the command line.
+
+
+NAME = "INPUT"
+log = logging.getLogger(__name__)
+
+
+def plan_new_data(predictor: ImagePredictor, dataset: ImageDataset) -> list[tuple[InspectedItem, PlannedItem]]:
+    """Each item as its results are to be written, and as the model is to see it."""
+    try:
+        return _plan(predictor, dataset)
+    except UserError as error:
+        raise UserError(_in_flags(str(error))) from None
+
+
+def _plan(predictor: ImagePredictor, dataset: ImageDataset) -> list[tuple[InspectedItem, PlannedItem]]:
+    geometry = predictor.geometry
+    for name in predictor.arrays.keys() ^ dataset.arrays.keys():
+        takes = name in predictor.arrays
+        raise UserError(
+            f'the model takes "{name}". Give --array {name} FILE.' if takes else f'the model takes no "{name}".'
+        )
+    calibrated = bool(geometry.unit) or set(geometry.voxel_size) != {1}
+    grid = Grid(geometry, len(predictor.normalisation.mean), calibrated, "the model")
+    found, notes = inspect_dataset(NAME, dataset, Path(), HashCache(None), geometry.axes)
+    notes = [note for note in notes if NO_VOXEL_SIZE not in note]
+    items = []
+    for item in found:
+        comparable, note = _comparable(item, grid, told=bool(dataset.voxel_size))
+        planned = plan_item(NAME, dataset, comparable, grid)
+        for name, channels in predictor.arrays.items():
+            if (given := planned.inputs[name].layout.channels) != channels:
+                raise UserError(f"--array {name}: it has {given} channels, and the model takes {channels}.")
+        if planned.is_resampled:
+            note = f"Its voxels of {format_shape(item.geometry.voxel_size)} {item.geometry.unit or '(no unit)'} are resampled "
+            note += f"to the model's {grid}, and the results back."
+        if predictor.mean is not None and (shape := predictor.mean.shape[-geometry.ndim :]) != planned.region.shape:
+            raise UserError(
+                f"{planned.inputs['raw']} has {format_shape(planned.region.shape)} voxels, and the model subtracts a mean image "
+                f"of {format_shape(shape)}. Give images of that size."
+            )
+        if predictor.clips:
+            with error_prefix(planned.inputs["raw"]):
+                check_clips(planned.region.shape, predictor.clips.length)
+        items.append((item if item.calibrated else comparable, planned))
+        notes += filter(None, [note])
+    for line in dict.fromkeys(notes):
+        log.info("%s", _in_flags(line))
+    return items
+
+
+def _comparable(item: InspectedItem, grid: Grid, told: bool) -> tuple[InspectedItem, str | None]:
+    """The item with a voxel size that can be set against the model's, and what was assumed for that."""
+    own, model = item.geometry, grid.geometry
+    if own.axes != model.axes:
+        return item, None
+    if not item.calibrated or not grid.calibrated:
+        assumed = replace(
+            item, geometry=replace(own, voxel_size=model.voxel_size, unit=model.unit), calibrated=grid.calibrated
+        )
+        if item.calibrated:
+            return assumed, "The model was trained without a voxel size, so nothing is resampled."
+        return assumed, f"No voxel size was found, so it is taken to be the model's {grid}." * grid.calibrated
+    if own.unit and not model.unit and not told and not np.allclose(own.voxel_size, model.voxel_size):
+        raise UserError(
+            f"its voxel size is {format_shape(own.voxel_size)} {own.unit}, and the model's is {grid}. "
+            "Give --voxel-size in the unit that the model was trained with."
+        )
+    return (item if own.unit and model.unit else replace(item, geometry=replace(own, unit=model.unit))), None
+
+
+def _in_flags(message: str) -> str:
+    """
+    >>> _in_flags("datasets.INPUT.raw: a.tif: Give `axes: zyx`, or `voxel_size` and `unit`.")
+    'a.tif: Give --axes zyx, or --voxel-size and --unit.'
+    """
+    message = re.sub(rf"^(datasets\.)?{NAME}(\.raw)?: ", "", message).replace(f"datasets.{NAME}.", "--")
+    message = re.sub(r"`(axes|voxel_size|unit):?( \w+)?`", r"--\1\2", message)
+    return message.replace("--voxel_size", "--voxel-size").replace("--arrays.", "--array ")

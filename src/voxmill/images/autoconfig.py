@@ -1,0 +1,234 @@
+"""The shape of a built-in network, where a config leaves it `auto`."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from voxmill.config.validation import get_setting, with_derived
+from voxmill.errors import UserError, format_shape
+from voxmill.images.auto_augment import Appearance, choose_normalisation, derive_augmentation
+from voxmill.images.checks import LARGEST_WARP
+from voxmill.images.config import ImageExperiment, ImageModelConfig
+from voxmill.images.plan import PlannedItem
+from voxmill.models.levels import RESNET_STAGES, Levels, isotropic_pooling, resnet_step
+from voxmill.settings import Derived, lies_under
+from voxmill.tasks import Labelled
+from voxmill.volumes.box import Box, Point, round_up
+from voxmill.volumes.geometry import Geometry, fine_axes
+
+# By the network's dimensions. The width doubles from each of those budgets on, in MiB.
+DEPTH, WIDTH, DOUBLED_FROM = {2: 4, 3: 3}, {2: 16, 3: 8}, {2: [1024], 3: [1024, 8192]}
+# For a model that states none. It suits up to four poolings.
+ANY_STEP = 16
+APART_FROM, NARROWEST, MOST_STRIDE = 4, 10, 8
+# What a step holds: of a U-Net's feature maps at each level, and of the output, the target and the like.
+MAPS_HELD, CHANNELS_HELD, INPUT_BYTES = 13, 6, 16
+
+
+class PatchConstraints(NamedTuple):
+    """What a patch must suit."""
+
+    ndim: int
+    step: Point
+    stride: Point
+    bytes_per_voxel: float
+
+
+def derive_model_settings(
+    settings: ImageExperiment, geometry: Geometry, labels: Sequence[Labelled], channels: int
+) -> tuple[PatchConstraints, dict[str, Derived]]:
+    """Other models are taken to need as much memory as a U-Net."""
+    model, budget, derived = settings.model, settings.training.budget_mib, {}
+    if model.per_section and geometry.ndim == 2:
+        raise UserError("model.per_section: these data are 2D, and have no sections. Remove it.")
+    if model.is_built_in and geometry.ndim == 3:
+        derived["per_section"] = _per_section(settings, geometry)
+    flat = int(derived["per_section"].value if model.per_section is None and derived else bool(model.per_section))
+    ndim = geometry.ndim - flat
+    width = model.width or WIDTH[ndim] * 2 ** sum(budget >= mib for mib in DOUBLED_FROM[ndim])
+    if model.is_built_in:
+        derived["width"] = Derived(width, f"for a {ndim}D network in {budget} MiB")
+
+    stride = [1] * geometry.ndim
+    if model.kind == "unet":
+        derived["stride"] = _stride(settings, geometry, labels)
+        stride = model.stride or derived["stride"].value
+    spacing = [size * factor for size, factor in zip(geometry.spacing, stride)]
+    pooling = _pooling(model, spacing, flat)
+    levels = Levels.of(geometry.spacing, pooling, stride=stride)
+    if model.kind == "unet":
+        reason = f"the default in {ndim}D" if model.pooling is None else "one more than the poolings"
+        derived["pooling"] = Derived(pooling, "each level halves the axes whose voxels are finest")
+        derived["depth"], step = Derived(len(pooling) + 1, reason), levels.step
+    elif model.is_resnet:
+        derived["depth"] = Derived(RESNET_STAGES, "all stages of the ResNet")
+        step = resnet_step(model.depth or RESNET_STAGES, geometry.ndim)
+    else:
+        step = tuple(model.step or [ANY_STEP if fine else 1 for fine in fine_axes(geometry.spacing)])
+    held = 4 * (MAPS_HELD * levels.features(width) + CHANNELS_HELD * channels) + INPUT_BYTES
+    return PatchConstraints(ndim, step, tuple(stride), held), derived
+
+
+def _per_section(settings: ImageExperiment, geometry: Geometry) -> Derived:
+    if settings.training.patch or settings.model.pooling or settings.model.stride:
+        return Derived(False, "the patch, pooling or stride is given")
+    if not settings.task.learns_regions:
+        return Derived(False, "objects must hold together across sections")
+    is_apart = geometry.spacing[0] >= APART_FROM * min(geometry.spacing)
+    return Derived(is_apart, f"sections are {'at least' if is_apart else 'less than'} {APART_FROM} voxels apart")
+
+
+def _stride(settings: ImageExperiment, geometry: Geometry, labels: Sequence[Labelled]) -> Derived:
+    if settings.training.patch or settings.model.pooling:
+        return Derived([1] * geometry.ndim, "the patch or pooling is given")
+    if not settings.task.learns_regions:
+        return Derived([1] * geometry.ndim, "the boundaries between objects need each voxel")
+    width, wide = settings.task.narrowest(geometry, labels)
+    factor = min(2 ** int(math.log2(max(width / min(geometry.spacing) / NARROWEST, 1))), MOST_STRIDE)
+    stride = [factor if fine else 1 for fine in fine_axes(geometry.spacing)]
+    return Derived(stride, f"the most that leaves {NARROWEST} voxels across: {wide}")
+
+
+def _pooling(model: ImageModelConfig, spacing: list[float], flat: int) -> list[list[int]]:
+    if model.pooling is None:
+        within = isotropic_pooling(spacing[flat:], model.depth or DEPTH[len(spacing) - flat])
+        pooling = [[1] * flat + factors for factors in within]
+    elif model.depth not in (None, len(pooling := model.pooling) + 1):
+        raise UserError(f"model.depth: {len(pooling)} poolings make {len(pooling) + 1} levels. Leave it out.")
+    for name, steps in {"pooling": pooling, "stride": [model.stride or [1]]}.items():
+        if flat and any(factors[0] > 1 for factors in steps):
+            raise UserError(
+                f"model.{name}: it pools across sections, which `per_section` rules out. Start each with 1."
+            )
+    return pooling
+
+
+# Values for the settings that a config leaves `auto`. They follow from the data, never from the machine.
+
+
+# By the network's dimensions. The longest side is in voxels of its top level.
+LEAST_BATCH, LONGEST_SIDE = {2: 4, 3: 2}, {2: 256, 3: 128}
+THICK_SIDE, MOST_SAMPLES, LARGEST_BATCH = 8, 64, 2**28
+# A larger batch would see little but the same data again.
+SHARE_IN_A_BATCH = 0.05
+# Where some class has less than that share of the voxels, that share of the patches is drawn by class.
+FAVOURED_BELOW = {0.05: 0.67, 0.2: 0.33}
+FAST_RATE, USUAL_RATE, WIDEST_FOR_FAST_RATE = 1e-2, 3e-3, 16
+SIDES = ("step", "context", "output_voxel_size", "stride")
+
+
+def derive_settings(
+    settings: ImageExperiment,
+    training: list[PlannedItem],
+    labels: Sequence[Labelled] = (),
+    appearance: Appearance | None = None,
+) -> dict[str, Derived]:
+    """The values by dotted key. Raises a `UserError` for settings that do not fit the data or each other."""
+    geometry, task, given = training[0].geometry, settings.task, settings.training
+    task.check(geometry)
+    _check_axes(settings, geometry)
+    given.augment.on(geometry, [])
+    offered = {f"task.{name}": value for name, value in task.derive(geometry, labels).items()}
+    filled_task = with_derived(settings, {name: found.value for name, found in offered.items()}).task
+    network, of_model = derive_model_settings(settings, geometry, labels, len(filled_task.channel_names(geometry)))
+    offered |= {f"model.{name}": value for name, value in of_model.items()}
+
+    voxels, stride = given.budget_mib * 2**20 / network.bytes_per_voxel, max(given.augment.frame_stride)
+    shortest, in_clips = min(training, key=lambda item: item.region.shape[0]), task.finds_tracks(geometry)
+    if not (patch := given.patch):
+        largest = [max(sides) for sides in zip(*(item.region.shape for item in training))]
+        reason = f"whole steps of the network's pooling, up to the data's size or {given.budget_mib} MiB for a batch"
+        if in_clips and (frames := max(math.ceil(shortest.region.shape[0] / stride), 2)) < THICK_SIDE:
+            largest[0], reason = frames, f"{reason}; {shortest.inputs['raw']} is too short for longer clips"
+        patch = _grow_patch(geometry, network, largest, voxels / (given.batch_size or LEAST_BATCH[network.ndim]))
+        offered["training.patch"] = Derived(patch, reason)
+    at_most = min(voxels, SHARE_IN_A_BATCH * sum(item.region.size for item in training)) / math.prod(patch)
+    least = given.batch if given.patch else LEAST_BATCH[network.ndim]
+    offered["training.batch_size"] = Derived(
+        2 ** int(math.log2(min(max(at_most, least), MOST_SAMPLES))),
+        f"at least {least}, and as many as fit {given.budget_mib} MiB and a twentieth of the data",
+    )
+    name, rarest = min(task.extents(geometry, labels).items(), key=lambda pair: pair[1].share)
+    reason = f"{rarest.share:.1%} of the voxels are of {name or 'an object'}"
+    favoured = max((share for below, share in FAVOURED_BELOW.items() if rarest.share < below), default=0.0)
+    offered["training.favour_rare"] = Derived(favoured, reason)
+    offered["training.optimizer.lr"] = _learning_rate(settings, of_model)
+    offered["training.normalise"] = choose_normalisation(settings, appearance.ranges if appearance else ())
+    may_warp = Box.of(patch).grow(filled_task.context(geometry)).size <= LARGEST_WARP
+    augmentation = derive_augmentation(settings, training[0], may_warp, appearance)
+    offered |= {f"training.augment.{name}": value for name, value in augmentation.items()}
+
+    if in_clips:
+        _check_clip(patch[0], stride, shortest)
+    if settings.model.is_built_in:
+        _check_patch(patch, network.step, given.samples_at_once)
+    if given.batch * math.prod(patch) > LARGEST_BATCH:
+        raise UserError(
+            f"training.patch: {given.batch} of {patch} exceed {LARGEST_BATCH:,} voxels. Give fewer or smaller."
+        )
+    # A setting outside the run's key may be taken out of the config later, so its value is kept at hand.
+    unkeyed = list(settings.unkeyed())
+    return {
+        name: own for name, own in offered.items() if get_setting(settings, name) is None or lies_under(name, unkeyed)
+    }
+
+
+def _learning_rate(settings: ImageExperiment, of_model: dict[str, Derived]) -> Derived:
+    model, training = settings.model, settings.training
+    is_small = model.is_built_in and (model.width or of_model["width"].value) <= WIDEST_FOR_FAST_RATE
+    if is_small and training.optimizer.kind == "SOAP" and not (training.init_from or model.pretrained):
+        return Derived(FAST_RATE, "SOAP trains a small built-in network from random weights")
+    return Derived(USUAL_RATE, "a cautious rate, for a large or unknown network, other weights or another optimizer")
+
+
+def _grow_patch(geometry: Geometry, network: PatchConstraints, largest: list[int], voxels: float) -> list[int]:
+    """Step by step, along the axes where it is shortest in the world. Time stays as it starts."""
+    most = round_up(
+        [min(side, LONGEST_SIDE[network.ndim] * n) for side, n in zip(largest, network.stride)], network.step
+    )
+    least = [step if fine else THICK_SIDE for step, fine in zip(network.step, fine_axes(geometry.spacing))]
+    patch, axes = list(round_up(list(map(min, least, most)), network.step)), range(geometry.ndim)
+    if network.ndim < geometry.ndim:
+        patch[0], axes = 1, axes[1:]
+    while lengths := {
+        n: patch[n] * geometry.spacing[n] for n in axes if patch[n] < most[n] and geometry.axes[n] != "t"
+    }:
+        shortest = [axis for axis, length in lengths.items() if length == min(lengths.values())]
+        grown = [side + step * (axis in shortest) for axis, (side, step) in enumerate(zip(patch, network.step))]
+        if math.prod(grown) > voxels and tuple(patch) != network.step:
+            break
+        patch = grown
+    return patch
+
+
+def _check_axes(settings: ImageExperiment, geometry: Geometry) -> None:
+    lists: list[tuple[str, list | None]] = [("training.patch", settings.training.patch)]
+    lists += [("prediction.block", settings.prediction.block)]
+    lists += [(f"model.{name}", getattr(settings.model, name)) for name in SIDES]
+    for name, sides in lists + [("model.pooling", factors) for factors in settings.model.pooling or []]:
+        if sides and len(sides) != geometry.ndim:
+            raise UserError(
+                f"{name}: {sides} does not fit the data. Give one number each for {', '.join(geometry.axes)}."
+            )
+
+
+def _check_clip(frames: int, stride: int, shortest: PlannedItem) -> None:
+    if (span := (frames - 1) * stride + 1) > (length := shortest.region.shape[0]):
+        clip = f"a clip of {frames} frames" + f", which spans {span} with a frame_stride of {stride}," * (stride > 1)
+        raise UserError(
+            f"training.patch: {clip} is longer than the {length} that {shortest.inputs['raw']} has for training. "
+            f"Give at most {math.ceil(length / stride)} as its first number, or leave out that video."
+        )
+
+
+def _check_patch(patch: list[int], step: Point, samples_at_once: int) -> None:
+    if tuple(patch) != round_up(patch, step):
+        raise UserError(
+            f"training.patch: {patch} does not fit the network, which pools by {format_shape(step)} in all. "
+            f"Give multiples of that, such as {list(round_up(patch, step))}, or a lower model.depth."
+        )
+    if samples_at_once == 1 and tuple(patch) == step:
+        raise UserError(
+            f"training.patch: {patch} leaves one voxel at the lowest level, too few to normalise. "
+            "Give a larger patch or batch, or a lower model.depth."
+        )

@@ -1,0 +1,156 @@
+"""What the config alone shows to be wrong with the names that a model asks for, the exports and centring."""
+
+import math
+
+from voxmill.config.model import FROM_LABELS
+from voxmill.errors import UserError, error_prefix, format_shape, suggest
+from voxmill.images.auto_augment import check_turns_suit_arrays
+from voxmill.images.config import ImageExperiment
+from voxmill.images.plan import PlannedDataset, PlannedItem
+from voxmill.tasks import ImageTask
+from voxmill.volumes.box import Box, Point
+from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.tiling import CHUNK
+
+LARGEST_MEAN = 2**25
+
+
+def check_model_inputs(settings: ImageExperiment, datasets: dict[str, PlannedDataset]) -> None:
+    first, *others = (d for d in datasets.values() if d.split in ("train", "validation"))
+    for other in others:
+        for name in set(first.items[0].further) ^ set(other.items[0].further):
+            has, lacks = (first, other) if name in first.items[0].further else (other, first)
+            raise UserError(
+                f'datasets.{lacks.name}.arrays: it lacks "{name}", which {has.name} has. '
+                "Give all training and validation datasets the same arrays."
+            )
+    channels = {name: first.items[0].inputs[name].layout.channels for name in first.items[0].further}
+    for dataset in datasets.values():
+        for name in channels.keys() & dataset.items[0].further:
+            if (found := dataset.items[0].inputs[name].layout.channels) != channels[name]:
+                raise UserError(
+                    f"datasets.{dataset.name}.arrays.{name}: it has {found} channels, and that of {first.name} has "
+                    f"{channels[name]}. Give arrays that agree."
+                )
+
+    names = {source for source in settings.model.inputs.values() if isinstance(source, str)}
+    provided = ["raw", "mask", *FROM_LABELS, *channels]
+    for name in names - set(provided):
+        raise UserError(f'model.inputs: no dataset provides "{name}". {suggest(name, provided)}')
+    check_predictable(names, datasets)
+    if settings.model.activated and not settings.loss.kind:
+        raise UserError("model.activated: the task's loss needs logits. Name a `loss`, or drop the model's sigmoid.")
+
+
+def check_arrays(settings: ImageExperiment, first: PlannedItem) -> None:
+    """Refuse settings that would drop or scramble a further array. Only a job can ask the user's own code."""
+    if settings.model.is_built_in and not settings.loss.kind:
+        check_arrays_are_taken(settings, first.further, set(settings.model.further_inputs))
+    check_turns_suit_arrays(settings, first)
+
+
+def check_arrays_are_taken(settings: ImageExperiment, arrays: list[str], taken: set[str]) -> None:
+    """An array that neither model nor loss takes would be dropped in silence, unless `model.inputs` leaves it out."""
+    unused = [name for name in arrays if name not in taken]
+    if not unused or settings.model.inputs:
+        return
+    if settings.model.is_built_in:
+        way_out = f"To give the network its channels too, write `model: {{inputs: [raw, {', '.join(unused)}]}}`."
+    else:
+        way_out = "Give `forward` a parameter of that name, or bind it in model.inputs."
+    raise UserError(
+        f'model.inputs: neither the model nor the loss takes the array "{unused[0]}". {way_out} '
+        "To train without it, remove it from the datasets, or write `model: {inputs: [raw]}`."
+    )
+
+
+def check_predictable(taken: set[str], datasets: dict[str, PlannedDataset]) -> None:
+    """An array that the model is trained with must be there when it predicts."""
+    trained_with = {name for d in datasets.values() if d.split == "train" for name in d.items[0].further}
+    for dataset in datasets.values():
+        for name in (taken & trained_with) - set(dataset.items[0].further):
+            raise UserError(f'datasets.{dataset.name}.arrays: the model takes "{name}". Name its file here too.')
+
+
+def check_exports(settings: ImageExperiment, geometry: Geometry) -> None:
+    if "ctc" in (settings.prediction.export or ()) and not settings.task.finds_tracks(geometry):
+        raise UserError(
+            "prediction.export: ctc is for tracks, which the embedding task finds in a video. "
+            "Remove it, or give `axes: tyx`."
+        )
+
+
+def check_centring(settings: ImageExperiment, datasets: dict[str, PlannedDataset]) -> None:
+    if not settings.training.zero_centre:
+        return
+    if settings.training.normalise not in (None, "dataset"):
+        raise UserError("training.zero_centre: it takes the place of `normalise`. Remove one of them.")
+    items = [(dataset, item) for dataset in datasets.values() for item in dataset.items]
+    first, *others = (item for dataset, item in items if dataset.split == "train")
+    if not others:
+        raise UserError("training.zero_centre: the mean of one image would leave nothing of it. Give a collection.")
+    if (size := first.region.size * first.inputs["raw"].layout.channels) > LARGEST_MEAN:
+        raise UserError(f"training.zero_centre: the images have {size:,} values, and the limit is {LARGEST_MEAN:,}.")
+    for dataset, item in items:
+        if item.region != first.region:
+            raise UserError(
+                f"datasets.{dataset.name}: training.zero_centre needs images of one size, but {item.inputs['raw']} has "
+                f"{format_shape(item.region.shape)} voxels from {list(item.region.start)}, and {first.inputs['raw']} has "
+                f"{format_shape(first.region.shape)} from {list(first.region.start)}. Give them the same `region`, or remove it."
+            )
+
+
+# What would not fit in memory is refused before any job starts.
+
+
+LARGEST_WARP, LARGEST_CLIP, LARGEST_PLANES = 2**26, 2**26, 2**28
+# How many times what the task decodes at once by itself a block may be.
+LARGEST_BLOCK = 16
+SMALLEST_BLOCK = 64
+LARGEST_NIFTI = 2**31
+
+
+def check_clips(shape: Point, frames: int) -> None:
+    """Tracking cannot cut a frame."""
+    if (size := min(shape[0], frames) * math.prod(shape[1:])) > LARGEST_CLIP:
+        raise UserError(f"it has {size:,} voxels in a clip, and tracking takes {LARGEST_CLIP:,}. Give a part of it.")
+
+
+def check_sizes(settings: ImageExperiment, datasets: dict[str, PlannedDataset], geometry: Geometry) -> None:
+    """The settings have their derived values."""
+    task, patch, prediction = settings.task, settings.training.patch, settings.prediction
+    for dataset in (dataset for dataset in datasets.values() if dataset.split != "train"):
+        for shape in {item.region.shape for item in dataset.items}:
+            with error_prefix(f"datasets.{dataset.name}"):
+                if patch and task.finds_tracks(geometry):
+                    check_clips(shape, patch[0])
+                for kind in prediction.export or ():
+                    check_export(kind, shape, geometry)
+    with error_prefix("prediction.segment_block"):
+        check_segment_block(prediction.segment_block, task, geometry)
+    extent = Box.of(settings.training.patch or ()).grow(settings.task.context(geometry))
+    if settings.training.augment.warps and extent.size > LARGEST_WARP:
+        raise UserError(
+            f"training.augment: with the task's context, each patch would warp {format_shape(extent.shape)} voxels, and the "
+            f"limit is {LARGEST_WARP:,}. Give a smaller patch, or a task with shorter lengths, or do not warp."
+        )
+
+
+def check_export(kind: str, shape: Point, geometry: Geometry) -> None:
+    """A TIFF is written plane by plane, from whole chunks, and a NIfTI at once."""
+    if kind == "tiff" and math.prod(map(min, shape, (*CHUNK[geometry.axes][:-2], *shape[-2:]))) > LARGEST_PLANES:
+        raise UserError(f"its {format_shape(shape)} voxels are too many for a TIFF. Use Zarr or HDF5.")
+    if kind == "nifti" and math.prod(shape) > LARGEST_NIFTI:
+        raise UserError(
+            f"its {format_shape(shape)} voxels are more than the {LARGEST_NIFTI:,} of a NIfTI. Use Zarr or HDF5."
+        )
+
+
+def check_segment_block(block: list[int] | None, task: ImageTask, geometry: Geometry) -> None:
+    if block and task.finds_tracks(geometry):
+        raise UserError("tracks are found clip by clip, in whole frames. Remove this.")
+    if block and len(block) != geometry.ndim:
+        raise UserError(f"give one number each for {', '.join(geometry.axes)}.")
+    most = LARGEST_BLOCK * task.decoded_at_once()
+    if block and not SMALLEST_BLOCK <= math.prod(block) <= most:
+        raise UserError(f"{format_shape(block)} is {math.prod(block):,} voxels. Give {SMALLEST_BLOCK} to {most:,}.")

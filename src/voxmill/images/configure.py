@@ -1,0 +1,117 @@
+"""What follows from the data: the normalisation, and each setting that was left `auto`."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from voxmill.config.validation import with_derived
+from voxmill.errors import UserError
+from voxmill.images.auto_augment import Appearance, choose_normalisation
+from voxmill.images.autoconfig import derive_settings
+from voxmill.images.config import ImageExperiment, Normalise
+from voxmill.images.context import ImageContext
+from voxmill.pipeline.context import read_versioned, write_configuration
+from voxmill.sampling.normalisation import IntensityRange, Normalisation
+from voxmill.targets.labels import LabelStatistics
+from voxmill.targets.symmetry import Arrangement
+from voxmill.tasks import ImageTask, Labelled
+from voxmill.volumes.geometry import Geometry
+
+# A user should hear of these without asking. `snakemake configure` prints all derived settings.
+ANNOUNCED = ("training.normalise", "training.augment.mirror", "training.augment.swap")
+log = logging.getLogger(__name__)
+
+
+def configure(context: ImageContext, result: Path) -> None:
+    run, settings = context.run, context.run.settings
+    datasets = [dataset for dataset in run.datasets.values() if dataset.split in ("train", "validation")]
+    datasets.sort(key=lambda dataset: (dataset.split, run.statistics_key(dataset)))
+    statistics = [read_versioned(context.plan.paths.statistics(run.statistics_key(dataset))) for dataset in datasets]
+    labels = [
+        dataset.labelled(LabelStatistics(**found["labels"]), found.get("sizes", {}))
+        for dataset, found in zip(datasets, statistics)
+    ]
+    for labelled in labels:
+        settings.task.check_labels(labelled)
+    _check_objects_occur(settings.task, labels)
+    if all(item.annotated == "objects" for _, item in run.items("train")):
+        _check_background_is_known(settings.task, [own for own in labels if own.split == "train"])
+
+    appearance = _appearance(settings, [found for found in statistics if "intensities" in found])
+    derived = derive_settings(settings, [item for _, item in run.items("train")], labels, appearance)
+    filled = with_derived(settings, {name: found.value for name, found in derived.items()})
+    _check_sections_suffice(context, filled)
+    for name in ANNOUNCED:
+        if name in derived:
+            log.info("%s is %s: %s.", name, json.dumps(derived[name].value), derived[name].reason)
+    said = list(_findings(filled.task, run.geometry, labels, appearance.normalisation))
+    write_configuration(context, result, derived, said, normalisation=asdict(appearance.normalisation))
+
+
+def _appearance(settings: ImageExperiment, statistics: Sequence[dict[str, Any]]) -> Appearance:
+    """Merge the statistics of the training datasets."""
+    ranges = [[IntensityRange(**own) for own in image] for found in statistics for image in found["ranges"]]
+    normalisation = Normalisation.merge(Normalisation.from_stored(found["intensities"]) for found in statistics)
+    chosen = settings.training.normalise or choose_normalisation(settings, ranges).value
+    if chosen == "image":
+        normalisation = Normalisation.by_image(ranges, [own for found in statistics for own in found["backgrounds"]])
+    elif isinstance(chosen, Normalise):
+        channels = len(normalisation.mean)
+        normalisation = Normalisation(normalisation.voxels, [chosen.mean] * channels, [chosen.std] * channels)
+    arrangement = Arrangement.merge([Arrangement(**found["arrangement"]) for found in statistics])
+    return Appearance(ranges, normalisation, arrangement, any(found["directional"] for found in statistics))
+
+
+def _check_objects_occur(task: ImageTask, labels: Sequence[Labelled]) -> None:
+    """A dataset may be a control without objects, but training and validation each need some."""
+    for split in ("train", "validation") if task.learns_from_labels and not task.learns_regions else ():
+        of_split = [own for own in labels if own.split == split]
+        if not any(own.label_statistics.foreground for own in of_split):
+            raise UserError(
+                f"datasets.{of_split[0].name}: no voxel inside its region and mask has a label other than 0, in "
+                f"{of_split[0].files}. Check `labels`, `mask` and `region`; if it is a held-back part, add a "
+                "`split: validation` dataset."
+            )
+
+
+def _check_background_is_known(task: ImageTask, training: Sequence[Labelled]) -> None:
+    """A network that has seen only objects and their rims would fill the background with objects."""
+    if task.needs_background and not any(own.label_statistics.open_background for own in training):
+        raise UserError(
+            f"datasets.{training[0].name}.labels.annotated: the objects of {training[0].files} do not stand out by "
+            "their brightness, so no voxel is known to be background. Annotate all objects in a part of the image, "
+            "and give that part as `region` or `mask` in place of `annotated`."
+        )
+
+
+def _check_sections_suffice(context: ImageContext, settings: ImageExperiment) -> None:
+    """Single sections say nothing of how objects go on across them, unless swapped axes stand in for that."""
+    task, geometry, items = settings.task, context.run.geometry, context.run.items("train")
+    lone = [item.slabs.axis for _, item in items if item.slabs and item.has_only_single_sections]
+    if len(lone) < len(items) or len(set(lone)) > 1:
+        return
+    swapped = task.swappable(geometry) if settings.training.augment.swap else []
+    if not task.learns_from_single_sections(any(lone[0] in group and len(group) > 1 for group in swapped)):
+        planes = "frames" if "t" in geometry.axes else "sections"
+        raise UserError(
+            f"datasets.{items[0][0]}.labels.annotated: no two annotated {planes} are neighbours, so the {task.kind} "
+            f"task cannot learn how objects go on along {geometry.axes[lone[0]]}. Annotate some {planes} in pairs, "
+            "with the same ids, or write `task: {kind: hot_distance}`."
+        )
+
+
+def _findings(task: ImageTask, geometry: Geometry, labels: list[Labelled], scaled: Normalisation) -> Iterator[str]:
+    shares = (f"{name or 'objects'} {extent.share:.1%}" for name, extent in task.extents(geometry, labels).items())
+    yield f"Of the annotated training voxels: {', '.join(shares)}."
+    if scaled.scaling:
+        each = "frame" if "t" in geometry.axes else "volume" if geometry.ndim == 3 else "image"
+        least = ", ".join(f"{value:.3g}" for value in scaled.scaling.least_contrast)
+        yield f"Each {each} is scaled by its own range of intensities, or by {least} times its noise if that is more."
+    else:
+        mean, std = (", ".join(f"{value:.4g}" for value in values) for values in (scaled.mean, scaled.std))
+        yield f"Intensities are normalised by a mean of {mean} and a standard deviation of {std}."
+    results = "tracks" if task.finds_tracks(geometry) else "objects" if task.finds_objects else "regions"
+    yield f"The decoder gives {results}, and validation data tune it by {task.ranking(geometry)}."

@@ -1,0 +1,177 @@
+"""The task's targets for one dataset, computed once for all runs that share them."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from voxmill.images.context import ImageContext
+from voxmill.images.plan import PlannedItem
+from voxmill.images.results import Draft
+from voxmill.io import store
+from voxmill.io.completeness import check_complete
+from voxmill.models.receptive_field import ReceptiveField
+from voxmill.sampling.batch import Batch
+from voxmill.sampling.centring import centred
+from voxmill.sampling.item import Item
+from voxmill.sampling.patches import Example, Patches
+from voxmill.sampling.random_location import CELL, Anchors, RandomPatches, count_cells
+from voxmill.volumes.box import Box, Point, round_up
+from voxmill.volumes.tiling import CHUNK
+from voxmill.volumes.volume import ChunkCache, Volume
+
+log = logging.getLogger(__name__)
+
+
+class StoredTargets(NamedTuple):
+    item: Item
+    counts: np.ndarray
+    """Of its classes, for the weights."""
+    cells: np.ndarray
+    """Of the voxels that can anchor a patch."""
+
+
+class TargetCounts(NamedTuple):
+    """In one block."""
+
+    images: list[str]
+    counts: np.ndarray
+    cells: np.ndarray
+
+
+def targets(context: ImageContext, result: Path) -> None:
+    task, phases = context.settings.task, context.phases
+
+    def compute(block: tuple[PlannedItem, Box]) -> TargetCounts:
+        (planned, box), item = block, context.open_labels(block[0])
+        stored = task.targets(item, box)
+        for name, values in stored.items():
+            Draft(phases, Path(planned.name, name), item.labels.shape, item.geometry).write(box, values)
+        return TargetCounts(list(stored), task.count(stored), count_cells(item, box, task.members))
+
+    counted = zip(context.blocks, phases.each("compute", context.blocks, compute))
+    store.create_group(result)
+    parts = [
+        _finish_targets(result / item.name, item.region.shape, [(box, part) for (_, box), part in own])
+        for item, own in itertools.groupby(counted, key=lambda pair: pair[0][0])
+    ]
+    counts, (known, *by_class) = (np.sum(own, axis=0) for own in zip(*parts))
+    task.check_counts(context.job.dataset, counts)
+    annotated = [pair for pair in zip(task.class_names, by_class) if context.items[0].annotation.covers(pair[0])]
+    if shares := [f"{100 * voxels / known:.3g}% {name}" for name, voxels in annotated if name]:
+        log.info("%s is %s.", context.job.dataset, ", ".join(shares))
+    log.debug("Wrote the targets of %s to %s.", context.job.dataset, context.job.shared)
+
+
+def _finish_targets(path: Path, shape: Point, parts: list[tuple[Box, TargetCounts]]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the item's counts, and the sums of its cells."""
+    group, cell, first = store.create_group(path), CELL[len(shape)], parts[0][1]
+    cells = np.zeros((len(first.cells), *-(-np.array(shape) // cell)), np.int32)
+    for box, part in parts:
+        cells[Box.of(part.cells.shape[1:]).shift(np.floor_divide(box.start, cell).tolist()).index] = part.cells
+    store.create_array(path, "cells", data=cells)
+    for name in first.images:
+        check_complete(path / name)
+    total = np.sum([part.counts for _, part in parts], axis=0)
+    group.attrs.update({"images": first.images, "counts": total.tolist()})
+    return total, cells.reshape(len(cells), -1).sum(axis=1)
+
+
+def open_targets(item: Item, path: Path) -> StoredTargets:
+    group: Any = store.open_group(path)
+    stored = {name: store.open_image(path / name) for name in group.attrs["images"]}
+    return StoredTargets(
+        replace(item, targets=stored), np.array(group.attrs["counts"]), store.open_array(path, "cells")[...]
+    )
+
+
+# A run's prepared data and targets, as batches for training and validation.
+
+
+VALIDATION_PATCHES = 32
+
+
+def open_patches(context: ImageContext, positions: range, readers: int = 1) -> RandomPatches:
+    """Those samples of each batch, for a network whose output covers all of its input.
+
+    `readers` is how many processes will draw them. They share data that fit in memory, but not a cache.
+    """
+    task, training, geometry = context.settings.task, context.settings.training, context.run.geometry
+    assert training.patch
+    (examples, stored), limit = _open(context, "train"), training.memory_mib * 2**20
+    fits = sum(example.nbytes for example in examples) <= limit
+    hold = Volume.in_memory if fits else ChunkCache(limit // readers, CHUNK[geometry.axes]).through
+    examples = [_normalised(context, example, hold) for example in examples]
+
+    counts, cells = np.sum([own.counts for own in stored], axis=0), [own.cells for own in stored]
+    patches = Patches(examples, tuple(training.patch), (0,) * geometry.ndim, context.normalisation, task, counts)
+    anchors = Anchors(cells, _density(context, examples, cells), task.members, training.favour_rare or 0)
+    augmentation = training.augment.on(geometry, task.swappable(geometry))
+    return RandomPatches(patches, anchors, augmentation, positions, training.seed, _one_blas_thread)
+
+
+def validation_batches(context: ImageContext, patches: Patches, receptive_field: ReceptiveField) -> list[Batch]:
+    training, shape = context.settings.training, np.array(patches.shape)
+    held_back = [_normalised(context, example, lambda volume: volume) for example in _open(context, "validation")[0]]
+    if receptive_field.step:
+        # Padding counts in the mean, so patches larger than the data would make the loss look lower than it is.
+        largest = np.max([example.item.labels.shape for example in held_back], axis=0)
+        shape += np.minimum(round_up((largest - shape).tolist(), receptive_field.step), 0)
+    fixed = replace(patches, examples=held_back, shape=tuple(shape.tolist()))
+    return fixed.tiling(training.samples_at_once, VALIDATION_PATCHES)
+
+
+def _normalised(context: ImageContext, example: Example, hold: Callable[[Volume], Volume]) -> Example:
+    """Return the example with its arrays held in memory or in a cache, in their stored types, and its raw scaled."""
+    held, scaling = example.map(hold), context.normalisation.scaling
+    return replace(held, raw=scaling.apply(example.raw, held.raw)) if scaling else held
+
+
+def _density(context: ImageContext, examples: list[Example], cells: list[np.ndarray]) -> list[float]:
+    """Without weights, each known voxel is as likely as any other."""
+    datasets, known = context.run.datasets, Counter[str]()
+    if not any(dataset.weight for dataset in datasets.values()):
+        return [1.0] * len(examples)
+    for example, counts in zip(examples, cells):
+        known[example.dataset] += int(counts[0].sum())
+    return [(datasets[example.dataset].weight or 1) / known[example.dataset] for example in examples]
+
+
+def _open(context: ImageContext, split: str) -> tuple[list[Example], list[StoredTargets]]:
+    examples, stored = [], []
+    keys = {
+        name: context.run.targets_key(dataset)
+        for name, dataset in context.run.datasets.items()
+        if dataset.split == split
+    }
+    for dataset, planned in context.run.items(split):
+        stored.append(
+            open_targets(context.open_labels(planned), context.plan.paths.targets(keys[dataset]) / planned.name)
+        )
+        # Only a patch that is much reduced reaches further than this, and then sees a mirror image.
+        reach = [max(context.settings.training.patch or [0])] * planned.geometry.ndim
+        seen = planned.region if context.means else planned.region.grow(reach) & planned.context
+        raw, *further = (context.open(planned, role, seen) for role in ("raw", *planned.further))
+        corner, arrays = planned.region.relative_to(seen).start, dict(zip(planned.further, further))
+        examples.append(
+            Example(dataset, centred(raw, context.means.get("raw")), stored[-1].item, corner, arrays, planned.name)
+        )
+    return examples, stored
+
+
+def _one_blas_thread() -> AbstractContextManager:
+    """A sample's products are small, and threads that then spin would take the cores from training."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()

@@ -1,0 +1,191 @@
+"""The one grid that a network sees, and each item on it."""
+
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from voxmill.errors import UserError, error_prefix, format_shape
+from voxmill.images.dataset_config import ImageDataset, PlacedSource
+from voxmill.images.headers import annotated_sections
+from voxmill.images.inspection import InspectedArray, InspectedItem
+from voxmill.images.plan import ROLES, PlannedArray, PlannedItem, kind_of, setting_of
+from voxmill.pipeline.hashing import file_stamp, key
+from voxmill.sampling.item import Annotation
+from voxmill.volumes.box import Box
+from voxmill.volumes.geometry import SAME_SIZE, Geometry
+from voxmill.volumes.layout import Layout
+from voxmill.volumes.resampling import Resampling
+
+LARGEST_FACTOR = 32
+LARGEST_CLEANED = 2**30
+
+
+@dataclass(frozen=True)
+class Grid:
+    geometry: Geometry
+    """Its offset means nothing."""
+    channels: int
+    calibrated: bool
+    source: str
+    """Where it comes from, for messages."""
+
+    def __str__(self) -> str:
+        return describe_voxels(self.geometry)
+
+
+def choose_grid(training: dict[str, list[InspectedItem]], voxel_size: list[float] | None, unit: str | None) -> Grid:
+    """That of most training data, unless the experiment gives one."""
+    items = [(name, item) for name, items in training.items() for item in items]
+    voxels: Counter[tuple] = Counter()
+    for _, item in items:
+        voxels[item.geometry.in_unit("nm").voxel_size] += math.prod(item.arrays["raw"].layout.shape)
+    commonest = max(sorted(voxels), key=voxels.__getitem__)
+    candidates = (pair for pair in items if pair[1].geometry.in_unit("nm").voxel_size == commonest)
+    name, item = min(candidates, key=lambda pair: pair[1].geometry.unit or "")
+    geometry = item.geometry.in_unit(unit) if unit and item.geometry.unit else item.geometry
+    if unit and not item.geometry.unit:
+        raise UserError(f"datasets.{name}.unit: this is missing, and the experiment has one. Give it.")
+    if voxel_size:
+        if len(voxel_size) != len(geometry.space):
+            raise UserError(f"voxel_size: give one number each for {', '.join(geometry.space)}.")
+        geometry = replace(geometry, voxel_size=(*geometry.voxel_size[: -len(voxel_size)], *voxel_size))
+    counts = {item.arrays["raw"].layout.channels for _, item in items}
+    channels = 3 if counts == {1, 3} else item.arrays["raw"].layout.channels
+    return Grid(geometry, channels, item.calibrated or bool(voxel_size), "`voxel_size`" if voxel_size else name)
+
+
+def plan_item(name: str, dataset: ImageDataset, item: InspectedItem, grid: Grid) -> PlannedItem:
+    raw = item.arrays["raw"]
+    with error_prefix(f"datasets.{name}: {raw.header}"):
+        ratio, layout = _ratio(item, grid), _with_channels(raw.layout, grid)
+    native = item.geometry.in_unit(grid.geometry.unit)
+    sizes = [
+        new if factor != 1 else old for old, new, factor in zip(native.voxel_size, grid.geometry.voxel_size, ratio)
+    ]
+    geometry = replace(native.resampled(sizes), voxel_size=grid.geometry.voxel_size)
+    whole = Box.of(np.maximum(_rounded(raw.layout.shape / ratio), 1).tolist())
+
+    inputs = {}
+    for role, found in (item.arrays | {"raw": raw._replace(layout=layout)}).items():
+        with error_prefix(f"datasets.{name}.{setting_of(role)}: {found.header}"):
+            inputs[role] = _input(role, dataset, found, geometry, ratio, whole)
+    annotated = dataset.annotating[1].annotated if dataset.annotating else None
+    if dataset.annotating:
+        labels = inputs[dataset.annotating[0]]
+        inputs |= _masks_of(
+            labels, inputs["raw"], annotated, annotated_sections(annotated, item.coverage, geometry.axes)
+        )
+
+    with error_prefix(f"datasets.{name}.region" + f": {raw.header}" * bool(item.name)):
+        given = _region(dataset, raw.layout)
+        context = region = Box(_rounded(given.start / ratio), _rounded(given.stop / ratio)) & whole
+        for found_input in inputs.values():
+            region &= found_input.box
+        if not region.size:
+            raise UserError("it holds no voxel of the labels and the mask. It counts in raw's voxels: move it.")
+    only = tuple(sorted({*dataset.classes, *(dataset.annotates or ())})) or None
+    annotation = Annotation(tuple(sorted(dataset.classes)), only, bool(dataset.classes and dataset.labels))
+    return PlannedItem(inputs, region, context, item.name, annotation, annotated=annotated)
+
+
+def _masks_of(
+    labels: PlannedArray, raw: PlannedArray, annotated: str | None, sections: dict[str, Any]
+) -> dict[str, PlannedArray]:
+    """Return the masks that are made of labels, by role."""
+    masks = {}
+    if sections or "ignore" in labels.options:
+        depends_on = [labels.key, sections] if sections else [labels.key]
+        masks["kept"] = replace(
+            labels, role="kept", key=key("prepare", "kept", *depends_on), options=labels.options | sections
+        )
+    if annotated == "objects":
+        masks["evident"] = replace(labels, role="evident", key=key("prepare", "evident", labels.key, raw.key))
+    return masks
+
+
+def _ratio(item: InspectedItem, grid: Grid) -> np.ndarray:
+    """How many of the item's voxels make one of the grid's, along each axis."""
+    own, wanted = item.geometry, grid.geometry
+    if own.axes != wanted.axes:
+        alike = f"If they really agree, give `axes: {wanted.axes}`." if own.ndim == wanted.ndim else None
+        raise UserError(
+            f"it differs from {grid.source} in its axes: {own.axes}, not {wanted.axes}. "
+            + (alike or "One section or frame alone is a 2D image. If they really agree, give `axes`.")
+        )
+    ratio = np.divide(wanted.voxel_size, own.in_unit(wanted.unit).voxel_size)
+    ratio[np.abs(ratio - 1) < SAME_SIZE] = 1
+    known = describe_voxels(own) if item.calibrated else "unknown"
+    cause = f"its voxel size is {known}, and that of {grid.source} is {grid if grid.calibrated else 'unknown'}."
+    if bool(own.unit) != bool(wanted.unit) or (item.calibrated != grid.calibrated and (ratio != 1).any()):
+        raise UserError(f"{cause} Give both a `voxel_size` and a `unit`, so that one can be resampled to the other.")
+    if np.maximum(ratio, 1 / ratio).max() > LARGEST_FACTOR:
+        raise UserError(
+            f"{cause} Resampling is limited to a factor of {LARGEST_FACTOR}. Check `voxel_size` and `unit`."
+        )
+    return ratio
+
+
+def _with_channels(layout: Layout, grid: Grid) -> Layout:
+    if (layout.channels, grid.channels) == (1, 3) and (layout.picked or layout.axes != "zyx"):
+        return replace(layout, picked=(0, 0, 0))
+    if layout.channels != grid.channels:
+        raise UserError(
+            f"it differs from {grid.source} in its number of channels: {layout.channels}, not {grid.channels}. "
+            "One network sees them all: check `axes`, or save them alike."
+        )
+    return layout
+
+
+def _input(
+    role: str, dataset: ImageDataset, found: InspectedArray, geometry: Geometry, ratio: np.ndarray, whole: Box
+) -> PlannedArray:
+    header, layout, (factor, corner) = found
+    far_corner = corner + np.multiply(layout.shape, factor)
+    box = whole if role == "raw" else Box(_rounded(corner / ratio), _rounded(far_corner / ratio)) & whole
+    if kind_of(role) not in ROLES and box != whole:
+        raise UserError("it covers only a part of raw. Save it with the same extent.")
+    shift = (box.start * ratio - corner) / factor
+    resampling = Resampling(tuple((ratio / factor).tolist()), tuple(shift.round(9).tolist()))
+    options = source.options() if isinstance(source := dataset.sources().get(role), PlacedSource) else {}
+    if (options.get("connected") or options.get("gap")) and math.prod(layout.shape) > LARGEST_CLEANED:
+        raise UserError(f"`connected` and `gap` are limited to {LARGEST_CLEANED:,} voxels. Give it in parts.")
+    geometry = geometry.moved(box.start)
+    reading = asdict(layout), asdict(geometry), asdict(resampling), box.shape, options
+    return PlannedArray(
+        role,
+        key("prepare", role, header.identity, *reading),
+        header.identity,
+        header.stored.scale_of,
+        layout,
+        geometry,
+        box,
+        resampling,
+        options,
+        header.origin,
+        file_stamp(header.stored.content),
+        None if header.origin else dataset.phantom,
+        content=header.stored.content,
+        decoded_whole=header.stored.decoded_whole or not header.origin,
+    )
+
+
+def _region(dataset: ImageDataset, raw: Layout) -> Box:
+    spans = {axis: (0, side) for axis, side in zip(raw.axes, raw.shape)}
+    for axis, (start, stop) in dataset.region.items():
+        if axis not in spans:
+            raise UserError(f"the data have no axis {axis}. Use {' or '.join(spans)}.")
+        if not start < stop <= spans[axis][1]:
+            raise UserError(f"{axis}: [{start}, {stop}] is no part of the data. Stay within {list(spans[axis])}.")
+        spans[axis] = (start, stop)
+    return Box(*zip(*spans.values()))
+
+
+def _rounded(places: np.ndarray) -> tuple[int, ...]:
+    return tuple(np.floor(places + 0.5).astype(int).tolist())
+
+
+def describe_voxels(geometry: Geometry) -> str:
+    return f"{format_shape(geometry.voxel_size[-len(geometry.space) :])} {geometry.unit or '(no unit)'}"

@@ -1,0 +1,215 @@
+"""What is known of an input before it is prepared."""
+
+import json
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxmill.errors import UserError, format_shape
+from voxmill.images.dataset_config import AnnotatingSource, ImageDataset, Phantom
+from voxmill.images.plan import kind_of
+from voxmill.io.readers import ArrayLocation
+from voxmill.io.stored import StoredArray, wrap_read_errors
+from voxmill.pipeline.hashing import HashCache, digest, key
+from voxmill.targets.labels import labelled_voxels
+from voxmill.targets.partial_labels import profiles_of, section_axis, thickness
+from voxmill.volumes.box import Box, halve_to_fit
+from voxmill.volumes.layout import MOST_COLOURS, Layout, name_axes
+
+LARGEST_PHANTOM = 2**24
+VOXELS_COMPARED_AT_ONCE = 2**22
+
+
+@dataclass(frozen=True)
+class Header:
+    stored: StoredArray
+    identity: str
+    origin: ArrayLocation | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.stored.data.shape)
+
+    def __str__(self) -> str:
+        return str(self.origin or "the phantom")
+
+
+def read_header(origin: ArrayLocation, hashes: HashCache) -> Header:
+    with origin.open() as stored:
+        shape, dtype, file = stored.data.shape, stored.data.dtype, origin.files[0]
+        if dtype.kind not in "buif" or len(shape or ()) < 2 or 0 in shape:
+            raise UserError(
+                f"{file / stored.name} ({format_shape(shape or ())}, {dtype}) is no image. Name another array."
+            )
+        with wrap_read_errors(file):
+            identity = hashes.of(stored)
+        if origin.places:
+            identity = digest(identity, origin.places)
+        found = origin if origin.stacked else replace(origin, array=stored.name)
+        return Header(replace(stored, data=np.broadcast_to(np.zeros((), dtype), shape)), identity, found)
+
+
+def phantom_header(phantom: Phantom) -> Header:
+    if math.prod(phantom.shape) > LARGEST_PHANTOM or min(phantom.shape) < 2:
+        raise UserError(f"give a shape of at most {LARGEST_PHANTOM:,} voxels, and at least 2 along each axis.")
+    stored = StoredArray(np.broadcast_to(0, phantom.shape), axes="zyx"[-len(phantom.shape) :])
+    return Header(stored, key("phantom", phantom.model_dump()))
+
+
+def without_idle_channels(header: Header, layout: Layout, hashes: HashCache) -> Layout:
+    """Grey that was saved as RGB is one channel, and an alpha that is opaque throughout is none."""
+    origin = header.origin
+    if not origin or layout.channels not in (3, 4):
+        return layout
+
+    def count() -> str:
+        is_grey = is_opaque = True
+        with origin.open() as stored, wrap_read_errors(origin.files[0]):
+            opaque = np.iinfo(stored.data.dtype).max if stored.data.dtype.kind in "iu" else 1
+            for box in Box.of(layout.shape).blocks(halve_to_fit(layout.shape, VOXELS_COMPARED_AT_ONCE)):
+                values = layout.read(stored.data, box)
+                is_grey &= bool((values[1:3] == values[0]).all())
+                is_opaque &= bool((values[3:] == opaque).all())
+                if not is_opaque or (not is_grey and layout.channels == 3):
+                    break
+        return "4" if not is_opaque else "1" if is_grey else "3"
+
+    used = int(hashes.fact(header.stored, f"{header.identity} {layout.stored_axes} {origin.as_ids}", count))
+    return layout if used == layout.channels else replace(layout, picked=tuple(range(used)))
+
+
+# Which axis of an array is which, from the config, its file, and the arrays beside it.
+
+
+def raw_layout(dataset: ImageDataset, headers: dict[str, Header], likely_axes: str | None) -> Layout:
+    raw = headers["raw"]
+    if dataset.axes:
+        return Layout(_with_the_files_channels(dataset.axes.lower(), raw), raw.shape)
+    hint = len(dataset.voxel_size or raw.stored.voxel_size or likely_axes or ())
+    axes = name_axes(raw.shape, raw.stored.axes, _spatial_axes(hint, headers))
+    is_video = "t" in (likely_axes or "") and "z" not in (raw.stored.axes or "") and "t" not in axes
+    return Layout(axes.replace("z", "t") if is_video else axes, raw.shape)
+
+
+def layout_beside(raw: Layout, raw_header: Header, header: Header) -> Layout:
+    """That of raw, unless its own file names other axes."""
+    stated, raw_stated = header.stored.axes or "", raw_header.stored.axes or ""
+    following = _following(raw, header)
+    # What overrules raw's file overrules a file that says the same.
+    if not stated.strip("?") or stated in (raw_stated, _spatial(raw_stated)):
+        return following
+
+    own = following
+    with suppress(UserError):
+        own = Layout(name_axes(header.shape, stated, len(raw.axes)), header.shape)
+    if own.axes != raw.axes:
+        # Programs call the sections of a stack channels or frames, when they do not know.
+        return following
+    if "?" not in stated or (_fits(own, raw) and not _fits(following, raw)):
+        return own
+    if raw_stated and _fits(own, raw) and _order(own) != _order(following):
+        raise UserError(
+            f"its {format_shape(header.shape)} could be {own.stored_axes}, as its format suggests, or {following.stored_axes}, "
+            "like raw. Save it in a file that names all its axes, such as an ImageJ TIFF."
+        )
+    return following
+
+
+def _with_the_files_channels(axes: str, raw: Header) -> str:
+    """`axes` need not name channels that the file does. It may name some that a grey image of a collection lacks."""
+    stated, spatial = raw.stored.axes or "?", _spatial(axes)
+    is_stack = bool(raw.origin and raw.origin.stacked)
+    if stated.count("c") == 1 and len(spatial) == len(stated) - 1 and (axes == spatial or is_stack):
+        return f"{spatial[: stated.index('c')]}c{spatial[stated.index('c') :]}"
+    return spatial if len(spatial) == len(stated) and not set(stated) & set("c?") else axes
+
+
+def _spatial_axes(hint: int, headers: dict[str, Header]) -> int | None:
+    """How many raw has, if that can be told."""
+    shape = headers["raw"].shape
+    may_have_colours = min(shape) <= MOST_COLOURS
+    labels = [header for role, header in headers.items() if kind_of(role) == "labels"]
+    if not hint and may_have_colours and labels and len(labels[0].shape) == len(shape) - 1:
+        hint = len(shape) - 1
+    # A voxel size for y and x alone does not make channels of a stack's sections.
+    return hint if 0 < hint <= min(len(shape), 3) and (hint == 3 or may_have_colours) else None
+
+
+def _following(raw: Layout, header: Header) -> Layout:
+    """With the axes in raw's order, with or without its channels and its axes of length 1."""
+    shape, long = header.shape, iter(_order(raw))
+    readings = [_spatial(raw.stored_axes), raw.stored_axes, raw.axes]
+    if sum(side > 1 for side in shape) == len(_order(raw)):
+        idle = (axis for axis in "czt" if axis not in raw.axes)
+        readings.append("".join(next(long) if side > 1 else next(idle, "") for side in shape))
+    layouts = []
+    for axes in readings:
+        with suppress(UserError):
+            layouts.append(Layout(axes, shape))
+    fitting = [layout for layout in layouts if _fits(layout, raw)] or [own for own in layouts if own.axes == raw.axes]
+    if fitting or layouts:
+        return (fitting or layouts)[0]
+    return Layout(name_axes(shape, header.stored.axes, len(raw.axes) if len(shape) > len(raw.axes) else None), shape)
+
+
+def _fits(layout: Layout, raw: Layout) -> bool:
+    return (layout.axes, layout.shape) == (raw.axes, raw.shape)
+
+
+def _order(layout: Layout) -> str:
+    return "".join(axis for axis in layout.stored_axes if axis in layout.axes)
+
+
+def _spatial(axes: str) -> str:
+    return axes.replace("c", "")
+
+
+# What labels cover where `annotated` says that they are partial. That takes reading them, once.
+
+
+# Objects that are outlined in no more sections than this are not taken to end there.
+OUTLINED_IN_SECTIONS = 2
+
+
+class Coverage(NamedTuple):
+    """Where the labelled voxels of one array lie, in its file's voxels."""
+
+    profiles: list[list[int]]
+    """For each axis, how many each plane across it has."""
+
+    @property
+    def voxels(self) -> int:
+        return sum(self.profiles[0])
+
+
+def read_coverage(header: Header, layout: Layout, source: AnnotatingSource, hashes: HashCache) -> Coverage:
+    options, origin = source.options(), header.origin
+    assert origin
+
+    def count() -> str:
+        profiles = [np.zeros(side, np.int64) for side in layout.shape]
+        with origin.open() as stored, wrap_read_errors(origin.files[0]):
+            for box in Box.of(layout.shape).blocks(halve_to_fit(layout.shape, VOXELS_COMPARED_AT_ONCE)):
+                inside = labelled_voxels(layout.read(stored.data, box), options)
+                if origin.places:
+                    inside[~np.isin(range(box.start[0], box.stop[0]), origin.places)] = False
+                for profile, span, counts in zip(profiles, box.index[1:], profiles_of(inside)):
+                    profile[span] += counts
+        return json.dumps([profile.tolist() for profile in profiles])
+
+    question = f"coverage of {header.identity} as {layout.stored_axes} with {options}"
+    return Coverage(json.loads(hashes.fact(header.stored, question, count)))
+
+
+def annotated_sections(annotated: str | None, coverage: Coverage | None, axes: str) -> dict[str, Any]:
+    """Return the axis and the numbers of the annotated sections in the file, or nothing if all sections count."""
+    if annotated not in ("sections", "objects") or not coverage or len(axes) == 2:
+        return {}
+    profiles = [np.array(profile) for profile in coverage.profiles]
+    axis = 0 if "t" in axes else section_axis(profiles)
+    if annotated == "objects" and "t" not in axes and thickness(profiles[axis]) > OUTLINED_IN_SECTIONS:
+        return {}
+    return {"section_axis": axis, "sections": np.flatnonzero(profiles[axis]).tolist()}

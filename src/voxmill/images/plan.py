@@ -1,0 +1,269 @@
+"""What a plan says of images."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxmill.images.config import ImageExperiment
+from voxmill.images.dataset_config import CLASS_ROLE, Phantom
+from voxmill.io.readers import READERS, ArrayLocation, extension
+from voxmill.pipeline.hashing import digest, key
+from voxmill.pipeline.initial_weights import InitialWeights
+from voxmill.pipeline.planned_run import PlannedRun
+from voxmill.sampling.item import BY_VALUE, Annotation
+from voxmill.targets.labels import LabelStatistics
+from voxmill.targets.partial_labels import slabs_of
+from voxmill.tasks import Labelled
+from voxmill.volumes.box import Box
+from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.layout import Layout
+from voxmill.volumes.resampling import Resampling
+
+# These masks are made of the labels. `kept` is false at the values that they ignore, and in sections that are not
+# annotated. `evident` is true at annotated objects and at what is evidently background, where only some objects are.
+MADE_OF_LABELS = ("kept", "evident")
+MASKS = ("mask", *MADE_OF_LABELS)
+LABELLING = ("labels", *MASKS)
+ROLES = ("raw", *LABELLING)
+
+
+def kind_of(role: str) -> str:
+    """The files of single classes stand for labels."""
+    return "labels" if role.startswith(CLASS_ROLE) else role
+
+
+def setting_of(role: str) -> str:
+    """Its key within a dataset."""
+    return "labels" if role in MADE_OF_LABELS else role if kind_of(role) in ROLES else f"arrays.{role}"
+
+
+@dataclass(frozen=True)
+class PlannedArray:
+    """One array of the user's, or of a phantom, and how it is brought to the experiment's grid."""
+
+    role: str
+    """One of `ROLES`, `classes.NAME`, or a further array's name."""
+    key: str
+    identity: str
+    scale_of: Path | None
+    layout: Layout
+    geometry: Geometry
+    box: Box
+    """What it covers of raw, on that grid."""
+    resampling: Resampling
+    options: dict[str, Any]
+    origin: ArrayLocation | None
+    stamp: str
+    phantom: Phantom | None
+    collection: str = ""
+    """The key of the store that it shares with the other items of its dataset, if it does."""
+    decoded_whole: bool = False
+    content: tuple[Path, ...] = ()
+    """What `stamp` is of."""
+
+    @property
+    def is_cleaned(self) -> bool:
+        """That takes all of it at once."""
+        return bool(self.options.get("connected") or self.options.get("gap"))
+
+    @property
+    def is_nifti(self) -> bool:
+        """Whether it is one NIfTI file, whose affine a result can take."""
+        return bool(self.origin and not self.origin.stacked and READERS.get(extension(self.origin.files[0])) == "nifti")
+
+    @property
+    def store_key(self) -> str:
+        return self.collection or self.key
+
+    def __str__(self) -> str:
+        origin = self.origin
+        return "phantom" if not origin else str(origin) if origin.stacked else str(origin.files[0] / origin.array)
+
+
+class Span(NamedTuple):
+    """A track's first and last frame, and its parent or 0."""
+
+    first: int
+    last: int
+    parent: int
+
+
+class Slabs(NamedTuple):
+    """The runs of annotated sections of an item."""
+
+    axis: int
+    numbers: np.ndarray
+    """For each section of its region, the number of its run from 1, or 0 if it is not annotated."""
+
+
+@dataclass(frozen=True)
+class PlannedItem:
+    """A region of one volume or image. The only item of a dataset that is no collection has no name."""
+
+    inputs: dict[str, PlannedArray]
+    region: Box
+    context: Box
+    """The raw that training may see: more than the region, where the labels are a crop."""
+    name: str = ""
+    annotation: Annotation = BY_VALUE
+    lineage: dict[int, Span] = field(default_factory=dict)
+    """By the id in its labels. Only tuning and scores depend on it."""
+    annotated: str | None = None
+    """What the config says that its labels cover."""
+
+    def option(self, name: str) -> Any:
+        """Return that option of its labels, or `None`."""
+        return self.labels.options.get(name) if self.labels else None
+
+    @cached_property
+    def slabs(self) -> Slabs | None:
+        """Its annotated sections, if only some are."""
+        kept = self.inputs.get("kept")
+        if not kept or "sections" not in kept.options:
+            return None
+        axis, in_region = kept.options["section_axis"], self.region.relative_to(kept.box)
+        centres = np.arange(in_region.start[axis], in_region.stop[axis]) + 0.5
+        in_file = np.floor(centres * kept.resampling.ratio[axis] + kept.resampling.shift[axis] + 1e-9)
+        numbers = np.zeros(len(centres), np.uint64)
+        for number, (start, stop) in enumerate(slabs_of(np.isin(in_file, kept.options["sections"])), start=1):
+            numbers[start:stop] = number
+        return Slabs(axis, numbers)
+
+    @property
+    def has_only_single_sections(self) -> bool:
+        sections = self.inputs["kept"].options.get("sections") if "kept" in self.inputs else None
+        return bool(sections) and 1 not in np.diff(sections or [])
+
+    @property
+    def parents(self) -> dict[int, int]:
+        return {track: span.parent for track, span in self.lineage.items() if span.parent}
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.inputs["raw"].geometry.moved(self.region.start)
+
+    @property
+    def is_resampled(self) -> bool:
+        return set(self.inputs["raw"].resampling.ratio) != {1}
+
+    @property
+    def further(self) -> list[str]:
+        return sorted(role for role in self.inputs if kind_of(role) not in ROLES)
+
+    @property
+    def labels(self) -> PlannedArray | None:
+        """Or the first class's file."""
+        return next((found for role, found in self.inputs.items() if kind_of(role) == "labels"), None)
+
+    def of_kinds(self, *roles: str) -> dict[str, PlannedArray]:
+        """Or all."""
+        return {role: found for role, found in self.inputs.items() if kind_of(role) in roles or not roles}
+
+    def key(self, *roles: str) -> str:
+        """Of the region of those arrays, or of all that training sees."""
+        keys: dict[str, Any] = {role: [found.key, found.box.start] for role, found in self.of_kinds(*roles).items()}
+        if self.annotation.only and ("labels" in roles or not roles):
+            keys[CLASS_ROLE] = self.annotation.only
+        boxes = [self.region] if roles else [self.region, self.context]
+        return digest(keys, [[box.start, box.stop] for box in boxes])
+
+
+class SharedPart(NamedTuple):
+    """A box of a test item's raw that another dataset uses too, each within a mask. Items are given by number."""
+
+    item: int
+    box: Box
+    other_dataset: str
+    other_item: int
+    other_box: Box
+
+
+@dataclass(frozen=True)
+class PlannedDataset:
+    name: str
+    split: str
+    items: list[PlannedItem]
+    weight: float | None = None
+    held_back_from: str = ""
+    shared_parts: list[SharedPart] = field(default_factory=list)
+
+    @property
+    def section(self) -> str:
+        """Its name in the config."""
+        return self.held_back_from or self.name
+
+    def labelled(self, label_statistics: LabelStatistics, sizes: Mapping[str, Sequence[int]] | None = None) -> Labelled:
+        """Return it as a task sees it, with what was counted in its labels."""
+        first = self.items[0]
+        assert first.labels
+        files = f"{first.labels} and the others" if len(self.items) > 1 else str(first.labels)
+        return Labelled(
+            self.name, self.split, files, first.annotation, first.labels.options, label_statistics, sizes or {}
+        )
+
+    def key(self, *roles: str) -> str:
+        return digest({item.name: item.key(*roles) for item in self.items})
+
+    def truth_key(self) -> str:
+        return digest(self.key(*LABELLING), self.lineages())
+
+    def lineages(self) -> list[dict[int, int]]:
+        return [item.parents for item in self.items]
+
+    def sums_key(self) -> str:
+        return key("sums", self.key("raw"))
+
+
+@dataclass(frozen=True)
+class ImageRun(PlannedRun):
+    settings: ImageExperiment
+    datasets: dict[str, PlannedDataset]
+    targets: str
+    """The part of its targets' keys that comes from the task."""
+    is_former: bool
+    """Whether voxmill 0.1 began it. It is then spared the newer checks, whose ways out would start a new run."""
+    pretrained: InitialWeights | None
+    channels: int
+    decoded_at_once: int
+    merged_per_mb: int
+    """These three are the task's, with such derived settings as planning knows. With 0, no blocks are joined."""
+
+    def items(self, *splits: str) -> list[tuple[str, PlannedItem]]:
+        """With their datasets' names, in an order that depends on neither those nor the config's order."""
+        found = [(d.name, item) for d in self.datasets.values() if d.split in splits for item in d.items]
+        return sorted(found, key=lambda pair: pair[1].key())
+
+    @property
+    def geometry(self) -> Geometry:
+        """The grid's. Its offset means nothing."""
+        geometry = self.first_item.geometry
+        return replace(geometry, offset=(0.0,) * geometry.ndim)
+
+    @property
+    def first_item(self) -> PlannedItem:
+        return next(dataset.items[0] for dataset in self.datasets.values() if dataset.split == "train")
+
+    @property
+    def predicts_from(self) -> list[str]:
+        """The arrays that its model may take. Only a job can ask the user's own."""
+        model = self.settings.model
+        return ["raw", *model.further_inputs] if model.is_built_in else ["raw", "mask", *self.first_item.further]
+
+    def exports(self, dataset: PlannedDataset) -> list[str]:
+        """Return the formats of a dataset's results besides Zarr. Unless the config names some, NIfTI gives NIfTI."""
+        if self.settings.prediction.export:
+            return list(self.settings.prediction.export)
+        return ["nifti"] if all(item.inputs["raw"].is_nifti for item in dataset.items) else []
+
+    def statistics_key(self, dataset: PlannedDataset) -> str:
+        """Its labels are checked with its statistics, so these depend on how the task reads labels."""
+        others = sorted({self.datasets[shared.other_dataset].key(*LABELLING) for shared in dataset.shared_parts})
+        reading = self.settings.task.label_reading(self.geometry), dataset.items[0].annotated, self.is_former
+        return key("statistics", dataset.key(*ROLES), dataset.split == "train", reading, others)
+
+    def targets_key(self, dataset: PlannedDataset) -> str:
+        return key("targets", self.targets, dataset.key(*LABELLING))

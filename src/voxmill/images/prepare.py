@@ -1,0 +1,229 @@
+"""One of a dataset's arrays, to chunked OME-Zarr on the experiment's grid: an image, or one for each item."""
+
+import itertools
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from voxmill.errors import UserError, error_prefix
+from voxmill.images.context import ImageContext
+from voxmill.images.plan import LABELLING, PlannedArray, PlannedItem, kind_of, setting_of
+from voxmill.images.results import Draft, check_drafts
+from voxmill.io.stored import wrap_read_errors
+from voxmill.pipeline.blockwise import Phases
+from voxmill.pipeline.hashing import file_stamp
+from voxmill.sampling.normalisation import with_channels
+from voxmill.targets.labels import connected_pieces, is_among, open_gaps
+from voxmill.targets.partial_labels import CONTEXT, Samples, find_contrast, known_voxels, sample_intensities
+from voxmill.volumes.box import Box
+from voxmill.volumes.geometry import fine_axes
+
+Read = Callable[[Box], np.ndarray]
+# Raw is stored as float32, which must resolve its range into this many steps.
+LEAST_STEPS = 64
+log = logging.getLogger(__name__)
+
+
+def prepare(context: ImageContext, result: Path) -> None:
+    if context.job.role == "evident":
+        write_object_masks(context)
+        return
+    sources = {item.name: item.inputs[context.job.role] for item in context.items}
+    write_inputs(context.phases, sources, f"datasets.{context.job.dataset}.{setting_of(context.job.role)}: ")
+    log.debug("Wrote %s to %s.", next(iter(sources.values())), context.job.shared)
+
+
+def write_inputs(phases: Phases, sources: dict[str, PlannedArray], setting: str = "") -> None:
+    """Each at its name in the draft."""
+    drafts = {name: Draft(phases, Path(name), own.box.shape, own.geometry) for name, own in sources.items()}
+    met = set[float]()
+
+    @lru_cache(maxsize=1)
+    def opened(name: str) -> Read:
+        held.close()
+        met.clear()
+        return _converted(sources[name], held.enter_context(_reading(sources[name])), met)
+
+    def copy(block: tuple[str, Box]) -> set[float]:
+        (name, box), source = block, sources[block[0]]
+        with error_prefix(f"{setting}{source}"):
+            smooth = kind_of(source.role) not in LABELLING
+            drafts[name].write(box, source.resampling.read(opened(name), source.layout.shape, box, smooth))
+        return met
+
+    wanted, values = [(name, box) for name, draft in drafts.items() for box in draft.blocks], defaultdict[str, set](set)
+    with ExitStack() as held:
+        for (name, _), own in zip(wanted, phases.each("copy", wanted, copy)):
+            values[name] |= own
+    check_drafts(drafts.values())
+    for name, source in sources.items():
+        with error_prefix(f"{setting}{source}"):
+            (_check_precision if source.role == "raw" else _check_binary)(values[name])
+            # Else new content would be stored, for good, under the key of the old.
+            if file_stamp(source.content) != source.stamp:
+                phases.discard()
+                raise UserError("it changed after the jobs were planned. Call snakemake again.")
+
+
+@contextmanager
+def _reading(source: PlannedArray) -> Iterator[Read]:
+    if source.phantom:
+        from voxmill.images.phantom import tissue
+
+        raw, labels = tissue(source.phantom.shape, source.phantom.seed)
+        yield lambda box: source.layout.read(raw if source.role == "raw" else labels, box)
+        return
+
+    origin = source.origin
+    assert origin
+    with origin.open() as stored:
+
+        def read(box: Box) -> np.ndarray:
+            with wrap_read_errors(origin.files[0]):
+                return source.layout.read(stored.data, box)
+
+        yield read
+
+
+def _converted(source: PlannedArray, read: Read, met: set[float]) -> Read:
+    options = source.options
+    if source.role == "kept":
+        return partial(_kept, options, read)
+    if source.role != "labels":
+        as_class = partial(_as_class, met=None if options.get("nonzero") else met)
+        converters: dict[str, Callable] = {"raw": partial(_as_raw, met=met), "mask": _as_mask, "labels": as_class}
+        return lambda box: converters.get(kind_of(source.role), _as_further)(read(box))
+
+    def ids(box: Box) -> np.ndarray:
+        values = read(box)
+        wanted = ~is_among(values, options.get("ignore", []))
+        wanted &= ~is_among(values, background := options.get("background", [0]))
+        if "select" in options:
+            wanted &= is_among(values, options["select"])
+        labels = _as_labels(np.where(wanted, values, np.zeros((), values.dtype)))
+        # Where 0 is no background it is an id, and takes a value that has become free.
+        labels[wanted & (values == 0)] = background[0] % 2**64
+        return labels
+
+    if not source.is_cleaned:
+        return ids
+    whole = ids(Box.of(source.layout.shape))
+    whole = connected_pieces(whole) if options.get("connected") else whole
+    whole = open_gaps(whole, options.get("gap", 0), fine_axes(source.geometry.spacing))
+    return lambda box: whole[box.index]
+
+
+def _kept(options: dict[str, Any], read: Read, box: Box) -> np.ndarray:
+    """Return where the labels in that box have no value that is ignored, and lie in an annotated section."""
+    kept = ~is_among(read(box), options.get("ignore", []))
+    if "sections" in options:
+        axis = options["section_axis"]
+        is_annotated = np.isin(range(box.start[axis], box.stop[axis]), options["sections"])
+        kept &= is_annotated.reshape(-1, *[1] * (kept.ndim - 1 - axis))
+    return kept
+
+
+def _as_raw(values: np.ndarray, met: set[float] | None = None) -> np.ndarray:
+    """`met` collects the least and the greatest value of all blocks that lose digits in float32."""
+    if values.dtype.kind != "f":
+        return values.astype(np.uint8 if values.dtype == bool else values.dtype.newbyteorder("="))
+    if not (np.abs(values) <= np.finfo(np.float32).max).all() or np.isinf(values).any():
+        raise UserError("it holds NaN or infinite values. Replace them, and give a `mask` that leaves them out.")
+    if met is not None and values.dtype.itemsize > 4:
+        met |= {float(values.min()), float(values.max())}
+    return values.astype(np.float32)
+
+
+def _as_further(values: np.ndarray) -> np.ndarray:
+    converted = _as_raw(values).astype(np.float32)
+    if values.dtype.kind in "iu" and (np.abs(converted) >= 2**24).any():
+        raise UserError("it holds whole numbers from 2²⁴ up, which float32 would change. Save it with smaller ones.")
+    return converted
+
+
+def _as_labels(values: np.ndarray) -> np.ndarray:
+    wrong = values < 0
+    if values.dtype.kind == "f":
+        wrong |= (values != np.floor(values)) | np.isinf(values)
+    if wrong.any():
+        value = values[wrong][0]
+        way_out = (
+            f" If it marks what is not annotated, add `ignore: {value:.0f}`; if no object, `background: {value:.0f}`."
+            if value < 0 and value % 1 == 0
+            else ""
+        )
+        raise UserError(f"it holds {value}, which is no id. Labels are whole numbers from 0 up.{way_out}")
+    return values.astype(np.uint64)
+
+
+def _as_mask(values: np.ndarray) -> np.ndarray:
+    if np.isnan(values).any():
+        raise UserError("it holds NaN. A mask is 0 where the labels are unknown, and any other number elsewhere.")
+    return values != 0
+
+
+def _as_class(values: np.ndarray, met: set | None) -> np.ndarray:
+    """`met` collects the values of all blocks, unless any are welcome."""
+    if np.isnan(values).any() or (values < 0).any():
+        raise UserError("it holds NaN or negative values. A class is 0 outside; give a `mask` for what is unknown.")
+    inside = values != 0
+    if met is not None and inside.any():
+        met |= {values[inside].min().item(), values[inside].max().item()}
+        _check_binary(met)
+    return inside
+
+
+def _check_precision(met: set[float]) -> None:
+    low, high = min(met, default=0), max(met, default=0)
+    if 0 < high - low < LEAST_STEPS * np.spacing(np.float32(max(abs(low), abs(high)))):
+        raise UserError(
+            f"its values lie within {high - low:.3g} of {low:.10g}, and float32 would keep next to none of that "
+            "contrast. Subtract the offset, and save it again."
+        )
+
+
+def _check_binary(met: set[float]) -> None:
+    if len(met) > 1:
+        raise UserError(
+            f"it is not binary: it holds {min(met)} and {max(met)}. If all values but 0 are the class, write "
+            "`{path: ..., nonzero: true}`; if they are several classes, give it as `labels`."
+        )
+
+
+# The mask of a dataset with `annotated: objects`, made of its prepared labels and raw.
+
+
+def write_object_masks(context: ImageContext) -> None:
+    spacing, phases = context.run.geometry.spacing, context.phases
+    masks = {item.name: item.inputs["evident"] for item in context.items}
+    drafts = {name: Draft(phases, Path(name), mask.box.shape, mask.geometry) for name, mask in masks.items()}
+    blocks = [(item, box) for item in context.items for box in drafts[item.name].blocks]
+
+    def read(item: PlannedItem, box: Box) -> tuple[np.ndarray, np.ndarray, tuple]:
+        """Return raw and the annotated voxels around a block, and the index of the block in them."""
+        assert item.labels
+        extent = item.labels.box
+        around = box.grow([math.floor(CONTEXT * min(spacing) / size) for size in spacing]) & Box.of(extent.shape)
+        raw, labels = (context.open(item, role, extent).read(around) for role in ("raw", item.labels.role))
+        return with_channels(raw, len(spacing)), labels != 0, box.relative_to(around).index
+
+    def sample(block: tuple[PlannedItem, Box]) -> Samples:
+        raw, inside, core = read(*block)
+        return sample_intensities(raw, inside, spacing, core)
+
+    sampled = itertools.groupby(zip(blocks, phases.each("sample", blocks, sample)), key=lambda pair: pair[0][0].name)
+    contrasts = {name: find_contrast([samples for _, samples in own]) for name, own in sampled}
+
+    def write(block: tuple[PlannedItem, Box]) -> None:
+        (item, box), (raw, inside, core) = block, read(*block)
+        drafts[item.name].write(box, known_voxels(raw, inside, spacing, contrasts[item.name])[core])
+
+    phases.each("copy", blocks, write)
+    check_drafts(drafts.values())

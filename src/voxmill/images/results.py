@@ -1,0 +1,189 @@
+"""Images that several jobs write, a block each."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from voxmill.decoding import measurements
+from voxmill.errors import DamagedResult
+from voxmill.files import display_path, path_as_cell, write_csv
+from voxmill.images.context import ImageContext
+from voxmill.images.plan import PlannedItem
+from voxmill.io import store
+from voxmill.io.completeness import check_complete, read_metadata
+from voxmill.io.export import SUFFIXES, Placement, write
+from voxmill.pipeline.blockwise import Phases
+from voxmill.pipeline.jobs import SCALE_PHASE
+from voxmill.tasks import ImageTask, Prediction, Segmentation
+from voxmill.volumes.box import Box, Point
+from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.resampling import Resampling
+from voxmill.volumes.tiling import Clips, blocks, coarser_scales
+
+
+@dataclass(frozen=True)
+class Draft:
+    """An image at `name` in the stage's draft. Its first block gives it its channels and type."""
+
+    phases: Phases
+    name: Path
+    shape: Point
+    geometry: Geometry
+    zarr_format: int = 3
+
+    @property
+    def path(self) -> Path:
+        return self.phases.draft / self.name
+
+    @property
+    def blocks(self) -> list[Box]:
+        return blocks(self.shape, self.geometry.axes)
+
+    def write(self, box: Box, values: np.ndarray, describe: Callable[[Path], object] | None = None) -> None:
+        def create(path: Path) -> None:
+            shape = values.shape[: -len(self.shape)] + self.shape
+            store.create_image(path, shape, values.dtype, self.geometry, self.zarr_format)
+            if describe:
+                describe(path)
+
+        for group in reversed(self.name.parents):
+            self.phases.require(self.phases.draft / group, lambda path: store.create_group(path, self.zarr_format))
+        self.phases.require(self.path, create)
+        store.open_image(self.path, "r+").write(box, values)
+
+
+def fill_scales(phases: Phases, drafts: Sequence[Draft]) -> None:
+    """Complete the images. Each scale is a step, since a block is made of several of the scale before."""
+    scales = [coarser_scales(draft.shape, draft.geometry) for draft in drafts]
+    for level in range(1, max(map(len, scales)) + 1):
+        wanted = [
+            (draft.path, level, box)
+            for draft, own in zip(drafts, scales)
+            for scale in own[level - 1 : level]
+            for box in blocks(scale.shape, draft.geometry.axes)
+        ]
+        phases.each(SCALE_PHASE.format(level), wanted, lambda block: store.fill_scale(*block))
+    check_drafts(drafts)
+
+
+def check_drafts(drafts: Iterable[Draft]) -> None:
+    """Raise `DamagedResult` if a block has been lost since it was written, which may have been days ago."""
+    for draft in drafts:
+        for group in draft.name.parents:
+            if not read_metadata(draft.phases.draft / group):
+                raise DamagedResult(draft.phases.draft / group)
+        check_complete(draft.path)
+
+
+# Predictions and segmentations as OME-Zarr images, and the table that goes with them.
+
+
+OBJECTS, TRACKS = ".objects.csv", ".tracks.csv"
+LAYER_NAMES = ("", " (odd clips)")
+Objects = dict[str, measurements.Moments]
+"""Those in a block, by class."""
+
+
+def describe_prediction(path: Path, task: ImageTask, clips: Clips | None) -> None:
+    names = task.channel_names(store.open_image(path).geometry)
+    store.set_names(
+        path, channels=[name + end for end in LAYER_NAMES[: clips.layers if clips else 1] for name in names]
+    )
+    if clips:
+        store.set_facts(path, clip=clips.length)
+    store.create_scales(path, are_ids=False)
+
+
+def open_prediction(path: Path) -> Prediction:
+    length = store.read_facts(path).get("clip")
+    return Prediction(store.open_image(path), Clips(length) if length else None)
+
+
+def describe_segmentation(path: Path, task: ImageTask, parents: Mapping[int, int]) -> None:
+    store.set_names(path, classes=task.class_names)
+    if parents:
+        store.set_facts(path, parents=list(parents.items()))
+    store.create_scales(path, are_ids=True)
+
+
+def open_segmentation(path: Path) -> Segmentation:
+    return Segmentation(store.open_image(path), store.read_parents(path))
+
+
+def measure(task: ImageTask, segmentation: np.ndarray, box: Box, geometry: Geometry) -> Objects:
+    layers = task.layers(segmentation) if table_suffix(task, geometry) == OBJECTS else {}
+    return {name: measurements.Moments.of(layer, box.start) for name, layer in layers.items()}
+
+
+def table_suffix(task: ImageTask, geometry: Geometry) -> str | None:
+    return TRACKS if task.finds_tracks(geometry) else OBJECTS if task.finds_objects else None
+
+
+def write_table(
+    path: Path, task: ImageTask, results: Path, items: Sequence[PlannedItem], measured: Sequence[Sequence[Objects]]
+) -> None:
+    """Write the table of objects or of tracks, from what was `measured` in each item's blocks.
+
+    It has `image` and `file` only for a collection, and `class` only for a task with classes.
+    """
+    geometry = store.open_image(results / items[0].name / "segmentation").geometry
+    of_tracks = task.finds_tracks(geometry)
+    is_collection = bool(items[0].name)
+    names = ["image"] * is_collection + ["class"] * bool(task.class_names[0])
+    blocks_of = {item.name: blocks for item, blocks in zip(items, measured)}
+
+    def objects(item: str) -> Iterator[tuple[str, list]]:
+        own = store.open_image(results / item / "segmentation").geometry
+        for name in task.class_names:
+            yield from (
+                (name, row) for row in measurements.Moments.merge(part[name] for part in blocks_of[item]).rows(own)
+            )
+
+    def tracks(item: str) -> Iterator[tuple[str, list]]:
+        image = results / item / "segmentation"
+        video, parents = store.open_image(image), store.read_parents(image)
+        for frame, ids in enumerate(store.sections(video)):
+            for name, layer in task.layers(np.expand_dims(ids, -3)).items():
+                yield from (
+                    (name, row)
+                    for row in measurements.measure_tracks(layer, video.geometry.moved([frame, 0, 0]), parents)
+                )
+
+    def rows() -> Iterator[list[Any]]:
+        for item in items:
+            origin = item.inputs["raw"].origin
+            file = [path_as_cell(display_path(origin.files[0])) if origin else ""] * is_collection
+            for name, row in (tracks if of_tracks else objects)(item.name):
+                named = list(filter(None, (path_as_cell(item.name), name)))
+                # napari takes the first four columns of tracks as they are.
+                yield (row + named if of_tracks else named + row) + file
+
+    columns = measurements.TRACK_COLUMNS + names if of_tracks else names + measurements.columns(geometry.axes)
+    write_csv(path, columns + ["file"] * is_collection, rows())
+
+
+# One dataset's results in the formats that were asked for.
+
+
+def export(context: ImageContext) -> list[Path]:
+    results = context.folder.predictions(context.job.dataset)
+    items = {item.name: _placement(item) for item in context.items}
+    places = {}
+    for kind in context.run.exports(context.dataset):
+        draft = context.phases.folder / kind
+        places[draft] = results.with_suffix(SUFFIXES[kind])
+        write(results, items, draft, kind)
+    context.deliver(places)
+    return list(places.values())
+
+
+def _placement(item: PlannedItem) -> Placement | None:
+    """Return where an item's results lie in its NIfTI input, if it has one."""
+    raw = item.inputs["raw"]
+    if not raw.is_nifti or not raw.origin:
+        return None
+    back = Resampling.by([1 / ratio for ratio in raw.resampling.ratio])
+    return Placement(raw.origin.files[0], raw.layout, raw.box.relative_to(item.region), back)

@@ -1,0 +1,172 @@
+"""The sections where a result is worst. A few of each block are looked at."""
+
+import itertools
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from voxmill.config.validation import as_data
+from voxmill.files import write_json
+from voxmill.images.context import ImageContext
+from voxmill.images.plan import PlannedDataset, PlannedItem
+from voxmill.images.plots import LARGEST_SIDE, Case, draw_animation, draw_cases, draw_overlay, wrong_voxels
+from voxmill.images.results import open_segmentation
+from voxmill.images.tune import comparable, comparable_lineages
+from voxmill.io import store
+from voxmill.metrics.scorer import Block, Layers, Pair, Scorer, mean_scores, seams
+from voxmill.report.verdict import check_learning
+from voxmill.volumes.box import Box
+from voxmill.volumes.tiling import scored_block
+
+LOOKED_AT, SHOWN = 12, 3
+
+
+class RatedSection(NamedTuple):
+    share: float
+    """Of its voxels that are in an object on either side, those that are wrong."""
+    item: str
+    box: Box
+
+
+def worst_sections(
+    context: ImageContext, item: str, core: Box, seen: Box, truth: Layers, found: Layers, known: np.ndarray
+) -> list[RatedSection]:
+    """In a block whose arrays cover `seen`."""
+    sections = list(core.blocks([1, LARGEST_SIDE, LARGEST_SIDE][-len(core.shape) :]))
+    rated = []
+    for box in sections[:: math.ceil(len(sections) / LOOKED_AT)]:
+        index = box.relative_to(seen).index
+        true, own = ({name: layers[name][index] for name in truth} for layers in (truth, found))
+        wrong = np.count_nonzero(wrong_voxels(context.settings.task, true, own, known[index], context.run.geometry))
+        involved = np.count_nonzero(np.any([layer != 0 for layer in (*true.values(), *own.values())], 0) & known[index])
+        rated += [RatedSection(float(wrong / involved), item, box)] if wrong else []
+    return _worst(rated)
+
+
+def draw_worst(context: ImageContext, dataset: PlannedDataset, sections: list[RatedSection]) -> list[Path]:
+    items, picture, cases = {item.name: item for item in dataset.items}, context.folder.worst(dataset.name), []
+    for share, name, box in _worst(sections):
+        planned, found = items[name], open_segmentation(context.folder.result(dataset.name, name, "segmentation"))
+        corner = zip(planned.geometry.axes, box.shift(planned.region.start).start, box.shape, planned.region.shape)
+        place = [name[-20:], *(f"{axis} {start}" for axis, start, side, whole in corner if side < whole)]
+        title = f"{', '.join(filter(None, place))}: {share:.1%} wrong".removeprefix(": ")
+        cases.append(Case(title, box, context.open(planned, "raw"), found.volume, context.open_labels(planned)))
+    picture.unlink(missing_ok=True)
+    # One whole image is in the overlay already.
+    if not cases or cases[0].box.size == sum(item.region.size for item in dataset.items):
+        return []
+    draw_cases(picture, context.settings.task, cases)
+    return [picture]
+
+
+def _worst(sections: list[RatedSection]) -> list[RatedSection]:
+    return sorted(sections, key=lambda section: -section.share)[:SHOWN]
+
+
+# A run's scores on every labelled dataset that it did not train on, and a picture of each result.
+
+
+log = logging.getLogger(__name__)
+
+
+class _Block(NamedTuple):
+    dataset: str
+    item: PlannedItem
+    box: Box
+    number: int
+
+
+def score(context: ImageContext) -> list[Path]:
+    folder, task, geometry = context.folder, context.settings.task, context.run.geometry
+    evaluated = [dataset for dataset in context.run.datasets.values() if dataset.split != "train"]
+    scorers = {d.name: Scorer(task.measures(geometry), task.class_names, geometry.spacing) for d in evaluated}
+    # In an order that the job's key fixes.
+    blocks = [
+        _Block(name, item, box, number)
+        for name, dataset in sorted(context.run.datasets.items())
+        for item in (dataset.items if dataset.split in ("validation", "test") else ())
+        for number, box in enumerate(Box.of(item.region.shape).blocks(scored_block(item.region.shape, geometry.axes)))
+    ]
+    ranks = [measure for measure in task.measures(geometry) if context.ranking in measure.names]
+    trivial = {d.name: Scorer(ranks, task.class_names, geometry.spacing) for d in evaluated if d.split == "validation"}
+    compared = context.phases.each(
+        "compare", blocks, lambda block: _compare(context, scorers[block.dataset], trivial.get(block.dataset), block)
+    )
+    worst: dict[str, list[RatedSection]] = {dataset.name: [] for dataset in evaluated}
+    for (name, _), own in itertools.groupby(zip(blocks, compared), key=lambda pair: pair[0][:2]):
+        parts, trivial_parts, sections = zip(*(outcome for _, outcome in own))
+        worst[name] += itertools.chain(*sections)
+        scorers[name].add_blocks(parts)
+        if name in trivial:
+            trivial[name].add_blocks(trivial_parts)
+
+    metrics = {
+        name: scorer.scores() for name, scorer in scorers.items() if context.run.datasets[name].split != "predict"
+    }
+    pictures = [picture for dataset in evaluated for picture in _draw(context, dataset)]
+    pictures += [picture for dataset in evaluated for picture in draw_worst(context, dataset, worst[dataset.name])]
+    write_json(folder.metrics_file, metrics)
+    reached = mean_scores([metrics[name] for name in trivial])
+    check_learning(
+        context,
+        reached[context.ranking],
+        mean_scores([scorer.scores() for scorer in trivial.values()])[context.ranking],
+    )
+    folder.write_config(folder.config() | {"datasets": as_data(context.settings)["datasets"]})
+    context.phases.discard()
+    return [folder.metrics_file, *pictures]
+
+
+def _compare(
+    context: ImageContext, scorer: Scorer, trivial: Scorer | None, block: _Block
+) -> tuple[Block, Block, list[RatedSection]]:
+    """Return a block's parts of the scores, its parts of those of one object that fills it, and its worst sections."""
+    (dataset, planned, core, _), task, spacing = block, context.settings.task, context.run.geometry.spacing
+    item, found = (
+        context.open_labels(planned),
+        open_segmentation(context.folder.result(dataset, planned.name, "segmentation")),
+    )
+    reach = math.inf if core == item.labels.box else max(measure.reach for measure in scorer.measures)
+    seen = core.grow([1 + int(reach / size) for size in spacing]) & item.labels.box if reach < math.inf else core
+    layers, known, pairs = task.layers(found.volume.read(seen)), item.mask.read(seen), {}
+    truths, parents = task.truth(item, seen), comparable_lineages(planned, found.parents)
+    true_layers, found_layers = comparable(task, planned, seen, truths, layers, known)
+    for name, truth in true_layers.items():
+        inner = core.relative_to(seen).index
+        pairs[name] = Pair(truth, found_layers[name], known, spacing, parents, inner, reach)
+        if task.numbers_its_truth and seen != core:
+            truth = (truth.astype(np.int64) + (block.number << 32)) * (truth != 0)
+            pairs[name] = replace(pairs[name], truth=truth, seams=seams(truth, seen, core, item.labels.shape))
+    _compare_lineage(block, item.read_labels(core)[0])
+    worst = worst_sections(context, planned.name, core, seen, truths, layers, known)
+    filled = {name: replace(pair, found=np.ones_like(pair.found)) for name, pair in pairs.items() if trivial}
+    return scorer.take(pairs), trivial.take(filled) if trivial else {}, worst
+
+
+def _compare_lineage(block: _Block, frames: np.ndarray) -> None:
+    """One of another video would else pass for a video without divisions."""
+    dataset, planned, box, _ = block
+    for frame, labels in enumerate(frames if planned.lineage else (), planned.region.start[0] + box.start[0]):
+        for track in np.unique(labels[labels != 0]).tolist():
+            if not (span := planned.lineage.get(track)) or not span.first <= frame <= span.last:
+                log.warning(
+                    "the lineage of %s lacks track %d in frame %d of %s. Is it that of another video?",
+                    *(dataset, track, frame, planned.labels),
+                )
+                return
+
+
+def _draw(context: ImageContext, dataset: PlannedDataset) -> list[Path]:
+    task, folder, planned = context.settings.task, context.folder, dataset.items[0]
+    prediction = store.open_image(folder.result(dataset.name, planned.name, "prediction"))
+    found = open_segmentation(folder.result(dataset.name, planned.name, "segmentation"))
+    raw, truth = context.open(planned, "raw"), context.open_labels(planned) if planned.labels else None
+    draw_overlay(folder.overlay(dataset.name), task, raw, prediction, found.volume, truth)
+    if not task.finds_tracks(raw.geometry):
+        return [folder.overlay(dataset.name)]
+    draw_animation(folder.animation(dataset.name), task, raw, prediction, found)
+    return [folder.overlay(dataset.name), folder.animation(dataset.name)]

@@ -1,0 +1,154 @@
+"""One dataset's prediction, decoded with the tuned settings."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from voxmill.decoding.agglomeration import Ids, Links, Piece, merge_blocks
+from voxmill.images.context import ImageContext
+from voxmill.images.results import (
+    Draft,
+    Objects,
+    describe_segmentation,
+    fill_scales,
+    measure,
+    open_prediction,
+    table_suffix,
+    write_table,
+)
+from voxmill.pipeline.blockwise import Phases
+from voxmill.pipeline.context import read_versioned
+from voxmill.tasks import ImageTask, Prediction, Segmentation
+from voxmill.tasks._base import Joining
+from voxmill.volumes.box import Box, Point
+from voxmill.volumes.tiling import BLOCK, count_blocks, decoded_block
+from voxmill.volumes.volume import Volume
+
+
+def segment(context: ImageContext) -> list[Path]:
+    task = context.settings.task.with_decoder(read_versioned(context.folder.decoder_file)["chosen"])
+    settings, phases, results = (
+        context.run.settings.prediction,
+        context.phases,
+        context.folder.predictions(context.job.dataset),
+    )
+    drafts = {
+        results / item.name / "prediction": Draft(
+            phases, Path(item.name, "segmentation"), item.region.shape, item.geometry, settings.zarr_format
+        )
+        for item in context.items
+    }
+    measured = segment_images(phases, task, drafts, settings.segment_block)
+    fill_scales(phases, list(drafts.values()))
+
+    places = {draft.path: results / draft.name for draft in drafts.values()}
+    if suffix := table_suffix(task, context.run.geometry):
+        write_table(phases.folder / "table", task, phases.draft, context.items, measured)
+        places[phases.folder / "table"] = results.with_suffix(suffix)
+    context.deliver(places)
+    return list(places.values())
+
+
+# Predictions of any size, to segmentations. A large one is decoded in blocks, whose fragments are then joined.
+
+
+@dataclass(frozen=True, eq=False)
+class _DecodedImage:
+    prediction: Path
+    draft: Draft
+    block: Point
+    """What is decoded at once."""
+
+    @property
+    def is_cut(self) -> bool:
+        return self.block != self.draft.shape
+
+    def touching(self, box: Box) -> Iterator[tuple[int, Box]]:
+        """Those blocks, with their numbers."""
+        whole, grid = Box.of(self.draft.shape), [-(-side // n) for side, n in zip(self.draft.shape, self.block)]
+        box &= whole
+        for place in itertools.product(
+            *(range(a // n, -(-b // n)) for a, b, n in zip(box.start, box.stop, self.block))
+        ):
+            corner = np.multiply(place, self.block).tolist()
+            yield int(np.ravel_multi_index(place, grid)), Box.of(self.block).shift(corner) & whole
+
+    def read(self, box: Box) -> Prediction:
+        prediction = open_prediction(self.prediction)
+        return prediction._replace(volume=prediction.volume.crop(box))
+
+
+def segment_images(
+    phases: Phases, task: ImageTask, drafts: dict[Path, Draft], wanted: Sequence[int] | None = None
+) -> list[list[Objects]]:
+    """Write each prediction's draft. Returns the objects in each of its blocks."""
+    geometry = next(iter(drafts.values())).geometry
+    at_once = 2**62 if task.finds_tracks(geometry) else task.decoded_at_once()
+    images = [_DecodedImage(path, draft, decoded_block(draft.shape, at_once, wanted)) for path, draft in drafts.items()]
+    joining, cut = task.joining(geometry), [image for image in images if image.is_cut]
+    joined = _join(phases, task, joining, cut) if joining and cut else None
+    phases.skip("fragments", "link", "merge")
+
+    def paint(block: tuple[_DecodedImage, Box]) -> list[Objects]:
+        image, box = block
+        if joined and image.is_cut:
+            found = Segmentation(Volume.of(joined(image, box), geometry))
+        else:
+            _, found = next(task.decode(image.read(box)))
+        objects = []
+        for part in box.blocks(BLOCK[geometry.axes]):
+            values = found.volume.read(part.relative_to(box))
+            image.draft.write(part, values, lambda path: describe_segmentation(path, task, found.parents))
+            objects.append(measure(task, values, part, geometry))
+        return objects
+
+    blocks = [(own, box) for own in images for box in (own.draft.blocks if own.is_cut else [Box.of(own.draft.shape)])]
+    painted = itertools.groupby(zip(blocks, phases.each("paint", blocks, paint)), key=lambda pair: pair[0][0])
+    return [[objects for _, parts in own for objects in parts] for _, own in painted]
+
+
+def _join(
+    phases: Phases, task: ImageTask, joining: Joining, images: list[_DecodedImage]
+) -> Callable[[_DecodedImage, Box], np.ndarray]:
+    """Returns what gives any box of their segmentations."""
+    blocks = [(image, *block) for image in images for block in image.touching(Box.of(image.draft.shape))]
+    counts = {image: count_blocks(image.draft.shape, image.block) for image in images}
+    firsts = dict(zip(images, itertools.accumulate(counts.values(), initial=0)))
+
+    def decode(block: tuple[_DecodedImage, int, Box]) -> Piece:
+        image, _, core = block
+        seen = core.grow(joining.context) & Box.of(image.draft.shape)
+        fragments = task.fragments(image.read(seen))
+        return Piece.of(fragments.layers, core.relative_to(seen), fragments.affinities, joining.ceiling)
+
+    pieces = phases.each("fragments", blocks, decode)
+
+    def link(block: tuple[_DecodedImage, int, Box]) -> Links:
+        image, number, core = block
+        piece = pieces[firsts[image] + number]
+        graphs = {number: piece.inner}
+        for axis, step in enumerate(np.diag(image.block).tolist()):
+            for other, _ in image.touching(core.shift(step)) if core.stop[axis] < image.draft.shape[axis] else ():
+                graphs[other] = piece.across(pieces[firsts[image] + other], axis)
+        return Links(piece.sizes, piece.layers, graphs)
+
+    links = phases.each("link", blocks, link)
+
+    def merge(image: _DecodedImage) -> Ids:
+        own = [links[firsts[image] + number] for number in range(counts[image])]
+        return merge_blocks(own, joining.threshold, joining.min_sizes, joining.absorb)
+
+    ids_of, places = lru_cache(1)(phases.each("merge", images, merge).__getitem__), dict(zip(images, itertools.count()))
+
+    def read(image: _DecodedImage, box: Box) -> np.ndarray:
+        layers = np.empty((len(joining.min_sizes), *box.shape), np.uint64)
+        for number, core in image.touching(box):
+            fragments = pieces[firsts[image] + number].ids[(core & box).relative_to(core).index]
+            layers[(core & box).relative_to(box).index] = ids_of(places[image]).of(number, fragments)
+        return task.joined(list(layers))
+
+    return read

@@ -1,0 +1,168 @@
+"""Datasets as lists of items on one grid, their keeping apart, and what is held back for validation."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from voxmill.errors import UserError, error_prefix, format_shape
+from voxmill.images.config import ImageExperiment
+from voxmill.images.dataset_config import ImageDataset
+from voxmill.images.discovery import read_lineage
+from voxmill.images.grid import choose_grid, plan_item
+from voxmill.images.headers import Coverage
+from voxmill.images.inspection import InspectedDataset
+from voxmill.images.plan import PlannedDataset, PlannedItem, SharedPart
+from voxmill.pipeline.hashing import digest
+from voxmill.targets.partial_labels import held_back_cut
+from voxmill.volumes.box import Box, Point
+
+HELD_BACK = 1 / 5
+
+
+def plan_datasets(
+    settings: ImageExperiment, inspect: Callable[[str, ImageDataset], InspectedDataset]
+) -> tuple[dict[str, PlannedDataset], list[str]]:
+    """The datasets, and notes on what the config left open."""
+    sections = settings.datasets
+    if not any(section.split == "train" for section in sections.values()):
+        raise UserError("datasets: none is for training. Give one `split: train`.")
+    found = {name: inspect(name, section) for name, section in sections.items()}
+    training = {name: found[name].items for name in sections if sections[name].split == "train"}
+    grid = choose_grid(training, settings.voxel_size, settings.unit)
+
+    datasets, notes = {}, []
+    for name, (items, assumed) in found.items():
+        planned = [plan_item(name, sections[name], item, grid) for item in items]
+        if settings.task.finds_tracks(grid.geometry):
+            with error_prefix(f"datasets.{name}.lineage"):
+                lineages = [read_lineage(item.lineage) if item.lineage else {} for item in items]
+            planned = [replace(item, lineage=lineage) for item, lineage in zip(planned, lineages)]
+        datasets[name] = PlannedDataset(name, sections[name].split, planned, sections[name].weight)
+        notes += assumed
+        if any(item.is_resampled for item in planned):
+            notes.append(f"{name}: it is resampled to {grid}, and its results are on that grid.")
+    if len({item.geometry.unit for items in training.values() for item in items}) > 1 and not settings.unit:
+        notes.append(f"The training data have several units. Lengths in the config are in {grid.geometry.unit}.")
+    _check_apart(datasets)
+
+    if not any(dataset.split == "validation" for dataset in datasets.values()):
+        for dataset in [dataset for dataset in datasets.values() if dataset.split == "train"]:
+            kept, held, part = _hold_back(dataset, found[dataset.name].items[0].coverage)
+            validation = PlannedDataset(f"{dataset.name}_validation", "validation", held, held_back_from=dataset.name)
+            if validation.name in datasets:
+                raise UserError(f"datasets.{validation.name}: the held-back part needs this name. Rename the dataset.")
+            datasets |= {dataset.name: replace(dataset, items=kept), validation.name: validation}
+            notes.append(
+                f"No dataset is for validation, so the last fifth of {dataset.name} ({part}) "
+                f"is held back as {validation.name}."
+            )
+    for test, shared in _shared_parts(datasets):
+        datasets[test].shared_parts.append(shared)
+    return {name: _stored_together(dataset) for name, dataset in datasets.items()}, notes
+
+
+def _check_apart(datasets: dict[str, PlannedDataset]) -> None:
+    """Test data choose nothing, so they are neither trained nor validated on."""
+    for name, shared in _shared_parts(datasets):
+        other = datasets[shared.other_dataset]
+        ours, theirs = datasets[name].items[shared.item], other.items[shared.other_item]
+        # Two masks may part one volume between them. No header shows that, so a job compares them.
+        if len({item.inputs["mask"].key for item in (ours, theirs) if "mask" in item.inputs}) < 2:
+            way_out = "Take it out of one." if ours.name else "Give each a `region`, or sections, of its own."
+            raise UserError(
+                f"datasets.{name}: it shares voxels with {other.name} (split: {other.split}), so its scores "
+                f"would flatter: {format_shape(shared.box.shape)} of {ours.inputs['raw']}. {way_out}"
+            )
+
+
+def _shared_parts(datasets: dict[str, PlannedDataset]) -> Iterator[tuple[str, SharedPart]]:
+    """Yield what each test dataset, by name, shares of its raw with a dataset for training or validation."""
+    users = defaultdict(list)
+    for dataset in datasets.values():
+        for number, item in enumerate(dataset.items if dataset.split != "predict" else ()):
+            for source, origin, box in _sources(item):
+                users[source].append((dataset, number, origin, box.relative_to(Box(origin, origin))))
+    compared_whole = set()
+    for source, sharing in users.items():
+        for ours, theirs in itertools.permutations(sharing, 2):
+            (test, number, origin, box), (other, other_number, other_origin, other_box) = ours, theirs
+            pair, shared = (test.name, number, other.name, other_number), box & other_box
+            if test.split != "test" or other.split == "test" or not shared.size or pair in compared_whole:
+                continue
+            in_ours, in_theirs = shared.shift(origin), shared.shift(other_origin)
+            yield test.name, SharedPart(number, in_ours, other.name, other_number, in_theirs)
+            if not isinstance(source, tuple):
+                compared_whole.add(pair)
+
+
+def _sources(item: PlannedItem) -> Iterator[tuple[object, Point, Box]]:
+    """Yield each name that an item's raw goes by: its content, its image, and each file that is one of its sections.
+
+    With each come the place in raw where it begins, and the box of raw that is used of it.
+    """
+    raw, region = item.inputs["raw"], item.region
+    corner = (0,) * len(region.shape)
+    yield raw.identity, corner, region
+    if raw.scale_of:
+        yield raw.scale_of.resolve(), corner, region
+    if raw.origin and raw.origin.stacked:
+        ratio = raw.resampling.ratio[0]
+        for number in range(round(region.start[0] * ratio), min(round(region.stop[0] * ratio), len(raw.origin.files))):
+            place = min(max(int((number + 0.5) / ratio), region.start[0]), region.stop[0] - 1)
+            section = Box((place, *region.start[1:]), (place + 1, *region.stop[1:]))
+            yield (raw.origin.files[number].resolve(), raw.origin.array), (place, 0, 0), section
+    elif raw.origin and len(region.shape) == 2:
+        yield (raw.origin.files[0].resolve(), raw.origin.array), corner, region
+
+
+def _hold_back(dataset: PlannedDataset, coverage: Coverage | None) -> tuple[list[PlannedItem], list[PlannedItem], str]:
+    if len(items := dataset.items) > 1:
+        count = max(round(HELD_BACK * len(items)), 1)
+        return items[:-count], items[-count:], f"{count} of {len(items)}, from {items[-count].name} on"
+    (item,) = items
+    region, axes = item.region, item.geometry.axes
+    axis = 0 if "t" in axes else region.shape.index(max(region.shape))
+    cut = region.stop[axis] - round(HELD_BACK * region.shape[axis])
+    if coverage and item.labels:
+        axis, cut = _cut_through_labels(item, coverage, axis)
+    if cut == region.stop[axis]:
+        raise UserError(f"datasets.{dataset.name}: it is too small to split. Add a `split: validation` dataset.")
+
+    def within(side: Box) -> list[PlannedItem]:
+        return [replace(item, region=region & side, context=side)]
+
+    start, stop = item.context.start, item.context.stop
+    before, after = (
+        Box(start, (*stop[:axis], cut, *stop[axis + 1 :])),
+        Box((*start[:axis], cut, *start[axis + 1 :]), stop),
+    )
+    return within(before), within(after), f"{axes[axis]} from {cut} to {region.stop[axis]}"
+
+
+def _cut_through_labels(item: PlannedItem, coverage: Coverage, axis: int) -> tuple[int, int]:
+    """Return the axis and the place of a cut that holds back a fifth of partial labels, wherever these lie."""
+    labels, region = item.labels, item.region
+    assert labels
+    if item.slabs and item.slabs.axis == axis and item.slabs.numbers.max() < 1 / HELD_BACK:
+        # So few sections cannot be shared out, but each can be cut.
+        axis = max((other for other in range(3) if other != axis), key=region.shape.__getitem__)
+    centres = np.arange(region.start[axis], region.stop[axis]) - labels.box.start[axis] + 0.5
+    in_file = np.floor(centres * labels.resampling.ratio[axis] + labels.resampling.shift[axis]).astype(int)
+    profile = np.take(coverage.profiles[axis], in_file, mode="clip")
+    return axis, region.start[axis] + held_back_cut(profile, HELD_BACK)
+
+
+def _stored_together(dataset: PlannedDataset) -> PlannedDataset:
+    """A collection is prepared by one job for each role, into one store."""
+    if not dataset.items[0].name:
+        return dataset
+    roles = dataset.items[0].inputs
+    stores = {role: digest({item.name: item.inputs[role].key for item in dataset.items}) for role in roles}
+    items = [
+        replace(item, inputs={role: replace(found, collection=stores[role]) for role, found in item.inputs.items()})
+        for item in dataset.items
+    ]
+    return replace(dataset, items=items)

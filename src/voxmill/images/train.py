@@ -1,0 +1,200 @@
+"""What images bring to training."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from voxmill.errors import UserError, error_prefix, format_shape
+from voxmill.images.checks import check_arrays_are_taken, check_predictable
+from voxmill.images.context import ImageContext
+from voxmill.images.dataset import open_patches, validation_batches
+from voxmill.images.families import activation, build_image_model
+from voxmill.images.plan import PlannedDataset, PlannedItem
+from voxmill.images.predict import ImagePredictor
+from voxmill.images.tune import Part, best_labelled_parts, score_candidates, try_candidates
+from voxmill.metrics.scorer import Scores
+from voxmill.models.binding import Binding, BoundModel, evaluating
+from voxmill.models.receptive_field import ReceptiveField, Scale, measure_scales, spatial_shape
+from voxmill.models.resnet import ResNet
+from voxmill.models.sanity_checks import check_activations
+from voxmill.sampling.batch import Batch, BatchSource
+from voxmill.tasks import Prediction
+from voxmill.training.build import TrainingSetup, check_inputs, check_names
+from voxmill.training.devices import to_device
+from voxmill.training.transfer import read_weights, without_wrappers
+from voxmill.volumes.box import Point
+from voxmill.volumes.tiling import blocks
+from voxmill.volumes.volume import Volume
+
+log = logging.getLogger(__name__)
+
+
+class ImageTrainingSetup(TrainingSetup):
+    unit = "voxels"
+
+    def __init__(self, context: ImageContext, device: torch.device) -> None:
+        model, task, geometry = context.settings.model, context.settings.task, context.run.geometry
+        first, outputs = context.run.first_item, len(task.channel_names(geometry))
+        inputs = {name: first.inputs[name].layout.channels for name in ("raw", *first.further)}
+        self.context, self.device, path = context, device, context.run.code.imports.get("model")
+        self.network = build_image_model(model, path, context.folder.code, geometry, inputs, outputs, device)
+        self.loss, self.activate = task.loss(geometry), activation(model, task)
+
+    def open(self, positions: range, readers: int) -> BatchSource:
+        source = open_patches(self.context, positions, readers)
+        tensors = to_device(source[1].split(self.context.settings.training.accumulate)[0].arrays, self.device)
+        self.receptive_field, self.scales = probe_model(self.context, self.network, tensors)
+        self.patches = replace(source.patches, shape=self.receptive_field.covered, margin=self.receptive_field.margin)
+        return replace(source, patches=self.patches)
+
+    def cautions(self, loss: Binding, tensors: Mapping[str, Tensor]) -> Iterator[str]:
+        if not self.context.run.is_former:
+            taken = self.network.binding.names | loss.names
+            check_arrays_are_taken(self.context.settings, self.context.run.first_item.further, taken)
+        return check_activations(self.network, loss, tensors, self.context.settings.model.activated)
+
+    def take_pretrained(self) -> str | None:
+        weights, given, model = self.context.run.pretrained, self.context.settings.model.pretrained, self.network.model
+        if not weights:
+            return None
+        assert isinstance(model, ResNet)
+        with error_prefix("model.pretrained"):
+            offered, *_ = read_weights(weights.checked_file())
+            with error_prefix(given):
+                model.encoder.take_pretrained(without_wrappers(offered))
+        log.info("the encoder starts from %s", given)
+        return "encoder"
+
+    def held_back(self) -> list[Batch]:
+        return validation_batches(self.context, self.patches, self.receptive_field)
+
+    def size(self, batch: Batch) -> int:
+        return batch.arrays["gt"].size
+
+    def for_prediction(self) -> dict[str, Any]:
+        first, taken = self.context.run.first_item, self.network.binding.names
+        return {
+            "arrays": {name: first.inputs[name].layout.channels for name in first.further if name in taken},
+            "footprint": asdict(self.receptive_field),
+            "geometry": asdict(self.context.run.geometry),
+            "normalisation": asdict(self.context.normalisation),
+            "mirrored_axes": self.context.settings.training.augment.mirrored_axes(self.context.run.geometry),
+        }
+
+
+setup = ImageTrainingSetup
+
+
+# One batch through the model before training: it shows how the output lies on the input, and what does not fit.
+
+
+def probe_model(
+    context: ImageContext, network: BoundModel, tensors: dict[str, Tensor]
+) -> tuple[ReceptiveField, dict[str, Scale]]:
+    """Its footprint, and the voxel lengths of those results that are images and go into snapshots."""
+    settings, training, geometry = context.settings.model, context.settings.training, context.run.geometry
+    patch, ndim = tuple(tensors["raw"].shape[2:]), geometry.ndim
+    check_inputs(network.binding, tensors)
+    check_predictable(network.binding.names, context.run.datasets)
+    with (
+        evaluating(network.model),
+        error_prefix(f"with a raw of {format_shape(tensors['raw'].shape)} (see training.patch)"),
+    ):
+        results = network(tensors)
+    _check_results(context, results, tensors)
+    wanted = ["output", *training.snapshot_activations, *training.snapshot_gradients]
+
+    def shapes(sides: Point) -> dict[str, Point]:
+        with evaluating(network.model):
+            found = network({name: t.new_zeros(*t.shape[:-ndim], *sides) for name, t in tensors.items()})
+        return {name: spatial_shape(found[name], ndim) for name in wanted}
+
+    scales, output = measure_scales(shapes, patch), spatial_shape(results["output"], ndim)
+    if settings.output_voxel_size:
+        scale = tuple(np.divide(settings.output_voxel_size, geometry.voxel_size).round(6).tolist())
+        scales |= {name: scale for name in wanted if results[name] is results["output"]}
+    if "output" not in scales:
+        raise UserError(
+            f"model.output_voxel_size: the model makes {format_shape(output)} voxels of {format_shape(patch)}, and takes no other size "
+            f"that would show whether it crops or pools. Give the size here: {list(geometry.voxel_size)} if it crops."
+        )
+    step = tuple(settings.step) if settings.step else _stated(network, "step", 1, ndim)
+    reach = tuple(settings.context) if settings.context else _stated(network, "context", 0, ndim)
+    return ReceptiveField.of(patch, output, scales["output"], step, reach), scales
+
+
+def _stated(network: BoundModel, name: str, least: int, ndim: int) -> Point | None:
+    """An attribute of that name may be something else, such as a counter. So it must have a number for each axis."""
+    value = getattr(network.model, name, None)
+    sides = tuple(value) if isinstance(value, tuple | list) else ()
+    return sides if len(sides) == ndim and all(isinstance(side, int) and side >= least for side in sides) else None
+
+
+def _check_results(context: ImageContext, results: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
+    output, target = results["output"], tensors["target"]
+    channels = context.settings.task.channel_names(context.run.geometry)
+    if output.ndim != target.ndim or output.shape[:2] != (len(target), len(channels)) or not output.is_floating_point():
+        raise UserError(
+            f"model: its output is {format_shape(output.shape)} of {output.dtype}, and the task needs {len(channels)} channels "
+            f"of floats: {', '.join(channels)}. Return them as one tensor, and name that in model.output."
+        )
+    check_names(context.settings.training, results, tensors)
+
+
+# The scores of weights that are still being trained, on a bounded part of the validation data.
+
+
+# Of a collection, every so many images are taken, to come to about this many.
+VOXELS = 2**21
+
+
+def assessment(context: ImageContext, saved: dict[str, Any], device: torch.device) -> Scores:
+    task, geometry, predictor = (
+        context.settings.task,
+        context.run.geometry,
+        ImagePredictor(context.folder.model_file, device, saved),
+    )
+    datasets = [
+        list(_parts(context, own, predictor)) for own in context.run.datasets.values() if own.split == "validation"
+    ]
+    trials = try_candidates(task, geometry, datasets, [item for _, item in context.run.items("validation")])
+    tuned = task.with_decoder(task.choose(trials, task.ranking(geometry)))
+    _, scores = score_candidates(tuned, geometry, datasets, task.measures(geometry))[0]
+    return {name: value for name, value in scores.items() if "/" not in name}
+
+
+def _parts(context: ImageContext, dataset: PlannedDataset, predictor: ImagePredictor) -> Iterator[Part]:
+    task = context.settings.task
+    for planned in _chosen(context, dataset.items):
+        item = context.open_labels(planned)
+        volumes = {name: context.open(planned, name) for name in context.run.predicts_from if name in planned.inputs}
+        inputs = predictor.inputs(volumes, planned.inputs["raw"])
+        for box in best_labelled_parts(task, item, task.tuning_part(Prediction(volumes["raw"], predictor.clips))):
+            values = predictor.predict(inputs, box, context.settings.prediction.block, mirrors=False)
+            predicted = Volume.of(values, planned.geometry.moved(box.start))
+            yield Part(item, planned, box, Prediction(predicted, predictor.clips))
+
+
+def _chosen(context: ImageContext, items: list[PlannedItem]) -> list[PlannedItem]:
+    """Those at even steps, and for a class that they lack, the first that has it."""
+
+    def holds(planned: PlannedItem) -> np.ndarray:
+        item = context.open_labels(planned)
+        members = (
+            context.settings.task.members(item, box) for box in blocks(planned.region.shape, planned.geometry.axes)
+        )
+        return np.any([inside.reshape(len(inside), -1).any(axis=1) for inside in members], axis=0)
+
+    chosen = items[:: math.ceil(sum(item.region.size for item in items) / VOXELS)]
+    if len(chosen) < len(items):
+        held = np.any([*map(holds, chosen)], axis=0)
+        for planned in items:
+            if not held.all() and ((own := holds(planned)) & ~held).any():
+                chosen, held = [*chosen, planned], held | own
+    return chosen

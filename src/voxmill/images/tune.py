@@ -1,0 +1,155 @@
+"""A result and its truth, without what partial labels cannot judge."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from voxmill.config.validation import as_data
+from voxmill.files import write_json
+from voxmill.images.context import ImageContext
+from voxmill.images.plan import PlannedDataset, PlannedItem
+from voxmill.images.results import open_prediction
+from voxmill.metrics.instances import OBJECTS, TRUE_OBJECTS
+from voxmill.metrics.scorer import Layers, Lineages, Measure, Scorer, Scores, mean_scores
+from voxmill.pipeline.context import FORMAT
+from voxmill.sampling.item import Item
+from voxmill.settings import flatten
+from voxmill.tasks import Candidate, ImageTask, Prediction
+from voxmill.training import checkpoints
+from voxmill.volumes.box import Box, Point
+from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.ids import ranked
+
+
+def comparable(
+    task: ImageTask, planned: PlannedItem, box: Box, truth: Layers, found: Layers, known: np.ndarray
+) -> tuple[Layers, Layers]:
+    """Return the truth and the result in that box of an item, as they are to be scored."""
+    if not task.finds_objects:
+        return truth, found
+    if planned.annotated == "objects":
+        found = {name: _without_unannotated(found[name], layer, known) for name, layer in truth.items()}
+    if task.finds_tracks(planned.geometry):
+        return truth, found
+    return (
+        {name: apart_by_slab(planned, box, layer) for name, layer in truth.items()},
+        {name: apart_by_slab(planned, box, layer) for name, layer in found.items()},
+    )
+
+
+def _without_unannotated(found: np.ndarray, truth: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Leave out the objects that touch no annotated one and lie mostly where nothing is known: they may be real."""
+    ids = ranked(found)
+    voxels, known_voxels, true_voxels = (np.bincount(ids.ravel(), own.ravel()) for own in (ids > 0, known, truth != 0))
+    return found * ((true_voxels > 0) | (2 * known_voxels > voxels))[ids]
+
+
+def apart_by_slab(planned: PlannedItem, box: Box, ids: np.ndarray) -> np.ndarray:
+    """Give objects other ids in each run of annotated sections: nobody has said which are the same across a gap."""
+    if not planned.slabs:
+        return ids
+    axis, numbers = planned.slabs
+    in_box = numbers[box.start[axis] : box.stop[axis]].reshape(-1, *[1] * (ids.ndim - 1 - axis))
+    return (ids.astype(np.uint64) * (numbers.max() + np.uint64(1)) + in_box) * (ids != 0)
+
+
+def comparable_lineages(planned: PlannedItem, found: Mapping[int, int]) -> Lineages:
+    """Return the true and the predicted parents. Without a lineage, a predicted one is neither right nor wrong."""
+    return planned.parents, found if planned.lineage else {}
+
+
+# A decoder's candidates, tried on parts of the validation data.
+
+
+Trials = list[tuple[Candidate, Scores]]
+
+
+class Part(NamedTuple):
+    item: Item
+    planned: PlannedItem
+    box: Box
+    prediction: Prediction
+    """Of that box."""
+
+
+def try_candidates(
+    task: ImageTask, geometry: Geometry, datasets: Iterable[Iterable[Part]], items: Sequence[PlannedItem]
+) -> Trials:
+    """Return the candidates that those validation items may choose, with the score that ranks, also by class."""
+    ranking = task.ranking(geometry)
+    ranks = [measure for measure in task.measures(geometry) if ranking in measure.names]
+    if OBJECTS in ranks:
+        ranks.append(TRUE_OBJECTS)
+    lineages = [item.parents if item.lineage else None for item in items]
+    return [
+        (tried, {name: value for name, value in scores.items() if name.partition("/")[0] in (ranking, "true_objects")})
+        for tried, scores in score_candidates(task, geometry, datasets, ranks)
+        if task.may_choose(tried, lineages)
+    ]
+
+
+def score_candidates(
+    task: ImageTask, geometry: Geometry, datasets: Iterable[Iterable[Part]], measures: Sequence[Measure]
+) -> Trials:
+    """Return each candidate with its scores, which are means over the datasets that have the class."""
+    by_dataset = []
+    for parts in datasets:
+        trials: dict[int, tuple[Candidate, Scorer]] = {}
+        for item, planned, box, prediction in parts:
+            truth, known = task.truth(item, box), item.mask.read(box)
+            for number, (tried, found) in enumerate(task.decode(prediction)):
+                _, scorer = trials.setdefault(number, (tried, Scorer(measures, task.class_names, geometry.spacing)))
+                layers = comparable(task, planned, box, truth, task.layers(found.volume.read()), known)
+                scorer.add(*layers, known, comparable_lineages(planned, found.parents))
+        by_dataset.append(trials.values())
+    return [(own[0][0], mean_scores([scorer.scores() for _, scorer in own])) for own in zip(*by_dataset)]
+
+
+def best_labelled_parts(task: ImageTask, item: Item, shape: Point) -> list[Box]:
+    """For each class, the part that has most of it."""
+    parts = list(item.labels.box.blocks(shape))
+    counts = [[np.count_nonzero(inside) for inside in task.members(item, box)] for box in parts]
+    return [parts[number] for number in np.unique(np.argmax(counts, axis=0))]
+
+
+# Choose the decoder's settings on the validation data.
+
+
+log = logging.getLogger(__name__)
+
+
+def tune(context: ImageContext) -> list[Path]:
+    task, folder = context.settings.task, context.folder
+    ranking = task.ranking(context.run.geometry)
+    validation = (dataset for dataset in context.run.datasets.values() if dataset.split == "validation")
+    items = [item for _, item in context.run.items("validation")]
+    trials = try_candidates(
+        task, context.run.geometry, (_validation_parts(context, dataset) for dataset in validation), items
+    )
+    chosen = task.choose(trials, ranking)
+    if chosen:
+        log.info("validation data chose %s", ", ".join(f"{name} {value}" for name, value in flatten(chosen).items()))
+
+    for name in task.class_names:
+        if name and trials[0][1][f"{ranking}/{name}"] is None:
+            log.warning("the validation data have no %s, so that class tunes nothing and ranks nothing", name)
+
+    candidates = [tried | scores for tried, scores in trials]
+    record = {"format": FORMAT, "ranking": ranking, "chosen": chosen, "candidates": candidates}
+    write_json(folder.decoder_file, record)
+    tuned = task.with_decoder(chosen).model_dump(mode="json")
+    checkpoints.save(folder.model_file, checkpoints.load(folder.model_file) | {"task": tuned})
+    folder.write_config(folder.config() | {"task": as_data(context.settings)["task"]})
+    return [folder.decoder_file]
+
+
+def _validation_parts(context: ImageContext, dataset: PlannedDataset) -> Iterator[Part]:
+    task = context.settings.task
+    for planned in dataset.items:
+        item = context.open_labels(planned)
+        prediction = open_prediction(context.folder.result(dataset.name, planned.name, "prediction"))
+        for box in best_labelled_parts(task, item, task.tuning_part(prediction)):
+            yield Part(item, planned, box, prediction._replace(volume=prediction.volume.crop(box)))

@@ -1,0 +1,1 @@
+"""File formats: reading the arrays of users, and writing results."""

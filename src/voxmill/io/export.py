@@ -1,0 +1,161 @@
+"""Results as TIFF, HDF5, NIfTI and the files of the Cell Tracking Challenge, for programs that read no Zarr."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+import tifffile
+
+from voxmill.io import store
+from voxmill.io.hdf5 import writing_hdf5
+from voxmill.volumes.box import Box
+from voxmill.volumes.ids import ranked, run_starts
+from voxmill.volumes.layout import Layout
+from voxmill.volumes.resampling import Resampling
+from voxmill.volumes.volume import Volume
+
+SUFFIXES = {"tiff": ".tif", "hdf5": ".h5", "nifti": ".nii.gz", "ctc": ".ctc"}
+_OME_UNITS = {"um": "µm"}
+
+
+class Placement(NamedTuple):
+    """Where a result lies in its NIfTI input."""
+
+    file: Path
+    layout: Layout
+    extent: Box
+    """All of the input, in the result's voxels. It is larger than the result of a region."""
+    back: Resampling
+    """From that extent to the input's own voxels."""
+
+
+def write(results: Path, items: Mapping[str, Placement | None], path: Path, kind: str, compressed: bool = True) -> None:
+    """Write the results of those items, by name, in the format `kind`. `compressed` is for NIfTI.
+
+    HDF5 holds all that the Zarr does. A TIFF or NIfTI holds one segmentation, so a collection becomes a folder of them.
+    """
+    if kind == "hdf5":
+        write_hdf5(path, {name: results / name for name in image_names(items)})
+        return
+    for item, placement in items.items():
+        volume = store.open_image(image := results / item / "segmentation")
+        if kind == "ctc":
+            frames = (frame.reshape(-1, *volume.shape[1:]).max(axis=0) for frame in store.sections(volume))
+            write_challenge(path / item, frames, volume.shape[0], store.read_parents(image), _largest(volume))
+            continue
+        suffix = SUFFIXES[kind] if compressed else SUFFIXES[kind].removesuffix(".gz")
+        file = path / f"{item}{suffix}" if item else path
+        file.parent.mkdir(exist_ok=True)
+        if kind == "nifti":
+            write_nifti(file, volume, placement, compressed)
+        else:
+            write_tiff(file, volume, store.read_names(image).get("classes", ()))
+
+
+def image_names(items: Iterable[str]) -> list[str]:
+    """Return the paths of those items' results within a Zarr or an HDF5 file."""
+    return [Path(item, part).as_posix() for item in items for part in ("prediction", "segmentation")]
+
+
+def is_exported(array: h5py.Dataset) -> bool:
+    """Tell whether an array in HDF5 has the attributes that voxmill gives its own."""
+    return {"axes", "offset", "resolution", "voxel_size"} <= array.attrs.keys()
+
+
+def write_nifti(path: Path, volume: Volume, placement: Placement | None, compressed: bool) -> None:
+    """Write ids in the narrowest type that holds them. On a NIfTI input, they are 0 outside the region."""
+    from voxmill.io import nifti
+
+    values = np.empty(volume.channel_shape + volume.shape, np.min_scalar_type(_largest(volume)))
+    for box in store.blocks(volume):
+        values[box.index] = volume.read(box)
+    if placement is None:
+        image = nifti.placed_by(values, volume.geometry)
+    else:
+        whole = replace(volume, data=values).read(placement.extent)
+        native = Box.of(placement.layout.shape)
+        values = placement.back.read(lambda box: whole[box.index], placement.extent.shape, native, smooth=False)
+        image = nifti.placed_like(values, placement.file, placement.layout)
+    nifti.save(path, image, compressed)
+
+
+def write_tiff(path: Path, volume: Volume, classes: Sequence[str] = ()) -> None:
+    """Ids as OME-TIFF. They get 16 bits if they fit, since many viewers know no more, and otherwise what they need."""
+    geometry, dtype = volume.geometry, np.promote_types(np.min_scalar_type(_largest(volume)), np.uint16)
+    metadata: dict[str, object] = {"axes": "C" * len(volume.channel_shape) + geometry.axes.upper()}
+    if classes:
+        metadata["Description"] = ", ".join(f"{number}: {name}" for number, name in enumerate(classes, start=1))
+    for axis, size in zip(geometry.axes.upper(), geometry.voxel_size):
+        if geometry.unit and axis != "T":
+            metadata[f"PhysicalSize{axis}"] = size
+            metadata[f"PhysicalSize{axis}Unit"] = _OME_UNITS.get(geometry.unit, geometry.unit)
+    tifffile.imwrite(
+        path,
+        (
+            plane[channel].astype(dtype)
+            for channel in np.ndindex(volume.channel_shape)
+            for plane in store.sections(volume)
+        ),
+        shape=volume.channel_shape + volume.shape,
+        dtype=dtype,
+        photometric="minisblack",
+        compression="zlib",
+        bigtiff=volume.nbytes > 2**31,
+        ome=dtype != np.uint64,  # OME has no such type
+        metadata=metadata,
+    )
+
+
+def write_hdf5(path: Path, images: dict[str, Path]) -> None:
+    """Write arrays with the attributes that CREMI, gunpowder and voxmill read. Others in the file stay."""
+    with writing_hdf5(path, replaced=images) as file:
+        for name, image in images.items():
+            volume = store.open_image(image)
+            shape = volume.channel_shape + volume.shape
+            array = file.create_dataset(name, shape, volume.data.dtype, chunks=True, compression="gzip")
+            array.attrs.update(store.overlay_attributes(volume) | store.read_names(image))
+            for box in store.blocks(volume):
+                array[box.index] = volume.read(box)
+
+
+def _largest(volume: Volume) -> int:
+    return max(int(volume.read(box).max()) for box in store.blocks(volume))
+
+
+# Tracks in the result format of the Cell Tracking Challenge: a TIFF for each frame, and `res_track.txt`.
+
+
+@dataclass
+class Track:
+    id: int
+    first: int
+    last: int
+    parent: int
+
+
+def write_challenge(
+    folder: Path, frames: Iterable[np.ndarray], count: int, parents: Mapping[int, int], largest: int
+) -> None:
+    """Frames count from 0. The format knows no gaps, so a track goes on after one as its own only child.
+
+    That child gets an id above the `largest`. All others keep theirs.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    spare, tracks, latest = itertools.count(largest + 1), list[Track](), dict[int, Track]()
+    for number, frame in enumerate(frames):
+        ids = np.unique(np.append(frame.flat[run_starts(frame.ravel())], frame.dtype.type(0)))[1:].tolist()
+        for id_ in ids:
+            if id_ not in latest or latest[id_].last < number - 1:
+                parent = latest.get(id_) or latest.get(parents.get(id_, 0))
+                latest[id_] = Track(next(spare) if id_ in latest else id_, number, number, parent.id if parent else 0)
+                tracks.append(latest[id_])
+            latest[id_].last = number
+        written = [0, *(latest[id_].id for id_ in ids)]
+        values = np.array(written, np.promote_types(np.min_scalar_type(max(written)), np.uint16))[ranked(frame)]
+        tifffile.imwrite(folder / f"mask{number:0{max(len(str(count - 1)), 3)}}.tif", values, compression="lzw")
+    lines = (f"{t.id} {t.first} {t.last} {t.parent}\n" for t in sorted(tracks, key=lambda track: track.id))
+    (folder / "res_track.txt").write_text("".join(lines), encoding="ascii")

@@ -1,0 +1,225 @@
+"""A stage as steps over blocks. Each block's outcome is kept until the stage ends, so none is worked on twice.
+
+All jobs of a stage run the same code. One that has a share of a step finds the earlier steps done, works on its blocks,
+and leaves. The last finds nearly everything done, and delivers the result.
+"""
+
+import dataclasses
+import errno
+import json
+import pkgutil
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from voxmill.errors import DamagedResult
+from voxmill.files import atomic_write, flush, flush_all, locked, refresh_nfs_cache, remove, scratch_path_for
+from voxmill.pipeline.jobs import JobShard
+
+Block = TypeVar("Block")
+Outcome = TypeVar("Outcome")
+
+
+class ShardDone(Exception):
+    """The rest of the stage is for other jobs."""
+
+
+def in_threads(work: Callable[[Block], object], blocks: Sequence[Block], threads: int) -> None:
+    """The caller's own thread does the first, and so loads what all need. After a failure, no further one is begun."""
+    alone = 1 if threads > 1 else len(blocks)
+    for block in blocks[:alone]:
+        work(block)
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(work, blocks[alone:]))
+
+
+@dataclass(frozen=True)
+class BlockResults(Generic[Outcome]):
+    """Those of a step, by the blocks' numbers. They are read when they are asked for."""
+
+    folder: Path
+    count: int
+
+    def __getitem__(self, number: int) -> Outcome:
+        return read_block_result(self.folder / str(number))
+
+    def __iter__(self) -> Iterator[Outcome]:
+        return map(self.__getitem__, range(self.count))
+
+    def keep(self, number: int, outcome: Outcome) -> None:
+        with atomic_write(self.folder / str(number)) as partial:
+            write_block_result(partial, outcome)
+
+    def missing(self, numbers: range) -> list[int]:
+        present = {file.name for file in self.folder.iterdir()}
+        return [number for number in numbers if str(number) not in present]
+
+
+@dataclass(frozen=True)
+class Phases:
+    folder: Path
+    share: JobShard | None = None
+
+    @property
+    def draft(self) -> Path:
+        """Where the result grows."""
+        return self.folder / "draft"
+
+    def resume(self) -> None:
+        """Without outcomes, whatever lies there is what a killed job left."""
+        with locked(self.folder / "create.lock"):
+            # A listing is up to date on NFS, and the answer to whether a path exists may not be.
+            entries = [path for path in self.folder.iterdir() if path.suffix != ".lock"]
+            if self._outcomes not in entries:
+                for left in entries:
+                    remove(left)
+
+    def each(
+        self, phase: str, blocks: Sequence[Block], work: Callable[[Block], Outcome], at_once: int = 1
+    ) -> BlockResults[Outcome]:
+        """Whatever the work writes must be that block's alone, and may be written again."""
+        outcomes: BlockResults[Outcome] = BlockResults(self._outcomes / phase, len(blocks))
+        outcomes.folder.mkdir(parents=True, exist_ok=True)
+
+        def complete(numbers: range) -> None:
+            in_threads(lambda number: outcomes.keep(number, work(blocks[number])), outcomes.missing(numbers), at_once)
+
+        if self.share and self.share.step == phase:
+            complete(self.share.of(len(blocks)))
+            raise ShardDone
+        if outcomes.missing(everything := range(len(blocks))):
+            with locked(self.folder / "step.lock"):
+                complete(everything)
+        return outcomes
+
+    def skip(self, *phases: str) -> None:
+        """They were planned, and have turned out not to be needed."""
+        if self.share and self.share.step in phases:
+            raise ShardDone
+
+    def require(self, path: Path, create: Callable[[Path], object]) -> None:
+        """Create a folder unless another job has. That job's is never replaced: it may hold blocks already."""
+        if path.exists():
+            return
+        with scratch_path_for(path) as partial:
+            create(partial)
+            flush_all(partial)
+            try:
+                partial.rename(path)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+        flush(path.parent)
+        refresh_nfs_cache(path.parent)
+
+    def release(self) -> None:
+        """Make the drafts ready to be moved away. No outcome vouches for them any more."""
+        self._forget()
+        for left in [*self.folder.rglob("*.partial"), *self.folder.rglob(".partial-*")]:
+            remove(left)
+
+    def discard(self) -> None:
+        self._forget()
+        remove(self.folder)
+
+    def _forget(self) -> None:
+        """At once, so that no outcome vouches for a draft that has gone."""
+        if self._outcomes.exists():
+            self._outcomes.rename(self.folder / "spent")
+
+    @property
+    def _outcomes(self) -> Path:
+        return self.folder / "block-outcomes"
+
+
+# A block's outcome as a file: JSON and NumPy arrays in a ZIP archive.
+#
+# Others may write to a shared results folder, so reading one must run no code from it, as unpickling would.
+
+
+# The named tuples and data classes that an outcome may hold. A file can name no others.
+RECORDS = {
+    "voxmill.decoding.agglomeration:RegionGraph",
+    "voxmill.decoding.agglomeration:Ids",
+    "voxmill.decoding.agglomeration:Links",
+    "voxmill.decoding.agglomeration:Piece",
+    "voxmill.decoding.measurements:Moments",
+    "voxmill.metrics.classes:SurfaceDistance",
+    "voxmill.sampling.normalisation:Normalisation",
+    "voxmill.images.statistics:BlockStatistics",
+    "voxmill.images.dataset:TargetCounts",
+    "voxmill.images.score:RatedSection",
+    "voxmill.targets.partial_labels:Samples",
+    "voxmill.targets.labels:LabelStatistics",
+    "voxmill.training.timing:Lap",
+    "voxmill.volumes.box:Box",
+    "voxmill.volumes.ids:Overlaps",
+}
+COLLECTIONS: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
+MAPPINGS: dict[str, type] = {"dict": dict, "Counter": Counter}
+TREE = "outcome.json"
+
+
+def write_block_result(path: Path, value: Any) -> None:
+    arrays: list[np.ndarray] = []
+    tree = _encoded(value, arrays)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr(TREE, json.dumps(tree))
+        for number, array in enumerate(arrays):
+            with archive.open(f"{number}.npy", "w", force_zip64=True) as file:
+                np.save(file, array, allow_pickle=False)
+
+
+def read_block_result(path: Path) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return _decoded(json.loads(archive.read(TREE)), archive)
+    except (FileNotFoundError, zipfile.BadZipFile, zlib.error, KeyError, ValueError) as error:
+        raise DamagedResult(path) from error
+
+
+def _encoded(value: Any, arrays: list[np.ndarray]) -> Any:
+    """Return a plain value as it is, and any other as its kind and its content."""
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if isinstance(value, np.generic):
+        return ["scalar", [value.dtype.str, value.item()]]
+    if isinstance(value, np.ndarray):
+        arrays.append(value)
+        return ["array", len(arrays) - 1]
+    if kind in COLLECTIONS.values():
+        return [kind.__name__, [_encoded(member, arrays) for member in value]]
+    if kind in MAPPINGS.values():
+        return [kind.__name__, [[_encoded(part, arrays) for part in entry] for entry in value.items()]]
+    name = f"{kind.__module__}:{kind.__name__}"
+    if name not in RECORDS:
+        raise TypeError(f"A block's outcome holds a {name}. Add it to RECORDS in {__name__}.")
+    members = value if isinstance(value, tuple) else [getattr(value, own.name) for own in dataclasses.fields(value)]
+    return [name, [_encoded(member, arrays) for member in members]]
+
+
+def _decoded(tree: Any, archive: zipfile.ZipFile) -> Any:
+    if not isinstance(tree, list):
+        return tree
+    kind, content = tree
+    if kind == "scalar":
+        return np.dtype(content[0]).type(content[1])
+    if kind == "array":
+        with archive.open(f"{content}.npy") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    if kind in MAPPINGS:
+        return MAPPINGS[kind]({_decoded(key, archive): _decoded(value, archive) for key, value in content})
+    members = [_decoded(member, archive) for member in content]
+    if kind in COLLECTIONS:
+        return COLLECTIONS[kind](members)
+    if kind not in RECORDS:
+        raise ValueError(f"{kind} is no record.")
+    return pkgutil.resolve_name(kind)(*members)

@@ -1,0 +1,89 @@
+"""The weights that a run starts from."""
+
+import csv
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from voxmill.errors import UserError
+from voxmill.pipeline.downloads import HUB_FILES, fetch_from_hub
+from voxmill.pipeline.folders import Paths, RunFolder
+from voxmill.pipeline.hashing import HashCache, digest, file_stamp
+
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+
+
+@dataclass(frozen=True)
+class InitialWeights:
+    identity: str
+    file: Path | None = None
+    """`None` if it is gone, and only runs that have started from it remain."""
+    stamp: str = ""
+
+    def checked_file(self) -> Path:
+        if self.file is None or not self.file.exists() or _stamp(self.file) != self.stamp:
+            raise UserError(f"{self.file or 'the file'} is gone, or changed after planning. Call snakemake again.")
+        return self.file
+
+
+def find_pretrained(given: str, hashes: HashCache) -> InitialWeights:
+    """A file, a copy of a model's folder on the Hugging Face hub, or the name of that model."""
+    path = Path(given).expanduser()
+    file = next((file for file in (path, *(path / name for name in HUB_FILES)) if file.is_file()), None)
+    if file is None and (path.exists() or path.suffix in WEIGHT_SUFFIXES or not HUB_NAME.fullmatch(given)):
+        cause = f"holds no {' or '.join(HUB_FILES)}" if path.exists() else "does not exist"
+        raise UserError(f"{path} {cause}. Give a file of weights, or a model on the hub, like timm/resnet18.a1_in1k.")
+    file = file or fetch_from_hub(given)
+    return InitialWeights(hashes.sha256(file), file, _stamp(file))
+
+
+def find_weights(given: str, paths: Paths, hashes: HashCache) -> InitialWeights:
+    try:
+        file = _locate(Path(given).expanduser(), paths)
+    except UserError:
+        # A run's own checkpoint wins, so it does not need them again.
+        records = sorted(paths.runs.glob("*/run.json"), key=lambda record: record.stat().st_mtime_ns, reverse=True)
+        for record in records:
+            if (origin := RunFolder(record.parent).record().get("init_from")) and origin["path"] == given:
+                return InitialWeights(origin["identity"])
+        raise
+    return InitialWeights(_of_run(file) or hashes.sha256(file), file, _stamp(file))
+
+
+def _of_run(file: Path) -> str | None:
+    """Tuning a decoder rewrites `model.pt`, but not its weights."""
+    folder = RunFolder(file.parent)
+    record = folder.record() if file == folder.model_file else {}
+    return digest(record["id"], record["best_iteration"]) if "best_iteration" in record else None
+
+
+def _stamp(file: Path) -> str:
+    return _of_run(file) or file_stamp([file])
+
+
+def _locate(path: Path, paths: Paths) -> Path:
+    found = next((place for place in (path, paths.root / path) if place.exists()), None)
+    if found is None:
+        raise UserError(
+            f"{path} does not exist, neither here nor in {paths.root}. "
+            "Give a file of weights, a run's folder, or the name of an experiment that has finished."
+        )
+    if found.is_file():
+        return found
+    if found.resolve() == paths.experiment.resolve():
+        raise UserError(f"{path} is this experiment, whose best run would change. Give a run's folder.")
+    file = RunFolder(_best_run(found) if (found / "runs").is_dir() else found).model_file
+    if not file.exists():
+        raise UserError(f"{file.parent} has no {file.name}. Let that run finish, or give one of its checkpoints.")
+    return file
+
+
+def _best_run(experiment: Path) -> Path:
+    leaderboard, runs = experiment / "leaderboard.csv", sorted(experiment.glob("runs/*/"))
+    rows = list(csv.DictReader(leaderboard.read_text(encoding="utf-8").splitlines())) if leaderboard.exists() else []
+    if rows and rows[0].get("state") == "scored":
+        return experiment / "runs" / rows[0]["run"]
+    if len(runs) != 1:
+        raise UserError(f"{experiment} has no best run yet. Let it finish, or give a run's folder.")
+    return runs[0]

@@ -1,1 +1,0 @@
-"""From the headers of images, volumes and videos to items on one grid, and the jobs that work on those."""

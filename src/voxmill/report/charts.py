@@ -1,0 +1,113 @@
+"""Curves of the loss and of the validation score."""
+
+import io
+import statistics
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullFormatter
+
+from voxmill.pipeline.sweep import apart_from_seed, as_text
+from voxmill.report.ranking import RankedRun
+
+POINTS = 150
+
+
+def draw_curves(histories: dict[str, list[dict[str, float]]], ranking: str) -> bytes:
+    """A PNG of each run's training loss, averaged over stretches of iterations, and of its validation."""
+    columns = ["loss", "validation_loss", f"validation_{ranking}"]
+    if not any(columns[2] in row for rows in histories.values() for row in rows):
+        columns.pop()
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    panels = figure.subplots(1, len(columns), sharex=True)
+    panels[1].sharey(panels[0])
+    for axes, column, title in zip(panels, columns, ("training loss", "validation loss", f"validation {ranking}")):
+        for rows in histories.values():
+            points = np.array([(row["iteration"], row[column]) for row in rows if column in row]).reshape(-1, 2)
+            stretches = np.array_split(points, min(len(points), POINTS)) if len(points) else []
+            means = np.array([stretch.mean(axis=0) for stretch in stretches]).reshape(-1, 2)
+            axes.plot(*means.T, linewidth=1.2, marker="." if len(means) < 40 else None)
+        axes.set(title=title, xlabel="iteration")
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+        axes.grid(alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    # One wild run must not flatten the others.
+    starts = [rows[0]["loss"] for rows in histories.values()]
+    low, high = panels[0].get_ylim()
+    ceiling = 1.2 * float(np.median(starts))
+    negative = any(row["loss"] < 0 for rows in histories.values() for row in rows)
+    panels[0].set_ylim(low if negative else 0, min(high, ceiling) if ceiling > 0 else high)
+    figure.legend(panels[0].lines, histories, loc="outside lower center", ncols=3, fontsize=8, frameon=False)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=110)
+    return picture.getvalue()
+
+
+# Each swept setting against the validation score.
+
+
+COLUMNS, MOST_VALUES, LONGEST_LABEL = 3, 6, 18
+
+
+class Effect(NamedTuple):
+    setting: str
+    values: list[Any]
+    scores: list[float]
+
+    @property
+    def means(self) -> dict[str, float]:
+        """By value, in the sweep's order, over all that else was swept. Nothing for many numbers."""
+        found: dict[str, list[float]] = {}
+        for value, score in zip(self.values, self.scores):
+            found.setdefault(as_text(value), []).append(score)
+        is_continuous = len(found) > MOST_VALUES or len(found) == len(self.values) > 3
+        if is_continuous and all(type(value) in (int, float) for value in self.values):
+            return {}
+        return {text: statistics.fmean(scores) for text, scores in found.items()}
+
+
+def find_effects(entries: list[RankedRun]) -> list[Effect]:
+    """In halving they are of the first rung, which alone has all runs."""
+    scores = [entry.rungs[min(entry.rungs)] if entry.rungs else entry.score for entry in entries]
+    known = [(apart_from_seed(entry.run.swept), score) for entry, score in zip(entries, scores) if score is not None]
+    effects = (
+        Effect(name, [swept[name] for swept, _ in known], [score for _, score in known])
+        for name in (known[0][0] if known else ())
+    )
+    return [effect for effect in effects if len(set(map(as_text, effect.values))) > 1]
+
+
+def draw_effects(effects: list[Effect], label: str) -> bytes:
+    columns, rows = min(len(effects), COLUMNS), -(-len(effects) // COLUMNS)
+    with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+        figure = Figure(figsize=(0.5 + 3.5 * columns, 3.2 * rows), layout="constrained")
+        panels = figure.subplots(rows, columns, sharey=True, squeeze=False)
+        for axes, effect in zip(panels.flat, effects):
+            _draw(axes, effect)
+        for axes in panels.flat:
+            axes.set_visible(axes.has_data())
+        for axes in panels[:, 0]:
+            axes.set_ylabel(label)
+        figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
+    return picture.getvalue()
+
+
+def _draw(axes: Axes, effect: Effect) -> None:
+    axes.set_xlabel(effect.setting)
+    axes.grid(alpha=0.3)
+    if not (means := effect.means):
+        axes.plot(effect.values, effect.scores, "o", alpha=0.6)
+        if 0 < 8 * min(effect.values) < max(effect.values):
+            axes.set_xscale("log")
+            axes.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+        return
+    texts = list(means)
+    axes.plot([texts.index(as_text(value)) for value in effect.values], effect.scores, "o", alpha=0.5)
+    axes.plot(list(means.values()), "_", color="black", markersize=26, markeredgewidth=2)
+    labels = [text if len(text) <= LONGEST_LABEL else f"…{text[-LONGEST_LABEL:]}" for text in texts]
+    slanted: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, labels)) > 30 else {}
+    axes.set_xticks(range(len(texts)), labels, **slanted)
+    axes.set_xlim(-0.5, len(texts) - 0.5)

@@ -1,0 +1,60 @@
+"""Whether a run has learnt anything: its validation score against that of a result which ignores the data."""
+
+import logging
+import statistics
+
+from voxmill.metrics.scorer import cost
+from voxmill.pipeline.context import JobContext
+
+# A run must close this share of the gap between the trivial score and a perfect one.
+LEAST_GAIN = 0.05
+# A trivial result can be so nearly perfect, as on a crop of one object, that nothing can be told.
+LEAST_GAP = 0.1
+# A shorter run is a trial of the workflow, of which nobody expects a model.
+LEAST_ITERATIONS_JUDGED, FEW_ITERATIONS = 20, 300
+log = logging.getLogger(__name__)
+
+
+def check_learning(
+    context: JobContext, score: float | None, trivial: float | None, least_gain: float = LEAST_GAIN
+) -> None:
+    """Record in the run's folder why it learnt nothing, or that it did learn. Both are means over validation data."""
+    failure = None
+    iterations = len(context.folder.history())
+    if score is not None and trivial is not None and iterations >= LEAST_ITERATIONS_JUDGED:
+        is_error = cost(context.ranking, 1) > 0
+        gap, gain = (trivial, trivial - score) if is_error else (1 - trivial, score - trivial)
+        if gap > (0 if is_error else LEAST_GAP) and gain < least_gain * gap:
+            failure = (
+                f"its validation {context.ranking} is {score:.3f}, and a result that ignores the data gets {trivial:.3f}. "
+                f"{_likely_cause(context.folder.history())}"
+            )
+            log.error("it learnt nothing: %s", failure)
+    if failure != context.folder.learnt_nothing:
+        context.folder.update_record(learnt_nothing=failure)
+
+
+def _likely_cause(history: list[dict[str, float]]) -> str:
+    """Tell from the loss curves."""
+    span = max(len(history) // 10, 1)
+    first, last = (statistics.fmean(row["loss"] for row in rows) for rows in (history[:span], history[-span:]))
+    validation = [row["validation_loss"] for row in history if "validation_loss" in row]
+    if validation and min(validation) > 2 * abs(last) and last < first:
+        return (
+            "Its loss is far higher on validation data than on training data, so the two seem to differ. Check that "
+            "they are of one kind and labelled alike, or give more training data."
+        )
+    if len(history) < FEW_ITERATIONS:
+        return (
+            f"The likely cause is that {len(history)} iterations are too few: raise training.iterations. If that does "
+            "not help, check that the labels belong to the data."
+        )
+    if last > 0.95 * first:
+        return (
+            "Its loss did not fall. Check that training.optimizer.lr is neither tiny nor huge, and that the labels "
+            "belong to the data, as `snakemake preview` shows."
+        )
+    return (
+        "Its loss fell, but not to a useful result, so the data may not show what the labels mark. Check with "
+        "`snakemake preview` that the labels lie on what they mark, and that no file is paired wrongly."
+    )

@@ -1,0 +1,107 @@
+"""The order of rows in training: each once an epoch, and a function of the seed and the iteration alone.
+
+Rows are stored in pieces that are decompressed whole. So an epoch shuffles the pieces of all files, takes as many as
+make a pool, and shuffles the rows of that. Batches take turns at several lanes of pools, so that workers which take
+turns at batches need not read the same pieces.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from cachetools import LRUCache
+
+from voxmill.sampling.batch import Batch, EventLocation
+
+LANES = 8
+
+
+class Order:
+    """Rows are numbered through pieces of those `lengths`. All lanes together pool that many; with 0, none is moved."""
+
+    def __init__(self, lengths: np.ndarray, batch_size: int, seed: int, pooled: int) -> None:
+        self.lengths, self.batch_size, self.seed, self.pooled = lengths, batch_size, seed, pooled
+        self.rows = int(lengths.sum())
+        self._epochs: LRUCache[int, tuple[np.ndarray, np.ndarray]] = LRUCache(2)
+        self._pools: LRUCache[tuple[int, range], np.ndarray] = LRUCache(2 * LANES)
+
+    def __call__(self, iteration: int, positions: range) -> np.ndarray:
+        """The rows at those positions of that iteration's batch. A batch may span two epochs."""
+        first = (iteration - 1) * self.batch_size
+        return np.array([self._row(first + position) for position in positions])
+
+    def _row(self, slot: int) -> int:
+        epoch, place = divmod(slot, self.rows)
+        if not self.pooled:
+            return place
+        if self.pooled >= self.rows:
+            return self._pool(epoch, range(self.rows))[place]
+        lane, begun, size = slot // self.batch_size % LANES, slot - place, max(self.pooled // LANES, 1)
+        shares = [self._slots(other, begun, begun + self.rows) for other in range(lane + 1)]
+        start, (pool, within) = sum(shares[:-1]), divmod(self._slots(lane, begun, slot), size)
+        return self._pool(epoch, range(start, start + shares[-1])[pool * size : (pool + 1) * size])[within]
+
+    def _slots(self, lane: int, start: int, stop: int) -> int:
+        """How many of those are in the lane's batches."""
+
+        def before(slot: int) -> int:
+            rounds, rest = divmod(slot, self.batch_size * LANES)
+            return rounds * self.batch_size + min(max(rest - lane * self.batch_size, 0), self.batch_size)
+
+        return before(stop) - before(start)
+
+    def _pool(self, epoch: int, span: range) -> np.ndarray:
+        """The rows in that span of the epoch's pieces, shuffled."""
+        if (epoch, span) not in self._pools:
+            ends, shifts = self._pieces(epoch)
+            places = span.start + np.random.default_rng([self.seed, epoch, 1, span.start]).permutation(len(span))
+            self._pools[epoch, span] = places + shifts[np.searchsorted(ends, places, side="right")]
+        return self._pools[epoch, span]
+
+    def _pieces(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Where each ends in the epoch, and how far it is from where it is stored."""
+        if epoch not in self._epochs:
+            shuffled = np.random.default_rng([self.seed, epoch]).permutation(len(self.lengths))
+            ends = self.lengths[shuffled].cumsum()
+            self._epochs[epoch] = ends, self.lengths.cumsum()[shuffled] - ends
+        return self._epochs[epoch]
+
+
+# Events as batches.
+
+
+class EventReader(Protocol):
+    def take(self, numbers: np.ndarray) -> dict[str, np.ndarray]: ...
+
+    def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+
+
+def centre(images: dict[str, np.ndarray], means: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """In place."""
+    for name, mean in means.items():
+        images[name] -= mean.astype(np.float32, copy=False)
+    return images
+
+
+@dataclass(frozen=True)
+class EventBatches:
+    """`rows[iteration]` is the samples at `positions` of that iteration's batch."""
+
+    events: EventReader
+    items: Sequence[tuple[str, str]]
+    """The names of each one's dataset and file."""
+    means: Mapping[str, np.ndarray]
+    targets: np.ndarray
+    weights: np.ndarray
+    order: Order
+    positions: range
+
+    def __getitem__(self, iteration: int) -> Batch:
+        return self.batch(self.order(iteration, self.positions))
+
+    def batch(self, numbers: np.ndarray) -> Batch:
+        located = ((self.items[item], int(row)) for item, row in zip(*self.events.locate(numbers)))
+        places = [EventLocation(dataset, file, row) for (dataset, file), row in located]
+        truths = {"target": self.targets[numbers], "weight": self.weights[numbers]}
+        return Batch(centre(self.events.take(numbers), self.means) | truths, places)

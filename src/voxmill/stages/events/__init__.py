@@ -1,1 +1,0 @@
-"""The stages that are particular to detector events."""

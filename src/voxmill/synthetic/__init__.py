@@ -1,1 +1,0 @@
-"""Phantoms for the quick start and the tests."""

@@ -1,0 +1,170 @@
+"""Which devices a job runs on. Jobs on one machine take turns at its GPUs."""
+
+import ctypes
+import logging
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from voxmill.errors import UserError
+from voxmill.files import LockBusy, locked, write_json
+from voxmill.pipeline.context import JobContext
+from voxmill.training import timing
+
+SECONDS_BETWEEN_TRIES = 1
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def claimed_devices(wanted: str, count: int, present: int | None = None) -> Iterator[list[str]]:
+    """GPUs that no other job holds, after waiting for them if need be. One that is named by number may be shared."""
+    present = torch.cuda.device_count() if present is None else present
+    first = int(wanted.partition(":")[2] or 0)
+    if wanted == "cpu" or (wanted == "auto" and not present):
+        if wanted == "auto":
+            log.info("torch sees no CUDA GPU, so this runs on the CPU.")
+        yield ["cpu"] * count
+        return
+    if not present:
+        raise UserError("training.device: torch sees no CUDA GPU here. Write `auto` or `cpu`, or run where one is.")
+    if first + count > present:
+        raise UserError(
+            f"training.device: {wanted} with devices: {count} needs GPUs up to cuda:{first + count - 1}, "
+            f"and torch sees only {present} here. Ask for fewer, or run where there are more."
+        )
+
+    named, told = ":" in wanted, False
+    while True:
+        with ExitStack() as held:
+            taken: list[int] = []
+            for index in range(first, first + count) if named else range(present):
+                with suppress(LockBusy):
+                    if len(taken) < count:
+                        held.enter_context(locked(_lock_of(index), "This GPU is taken"))
+                        taken.append(index)
+            if named or len(taken) == count:
+                yield [f"cuda:{index}" for index in (range(first, first + count) if named else taken)]
+                return
+        if not told:
+            log.info("waiting for a free GPU. To share one, name it, as in `device: cuda:0`.")
+            told = True
+        time.sleep(SECONDS_BETWEEN_TRIES)
+
+
+def use_device(name: str, threads: int | None) -> torch.device:
+    torch.set_num_threads(threads or torch.get_num_threads())
+    device = torch.device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def prepare_for_training() -> None:
+    """Each step asks for the same memory and the same convolutions as the last."""
+    torch.backends.cudnn.benchmark = True
+    # glibc would give a step's activations back to the system, and fault them in again, page by page.
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(M_MMAP_THRESHOLD, 2**25)
+        tune(M_TRIM_THRESHOLD, 2**30)
+
+
+def _lock_of(index: int) -> Path:
+    """Slurm numbers each job's GPUs from 0."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    name = f"{os.environ.get('SLURM_JOB_ID', 'local')}-{visible[index].strip() if any(visible) else index}"
+    return Path(tempfile.gettempdir(), f"voxmill-gpus-{os.getuid()}", re.sub(r"[^\w-]", "_", name))
+
+
+# To a device and back, without the host waiting for a GPU or the GPU's work for a copy.
+
+
+# In prediction, one is read, one is on the GPU, and one is written.
+BLOCKS_IN_FLIGHT = 3
+
+
+def to_device(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
+    """Copies, since a model or loss may work in place. Ids keep their bits as int64, which torch can work with."""
+    tensors = {name: torch.from_numpy(a.view(np.int64) if a.dtype == np.uint64 else a) for name, a in arrays.items()}
+    if device.type != "cuda":
+        return {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
+    computing, copying = torch.cuda.current_stream(device), _copying_stream(device)
+    with torch.cuda.stream(copying):
+        tensors = {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in tensors.items()}
+    computing.wait_stream(copying)
+    for tensor in tensors.values():
+        tensor.record_stream(computing)
+    return tensors
+
+
+class AsyncHostCopy:
+    """A tensor on its way to the host. Only `arrived` waits, and only for the work that was asked for before."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.copy = tensor.detach().to("cpu", non_blocking=tensor.is_cuda)
+        self.event = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def wait(self) -> Tensor:
+        if self.event:
+            self.event.synchronize()
+        return self.copy
+
+
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+# Mixed precision.
+
+
+def autocast_dtype(name: str, device: torch.device) -> torch.dtype | None:
+    """`auto` is bf16 only where the device has instructions for it: emulated, it is slower than float32."""
+    if name == "auto":
+        is_native = (
+            torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
+        )
+        name = "bf16" if is_native else "fp32"
+    return {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}[name]
+
+
+@contextmanager
+def autocast(device: torch.device, precision: torch.dtype | None) -> Iterator[None]:
+    guard = _ThinVolumesInFloat32() if precision and device.type == "cpu" else nullcontext()
+    with torch.autocast(device.type, precision, enabled=precision is not None), guard:
+        yield
+
+
+class _ThinVolumesInFloat32(TorchFunctionMode):
+    """With AVX-512 BF16, oneDNN gives wrong gradients for a kernel that is deeper than its input."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if func is torch.conv3d and len(args) > 1 and args[0].shape[-3] < args[1].shape[-3]:
+            with torch.autocast("cpu", enabled=False):
+                return func(args[0].float(), *args[1:], **kwargs or {})
+        return func(*args, **kwargs or {})
+
+
+# What the jobs that predict share: their device and their timing.
+
+
+@contextmanager
+def prediction_device(context: JobContext) -> Iterator[torch.device]:
+    with claimed_devices(context.run.settings.training.device, 1) as (device,):
+        yield use_device(device, context.threads)
+
+
+def record_timing(context: JobContext, found: timing.Timing) -> None:
+    write_json(context.folder.timing_file(context.job.dataset), {f"prediction/{context.job.dataset}": found})
+    log.info("predicting %s took %s", context.job.dataset, timing.describe(found))

@@ -1,0 +1,144 @@
+"""`history.csv`: one row an iteration."""
+
+import logging
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from voxmill.files import write_text
+from voxmill.training.callback import Step
+from voxmill.training.snapshots import Sample
+from voxmill.training.trainer import Trainer
+from voxmill.volumes.box import Box
+
+
+class HistoryLogger:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.columns: list[str] = []
+        self.iteration = 0
+
+    def rewind(self, iteration: int) -> None:
+        """Drop any later rows: the steps since the checkpoint are taken again."""
+        header, *rows = (self.path.read_text(encoding="utf-8") if self.path.exists() else "").split("\n")
+        rows = [row for row in rows[:-1] if row.partition(",")[0].isdecimal() and _number(row) <= iteration]
+        self.columns, self.iteration = (header.split(","), _number(rows[-1])) if rows else ([], 0)
+        write_text(self.path, "".join(f"{line}\n" for line in [header, *rows] if rows))
+
+    def __call__(self, step: Step) -> None:
+        cells = {"iteration": str(step.iteration)} | {name: f"{value:.7g}" for name, value in step.scalars.items()}
+        self._widen(
+            [name for name in cells | {"validation_loss": "", "validation_time": ""} if name not in self.columns]
+        )
+        try:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(",".join(cells.get(column, "") for column in self.columns) + "\n")
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from error
+        self.iteration = step.iteration
+
+    def state_dict(self) -> dict[str, Any]:
+        # No checkpoint may reach the disk ahead of its rows.
+        with self.path.open("a") as file:
+            os.fsync(file.fileno())
+        return {"history_until": self.iteration}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rewind(state["history_until"])
+
+    def _widen(self, new: list[str]) -> None:
+        """A loss may return some of its terms only now and then."""
+        if new:
+            rows = [row + "," * len(new) for row in self.path.read_text(encoding="utf-8").splitlines()[1:]]
+            write_text(self.path, "".join(f"{line}\n" for line in [",".join(self.columns + new), *rows]))
+            self.columns += new
+
+
+def _number(row: str) -> int:
+    return int(row.partition(",")[0])
+
+
+# A line of progress now and then. Lines, not a bar: runs share a terminal, and cluster jobs have none.
+
+
+SECONDS_BETWEEN_LINES = 15
+log = logging.getLogger(__name__)
+
+
+class ProgressLogger:
+    def __init__(self, until: int) -> None:
+        self.until = until
+        self.started = self.reported = time.monotonic()
+        self.steps = 0
+        self.losses: list[float] = []
+        self.validation = ""
+
+    def __call__(self, step: Step) -> None:
+        self.steps += 1
+        self.losses.append(step.scalars["loss"])
+        if "validation_loss" in step.scalars:
+            self.validation = f", validation {step.scalars['validation_loss']:.4f}"
+        now = time.monotonic()
+        if step.last or now - self.reported >= SECONDS_BETWEEN_LINES:
+            rate = self.steps / (now - self.started)
+            left = timedelta(seconds=round((self.until - step.iteration) / rate))
+            losses = f"loss {statistics.fmean(self.losses):.4f}{self.validation}"
+            log.info("iteration %d of %d, %s, %.1f a second, %s left", step.iteration, self.until, losses, rate, left)
+            self.reported, self.losses = now, []
+
+
+# TensorBoard's event files.
+
+
+PICTURED = ("raw", "target", "weight", "prediction", "gradients")
+
+
+class TensorBoardLogger:
+    """Each kind has an interval, or 0. TensorBoard drops the iterations that a resumed run takes again."""
+
+    def __init__(
+        self,
+        folder: Path,
+        trainer: Trainer,
+        samples: Callable[[Step], Iterator[Sample]],
+        scalars_every: int,
+        images_every: int,
+        histograms_every: int,
+    ) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.writer = SummaryWriter(str(folder), purge_step=trainer.iteration + 1, flush_secs=10)
+        self.model, self.samples = trainer.objective.model, samples
+        self.scalars_every, self.images_every, self.histograms_every = scalars_every, images_every, histograms_every
+
+    def __call__(self, step: Step) -> None:
+        for name, value in step.scalars.items():
+            if step.due(self.scalars_every) or (self.scalars_every and name == "validation_loss"):
+                self.writer.add_scalar(name, value, step.iteration)
+        if step.due(self.images_every):
+            arrays = next(self.samples(step)).arrays
+            for name in PICTURED if "gt" in arrays else ():
+                image = _middle_section(arrays[name], arrays["gt"].shape)
+                if name not in ("target", "prediction"):
+                    image = (image - image.min()) / (np.ptp(image) or 1)
+                self.writer.add_image(name, np.nan_to_num(image).clip(0, 1), step.iteration, dataformats="HW")
+        if step.due(self.histograms_every):
+            for name, parameter in self.model.named_parameters():
+                for kind, values in (("weights", parameter), ("gradients", parameter.grad)):
+                    if values is not None and values.isfinite().all():
+                        self.writer.add_histogram(f"{kind}/{name}", values.detach().float(), step.iteration)
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+def _middle_section(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """The first channel, in the middle of the part of that shape."""
+    section = Box.of(array.shape[-len(shape) :]).centre([1] * (len(shape) - 2) + list(shape[-2:]))
+    return array[section.index].reshape(-1, *shape[-2:])[0]

@@ -1,0 +1,203 @@
+"""An optimizer for the model and the loss, from a class or a factory."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any, TypeGuard
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from voxmill.errors import UserError, suggest, wrap_user_errors
+from voxmill.training.soap import Soap
+
+
+def named_optimizer(name: str) -> type[Optimizer]:
+    known = {n: found for n, found in vars(torch.optim).items() if _is_class(found) and found is not Optimizer}
+    known["SOAP"] = Soap
+    try:
+        return {n.lower(): found for n, found in known.items()}[name.lower()]
+    except KeyError:
+        raise UserError(f'there is no optimizer "{name}". {suggest(name, known)}') from None
+
+
+def build_optimizer(make: Callable, model: nn.Module, loss: nn.Module, arguments: dict[str, Any]) -> Optimizer:
+    """A class gets the model's parameters, and a factory the model. The loss's own are added if they are left out."""
+    learning = [parameter for parameter in [*model.parameters(), *loss.parameters()] if parameter.requires_grad]
+    if not learning:
+        raise UserError("the model has no parameter left to train. Check training.freeze.")
+    if make is torch.optim.AdamW and not arguments.keys() & {"foreach", "differentiable"}:
+        arguments = {"fused": True} | arguments
+    if "loss" in inspect.signature(make).parameters:
+        arguments = {"loss": loss} | arguments
+    with wrap_user_errors("making it"):
+        optimizer = make(learning if _is_class(make) else model, **arguments)
+    if not isinstance(optimizer, Optimizer):
+        raise UserError(f"it returns a {type(optimizer).__name__}. Return a torch.optim.Optimizer.")
+    covered = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if others := [parameter for parameter in loss.parameters() if parameter not in covered]:
+        optimizer.add_param_group({"params": others})
+    return optimizer
+
+
+def _is_class(found: Any) -> bool:
+    return isinstance(found, type) and issubclass(found, Optimizer)
+
+
+# The share of the learning rate as a function of the iteration, which counts from 1.
+
+
+@dataclass(frozen=True)
+class LRSchedule:
+    """The run takes the iterations after `start`, and warms up over the first of them.
+
+    >>> def shares(*settings, **named): return [round(LRSchedule(*settings, **named)(n), 2) for n in range(1, 7)]
+    >>> shares("constant", warmup=2)
+    [0.5, 1.0, 1.0, 1.0, 1.0, 1.0]
+    >>> shares("step", factor=0.1, at=[2, 5]), shares("step", factor=0.5, every=2)
+    ([1.0, 1.0, 0.1, 0.1, 0.1, 0.01], [1.0, 1.0, 0.5, 0.5, 0.25, 0.25])
+    >>> shares("exponential", factor=0.25, every=2)
+    [1.0, 0.5, 0.25, 0.12, 0.06, 0.03]
+    >>> shares("cosine", warmup=2, end=6)
+    [0.5, 1.0, 0.9, 0.65, 0.35, 0.1]
+    """
+
+    kind: str
+    warmup: int = 0
+    factor: float = 1.0
+    every: int | None = None
+    at: Sequence[int] | None = None
+    start: int = 0
+    end: int = 0
+
+    def __call__(self, iteration: int) -> float:
+        return min(1, (iteration - self.start) / max(self.warmup, 1)) * self._decay(iteration)
+
+    def _decay(self, iteration: int) -> float:
+        if self.kind == "cosine":
+            # It would reach 0 just after the last iteration.
+            peak = self.start + self.warmup
+            return (1 + math.cos(math.pi * max(iteration - peak, 0) / max(self.end + 1 - peak, 1))) / 2
+        if self.every:
+            periods = (iteration - 1) / self.every
+            return self.factor ** (periods if self.kind == "exponential" else math.floor(periods))
+        return self.factor ** sum(iteration > milestone for milestone in self.at or ())
+
+
+# From a loss to new weights: loss scaling, clipping, the schedule and the optimizer.
+
+
+class OptimizerStep:
+    """The schedule scales the rate that each group of parameters began with."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, schedule: LRSchedule, scaler: torch.amp.GradScaler, clip: float | None
+    ) -> None:
+        self.optimizer, self.schedule, self.scaler, self.clip = optimizer, schedule, scaler, clip
+        self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.rates = [float(group["lr"]) for group in optimizer.param_groups]
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty
+        if self.needs_closure and scaler.is_enabled():
+            raise UserError("it evaluates the loss several times a step, which fp16's scaler cannot follow. Use bf16.")
+        for group in optimizer.param_groups:
+            # A checkpoint with NumPy's numbers would not load.
+            group |= {name: value.item() for name, value in group.items() if isinstance(value, np.generic)}
+
+    @property
+    def may_skip(self) -> bool:
+        """An overflow is routine to a scaler, which skips the step and halves its scale. But not without end."""
+        return self.scaler.get_scale() > 1
+
+    def norm_of_weights(self) -> Tensor:
+        return torch.nn.utils.get_total_norm(self.parameters)
+
+    def backward(self, loss: Tensor) -> None:
+        with wrap_user_errors("the backward pass"):
+            self.scaler.scale(loss).backward()
+
+    def unscale_and_clip(self) -> Tensor:
+        """Unscale and clip them, and return the norm that they had."""
+        self.scaler.unscale_(self.optimizer)
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+        if self.clip:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm)
+        return norm
+
+    def apply(self, iteration: int, evaluate: Callable[[], float]) -> dict[str, float]:
+        """An optimizer like L-BFGS calls `evaluate` for the loss and gradients at other weights."""
+        for group, rate in zip(self.optimizer.param_groups, self.rates):
+            group["lr"] = rate * self.schedule(iteration)
+        with wrap_user_errors("the optimizer"):
+            self.scaler.step(self.optimizer, *[evaluate] * self.needs_closure)
+        self.scaler.update()
+        scale = {"loss_scale": self.scaler.get_scale()} if self.scaler.is_enabled() else {}
+        return {"learning_rate": self.optimizer.param_groups[0]["lr"]} | scale
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer_state_dict": self.optimizer.state_dict(),
+            "scaler_state_dict": self.scaler.state_dict(),
+            "schedule": asdict(self.schedule),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer_state_dict"])
+        self.scaler.load_state_dict(state["scaler_state_dict"])
+        self.schedule = LRSchedule(**state["schedule"])
+
+
+# A running average of a model's weights and statistics, which does what a decaying rate would.
+
+
+# The average spans about the last 1/AVERAGING of the run, however long that has become.
+AVERAGING = 9
+
+
+class WeightEMA:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.values = copy_state(model.state_dict())
+        self.parameters = dict(model.named_parameters(remove_duplicate=False)).keys()
+
+    @torch.no_grad()
+    def update(self, steps: int) -> None:
+        share = AVERAGING / (steps - 1 + AVERAGING)
+        for name, current in self.model.state_dict().items():
+            average = self.values.get(name)
+            if not (isinstance(current, Tensor) and current.is_floating_point()) or not _alike(average, current):
+                self.values |= copy_state({name: current})
+            elif name in self.parameters:
+                average.lerp_(current, share)
+            else:
+                # Buffers such as attention masks may hold infinities.
+                self.values[name] = torch.where(current.isfinite(), average.lerp(current, share), current)
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Lend the model the average. Not every model can be copied, but every one can load weights."""
+        own = copy_state(self.model.state_dict())
+        try:
+            self.model.load_state_dict(self.values)
+            yield
+        finally:
+            self.model.load_state_dict(own)
+
+    def load(self, values: dict[str, Any]) -> None:
+        """After the model has loaded its own."""
+        own = self.model.state_dict()
+        self.values = {n: v.to(own[n].device) if isinstance(v, Tensor) else v for n, v in values.items()}
+
+
+def copy_state(state: dict[str, Any], device: str | None = None) -> dict[str, Any]:
+    return {n: v.to(device, copy=True) if isinstance(v, Tensor) else copy.deepcopy(v) for n, v in state.items()}
+
+
+def _alike(average: Any, current: Tensor) -> TypeGuard[Tensor]:
+    return isinstance(average, Tensor) and average.shape == current.shape
