@@ -47,7 +47,8 @@ def status(arguments: argparse.Namespace) -> None:
     """Show each run's progress, its latest validation score, and the time that is left."""
     paths = Paths.of(read_settings(_files(arguments)))
     # A call removes all other plans when it starts, so its own is the oldest.
-    plans, plan = paths.stored_plans(), None
+    plans = paths.stored_plans()
+    plan = None
     # Another version of voxmill may have written it.
     with suppress(ValueError):
         plan = Plan.load(plans[0]) if plans and is_held(paths.lock) else None
@@ -77,7 +78,8 @@ def predict(arguments: argparse.Namespace) -> None:
     from voxmill.training.saved_model import load_model, model_file
 
     log_to([], "voxmill")
-    file, device = model_file(arguments.run), _from_flags(TrainingConfig, device=arguments.device).device
+    file = model_file(arguments.run)
+    device = _from_flags(TrainingConfig, device=arguments.device).device
     saved = load_model(file, arguments.trust_code)
     apply = {"images": _predict_images, "events": _predict_events}[task_class(saved["task"]["kind"]).data]
     with claimed_devices(device, 1) as (claimed,):
@@ -189,9 +191,10 @@ def _sync(store: Store, restore: bool = False) -> tuple[str, bool]:
     try:
         experiment, problems = Mirror(store, restore).sync()
     except ExperimentDeleted as error:
-        experiment, problems = error.experiment, [str(error)]
+        experiment = error.experiment
+        problems = [str(error)]
     except Exception as error:
-        raise UserError(f"tracking.uri: {describe(error)}. The runs are safe in {store.paths.runs}.") from None
+        raise UserError(f"{describe(error)}. The runs are safe in {store.paths.runs}.", key="tracking.uri") from None
     for problem in problems:
         print(f"Not copied to MLflow: {problem}.", file=sys.stderr)
     return experiment, not problems

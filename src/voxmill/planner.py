@@ -62,14 +62,15 @@ def _subject(files: Sequence[Path], overrides: Mapping[str, Any] | None) -> str:
 def _check_results(root: Path) -> None:
     existing = next(path for path in [root, *root.parents] if path.exists())
     if not existing.is_dir():
-        raise UserError(f"results: {existing} is a file. Name a folder.")
+        raise UserError(f"{existing} is a file. Name a folder.", key="results")
 
 
 def _plan_runs(experiment: Experiment, run_factory: RunFactory) -> tuple[dict[str, Any], dict[str, Job], list[str]]:
     planner: Any = {"images": ImagePlanner, "events": EventPlanner}[experiment.task.data](run_factory)
     runs: dict[str, PlannedRun] = {}
     jobs: dict[str, Job] = {}
-    results, points = [], list(sweep.expand_sweep(experiment))
+    results = []
+    points = list(sweep.expand_sweep(experiment))
     rungs, notes = halving.find_rungs(experiment, points)
     for name, ends in experiment.sweep.ranges.items():
         if not ends.log and 0 < 30 * ends.min < ends.max:
@@ -78,7 +79,7 @@ def _plan_runs(experiment: Experiment, run_factory: RunFactory) -> tuple[dict[st
         run, on_datasets = planner.plan(point.settings, point)
         if twin := runs.get(run.key):
             raise UserError(
-                f"sweep: {sweep.as_text(twin.swept)} and {sweep.as_text(run.swept)} are the same run. Remove one."
+                f"{sweep.as_text(twin.swept)} and {sweep.as_text(run.swept)} are the same run. Remove one.", key="sweep"
             )
         runs[run.key] = run
         results += planner.graph(run, run_factory.paths, jobs, [rung.iteration for rung in rungs]).results()
@@ -86,11 +87,13 @@ def _plan_runs(experiment: Experiment, run_factory: RunFactory) -> tuple[dict[st
     if len({run.validation_key for run in runs.values()}) > 1:
         if rungs:
             raise UserError(
-                "sweep.halving: the runs have different validation data, so their scores cannot say which should go "
-                "on. Give all the same `split: validation` dataset and voxel size, or remove `halving`."
+                "the runs have different validation data, so their scores cannot say which should go "
+                "on. Give all the same `split: validation` dataset and voxel size, or remove `halving`.",
+                key="sweep.halving",
             )
         notes.append(UNLIKE_VALIDATION)
-    notes, promotions = list(dict.fromkeys(notes)), halving.promotion_jobs(rungs, jobs, points)
+    notes = list(dict.fromkeys(notes))
+    promotions = halving.promotion_jobs(rungs, jobs, points)
     after = promotions[-1].id if promotions else ""
     name = key("report", results, [run.swept for run in runs.values()], notes, after)
     report = Job("report", name, results, 1, [ResourceEstimate(minutes=len(runs) / 20)], after=after)
@@ -98,7 +101,8 @@ def _plan_runs(experiment: Experiment, run_factory: RunFactory) -> tuple[dict[st
 
 
 def _notes_on(run: PlannedRun) -> list[str]:
-    training, notes = run.settings.training, []
+    training = run.settings.training
+    notes = []
     if run.until > training.iterations:
         notes.append(f"{run.name} has {run.until} iterations already, and keeps them: training is never undone.")
     if training.schedule.kind == "cosine":

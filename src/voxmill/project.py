@@ -44,7 +44,7 @@ def create(folder: Path) -> list[Path]:
 def conda_environment(name: str) -> str:
     file = ROOT / "envs" / f"{name}.yaml" if name in ("cpu", "cuda") else Path(name).resolve()
     if not file.is_file():
-        raise UserError(f"environment: {name} does not exist. Give `cpu`, `cuda` or a conda environment file.")
+        raise UserError(f"{name} does not exist. Give `cpu`, `cuda` or a conda environment file.", key="environment")
     return str(file)
 
 

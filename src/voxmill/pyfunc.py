@@ -30,7 +30,8 @@ class ImageModel:
         self.predictor = ImagePredictor(file, device, saved)
 
     def predict(self, data: Arrays, params: Mapping[str, Any] | None = None) -> np.ndarray:
-        params, arrays = params or {}, _named(data, ["raw", *self.predictor.arrays])
+        params = params or {}
+        arrays = _named(data, ["raw", *self.predictor.arrays])
         if (output := params.get("output", OUTPUTS[0])) not in OUTPUTS:
             raise UserError(f'output: there is no "{output}". {suggest(output, OUTPUTS)}')
         with tempfile.TemporaryDirectory() as folder:
@@ -40,7 +41,8 @@ class ImageModel:
             section = {"split": "predict", "raw": files.pop("raw"), "arrays": files, "axes": params.get("axes") or None}
             if sizes := list(params.get("voxel_size", ())):
                 section |= {"voxel_size": sizes, "unit": self.predictor.geometry.unit}
-            options, results = Options(mirrors=bool(params.get("mirrors")), quiet=True), Path(folder, "results.zarr")
+            options = Options(mirrors=bool(params.get("mirrors")), quiet=True)
+            results = Path(folder, "results.zarr")
             try:
                 apply(self.predictor, validate_config(ImageDataset, section), results, options)
             except UserError as error:
@@ -54,7 +56,8 @@ class EventModel:
         self.predictor = EventPredictor(file, device, saved)
 
     def predict(self, data: Arrays, params: Mapping[str, Any] | None = None) -> dict[str, np.ndarray]:
-        predictor, images = self.predictor, _named(data, list(self.predictor.readings))
+        predictor = self.predictor
+        images = _named(data, list(self.predictor.readings))
         events = len(next(iter(images.values())))
         for name, reading in predictor.readings.items():
             if not events or images[name].shape != (events, *reading.shape):
@@ -74,7 +77,8 @@ def _named(data: Arrays, names: list[str]) -> dict[str, np.ndarray]:
 
 
 def _load_pyfunc(path: str, model_config: Mapping[str, Any] | None = None) -> ImageModel | EventModel:
-    file, device = model_file(Path(path)), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    file = model_file(Path(path))
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     saved = load_model(file, trust_code=(model_config or {}).get("trust_code") is True)
     is_for_events = task_class(saved["task"]["kind"]).data == "events"
     return (EventModel if is_for_events else ImageModel)(file, device, saved)

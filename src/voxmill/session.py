@@ -37,9 +37,12 @@ PYTHON = sys.executable
 
 class Session:
     def __init__(self, plan: Plan, plan_file: Path, config_files: Sequence[Path] = ()) -> None:
-        self.plan, self.plan_file, self.config_files = plan, plan_file, config_files
+        self.plan = plan
+        self.plan_file = plan_file
+        self.config_files = config_files
         self.done = set(plan.done)
-        self.held, self.began = ExitStack(), time.time()
+        self.held = ExitStack()
+        self.began = time.time()
         self.caller: ParentProcess | None = None
         self.store: Store | None = None
 
@@ -91,7 +94,8 @@ class Session:
 
     def needs(self, job: Job) -> list[str]:
         """A job that is done needs no shared data: remaking deleted targets must not retrain anything."""
-        jobs, paths = self.plan.jobs, self.plan.paths
+        jobs = self.plan.jobs
+        paths = self.plan.paths
         needs = [need for need in decided_needs(job, jobs, paths) if job.id not in self.done or not jobs[need].shared]
         return [str(paths.marker(need)) for need in needs]
 
@@ -118,7 +122,8 @@ class Session:
 
     def _pass_on(self, number: int) -> None:
         """On SIGTERM, Snakemake only waits for its jobs, even for days. Ctrl-C misses one that is starting."""
-        its_own, caller = signal.getsignal(number), self.caller
+        its_own = signal.getsignal(number)
+        caller = self.caller
         if not caller or not callable(its_own):
             return
 
@@ -167,7 +172,8 @@ def lock_experiment(paths: Paths) -> AbstractContextManager[None]:
 def format_outcome(plan: Plan, config_files: Sequence[Path]) -> str:
     """The leaderboard, and where to look next."""
     groups = rank(plan)
-    best, verdict = groups[0].best, leaderboard.verdict(groups)
+    best = groups[0].best
+    verdict = leaderboard.verdict(groups)
     on_path = Path(PYTHON).parent in map(Path, os.get_exec_path())
     command = "voxmill" if on_path else display_path(Path(PYTHON).with_name("voxmill"))
     failed = [entry for entry in in_order(groups) if entry.state == "failed"]

@@ -32,10 +32,10 @@ def pin(name, folder):
     layers = [yaml.safe_load(file.read_text()) for file in with_what_it_builds_on(EXAMPLES[name])]
     config = reduce(deep_merge, [*layers, SHORT_RUN])
     project = Project(folder)
-    if name == "finetune":
-        pin("pretrain", folder)
+    if earlier := config["training"].get("init_from"):
+        pin(earlier, folder)
         # A run's id is random, and so would be a key that names its weights by that.
-        (model,) = folder.glob("results/pretrain/runs/*/model.pt")
+        (model,) = folder.glob(f"results/{earlier}/runs/*/model.pt")
         torch.save(torch.load(model)["model_state_dict"], folder / "pretrained.pt")
         config["training"]["init_from"] = "pretrained.pt"
     project.config.write_text(yaml.safe_dump(config, sort_keys=False))

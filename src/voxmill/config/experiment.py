@@ -23,7 +23,8 @@ from voxmill.settings import (
 )
 from voxmill.tasks import Task, task_class
 
-MOST_RUNS, SEED = 1000, "training.seed"
+MOST_RUNS = 1000
+SEED = "training.seed"
 WHOLE_EXPERIMENT = ("name", "results", "tracking", "sweep", "environment", "jobs")
 Variant = Annotated[
     dict[str, Any], BeforeValidator(lambda given: {} if given is None else given), SchemaAlternative('{"type": "null"}')

@@ -12,7 +12,9 @@ import yaml
 from voxmill.credentials import masked_settings
 from voxmill.errors import UserError
 
-LARGEST_FILE, DEEPEST, MOST_VALUES = 2**18, 24, 100_000
+LARGEST_FILE = 2**18
+DEEPEST = 24
+MOST_VALUES = 100_000
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 _WAYS_OUT = {
     "\\t": "Indent with spaces.",
@@ -46,7 +48,8 @@ class _TextLoader(yaml.SafeLoader):
         if node and not hasattr(node, "size") and node.end_mark:
             inner = [] if isinstance(node, yaml.ScalarNode) else node.value
             inner = [part for pair in inner for part in pair] if isinstance(node, yaml.MappingNode) else inner
-            node.size, node.height = 1 + sum(n.size for n in inner), 1 + max((n.height for n in inner), default=0)
+            node.size = 1 + sum(n.size for n in inner)
+            node.height = 1 + max((n.height for n in inner), default=0)
         # An alias within its own anchor has no size yet.
         if getattr(node, "height", math.inf) > DEEPEST or node.size > MOST_VALUES:
             cause = f"a config is limited to {DEEPEST} levels and {MOST_VALUES:,} values, aliases included. Simplify it"

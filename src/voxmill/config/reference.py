@@ -36,7 +36,8 @@ class Setting(NamedTuple):
 
 def reference() -> str:
     """A heading for each section of the config, and under it a table for each set of tasks that share settings."""
-    sections, places = json.loads(json_schema())["$defs"], dict[str, dict[Setting, dict[str, list[str]]]]()
+    sections = json.loads(json_schema())["$defs"]
+    places = dict[str, dict[Setting, dict[str, list[str]]]]()
     for kind in sorted(kinds(), key=lambda kind: task_class(kind).data == "events"):
         task = task_class(kind)
         experiment = sections[EXPERIMENTS[task.data].__name__]
@@ -74,7 +75,8 @@ def _settings(section: Schema, sections: Schema, path: tuple[str, ...] = ()) -> 
 
 
 def _setting(name: str, schema: Schema, required: bool, sections: Schema) -> Setting:
-    forms, given = list(dict.fromkeys(_forms(schema, sections))), schema.get("default")
+    forms = list(dict.fromkeys(_forms(schema, sections)))
+    given = schema.get("default")
     default = "required" if required else "`auto`" * ("`auto`" in forms)
     if given not in (None, []) and not isinstance(given, dict):
         default = f"`{given if isinstance(given, str) else json.dumps(given)}`"

@@ -33,8 +33,8 @@ def validate_experiment(settings: dict[str, Any]) -> Experiment:
         # A misspelt `task` is better named as that.
         if settings.keys() - ImageExperiment.model_fields.keys():
             validate_config(ImageExperiment, settings)
-        raise UserError("task.kind: this is missing. Write `task: {kind: affinities}`, or another kind.")
-    with error_prefix("task.kind"):
+        raise UserError("this is missing. Write `task: {kind: affinities}`, or another kind.", key="task.kind")
+    with error_prefix(key="task.kind"):
         data = task_class(str(task["kind"])).data
     return validate_config(EXPERIMENTS[data], settings)
 
@@ -47,7 +47,8 @@ def validate_config(section: type[S], settings: dict[str, Any]) -> S:
 
 
 def _message(error: ErrorDetails) -> str:
-    context, kind = error.get("ctx", {}), error["type"]
+    context = error.get("ctx", {})
+    kind = error["type"]
     parts = [*error["loc"], context.get("key", "")]
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts if part not in ("", "[key]"))
     given = format_value(error["input"])
@@ -91,9 +92,10 @@ def with_values(experiment: Experiment, values: Mapping[str, Any]) -> Experiment
 
 def with_variant(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
     """They are merged in, nested or dotted. Of a task of another kind, only the classes are kept."""
-    task, changes = experiment.task.model_dump(mode="json", exclude_unset=True), flatten(changes, keep_empty=True)
+    task = experiment.task.model_dump(mode="json", exclude_unset=True)
+    changes = flatten(changes, keep_empty=True)
     if (kind := changes.get("task.kind", task["kind"])) != task["kind"]:
-        with error_prefix("task.kind"):
+        with error_prefix(key="task.kind"):
             task = {name: task[name] for name in task.keys() & {"classes"} & task_class(str(kind)).model_fields.keys()}
     # An empty section changes nothing, unless it switches one on.
     changes = {key: value for key, value in changes.items() if value != {} or get_setting(experiment, key) is None}

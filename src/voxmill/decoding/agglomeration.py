@@ -39,7 +39,8 @@ class RegionGraph(NamedTuple):
         ends, total, edges = map(
             np.concatenate, zip(RegionGraph(np.empty((0, 2), np.int64), np.empty(0), np.empty(0)), *parts)
         )
-        low, high = np.minimum(*ends.T), np.maximum(*ends.T)
+        low = np.minimum(*ends.T)
+        high = np.maximum(*ends.T)
         base = int(high.max(initial=0)) + 1
         pairs, rank = np.unique(low * base + high, return_inverse=True)
         return RegionGraph(np.stack(np.divmod(pairs, base), axis=1), np.bincount(rank, total), np.bincount(rank, edges))
@@ -64,33 +65,46 @@ def _merge(
 ) -> np.ndarray:
     """Row `r` has the ends `2r` and `2r + 1`. Those at a fragment are a linked list; the shorter of two is moved."""
     count = len(sizes)
-    parents, degrees, first, following = np.arange(count), np.zeros(count), np.full(count, -1), np.full(len(ends), -1)
+    parents = np.arange(count)
+    degrees = np.zeros(count)
+    first = np.full(count, -1)
+    following = np.full(len(ends), -1)
     for end, fragment in enumerate(ends):
-        following[end], first[fragment] = first[fragment], end
+        following[end] = first[fragment]
+        first[fragment] = end
         degrees[fragment] += 1
     rows = {ends[2 * row] * count + ends[2 * row + 1]: row for row in range(len(total))}
     queue = [(-total[row] / edges[row], row) for row in range(len(total))]
     heapq.heapify(queue)
     while queue:
         cost, row = heapq.heappop(queue)
-        kept, gone = ends[2 * row], ends[2 * row + 1]
+        kept = ends[2 * row]
+        gone = ends[2 * row + 1]
         if not edges[row] or cost != -total[row] / edges[row]:
             continue
         if -cost <= threshold and min(sizes[kept], sizes[gone]) >= absorbed_below:
             continue
         kept, gone = (kept, gone) if degrees[kept] >= degrees[gone] else (gone, kept)
-        parents[gone], edges[row], end = kept, 0, first[gone]
+        parents[gone] = kept
+        edges[row] = 0
+        end = first[gone]
         sizes[kept] += sizes[gone]
         while end >= 0:
-            moved, other, after = end // 2, ends[end ^ 1], following[end]
+            moved = end // 2
+            other = ends[end ^ 1]
+            after = following[end]
             rows.pop(min(gone, other) * count + max(gone, other), 0)
             if edges[moved]:
                 twin = rows.setdefault(min(kept, other) * count + max(kept, other), moved)
                 if twin == moved:
-                    ends[end], following[end], first[kept] = kept, first[kept], end
+                    ends[end] = kept
+                    following[end] = first[kept]
+                    first[kept] = end
                     degrees[kept] += 1
                 else:
-                    total[twin], edges[twin], edges[moved] = total[twin] + total[moved], edges[twin] + edges[moved], 0
+                    total[twin] = total[twin] + total[moved]
+                    edges[twin] = edges[twin] + edges[moved]
+                    edges[moved] = 0
                     heapq.heappush(queue, (-total[twin] / edges[twin], twin))
             end = after
     while (parents[parents] != parents).any():
@@ -131,7 +145,8 @@ class Piece(NamedTuple):
 
         No mean between its own fragments is above the `ceiling`.
         """
-        ids, counts = np.zeros((len(fragments), *core.shape), np.int32), list[int]()
+        ids = np.zeros((len(fragments), *core.shape), np.int32)
+        counts = list[int]()
         for layer, own in zip(ids, fragments):
             layer[...] = (ranks := ranked(own[core.index])) + np.int32(sum(counts)) * (ranks != 0)
             counts.append(int(ranks.max()))

@@ -18,13 +18,15 @@ class Foreground:
     """The voxels of a prediction whose foreground is above the threshold."""
 
     def __init__(self, prediction: np.ndarray, space: EmbeddingSpace, threshold: float) -> None:
-        self.shape, ndim = prediction.shape[1:], len(space.steps)
+        self.shape = prediction.shape[1:]
+        ndim = len(space.steps)
         voxels = np.flatnonzero(space.split(prediction).foreground > threshold)
         channels = space.split(np.nan_to_num(prediction.reshape(len(prediction), -1).take(voxels, axis=1)))
         points, precisions = space.gaussians(channels, np.unravel_index(voxels, self.shape))
 
         extents = np.multiply(space.steps, self.shape)
-        shift, precision = _typical(channels.offsets), _typical(precisions[:ndim])
+        shift = _typical(channels.offsets)
+        precision = _typical(precisions[:ndim])
         # The loss lets a network add the same to all offsets, which would crowd them into the grid's last cells.
         points[:ndim] -= shift[:, None]
         counts = np.ceil(extents * np.sqrt(precision)).clip(1, self.shape)
@@ -34,7 +36,8 @@ class Foreground:
         cells = np.ravel_multi_index(tuple(places), tuple(self.counts[-ndim:]))
         order, self.firsts = _counting_sort(cells, math.prod(self.counts))
 
-        self.voxels, self.seediness = voxels[order], channels.seediness[order]
+        self.voxels = voxels[order]
+        self.seediness = channels.seediness[order]
         self.points, self.precisions = (np.ascontiguousarray(values.T[order]) for values in (points, precisions))
 
     def clusters(self, seediness: float, min_size: int = 0, leftovers: float = 0.3, recentre: int = 0) -> np.ndarray:
@@ -61,7 +64,8 @@ def _typical(rows: np.ndarray) -> np.ndarray:
 @compiled
 def _counting_sort(cells: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The order, and where each cell begins in it."""
-    firsts, order = np.zeros(count + 2, np.int64), np.empty(len(cells), np.int64)
+    firsts = np.zeros(count + 2, np.int64)
+    order = np.empty(len(cells), np.int64)
     for cell in cells:
         firsts[cell + 2] += 1
     firsts = np.cumsum(firsts)
@@ -86,27 +90,35 @@ def _grow(
     recentre: int,
 ) -> np.ndarray:
     """`inner` and `outer` are squared distances."""
-    ids, nearest = np.zeros(len(points), np.int32), np.full(len(points), outer)
-    taken, spent = np.zeros(len(points), np.bool_), np.zeros(len(points), np.bool_)
-    met, distances = np.empty(len(points), np.int64), np.empty(len(points))
+    ids = np.zeros(len(points), np.int32)
+    nearest = np.full(len(points), outer)
+    taken = np.zeros(len(points), np.bool_)
+    spent = np.zeros(len(points), np.bool_)
+    met = np.empty(len(points), np.int64)
+    distances = np.empty(len(points))
     found = 0
     for seed in seeds:
         if spent[seed]:
             continue
-        centre, precision, grid = points[seed], precisions[seed], (firsts, counts, cell_sides, ndim)
+        centre = points[seed]
+        precision = precisions[seed]
+        grid = (firsts, counts, cell_sides, ndim)
         reached = _reach(points, taken, centre, precision, outer, grid, met, distances)
         inside = met[:reached][distances[:reached] < inner]
         for _ in range(recentre):
             if len(inside):
-                centre, precision = _mean(points, inside), _mean(precisions, inside)
+                centre = _mean(points, inside)
+                precision = _mean(precisions, inside)
                 reached = _reach(points, taken, centre, precision, outer, grid, met, distances)
                 inside = met[:reached][distances[:reached] < inner]
         spent[inside] = True
         if len(inside) >= max(min_size, 1):
-            found, taken[inside] = found + 1, True
+            found = found + 1
+            taken[inside] = True
             for voxel, distance in zip(met[:reached], distances[:reached]):
                 if distance < nearest[voxel]:
-                    ids[voxel], nearest[voxel] = found, distance
+                    ids[voxel] = found
+                    nearest[voxel] = distance
     return ids
 
 
@@ -123,9 +135,12 @@ def _reach(
 ) -> int:
     """Lists the free voxels in the cells that a Gaussian reaches, with their squared distances, and counts them."""
     firsts, counts, cell_sides, ndim = grid
-    low, high, reached = np.zeros(3, np.int64), np.zeros(3, np.int64), 0
+    low = np.zeros(3, np.int64)
+    high = np.zeros(3, np.int64)
+    reached = 0
     for axis in range(-ndim, 0):
-        middle, radius = centre[axis + ndim], math.sqrt(outer / precision[axis + ndim])
+        middle = centre[axis + ndim]
+        radius = math.sqrt(outer / precision[axis + ndim])
         low[axis] = min(max((middle - radius) / cell_sides[axis], 0), counts[axis] - 1)
         high[axis] = min(max((middle + radius) / cell_sides[axis], 0), counts[axis] - 1)
     for slab in range(low[0], high[0] + 1):
@@ -135,7 +150,9 @@ def _reach(
                     distance = 0.0
                     for axis in range(len(centre)):
                         distance += precision[axis] * (points[voxel, axis] - centre[axis]) ** 2
-                    met[reached], distances[reached], reached = voxel, distance, reached + 1
+                    met[reached] = voxel
+                    distances[reached] = distance
+                    reached = reached + 1
     return reached
 
 

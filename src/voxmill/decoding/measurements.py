@@ -41,7 +41,8 @@ class Moments(NamedTuple):
     def merge(parts: Iterable["Moments"]) -> "Moments":
         ids, *measures = map(np.concatenate, zip(*parts))
         order = np.argsort(ids, kind="stable")
-        starts, ways = run_starts(ids[order]), (np.add, np.add, np.minimum, np.maximum)
+        starts = run_starts(ids[order])
+        ways = (np.add, np.add, np.minimum, np.maximum)
         return Moments(ids[order[starts]], *(way.reduceat(own[order], starts) for way, own in zip(ways, measures)))
 
     def rows(self, geometry: Geometry) -> Iterator[list[float]]:

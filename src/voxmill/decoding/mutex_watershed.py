@@ -55,7 +55,8 @@ def cohesion(affinities: np.ndarray, offsets: Offsets) -> np.ndarray:
 
 def next_voxel_affinities(affinities: np.ndarray, offsets: Offsets) -> np.ndarray | None:
     """Those of each voxel with the next along each axis, if all axes have such an offset, either way."""
-    found, listed = np.zeros((affinities.ndim - 1, *affinities.shape[1:]), np.float32), list(map(list, offsets))
+    found = np.zeros((affinities.ndim - 1, *affinities.shape[1:]), np.float32)
+    listed = list(map(list, offsets))
     for own, step in zip(found, np.eye(len(found), dtype=int)):
         here, there = edge_ends(own.shape, step.tolist())
         if step.tolist() in listed:

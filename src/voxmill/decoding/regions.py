@@ -25,7 +25,8 @@ def seeded_watershed(
     [1, 1, 1, 2, 2, 0, 3]
     """
     heights = np.pad(np.ascontiguousarray(distance, np.float32), 1)
-    voxels, steps = np.flatnonzero(np.pad(foreground, 1)), np.array(heights.strides) // heights.itemsize
+    voxels = np.flatnonzero(np.pad(foreground, 1))
+    steps = np.array(heights.strides) // heights.itemsize
     order = voxels[np.argsort(-heights.flat[voxels], kind="stable")]
     shut = np.zeros(heights.shape, np.uint8)
     for axis, wall in enumerate(() if walls is None else walls):
@@ -53,7 +54,8 @@ def _flood(
                 parents[voxel] = other
         for bit, step in enumerate(steps):
             if parents[voxel + step] and not shut[voxel] >> bit & 1:
-                high, low = _peak(parents, voxel), _peak(parents, voxel + step)
+                high = _peak(parents, voxel)
+                low = _peak(parents, voxel + step)
                 high, low = (high, low) if heights[high] >= heights[low] else (low, high)
                 if heights[low] - heights[voxel] < prominence:
                     parents[low] = high

@@ -31,7 +31,9 @@ class Linker:
     """It keeps only the last clip."""
 
     def __init__(self) -> None:
-        self.stop, self.last, self.count = 0, np.zeros(0, np.int32), 0
+        self.stop = 0
+        self.last = np.zeros(0, np.int32)
+        self.count = 0
 
     def chains(self, frames: range, ids: np.ndarray) -> np.ndarray:
         """The next clip's small ids, as those of its chains. A cluster that goes on with none begins one."""
@@ -41,7 +43,9 @@ class Linker:
             chains[later] = earlier
         new = np.flatnonzero(chains == 0)[1:]
         chains[new] = self.count + 1 + np.arange(len(new))
-        self.stop, self.last, self.count = frames.stop, chains[ids], self.count + len(new)
+        self.stop = frames.stop
+        self.last = chains[ids]
+        self.count = self.count + len(new)
         return self.last
 
 
@@ -87,16 +91,20 @@ class Frame(NamedTuple):
 class Pieces:
     def __init__(self, shape: tuple[int, ...], voxel_size: tuple[float, ...]) -> None:
         """Both are those of a frame."""
-        self.shape, self.voxel_size = shape, voxel_size
-        self.frames, self.tiles = list[Frame](), list(Box.of(shape).blocks(TILE))
-        self.file, self.ends = tempfile.TemporaryFile(), [0]  # noqa: SIM115
+        self.shape = shape
+        self.voxel_size = voxel_size
+        self.frames = list[Frame]()
+        self.tiles = list(Box.of(shape).blocks(TILE))
+        self.file = tempfile.TemporaryFile()
+        self.ends = [0]
         weakref.finalize(self, self.file.close)
 
     def add(self, chains: np.ndarray, classes: np.ndarray) -> None:
         """The next frame: the chain of each voxel, and the prediction of each class."""
         numbers, count = label(chains, connectivity=2, return_num=True)
         places = np.nonzero(numbers)
-        rows, own = numbers[places] - 1, np.zeros(count, np.int64)
+        rows = numbers[places] - 1
+        own = np.zeros(count, np.int64)
         own[rows] = chains[places]
         values = [np.ones(len(rows)), *places, *(channel[places] for channel in classes)]
         sums = np.stack([np.bincount(rows, column, count) for column in values], axis=1)
@@ -133,7 +141,8 @@ class Painted:
 
     def __getitem__(self, index: tuple) -> np.ndarray:
         *_, frames, rows, columns = index
-        box, painted = Box((rows.start, columns.start), (rows.stop, columns.stop)), []
+        box = Box((rows.start, columns.start), (rows.stop, columns.stop))
+        painted = []
         for frame in range(frames.start, frames.stop):
             with_background = np.insert(self.ids[frame].astype(self.dtype), 0, 0, axis=-1)
             painted.append(with_background.take(self.pieces.numbers(frame, box), axis=-1))
@@ -189,7 +198,9 @@ def follow(
     A track follows its chain, also past frames that lack it. Where none leads to an object, the nearest within
     `distance` does: one of the last frame, or one that was lost in the `gap` frames before.
     """
-    tracks, parents, numbers = [], dict[int, int](), itertools.count(1)
+    tracks = []
+    parents = dict[int, int]()
+    numbers = itertools.count(1)
     last_of_chain: dict[int, list[Sighting]] = {}
     recent: deque[list[Sighting]] = deque(maxlen=gap + 1)
     for frame, current in zip(frames, _sightings(frames, min_size, lasting)):

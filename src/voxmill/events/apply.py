@@ -47,7 +47,8 @@ def apply(predictor: EventPredictor, files: str, by_input: dict[str, str], outpu
 
 
 def _plan(predictor: EventPredictor, files: dict[str, list[str]]) -> PlannedEvents:
-    readings, task = predictor.readings, predictor.task
+    readings = predictor.readings
+    task = predictor.task
     inputs = {
         name: task.inputs.get(name, EventInput()).model_copy(update={"array": r.array}) for name, r in readings.items()
     }

@@ -23,7 +23,8 @@ def list_inputs(dataset: EventDataset, named: list[str]) -> dict[str, list[Path]
     if any(path.lower().endswith(".toml") for path in shared):
         if len(shared) > 1:
             raise UserError("a TOML list stands alone. Give each further one a dataset of its own.")
-        given, shared = read_list(list_files(expanded(shared[0])).files[0], dataset.split) | given, []
+        given = read_list(list_files(expanded(shared[0])).files[0], dataset.split) | given
+        shared = []
     given = dict.fromkeys((named or [SOLE_INPUT]) if shared else (), shared) | given
     for name in named:
         if name not in given:
@@ -89,7 +90,9 @@ def read_tables(file: Path) -> dict[str, Any]:
 
 def read_list(file: Path, split: str) -> dict[str, list[str]]:
     """The paths of each input."""
-    inputs, wanted, found = read_tables(file), KEYS[split], {}
+    inputs = read_tables(file)
+    wanted = KEYS[split]
+    found = {}
     if not inputs or not all(isinstance(lists, dict) for lists in inputs.values()):
         raise UserError(f'{file} is no list of OrcaNet\'s. Write [INPUT] for each input, then {wanted} = ["a.h5", …].')
     for name, lists in inputs.items():

@@ -39,7 +39,8 @@ class Table:
     """A plain array's columns are named by OrcaSong's attributes, or else 0, 1, …"""
 
     def __init__(self, stored: h5py.Dataset | h5py.Group) -> None:
-        self.stored, self.name = stored, stored.name.lstrip("/")
+        self.stored = stored
+        self.name = stored.name.lstrip("/")
         for array in arrays_of(stored):
             require_filters(array)
         if isinstance(stored, h5py.Group):
@@ -51,11 +52,13 @@ class Table:
             arrays = {name: a for name, a in stored.items() if getattr(a, "ndim", 0) and a.shape[1:] in ((), (1,))}
             if len(lengths := set(map(len, arrays.values()))) != 1:
                 raise UserError(f"the arrays in {self.name} are no columns of one length. Name a table.")
-            self.rows, self.columns = lengths.pop(), list(arrays)
+            self.rows = lengths.pop()
+            self.columns = list(arrays)
         elif not stored.shape:
             raise UserError(f"{self.name} has no rows. Name a table.")
         elif stored.dtype.names:
-            self.rows, self.columns = len(stored), [name for name in stored.dtype.names if not stored.dtype[name].shape]
+            self.rows = len(stored)
+            self.columns = [name for name in stored.dtype.names if not stored.dtype[name].shape]
         else:
             numbers = range(stored.shape[-1] if stored.ndim > 1 else 1)
             self.rows = len(stored)
@@ -139,7 +142,8 @@ class Images:
                 f"{array} ({format_shape(stored.shape)}, {stored.dtype}) is no image for each event. "
                 "Give numbers, along the events, 1 to 3 axes of space, and perhaps channels."
             )
-        self.rows, self.shape = len(stored), tuple(stored.shape[1:])
+        self.rows = len(stored)
+        self.shape = tuple(stored.shape[1:])
         self.row_bytes = math.prod(self.shape) * stored.dtype.itemsize
         self.chunk = min(stored.chunks[0], self.rows) if stored.chunks else 1
 
@@ -151,11 +155,14 @@ class Hits:
     """`ARRAY_indices` gives each event's first hit and their number. Without it, each event has a row of hits."""
 
     def __init__(self, file: h5py.File, reading: Reading) -> None:
-        stored, self.reading = _array(file, reading.array), reading
-        self.hits, self.shape = Table(stored), reading.stored_shape
+        stored = _array(file, reading.array)
+        self.reading = reading
+        self.hits = Table(stored)
+        self.shape = reading.stored_shape
         self.columns = [*dict(reading.bins), *filter(None, [reading.weight])]
         if stored.ndim == 3 and NAME_ATTRIBUTE.format(0) in stored.attrs:
-            self.indices, self.rows = None, len(stored)
+            self.indices = None
+            self.rows = len(stored)
             self.columns += [VALID] * (VALID in self.hits.columns)
         elif stored.ndim <= 2 and f"{reading.array}_indices" in file:
             self.indices = Table(file[f"{reading.array}_indices"])
@@ -189,7 +196,8 @@ class Hits:
                 f"row {start - before + wrong.argmax()} of {indices.name} points outside the {self.hits.rows:,} hits, "
                 "or before the end of the last row's. Write the file again, with the hits in the events' order."
             )
-        firsts, counts = firsts[before:], counts[before:]
+        firsts = firsts[before:]
+        counts = counts[before:]
         events = np.repeat(np.arange(stop - start), counts)
         numbers = np.arange(len(events)) + (firsts - (counts.cumsum() - counts))[events]
         low, high = (int(numbers.min()), int(numbers.max()) + 1) if len(numbers) else (0, 0)
@@ -244,7 +252,8 @@ def bin_hits(
            [0., 1.]], dtype=float32)
     """
     shape = (count, *(len(own) - 1 for own in edges))
-    bins, inside = events, np.ones(len(events), bool)
+    bins = events
+    inside = np.ones(len(events), bool)
     for values, own in zip(places, map(np.array, edges), strict=True):
         inside &= (values >= own[0]) & (values <= own[-1])
         bins = bins * (len(own) - 1) + np.searchsorted(own[1:-1], values, side="right")

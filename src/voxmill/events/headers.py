@@ -41,10 +41,10 @@ class InspectedEvents(NamedTuple):
 
 def inspect_events(name: str, section: EventDataset, task: Events, paths: Paths, hashes: HashCache) -> InspectedEvents:
     if section.toy:
-        with error_prefix(f"datasets.{name}.toy"):
+        with error_prefix(key=f"datasets.{name}.toy"):
             found = [_toy(section.toy, task, paths)]
     else:
-        with error_prefix(f"datasets.{name}.files"):
+        with error_prefix(key=f"datasets.{name}.files"):
             listed = list_inputs(section, list(task.inputs))
             files = [
                 {n: _identified(path, task, hashes) for n, path in zip(listed, own)} for own in zip(*listed.values())
@@ -52,16 +52,19 @@ def inspect_events(name: str, section: EventDataset, task: Events, paths: Paths,
             found = [(own, _read_headers(own, task, labelled=section.split != "predict")) for own in files]
             _check_alike(found)
 
-    items, wanted = [], [*task.learned_columns, *(task.ids or USUAL_IDS), task.against or USUAL_ENERGY]
+    items = []
+    wanted = [*task.learned_columns, *(task.ids or USUAL_IDS), task.against or USUAL_ENERGY]
     for own, headers in found:
         (rows,) = {header.rows for header in headers.values()}
         start, stop = section.region.of(rows) if section.region else (0, rows)
-        chunk, row_bytes = max(h.chunk for h in headers.values()), sum(h.row_bytes for h in headers.values())
+        chunk = max(h.chunk for h in headers.values())
+        row_bytes = sum(h.row_bytes for h in headers.values())
         items.append(EventItem(own, start, stop, chunk, row_bytes))
         if not start < stop <= rows:
             raise UserError(
-                f"datasets.{name}.region: rows {start} to {stop} are no part of {items[-1].name}, which has {rows:,}. "
-                "It counts in each file: end it with `end`, or give `share`."
+                f"rows {start} to {stop} are no part of {items[-1].name}, which has {rows:,}. "
+                "It counts in each file: end it with `end`, or give `share`.",
+                key=f"datasets.{name}.region",
             )
     offered = [{column for header in headers.values() for column in header.columns or ()} for _, headers in found]
     lacking = {column: item.name for item, own in zip(items, offered) for column in wanted if column not in own}
@@ -74,7 +77,8 @@ def inspect_events(name: str, section: EventDataset, task: Events, paths: Paths,
 
 def identical_inputs(inspection: InspectedEvents) -> Iterator[tuple[str, str]]:
     """Inputs that would be the same images."""
-    files, readings = inspection.dataset.items[0].files, inspection.readings
+    files = inspection.dataset.items[0].files
+    readings = inspection.readings
     for one, other in itertools.combinations(readings, 2):
         if (files[one].identity, readings[one]) == (files[other].identity, readings[other]):
             yield one, other
@@ -157,8 +161,9 @@ def _channels(name: str, settings: EventInput, shape: Point) -> Channels:
     channels = settings.channels or guess
     if not 1 <= (axes := len(shape) - (channels != "none")) <= 3:
         raise UserError(
-            f"task.inputs.{name}.channels: `{channels}` leaves {axes} axes of space in an image of {format_shape(shape)}, and "
-            "there can be 1 to 3. Remove it."
+            f"`{channels}` leaves {axes} axes of space in an image of {format_shape(shape)}, and "
+            "there can be 1 to 3. Remove it.",
+            key=f"task.inputs.{name}.channels",
         )
     return channels
 
@@ -179,7 +184,8 @@ def check_same_shape(ours: tuple[EventFile, Reading], theirs: tuple[EventFile, R
 
 
 def _toy(toy: Toy, task: Events, paths: Paths) -> tuple[dict[str, EventFile], dict[str, EventHeader]]:
-    identity, headers = key("toy", toy.model_dump()), {}
+    identity = key("toy", toy.model_dump())
+    headers = {}
     for name, settings in sorted((task.inputs or dict.fromkeys(detector.SHAPES, EventInput())).items()):
         if (array := settings.array or name) not in detector.SHAPES or settings.bins:
             raise UserError(f"its inputs are the images {' and '.join(detector.SHAPES)}. Name those in task.inputs.")

@@ -22,15 +22,19 @@ from voxmill.pipeline.stage import BASE_MB, TORCH_MB, VALUES_PER_MINUTE, Resourc
 from voxmill.pipeline.sweep import SweepPoint
 from voxmill.sampling.event_batches import LANES
 
-BYTES_PER_ROW, ROWS_PER_MINUTE, BYTES_PER_MINUTE = 400, 2e6, 5e9
+BYTES_PER_ROW = 400
+ROWS_PER_MINUTE = 2e6
+BYTES_PER_MINUTE = 5e9
 
 
 class EventGraph(JobGraph):
     run: EventRun
 
     def results(self) -> list[str]:
-        run, task = self.run, self.run.settings.task
-        trained_on, evaluated = run.of_splits("train"), run.of_splits("validation", "test", "predict")
+        run = self.run
+        task = self.run.settings.task
+        trained_on = run.of_splits("train")
+        evaluated = run.of_splits("validation", "test", "predict")
         configured = self.shared("configure", self.paths.configuration(run.configuration), self.targets("train"))
         # A fault in the test data's truths should show before training, too.
         data = self.targets("train", "validation", "test") + self.prepare(*run.of_splits("train", "validation"))
@@ -56,7 +60,8 @@ class EventGraph(JobGraph):
         return [pictures, self.derived("score", tables + truths, [tables, [d.split for d in evaluated], task.against])]
 
     def loads(self, stage: str, dataset: str = "", role: str = "", item: int = 0) -> list[ResourceEstimate]:
-        run, training = self.run, self.run.settings.training
+        run = self.run
+        training = self.run.settings.training
         values = sum(math.prod(reading.shape) for reading in run.readings.values())
         if stage == "sums":
             summed = run.datasets[dataset].items[item]
@@ -104,7 +109,8 @@ class EventGraph(JobGraph):
 # A point of a sweep on events, as a run.
 
 
-LARGEST_BATCH, WELL_MIXED = 2**30, 32
+LARGEST_BATCH = 2**30
+WELL_MIXED = 32
 
 
 class EventPlanner:
@@ -113,13 +119,15 @@ class EventPlanner:
     graph = EventGraph
 
     def __init__(self, run_factory: RunFactory) -> None:
-        self.run_factory, self.ranked = run_factory, set[str]()
+        self.run_factory = run_factory
+        self.ranked = set[str]()
         self.padded: dict[str, list[str]] = {}
         self.planned: dict[str, tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]] = {}
 
     def plan(self, settings: EventExperiment, point: SweepPoint) -> tuple[EventRun, list[str]]:
         """With notes on its datasets."""
-        task, run_factory = settings.task, self.run_factory
+        task = settings.task
+        run_factory = self.run_factory
         if (data := settings.model_dump_json(include={"datasets", "task"})) not in self.planned:
             self.planned[data] = plan_event_datasets(list(self._inspect(settings)))
         datasets, readings, notes = self.planned[data]
@@ -146,7 +154,8 @@ class EventPlanner:
             datasets=datasets,
             readings=readings,
         )
-        size, mixed = sum(item.rows * item.row_bytes for item in items), settings.training.shuffle_mib * 2**20
+        size = sum(item.rows * item.row_bytes for item in items)
+        mixed = settings.training.shuffle_mib * 2**20
         widest = max(items, key=lambda item: item.chunk * item.row_bytes)
         if widest.chunk * widest.row_bytes > piece_bytes(settings.training):
             notes = [
@@ -169,7 +178,8 @@ class EventPlanner:
         known = settings.task, self.run_factory.paths, self.run_factory.hashes
         for name, section in settings.datasets.items():
             yield inspect_events(name, section, *known)
-            held_back, is_free = f"{name}_validation", f"{name}_validation" not in settings.datasets
+            held_back = f"{name}_validation"
+            is_free = f"{name}_validation" not in settings.datasets
             if not validated and is_free and (listed := listed_for_validation(section)):
                 yield inspect_events(held_back, listed, *known)
 
@@ -178,17 +188,18 @@ def _check_names(settings: EventExperiment, readings: dict[str, Reading]) -> Non
     for name in settings.task.heads:
         if name in readings or RESERVED_COLUMNS.fullmatch(name):
             user = "an input" if name in readings else "a column of history.csv"
-            raise UserError(f"task.heads.{name}: {user} has such a name. Choose another.")
+            raise UserError(f"{user} has such a name. Choose another.", key=f"task.heads.{name}")
     provided = [*readings, *FROM_LABELS[1:]]
     for name in {source for source in settings.model.inputs.values() if isinstance(source, str)} - set(provided):
-        raise UserError(f'model.inputs: no dataset provides "{name}". {suggest(name, provided)}')
+        raise UserError(f'no dataset provides "{name}". {suggest(name, provided)}', key="model.inputs")
 
 
 def _check_batch(settings: EventExperiment, readings: dict[str, Reading]) -> None:
-    batch_size, values = settings.training.batch, sum(math.prod(own.shape) for own in readings.values())
+    batch_size = settings.training.batch
+    values = sum(math.prod(own.shape) for own in readings.values())
     if batch_size * values > LARGEST_BATCH:
         raise UserError(
-            f"training.batch_size: {batch_size} events of {values:,} values exceed {LARGEST_BATCH:,}. Give fewer."
+            f"{batch_size} events of {values:,} values exceed {LARGEST_BATCH:,}. Give fewer.", key="training.batch_size"
         )
 
 
@@ -203,9 +214,9 @@ MOST_ROWS = 10**8
 def plan_event_datasets(found: list[InspectedEvents]) -> tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]:
     """With the inputs, and notes on what the config left open."""
     if not (training := [one for one in found if one.dataset.split == "train"]):
-        raise UserError("datasets: none is for training. Give one `split: train`.")
+        raise UserError("none is for training. Give one `split: train`.", key="datasets")
     for one in found:
-        with error_prefix(f"datasets.{one.dataset.name}"):
+        with error_prefix(key=f"datasets.{one.dataset.name}"):
             _check_like(one, training[0])
             for first, second in identical_inputs(one):
                 raise UserError(f"{first} and {second} are the same images. Give each its own files, or `array`.")
@@ -213,12 +224,14 @@ def plan_event_datasets(found: list[InspectedEvents]) -> tuple[dict[str, Planned
     notes = [note for one in found if one.dataset.split != "train" for note in one.notes]
     _check_apart(list(datasets.values()))
     if (rows := sum(dataset.rows for dataset in datasets.values() if dataset.split != "predict")) > MOST_ROWS:
-        raise UserError(f"datasets: they have {rows:,} events with truths, and the limit is {MOST_ROWS:,}. Give fewer.")
+        raise UserError(
+            f"they have {rows:,} events with truths, and the limit is {MOST_ROWS:,}. Give fewer.", key="datasets"
+        )
 
     if not any(dataset.split == "validation" for dataset in datasets.values()):
         for dataset, *_ in training:
             if (name := f"{dataset.name}_validation") in datasets:
-                raise UserError(f"datasets.{name}: the held-back part needs this name. Rename the dataset.")
+                raise UserError("the held-back part needs this name. Rename the dataset.", key=f"datasets.{name}")
             datasets[dataset.name], datasets[name] = _hold_back(dataset, name)
             notes.append(
                 f"No dataset is for validation, so the last fifth of each file of {dataset.name} "
@@ -254,14 +267,14 @@ def _check_apart(datasets: list[PlannedEvents]) -> None:
             if one.toy:
                 way_out = "Give each toy a `seed` of its own."
             rows = f"rows {shared.start} to {shared.stop} of {twin.path}"
-            raise UserError(f"datasets.{other.name}: {rows} are {where}{copy}. {way_out}")
+            raise UserError(f"{rows} are {where}{copy}. {way_out}", key=f"datasets.{other.name}")
 
 
 def _hold_back(dataset: PlannedEvents, name: str) -> tuple[PlannedEvents, PlannedEvents]:
     """From each file, since files are often of one class."""
     cuts = [(item, item.stop - round(HELD_BACK * item.rows)) for item in dataset.items]
     if not (held := [replace(item, start=cut) for item, cut in cuts if cut < item.stop]):
-        raise UserError(f"datasets.{dataset.name}: it is too small to split. Add a `split: validation` dataset.")
+        raise UserError("it is too small to split. Add a `split: validation` dataset.", key=f"datasets.{dataset.name}")
     kept = [replace(item, stop=cut) for item, cut in cuts]
     return replace(dataset, items=kept), replace(dataset, name=name, split="validation", items=held)
 

@@ -29,7 +29,8 @@ from voxmill.metrics.events import (
 )
 from voxmill.sampling.batch import EventLocation
 
-INCHES, TEXT = 1.9, 2.2
+INCHES = 1.9
+TEXT = 2.2
 
 
 class Event(NamedTuple):
@@ -41,7 +42,8 @@ class Event(NamedTuple):
 def draw_events(path: Path, events: Sequence[Event], title: str = "") -> None:
     """A row for each: its inputs as the network gets them, summed over their channels, and what is said of it."""
     rows = [[view for name, image in event.images.items() for view in _views(name, image)] for event in events]
-    widths, height = [1] * len(rows[0]) + [TEXT], max(INCHES, 0.2 * len(events[0].lines) + 0.6)
+    widths = [1] * len(rows[0]) + [TEXT]
+    height = max(INCHES, 0.2 * len(events[0].lines) + 0.6)
     figure = Figure(figsize=(INCHES * sum(widths), height * len(rows) + 0.3 * bool(title)), layout="constrained")
     grid = figure.subplots(len(rows), len(widths), squeeze=False, width_ratios=widths)
     for event, views, (*panels, words) in zip(events, rows, grid):
@@ -72,8 +74,10 @@ def _views(name: str, image: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
 # How well each head did on a dataset of events: a row of three figures.
 
 
-MOST_BINS, LEAST_IN_A_BIN = 12, 8
-MOST_LABELLED, CURVE_POINTS = 10, 2000
+MOST_BINS = 12
+LEAST_IN_A_BIN = 8
+MOST_LABELLED = 10
+CURVE_POINTS = 2000
 
 
 class Energies(NamedTuple):
@@ -105,7 +109,8 @@ def draw_outcomes(path: Path, outcomes: Mapping[str, HeadResult], energies: Ener
 
 
 def _confusion(axes: Axes, outcome: ClassificationResult) -> None:
-    counts, ticks = outcome.confusion(), range(len(outcome.names))
+    counts = outcome.confusion()
+    ticks = range(len(outcome.names))
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     axes.set(title="confusion matrix", xlabel="predicted", ylabel="true")
@@ -198,7 +203,8 @@ log = logging.getLogger(__name__)
 
 
 def preview(context: EventContext) -> list[Path]:
-    batch, picture = open_rows(context, range(EVENTS))[1], context.plan.paths.preview(context.run.name)
+    batch = open_rows(context, range(EVENTS))[1]
+    picture = context.plan.paths.preview(context.run.name)
     events = []
     for number, place in enumerate(batch.places):
         assert isinstance(place, EventLocation)

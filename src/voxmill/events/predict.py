@@ -28,7 +28,8 @@ from voxmill.training.build import build_user_model
 from voxmill.training.devices import prediction_device, record_timing
 from voxmill.training.saved_model import load_model, load_planned_model, saved_means
 
-PIECE_BYTES, STRANGE = 2**29, 30
+PIECE_BYTES = 2**29
+STRANGE = 30
 log = logging.getLogger(__name__)
 
 
@@ -37,14 +38,18 @@ class EventPredictor:
 
     def __init__(self, file: Path, device: torch.device, saved: dict[str, Any] | None = None) -> None:
         saved = saved or load_model(file)
-        self.task, self.device, self.batch_size = Events.model_validate(saved["task"]), device, saved["batch_size"]
+        self.task = Events.model_validate(saved["task"])
+        self.device = device
+        self.batch_size = saved["batch_size"]
         self.readings = {name: Reading(**reading) for name, reading in saved["inputs"].items()}
         self.means = {name: mean.astype(np.float32) for name, mean in saved_means(saved).items()}
         self.spreads: dict[str, float] = saved.get("sigma_factor", {})
-        model, code = EventModelConfig(**saved["model"]), RunFolder(file.parent).code
+        model = EventModelConfig(**saved["model"])
+        code = RunFolder(file.parent).code
         self.network = build_event_model(model, saved["import"], code, self.task, self.readings, device)
         self.network.model.load_state_dict(saved["model_state_dict"])
-        self.batches, self.waiting = 0, 0.0
+        self.batches = 0
+        self.waiting = 0.0
 
     def pieces(self, item: EventItem) -> Iterator[np.ndarray]:
         """Its prediction, in the pieces in which its table is read."""
@@ -62,7 +67,8 @@ class EventPredictor:
 
     def _compare_with_training(self, item: EventItem) -> None:
         for name, total in self.totals.items():
-            file, usual = item.files[name].path, float(np.abs(self.means.get(name, 0)).sum())
+            file = item.files[name].path
+            usual = float(np.abs(self.means.get(name, 0)).sum())
             if self.readings[name].bins and not total:
                 raise UserError(f"no hit of {file} lies within the bins of {name}. Are its units those of training?")
             if (
@@ -82,7 +88,8 @@ class EventPredictor:
         started = time.perf_counter()
         images = reader.take(numbers)
         self.totals = {name: total + abs(float(images[name].sum())) for name, total in self.totals.items()}
-        self.batches, self.waiting = self.batches + 1, self.waiting + time.perf_counter() - started
+        self.batches = self.batches + 1
+        self.waiting = self.waiting + time.perf_counter() - started
         return self.predict(images)
 
 
@@ -97,7 +104,8 @@ def build_event_model(
     readings: Mapping[str, Reading],
     device: torch.device,
 ) -> BoundModel:
-    shapes, outputs = {name: reading.shape for name, reading in readings.items()}, len(task.channel_names)
+    shapes = {name: reading.shape for name, reading in readings.items()}
+    outputs = len(task.channel_names)
     if path is None:
         cnn = EventCNN(
             list(shapes.values()), outputs, settings.width, settings.depth, settings.features, settings.dropout
@@ -116,7 +124,8 @@ def build_event_model(
 
 
 def predict(context: EventContext) -> list[Path]:
-    dataset, first = context.dataset, 0
+    dataset = context.dataset
+    first = 0
     with prediction_device(context) as device:
         file = context.folder.model_file
         predictor = EventPredictor(file, device, load_planned_model(file, context.run))
@@ -143,12 +152,15 @@ def predict(context: EventContext) -> list[Path]:
 
 
 def tune(context: EventContext) -> list[Path]:
-    task, folder, datasets = context.settings.task, context.folder, context.run.of_splits("validation")
+    task = context.settings.task
+    folder = context.folder
+    datasets = context.run.of_splits("validation")
     prediction = np.concatenate([context.prediction(dataset)[...] for dataset in datasets])
     spreads = task.spreads(prediction, context.stored("truth", *datasets))
     for name, spread in spreads.items():
         log.info("validation data scale the uncertainty of %s by %.3g", name, spread)
-    chosen, settings = {"sigma_factor": spreads}, {"task": as_data(context.settings)["task"]}
+    chosen = {"sigma_factor": spreads}
+    settings = {"task": as_data(context.settings)["task"]}
     write_json(folder.decoder_file, {"format": FORMAT, "ranking": task.ranking, "chosen": chosen})
     checkpoints.save(folder.model_file, checkpoints.load(folder.model_file) | chosen | settings)
     folder.write_config(folder.config() | settings)

@@ -26,14 +26,17 @@ def prepare(context: EventContext, result: Path) -> None:
 
 
 def targets(context: EventContext, result: Path) -> None:
-    task, dataset, first = context.run.settings.task, context.dataset, 0
+    task = context.run.settings.task
+    dataset = context.dataset
+    first = 0
     stored: dict[str, Any] = {}
     for item in dataset.items:
         for rows, columns in item.columns(task.table, task.learned_columns, task.matching_columns):
-            with error_prefix(f"datasets.{dataset.name}: {item.name}"):
+            with error_prefix(item.name, key=f"datasets.{dataset.name}"):
                 arrays = task.truths(columns, rows)
             for name, values in arrays.items():
-                shape, chunks = (dataset.rows, *values.shape[1:]), (min(dataset.rows, ROWS_AT_ONCE), *values.shape[1:])
+                shape = (dataset.rows, *values.shape[1:])
+                chunks = (min(dataset.rows, ROWS_AT_ONCE), *values.shape[1:])
                 if name not in stored:
                     stored[name] = store.create_array(result, name, shape=shape, dtype=values.dtype, chunks=chunks)
                 stored[name][first : first + len(rows)] = values
@@ -49,7 +52,7 @@ def configure(context: EventContext, result: Path) -> None:
     truth = context.stored("truth", *datasets)
     derived = {f"task.{name}": found for name, found in task.derive(truth).items()}
     if not (mean_weight := float(context.stored("weight", *datasets).mean())):
-        raise UserError(f"task.weight: {task.weight} is 0 in all training events. Name another column.")
+        raise UserError(f"{task.weight} is 0 in all training events. Name another column.", key="task.weight")
     write_configuration(context, result, derived, list(task.balance(truth)), mean_weight=mean_weight)
 
 
@@ -61,7 +64,8 @@ BYTES_AT_ONCE = 2**23
 
 
 def sums(context: EventContext, result: Path) -> None:
-    item, reading = context.dataset.items[context.job.item], context.run.readings[context.job.role]
+    item = context.dataset.items[context.job.item]
+    reading = context.run.readings[context.job.role]
     file = item.files[context.job.role]
     with file.blamed(), file.open() as opened:
         found = Sum.merge(_parts(reading.open(opened), item, context.run.settings.training.centring_mib * 2**20))

@@ -89,7 +89,8 @@ def _read(file: EventFile, table: str, names: list[str], rows: range) -> dict[st
 def _differs(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """One file may have fewer bits than the other."""
     if ours.dtype.kind == theirs.dtype.kind == "f" and ours.dtype != theirs.dtype:
-        ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
+        ours = ours.astype(np.float32)
+        theirs = theirs.astype(np.float32)
     return (ours != theirs) & ((ours == ours) | (theirs == theirs))
 
 
@@ -111,7 +112,8 @@ class Reader:
     def __init__(
         self, items: Sequence[EventItem], readings: Mapping[str, Reading], piece_bytes: int, cache_bytes: int
     ) -> None:
-        self.items, self.readings = items, readings
+        self.items = items
+        self.readings = readings
         cuts = [[piece.start for piece in item.pieces(piece_length(item, piece_bytes))] for item in items]
         self.item_of = np.repeat(np.arange(len(items)), list(map(len, cuts)))
         self.first_row = np.concatenate(cuts)
@@ -150,7 +152,8 @@ class Reader:
 
     def _piece(self, piece: int) -> dict[str, np.ndarray]:
         if (images := self.cache.get(piece)) is None:
-            files, start = self.items[self.item_of[piece]].files, int(self.first_row[piece])
+            files = self.items[self.item_of[piece]].files
+            start = int(self.first_row[piece])
             images = {name: self._read(name, files[name], start, int(self.lengths[piece])) for name in self.readings}
             if _size(images) <= self.cache.maxsize:
                 self.cache[piece] = images
@@ -158,7 +161,8 @@ class Reader:
 
     def _read(self, name: str, file: EventFile, start: int, length: int) -> np.ndarray:
         # HDF5's handles are not for a forked worker to share.
-        reading, key = self.readings[name], (os.getpid(), name, file)
+        reading = self.readings[name]
+        key = (os.getpid(), name, file)
         with file.blamed():
             if key not in self.opened:
                 self.opened[key] = reading.open(file.open())

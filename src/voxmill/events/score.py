@@ -14,16 +14,21 @@ from voxmill.metrics.events import ClassificationResult, all_scores
 from voxmill.metrics.scorer import mean_scores
 from voxmill.report.verdict import LEAST_GAIN, check_learning
 
-WORST_SHOWN, MOST_BY_CHANCE = 10, 0.25
+WORST_SHOWN = 10
+MOST_BY_CHANCE = 0.25
 log = logging.getLogger(__name__)
 
 
 def score(context: EventContext) -> list[Path]:
-    task, folder = context.settings.task, context.folder
+    task = context.settings.task
+    folder = context.folder
     datasets = [dataset for dataset in context.run.datasets.values() if dataset.split in ("validation", "test")]
-    metrics, confusions, trivial = {}, {}, {}
+    metrics = {}
+    confusions = {}
+    trivial = {}
     for dataset in datasets:
-        prediction, truth = context.prediction(dataset)[...], context.stored("truth", dataset)
+        prediction = context.prediction(dataset)[...]
+        truth = context.stored("truth", dataset)
         outcomes = task.outcomes(prediction, truth, context.spreads)
         worst = np.argsort(-outcomes[task.ranking.partition("/")[2]].faults, kind="stable")[:WORST_SHOWN]
         said = map(task.in_words, task.targets(truth[worst]), prediction[worst])
@@ -43,10 +48,8 @@ def score(context: EventContext) -> list[Path]:
         draw_outcomes(folder.overlay(dataset.name), outcomes, _energies(context, dataset))
     write_json(folder.confusion_file, confusions)
     write_json(folder.metrics_file, metrics)
-    reached, events = (
-        mean_scores([metrics[name] for name in trivial]),
-        sum(context.run.datasets[n].rows for n in trivial),
-    )
+    reached = mean_scores([metrics[name] for name in trivial])
+    events = sum(context.run.datasets[n].rows for n in trivial)
     # Among few events, chance alone closes some of the gap.
     least_gain = min(LEAST_GAIN + 2 / events**0.5, MOST_BY_CHANCE)
     check_learning(context, reached[task.ranking], mean_scores(list(trivial.values()))[task.ranking], least_gain)

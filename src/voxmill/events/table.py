@@ -89,6 +89,7 @@ def tabulate(context: EventContext) -> list[Path]:
 
 
 def _stored_pieces(context: EventContext) -> Iterator[np.ndarray]:
-    prediction, first = context.prediction(context.dataset), 0
+    prediction = context.prediction(context.dataset)
+    first = 0
     for rows in (rows for item in context.dataset.items for rows in item.pieces(ROWS_AT_ONCE)):
         yield prediction[first : (first := first + len(rows))]

@@ -9,8 +9,11 @@ from voxmill.io.hdf5 import writing_hdf5
 # Lengths are in spacings of the sensors, and times in what light takes for one.
 SHAPES = {"xyz": (8, 8, 12), "zt": (12, 20)}
 COLUMNS = ("event_id", "is_track", "energy", "dir_x", "dir_y", "dir_z")
-CHUNK, SPOTS = 64, 8
-ABSORPTION, BRIGHTNESS, NOISE = 1.5, 1.5, 0.02
+CHUNK = 64
+SPOTS = 8
+ABSORPTION = 1.5
+BRIGHTNESS = 1.5
+NOISE = 0.02
 
 
 def write_events(path: Path, count: int, seed: int) -> None:
@@ -26,7 +29,8 @@ def write_events(path: Path, count: int, seed: int) -> None:
 
 
 def _events(first: int, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    is_track, energy = rng.random(count) < 0.5, 10 ** rng.uniform(0.5, 2, count)
+    is_track = rng.random(count) < 0.5
+    energy = 10 ** rng.uniform(0.5, 2, count)
     direction = rng.standard_normal((count, 3))
     direction /= np.linalg.norm(direction, axis=1, keepdims=True)
     middle = (np.array(SHAPES["xyz"]) - 1) * rng.uniform(0.25, 0.75, (count, 3))

@@ -28,23 +28,24 @@ class EventTrainingSetup(TrainingSetup):
     unit = "events"
 
     def __init__(self, context: EventContext, device: torch.device) -> None:
-        self.context, self.device, self.task, path = (
-            context,
-            device,
-            context.settings.task,
-            context.run.code.imports.get("model"),
-        )
+        self.context = context
+        self.device = device
+        self.task = context.settings.task
+        path = context.run.code.imports.get("model")
         self.network = build_event_model(
             context.settings.model, path, context.folder.code, self.task, context.run.readings, device
         )
-        self.loss, self.activate, self.scales = self.task.loss(), self.task.activate, {}
+        self.loss = self.task.loss()
+        self.activate = self.task.activate
+        self.scales = {}
 
     def workers(self, wanted: int) -> int:
         """So that each keeps to lanes of its own."""
         return max(count for count in range(wanted + 1) if not count or LANES % count == 0)
 
     def open(self, positions: range, readers: int) -> BatchSource:
-        training, rows = self.context.settings.training, open_rows(self.context, positions, readers)
+        training = self.context.settings.training
+        rows = open_rows(self.context, positions, readers)
         tensors = to_device(rows[1].split(training.accumulate)[0].arrays, self.device)
         check_inputs(self.network.binding, tensors)
         shapes = " and ".join(f"{name} of {format_shape(tensors[name].shape)}" for name in self.context.run.readings)
@@ -77,16 +78,18 @@ class EventTrainingSetup(TrainingSetup):
         return {"inputs": readings, "batch_size": self.context.settings.training.samples_at_once}
 
     def _check_output(self, results: dict[str, Tensor], events: int) -> None:
-        output, widths = results["output"], {name: len(head.outputs) for name, head in self.task.heads.items()}
+        output = results["output"]
+        widths = {name: len(head.outputs) for name, head in self.task.heads.items()}
         parts_fit = all(results[name].numel() == events * width for name, width in widths.items() if name in results)
         if output.shape != (events, sum(widths.values())) or not output.is_floating_point() or not parts_fit:
             returned = ", ".join(
                 format_shape(value.shape) for name, value in results.items() if name.startswith("output.")
             )
             raise UserError(
-                f"model: for {events} events it returns {returned} of {output.dtype}, and the heads need floats: "
+                f"for {events} events it returns {returned} of {output.dtype}, and the heads need floats: "
                 f"{', '.join(f'{width} for {name}' for name, width in widths.items())}. Return them side by side in "
-                "one tensor, or in a dict by the heads' names."
+                "one tensor, or in a dict by the heads' names.",
+                key="model",
             )
 
 
@@ -96,14 +99,17 @@ setup = EventTrainingSetup
 # A run's events and truths, as batches for training and validation.
 
 
-VALIDATION_EVENTS, VALIDATION_BYTES = 2048, 2**30
+VALIDATION_EVENTS = 2048
+VALIDATION_BYTES = 2**30
 
 
 def open_rows(context: EventContext, positions: range, readers: int = 1, split: str = "train") -> EventBatches:
     """Those samples of each batch. `readers` processes will draw them: they share what fits in memory, or the cache."""
-    training, datasets = context.settings.training, context.run.of_splits(split)
+    training = context.settings.training
+    datasets = context.run.of_splits(split)
     items = [item for dataset in datasets for item in dataset.items]
-    size, limit = sum(item.rows * item.row_bytes for item in items), training.memory_mib * 2**20
+    size = sum(item.rows * item.row_bytes for item in items)
+    limit = training.memory_mib * 2**20
     reader = Reader(items, context.run.readings, piece_bytes(training), limit if size <= limit else limit // readers)
     if size <= limit and readers > 1:
         reader.load()
@@ -138,8 +144,10 @@ def held_back(context: EventContext, rows: EventBatches) -> list[np.ndarray]:
 
 
 def assessment(context: EventContext, saved: dict[str, Any], device: torch.device) -> Scores:
-    task, rows = context.settings.task, open_rows(context, range(0), split="validation")
-    predictor, batches = EventPredictor(context.folder.model_file, device, saved), held_back(context, rows)
+    task = context.settings.task
+    rows = open_rows(context, range(0), split="validation")
+    predictor = EventPredictor(context.folder.model_file, device, saved)
+    batches = held_back(context, rows)
     prediction = np.concatenate([predictor.predict(rows.events.take(numbers)) for numbers in batches])
     truth = context.stored("truth", *context.run.of_splits("validation"))[np.concatenate(batches)]
     return all_scores(task.outcomes(prediction, truth, {}))

@@ -24,7 +24,7 @@ def settle_geometry(
     """The config has the last word. Where it is silent, the files must agree."""
     units = {}
     for role, header in headers.items():
-        with error_prefix(f"datasets.{name}.{setting_of(role)}: {header}"):
+        with error_prefix(header, key=f"datasets.{name}.{setting_of(role)}"):
             overruled = dataset.unit and dataset.voxel_size and (dataset.offset or not header.stored.offset)
             try:
                 units[role] = None if overruled else parse_unit(header.stored.unit)
@@ -36,7 +36,7 @@ def settle_geometry(
     unit = dataset.unit or next(filter(None, units.values()), None)
 
     def settle(setting: str, default: float, raw_has_default: bool) -> tuple[float, ...]:
-        with error_prefix(f"datasets.{name}.{setting}"):
+        with error_prefix(key=f"datasets.{name}.{setting}"):
             if given := getattr(dataset, setting):
                 return layouts["raw"].ordered(given, default)
             fallback = (default,) * len(layouts["raw"].axes)
@@ -44,7 +44,8 @@ def settle_geometry(
             for role, header in headers.items():
                 if values := getattr(header.stored, setting):
                     stated[role] = layouts[role].ordered(convert(values, units[role], unit), default, from_file=True)
-            first, tolerance = next(iter(stated.values()), fallback), 1e-6 if raw_has_default else SAME_SIZE
+            first = next(iter(stated.values()), fallback)
+            tolerance = 1e-6 if raw_has_default else SAME_SIZE
             if not all(np.allclose(values, first, tolerance, equal_nan=True) for values in stated.values()):
                 listed = " and ".join(f"{format_shape(values)} for {role}" for role, values in stated.items())
                 raise UserError(f"the files say {listed}. If they do lie on one another, give `{setting}`.")
@@ -53,8 +54,8 @@ def settle_geometry(
     voxel_size = settle("voxel_size", 1.0, raw_has_default=False)
     if not all(0 < size < math.inf for size in voxel_size):
         raise UserError(
-            f"datasets.{name}.voxel_size: {headers['raw']} says {format_shape(voxel_size)} ({layouts['raw'].axes}). "
-            "Give the true size."
+            f"{headers['raw']} says {format_shape(voxel_size)} ({layouts['raw'].axes}). Give the true size.",
+            key=f"datasets.{name}.voxel_size",
         )
     return Geometry(layouts["raw"].axes, voxel_size, settle("offset", 0.0, raw_has_default=True), unit)
 
@@ -108,7 +109,8 @@ def place_beside(
     calibrated: bool,
 ) -> CropPlacement:
     """What the config says is set against raw's settled geometry, and what a file says against raw's file."""
-    layout, raw = layouts[role], layouts["raw"]
+    layout = layouts[role]
+    raw = layouts["raw"]
     own_size, own_offset = _stated(headers[role], layout, geometry.unit)
     raw_size, raw_offset = (
         np.array(settled if stated is None else stated)
@@ -154,7 +156,8 @@ def _stated(header: Header, layout: Layout, unit: str | None) -> tuple[np.ndarra
 
 
 def _checked(role: str, readings: list[np.ndarray], factor: np.ndarray, layout: Layout, raw: Layout) -> CropPlacement:
-    finer, way_out = np.minimum(factor, 1), f"in world units, as `{role}: {{path: ..., offset: [...]}}`"
+    finer = np.minimum(factor, 1)
+    way_out = f"in world units, as `{role}: {{path: ..., offset: [...]}}`"
     on_grid = [corner for corner in readings if np.allclose(corner / finer, (corner / finer).round(), 0, OFF_GRID)]
     if not on_grid:
         distance = format_shape(readings[-1].round(3))
@@ -195,7 +198,8 @@ def misfit(role: str, layout: Layout, raw: Layout) -> str:
 
 
 # Headers hold 32 bits, and programs round them further.
-SAME_DIRECTION, SAME_PLACE_IN_VOXELS = 1e-3, 0.02
+SAME_DIRECTION = 1e-3
+SAME_PLACE_IN_VOXELS = 0.02
 
 
 def beside_raw(header: Header, raw: Header) -> Header:
@@ -203,7 +207,8 @@ def beside_raw(header: Header, raw: Header) -> Header:
 
     Raises a `UserError` if reading both by their headers could leave one mirrored or turned against the other.
     """
-    ours, theirs = header.stored.orientation, raw.stored.orientation
+    ours = header.stored.orientation
+    theirs = raw.stored.orientation
     if not ours and not theirs:
         return header
     if not ours or not theirs:

@@ -93,9 +93,12 @@ def apply(predictor: ImagePredictor, dataset: ImageDataset, output: Path, option
         scratch_path_for(output) as scratch,
         tqdm(total=voxels, unit=" voxels", unit_scale=True, disable=options.quiet) as bar,
     ):
-        phases, measured, drafts = Phases(Path(scratch, "results")), {}, []
+        phases = Phases(Path(scratch, "results"))
+        measured = {}
+        drafts = []
         for found, planned in items:
-            layout, ratio = found.arrays["raw"].layout, planned.inputs["raw"].resampling.ratio
+            layout = found.arrays["raw"].layout
+            ratio = planned.inputs["raw"].resampling.ratio
             for name, image in _segment(predictor, planned, Path(scratch, "inputs"), options, bar).items():
                 drafts.append(Draft(phases, Path(found.name, name), layout.shape, found.geometry, options.zarr_format))
                 measured[found.name] = _resample(predictor, image, drafts[-1], Resampling.by([1 / n for n in ratio]))
@@ -139,7 +142,8 @@ def _segment(
     inputs = predictor.inputs(volumes, planned.inputs["raw"])
 
     bar.set_description(f"predicting {planned.name}".strip())
-    phases, names = Phases(scratch / "made"), ("prediction", "segmentation")
+    phases = Phases(scratch / "made")
+    names = ("prediction", "segmentation")
     prediction, segmentation = (Draft(phases, Path(name), planned.region.shape, planned.geometry) for name in names)
 
     def predict(box: Box) -> None:
@@ -155,7 +159,9 @@ def _segment(
 
 def _resample(predictor: ImagePredictor, image: Path, draft: Draft, back: Resampling) -> list[Objects]:
     """Returns the objects in each block of a segmentation."""
-    volume, task, objects = store.open_image(image), predictor.task, []
+    volume = store.open_image(image)
+    task = predictor.task
+    objects = []
     is_prediction = volume.data.dtype.kind == "f"
     for box in draft.blocks:
         values = back.read(volume.read, volume.shape, box, smooth=is_prediction)
@@ -220,7 +226,8 @@ def _plan(predictor: ImagePredictor, dataset: ImageDataset) -> list[tuple[Inspec
 
 def _comparable(item: InspectedItem, grid: Grid, told: bool) -> tuple[InspectedItem, str | None]:
     """The item with a voxel size that can be set against the model's, and what was assumed for that."""
-    own, model = item.geometry, grid.geometry
+    own = item.geometry
+    model = grid.geometry
     if own.axes != model.axes:
         return item, None
     if not item.calibrated or not grid.calibrated:

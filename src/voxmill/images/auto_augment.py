@@ -24,7 +24,9 @@ OF_ANOTHER_MICROSCOPE = {
     "hot_pixels": 0.1,
 }
 OF_CALIBRATED_VALUES = {"scale": 0.25, "intensity_scale": 0.1, "intensity_shift": 0.1, "gamma": 0, "hot_pixels": 0}
-USUAL_NOISE, COLOUR, INTENSITY_SHARE = 0.2, 0.1, 0.3
+USUAL_NOISE = 0.2
+COLOUR = 0.1
+INTENSITY_SHARE = 0.3
 # An image whose median is this near to an end of its range is mostly plain background.
 NEAR_AN_END = 0.25
 
@@ -56,11 +58,14 @@ def derive_augmentation(
 
     `first` is any training item. `may_warp` says whether a warped patch would fit in memory.
     """
-    geometry, normalisation = first.geometry, appearance.normalisation if appearance else None
+    geometry = first.geometry
+    normalisation = appearance.normalisation if appearance else None
     if normalisation and normalisation.scaling:
-        strengths, reason = OF_ANOTHER_MICROSCOPE, "enough to carry a model to another microscope or scanner"
+        strengths = OF_ANOTHER_MICROSCOPE
+        reason = "enough to carry a model to another microscope or scanner"
     else:
-        strengths, reason = OF_CALIBRATED_VALUES, "all images are normalised alike, so their values carry meaning"
+        strengths = OF_CALIBRATED_VALUES
+        reason = "all images are normalised alike, so their values carry meaning"
     derived = {name: Derived(value, reason) for name, value in strengths.items()}
     derived["blur"] = Derived(min(geometry.spacing), "one voxel, for softer optics")
     derived["noise"] = _noise(normalisation)
@@ -121,8 +126,9 @@ def check_turns_suit_arrays(settings: ImageExperiment, first: PlannedItem) -> No
         for setting in ("mirror", "swap", "rotate"):
             if getattr(settings.training.augment, setting):
                 raise UserError(
-                    f'training.augment.{setting}: it would scramble the array "{name}" if its channels stand for '
-                    f"directions, as affinities do. {_if_plain(name)}. Otherwise remove this setting."
+                    f'it would scramble the array "{name}" if its channels stand for '
+                    f"directions, as affinities do. {_if_plain(name)}. Otherwise remove this setting.",
+                    key=f"training.augment.{setting}",
                 )
 
 

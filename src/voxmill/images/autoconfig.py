@@ -17,12 +17,18 @@ from voxmill.volumes.box import Box, Point, round_up
 from voxmill.volumes.geometry import Geometry, fine_axes
 
 # By the network's dimensions. The width doubles from each of those budgets on, in MiB.
-DEPTH, WIDTH, DOUBLED_FROM = {2: 4, 3: 3}, {2: 16, 3: 8}, {2: [1024], 3: [1024, 8192]}
+DEPTH = {2: 4, 3: 3}
+WIDTH = {2: 16, 3: 8}
+DOUBLED_FROM = {2: [1024], 3: [1024, 8192]}
 # For a model that states none. It suits up to four poolings.
 ANY_STEP = 16
-APART_FROM, NARROWEST, MOST_STRIDE = 4, 10, 8
+APART_FROM = 4
+NARROWEST = 10
+MOST_STRIDE = 8
 # What a step holds: of a U-Net's feature maps at each level, and of the output, the target and the like.
-MAPS_HELD, CHANNELS_HELD, INPUT_BYTES = 13, 6, 16
+MAPS_HELD = 13
+CHANNELS_HELD = 6
+INPUT_BYTES = 16
 
 
 class PatchConstraints(NamedTuple):
@@ -38,9 +44,11 @@ def derive_model_settings(
     settings: ImageExperiment, geometry: Geometry, labels: Sequence[Labelled], channels: int
 ) -> tuple[PatchConstraints, dict[str, Derived]]:
     """Other models are taken to need as much memory as a U-Net."""
-    model, budget, derived = settings.model, settings.training.budget_mib, {}
+    model = settings.model
+    budget = settings.training.budget_mib
+    derived = {}
     if model.per_section and geometry.ndim == 2:
-        raise UserError("model.per_section: these data are 2D, and have no sections. Remove it.")
+        raise UserError("these data are 2D, and have no sections. Remove it.", key="model.per_section")
     if model.is_built_in and geometry.ndim == 3:
         derived["per_section"] = _per_section(settings, geometry)
     flat = int(derived["per_section"].value if model.per_section is None and derived else bool(model.per_section))
@@ -59,7 +67,8 @@ def derive_model_settings(
     if model.kind == "unet":
         reason = f"the default in {ndim}D" if model.pooling is None else "one more than the poolings"
         derived["pooling"] = Derived(pooling, "each level halves the axes whose voxels are finest")
-        derived["depth"], step = Derived(len(pooling) + 1, reason), levels.step
+        derived["depth"] = Derived(len(pooling) + 1, reason)
+        step = levels.step
     elif model.is_resnet:
         derived["depth"] = Derived(RESNET_STAGES, "all stages of the ResNet")
         step = resnet_step(model.depth or RESNET_STAGES, geometry.ndim)
@@ -94,11 +103,11 @@ def _pooling(model: ImageModelConfig, spacing: list[float], flat: int) -> list[l
         within = isotropic_pooling(spacing[flat:], model.depth or DEPTH[len(spacing) - flat])
         pooling = [[1] * flat + factors for factors in within]
     elif model.depth not in (None, len(pooling := model.pooling) + 1):
-        raise UserError(f"model.depth: {len(pooling)} poolings make {len(pooling) + 1} levels. Leave it out.")
+        raise UserError(f"{len(pooling)} poolings make {len(pooling) + 1} levels. Leave it out.", key="model.depth")
     for name, steps in {"pooling": pooling, "stride": [model.stride or [1]]}.items():
         if flat and any(factors[0] > 1 for factors in steps):
             raise UserError(
-                f"model.{name}: it pools across sections, which `per_section` rules out. Start each with 1."
+                "it pools across sections, which `per_section` rules out. Start each with 1.", key=f"model.{name}"
             )
     return pooling
 
@@ -107,13 +116,18 @@ def _pooling(model: ImageModelConfig, spacing: list[float], flat: int) -> list[l
 
 
 # By the network's dimensions. The longest side is in voxels of its top level.
-LEAST_BATCH, LONGEST_SIDE = {2: 4, 3: 2}, {2: 256, 3: 128}
-THICK_SIDE, MOST_SAMPLES, LARGEST_BATCH = 8, 64, 2**28
+LEAST_BATCH = {2: 4, 3: 2}
+LONGEST_SIDE = {2: 256, 3: 128}
+THICK_SIDE = 8
+MOST_SAMPLES = 64
+LARGEST_BATCH = 2**28
 # A larger batch would see little but the same data again.
 SHARE_IN_A_BATCH = 0.05
 # Where some class has less than that share of the voxels, that share of the patches is drawn by class.
 FAVOURED_BELOW = {0.05: 0.67, 0.2: 0.33}
-FAST_RATE, USUAL_RATE, WIDEST_FOR_FAST_RATE = 1e-2, 3e-3, 16
+FAST_RATE = 1e-2
+USUAL_RATE = 3e-3
+WIDEST_FOR_FAST_RATE = 16
 SIDES = ("step", "context", "output_voxel_size", "stride")
 
 
@@ -124,7 +138,9 @@ def derive_settings(
     appearance: Appearance | None = None,
 ) -> dict[str, Derived]:
     """The values by dotted key. Raises a `UserError` for settings that do not fit the data or each other."""
-    geometry, task, given = training[0].geometry, settings.task, settings.training
+    geometry = training[0].geometry
+    task = settings.task
+    given = settings.training
     task.check(geometry)
     _check_axes(settings, geometry)
     given.augment.on(geometry, [])
@@ -133,13 +149,16 @@ def derive_settings(
     network, of_model = derive_model_settings(settings, geometry, labels, len(filled_task.channel_names(geometry)))
     offered |= {f"model.{name}": value for name, value in of_model.items()}
 
-    voxels, stride = given.budget_mib * 2**20 / network.bytes_per_voxel, max(given.augment.frame_stride)
-    shortest, in_clips = min(training, key=lambda item: item.region.shape[0]), task.finds_tracks(geometry)
+    voxels = given.budget_mib * 2**20 / network.bytes_per_voxel
+    stride = max(given.augment.frame_stride)
+    shortest = min(training, key=lambda item: item.region.shape[0])
+    in_clips = task.finds_tracks(geometry)
     if not (patch := given.patch):
         largest = [max(sides) for sides in zip(*(item.region.shape for item in training))]
         reason = f"whole steps of the network's pooling, up to the data's size or {given.budget_mib} MiB for a batch"
         if in_clips and (frames := max(math.ceil(shortest.region.shape[0] / stride), 2)) < THICK_SIDE:
-            largest[0], reason = frames, f"{reason}; {shortest.inputs['raw']} is too short for longer clips"
+            largest[0] = frames
+            reason = f"{reason}; {shortest.inputs['raw']} is too short for longer clips"
         patch = _grow_patch(geometry, network, largest, voxels / (given.batch_size or LEAST_BATCH[network.ndim]))
         offered["training.patch"] = Derived(patch, reason)
     at_most = min(voxels, SHARE_IN_A_BATCH * sum(item.region.size for item in training)) / math.prod(patch)
@@ -164,7 +183,7 @@ def derive_settings(
         _check_patch(patch, network.step, given.samples_at_once)
     if given.batch * math.prod(patch) > LARGEST_BATCH:
         raise UserError(
-            f"training.patch: {given.batch} of {patch} exceed {LARGEST_BATCH:,} voxels. Give fewer or smaller."
+            f"{given.batch} of {patch} exceed {LARGEST_BATCH:,} voxels. Give fewer or smaller.", key="training.patch"
         )
     # A setting outside the run's key may be taken out of the config later, so its value is kept at hand.
     unkeyed = list(settings.unkeyed())
@@ -174,7 +193,8 @@ def derive_settings(
 
 
 def _learning_rate(settings: ImageExperiment, of_model: dict[str, Derived]) -> Derived:
-    model, training = settings.model, settings.training
+    model = settings.model
+    training = settings.training
     is_small = model.is_built_in and (model.width or of_model["width"].value) <= WIDEST_FOR_FAST_RATE
     if is_small and training.optimizer.kind == "SOAP" and not (training.init_from or model.pretrained):
         return Derived(FAST_RATE, "SOAP trains a small built-in network from random weights")
@@ -187,9 +207,11 @@ def _grow_patch(geometry: Geometry, network: PatchConstraints, largest: list[int
         [min(side, LONGEST_SIDE[network.ndim] * n) for side, n in zip(largest, network.stride)], network.step
     )
     least = [step if fine else THICK_SIDE for step, fine in zip(network.step, fine_axes(geometry.spacing))]
-    patch, axes = list(round_up(list(map(min, least, most)), network.step)), range(geometry.ndim)
+    patch = list(round_up(list(map(min, least, most)), network.step))
+    axes = range(geometry.ndim)
     if network.ndim < geometry.ndim:
-        patch[0], axes = 1, axes[1:]
+        patch[0] = 1
+        axes = axes[1:]
     while lengths := {
         n: patch[n] * geometry.spacing[n] for n in axes if patch[n] < most[n] and geometry.axes[n] != "t"
     }:
@@ -216,19 +238,22 @@ def _check_clip(frames: int, stride: int, shortest: PlannedItem) -> None:
     if (span := (frames - 1) * stride + 1) > (length := shortest.region.shape[0]):
         clip = f"a clip of {frames} frames" + f", which spans {span} with a frame_stride of {stride}," * (stride > 1)
         raise UserError(
-            f"training.patch: {clip} is longer than the {length} that {shortest.inputs['raw']} has for training. "
-            f"Give at most {math.ceil(length / stride)} as its first number, or leave out that video."
+            f"{clip} is longer than the {length} that {shortest.inputs['raw']} has for training. "
+            f"Give at most {math.ceil(length / stride)} as its first number, or leave out that video.",
+            key="training.patch",
         )
 
 
 def _check_patch(patch: list[int], step: Point, samples_at_once: int) -> None:
     if tuple(patch) != round_up(patch, step):
         raise UserError(
-            f"training.patch: {patch} does not fit the network, which pools by {format_shape(step)} in all. "
-            f"Give multiples of that, such as {list(round_up(patch, step))}, or a lower model.depth."
+            f"{patch} does not fit the network, which pools by {format_shape(step)} in all. "
+            f"Give multiples of that, such as {list(round_up(patch, step))}, or a lower model.depth.",
+            key="training.patch",
         )
     if samples_at_once == 1 and tuple(patch) == step:
         raise UserError(
-            f"training.patch: {patch} leaves one voxel at the lowest level, too few to normalise. "
-            "Give a larger patch or batch, or a lower model.depth."
+            f"{patch} leaves one voxel at the lowest level, too few to normalise. "
+            "Give a larger patch or batch, or a lower model.depth.",
+            key="training.patch",
         )

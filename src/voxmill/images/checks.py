@@ -21,25 +21,27 @@ def check_model_inputs(settings: ImageExperiment, datasets: dict[str, PlannedDat
         for name in set(first.items[0].further) ^ set(other.items[0].further):
             has, lacks = (first, other) if name in first.items[0].further else (other, first)
             raise UserError(
-                f'datasets.{lacks.name}.arrays: it lacks "{name}", which {has.name} has. '
-                "Give all training and validation datasets the same arrays."
+                f'it lacks "{name}", which {has.name} has. Give all training and validation datasets the same arrays.',
+                key=f"datasets.{lacks.name}.arrays",
             )
     channels = {name: first.items[0].inputs[name].layout.channels for name in first.items[0].further}
     for dataset in datasets.values():
         for name in channels.keys() & dataset.items[0].further:
             if (found := dataset.items[0].inputs[name].layout.channels) != channels[name]:
                 raise UserError(
-                    f"datasets.{dataset.name}.arrays.{name}: it has {found} channels, and that of {first.name} has "
-                    f"{channels[name]}. Give arrays that agree."
+                    f"it has {found} channels, and that of {first.name} has {channels[name]}. Give arrays that agree.",
+                    key=f"datasets.{dataset.name}.arrays.{name}",
                 )
 
     names = {source for source in settings.model.inputs.values() if isinstance(source, str)}
     provided = ["raw", "mask", *FROM_LABELS, *channels]
     for name in names - set(provided):
-        raise UserError(f'model.inputs: no dataset provides "{name}". {suggest(name, provided)}')
+        raise UserError(f'no dataset provides "{name}". {suggest(name, provided)}', key="model.inputs")
     check_predictable(names, datasets)
     if settings.model.activated and not settings.loss.kind:
-        raise UserError("model.activated: the task's loss needs logits. Name a `loss`, or drop the model's sigmoid.")
+        raise UserError(
+            "the task's loss needs logits. Name a `loss`, or drop the model's sigmoid.", key="model.activated"
+        )
 
 
 def check_arrays(settings: ImageExperiment, first: PlannedItem) -> None:
@@ -59,8 +61,9 @@ def check_arrays_are_taken(settings: ImageExperiment, arrays: list[str], taken: 
     else:
         way_out = "Give `forward` a parameter of that name, or bind it in model.inputs."
     raise UserError(
-        f'model.inputs: neither the model nor the loss takes the array "{unused[0]}". {way_out} '
-        "To train without it, remove it from the datasets, or write `model: {inputs: [raw]}`."
+        f'neither the model nor the loss takes the array "{unused[0]}". {way_out} '
+        "To train without it, remove it from the datasets, or write `model: {inputs: [raw]}`.",
+        key="model.inputs",
     )
 
 
@@ -69,14 +72,14 @@ def check_predictable(taken: set[str], datasets: dict[str, PlannedDataset]) -> N
     trained_with = {name for d in datasets.values() if d.split == "train" for name in d.items[0].further}
     for dataset in datasets.values():
         for name in (taken & trained_with) - set(dataset.items[0].further):
-            raise UserError(f'datasets.{dataset.name}.arrays: the model takes "{name}". Name its file here too.')
+            raise UserError(f'the model takes "{name}". Name its file here too.', key=f"datasets.{dataset.name}.arrays")
 
 
 def check_exports(settings: ImageExperiment, geometry: Geometry) -> None:
     if "ctc" in (settings.prediction.export or ()) and not settings.task.finds_tracks(geometry):
         raise UserError(
-            "prediction.export: ctc is for tracks, which the embedding task finds in a video. "
-            "Remove it, or give `axes: tyx`."
+            "ctc is for tracks, which the embedding task finds in a video. Remove it, or give `axes: tyx`.",
+            key="prediction.export",
         )
 
 
@@ -84,26 +87,33 @@ def check_centring(settings: ImageExperiment, datasets: dict[str, PlannedDataset
     if not settings.training.zero_centre:
         return
     if settings.training.normalise not in (None, "dataset"):
-        raise UserError("training.zero_centre: it takes the place of `normalise`. Remove one of them.")
+        raise UserError("it takes the place of `normalise`. Remove one of them.", key="training.zero_centre")
     items = [(dataset, item) for dataset in datasets.values() for item in dataset.items]
     first, *others = (item for dataset, item in items if dataset.split == "train")
     if not others:
-        raise UserError("training.zero_centre: the mean of one image would leave nothing of it. Give a collection.")
+        raise UserError(
+            "the mean of one image would leave nothing of it. Give a collection.", key="training.zero_centre"
+        )
     if (size := first.region.size * first.inputs["raw"].layout.channels) > LARGEST_MEAN:
-        raise UserError(f"training.zero_centre: the images have {size:,} values, and the limit is {LARGEST_MEAN:,}.")
+        raise UserError(
+            f"the images have {size:,} values, and the limit is {LARGEST_MEAN:,}.", key="training.zero_centre"
+        )
     for dataset, item in items:
         if item.region != first.region:
             raise UserError(
-                f"datasets.{dataset.name}: training.zero_centre needs images of one size, but {item.inputs['raw']} has "
+                f"training.zero_centre needs images of one size, but {item.inputs['raw']} has "
                 f"{format_shape(item.region.shape)} voxels from {list(item.region.start)}, and {first.inputs['raw']} has "
-                f"{format_shape(first.region.shape)} from {list(first.region.start)}. Give them the same `region`, or remove it."
+                f"{format_shape(first.region.shape)} from {list(first.region.start)}. Give them the same `region`, or remove it.",
+                key=f"datasets.{dataset.name}",
             )
 
 
 # What would not fit in memory is refused before any job starts.
 
 
-LARGEST_WARP, LARGEST_CLIP, LARGEST_PLANES = 2**26, 2**26, 2**28
+LARGEST_WARP = 2**26
+LARGEST_CLIP = 2**26
+LARGEST_PLANES = 2**28
 # How many times what the task decodes at once by itself a block may be.
 LARGEST_BLOCK = 16
 SMALLEST_BLOCK = 64
@@ -118,21 +128,24 @@ def check_clips(shape: Point, frames: int) -> None:
 
 def check_sizes(settings: ImageExperiment, datasets: dict[str, PlannedDataset], geometry: Geometry) -> None:
     """The settings have their derived values."""
-    task, patch, prediction = settings.task, settings.training.patch, settings.prediction
+    task = settings.task
+    patch = settings.training.patch
+    prediction = settings.prediction
     for dataset in (dataset for dataset in datasets.values() if dataset.split != "train"):
         for shape in {item.region.shape for item in dataset.items}:
-            with error_prefix(f"datasets.{dataset.name}"):
+            with error_prefix(key=f"datasets.{dataset.name}"):
                 if patch and task.finds_tracks(geometry):
                     check_clips(shape, patch[0])
                 for kind in prediction.export or ():
                     check_export(kind, shape, geometry)
-    with error_prefix("prediction.segment_block"):
+    with error_prefix(key="prediction.segment_block"):
         check_segment_block(prediction.segment_block, task, geometry)
     extent = Box.of(settings.training.patch or ()).grow(settings.task.context(geometry))
     if settings.training.augment.warps and extent.size > LARGEST_WARP:
         raise UserError(
-            f"training.augment: with the task's context, each patch would warp {format_shape(extent.shape)} voxels, and the "
-            f"limit is {LARGEST_WARP:,}. Give a smaller patch, or a task with shorter lengths, or do not warp."
+            f"with the task's context, each patch would warp {format_shape(extent.shape)} voxels, and the "
+            f"limit is {LARGEST_WARP:,}. Give a smaller patch, or a task with shorter lengths, or do not warp.",
+            key="training.augment",
         )
 
 

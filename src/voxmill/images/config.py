@@ -42,7 +42,9 @@ from voxmill.volumes.flip_transpose import AxisGroups
 from voxmill.volumes.geometry import Geometry
 
 # In the finest voxels: the least, the default and the most.
-SPACING, MISALIGNMENT, BLUR = (4, 32, 4096), (1, 8, 256), (0.3, 1, 16)
+SPACING = (4, 32, 4096)
+MISALIGNMENT = (1, 8, 256)
+BLUR = (0.3, 1, 16)
 OF_SECTIONS = ("intensity_per_section", "missing_sections", "faint_sections", "misaligned_sections")
 STRENGTHS = ("scale", "intensity_scale", "intensity_shift", "gamma", "noise", "blur", "colour", "hot_pixels")
 
@@ -125,7 +127,8 @@ class Augment(BaseConfig):
         for axis in self.mirror:
             if axis not in geometry.axes:
                 raise UserError(
-                    f"training.augment.mirror: the data have no axis {axis}. Choose from {', '.join(geometry.axes)}."
+                    f"the data have no axis {axis}. Choose from {', '.join(geometry.axes)}.",
+                    key="training.augment.mirror",
                 )
         return list(self.mirror)
 
@@ -136,9 +139,11 @@ class Augment(BaseConfig):
         """
         for name in OF_SECTIONS:
             if getattr(self, name) and geometry.ndim == 2:
-                raise UserError(f"training.augment.{name}: these data are 2D, and have no sections. Remove it.")
+                raise UserError("these data are 2D, and have no sections. Remove it.", key=f"training.augment.{name}")
         if max(self.frame_stride) > 1 and "t" not in geometry.axes:
-            raise UserError("training.augment.frame_stride: these data have no time. Remove it, or give `axes: tyx`.")
+            raise UserError(
+                "these data have no time. Remove it, or give `axes: tyx`.", key="training.augment.frame_stride"
+            )
         voxel = min(geometry.spacing)
         blur = world_length("training.augment.blur", self.blur, voxel, BLUR) if self.blur else 0
         intensity = Intensity(
@@ -169,8 +174,8 @@ class Augment(BaseConfig):
         spacing = world_length("training.augment.elastic.spacing", self.elastic.spacing, voxel, SPACING)
         if (jitter := self.elastic.jitter or spacing / 8) > spacing / 2:
             raise UserError(
-                f"training.augment.elastic.jitter: {jitter:g} would fold the image, at a spacing of {spacing:g}. "
-                "Give at most half of that."
+                f"{jitter:g} would fold the image, at a spacing of {spacing:g}. Give at most half of that.",
+                key="training.augment.elastic.jitter",
             )
         return spacing, jitter
 

@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 
 
 def configure(context: ImageContext, result: Path) -> None:
-    run, settings = context.run, context.run.settings
+    run = context.run
+    settings = context.run.settings
     datasets = [dataset for dataset in run.datasets.values() if dataset.split in ("train", "validation")]
     datasets.sort(key=lambda dataset: (dataset.split, run.statistics_key(dataset)))
     statistics = [read_versioned(context.plan.paths.statistics(run.statistics_key(dataset))) for dataset in datasets]
@@ -71,9 +72,10 @@ def _check_objects_occur(task: ImageTask, labels: Sequence[Labelled]) -> None:
         of_split = [own for own in labels if own.split == split]
         if not any(own.label_statistics.foreground for own in of_split):
             raise UserError(
-                f"datasets.{of_split[0].name}: no voxel inside its region and mask has a label other than 0, in "
+                f"no voxel inside its region and mask has a label other than 0, in "
                 f"{of_split[0].files}. Check `labels`, `mask` and `region`; if it is a held-back part, add a "
-                "`split: validation` dataset."
+                "`split: validation` dataset.",
+                key=f"datasets.{of_split[0].name}",
             )
 
 
@@ -81,15 +83,18 @@ def _check_background_is_known(task: ImageTask, training: Sequence[Labelled]) ->
     """A network that has seen only objects and their rims would fill the background with objects."""
     if task.needs_background and not any(own.label_statistics.open_background for own in training):
         raise UserError(
-            f"datasets.{training[0].name}.labels.annotated: the objects of {training[0].files} do not stand out by "
+            f"the objects of {training[0].files} do not stand out by "
             "their brightness, so no voxel is known to be background. Annotate all objects in a part of the image, "
-            "and give that part as `region` or `mask` in place of `annotated`."
+            "and give that part as `region` or `mask` in place of `annotated`.",
+            key=f"datasets.{training[0].name}.labels.annotated",
         )
 
 
 def _check_sections_suffice(context: ImageContext, settings: ImageExperiment) -> None:
     """Single sections say nothing of how objects go on across them, unless swapped axes stand in for that."""
-    task, geometry, items = settings.task, context.run.geometry, context.run.items("train")
+    task = settings.task
+    geometry = context.run.geometry
+    items = context.run.items("train")
     lone = [item.slabs.axis for _, item in items if item.slabs and item.has_only_single_sections]
     if len(lone) < len(items) or len(set(lone)) > 1:
         return
@@ -97,9 +102,10 @@ def _check_sections_suffice(context: ImageContext, settings: ImageExperiment) ->
     if not task.learns_from_single_sections(any(lone[0] in group and len(group) > 1 for group in swapped)):
         planes = "frames" if "t" in geometry.axes else "sections"
         raise UserError(
-            f"datasets.{items[0][0]}.labels.annotated: no two annotated {planes} are neighbours, so the {task.kind} "
+            f"no two annotated {planes} are neighbours, so the {task.kind} "
             f"task cannot learn how objects go on along {geometry.axes[lone[0]]}. Annotate some {planes} in pairs, "
-            "with the same ids, or write `task: {kind: hot_distance}`."
+            "with the same ids, or write `task: {kind: hot_distance}`.",
+            key=f"datasets.{items[0][0]}.labels.annotated",
         )
 
 

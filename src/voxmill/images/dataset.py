@@ -48,10 +48,12 @@ class TargetCounts(NamedTuple):
 
 
 def targets(context: ImageContext, result: Path) -> None:
-    task, phases = context.settings.task, context.phases
+    task = context.settings.task
+    phases = context.phases
 
     def compute(block: tuple[PlannedItem, Box]) -> TargetCounts:
-        (planned, box), item = block, context.open_labels(block[0])
+        planned, box = block
+        item = context.open_labels(block[0])
         stored = task.targets(item, box)
         for name, values in stored.items():
             Draft(phases, Path(planned.name, name), item.labels.shape, item.geometry).write(box, values)
@@ -73,7 +75,9 @@ def targets(context: ImageContext, result: Path) -> None:
 
 def _finish_targets(path: Path, shape: Point, parts: list[tuple[Box, TargetCounts]]) -> tuple[np.ndarray, np.ndarray]:
     """Returns the item's counts, and the sums of its cells."""
-    group, cell, first = store.create_group(path), CELL[len(shape)], parts[0][1]
+    group = store.create_group(path)
+    cell = CELL[len(shape)]
+    first = parts[0][1]
     cells = np.zeros((len(first.cells), *-(-np.array(shape) // cell)), np.int32)
     for box, part in parts:
         cells[Box.of(part.cells.shape[1:]).shift(np.floor_divide(box.start, cell).tolist()).index] = part.cells
@@ -104,14 +108,18 @@ def open_patches(context: ImageContext, positions: range, readers: int = 1) -> R
 
     `readers` is how many processes will draw them. They share data that fit in memory, but not a cache.
     """
-    task, training, geometry = context.settings.task, context.settings.training, context.run.geometry
+    task = context.settings.task
+    training = context.settings.training
+    geometry = context.run.geometry
     assert training.patch
-    (examples, stored), limit = _open(context, "train"), training.memory_mib * 2**20
+    examples, stored = _open(context, "train")
+    limit = training.memory_mib * 2**20
     fits = sum(example.nbytes for example in examples) <= limit
     hold = Volume.in_memory if fits else ChunkCache(limit // readers, CHUNK[geometry.axes]).through
     examples = [_normalised(context, example, hold) for example in examples]
 
-    counts, cells = np.sum([own.counts for own in stored], axis=0), [own.cells for own in stored]
+    counts = np.sum([own.counts for own in stored], axis=0)
+    cells = [own.cells for own in stored]
     patches = Patches(examples, tuple(training.patch), (0,) * geometry.ndim, context.normalisation, task, counts)
     anchors = Anchors(cells, _density(context, examples, cells), task.members, training.favour_rare or 0)
     augmentation = training.augment.on(geometry, task.swappable(geometry))
@@ -119,7 +127,8 @@ def open_patches(context: ImageContext, positions: range, readers: int = 1) -> R
 
 
 def validation_batches(context: ImageContext, patches: Patches, receptive_field: ReceptiveField) -> list[Batch]:
-    training, shape = context.settings.training, np.array(patches.shape)
+    training = context.settings.training
+    shape = np.array(patches.shape)
     held_back = [_normalised(context, example, lambda volume: volume) for example in _open(context, "validation")[0]]
     if receptive_field.step:
         # Padding counts in the mean, so patches larger than the data would make the loss look lower than it is.
@@ -131,13 +140,15 @@ def validation_batches(context: ImageContext, patches: Patches, receptive_field:
 
 def _normalised(context: ImageContext, example: Example, hold: Callable[[Volume], Volume]) -> Example:
     """Return the example with its arrays held in memory or in a cache, in their stored types, and its raw scaled."""
-    held, scaling = example.map(hold), context.normalisation.scaling
+    held = example.map(hold)
+    scaling = context.normalisation.scaling
     return replace(held, raw=scaling.apply(example.raw, held.raw)) if scaling else held
 
 
 def _density(context: ImageContext, examples: list[Example], cells: list[np.ndarray]) -> list[float]:
     """Without weights, each known voxel is as likely as any other."""
-    datasets, known = context.run.datasets, Counter[str]()
+    datasets = context.run.datasets
+    known = Counter[str]()
     if not any(dataset.weight for dataset in datasets.values()):
         return [1.0] * len(examples)
     for example, counts in zip(examples, cells):
@@ -146,7 +157,8 @@ def _density(context: ImageContext, examples: list[Example], cells: list[np.ndar
 
 
 def _open(context: ImageContext, split: str) -> tuple[list[Example], list[StoredTargets]]:
-    examples, stored = [], []
+    examples = []
+    stored = []
     keys = {
         name: context.run.targets_key(dataset)
         for name, dataset in context.run.datasets.items()
@@ -160,7 +172,8 @@ def _open(context: ImageContext, split: str) -> tuple[list[Example], list[Stored
         reach = [max(context.settings.training.patch or [0])] * planned.geometry.ndim
         seen = planned.region if context.means else planned.region.grow(reach) & planned.context
         raw, *further = (context.open(planned, role, seen) for role in ("raw", *planned.further))
-        corner, arrays = planned.region.relative_to(seen).start, dict(zip(planned.further, further))
+        corner = planned.region.relative_to(seen).start
+        arrays = dict(zip(planned.further, further))
         examples.append(
             Example(dataset, centred(raw, context.means.get("raw")), stored[-1].item, corner, arrays, planned.name)
         )

@@ -16,7 +16,8 @@ from voxmill.pipeline.downloads import fetch
 from voxmill.pipeline.hashing import HashCache
 from voxmill.volumes.geometry import Geometry
 
-CTC_TRACKS, CTC_LABELS = "man_track.txt", ("man_track", "man_seg")
+CTC_TRACKS = "man_track.txt"
+CTC_LABELS = ("man_track", "man_seg")
 
 
 def find_locations(
@@ -25,7 +26,7 @@ def find_locations(
     """By item and role, with notes. The only item of a dataset that is no collection has no name."""
     listings = {}
     for role, source in dataset.sources().items():
-        with error_prefix(f"datasets.{name}.{setting_of(role)}"):
+        with error_prefix(key=f"datasets.{name}.{setting_of(role)}"):
             listings[role] = _list(source, downloads, hashes)
     is_video = "t" in (dataset.axes or likely_axes or "").lower()
     if "raw" in listings and listings["raw"].many:
@@ -34,8 +35,9 @@ def find_locations(
         own = tuple(file for file in listings["raw"].files if (file, listings["raw"].array) not in others)
         listings["raw"] = replace(listings["raw"], files=own or listings["raw"].files)
         if not dataset.axes and "labels" in listings and listings["labels"].files[0].with_name(CTC_TRACKS).exists():
-            is_video, likely_axes = True, "tyx"
-        with error_prefix(f"datasets.{name}.raw"):
+            is_video = True
+            likely_axes = "tyx"
+        with error_prefix(key=f"datasets.{name}.raw"):
             are_sections = _are_sections(dataset, listings, likely_axes)
         in_folders = 1 < len({file.parent for file in listings["raw"].files}) <= len(listings["raw"].files) // 2
         if not are_sections:
@@ -54,12 +56,13 @@ def _stacks(name: str, listings: dict[str, Listing], partial_role: str | None, a
 
     The labels of `partial_role` may have files for only some sections.
     """
-    origins, part = {}, "frame" if axis == "t" else "section"
+    origins = {}
+    part = "frame" if axis == "t" else "section"
     sections = listings["raw"].files if "raw" in listings else ()
     for role, found in listings.items():
         stacked = axis if len(found.files) > 1 else ""
         origins[role] = ArrayLocation(found.files, found.array, stacked, as_ids=kind_of(role) in LABELLING)
-        with error_prefix(f"datasets.{name}.{setting_of(role)}"):
+        with error_prefix(key=f"datasets.{name}.{setting_of(role)}"):
             if stacked and (fault := series_fault(found.files, part)):
                 raise UserError(f"in {found.files[0].parent}, {fault}")
             if role == partial_role and found.many and len(found.files) < len(sections):
@@ -103,19 +106,20 @@ def _check_in_step(name: str, origins: dict[str, ArrayLocation]) -> None:
     """As many labels as sections, but of every second one, would seem to fit. Frames are never placed by an offset."""
     numbers = {role: section_numbers(origin.files) for role, origin in origins.items() if origin.is_whole_stack}
     for role, own in numbers.items():
-        raw, origin = numbers.get("raw", own), origins[role]
-        is_video, as_many = origin.stacked == "t", len(own) == len(raw)
+        raw = numbers.get("raw", own)
+        origin = origins[role]
+        is_video = origin.stacked == "t"
+        as_many = len(own) == len(raw)
         by_number = is_video and (not as_many or origin.files[0].name.startswith(CTC_LABELS))
         other_steps = (as_many or is_video) and own[1] - own[0] != raw[1] - raw[0]
         if other_steps or (by_number and own[0] != raw[0]):
-            cause, parts = (
-                "in other steps" if other_steps else "from another start",
-                "frames" if is_video else "sections",
-            )
+            cause = "in other steps" if other_steps else "from another start"
+            parts = "frames" if is_video else "sections"
             raise UserError(
-                f"datasets.{name}.{setting_of(role)}: {origin} are numbered {cause} than "
+                f"{origin} are numbered {cause} than "
                 f"{origins['raw']}. Give patterns that match the same {parts}, or number them alike."
-                f"{_if_partial(role, parts)}"
+                f"{_if_partial(role, parts)}",
+                key=f"datasets.{name}.{setting_of(role)}",
             )
 
 
@@ -180,14 +184,14 @@ def _collection(
     name: str, listings: dict[str, Listing], partial_role: str | None, axis: str = ""
 ) -> tuple[dict[str, dict[str, ArrayLocation]], list[str]]:
     """Each file is an item. With an `axis`, each folder is, and its files lie along that."""
-    with error_prefix(f"datasets.{name}.raw"):
+    with error_prefix(key=f"datasets.{name}.raw"):
         images = {item: files[0] for item, files in _by_item(listings["raw"], bool(axis)).items()}
     items: dict[str, dict[str, Listing]] = {item: {} for item in images}
     notes = [f"each of its {len(images)} folders is read as a volume of its own."] * (axis == "z")
     every_image = dict(images)
     # Images without labels are left out first, so that they need no mask or further array either.
     for role, found in sorted(listings.items(), key=lambda pair: pair[0] != partial_role):
-        with error_prefix(f"datasets.{name}.{setting_of(role)}"):
+        with error_prefix(key=f"datasets.{name}.{setting_of(role)}"):
             groups = _by_item(found, bool(axis))
             paired = pair(every_image, {item: files[0] for item, files in groups.items()})
             lonely = [file for item, file in images.items() if item not in paired]
@@ -269,7 +273,8 @@ def pair(images: dict[str, Path], others: dict[str, Path]) -> dict[str, Path]:
 def _rules(images: list[str], others: list[str]) -> Iterator[tuple[Sequence, Sequence]]:
     """What must be equal on the two sides, from strict to loose. A number is never passed over, but a channel's."""
     yield images, others
-    ours, theirs = list(map(_words, images)), list(map(_words, others))
+    ours = list(map(_words, images))
+    theirs = list(map(_words, others))
     yield ours, theirs
     for ends in ([-1], [0], [0, -1]):
         yield ours, _without_common(theirs, ends, _is_word)

@@ -26,7 +26,8 @@ def build_image_model(
     device: torch.device,
 ) -> BoundModel:
     """Build the network. `channels` has the number of channels of raw, and of each further array."""
-    per_section, inputs = bool(settings.per_section), channels["raw"]
+    per_section = bool(settings.per_section)
+    inputs = channels["raw"]
     further = sum(channels[name] for name in settings.further_inputs)
     if path is not None:
         offered = {"in_channels": inputs, "out_channels": outputs, "ndim": geometry.ndim}

@@ -47,10 +47,10 @@ def choose_grid(training: dict[str, list[InspectedItem]], voxel_size: list[float
     name, item = min(candidates, key=lambda pair: pair[1].geometry.unit or "")
     geometry = item.geometry.in_unit(unit) if unit and item.geometry.unit else item.geometry
     if unit and not item.geometry.unit:
-        raise UserError(f"datasets.{name}.unit: this is missing, and the experiment has one. Give it.")
+        raise UserError("this is missing, and the experiment has one. Give it.", key=f"datasets.{name}.unit")
     if voxel_size:
         if len(voxel_size) != len(geometry.space):
-            raise UserError(f"voxel_size: give one number each for {', '.join(geometry.space)}.")
+            raise UserError(f"give one number each for {', '.join(geometry.space)}.", key="voxel_size")
         geometry = replace(geometry, voxel_size=(*geometry.voxel_size[: -len(voxel_size)], *voxel_size))
     counts = {item.arrays["raw"].layout.channels for _, item in items}
     channels = 3 if counts == {1, 3} else item.arrays["raw"].layout.channels
@@ -59,8 +59,9 @@ def choose_grid(training: dict[str, list[InspectedItem]], voxel_size: list[float
 
 def plan_item(name: str, dataset: ImageDataset, item: InspectedItem, grid: Grid) -> PlannedItem:
     raw = item.arrays["raw"]
-    with error_prefix(f"datasets.{name}: {raw.header}"):
-        ratio, layout = _ratio(item, grid), _with_channels(raw.layout, grid)
+    with error_prefix(raw.header, key=f"datasets.{name}"):
+        ratio = _ratio(item, grid)
+        layout = _with_channels(raw.layout, grid)
     native = item.geometry.in_unit(grid.geometry.unit)
     sizes = [
         new if factor != 1 else old for old, new, factor in zip(native.voxel_size, grid.geometry.voxel_size, ratio)
@@ -70,7 +71,7 @@ def plan_item(name: str, dataset: ImageDataset, item: InspectedItem, grid: Grid)
 
     inputs = {}
     for role, found in (item.arrays | {"raw": raw._replace(layout=layout)}).items():
-        with error_prefix(f"datasets.{name}.{setting_of(role)}: {found.header}"):
+        with error_prefix(found.header, key=f"datasets.{name}.{setting_of(role)}"):
             inputs[role] = _input(role, dataset, found, geometry, ratio, whole)
     annotated = dataset.annotating[1].annotated if dataset.annotating else None
     if dataset.annotating:
@@ -108,7 +109,8 @@ def _masks_of(
 
 def _ratio(item: InspectedItem, grid: Grid) -> np.ndarray:
     """How many of the item's voxels make one of the grid's, along each axis."""
-    own, wanted = item.geometry, grid.geometry
+    own = item.geometry
+    wanted = grid.geometry
     if own.axes != wanted.axes:
         alike = f"If they really agree, give `axes: {wanted.axes}`." if own.ndim == wanted.ndim else None
         raise UserError(

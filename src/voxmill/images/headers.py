@@ -39,7 +39,9 @@ class Header:
 
 def read_header(origin: ArrayLocation, hashes: HashCache) -> Header:
     with origin.open() as stored:
-        shape, dtype, file = stored.data.shape, stored.data.dtype, origin.files[0]
+        shape = stored.data.shape
+        dtype = stored.data.dtype
+        file = origin.files[0]
         if dtype.kind not in "buif" or len(shape or ()) < 2 or 0 in shape:
             raise UserError(
                 f"{file / stored.name} ({format_shape(shape or ())}, {dtype}) is no image. Name another array."
@@ -96,7 +98,8 @@ def raw_layout(dataset: ImageDataset, headers: dict[str, Header], likely_axes: s
 
 def layout_beside(raw: Layout, raw_header: Header, header: Header) -> Layout:
     """That of raw, unless its own file names other axes."""
-    stated, raw_stated = header.stored.axes or "", raw_header.stored.axes or ""
+    stated = header.stored.axes or ""
+    raw_stated = raw_header.stored.axes or ""
     following = _following(raw, header)
     # What overrules raw's file overrules a file that says the same.
     if not stated.strip("?") or stated in (raw_stated, _spatial(raw_stated)):
@@ -120,7 +123,8 @@ def layout_beside(raw: Layout, raw_header: Header, header: Header) -> Layout:
 
 def _with_the_files_channels(axes: str, raw: Header) -> str:
     """`axes` need not name channels that the file does. It may name some that a grey image of a collection lacks."""
-    stated, spatial = raw.stored.axes or "?", _spatial(axes)
+    stated = raw.stored.axes or "?"
+    spatial = _spatial(axes)
     is_stack = bool(raw.origin and raw.origin.stacked)
     if stated.count("c") == 1 and len(spatial) == len(stated) - 1 and (axes == spatial or is_stack):
         return f"{spatial[: stated.index('c')]}c{spatial[stated.index('c') :]}"
@@ -140,7 +144,8 @@ def _spatial_axes(hint: int, headers: dict[str, Header]) -> int | None:
 
 def _following(raw: Layout, header: Header) -> Layout:
     """With the axes in raw's order, with or without its channels and its axes of length 1."""
-    shape, long = header.shape, iter(_order(raw))
+    shape = header.shape
+    long = iter(_order(raw))
     readings = [_spatial(raw.stored_axes), raw.stored_axes, raw.axes]
     if sum(side > 1 for side in shape) == len(_order(raw)):
         idle = (axis for axis in "czt" if axis not in raw.axes)
@@ -186,7 +191,8 @@ class Coverage(NamedTuple):
 
 
 def read_coverage(header: Header, layout: Layout, source: AnnotatingSource, hashes: HashCache) -> Coverage:
-    options, origin = source.options(), header.origin
+    options = source.options()
+    origin = header.origin
     assert origin
 
     def count() -> str:

@@ -63,7 +63,7 @@ def inspect_dataset(
         headers = _read_headers(name, dataset, own, hashes)
         layouts: dict[str, Layout] = {}
         for role, header in headers.items():
-            with error_prefix(f"datasets.{name}.{setting_of(role)}: {header}"):
+            with error_prefix(header, key=f"datasets.{name}.{setting_of(role)}"):
                 layouts[role] = _layout(role, dataset, headers, layouts, hashes, likely_axes)
 
         sources = dataset.sources()
@@ -73,12 +73,12 @@ def inspect_dataset(
         calibrated = bool(dataset.voxel_size) or any(header.stored.voxel_size for header in aligned.values())
         arrays = {}
         for role, header in headers.items():
-            with error_prefix(f"datasets.{name}.{setting_of(role)}: {header}"):
+            with error_prefix(header, key=f"datasets.{name}.{setting_of(role)}"):
                 place = CropPlacement.on(geometry)
                 if role not in aligned:
                     place = place_beside(role, sources[role], headers, layouts, geometry, calibrated)
             arrays[role] = InspectedArray(header, layouts[role], place)
-        with error_prefix(f"datasets.{name}.lineage"):
+        with error_prefix(key=f"datasets.{name}.lineage"):
             lineage = find_lineage(dataset, own.get("labels"), geometry, alone=not item)
         coverage = _coverage(name, dataset, arrays, hashes) if dataset.partial_role else None
         items.append(InspectedItem(item, arrays, geometry, calibrated, lineage, coverage))
@@ -87,7 +87,9 @@ def inspect_dataset(
         role = dataset.partial_role or "labels"
         example = empty[0].arrays[role].header
         if len(empty) == len(items):
-            raise UserError(f"datasets.{name}.{role}: {example} has no label, so nothing is annotated. Check the path.")
+            raise UserError(
+                f"{example} has no label, so nothing is annotated. Check the path.", key=f"datasets.{name}.{role}"
+            )
         notes.append(f"{len(empty)} images have empty labels and are not used, such as {example}.")
         items = [item for item in items if item.coverage and item.coverage.voxels]
     return InspectedDataset(items, [f"{name}: {note}" for note in dict.fromkeys(notes)])
@@ -99,7 +101,9 @@ def _coverage(name: str, dataset: ImageDataset, arrays: dict[str, InspectedArray
     if dataset.labels:
         sources = {"labels": dataset.labels}
     if len({arrays[role].layout.shape for role in sources}) > 1:
-        raise UserError(f"datasets.{name}.classes: with `annotated`, these files need one shape. Save them alike.")
+        raise UserError(
+            "with `annotated`, these files need one shape. Save them alike.", key=f"datasets.{name}.classes"
+        )
     parts = [read_coverage(arrays[role].header, arrays[role].layout, own, hashes) for role, own in sources.items()]
     return Coverage([np.sum(profiles, axis=0).tolist() for profiles in zip(*(part.profiles for part in parts))])
 
@@ -109,11 +113,11 @@ def _read_headers(
 ) -> dict[str, Header]:
     headers = {}
     if dataset.phantom:
-        with error_prefix(f"datasets.{name}.phantom"):
+        with error_prefix(key=f"datasets.{name}.phantom"):
             generated = ["raw"] if dataset.split == "predict" else ["raw", "labels"]
             headers = dict.fromkeys(generated, phantom_header(dataset.phantom))
     for role, origin in origins.items():
-        with error_prefix(f"datasets.{name}.{setting_of(role)}"):
+        with error_prefix(key=f"datasets.{name}.{setting_of(role)}"):
             headers[role] = read_header(origin, hashes)
             with error_prefix(origin):
                 headers[role] = beside_raw(headers[role], headers["raw"])

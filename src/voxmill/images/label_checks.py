@@ -17,7 +17,9 @@ from voxmill.tasks import ImageTask
 from voxmill.volumes.box import Box
 from voxmill.volumes.volume import Volume
 
-PLANES_LOOKED_AT, SECTIONS_COMPARED, LARGEST_PLANE = 3, 16, 1024
+PLANES_LOOKED_AT = 3
+SECTIONS_COMPARED = 16
+LARGEST_PLANE = 1024
 # Pure noise has a contrast of about 2.3.
 SHOWS_SOMETHING = 4
 # So many objects do not end in the same section by chance, nor are so many overlooked by one who labels them all.
@@ -58,7 +60,8 @@ class LabelledImage:
     def planes(self) -> list[tuple[diagnosis.Plane, np.ndarray]]:
         """The fullest planes of the part, each with the places where a nearby section has an object."""
         labels, known = (array.reshape(-1, *array.shape[-2:]) for array in (self.labels * self.known, self.known))
-        geometry, planes = self.item.geometry, []
+        geometry = self.item.geometry
+        planes = []
         reach = int(self.width / geometry.spacing[0]) if geometry.ndim == 3 else 0
         fullest = np.argsort(-np.count_nonzero(labels, axis=(1, 2)), kind="stable")[:PLANES_LOOKED_AT]
         for number in fullest.tolist():
@@ -79,7 +82,9 @@ class LabelChecks:
     """The checks of one dataset. Call `check` for each image, and then `finish`."""
 
     def __init__(self, dataset: PlannedDataset, task: ImageTask, has_objects: bool) -> None:
-        self.dataset, self.task, self.has_objects = dataset, task, has_objects
+        self.dataset = dataset
+        self.task = task
+        self.has_objects = has_objects
         self.look_alikes: list[tuple[PlannedItem, diagnosis.LookAlikes]] = []
 
     def check(self, image: LabelledImage) -> None:
@@ -88,7 +93,8 @@ class LabelChecks:
             self._check_contrast(image)
         if not self.task.learns_from_labels or not image.label_statistics.voxels:
             return
-        has_labels, is_stated = bool(image.label_statistics.foreground), planned.annotated == "all"
+        has_labels = bool(image.label_statistics.foreground)
+        is_stated = planned.annotated == "all"
         if has_labels and not self.task.learns_regions:
             self._check_background(image)
         # What `select` drops is background on purpose.
@@ -118,8 +124,9 @@ class LabelChecks:
     def _check_contrast(self, image: LabelledImage) -> None:
         if all(channel.std == 0 for channel in image.ranges) and not np.ptp(image.read_raw(image.part)):
             raise UserError(
-                f"datasets.{self.dataset.section}.raw: {image.planned.inputs['raw']} has no contrast: it is a constant "
-                f"{image.ranges[0].median:g} where its labels have objects. Check the file and the array."
+                f"{image.planned.inputs['raw']} has no contrast: it is a constant "
+                f"{image.ranges[0].median:g} where its labels have objects. Check the file and the array.",
+                key=f"datasets.{self.dataset.section}.raw",
             )
 
     def _check_background(self, image: LabelledImage) -> None:
@@ -132,12 +139,15 @@ class LabelChecks:
         share = np.mean(image.labels[image.known] == value)
         stated = planned.option("background") or []
         if planned.option("connected"):
-            subject, values = "one piece", "VALUE"
+            subject = "one piece"
+            values = "VALUE"
         elif value in [own % 2**64 for own in stated]:
-            subject, values = "the value 0", str([0, *stated])
+            subject = "the value 0"
+            values = str([0, *stated])
         else:
             has_zeros = not image.label_statistics.lacks(0) and len(image.label_statistics.values) > 2
-            subject, values = f"the value {value}", str([*([0] if has_zeros and not stated else stated), value])
+            subject = f"the value {value}"
+            values = str([*([0] if has_zeros and not stated else stated), value])
         raise self._refusal(
             planned,
             f"{subject} fills {share:.0%} of it and surrounds the rest, but would be learnt as an object. If it is the "
@@ -165,7 +175,8 @@ class LabelChecks:
             )
 
     def _check_lasting_ids(self, image: LabelledImage) -> None:
-        planned, axes = image.planned, image.planned.geometry.axes
+        planned = image.planned
+        axes = image.planned.geometry.axes
         of_tracks = self.task.finds_tracks(planned.geometry)
         if planned.option("connected") is not None or not (of_tracks or "z" in axes):
             return
@@ -179,9 +190,11 @@ class LabelChecks:
         else:
             return
         if of_tracks:
-            plane, way_out = "frame", "To segment each frame on its own, give the frames as images, with `axes: yx`."
+            plane = "frame"
+            way_out = "To segment each frame on its own, give the frames as images, with `axes: yx`."
         else:
-            plane, way_out = "section", "To segment each section on its own, give them as images, with `axes: yx`."
+            plane = "section"
+            way_out = "To segment each section on its own, give them as images, with `axes: yx`."
         raise self._refusal(
             planned,
             f"{switches / matches:.0%} of its objects change their id from one {plane} to the next, but an object must "
@@ -208,9 +221,11 @@ class LabelChecks:
         )
 
     def _check_sections(self, image: LabelledImage) -> None:
-        planned, geometry = image.planned, image.planned.geometry
+        planned = image.planned
+        geometry = image.planned.geometry
         for axis in range(1 if "t" in geometry.axes else 3) if geometry.ndim == 3 else ():
-            profile, known = image.profiles[axis], image.known_profiles[axis]
+            profile = image.profiles[axis]
+            known = image.known_profiles[axis]
             faces = sorted(cut_faces(profile, known), key=lambda face: -profile[face[0]])
             if any(_is_cut_off(image, axis, *face) for face in faces[:2]):
                 planes = "frames" if geometry.axes[axis] == "t" else f"sections along {geometry.axes[axis]}"
@@ -265,13 +280,15 @@ class LabelChecks:
 
 def _is_cut_off(image: LabelledImage, axis: int, last: int, beyond: int) -> bool:
     """Whether the objects of the section `last` go on in the empty section `beyond`."""
-    whole, geometry = image.item.labels.box, image.item.geometry
+    whole = image.item.labels.box
+    geometry = image.item.geometry
     if geometry.axes[axis] == "t":
         # Objects move, so the frames are compared as wholes.
         spans = [max(own.span for own in measure_frame(image.raw, frame)) for frame in (last, beyond)]
         return spans[1] > 0.7 * spans[0]
     around = image.part.centre([LARGEST_PLANE] * 3) & whole
-    here, there = _plane_of(around, axis, last), _plane_of(around, axis, beyond)
+    here = _plane_of(around, axis, last)
+    there = _plane_of(around, axis, beyond)
     labels, known = image.item.read_labels(here)
     if not labels.any():
         return False
@@ -285,8 +302,10 @@ def _is_cut_off(image: LabelledImage, axis: int, last: int, beyond: int) -> bool
 
 
 def _plane_of(box: Box, axis: int, place: int) -> Box:
-    start, stop = list(box.start), list(box.stop)
-    start[axis], stop[axis] = place, place + 1
+    start = list(box.start)
+    stop = list(box.stop)
+    start[axis] = place
+    stop[axis] = place + 1
     return Box(tuple(start), tuple(stop))
 
 

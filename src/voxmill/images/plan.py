@@ -125,7 +125,8 @@ class PlannedItem:
         kept = self.inputs.get("kept")
         if not kept or "sections" not in kept.options:
             return None
-        axis, in_region = kept.options["section_axis"], self.region.relative_to(kept.box)
+        axis = kept.options["section_axis"]
+        in_region = self.region.relative_to(kept.box)
         centres = np.arange(in_region.start[axis], in_region.stop[axis]) + 0.5
         in_file = np.floor(centres * kept.resampling.ratio[axis] + kept.resampling.shift[axis] + 1e-9)
         numbers = np.zeros(len(centres), np.uint64)

@@ -40,8 +40,10 @@ class ImageGraph(JobGraph):
         checked = self.statistics(self.datasets("test"))
         trained, pictures = self.train([configured, *data, *self.centre(self.sums())], checked)
 
-        evaluated, validation = self.datasets("validation", "test", "predict"), self.datasets("validation")
-        seen, prediction = run.predicts_from, run.settings.prediction.keyed()
+        evaluated = self.datasets("validation", "test", "predict")
+        validation = self.datasets("validation")
+        seen = run.predicts_from
+        prediction = run.settings.prediction.keyed()
         prediction.pop("export", None)
         made = {name: value for name, value in prediction.items() if name != "segment_block"}
         predicted = {
@@ -154,7 +156,9 @@ class ImagePlanner:
         def items(split: str) -> list:
             return [item for dataset in datasets.values() if dataset.split == split for item in dataset.items]
 
-        task, training, geometry = settings.task, settings.training, items("train")[0].geometry
+        task = settings.task
+        training = settings.training
+        geometry = items("train")[0].geometry
         check_model_inputs(settings, datasets)
         check_centring(settings, datasets)
         for dataset in datasets.values():
@@ -176,7 +180,7 @@ class ImagePlanner:
             also["directional"] = settings.stated_directional
         pretrained = None
         if settings.model.pretrained:
-            with error_prefix("model.pretrained"):
+            with error_prefix(key="model.pretrained"):
                 pretrained = find_pretrained(settings.model.pretrained, self.run_factory.hashes)
             also["pretrained"] = pretrained.identity
 
@@ -185,7 +189,9 @@ class ImagePlanner:
             return run_key if self.run_factory.has_folder(run_key) else None
 
         if former := find_former_run(settings, auto, stored_key):
-            point, run_key, auto = point._replace(settings=former.settings), former.key, former.auto
+            point = point._replace(settings=former.settings)
+            run_key = former.key
+            auto = former.auto
         else:
             check_arrays(settings, items("train")[0])
             run_key = self.run_factory.key(point, also, auto, task.version, *data)
@@ -219,7 +225,7 @@ def _check_inputs_stay(datasets: dict[str, PlannedDataset], results: Path) -> No
     for dataset in datasets.values():
         for found in dataset.items[0].inputs.values():
             if found.origin and results.resolve().is_relative_to(found.origin.files[0].resolve()):
-                raise UserError(f"results: {results} lies in the input {found.origin}. Name another folder.")
+                raise UserError(f"{results} lies in the input {found.origin}. Name another folder.", key="results")
 
 
 # Runs on images that voxmill 0.1 stored. They are found by the key that they had, and train on as they began.
@@ -281,7 +287,8 @@ def describe_images(run: ImageRun) -> list[str]:
 
 def _describe_dataset(dataset: PlannedDataset) -> str:
     item, shapes = dataset.items[0], sorted({item.region.shape for item in dataset.items}, key=math.prod)
-    geometry, channels = item.geometry, item.inputs["raw"].layout.channels
+    geometry = item.geometry
+    channels = item.inputs["raw"].layout.channels
     extent = format_shape(shapes[0]) + f" to {format_shape(shapes[-1])}" * (len(shapes) > 1)
     several = f"{len(dataset.items)} {'videos' if 't' in geometry.axes else 'images'} of "
     lines = [

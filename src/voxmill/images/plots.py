@@ -103,7 +103,8 @@ def draw_snapshot(path: Path, volumes: dict[str, Volume], task: ImageTask, title
     # Where the network's output is smaller than its input, show what it covers.
     cut = {name: _flat(volumes[name].read(volumes[name].box.centre(box.shape)), box) for name in SNAPSHOT_ARRAYS}
     geometry = volumes["prediction"].geometry
-    grey, channels = stretched(cut["raw"]), task.target_names(geometry)
+    grey = stretched(cut["raw"])
+    channels = task.target_names(geometry)
     views = {name: colour(view) for name, view in task.views(cut["prediction"], geometry).items()}
     targeted = [task.channel_names(geometry).index(name) for name in channels]
     cut |= {name: cut[name][targeted] for name in ("prediction", "gradients")}
@@ -129,14 +130,16 @@ def draw_snapshot(path: Path, volumes: dict[str, Volume], task: ImageTask, title
 
 def draw_samples(path: Path, samples: Sequence[tuple[Batch, Annotation]], task: ImageTask, geometry: Geometry) -> None:
     """A column for each sample, through the section where most of its labels are. All have the same scales."""
-    channels, columns = task.target_names(geometry), []
+    channels = task.target_names(geometry)
+    columns = []
     heaviest = max(float(sample.arrays["weight"].max()) for sample, _ in samples)
     for sample, annotation in samples:
         arrays = {name: array[0] for name, array in sample.arrays.items()}
         item = Item.of(*(Volume.of(arrays[name], geometry) for name in ("gt", "mask")), annotation=annotation)
         box = _fullest_section(item, task)
         raw, mask, target, weight = (_flat(arrays[n][box.index], box) for n in ("raw", "mask", "target", "weight"))
-        grey, target = colour(0.5 + raw / 6), _from_zero(target, task, geometry) * (weight > 0)
+        grey = colour(0.5 + raw / 6)
+        target = _from_zero(target, task, geometry) * (weight > 0)
         column = [("raw", grey), ("labels", paint(grey, _merged(task.truth(item, box), task, box)) * colour(mask))]
         if len(arrays["mask"]) > 1 and geometry.ndim == 3:
             side = arrays["raw"][:, :, len(grey) // 2]
@@ -231,7 +234,8 @@ def _from_zero(channels: np.ndarray, task: ImageTask, geometry: Geometry) -> np.
 
 def _merged(layers: Layers, task: ImageTask, box: Box) -> np.ndarray:
     """The ids of all classes in one section. A region gets its class's number, from 1."""
-    result, names = np.zeros(box.shape[-2:], np.uint64), task.class_names
+    result = np.zeros(box.shape[-2:], np.uint64)
+    names = task.class_names
     for name, layer in layers.items():
         ids = _flat(layer, box)[0].astype(np.uint64)
         result = np.where(ids != 0, (ids - 1) * len(names) + names.index(name) + 1, result)
@@ -249,8 +253,12 @@ def _flat(values: np.ndarray, box: Box) -> np.ndarray:
 # The tracks of a video, in motion.
 
 
-MOST_FRAMES, TAIL, MILLISECONDS = 48, 10, 300
-SIDE, HEADING, MARGIN = 560, 22, 4
+MOST_FRAMES = 48
+TAIL = 10
+MILLISECONDS = 300
+SIDE = 560
+HEADING = 22
+MARGIN = 4
 Trails = Mapping[int, list[tuple[int, float, float]]]
 
 
@@ -261,7 +269,8 @@ def draw_animation(path: Path, task: ImageTask, raw: Volume, prediction: Volume,
     # One stretch for all, or the frames would flicker.
     greys = np.split(stretched(np.concatenate([_read_plane(raw, box) for box in boxes], axis=1)), len(boxes))
     zoom = SIDE / max(plane.shape)
-    size, on_screen = [round(zoom * side) for side in plane.shape[:0:-1]], Geometry("yx", (zoom, zoom), (zoom / 2,) * 2)
+    size = [round(zoom * side) for side in plane.shape[:0:-1]]
+    on_screen = Geometry("yx", (zoom, zoom), (zoom / 2,) * 2)
     trails: Trails = defaultdict(list)
     pictures = []
     for frame, (box, grey) in enumerate(zip(boxes, greys)):
@@ -318,7 +327,8 @@ log = logging.getLogger(__name__)
 
 
 def preview(context: ImageContext) -> list[Path]:
-    batch_size, picture = context.settings.training.batch, context.plan.paths.preview(context.run.name)
+    batch_size = context.settings.training.batch
+    picture = context.plan.paths.preview(context.run.name)
     source = open_patches(context, range(min(batch_size, SAMPLES)))
     batches = (source[iteration] for iteration in range(1, -(-SAMPLES // batch_size) + 1))
     samples = [sample for batch in batches for sample in batch.split(len(batch.places))][:SAMPLES]

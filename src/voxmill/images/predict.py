@@ -44,8 +44,11 @@ from voxmill.volumes.volume import Volume
 
 BLOCK_VOXELS = {2: 1024**2, 3: 128**3}
 # A clip that reaches over the end of a block is predicted twice.
-FRAMES_AT_ONCE, VALUES_AT_ONCE = 16, 2**27
-VOXELS_COMPARED, STRANGE, FAINT = 2**20, 10, 0.02
+FRAMES_AT_ONCE = 16
+VALUES_AT_ONCE = 2**27
+VOXELS_COMPARED = 2**20
+STRANGE = 10
+FAINT = 0.02
 Inputs = NewType("Inputs", dict[str, Volume])
 log = logging.getLogger(__name__)
 
@@ -65,27 +68,31 @@ class ImagePredictor:
         self, file: Path, device: torch.device, saved: dict[str, Any] | None = None, precision: str = "fp32"
     ) -> None:
         saved = saved or load_model(file)
-        model, task = (
-            ImageModelConfig(**saved["model"]),
-            task_class(saved["task"]["kind"]).model_validate(saved["task"]),
-        )
+        model = ImageModelConfig(**saved["model"])
+        task = task_class(saved["task"]["kind"]).model_validate(saved["task"])
         assert isinstance(task, ImageTask)
-        self.task, self.mean = task, saved_means(saved).get("raw")
+        self.task = task
+        self.mean = saved_means(saved).get("raw")
         self.normalisation = Normalisation.from_stored(saved["normalisation"])
         self.geometry = Geometry(**saved["geometry"])
         self.mirrored_axes = saved.get("mirrored_axes", list(self.geometry.axes))
-        self.device, self.arrays, self.activate = device, saved["arrays"], activation(model, self.task)
+        self.device = device
+        self.arrays = saved["arrays"]
+        self.activate = activation(model, self.task)
         self.receptive_field = ReceptiveField(
             **saved["footprint"] | {"in_clips": self.task.finds_tracks(self.geometry)}
         )
         self.clips = Clips(self.receptive_field.covered[0]) if self.receptive_field.in_clips else None
         outputs = len(self.task.channel_names(self.geometry))
         self.channels = outputs * (self.clips.layers if self.clips else 1)
-        code, inputs = RunFolder(file.parent).code, {"raw": len(self.normalisation.mean)} | self.arrays
+        code = RunFolder(file.parent).code
+        inputs = {"raw": len(self.normalisation.mean)} | self.arrays
         self.network = build_image_model(model, saved["import"], code, self.geometry, inputs, outputs, device)
         self.network.model.load_state_dict(saved["model_state_dict"])
         self.network.model.eval()
-        self.precision, self.turn, self.usage = autocast_dtype(precision, device), threading.Lock(), Usage()
+        self.precision = autocast_dtype(precision, device)
+        self.turn = threading.Lock()
+        self.usage = Usage()
 
     def inputs(self, volumes: dict[str, Volume], name: object = "raw") -> Inputs:
         """Return one image's arrays as the network takes them. All its blocks share these, and so its normalisation.
@@ -109,16 +116,15 @@ class ImagePredictor:
                 receptive_field, context=tuple(np.add(receptive_field.context, self.task.mirror_reach()).tolist())
             )
         forward = partial(self._in_clips if self.clips else self, volumes, mirrors=mirrors)
-        at_once, prediction = (
-            tuple(block or self._default_block(box.shape)),
-            np.empty((self.channels, *box.shape), "f4"),
-        )
+        at_once = tuple(block or self._default_block(box.shape))
+        prediction = np.empty((self.channels, *box.shape), "f4")
         for part, values in predict_blocks(forward, box, at_once, receptive_field, on_shrinking=_note_shrinking):
             prediction[part.relative_to(box).index] = values
         return prediction
 
     def __call__(self, volumes: dict[str, Volume], box: Box, mirrors: bool = False) -> np.ndarray:
-        arrays, ndim = {name: self._read(name, volume, box) for name, volume in volumes.items()}, self.geometry.ndim
+        arrays = {name: self._read(name, volume, box) for name, volume in volumes.items()}
+        ndim = self.geometry.ndim
         total = self._forward(arrays)
         if not mirrors:
             return total
@@ -128,7 +134,8 @@ class ImagePredictor:
             turn = FlipTranspose(tuple(range(ndim)), mirrored)
             seen = turn.apply(self._forward({name: turn.apply(array) for name, array in arrays.items()}))
             values = self.task.unmirror(seen, mirrored)
-            total, count = total + np.nan_to_num(values), count + ~np.isnan(values)
+            total = total + np.nan_to_num(values)
+            count = count + ~np.isnan(values)
         return total / count
 
     def _in_clips(self, volumes: dict[str, Volume], box: Box, mirrors: bool) -> np.ndarray:
@@ -145,7 +152,8 @@ class ImagePredictor:
 
     def _default_block(self, shape: Point) -> Point:
         """Of whole chunks, and wider where the data are thin: a small block spends its time on its context."""
-        chunk, voxels = CHUNK[self.geometry.axes], BLOCK_VOXELS[len(shape)]
+        chunk = CHUNK[self.geometry.axes]
+        voxels = BLOCK_VOXELS[len(shape)]
         if not self.clips:
             return round_up(halve_to_fit(shape, voxels), chunk)
         plane = min(voxels // self.clips.length, VALUES_AT_ONCE // (FRAMES_AT_ONCE * self.channels))
@@ -183,7 +191,8 @@ class ImagePredictor:
     def _read(self, name: str, volume: Volume, box: Box) -> np.ndarray:
         if name == "mask":
             return volume.read(box)
-        values, ndim = volume.read_with_context(box), self.geometry.ndim
+        values = volume.read_with_context(box)
+        ndim = self.geometry.ndim
         return self.normalisation.apply(values, ndim) if name == "raw" else with_channels(values, ndim)
 
 
@@ -195,7 +204,9 @@ def _note_shrinking(block: Point) -> None:
 
 
 def predict(context: ImageContext) -> list[Path]:
-    settings, folder, phases = context.run.settings.prediction, context.folder, context.phases
+    settings = context.run.settings.prediction
+    folder = context.folder
+    phases = context.phases
     items = {item.name: item for item in context.items}
     drafts = {
         item.name: Draft(phases, Path(item.name, "prediction"), item.region.shape, item.geometry, settings.zarr_format)
@@ -218,7 +229,8 @@ def predict(context: ImageContext) -> list[Path]:
         return loaded().inputs(volumes, item.inputs["raw"])
 
     def apply(block: tuple[PlannedItem, Box]) -> tuple[timing.Lap, timing.Timing]:
-        (item, box), predictor = block, loaded()
+        item, box = block
+        predictor = loaded()
         values = predictor.predict(inputs(item.name), box, settings.block, settings.mirrors)
         drafts[item.name].write(box, values, lambda path: describe_prediction(path, predictor.task, predictor.clips))
         return predictor.usage.lap(), timing.peak_memory(predictor.device)

@@ -52,13 +52,15 @@ def write_inputs(phases: Phases, sources: dict[str, PlannedArray], setting: str 
         return _converted(sources[name], held.enter_context(_reading(sources[name])), met)
 
     def copy(block: tuple[str, Box]) -> set[float]:
-        (name, box), source = block, sources[block[0]]
+        name, box = block
+        source = sources[block[0]]
         with error_prefix(f"{setting}{source}"):
             smooth = kind_of(source.role) not in LABELLING
             drafts[name].write(box, source.resampling.read(opened(name), source.layout.shape, box, smooth))
         return met
 
-    wanted, values = [(name, box) for name, draft in drafts.items() for box in draft.blocks], defaultdict[str, set](set)
+    wanted = [(name, box) for name, draft in drafts.items() for box in draft.blocks]
+    values = defaultdict[str, set](set)
     with ExitStack() as held:
         for (name, _), own in zip(wanted, phases.each("copy", wanted, copy)):
             values[name] |= own
@@ -181,7 +183,8 @@ def _as_class(values: np.ndarray, met: set | None) -> np.ndarray:
 
 
 def _check_precision(met: set[float]) -> None:
-    low, high = min(met, default=0), max(met, default=0)
+    low = min(met, default=0)
+    high = max(met, default=0)
     if 0 < high - low < LEAST_STEPS * np.spacing(np.float32(max(abs(low), abs(high)))):
         raise UserError(
             f"its values lie within {high - low:.3g} of {low:.10g}, and float32 would keep next to none of that "
@@ -201,7 +204,8 @@ def _check_binary(met: set[float]) -> None:
 
 
 def write_object_masks(context: ImageContext) -> None:
-    spacing, phases = context.run.geometry.spacing, context.phases
+    spacing = context.run.geometry.spacing
+    phases = context.phases
     masks = {item.name: item.inputs["evident"] for item in context.items}
     drafts = {name: Draft(phases, Path(name), mask.box.shape, mask.geometry) for name, mask in masks.items()}
     blocks = [(item, box) for item in context.items for box in drafts[item.name].blocks]
@@ -222,7 +226,8 @@ def write_object_masks(context: ImageContext) -> None:
     contrasts = {name: find_contrast([samples for _, samples in own]) for name, own in sampled}
 
     def write(block: tuple[PlannedItem, Box]) -> None:
-        (item, box), (raw, inside, core) = block, read(*block)
+        item, box = block
+        raw, inside, core = read(*block)
         drafts[item.name].write(box, known_voxels(raw, inside, spacing, contrasts[item.name])[core])
 
     phases.each("copy", blocks, write)

@@ -81,7 +81,8 @@ def check_drafts(drafts: Iterable[Draft]) -> None:
 # Predictions and segmentations as OME-Zarr images, and the table that goes with them.
 
 
-OBJECTS, TRACKS = ".objects.csv", ".tracks.csv"
+OBJECTS = ".objects.csv"
+TRACKS = ".tracks.csv"
 LAYER_NAMES = ("", " (odd clips)")
 Objects = dict[str, measurements.Moments]
 """Those in a block, by class."""
@@ -144,7 +145,8 @@ def write_table(
 
     def tracks(item: str) -> Iterator[tuple[str, list]]:
         image = results / item / "segmentation"
-        video, parents = store.open_image(image), store.read_parents(image)
+        video = store.open_image(image)
+        parents = store.read_parents(image)
         for frame, ids in enumerate(store.sections(video)):
             for name, layer in task.layers(np.expand_dims(ids, -3)).items():
                 yield from (

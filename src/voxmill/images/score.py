@@ -22,7 +22,8 @@ from voxmill.report.verdict import check_learning
 from voxmill.volumes.box import Box
 from voxmill.volumes.tiling import scored_block
 
-LOOKED_AT, SHOWN = 12, 3
+LOOKED_AT = 12
+SHOWN = 3
 
 
 class RatedSection(NamedTuple):
@@ -48,9 +49,12 @@ def worst_sections(
 
 
 def draw_worst(context: ImageContext, dataset: PlannedDataset, sections: list[RatedSection]) -> list[Path]:
-    items, picture, cases = {item.name: item for item in dataset.items}, context.folder.worst(dataset.name), []
+    items = {item.name: item for item in dataset.items}
+    picture = context.folder.worst(dataset.name)
+    cases = []
     for share, name, box in _worst(sections):
-        planned, found = items[name], open_segmentation(context.folder.result(dataset.name, name, "segmentation"))
+        planned = items[name]
+        found = open_segmentation(context.folder.result(dataset.name, name, "segmentation"))
         corner = zip(planned.geometry.axes, box.shift(planned.region.start).start, box.shape, planned.region.shape)
         place = [name[-20:], *(f"{axis} {start}" for axis, start, side, whole in corner if side < whole)]
         title = f"{', '.join(filter(None, place))}: {share:.1%} wrong".removeprefix(": ")
@@ -81,7 +85,9 @@ class _Block(NamedTuple):
 
 
 def score(context: ImageContext) -> list[Path]:
-    folder, task, geometry = context.folder, context.settings.task, context.run.geometry
+    folder = context.folder
+    task = context.settings.task
+    geometry = context.run.geometry
     evaluated = [dataset for dataset in context.run.datasets.values() if dataset.split != "train"]
     scorers = {d.name: Scorer(task.measures(geometry), task.class_names, geometry.spacing) for d in evaluated}
     # In an order that the job's key fixes.
@@ -125,15 +131,18 @@ def _compare(
     context: ImageContext, scorer: Scorer, trivial: Scorer | None, block: _Block
 ) -> tuple[Block, Block, list[RatedSection]]:
     """Return a block's parts of the scores, its parts of those of one object that fills it, and its worst sections."""
-    (dataset, planned, core, _), task, spacing = block, context.settings.task, context.run.geometry.spacing
-    item, found = (
-        context.open_labels(planned),
-        open_segmentation(context.folder.result(dataset, planned.name, "segmentation")),
-    )
+    dataset, planned, core, _ = block
+    task = context.settings.task
+    spacing = context.run.geometry.spacing
+    item = context.open_labels(planned)
+    found = open_segmentation(context.folder.result(dataset, planned.name, "segmentation"))
     reach = math.inf if core == item.labels.box else max(measure.reach for measure in scorer.measures)
     seen = core.grow([1 + int(reach / size) for size in spacing]) & item.labels.box if reach < math.inf else core
-    layers, known, pairs = task.layers(found.volume.read(seen)), item.mask.read(seen), {}
-    truths, parents = task.truth(item, seen), comparable_lineages(planned, found.parents)
+    layers = task.layers(found.volume.read(seen))
+    known = item.mask.read(seen)
+    pairs = {}
+    truths = task.truth(item, seen)
+    parents = comparable_lineages(planned, found.parents)
     true_layers, found_layers = comparable(task, planned, seen, truths, layers, known)
     for name, truth in true_layers.items():
         inner = core.relative_to(seen).index
@@ -161,10 +170,13 @@ def _compare_lineage(block: _Block, frames: np.ndarray) -> None:
 
 
 def _draw(context: ImageContext, dataset: PlannedDataset) -> list[Path]:
-    task, folder, planned = context.settings.task, context.folder, dataset.items[0]
+    task = context.settings.task
+    folder = context.folder
+    planned = dataset.items[0]
     prediction = store.open_image(folder.result(dataset.name, planned.name, "prediction"))
     found = open_segmentation(folder.result(dataset.name, planned.name, "segmentation"))
-    raw, truth = context.open(planned, "raw"), context.open_labels(planned) if planned.labels else None
+    raw = context.open(planned, "raw")
+    truth = context.open_labels(planned) if planned.labels else None
     draw_overlay(folder.overlay(dataset.name), task, raw, prediction, found.volume, truth)
     if not task.finds_tracks(raw.geometry):
         return [folder.overlay(dataset.name)]

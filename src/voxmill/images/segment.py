@@ -31,11 +31,9 @@ from voxmill.volumes.volume import Volume
 
 def segment(context: ImageContext) -> list[Path]:
     task = context.settings.task.with_decoder(read_versioned(context.folder.decoder_file)["chosen"])
-    settings, phases, results = (
-        context.run.settings.prediction,
-        context.phases,
-        context.folder.predictions(context.job.dataset),
-    )
+    settings = context.run.settings.prediction
+    phases = context.phases
+    results = context.folder.predictions(context.job.dataset)
     drafts = {
         results / item.name / "prediction": Draft(
             phases, Path(item.name, "segmentation"), item.region.shape, item.geometry, settings.zarr_format
@@ -69,7 +67,8 @@ class _DecodedImage:
 
     def touching(self, box: Box) -> Iterator[tuple[int, Box]]:
         """Those blocks, with their numbers."""
-        whole, grid = Box.of(self.draft.shape), [-(-side // n) for side, n in zip(self.draft.shape, self.block)]
+        whole = Box.of(self.draft.shape)
+        grid = [-(-side // n) for side, n in zip(self.draft.shape, self.block)]
         box &= whole
         for place in itertools.product(
             *(range(a // n, -(-b // n)) for a, b, n in zip(box.start, box.stop, self.block))
@@ -89,7 +88,8 @@ def segment_images(
     geometry = next(iter(drafts.values())).geometry
     at_once = 2**62 if task.finds_tracks(geometry) else task.decoded_at_once()
     images = [_DecodedImage(path, draft, decoded_block(draft.shape, at_once, wanted)) for path, draft in drafts.items()]
-    joining, cut = task.joining(geometry), [image for image in images if image.is_cut]
+    joining = task.joining(geometry)
+    cut = [image for image in images if image.is_cut]
     joined = _join(phases, task, joining, cut) if joining and cut else None
     phases.skip("fragments", "link", "merge")
 
@@ -142,7 +142,8 @@ def _join(
         own = [links[firsts[image] + number] for number in range(counts[image])]
         return merge_blocks(own, joining.threshold, joining.min_sizes, joining.absorb)
 
-    ids_of, places = lru_cache(1)(phases.each("merge", images, merge).__getitem__), dict(zip(images, itertools.count()))
+    ids_of = lru_cache(1)(phases.each("merge", images, merge).__getitem__)
+    places = dict(zip(images, itertools.count()))
 
     def read(image: _DecodedImage, box: Box) -> np.ndarray:
         layers = np.empty((len(joining.min_sizes), *box.shape), np.uint64)

@@ -28,16 +28,17 @@ def plan_datasets(
     """The datasets, and notes on what the config left open."""
     sections = settings.datasets
     if not any(section.split == "train" for section in sections.values()):
-        raise UserError("datasets: none is for training. Give one `split: train`.")
+        raise UserError("none is for training. Give one `split: train`.", key="datasets")
     found = {name: inspect(name, section) for name, section in sections.items()}
     training = {name: found[name].items for name in sections if sections[name].split == "train"}
     grid = choose_grid(training, settings.voxel_size, settings.unit)
 
-    datasets, notes = {}, []
+    datasets = {}
+    notes = []
     for name, (items, assumed) in found.items():
         planned = [plan_item(name, sections[name], item, grid) for item in items]
         if settings.task.finds_tracks(grid.geometry):
-            with error_prefix(f"datasets.{name}.lineage"):
+            with error_prefix(key=f"datasets.{name}.lineage"):
                 lineages = [read_lineage(item.lineage) if item.lineage else {} for item in items]
             planned = [replace(item, lineage=lineage) for item, lineage in zip(planned, lineages)]
         datasets[name] = PlannedDataset(name, sections[name].split, planned, sections[name].weight)
@@ -53,7 +54,9 @@ def plan_datasets(
             kept, held, part = _hold_back(dataset, found[dataset.name].items[0].coverage)
             validation = PlannedDataset(f"{dataset.name}_validation", "validation", held, held_back_from=dataset.name)
             if validation.name in datasets:
-                raise UserError(f"datasets.{validation.name}: the held-back part needs this name. Rename the dataset.")
+                raise UserError(
+                    "the held-back part needs this name. Rename the dataset.", key=f"datasets.{validation.name}"
+                )
             datasets |= {dataset.name: replace(dataset, items=kept), validation.name: validation}
             notes.append(
                 f"No dataset is for validation, so the last fifth of {dataset.name} ({part}) "
@@ -68,13 +71,15 @@ def _check_apart(datasets: dict[str, PlannedDataset]) -> None:
     """Test data choose nothing, so they are neither trained nor validated on."""
     for name, shared in _shared_parts(datasets):
         other = datasets[shared.other_dataset]
-        ours, theirs = datasets[name].items[shared.item], other.items[shared.other_item]
+        ours = datasets[name].items[shared.item]
+        theirs = other.items[shared.other_item]
         # Two masks may part one volume between them. No header shows that, so a job compares them.
         if len({item.inputs["mask"].key for item in (ours, theirs) if "mask" in item.inputs}) < 2:
             way_out = "Take it out of one." if ours.name else "Give each a `region`, or sections, of its own."
             raise UserError(
-                f"datasets.{name}: it shares voxels with {other.name} (split: {other.split}), so its scores "
-                f"would flatter: {format_shape(shared.box.shape)} of {ours.inputs['raw']}. {way_out}"
+                f"it shares voxels with {other.name} (split: {other.split}), so its scores "
+                f"would flatter: {format_shape(shared.box.shape)} of {ours.inputs['raw']}. {way_out}",
+                key=f"datasets.{name}",
             )
 
 
@@ -88,11 +93,14 @@ def _shared_parts(datasets: dict[str, PlannedDataset]) -> Iterator[tuple[str, Sh
     compared_whole = set()
     for source, sharing in users.items():
         for ours, theirs in itertools.permutations(sharing, 2):
-            (test, number, origin, box), (other, other_number, other_origin, other_box) = ours, theirs
-            pair, shared = (test.name, number, other.name, other_number), box & other_box
+            test, number, origin, box = ours
+            other, other_number, other_origin, other_box = theirs
+            pair = (test.name, number, other.name, other_number)
+            shared = box & other_box
             if test.split != "test" or other.split == "test" or not shared.size or pair in compared_whole:
                 continue
-            in_ours, in_theirs = shared.shift(origin), shared.shift(other_origin)
+            in_ours = shared.shift(origin)
+            in_theirs = shared.shift(other_origin)
             yield test.name, SharedPart(number, in_ours, other.name, other_number, in_theirs)
             if not isinstance(source, tuple):
                 compared_whole.add(pair)
@@ -103,7 +111,8 @@ def _sources(item: PlannedItem) -> Iterator[tuple[object, Point, Box]]:
 
     With each come the place in raw where it begins, and the box of raw that is used of it.
     """
-    raw, region = item.inputs["raw"], item.region
+    raw = item.inputs["raw"]
+    region = item.region
     corner = (0,) * len(region.shape)
     yield raw.identity, corner, region
     if raw.scale_of:
@@ -123,28 +132,29 @@ def _hold_back(dataset: PlannedDataset, coverage: Coverage | None) -> tuple[list
         count = max(round(HELD_BACK * len(items)), 1)
         return items[:-count], items[-count:], f"{count} of {len(items)}, from {items[-count].name} on"
     (item,) = items
-    region, axes = item.region, item.geometry.axes
+    region = item.region
+    axes = item.geometry.axes
     axis = 0 if "t" in axes else region.shape.index(max(region.shape))
     cut = region.stop[axis] - round(HELD_BACK * region.shape[axis])
     if coverage and item.labels:
         axis, cut = _cut_through_labels(item, coverage, axis)
     if cut == region.stop[axis]:
-        raise UserError(f"datasets.{dataset.name}: it is too small to split. Add a `split: validation` dataset.")
+        raise UserError("it is too small to split. Add a `split: validation` dataset.", key=f"datasets.{dataset.name}")
 
     def within(side: Box) -> list[PlannedItem]:
         return [replace(item, region=region & side, context=side)]
 
-    start, stop = item.context.start, item.context.stop
-    before, after = (
-        Box(start, (*stop[:axis], cut, *stop[axis + 1 :])),
-        Box((*start[:axis], cut, *start[axis + 1 :]), stop),
-    )
+    start = item.context.start
+    stop = item.context.stop
+    before = Box(start, (*stop[:axis], cut, *stop[axis + 1 :]))
+    after = Box((*start[:axis], cut, *start[axis + 1 :]), stop)
     return within(before), within(after), f"{axes[axis]} from {cut} to {region.stop[axis]}"
 
 
 def _cut_through_labels(item: PlannedItem, coverage: Coverage, axis: int) -> tuple[int, int]:
     """Return the axis and the place of a cut that holds back a fifth of partial labels, wherever these lie."""
-    labels, region = item.labels, item.region
+    labels = item.labels
+    region = item.region
     assert labels
     if item.slabs and item.slabs.axis == axis and item.slabs.numbers.max() < 1 / HELD_BACK:
         # So few sections cannot be shared out, but each can be cut.

@@ -22,15 +22,20 @@ VOXELS_PER_MINUTE = {
 }
 MINUTES_PER_ITEM = 0.002
 # For each voxel of a block: while its targets are made, or it is scored; and for each channel of those.
-BYTES_PER_VOXEL, BYTES_PER_CHANNEL = 100, 16
-DECODING_MB, PATCH_VOXELS_PER_MIB = 2_000, 800
+BYTES_PER_VOXEL = 100
+BYTES_PER_CHANNEL = 16
+DECODING_MB = 2_000
+PATCH_VOXELS_PER_MIB = 800
 
 
 class ImageEstimates:
     """It has a method for each stage whose work depends on the data."""
 
     def __init__(self, run: ImageRun, items: Sequence[PlannedItem], role: str) -> None:
-        self.run, self.items, self.role, self.axes = run, items, role, run.geometry.axes
+        self.run = run
+        self.items = items
+        self.role = role
+        self.axes = run.geometry.axes
         self.shapes = Counter(item.region.shape for item in items)
 
     def of(self, stage: str) -> list[ResourceEstimate]:
@@ -51,7 +56,8 @@ class ImageEstimates:
         return [self._step("compute", "targets")]
 
     def train(self) -> list[ResourceEstimate]:
-        training, channels = self.run.settings.training, self.run.channels
+        training = self.run.settings.training
+        channels = self.run.channels
         data_bytes = sum(item.region.size for item in self.items) * (16 + 2 * channels)
         return [
             estimate_training(
@@ -60,7 +66,8 @@ class ImageEstimates:
         ]
 
     def predict(self) -> list[ResourceEstimate]:
-        prediction, load = self.run.settings.prediction, self._step("predict", "predict")
+        prediction = self.run.settings.prediction
+        load = self._step("predict", "predict")
         at_once = min(math.prod(prediction.block or [2**21]), max(map(self._block, self.shapes)))
         mem_mb = load.mem_mb + TORCH_MB + at_once * BYTES_PER_VALUE // 2**20
         minutes = load.minutes * 2 ** (len(self.axes) * prediction.mirrors)
@@ -103,7 +110,9 @@ class ImageEstimates:
         )
 
     def _scales(self, channels: int) -> list[ResourceEstimate]:
-        values, blocks, mem_mb = Counter[int](), Counter[int](), self._step("", "copy").mem_mb
+        values = Counter[int]()
+        blocks = Counter[int]()
+        mem_mb = self._step("", "copy").mem_mb
         for shape, count in self.shapes.items():
             for level, scale in enumerate(coarser_scales(shape, self.run.geometry), start=1):
                 values[level] += math.prod(scale.shape) * math.prod(scale.factors) * channels * count

@@ -26,8 +26,10 @@ from voxmill.volumes.geometry import fine_axes
 from voxmill.volumes.tiling import blocks
 from voxmill.volumes.volume import Volume
 
-VOXELS_CHECKED, VOXELS_IN_OVERVIEW = 2**21, 2**20
-FRAMES_MEASURED, SIZES_KEPT = 8, 64
+VOXELS_CHECKED = 2**21
+VOXELS_IN_OVERVIEW = 2**20
+FRAMES_MEASURED = 8
+SIZES_KEPT = 64
 log = logging.getLogger(__name__)
 
 
@@ -45,13 +47,15 @@ class BlockStatistics(NamedTuple):
 
 
 def statistics(context: ImageContext, result: Path) -> None:
-    dataset, task = context.dataset, context.run.settings.task
+    dataset = context.dataset
+    task = context.run.settings.task
     counted = context.phases.each("count", context.blocks, lambda block: _count(context, *block))
     label_statistics = LabelStatistics.merge(block.label_statistics for block in counted)
     _check_dataset(context, label_statistics)
     _check_masks_are_apart(context)
 
-    checks, measured = LabelChecks(dataset, task, bool(label_statistics.foreground)), []
+    checks = LabelChecks(dataset, task, bool(label_statistics.foreground))
+    measured = []
     for planned, own in itertools.groupby(zip(context.blocks, counted), key=lambda pair: pair[0][0]):
         by_box = {box: block for (_, box), block in own}
         image = _as_image(context, planned, by_box)
@@ -77,7 +81,8 @@ def statistics(context: ImageContext, result: Path) -> None:
 
 
 def _count(context: ImageContext, planned: PlannedItem, box: Box) -> BlockStatistics:
-    geometry, item = context.run.geometry, context.open_labels(planned)
+    geometry = context.run.geometry
+    item = context.open_labels(planned)
     labels, known = item.read_labels(box)
     parts = box.blocks(halve_to_fit(box.shape, VOXELS_CHECKED))
     filled = [(int(np.count_nonzero(labels[part.relative_to(box).index])), part) for part in parts]
@@ -105,7 +110,8 @@ def _as_image(context: ImageContext, planned: PlannedItem, by_box: dict[Box, Blo
             known_profiles[axis][span] += block.known_profiles[axis]
     label_statistics = LabelStatistics.merge(block.label_statistics for block in by_box.values())
     _, part = max((block.fullest for block in by_box.values()), key=lambda pair: pair[0])
-    item, raw = context.open_labels(planned), context.open(planned, "raw")
+    item = context.open_labels(planned)
+    raw = context.open(planned, "raw")
     return LabelledImage(planned, item, raw, label_statistics, profiles, known_profiles, part)
 
 
@@ -167,8 +173,9 @@ def _check_dataset(context: ImageContext, label_statistics: LabelStatistics) -> 
     labelled = dataset.labelled(label_statistics)
     if not label_statistics.voxels:
         raise UserError(
-            f"datasets.{dataset.name}: no voxel inside its region and mask is annotated, in {labelled.files}. Check "
-            "`mask`, `ignore` and `region`; if it is a held-back part, add a `split: validation` dataset."
+            f"no voxel inside its region and mask is annotated, in {labelled.files}. Check "
+            "`mask`, `ignore` and `region`; if it is a held-back part, add a `split: validation` dataset.",
+            key=f"datasets.{dataset.name}",
         )
     context.run.settings.task.check_labels(labelled)
 
@@ -188,8 +195,9 @@ def _check_masks_are_apart(context: ImageContext) -> None:
             other = context.run.datasets[shared.other_dataset]
             files = context.items[shared.item].inputs["mask"], other.items[shared.other_item].inputs["mask"]
             raise UserError(
-                f"datasets.{context.dataset.name}.mask: {files[0]} shares {voxels:,} voxels with {files[1]}, the mask of "
-                f"{other.section} (split: {other.split}), so its scores would flatter. Take them out of one mask."
+                f"{files[0]} shares {voxels:,} voxels with {files[1]}, the mask of "
+                f"{other.section} (split: {other.split}), so its scores would flatter. Take them out of one mask.",
+                key=f"datasets.{context.dataset.name}.mask",
             )
 
 

@@ -39,12 +39,18 @@ class ImageTrainingSetup(TrainingSetup):
     unit = "voxels"
 
     def __init__(self, context: ImageContext, device: torch.device) -> None:
-        model, task, geometry = context.settings.model, context.settings.task, context.run.geometry
-        first, outputs = context.run.first_item, len(task.channel_names(geometry))
+        model = context.settings.model
+        task = context.settings.task
+        geometry = context.run.geometry
+        first = context.run.first_item
+        outputs = len(task.channel_names(geometry))
         inputs = {name: first.inputs[name].layout.channels for name in ("raw", *first.further)}
-        self.context, self.device, path = context, device, context.run.code.imports.get("model")
+        self.context = context
+        self.device = device
+        path = context.run.code.imports.get("model")
         self.network = build_image_model(model, path, context.folder.code, geometry, inputs, outputs, device)
-        self.loss, self.activate = task.loss(geometry), activation(model, task)
+        self.loss = task.loss(geometry)
+        self.activate = activation(model, task)
 
     def open(self, positions: range, readers: int) -> BatchSource:
         source = open_patches(self.context, positions, readers)
@@ -60,11 +66,13 @@ class ImageTrainingSetup(TrainingSetup):
         return check_activations(self.network, loss, tensors, self.context.settings.model.activated)
 
     def take_pretrained(self) -> str | None:
-        weights, given, model = self.context.run.pretrained, self.context.settings.model.pretrained, self.network.model
+        weights = self.context.run.pretrained
+        given = self.context.settings.model.pretrained
+        model = self.network.model
         if not weights:
             return None
         assert isinstance(model, ResNet)
-        with error_prefix("model.pretrained"):
+        with error_prefix(key="model.pretrained"):
             offered, *_ = read_weights(weights.checked_file())
             with error_prefix(given):
                 model.encoder.take_pretrained(without_wrappers(offered))
@@ -78,7 +86,8 @@ class ImageTrainingSetup(TrainingSetup):
         return batch.arrays["gt"].size
 
     def for_prediction(self) -> dict[str, Any]:
-        first, taken = self.context.run.first_item, self.network.binding.names
+        first = self.context.run.first_item
+        taken = self.network.binding.names
         return {
             "arrays": {name: first.inputs[name].layout.channels for name in first.further if name in taken},
             "footprint": asdict(self.receptive_field),
@@ -98,8 +107,11 @@ def probe_model(
     context: ImageContext, network: BoundModel, tensors: dict[str, Tensor]
 ) -> tuple[ReceptiveField, dict[str, Scale]]:
     """Its footprint, and the voxel lengths of those results that are images and go into snapshots."""
-    settings, training, geometry = context.settings.model, context.settings.training, context.run.geometry
-    patch, ndim = tuple(tensors["raw"].shape[2:]), geometry.ndim
+    settings = context.settings.model
+    training = context.settings.training
+    geometry = context.run.geometry
+    patch = tuple(tensors["raw"].shape[2:])
+    ndim = geometry.ndim
     check_inputs(network.binding, tensors)
     check_predictable(network.binding.names, context.run.datasets)
     with (
@@ -115,14 +127,16 @@ def probe_model(
             found = network({name: t.new_zeros(*t.shape[:-ndim], *sides) for name, t in tensors.items()})
         return {name: spatial_shape(found[name], ndim) for name in wanted}
 
-    scales, output = measure_scales(shapes, patch), spatial_shape(results["output"], ndim)
+    scales = measure_scales(shapes, patch)
+    output = spatial_shape(results["output"], ndim)
     if settings.output_voxel_size:
         scale = tuple(np.divide(settings.output_voxel_size, geometry.voxel_size).round(6).tolist())
         scales |= {name: scale for name in wanted if results[name] is results["output"]}
     if "output" not in scales:
         raise UserError(
-            f"model.output_voxel_size: the model makes {format_shape(output)} voxels of {format_shape(patch)}, and takes no other size "
-            f"that would show whether it crops or pools. Give the size here: {list(geometry.voxel_size)} if it crops."
+            f"the model makes {format_shape(output)} voxels of {format_shape(patch)}, and takes no other size "
+            f"that would show whether it crops or pools. Give the size here: {list(geometry.voxel_size)} if it crops.",
+            key="model.output_voxel_size",
         )
     step = tuple(settings.step) if settings.step else _stated(network, "step", 1, ndim)
     reach = tuple(settings.context) if settings.context else _stated(network, "context", 0, ndim)
@@ -137,12 +151,14 @@ def _stated(network: BoundModel, name: str, least: int, ndim: int) -> Point | No
 
 
 def _check_results(context: ImageContext, results: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
-    output, target = results["output"], tensors["target"]
+    output = results["output"]
+    target = tensors["target"]
     channels = context.settings.task.channel_names(context.run.geometry)
     if output.ndim != target.ndim or output.shape[:2] != (len(target), len(channels)) or not output.is_floating_point():
         raise UserError(
-            f"model: its output is {format_shape(output.shape)} of {output.dtype}, and the task needs {len(channels)} channels "
-            f"of floats: {', '.join(channels)}. Return them as one tensor, and name that in model.output."
+            f"its output is {format_shape(output.shape)} of {output.dtype}, and the task needs {len(channels)} channels "
+            f"of floats: {', '.join(channels)}. Return them as one tensor, and name that in model.output.",
+            key="model",
         )
     check_names(context.settings.training, results, tensors)
 
@@ -155,11 +171,9 @@ VOXELS = 2**21
 
 
 def assessment(context: ImageContext, saved: dict[str, Any], device: torch.device) -> Scores:
-    task, geometry, predictor = (
-        context.settings.task,
-        context.run.geometry,
-        ImagePredictor(context.folder.model_file, device, saved),
-    )
+    task = context.settings.task
+    geometry = context.run.geometry
+    predictor = ImagePredictor(context.folder.model_file, device, saved)
     datasets = [
         list(_parts(context, own, predictor)) for own in context.run.datasets.values() if own.split == "validation"
     ]
@@ -196,5 +210,6 @@ def _chosen(context: ImageContext, items: list[PlannedItem]) -> list[PlannedItem
         held = np.any([*map(holds, chosen)], axis=0)
         for planned in items:
             if not held.all() and ((own := holds(planned)) & ~held).any():
-                chosen, held = [*chosen, planned], held | own
+                chosen = [*chosen, planned]
+                held = held | own
     return chosen

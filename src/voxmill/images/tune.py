@@ -99,7 +99,8 @@ def score_candidates(
     for parts in datasets:
         trials: dict[int, tuple[Candidate, Scorer]] = {}
         for item, planned, box, prediction in parts:
-            truth, known = task.truth(item, box), item.mask.read(box)
+            truth = task.truth(item, box)
+            known = item.mask.read(box)
             for number, (tried, found) in enumerate(task.decode(prediction)):
                 _, scorer = trials.setdefault(number, (tried, Scorer(measures, task.class_names, geometry.spacing)))
                 layers = comparable(task, planned, box, truth, task.layers(found.volume.read()), known)
@@ -122,7 +123,8 @@ log = logging.getLogger(__name__)
 
 
 def tune(context: ImageContext) -> list[Path]:
-    task, folder = context.settings.task, context.folder
+    task = context.settings.task
+    folder = context.folder
     ranking = task.ranking(context.run.geometry)
     validation = (dataset for dataset in context.run.datasets.values() if dataset.split == "validation")
     items = [item for _, item in context.run.items("validation")]

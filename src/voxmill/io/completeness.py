@@ -70,9 +70,11 @@ def flag_damage(path: Path) -> DamagedResult:
 
 def _chunk_files(array: Path, metadata: dict[str, Any]) -> Iterator[Path]:
     if metadata["zarr_format"] == 2:
-        folder, chunk = array, metadata["chunks"]
+        folder = array
+        chunk = metadata["chunks"]
     else:
-        folder, chunk = array / "c", metadata["chunk_grid"]["configuration"]["chunk_shape"]
+        folder = array / "c"
+        chunk = metadata["chunk_grid"]["configuration"]["chunk_shape"]
     counts = [-(-side // max(step, 1)) for side, step in zip(metadata["shape"], chunk)]
     for place in itertools.product(*map(range, counts)):
         yield folder.joinpath(*map(str, place))

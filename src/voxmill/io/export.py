@@ -85,7 +85,8 @@ def write_nifti(path: Path, volume: Volume, placement: Placement | None, compres
 
 def write_tiff(path: Path, volume: Volume, classes: Sequence[str] = ()) -> None:
     """Ids as OME-TIFF. They get 16 bits if they fit, since many viewers know no more, and otherwise what they need."""
-    geometry, dtype = volume.geometry, np.promote_types(np.min_scalar_type(_largest(volume)), np.uint16)
+    geometry = volume.geometry
+    dtype = np.promote_types(np.min_scalar_type(_largest(volume)), np.uint16)
     metadata: dict[str, object] = {"axes": "C" * len(volume.channel_shape) + geometry.axes.upper()}
     if classes:
         metadata["Description"] = ", ".join(f"{number}: {name}" for number, name in enumerate(classes, start=1))
@@ -145,7 +146,9 @@ def write_challenge(
     That child gets an id above the `largest`. All others keep theirs.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    spare, tracks, latest = itertools.count(largest + 1), list[Track](), dict[int, Track]()
+    spare = itertools.count(largest + 1)
+    tracks = list[Track]()
+    latest = dict[int, Track]()
     for number, frame in enumerate(frames):
         ids = np.unique(np.append(frame.flat[run_starts(frame.ravel())], frame.dtype.type(0)))[1:].tolist()
         for id_ in ids:

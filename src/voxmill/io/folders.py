@@ -32,7 +32,8 @@ def list_files(path: Path) -> Listing:
     """For FILE, FILE/ARRAY, FOLDER, PATTERN or PATTERN/ARRAY."""
     found = Path()
     for depth, part in enumerate(path.parts):
-        rest, entry = path.parts[depth + 1 :], _entry(found, part)
+        rest = path.parts[depth + 1 :]
+        entry = _entry(found, part)
         if entry is None and glob.has_magic(part):
             return _matching(found, (part, *rest))
         if entry is None:

@@ -11,8 +11,10 @@ import numpy as np
 
 from voxmill.io.stored import StoredArray, wrap_read_errors
 
-_IMOD_STAMP, _IMOD_WORDS_AT = 1146047817, 152
-_SIGNED_BYTES, _STANDARD_ORIGIN = 1, 4
+_IMOD_STAMP = 1146047817
+_IMOD_WORDS_AT = 152
+_SIGNED_BYTES = 1
+_STANDARD_ORIGIN = 4
 
 
 @contextmanager

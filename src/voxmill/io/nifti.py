@@ -30,7 +30,8 @@ class _Voxels:
     """The scaled values of an image, which are read at their first use, with the reversed axes turned back."""
 
     def __init__(self, image: Any, shape: tuple[int, ...]) -> None:
-        self.image, self.shape = image, shape
+        self.image = image
+        self.shape = shape
         is_scaled = (image.dataobj.slope, image.dataobj.inter) != (1, 0)
         self.dtype = np.dtype(np.float64) if is_scaled else image.get_data_dtype()
         self.dtype = np.dtype(np.uint8) if self.dtype.names else self.dtype
@@ -49,7 +50,8 @@ class _Voxels:
 def open_array(file: Path, array: str) -> Iterator[StoredArray]:
     with wrap_read_errors(file):
         image: Any = nibabel.load(file)
-        affine, shape = _affine(image), _shape(image)
+        affine = _affine(image)
+        shape = _shape(image)
         declared = math.prod(map(int, image.shape)) * image.get_data_dtype().itemsize
         check_declared_size(file, declared, BEST_DEFLATE if file.suffix.lower() == ".gz" else 1)
         stored_as = io_orientation(affine)
@@ -138,7 +140,8 @@ def placed_by(values: np.ndarray, geometry: Geometry) -> Any:
 def _in_order(values: np.ndarray, axes: str, wanted: str) -> np.ndarray:
     """Return the values with the wanted axes, of which absent ones get a length of 1, and then any channels."""
     if values.ndim > len(axes):
-        axes, wanted = f"c{axes}", f"{wanted}c"
+        axes = f"c{axes}"
+        wanted = f"{wanted}c"
     absent = [axis for axis in wanted if axis not in axes]
     present = [*axes, *absent]
     return values.reshape(values.shape + (1,) * len(absent)).transpose([present.index(axis) for axis in wanted])

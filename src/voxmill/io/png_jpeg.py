@@ -15,7 +15,8 @@ from voxmill.io.stored import BEST_DEFLATE, StoredArray, check_declared_size, wr
 
 # Sections of a microscope are larger than what Pillow takes for an attack.
 Image.MAX_IMAGE_PIXELS = None
-_PNG_BIT_DEPTH, _PNG_END = 24, b"IEND"
+_PNG_BIT_DEPTH = 24
+_PNG_END = b"IEND"
 # A picture is decoded whole.
 MOST_PIXELS = 2**31
 # A JPEG spends at least a bit on 8×8 pixels.
@@ -26,7 +27,10 @@ class _Pixels:
     """Without alpha."""
 
     def __init__(self, file: Path, image: Image.Image, bits: int, as_ids: bool) -> None:
-        self.file, self.image, self.bits, self.as_ids = file, image, bits, as_ids
+        self.file = file
+        self.image = image
+        self.bits = bits
+        self.as_ids = as_ids
         self.table = _table(image, as_ids) if image.mode == "P" else None
         is_coloured = self.table.ndim == 2 if self.table is not None else image.mode not in ("1", "L", "LA", "I;16")
         self.shape = (image.height, image.width, *[3] * is_coloured)

@@ -116,7 +116,9 @@ class _Stack:
     def __init__(
         self, sections: dict[int, tuple["ArrayLocation", Layout]], shape: tuple[int, ...], dtype: np.dtype
     ) -> None:
-        self.sections, self.shape, self.dtype = sections, shape, dtype
+        self.sections = sections
+        self.shape = shape
+        self.dtype = dtype
         self.waiting = set(sections)
 
     @cached_property
@@ -126,7 +128,8 @@ class _Stack:
 
     def __getitem__(self, index: Any) -> np.ndarray:
         for number in sorted(self.waiting.intersection(np.atleast_1d(range(self.shape[0])[index[0]]))):
-            (section, layout), target = self.sections[number], np.atleast_3d(self._values[number])
+            section, layout = self.sections[number]
+            target = np.atleast_3d(self._values[number])
             with section.open() as stored, wrap_read_errors(section.files[0]):
                 values = layout.read(stored.data, Box.of(layout.shape)).reshape(-1, *layout.shape)
             # Grey among colour is repeated, and the alpha of some among those without is dropped.
@@ -137,7 +140,9 @@ class _Stack:
 
 def stack_of(sections: Sequence["ArrayLocation"], axis: str, places: Sequence[int], length: int) -> StoredArray:
     """Return a stack of that length along the axis, with the sections at those places."""
-    layouts, found, parts = [], [], "frames" if axis == "t" else "sections"
+    layouts = []
+    found = []
+    parts = "frames" if axis == "t" else "sections"
     for section in sections:
         with section.open() as stored, error_prefix(section):
             if not is_flat(stored) and not _may_have_channels(stored):
@@ -157,7 +162,8 @@ def stack_of(sections: Sequence["ArrayLocation"], axis: str, places: Sequence[in
     if len(counts) > 1 and not counts <= {1, 3, 4}:
         raise UserError(f"its {parts} have {' or '.join(map(str, sorted(counts)))} channels. Save them alike.")
     channels = min(counts - {1}, default=1)
-    stored, dtype = found[0][0], np.result_type(*{dtype for _, dtype in found})
+    stored = found[0][0]
+    dtype = np.result_type(*{dtype for _, dtype in found})
     if dtype.kind == "f" and all(own.kind != "f" for _, own in found):
         raise UserError("some of its sections are uint64 and others signed, and no type holds both. Save them alike.")
     shape = (length, *layouts[0].shape, channels) if channels > 1 else (length, *layouts[0].shape)

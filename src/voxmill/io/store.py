@@ -97,7 +97,8 @@ def read_parents(path: Path) -> dict[int, int]:
 
 def create_scales(path: Path, are_ids: bool) -> None:
     """Empty, coarser copies for viewers."""
-    group, scales = zarr.open_group(path, mode="r+"), [image := open_image(path)]
+    group = zarr.open_group(path, mode="r+")
+    scales = [image := open_image(path)]
     for shape, geometry, _ in coarser_scales(image.shape, image.geometry):
         scales.append(_create_scale(group, str(len(scales)), image.channel_shape + shape, image.data.dtype, geometry))
     _describe(group, scales, are_ids)
@@ -117,7 +118,8 @@ class _TimeFirst:
     """OME-Zarr has time before channels, and voxmill after."""
 
     def __init__(self, array: Any) -> None:
-        self.array, self.dtype = array, array.dtype
+        self.array = array
+        self.dtype = array.dtype
         self.shape = (array.shape[1], array.shape[0], *array.shape[2:])
 
     def __getitem__(self, index: tuple) -> np.ndarray:
@@ -139,10 +141,8 @@ def _ome_order(geometry: Geometry, has_channels: bool) -> list[str]:
 def _create_scale(group: zarr.Group, name: str, shape: Point, dtype: DTypeLike, geometry: Geometry) -> Volume:
     sides = dict(zip(reversed(f"c{geometry.axes}"), reversed(shape)))
     order = _ome_order(geometry, "c" in sides)
-    stored, limits = (
-        [sides[axis] for axis in order],
-        (dict(zip(geometry.axes, of[geometry.axes])) for of in (CHUNK, BLOCK)),
-    )
+    stored = [sides[axis] for axis in order]
+    limits = (dict(zip(geometry.axes, of[geometry.axes])) for of in (CHUNK, BLOCK))
     chunks, block = (tuple(min(sides[axis], limit.get(axis, sides[axis])) for axis in order) for limit in limits)
     shards = round_up(block, chunks)
     # OME-Zarr 0.4 asks for chunks in nested folders, and 0.5 for named dimensions.
@@ -157,7 +157,8 @@ def _create_scale(group: zarr.Group, name: str, shape: Point, dtype: DTypeLike, 
 
 
 def _describe(group: zarr.Group, scales: list[Volume], are_ids: bool) -> None:
-    unit, order = scales[0].geometry.unit, _ome_order(scales[0].geometry, bool(scales[0].channel_shape))
+    unit = scales[0].geometry.unit
+    order = _ome_order(scales[0].geometry, bool(scales[0].channel_shape))
     space = {"type": "space"} | ({"unit": OME_NAMES[unit]} if unit else {})
     axes = [{"name": axis} | {"t": {"type": "time"}, "c": {"type": "channel"}}.get(axis, space) for axis in order]
 
@@ -201,7 +202,8 @@ def read_arrays(path: Path) -> dict[str, Volume]:
     volumes = {}
     for name, array in zarr.open_group(path, mode="r").arrays():
         found: Any = array.attrs
-        axes, unit = "".join(found["axes"]).removeprefix("c"), found.get("units", [None])[0]
+        axes = "".join(found["axes"]).removeprefix("c")
+        unit = found.get("units", [None])[0]
         geometry = Geometry(axes, tuple(found["voxel_size"]), tuple(found["offset"]), unit)
         volumes[name] = Volume.of(array[...], geometry)
     return volumes
@@ -213,7 +215,8 @@ def read_arrays(path: Path) -> dict[str, Volume]:
 ALL_CHUNKS: Any = {"write_empty_chunks": True}
 """The `config` of every array that is written."""
 # A header starts with the version, and ends with the compressed length.
-BLOSC_VERSION, BLOSC_HEADER = 2, 16
+BLOSC_VERSION = 2
+BLOSC_HEADER = 16
 
 
 class StrictStore(LocalStore):

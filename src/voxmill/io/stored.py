@@ -91,13 +91,15 @@ def from_attributes(data: Any, name: str, attributes: Mapping[str, Any]) -> Stor
         values: list[Any] = next((np.ravel(attributes[key]).tolist() for key in keys if key in attributes), [])
         return [value.decode() if isinstance(value, bytes) else value for value in values]
 
-    size, units = first("voxel_size", "resolution"), {unit for unit in first("units", "unit") if unit}
+    size = first("voxel_size", "resolution")
+    units = {unit for unit in first("units", "unit") if unit}
     names = first("axis_names", "axes", "DIMENSION_LABELS")
     if tags := first("axistags"):
         names = [axis["key"] for axis in json.loads(tags[0])["axes"]]
     axes = "".join(names if len(names) == 1 else ["c" if "^" in axis else axis[:1] for axis in names]).lower()
     if not size and (in_um := first("element_size_um")):
-        size, units = _in_stored_order(in_um, axes if len(axes) == len(data.shape) else "", data.shape), {"um"}
+        size = _in_stored_order(in_um, axes if len(axes) == len(data.shape) else "", data.shape)
+        units = {"um"}
     return StoredArray(
         data,
         name,

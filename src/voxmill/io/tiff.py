@@ -25,7 +25,8 @@ class _Pixels:
     def __init__(self, series: tifffile.TiffPageSeries, imagej: dict[str, Any]) -> None:
         # ImageJ stores signed values as unsigned ones, with a calibration that shifts them.
         self.is_shifted = series.dtype == np.uint16 and (imagej.get("c0"), imagej.get("c1")) == (-32768, 1)
-        self.series, self.shape = series, series.shape
+        self.series = series
+        self.shape = series.shape
         self.dtype = np.dtype(np.int16) if self.is_shifted else series.dtype
 
     @cached_property
@@ -64,7 +65,8 @@ def open_array(file: Path, array: str) -> Iterator[StoredArray]:
                 check_declared_size(file, declared, BEST_COMPRESSION if is_compressed else 1)
             content = sorted({Path(page.parent.filehandle.path) for page in pages if page}) or [file]
         name = name if len(tiff.series) > 1 else ""
-        pixels, whole = _Pixels(series, tiff.imagej_metadata or {}), not series.keyframe.is_tiled
+        pixels = _Pixels(series, tiff.imagej_metadata or {})
+        whole = not series.keyframe.is_tiled
         yield StoredArray(pixels, name, axes, size, None, unit if size else None, tuple(content), decoded_whole=whole)
 
 

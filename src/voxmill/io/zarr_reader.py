@@ -68,7 +68,8 @@ def _as_scale(file: Path, name: str, data: zarr.Array) -> StoredArray | None:
 
 
 def _placed(data: zarr.Array, name: str, axes: list[dict[str, str]], transforms: list[Any]) -> StoredArray:
-    size, offset = np.ones(data.ndim), np.zeros(data.ndim)
+    size = np.ones(data.ndim)
+    offset = np.zeros(data.ndim)
     for transform in transforms:
         size = size * transform.get("scale", 1)
         offset = offset * transform.get("scale", 1) + transform.get("translation", 0)

@@ -46,7 +46,8 @@ class SpatialEmbeddingLoss(nn.Module):
         self.channels = [embedding_dims, embedding_dims - len(free_dim_stds), 1]
         self.free_precisions = [std**-2.0 for std in free_dim_stds]
         self.factors = [weight * factor for factor in (lovasz, smoothness, seediness)]
-        self.ignored_as_background, self.learn_from_empty = ignored_as_background, learn_from_empty
+        self.ignored_as_background = ignored_as_background
+        self.learn_from_empty = learn_from_empty
 
     def forward(
         self, output: Tensor, instances: Tensor | Sequence[Tensor], ignore: Tensor | Sequence[Tensor] | None = None
@@ -54,7 +55,8 @@ class SpatialEmbeddingLoss(nn.Module):
         self._check(output, instances, ignore)
         output = output.float().contiguous()
         # So even a batch without instances depends on every output, and none that is not finite goes unnoticed.
-        sums, count = (0 * output).sum().expand(3), 0
+        sums = (0 * output).sum().expand(3)
+        count = 0
         for number, sample in enumerate(output):
             members = Members.find(instances[number].to(output.device), sample.shape[1:])
             known = torch.ones_like(sample[0], dtype=torch.bool) if ignore is None else ignore[number] == 0
@@ -118,10 +120,13 @@ class OffsetLoss(nn.Module):
         self, spatial: SpatialEmbeddingLoss, steps: Sequence[float], foreground: float, classes: float
     ) -> None:
         super().__init__()
-        self.spatial, self.steps, self.factors = spatial, steps, {"foreground": foreground, "classes": classes}
+        self.spatial = spatial
+        self.steps = steps
+        self.factors = {"foreground": foreground, "classes": classes}
 
     def forward(self, output: Tensor, gt: Tensor, target: Tensor, weight: Tensor) -> dict[str, Tensor]:
-        ndim, heads = len(self.steps), target.shape[1]
+        ndim = len(self.steps)
+        heads = target.shape[1]
         sections = [ndim, output.shape[1] - ndim - heads - 1, 1, 1, heads - 1]
         offsets, others, seediness, foreground, classes = output.contiguous().split(sections, dim=1)
         axes = (step * torch.arange(side, device=output.device) for step, side in zip(self.steps, output.shape[2:]))

@@ -9,7 +9,8 @@ from torch.nn.functional import cross_entropy, normalize, smooth_l1_loss, softpl
 # In standard deviations of the truth, and in radians: where an absolute error is rounded off.
 ROUNDED = 0.05
 # The uncertainty's gradient grows as it shrinks, and must not drown those of the heads.
-LEAST_SIGMA, SIGMA_FACTOR = 1e-3, 0.2
+LEAST_SIGMA = 1e-3
+SIGMA_FACTOR = 0.2
 
 
 def class_error(output: Tensor, target: Tensor) -> Tensor:
@@ -25,7 +26,8 @@ def value_error(output: Tensor, target: Tensor) -> Tensor:
     error = smooth_l1_loss(output[:, 0], target[:, 0], reduction="none", beta=ROUNDED)
     if output.shape[1] == 1:
         return error
-    sigma, miss = sigma_of(output[:, 1]), (output[:, 0] - target[:, 0]).detach()
+    sigma = sigma_of(output[:, 1])
+    miss = (output[:, 0] - target[:, 0]).detach()
     return error + SIGMA_FACTOR * ((miss / sigma).square() / 2 + sigma.log())
 
 

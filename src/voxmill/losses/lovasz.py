@@ -67,7 +67,9 @@ class Gaussians(NamedTuple):
 # Leaving out the voxels with a lower `p` changes an instance's term by less than twice this.
 NEGLIGIBLE = 1e-6
 # Pairs of an instance and a voxel. A CPU is fastest within its cache, and a GPU with few calls.
-SEARCHED_AT_ONCE, SORTED_AT_ONCE, MORE_ON_A_GPU = 2**21, 2**17, 64
+SEARCHED_AT_ONCE = 2**21
+SORTED_AT_ONCE = 2**17
+MORE_ON_A_GPU = 64
 ROUNDING = 4e-6
 MEMBER = 2
 # An error is from 0 to 2, and the bits of such a float32 sort as it does.
@@ -109,13 +111,18 @@ def _pairs_that_weigh(
     least = torch.ones_like(gaussians.centres[0]).scatter_reduce_(0, members.instance, errors, "amin")
     # Multiplied out, the distances are one product of matrices. Its terms cancel, so the bounds allow for rounding.
     middle = gaussians.centres.mean(1, keepdim=True)
-    points, centres, precisions = points - middle, (gaussians.centres - middle).T, gaussians.precisions.T
-    powers, factors = torch.cat([points.square(), points]), torch.cat([precisions, -2 * precisions * centres], dim=1)
+    points = points - middle
+    centres = (gaussians.centres - middle).T
+    precisions = gaussians.precisions.T
+    powers = torch.cat([points.square(), points])
+    factors = torch.cat([precisions, -2 * precisions * centres], dim=1)
     bounds = -2 * least.clamp(min=NEGLIGIBLE).log() - (1 - ROUNDING) * (precisions * centres.square()).sum(1)
 
-    firsts, rows = [0, *accumulate(members.sizes.tolist())], max(at_once // len(counted), 1)
+    firsts = [0, *accumulate(members.sizes.tolist())]
+    rows = max(at_once // len(counted), 1)
     for first in range(0, len(least), rows):
-        group, span = slice(first, first + rows), slice(firsts[first], firsts[min(first + rows, len(least))])
+        group = slice(first, first + rows)
+        span = slice(firsts[first], firsts[min(first + rows, len(least))])
         kinds = (factors[group] @ powers < bounds[group, None]).view(torch.uint8)
         kinds[members.instance[span] - first, members.voxel[span]] = MEMBER
         instance, voxel = kinds.mul_(counted).nonzero(as_tuple=True)
@@ -127,8 +134,10 @@ def _hinge(p: Tensor, instance: Tensor, positive: Tensor) -> Tensor:
     errors = 2 * torch.where(positive, 1 - p, p)
     with torch.no_grad():
         order = ((instance << ERROR_BITS) - errors.view(torch.int32)).sort().indices
-        lengths, positive = torch.bincount(instance), positive.index_select(0, order)
-        ends, hits = lengths.cumsum(0), positive.cumsum(0)
+        lengths = torch.bincount(instance)
+        positive = positive.index_select(0, order)
+        ends = lengths.cumsum(0)
+        hits = positive.cumsum(0)
         # Once the errors up to each place count as mistakes: what is left of the intersection, and the union.
         left = hits[ends - 1].index_select(0, instance) - hits
         union = left + torch.arange(1, len(order) + 1, device=p.device) - (ends - lengths).index_select(0, instance)

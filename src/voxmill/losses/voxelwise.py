@@ -12,7 +12,8 @@ class AffinityLoss(nn.Module):
 
     def __init__(self, edges: int, descriptor_weight: float = 1.0) -> None:
         super().__init__()
-        self.edges, self.descriptor_weight = edges, descriptor_weight
+        self.edges = edges
+        self.descriptor_weight = descriptor_weight
 
     def forward(self, output: Tensor, target: Tensor, weight: Tensor) -> dict[str, Tensor]:
         n = self.edges
@@ -48,5 +49,6 @@ class HotDistanceLoss(nn.Module):
 
     def forward(self, output: Tensor, target: Tensor, weight: Tensor) -> dict[str, Tensor]:
         hot, far = zip(*(tensor.chunk(2, dim=1) for tensor in (output, target, weight)))
-        classes, distances = binary_cross_entropy_with_logits(hot[0], hot[1], hot[2]), SquaredError()(*far)
+        classes = binary_cross_entropy_with_logits(hot[0], hot[1], hot[2])
+        distances = SquaredError()(*far)
         return {"loss": classes + distances, "classes": classes, "distances": distances}

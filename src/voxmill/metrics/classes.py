@@ -16,7 +16,8 @@ FURTHEST = 32
 
 
 def _count(pair: Pair) -> list[int]:
-    true, found = (pair.truth != 0) & pair.known, (pair.found != 0) & pair.known
+    true = (pair.truth != 0) & pair.known
+    found = (pair.found != 0) & pair.known
     return [int(np.count_nonzero(voxels[pair.core])) for voxels in (true & found, true, found)]
 
 
@@ -72,18 +73,22 @@ def surface_distance(tolerance: float, by_frame: bool = False, voxel: float = 1)
 
 
 def _measure(pair: Pair, tolerance: float) -> SurfaceDistance:
-    true, found, counts = (pair.truth != 0) & pair.known, (pair.found != 0) & pair.known, []
+    true = (pair.truth != 0) & pair.known
+    found = (pair.found != 0) & pair.known
+    counts = []
     for own, other in ((found, true), (true, found)):
         near = _distances(own, other, pair) <= tolerance * (1 + 1e-6)
         counts += [int(np.count_nonzero(near)), len(near)]
-    one, other = _surface(true, pair.known), _surface(found, pair.known)
+    one = _surface(true, pair.known)
+    other = _surface(found, pair.known)
     between = (np.unique(_distances(*sides, pair), return_counts=True) for sides in ((one, other), (other, one)))
     return SurfaceDistance(counts, [Counter(dict(zip(values.tolist(), times.tolist()))) for values, times in between])
 
 
 def _pool_nearness(images: list[SurfaceDistance]) -> list[float | None]:
     counts, (there, back) = SurfaceDistance.merge(images)
-    precision, recall = safe_ratio(*counts[:2]), safe_ratio(*counts[2:])
+    precision = safe_ratio(*counts[:2])
+    recall = safe_ratio(*counts[2:])
     tolerant = [precision, recall, safe_ratio(2 * precision * recall, precision + recall)]
     if not there:
         return [*tolerant, None, None]
@@ -105,7 +110,8 @@ def _distances(voxels: np.ndarray, others: np.ndarray, pair: Pair) -> np.ndarray
 
 def _surface(inside: np.ndarray, known: np.ndarray) -> np.ndarray:
     """The voxels that share a face with a known voxel outside."""
-    outside, surface = known & ~inside, np.zeros_like(inside)
+    outside = known & ~inside
+    surface = np.zeros_like(inside)
     for step in np.eye(inside.ndim, dtype=int).tolist():
         here, there = edge_ends(inside.shape, step)
         surface[here] |= outside[there]

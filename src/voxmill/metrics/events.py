@@ -9,7 +9,8 @@ import numpy as np
 from voxmill.metrics.scorer import Scores
 
 ONE_SIGMA = math.erf(0.5**0.5)
-LOW, HIGH = (1 - ONE_SIGMA) / 2, (1 + ONE_SIGMA) / 2
+LOW = (1 - ONE_SIGMA) / 2
+HIGH = (1 + ONE_SIGMA) / 2
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,13 @@ def dense_scores(overlaps: Overlaps) -> tuple[float, ...]:
     (1.0, 0.0, 1.0, 0.5)
     """
     overlaps = overlaps.where(overlaps.truth != 0)
-    both, (truth, found) = overlaps.voxels.astype(np.float64), overlaps.sizes()
+    both = overlaps.voxels.astype(np.float64)
+    truth, found = overlaps.sizes()
     if not len(both):
         return ()
     split, merge = (float(both @ np.log2(size / both) / both.sum()) for size in (truth, found))
-    pairs_in_both, pairs_in_either = both @ (both - 1), both @ (truth + found - 2)
+    pairs_in_both = both @ (both - 1)
+    pairs_in_either = both @ (truth + found - 2)
     return split, merge, split + merge, float(1 - 2 * pairs_in_both / pairs_in_either) if pairs_in_either else 0.0
 
 
@@ -55,14 +57,13 @@ def match(overlaps: Overlaps) -> Matches:
 
 def _pool(images: list[Matches]) -> list[float]:
     ious = np.concatenate([image.ious for image in images])
-    true, found = sum(image.true for image in images), sum(image.found for image in images)
+    true = sum(image.true for image in images)
+    found = sum(image.found for image in images)
     pooled = [_average_precision(int((ious >= least).sum()), true, found) for least in THRESHOLDS]
     by_image = [_average_precision(len(own.ious), own.true, own.found) for own in images if own.true + own.found]
-    precision, recall, f1 = (
-        safe_ratio(len(ious), found),
-        safe_ratio(len(ious), true),
-        safe_ratio(2 * len(ious), true + found),
-    )
+    precision = safe_ratio(len(ious), found)
+    recall = safe_ratio(len(ious), true)
+    f1 = safe_ratio(2 * len(ious), true + found)
     panoptic_quality = safe_ratio(2 * ious.sum(), true + found)
     return [precision, recall, f1, pooled[0], float(np.mean(by_image)), float(np.mean(pooled)), panoptic_quality]
 
@@ -91,13 +92,16 @@ def mistakes(truth: np.ndarray, found: np.ndarray, is_dense: bool = False) -> np
     >>> mistakes(np.array([1, 1, 1, 2, 2, 3, 4, 0]), np.array([5, 5, 6, 7, 7, 7, 0, 8])).tolist()
     [0, 0, 1, 0, 0, 2, 3, 4]
     """
-    truth, found = ranked(truth), ranked(found)
+    truth = ranked(truth)
+    found = ranked(found)
     both = (truth != 0) & (found != 0)
     pairs, voxels = np.unique(truth[both].astype(np.int64) << 32 | found[both], return_counts=True)
     ends = np.divmod(pairs[np.argsort(voxels, kind="stable")], 2**32)
-    of_truth, of_found = np.zeros(truth.max() + 1, int), np.zeros(found.max() + 1, int)
+    of_truth = np.zeros(truth.max() + 1, int)
+    of_found = np.zeros(found.max() + 1, int)
     # The largest overlap comes last, and so stays.
     of_truth[ends[0]], of_found[ends[1]] = ends[1], ends[0]
-    split, merged = both & (of_truth[truth] != found), both & (of_found[found] != truth)
+    split = both & (of_truth[truth] != found)
+    merged = both & (of_found[found] != truth)
     kinds = [split & ~merged, merged & ~split, (truth != 0) & ~both, (found != 0) & ~both & (not is_dense)]
     return np.select(kinds, range(1, len(KINDS) + 1)).astype(np.uint8)

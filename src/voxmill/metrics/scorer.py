@@ -41,7 +41,8 @@ def sewn(ids: np.ndarray, seams: np.ndarray) -> np.ndarray:
 
     if not len(seams):
         return ids
-    (named, ranks), places = np.unique(seams[:, 1], return_inverse=True), np.unique(seams[:, 0], return_inverse=True)[1]
+    named, ranks = np.unique(seams[:, 1], return_inverse=True)
+    places = np.unique(seams[:, 0], return_inverse=True)[1]
     at = coo_array((np.ones(len(seams)), (ranks, places)))
     objects = csgraph.connected_components(at @ at.T, directed=False)[1]
     first = named[np.unique(objects, return_index=True)[1]][objects]
@@ -138,7 +139,8 @@ class Scorer:
     """Each score is given for each class, as `name/class`, and as their mean. A class that no image has gets `None`."""
 
     def __init__(self, measures: Sequence[Measure], classes: Sequence[str], voxel_size: Sequence[float]) -> None:
-        self.measures, self.voxel_size = measures, voxel_size
+        self.measures = measures
+        self.voxel_size = voxel_size
         self.parts: dict[str, list[list]] = {name: [] for name in classes}
         self.present: set[str] = set()
 

@@ -28,7 +28,8 @@ class TrackGraph(NamedTuple):
     def of(vertices: list[Vertex], parents: Mapping[int, int]) -> "TrackGraph":
         """They are in the order of time. A parent that is not among them counts as none."""
         last: dict[int, Vertex] = {}
-        ends, edges = {id_: frame for frame, id_ in vertices}, {}
+        ends = {id_: frame for frame, id_ in vertices}
+        edges = {}
         for vertex in vertices:
             frame, id_ = vertex
             if id_ in last:
@@ -46,7 +47,8 @@ class TrackGraph(NamedTuple):
 
     def hashes(self) -> dict[Vertex, Vertex]:
         """The first vertex of the same cell: an only child is its parent, under another id."""
-        first, divisions = {vertex: vertex for vertex in self.vertices}, self.divisions()
+        first = {vertex: vertex for vertex in self.vertices}
+        divisions = self.divisions()
         for earlier, later in self.edges:
             first[later] = later if earlier in divisions else first[earlier]
         return first
@@ -58,7 +60,10 @@ def _frames(pair: Pair) -> tuple[list[Overlaps], Lineages]:
 
 
 def count_faults(clips: list[tuple[list[Overlaps], Lineages]]) -> Counter[str]:
-    true_vertices, found_vertices, finder, ious = [], [], dict[Vertex, Vertex](), 0.0
+    true_vertices = []
+    found_vertices = []
+    finder = dict[Vertex, Vertex]()
+    ious = 0.0
     for frame, overlaps in enumerate(overlaps for frames, _ in clips for overlaps in frames):
         true_vertices += _vertices(frame, overlaps.truth)
         found_vertices += _vertices(frame, overlaps.found)
@@ -112,7 +117,8 @@ def _pool(videos: Iterable[Counter[str]]) -> list[float | None]:
     counts = sum(videos, Counter[str]())
     vertices, edges = (sum(cost * counts[name] for name, cost in own.items()) for own in (OF_VERTICES, OF_EDGES))
     from_nothing = OF_VERTICES["missed"] * counts["vertices"]
-    seg, det = safe_ratio(counts["ious"], counts["vertices"]), max(1 - vertices / from_nothing, 0)
+    seg = safe_ratio(counts["ious"], counts["vertices"])
+    det = max(1 - vertices / from_nothing, 0)
     tra = max(1 - (vertices + edges) / (from_nothing + OF_EDGES["absent"] * counts["edges"]), 0)
     division_f1 = safe_ratio(2 * counts["divisions found"], counts["divisions"]) if counts["divisions"] else None
     return [(seg + tra) / 2, seg, det, tra, counts["switches"], division_f1, counts["tracks"], counts["true tracks"]]

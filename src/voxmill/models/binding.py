@@ -25,7 +25,9 @@ class Binding:
     """
 
     def __init__(self, section: str, function: Callable, wired: Mapping[str, Any]) -> None:
-        self.section, self.function, self.wired = section, function, wired
+        self.section = section
+        self.function = function
+        self.wired = wired
         self.signature = inspect.signature(getattr(function, "forward", function))
         self.parameters = {name: p for name, p in self.signature.parameters.items() if p.kind not in _VARIADIC}
         try:
@@ -95,7 +97,10 @@ class BoundModel:
         sole: str | None = "raw",
         parts: Sequence[str] = (),
     ) -> None:
-        self.model, self.outputs, self.main, self.parts = model, outputs, main, parts
+        self.model = model
+        self.outputs = outputs
+        self.main = main
+        self.parts = parts
         self.binding = Binding("model", model, inputs)
         if sole and not inputs and len(self.binding.required) < 2 and sole not in self.binding.parameters:
             takes_any = bool(inspect.signature(model.forward).parameters)
@@ -120,19 +125,20 @@ class BoundModel:
             results.setdefault("output", joined)
         main = self.main or ("output" if "output" in results else "output.0")
         if main not in results:
-            raise UserError(f'model.output: the model returns no "{main}". {suggest(main, results)}')
+            raise UserError(f'the model returns no "{main}". {suggest(main, results)}', key="model.output")
         return results | self.layers | {"output": results[main]}
 
     def _named(self, returned: Any) -> dict[str, Tensor]:
         if isinstance(returned, tuple) and hasattr(returned, "_asdict"):
             returned = returned._asdict()
-        is_named, is_many = isinstance(returned, Mapping), isinstance(returned, tuple | list)
+        is_named = isinstance(returned, Mapping)
+        is_many = isinstance(returned, tuple | list)
         values = list(returned.values() if is_named else returned if is_many else [returned])
         if not values or not all(isinstance(value, Tensor) for value in values):
             found = ", ".join(type(value).__name__ for value in values) or "nothing"
-            raise UserError(f"model: it returns {found}. Return a tensor, or a tuple or dict of tensors.")
+            raise UserError(f"it returns {found}. Return a tensor, or a tuple or dict of tensors.", key="model")
         if self.outputs and len(self.outputs) != len(values):
-            raise UserError(f"model.outputs: the model returns {len(values)}. Give as many names.")
+            raise UserError(f"the model returns {len(values)}. Give as many names.", key="model.outputs")
         names = self.outputs or (map(str, returned) if is_named else [])
         return {f"output.{place}": value for place, value in enumerate(values)} | dict(zip(names, values))
 

@@ -23,14 +23,16 @@ class Branch(nn.Module):
     def __init__(self, shape: Point, width: int, depth: int | None, features: int) -> None:
         super().__init__()
         convolution, norm, pool, self.layout = LAYERS[len(shape) - 1]
-        channels, sides = shape[0], np.array(shape[1:])
+        channels = shape[0]
+        sides = np.array(shape[1:])
         self.levels = nn.Sequential()
         while len(self.levels) < (depth or 1) or (depth is None and sides.max() > 2):
             wide = width * min(2 ** len(self.levels), WIDEST)
             factors = np.where(sides > 2, 2, 1)
             layers = convolution(channels, wide, 3, padding=1, bias=False), norm(wide), nn.ReLU(inplace=True)
             self.levels.append(nn.Sequential(*layers, pool(factors.tolist(), ceil_mode=True)))
-            channels, sides = wide, -(-sides // factors)
+            channels = wide
+            sides = -(-sides // factors)
         self.features = nn.Sequential(nn.Flatten(), nn.Linear(channels * int(sides.prod()), features), nn.SiLU())
 
     def forward(self, image: Tensor) -> Tensor:

@@ -54,7 +54,8 @@ class Levels:
         scales = _scales(self.stride, self.pooling)
         reach = [CONVOLUTIONS_PER_LEVEL * scale * (np.array(k) // 2) for scale, k in zip(scales, self.kernels)]
         # The first convolution reaches over voxels of the input, not of its level.
-        down, up = sum(reach) - (scales[0] - 1) * (np.array(self.kernels[0]) // 2), sum(reach[:-1])
+        down = sum(reach) - (scales[0] - 1) * (np.array(self.kernels[0]) // 2)
+        up = sum(reach[:-1])
         return tuple((down + up + scales[-1] - 1).tolist())
 
     def features(self, width: int) -> float:

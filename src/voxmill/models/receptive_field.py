@@ -38,8 +38,9 @@ class ReceptiveField:
         margin = (np.array(patch) - np.multiply(output, scale)) / 2
         if (margin < 0).any() or not np.allclose(margin, margin.round()):
             raise UserError(
-                f"model: its output of {format_shape(output)} voxels, each {format_shape(scale)} of the data's, cannot lie in the middle "
-                f"of its input of {format_shape(patch)}. Give a training.patch that loses the same on both sides."
+                f"its output of {format_shape(output)} voxels, each {format_shape(scale)} of the data's, cannot lie in the middle "
+                f"of its input of {format_shape(patch)}. Give a training.patch that loses the same on both sides.",
+                key="model",
             )
         return ReceptiveField(patch, tuple(margin.round().astype(int).tolist()), scale, step, context)
 
@@ -106,13 +107,17 @@ def predict_blocks(
     padding reaches no kept voxel and its pooling falls alike everywhere. A network that does not state both
     only ever gets the shape that it was trained on.
     """
-    covered, margin, step = np.array(receptive_field.covered), np.array(receptive_field.margin), receptive_field.step
+    covered = np.array(receptive_field.covered)
+    margin = np.array(receptive_field.margin)
+    step = receptive_field.step
     halo = _halo(receptive_field)
     if receptive_field.in_clips:
-        halo[0], step = 0, step and (receptive_field.covered[0], *step[1:])
+        halo[0] = 0
+        step = step and (receptive_field.covered[0], *step[1:])
     if step is None or receptive_field.context is None:
         step = block = tuple((covered - 2 * halo).tolist())
-    block, pending = round_up(block, step), [Box(tuple(a // b * b for a, b in zip(wanted.start, step)), wanted.stop)]
+    block = round_up(block, step)
+    pending = [Box(tuple(a // b * b for a, b in zip(wanted.start, step)), wanted.stop)]
     while pending:
         kept = pending.pop()
         if (np.array(kept.shape) > block).any():
@@ -140,7 +145,8 @@ def _halved(shape: Point, block: Point, step: Point) -> Point:
 
 def _halo(receptive_field: ReceptiveField) -> np.ndarray:
     """What is thrown away on each side of the output."""
-    covered, margin = np.array(receptive_field.covered), np.array(receptive_field.margin)
+    covered = np.array(receptive_field.covered)
+    margin = np.array(receptive_field.margin)
     coarseness = np.ceil(receptive_field.scale).astype(int)
     # Interpolation reaches one output voxel further.
     blur = coarseness * (coarseness > 1)

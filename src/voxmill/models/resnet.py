@@ -40,9 +40,12 @@ class Encoder(nn.Module):
 
     def __init__(self, kind: str, inputs: int, depth: int) -> None:
         super().__init__()
-        self.kind, (counts, bottleneck) = kind, RESNETS[kind]
-        self.conv1, self.bn1 = _convolution(inputs, STEM, 7, 2), nn.BatchNorm2d(STEM)
-        self.maxpool, self.widths = nn.MaxPool2d(3, 2, 1), [STEM]
+        self.kind = kind
+        counts, bottleneck = RESNETS[kind]
+        self.conv1 = _convolution(inputs, STEM, 7, 2)
+        self.bn1 = nn.BatchNorm2d(STEM)
+        self.maxpool = nn.MaxPool2d(3, 2, 1)
+        self.widths = [STEM]
         for stage, count in enumerate(counts[:depth]):
             blocks = [Block(self.widths[-1], STEM * 2**stage, 2 if stage else 1, bottleneck)]
             blocks += [Block(blocks[0].outputs, STEM * 2**stage, 1, bottleneck) for _ in range(count - 1)]
@@ -52,11 +55,13 @@ class Encoder(nn.Module):
     @property
     def reach(self) -> int:
         """Of its last features, in voxels of the input."""
-        reach, scale = 0, 1
+        reach = 0
+        scale = 1
         for name, part in self.named_modules():
             if isinstance(part, nn.Conv2d | nn.MaxPool2d) and "downsample" not in name:
                 padding, stride = (torch.tensor(value).max().item() for value in (part.padding, part.stride))
-                reach, scale = reach + int(padding) * scale, scale * int(stride)
+                reach = reach + int(padding) * scale
+                scale = scale * int(stride)
         return reach
 
     def forward(self, images: Tensor) -> list[Tensor]:
@@ -69,8 +74,10 @@ class Encoder(nn.Module):
 
     def take_pretrained(self, offered: Mapping[str, Tensor]) -> None:
         """Weights for another number of channels are shared out so that a grey image gives the same features."""
-        own, offered = self.state_dict(), dict(offered)
-        first, channels = offered.get("conv1.weight"), self.conv1.in_channels
+        own = self.state_dict()
+        offered = dict(offered)
+        first = offered.get("conv1.weight")
+        channels = self.conv1.in_channels
         if first is not None and first.ndim == 4 and first.shape[1] != channels:
             offered["conv1.weight"] = first.float().sum(1, keepdim=True).expand(-1, channels, -1, -1) / channels
         stages = tuple(f"{name}." for name, _ in self.named_children())
@@ -96,7 +103,8 @@ class UpsamplingDecoder(nn.Module):
     def __init__(self, given: list[int], outputs: int, width: int, ndim: int, per_section: bool) -> None:
         super().__init__()
         convolution, _, _, transposed, *_ = LAYERS[ndim]
-        widths, double = [width * 2**level for level in range(len(given))], (1, 2, 2)[-ndim:]
+        widths = [width * 2**level for level in range(len(given))]
+        double = (1, 2, 2)[-ndim:]
         self.kernels = [(3 if level and not per_section else 1, 3, 3)[-ndim:] for level in range(len(given))]
         self.lateral = nn.ModuleList(convolution(theirs, ours, 1) for theirs, ours in zip(given, widths))
         self.unpool = nn.ModuleList(transposed(2 * w, w, double, double) for w in widths[:-1])

@@ -25,8 +25,10 @@ class UNet(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, width: int, levels: Levels) -> None:
         super().__init__()
-        self.step, self.context = levels.step, levels.context
-        ndim, stride = len(self.step), levels.stride
+        self.step = levels.step
+        self.context = levels.context
+        ndim = len(self.step)
+        stride = levels.stride
         convolution, _, pool, transposed = LAYERS[ndim]
         widths = [width * 2**level for level in range(len(levels.kernels))]
 
@@ -53,7 +55,8 @@ class UNet(nn.Module):
 
 def convolutions(inputs: int, outputs: int, kernel: Point, stride: Point | None = None) -> nn.Sequential:
     convolution, norm, *_ = LAYERS[len(kernel)]
-    padding, dense = tuple(side // 2 for side in kernel), (1,) * len(kernel)
+    padding = tuple(side // 2 for side in kernel)
+    dense = (1,) * len(kernel)
     layers = nn.Sequential()
     for width, steps in [(inputs, stride or dense)] + [(outputs, dense)] * (CONVOLUTIONS_PER_LEVEL - 1):
         sides = tuple(side + step - 1 for side, step in zip(kernel, steps))
@@ -72,7 +75,8 @@ class WithFurtherInputs(nn.Module):
     def __init__(self, network: nn.Module, further_channels: int, ndim: int) -> None:
         super().__init__()
         self.network = network
-        self.step, self.context = network.step, network.context
+        self.step = network.step
+        self.context = network.context
         self.standardise = (nn.BatchNorm2d if ndim == 2 else nn.BatchNorm3d)(further_channels, affine=False)
 
     def forward(self, raw: Tensor, *further: Tensor) -> Tensor:

@@ -31,14 +31,15 @@ def check_file_system(results: Path, held_lock: Path) -> None:
     # Of mounts at one place, the last hides the others.
     mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     if mount and mount.fstype in IN_MEMORY:
-        raise UserError(f"results: {results} is in this node's memory ({mount.fstype}). {way_out}")
+        raise UserError(f"{results} is in this node's memory ({mount.fstype}). {way_out}", key="results")
     if mount and (options := LOCAL_LOCKS.intersection(mount.opts.split(","))):
         raise UserError(
-            f"results: {mount.mountpoint} is mounted with {min(options)}, so jobs on different nodes could overwrite "
-            f"one another's results. {way_out}"
+            f"{mount.mountpoint} is mounted with {min(options)}, so jobs on different nodes could overwrite "
+            f"one another's results. {way_out}",
+            key="results",
         )
     if not is_held(held_lock):
-        raise UserError(f"results: locks in {results} keep nobody out. {way_out}")
+        raise UserError(f"locks in {results} keep nobody out. {way_out}", key="results")
 
 
 def retry_preempted_jobs(plugin: Any) -> None:
@@ -65,7 +66,9 @@ SUBMITTED = "VOXMILL_SUBMITTED_AT"
 """Set in a cluster job that Snakemake submitted, to when that began."""
 CORES_GIVEN = ("SLURM_CPUS_PER_TASK", "LSB_DJOB_NUMPROC")
 # The share of a job's time that is left for its last step and checkpoint, and its bounds in seconds.
-MARGIN, LEAST_MARGIN, MOST_MARGIN = 0.1, 15, 300
+MARGIN = 0.1
+LEAST_MARGIN = 15
+MOST_MARGIN = 300
 log = logging.getLogger(__name__)
 
 

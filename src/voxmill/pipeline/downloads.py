@@ -18,7 +18,8 @@ HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 
 def fetch(url: str, sha256: str, downloads: Path, hashes: HashCache) -> Path:
     """The file: from `VOXMILL_DATA` or a folder in it, from an earlier download, or from the URL."""
-    name, sha256 = Path(unquote(urlsplit(url).path)).name or "download", sha256.lower()
+    name = Path(unquote(urlsplit(url).path)).name or "download"
+    sha256 = sha256.lower()
     kept = downloads / sha256[:16] / name
     data = Path(os.environ.get("VOXMILL_DATA", downloads))
     for file in [data / name, *(folder / name for folder in sorted(data.glob("*"))), kept]:

@@ -44,9 +44,11 @@ def find_rungs(experiment: Experiment, points: Sequence[SweepPoint]) -> tuple[li
         return [], []
     iterations, *others = {point.settings.training.iterations for point in points}
     if others:
-        raise UserError("sweep.halving: it sets how long each run trains. Take training.iterations out of the sweep.")
+        raise UserError(
+            "it sets how long each run trains. Take training.iterations out of the sweep.", key="sweep.halving"
+        )
     if any((origin := point.settings.training.init_from) and origin.keep_count for point in points):
-        raise UserError("sweep.halving: its rungs count from 0. Remove training.init_from.keep_count.")
+        raise UserError("its rungs count from 0. Remove training.init_from.keep_count.", key="sweep.halving")
     count = len({point_of(point.swept) for point in points})
     if not (rungs := halving_rungs(count, iterations, halving)):
         why = f"there are only {count} to choose from" if count <= halving.finalists else "the iterations are too few"
@@ -62,7 +64,8 @@ def promotion_jobs(rungs: Sequence[Rung], jobs: dict[str, Job], points: Sequence
     # These may change the score that ranks.
     tasks = [own.settings.task.model_dump(include=set(own.settings.task.unkeyed())) for own in points if rungs]
     for iteration, keep in rungs:
-        needs, after = [job.id for job in jobs.values() if job.rung == iteration], found[-1].id if found else ""
+        needs = [job.id for job in jobs.values() if job.rung == iteration]
+        after = found[-1].id if found else ""
         name = f"{iteration}/{key('promote', sorted(needs), after, keep, tasks)}"
         found.append(Job("promote", name, needs, 1, [ResourceEstimate()], rung=iteration, keep=keep, after=after))
     return found

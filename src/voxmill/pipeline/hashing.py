@@ -59,7 +59,9 @@ def key(stage: str, *depends_on: Any) -> str:
 LARGEST_HASHED = 4 * 2**30
 LARGEST_AMONG_MANY = 64 * 2**20
 # A larger input is sampled in this many pieces, evenly spread from its first byte to its last.
-PIECES, PIECES_AMONG_MANY, PIECE_BYTES = 256, 32, 2**16
+PIECES = 256
+PIECES_AMONG_MANY = 32
+PIECE_BYTES = 2**16
 VALUES_AT_ONCE = 2**24
 
 
@@ -78,7 +80,8 @@ class HashCache:
     def of(self, stored: StoredArray) -> str:
         if not self.memory:
             return file_stamp(stored.content)
-        files, data = list(_files(stored.content)), stored.data
+        files = list(_files(stored.content))
+        data = stored.data
         if stored.shares_file and math.prod(data.shape) * data.dtype.itemsize <= LARGEST_HASHED:
             # By its values, so that a change to the array beside it is none to this one.
             return self._remembered([file for _, file in files], stored.name, lambda: _hash_values(data))
@@ -148,7 +151,8 @@ class HashCache:
 
     def _remembered(self, files: list[Path], part: str, compute: Callable[[], str]) -> str:
         # The time of the last change of any kind also moves when a tool puts the old modification time back.
-        name, seen = str(files[0].resolve() / part), [[*_size_and_time(f), f.stat().st_ctime_ns] for f in files]
+        name = str(files[0].resolve() / part)
+        seen = [[*_size_and_time(f), f.stat().st_ctime_ns] for f in files]
         if self.known.get(name, [])[:-1] != seen:
             self.known[name] = [*seen, compute()]
             self.learned = True

@@ -80,7 +80,8 @@ def _locate(path: Path, paths: Paths) -> Path:
 
 
 def _best_run(experiment: Path) -> Path:
-    leaderboard, runs = experiment / "leaderboard.csv", sorted(experiment.glob("runs/*/"))
+    leaderboard = experiment / "leaderboard.csv"
+    runs = sorted(experiment.glob("runs/*/"))
     rows = list(csv.DictReader(leaderboard.read_text(encoding="utf-8").splitlines())) if leaderboard.exists() else []
     if rows and rows[0].get("state") == "scored":
         return experiment / "runs" / rows[0]["run"]

@@ -77,7 +77,10 @@ class JobGraph:
     """Adds one run's jobs to those of the experiment. Each method returns the ids of its jobs."""
 
     def __init__(self, run: PlannedRun, paths: Paths, jobs: dict[str, Job], rungs: Sequence[int] = ()) -> None:
-        self.run, self.paths, self.jobs, self.rungs = run, paths, jobs, rungs
+        self.run = run
+        self.paths = paths
+        self.jobs = jobs
+        self.rungs = rungs
 
     def train(self, needs: list[str], checks: Sequence[str] = ()) -> tuple[str, str]:
         """Add the jobs that train and that draw the snapshots. Training also waits for `checks`; a preview does not."""
@@ -86,7 +89,8 @@ class JobGraph:
         earlier: list[str] = []
         for rung in self.rungs:
             earlier = [self.add("train", f"{self.run.name}/{rung}/{key('train', self.run.key)}", needs + earlier)]
-            job, share = self.jobs[earlier[0]], rung / self.run.settings.training.iterations
+            job = self.jobs[earlier[0]]
+            share = rung / self.run.settings.training.iterations
             loads = [load._replace(minutes=share * load.minutes) for load in job.loads]
             self.jobs[job.id] = replace(job, rung=rung, loads=loads)
         trained = self.derived("train", needs + earlier, [self.run.key, self.run.until])
@@ -108,9 +112,11 @@ class JobGraph:
 
     def add(self, stage: str, name: str, needs: list[str], shared: Path | None = None, **subject: Any) -> str:
         if (id_ := f"{stage}/{name}") not in self.jobs:
-            training, loads = self.run.settings.training, self.loads(stage, **subject)
+            training = self.run.settings.training
+            loads = self.loads(stage, **subject)
             devices = {"train": training.devices, "predict": 1}.get(stage, 0)
-            threads, subject["gpus"] = max(devices * training.threads, 1), devices * (training.device != "cpu")
+            threads = max(devices * training.threads, 1)
+            subject["gpus"] = devices * (training.device != "cpu")
             needs = list(dict.fromkeys(needs))
             self.jobs[id_] = Job(stage, name, needs, threads, loads, self.run.name, shared=shared, **subject)
         return id_
@@ -128,7 +134,8 @@ def shard_jobs(jobs: dict[str, Job], done: Collection[str], settings: Jobs) -> d
 
 def _shards_of(job: Job, settings: Jobs) -> Iterator[Job]:
     """Each step follows the one before. The job itself comes last, with the steps that need only one."""
-    counts, needs = [load.jobs(settings) for load in job.loads], job.needs
+    counts = [load.jobs(settings) for load in job.loads]
+    needs = job.needs
     ahead = max((number for number, count in enumerate(counts, start=1) if count > 1), default=0)
     for number, (load, count) in enumerate(zip(job.loads[:ahead], counts)):
         if number and len(needs) * count > MOST_EDGES and min(len(needs), count) > 1:

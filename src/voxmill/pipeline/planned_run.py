@@ -56,7 +56,9 @@ class RunFactory:
 
     def key(self, point: sweep.SweepPoint, also: Mapping[str, Any], *data: Any) -> str:
         """Return a run's key, which holds `also` and `data` besides its settings."""
-        (settings, _, changed), training, also = point, point.settings.training, dict(also)
+        settings, _, changed = point
+        training = point.settings.training
+        also = dict(also)
         # Each point of a sweep is a run of its own, also where its setting is otherwise left out of the key.
         unkeyed = list(settings.unkeyed())
         also |= {name: value for name, value in changed.items() if lies_under(name, unkeyed)}
@@ -73,25 +75,31 @@ class RunFactory:
 
     def fields(self, point: sweep.SweepPoint, run_key: str) -> dict[str, Any]:
         """Return the fields of a `PlannedRun` up to `initial`."""
-        settings, swept, training = point.settings, point.swept, point.settings.training
-        code, initial = find_code(settings, self.hashes), self._initial_weights(settings)
+        settings = point.settings
+        swept = point.swept
+        training = point.settings.training
+        code = find_code(settings, self.hashes)
+        initial = self._initial_weights(settings)
         name = self.existing.get(run_key[:SHORT_KEY], f"{sweep.readable_name(swept)}_{run_key[:SHORT_KEY]}")
         until = _until(self.paths.run(name), training.iterations, self.halves)
         if initial and not initial.file and not self.paths.run(name).record():
-            raise UserError(f"training.init_from: {name} has not started, and those weights are gone. Put them back.")
+            raise UserError(
+                f"{name} has not started, and those weights are gone. Put them back.", key="training.init_from"
+            )
         named = {"name": name, "key": run_key, "settings": settings, "swept": swept}
         return named | {"until": until, "code": code, "initial": initial}
 
     def _initial_weights(self, settings: Experiment) -> InitialWeights | None:
         if not settings.training.init_from:
             return None
-        with error_prefix("training.init_from"):
+        with error_prefix(key="training.init_from"):
             return find_weights(settings.training.init_from.path, self.paths, self.hashes)
 
 
 def _until(folder: RunFolder, wanted: int, halves: bool) -> int:
     """Training is never undone, and never done again over a finished one. In halving, a run may not have to go on."""
-    saved, finished = by_iteration(folder.checkpoints, ".pt"), folder.record().get("iterations", 0)
+    saved = by_iteration(folder.checkpoints, ".pt")
+    finished = folder.record().get("iterations", 0)
     if finished and not saved and not halves and (wanted > finished or not folder.model_file.exists()):
         raise UserError(
             f"{folder.path} was trained to iteration {finished}, but has no checkpoint to go on from. "

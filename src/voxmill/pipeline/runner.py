@@ -32,7 +32,8 @@ def run_job(plan_file: str, job_id: str, log_file: str, threads: int, minutes: f
         log_to([Path(log_file)], label := plan.jobs[job_id].label)
         with _importing():
             context = JobContext.of(plan, job_id, threads)
-            job, stage = context.job, context.part(context.job.stage)
+            job = context.job
+            stage = context.part(context.job.stage)
         if job.stage == "train":
             # Snakemake empties a job's log whenever it starts the job again.
             log_to([Path(log_file), context.folder.log_file], label, context.run.settings.training.log_level)
@@ -74,7 +75,8 @@ def _make_shared(stage: Callable, context: JobContext) -> list[Path]:
 
 
 def _replace_own(stage: Callable, context: JobContext) -> list[Path]:
-    job, paths = context.job, context.plan.paths
+    job = context.job
+    paths = context.plan.paths
     lock = paths.marker(f"{job.stage}/{job.name}").with_name("lock")
     with locked(lock, f"Another {job.stage} job is at work here", shared=bool(job.share)):
         if not job.share:
@@ -111,7 +113,8 @@ def log_to(files: list[Path], label: str, level: str = "info", rank: int = 0) ->
     terminal.setLevel(level.upper())
     for handler in log.handlers:
         handler.close()
-    log.handlers, log.propagate = [terminal], False
+    log.handlers = [terminal]
+    log.propagate = False
     log.setLevel(level.upper() if rank else logging.DEBUG)
     for file in files:
         file.parent.mkdir(parents=True, exist_ok=True)

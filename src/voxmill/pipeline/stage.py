@@ -7,10 +7,13 @@ from typing import NamedTuple
 from voxmill.config.experiment import Jobs
 from voxmill.config.training import TrainingConfig
 
-START_MINUTES, SAFETY = 10, 4
-BASE_MB, TORCH_MB = 1_500, 3_000
+START_MINUTES = 10
+SAFETY = 4
+BASE_MB = 1_500
+TORCH_MB = 3_000
 # What training holds for each value of its input, and how many it takes a minute, on a few cores.
-BYTES_PER_VALUE, VALUES_PER_MINUTE = 2_000, 30e6
+BYTES_PER_VALUE = 2_000
+VALUES_PER_MINUTE = 30e6
 MOST_GROWTH = 4
 
 

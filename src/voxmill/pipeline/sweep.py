@@ -25,24 +25,25 @@ class SweepPoint(NamedTuple):
 
 
 def expand_sweep(experiment: Experiment) -> Iterator[SweepPoint]:
-    sweep, plain = experiment.sweep, with_values(experiment, {"sweep": None})
+    sweep = experiment.sweep
+    plain = with_values(experiment, {"sweep": None})
     counts = [len(sweep.variants), *map(len, sweep.grid.values()), sweep.samples * bool(sweep.ranges), sweep.seeds]
     if (count := math.prod(filter(None, counts))) > MOST_RUNS:
-        raise UserError(f"sweep: it has {count:,} combinations, and the limit is {MOST_RUNS:,}. Split it.")
+        raise UserError(f"it has {count:,} combinations, and the limit is {MOST_RUNS:,}. Split it.", key="sweep")
     known = flatten(as_data(plain))
     for name in {*sweep.grid, *sweep.ranges}:
         ending = f".{name}".replace(".learning_rate", ".lr")
         if name.split(".")[0] not in type(plain).model_fields and (meant := [n for n in known if n.endswith(ending)]):
-            raise UserError(f"sweep: {name} is no setting. Give its whole dotted key: {' or '.join(meant)}.")
+            raise UserError(f"{name} is no setting. Give its whole dotted key: {' or '.join(meant)}.", key="sweep")
     grid = [dict(zip(sweep.grid, values)) for values in itertools.product(*sweep.grid.values())]
     for variant, changes in (sweep.variants or {"": {}}).items():
-        with error_prefix(f"sweep.variants.{variant}"):
+        with error_prefix(key=f"sweep.variants.{variant}"):
             base = with_variant(plain, changes)
         of_variant = {name: get_setting(base, name) for name in flatten(changes)}
         within = f", in the variant {variant}" * bool(variant)
-        with error_prefix(f"sweep.grid{within}"):
+        with error_prefix(key=f"sweep.grid{within}"):
             first = with_values(base, grid[0])
-        with error_prefix(f"sweep.ranges{within}"):
+        with error_prefix(key=f"sweep.ranges{within}"):
             samples = sample_ranges(sweep, first)
         seeds = [{SEED: base.training.seed + number} for number in range(sweep.seeds or 0)] or [{}]
         for on_grid, sample, seed in itertools.product(grid, samples, seeds):
@@ -102,7 +103,8 @@ def readable_name(swept: dict[str, Any]) -> str:
 
 
 PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53)
-FINEST, TRIES = 2**20, 8
+FINEST = 2**20
+TRIES = 8
 
 
 def sample_ranges(sweep: Sweep, settings: Experiment) -> list[dict[str, Any]]:
@@ -121,7 +123,8 @@ def sample_ranges(sweep: Sweep, settings: Experiment) -> list[dict[str, Any]]:
 
 def halton(number: int, base: int, seed: int) -> float:
     """From 0 to 1. Each digit has a permutation of its own, so any `base**k` in a row fall one into each such part."""
-    place, unit = 0.0, 1.0
+    place = 0.0
+    unit = 1.0
     for position in itertools.takewhile(lambda position: base**position < FINEST, itertools.count()):
         number, digit = divmod(number, base)
         unit /= base
@@ -131,7 +134,8 @@ def halton(number: int, base: int, seed: int) -> float:
 
 def _value_at(ends: Range, place: float, whole: bool) -> float:
     """With three digits, or as many more as a narrow range needs."""
-    low, high = ends.min, ends.max + whole
+    low = ends.min
+    high = ends.max + whole
     value = low * (high / low) ** place if ends.log else low + place * (high - low)
     digits = 2 + len(str(int(max(abs(low), abs(high)) / (high - low))))
     return min(int(value // 1), int(ends.max)) if whole else min(max(float(f"{value:.{digits}g}"), low), high)

@@ -59,11 +59,12 @@ def find_code(settings: Experiment, hashes: HashCache) -> UserCode:
         with error_prefix(f"{key}.kind"):
             if role == "model" and settings.model.is_saved:
                 file = _existing(Path(kind).expanduser())
-                code.imports[role], code.files[SAVED_NAME] = SAVED_NAME, CodeFile(file, hashes.sha256(file))
+                code.imports[role] = SAVED_NAME
+                code.files[SAVED_NAME] = CodeFile(file, hashes.sha256(file))
             elif is_import_path(kind):
                 code.imports[role] = _resolve(kind, code.files, settings)
     if settings.training.tensorboard and not _is_installed("tensorboard", settings):
-        raise UserError("training.tensorboard: TensorBoard is not installed. Run `pip install tensorboard`.")
+        raise UserError("TensorBoard is not installed. Run `pip install tensorboard`.", key="training.tensorboard")
     return code
 
 
@@ -85,7 +86,8 @@ def _resolve(kind: str, files: dict[str, CodeFile], settings: Experiment) -> str
         root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
         if "." in file.stem or (parts := file.relative_to(root).with_suffix("").parts)[0] in sys.stdlib_module_names:
             raise UserError(f"Python cannot import {place} under that name. Rename the file.")
-        place, roots = ".".join(parts).removesuffix(".__init__"), [root, *roots]
+        place = ".".join(parts).removesuffix(".__init__")
+        roots = [root, *roots]
     elif not all(map(str.isidentifier, place.split("."))):
         raise UserError(f'"{place}" is no module. Write FILE.py:NAME or MODULE.NAME.')
 

@@ -33,7 +33,8 @@ class ParentProcess:
     @staticmethod
     def announce(folder: Path) -> "ParentProcess":
         """Become the caller of the processes that are started from here on."""
-        host, pid = _process_space(), os.getpid()
+        host = _process_space()
+        pid = os.getpid()
         caller = ParentProcess(host, pid, str(folder.absolute() / f"stop-{host}-{pid}"))
         # Hexadecimal passes through any shell and scheduler as it is.
         os.environ[PARENT_VARIABLE] = json.dumps([caller.host, caller.pid, caller.request]).encode().hex()

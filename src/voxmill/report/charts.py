@@ -49,7 +49,9 @@ def draw_curves(histories: dict[str, list[dict[str, float]]], ranking: str) -> b
 # Each swept setting against the validation score.
 
 
-COLUMNS, MOST_VALUES, LONGEST_LABEL = 3, 6, 18
+COLUMNS = 3
+MOST_VALUES = 6
+LONGEST_LABEL = 18
 
 
 class Effect(NamedTuple):
@@ -81,7 +83,8 @@ def find_effects(entries: list[RankedRun]) -> list[Effect]:
 
 
 def draw_effects(effects: list[Effect], label: str) -> bytes:
-    columns, rows = min(len(effects), COLUMNS), -(-len(effects) // COLUMNS)
+    columns = min(len(effects), COLUMNS)
+    rows = -(-len(effects) // COLUMNS)
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(0.5 + 3.5 * columns, 3.2 * rows), layout="constrained")
         panels = figure.subplots(rows, columns, sharey=True, squeeze=False)

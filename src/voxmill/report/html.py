@@ -40,7 +40,8 @@ def write_report(plan: Plan) -> list[SeedGroup]:
         leaderboard.write_csv(draft, groups)
         Delivery(plan.paths.experiment, "leaderboard").deliver({draft: plan.paths.leaderboard})
 
-    entries, best = in_order(groups), groups[0].best
+    entries = in_order(groups)
+    best = groups[0].best
     # Each point comes before any second seed.
     detailed = [own.entries[n] for n in range(RUNS_IN_DETAIL) for own in groups if own.entries[n:]][:RUNS_IN_DETAIL]
     histories = {entry.run.name: rows for entry in detailed if (rows := entry.folder.history())}
@@ -103,12 +104,16 @@ def _timing_table(entries: list[RankedRun]) -> list[list[str]]:
 
 
 # So that the report can go by mail.
-MOST_BYTES, MOST_SNAPSHOTS, QUALITY, LONGEST_SIDE = 15_000_000, 12, 85, 8000
+MOST_BYTES = 15_000_000
+MOST_SNAPSHOTS = 12
+QUALITY = 85
+LONGEST_SIDE = 8000
 
 
 def details_of(entries: list[RankedRun]) -> list[dict[str, Any]]:
     """Of as many as there is room for, and of the first in any case."""
-    found, size = list[dict[str, Any]](), 0
+    found = list[dict[str, Any]]()
+    size = 0
     for details in map(_details, entries):
         if (size := size + len(str(details))) > MOST_BYTES and found:
             break
@@ -129,7 +134,8 @@ def embed(picture: Path | bytes) -> str:
 
 
 def _details(entry: RankedRun) -> dict[str, Any]:
-    folder, record = entry.folder, entry.folder.record()
+    folder = entry.folder
+    record = entry.folder.record()
     folder.remove_credentials()
     snapshots = list(by_iteration(folder.pictures, ".png").items())
     spread = np.linspace(0, len(snapshots) - 1, min(len(snapshots), MOST_SNAPSHOTS)).round().astype(int)
@@ -156,11 +162,13 @@ def _score_tables(metrics: dict[str, Scores]) -> list[list[list[str]]]:
     """A row for each score and a column for each dataset; with several classes, a table for each dataset."""
     first = next(iter(metrics.values()))
     names = [name.partition("/") for name in first]
-    scores, classes = dict.fromkeys(name[0] for name in names), dict.fromkeys(name[2] for name in names if name[2])
+    scores = dict.fromkeys(name[0] for name in names)
+    classes = dict.fromkeys(name[2] for name in names if name[2])
 
     if not scores.keys() <= first.keys():
         # Heads have scores of different kinds, and no mean.
-        scores, classes = dict.fromkeys(first), {}
+        scores = dict.fromkeys(first)
+        classes = {}
 
     def table(corner: str, columns: list[tuple[str, Scores, str]]) -> list[list[str]]:
         rows = ([score, *(leaderboard.shown(found[score + end]) for _, found, end in columns)] for score in scores)

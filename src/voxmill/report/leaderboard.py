@@ -10,7 +10,8 @@ from voxmill.pipeline.folders import by_iteration
 from voxmill.pipeline.sweep import apart_from_seed, as_text
 from voxmill.report.ranking import CONFIDENCE, RankedRun, SeedGroup, confidence_interval, welch_p_value
 
-NAMED, ROWS_PRINTED = 3, 30
+NAMED = 3
+ROWS_PRINTED = 30
 
 
 def has_seeds(groups: list[SeedGroup]) -> bool:
@@ -36,7 +37,8 @@ def as_cells(groups: list[SeedGroup]) -> list[list[str]]:
 
 
 def as_text_table(table: list[list[str]]) -> str:
-    printed, left = table[: 1 + ROWS_PRINTED], len(table) - 1 - ROWS_PRINTED
+    printed = table[: 1 + ROWS_PRINTED]
+    left = len(table) - 1 - ROWS_PRINTED
     widths = [max(map(len, column)) for column in zip(*printed)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in printed]
     return "\n".join(lines + [f"and {left} more"] * (left > 0))
@@ -82,7 +84,8 @@ def _row(entry: RankedRun, scores: Scores) -> dict[str, Any]:
 
 
 def _group_row(group: SeedGroup) -> dict[str, Any]:
-    best, spread = group.best, confidence_interval(group.values)
+    best = group.best
+    spread = confidence_interval(group.values)
     row: dict[str, Any] = _as_texts(apart_from_seed(best.run.swept))
     row["seeds"] = f"{len(group.values)}" + f" of {len(group.entries)}" * (len(group.values) < len(group.entries))
     if group.values:

@@ -118,9 +118,11 @@ def _entries(plan: Plan) -> list[RankedRun]:
     scoring = (job for job in plan.jobs.values() if job.stage == "score" and not job.share)
     scored = {job.run for job in scoring if markers.is_marked(job, plan.paths)}
     outcomes = [read_outcome(job, plan.paths) for job in plan.promotions if markers.is_marked(job, plan.paths)]
-    entries, validations = [], list(dict.fromkeys(run.validation_key for run in plan.runs.values()))
+    entries = []
+    validations = list(dict.fromkeys(run.validation_key for run in plan.runs.values()))
     for name, run in plan.runs.items():
-        folder, reached = plan.paths.run(name), [outcome for outcome in outcomes if name in outcome["scores"]]
+        folder = plan.paths.run(name)
+        reached = [outcome for outcome in outcomes if name in outcome["scores"]]
         rungs = {own["iteration"]: own["scores"][name] for own in reached}
         entry = RankedRun(run, folder, "unfinished", {}, "", rungs, reached[0]["ranking"] if reached else "")
         entry = replace(entry, validation=validations.index(run.validation_key))
@@ -160,7 +162,8 @@ def welch_p_value(one: Sequence[float], other: Sequence[float]) -> float:
     """Of means so far apart if only the seeds differed, by Welch's test. Each side needs two values."""
     from scipy.special import stdtr
 
-    gap, spreads = abs(statistics.fmean(one) - statistics.fmean(other)), [*map(_variance_of_mean, (one, other))]
+    gap = abs(statistics.fmean(one) - statistics.fmean(other))
+    spreads = [*map(_variance_of_mean, (one, other))]
     if not sum(spreads):
         return float(not gap)
     freedom = sum(spreads) ** 2 / sum(spread**2 / (len(own) - 1) for spread, own in zip(spreads, (one, other)))

@@ -104,7 +104,8 @@ def snapshots(context: JobContext) -> list[Path]:
 
 
 def promote(context: JobContext) -> list[Path]:
-    plan, job = context.plan, context.job
+    plan = context.plan
+    job = context.job
     entrants = {name: need for need in decided_needs(job, plan.jobs, plan.paths) if (name := plan.jobs[need].run)}
     sound = {name: folder for name in entrants if not (folder := plan.paths.run(name)).diverged}
     assessed = {name: _at(folder, job.rung) for name, folder in sound.items()}
@@ -112,8 +113,9 @@ def promote(context: JobContext) -> list[Path]:
     ranking = common_ranking(rankings, assessed.values())
     if sound and all(own.get(ranking) is None for own in assessed.values()):
         raise UserError(
-            f"sweep.halving: not all runs have a validation {' or '.join(sorted(rankings))} at iteration {job.rung}. "
-            "Give validation data of each class, and halve tasks that share no score in experiments of their own."
+            f"not all runs have a validation {' or '.join(sorted(rankings))} at iteration {job.rung}. "
+            "Give validation data of each class, and halve tasks that share no score in experiments of their own.",
+            key="sweep.halving",
         )
     scores = {name: assessed.get(name, {}).get(ranking) for name in entrants}
 

@@ -47,7 +47,8 @@ def status(plan: Plan) -> str:
     ends = [*(job.rung for job in pending), max(entry.run.until for entry in entries)]
     seeds = plan.settings.sweep.seeds or 1
     later = sum(job.keep * seeds * (end - job.rung) for job, end in zip(pending, ends[1:]))
-    at_once, total = sum(run.state == "training" for run in runs) or 1, sum(seconds) + later * usual
+    at_once = sum(run.state == "training" for run in runs) or 1
+    total = sum(seconds) + later * usual
     counts = ", ".join(f"{count} {state}" for state in ORDER if (count := sum(run.state == state for run in runs)))
     summary = f"{plan.settings.name} is {'running' if is_held(plan.paths.lock) else 'not running'}: {counts}."
     if total:
@@ -56,10 +57,14 @@ def status(plan: Plan) -> str:
 
 
 def _progress(entry: RankedRun, until: int) -> Progress:
-    folder, record, history = entry.folder, entry.folder.record(), entry.folder.history()
-    iteration, state = int(history[-1]["iteration"]) if history else 0, record.get("state", "waiting")
+    folder = entry.folder
+    record = entry.folder.record()
+    history = entry.folder.history()
+    iteration = int(history[-1]["iteration"]) if history else 0
+    state = record.get("state", "waiting")
     if entry.state != "unfinished":
-        state, until = entry.state, iteration
+        state = entry.state
+        until = iteration
     elif state == "training" and not folder.is_training:
         state = "interrupted"
     elif state == "trained" and iteration < until and not record["reason"]:

@@ -11,7 +11,8 @@ LEAST_GAIN = 0.05
 # A trivial result can be so nearly perfect, as on a crop of one object, that nothing can be told.
 LEAST_GAP = 0.1
 # A shorter run is a trial of the workflow, of which nobody expects a model.
-LEAST_ITERATIONS_JUDGED, FEW_ITERATIONS = 20, 300
+LEAST_ITERATIONS_JUDGED = 20
+FEW_ITERATIONS = 300
 log = logging.getLogger(__name__)
 
 

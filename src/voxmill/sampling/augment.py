@@ -14,7 +14,8 @@ from voxmill.volumes.geometry import Geometry, fine_axes
 FAINT_CONTRAST = 0.1
 TINY = 1e-15
 # The largest share of a patch's pixels that is hot or dead, and their most in standard deviations.
-MOST_FAULTY, HOTTEST = 0.005, 30
+MOST_FAULTY = 0.005
+HOTTEST = 30
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ class Intensity:
             mixing = np.eye(len(raw)) + rng.uniform(-self.colour, self.colour, (len(raw), len(raw)))
             raw = np.tensordot(mixing.astype(np.float32), raw, axes=1)
         if self.gamma and self._acts(rng):
-            low, high = raw.min(space, keepdims=True), raw.max(space, keepdims=True)
+            low = raw.min(space, keepdims=True)
+            high = raw.max(space, keepdims=True)
             # Unlike a power, these two vectorise.
             logarithm = np.log((raw - low) / (high - low + TINY) + TINY)
             raw = low + (high - low) * np.exp(logarithm * (1 + self.gamma) ** rng.uniform(-1, 1))
@@ -59,7 +61,8 @@ class Intensity:
         if self.hot_pixels and rng.random() < self.hot_pixels:
             _add_faulty_pixels(raw, rng)
         if self.missing or self.faint:
-            darkest, (missing, faint) = raw.min(space, keepdims=True), rng.random((2, raw.shape[1]))
+            darkest = raw.min(space, keepdims=True)
+            missing, faint = rng.random((2, raw.shape[1]))
             sections = raw[:, faint < self.faint]
             means = sections.mean(axis=(2, 3), keepdims=True)
             raw[:, faint < self.faint] = means + FAINT_CONTRAST * (sections - means)
@@ -74,7 +77,8 @@ def _add_faulty_pixels(raw: np.ndarray, rng: np.random.Generator) -> None:
     """Make some pixels of the camera hot, and a few dead, in place. They are the same in all sections or frames."""
     height, width = raw.shape[-2:]
     count = 1 + rng.poisson(MOST_FAULTY * rng.random() ** 2 * height * width)
-    rows, columns = rng.integers(height, size=count), rng.integers(width, size=count)
+    rows = rng.integers(height, size=count)
+    columns = rng.integers(width, size=count)
     is_dead = rng.random(count) < 0.2
     raw[..., rows, columns] = np.where(is_dead, raw.min() - 2, HOTTEST * rng.uniform(0.1, 1))
 
@@ -139,7 +143,8 @@ class Warping:
         slips = self._draw_slips(sections, rng) if self.misaligned else None
         if not bent and slips is None and stride == 1:
             return None
-        size, movable = np.array(self.geometry.spacing), np.array(movable_axes(self.geometry))
+        size = np.array(self.geometry.spacing)
+        movable = np.array(movable_axes(self.geometry))
         matrix = np.diag([float(stride), *[1] * (len(size) - 1)])
         if bent:
             factor = (1 + self.scale) ** rng.uniform(-1, 1)
@@ -157,7 +162,8 @@ class Warping:
 
     def _draw_slips(self, sections: int, rng: np.random.Generator) -> np.ndarray | None:
         """A section slips alone, or takes all later ones with it."""
-        hit, lasting = rng.random(sections) < self.misaligned, rng.random(sections) < 0.5
+        hit = rng.random(sections) < self.misaligned
+        lasting = rng.random(sections) < 0.5
         reach = np.rint(self.misalignment / np.array(self.geometry.voxel_size)).astype(int)[:, None] * [[0], [1], [1]]
         steps = hit * rng.integers(-reach, reach, (3, sections), endpoint=True)
         return (steps * lasting).cumsum(axis=1) + steps * ~lasting if steps.any() else None
@@ -172,7 +178,8 @@ def movable_axes(geometry: Geometry) -> tuple[bool, ...]:
 
 def _rotation(ndim: int, most: float, rng: np.random.Generator) -> np.ndarray:
     """In the plane, or about a random axis."""
-    angle, axis = rng.uniform(-most, most), rng.standard_normal(3) if ndim == 3 else np.array([1.0, 0, 0])
+    angle = rng.uniform(-most, most)
+    axis = rng.standard_normal(3) if ndim == 3 else np.array([1.0, 0, 0])
     z, y, x = axis / math.hypot(*axis)
     cross = np.array([[0, -x, y], [x, 0, -z], [-y, z, 0]])
     rotation = np.eye(3) + math.sin(angle) * cross + (1 - math.cos(angle)) * cross @ cross

@@ -27,7 +27,8 @@ class Sum:
 
     @staticmethod
     def merge(parts: Iterable["Sum"]) -> "Sum":
-        total, samples = np.zeros(0), 0
+        total = np.zeros(0)
+        samples = 0
         for part in parts:
             total = np.add(total, part.total, out=total) if samples else part.total.astype(np.float64)
             samples += int(part.samples)

@@ -21,7 +21,10 @@ class Order:
     """Rows are numbered through pieces of those `lengths`. All lanes together pool that many; with 0, none is moved."""
 
     def __init__(self, lengths: np.ndarray, batch_size: int, seed: int, pooled: int) -> None:
-        self.lengths, self.batch_size, self.seed, self.pooled = lengths, batch_size, seed, pooled
+        self.lengths = lengths
+        self.batch_size = batch_size
+        self.seed = seed
+        self.pooled = pooled
         self.rows = int(lengths.sum())
         self._epochs: LRUCache[int, tuple[np.ndarray, np.ndarray]] = LRUCache(2)
         self._pools: LRUCache[tuple[int, range], np.ndarray] = LRUCache(2 * LANES)
@@ -37,9 +40,12 @@ class Order:
             return place
         if self.pooled >= self.rows:
             return self._pool(epoch, range(self.rows))[place]
-        lane, begun, size = slot // self.batch_size % LANES, slot - place, max(self.pooled // LANES, 1)
+        lane = slot // self.batch_size % LANES
+        begun = slot - place
+        size = max(self.pooled // LANES, 1)
         shares = [self._slots(other, begun, begun + self.rows) for other in range(lane + 1)]
-        start, (pool, within) = sum(shares[:-1]), divmod(self._slots(lane, begun, slot), size)
+        start = sum(shares[:-1])
+        pool, within = divmod(self._slots(lane, begun, slot), size)
         return self._pool(epoch, range(start, start + shares[-1])[pool * size : (pool + 1) * size])[within]
 
     def _slots(self, lane: int, start: int, stop: int) -> int:

@@ -12,7 +12,8 @@ class Places:
     """`coordinates` count in voxels from `origin`, and have the components along their first axis."""
 
     def __init__(self, coordinates: np.ndarray, origin: Point) -> None:
-        self.coordinates, self.origin = np.ascontiguousarray(coordinates), origin
+        self.coordinates = np.ascontiguousarray(coordinates)
+        self.origin = origin
         flat = self.coordinates.reshape(len(origin), -1)
         ends = np.floor([flat.min(axis=1), flat.max(axis=1) + 2]).astype(int).tolist()
         self.box = Box(*map(tuple, ends)).shift(origin)
@@ -26,7 +27,8 @@ class Places:
         return self._gather(_linear, values, self.box)
 
     def _gather(self, loop: Callable, values: np.ndarray, box: Box) -> np.ndarray:
-        ndim, shape = len(self.origin), self.coordinates.shape[1:]
+        ndim = len(self.origin)
+        shape = self.coordinates.shape[1:]
         channels = np.ascontiguousarray(values).reshape(-1, *[1] * (3 - ndim), *box.shape)
         corner = np.subtract([0] * (3 - ndim) + list(self.origin), [0] * (3 - ndim) + list(box.start))
         result = np.zeros((len(channels), self.coordinates[0].size), values.dtype)
@@ -37,22 +39,38 @@ class Places:
 
 @compiled
 def _nearest(values: np.ndarray, places: np.ndarray, corner: np.ndarray, result: np.ndarray) -> None:
-    (depth, height, width), (cz, cy, cx) = values.shape, corner + np.float32(0.5)
-    zs, ys, xs, flat = places[0], places[-2], places[-1], len(places) == 2
+    depth, height, width = values.shape
+    cz, cy, cx = corner + np.float32(0.5)
+    zs = places[0]
+    ys = places[-2]
+    xs = places[-1]
+    flat = len(places) == 2
     for n in range(len(result)):
-        z, y, x = cz if flat else zs[n] + cz, ys[n] + cy, xs[n] + cx
+        z = cz if flat else zs[n] + cz
+        y = ys[n] + cy
+        x = xs[n] + cx
         if 0 <= z < depth and 0 <= y < height and 0 <= x < width:
             result[n] = values[np.uint32(z), np.uint32(y), np.uint32(x)]
 
 
 @compiled
 def _linear(values: np.ndarray, places: np.ndarray, corner: np.ndarray, result: np.ndarray) -> None:
-    (depth, height, width), (cz, cy, cx) = values.shape, corner
-    zs, ys, xs, flat = places[0], places[-2], places[-1], len(places) == 2
+    depth, height, width = values.shape
+    cz, cy, cx = corner
+    zs = places[0]
+    ys = places[-2]
+    xs = places[-1]
+    flat = len(places) == 2
     for n in range(len(result)):
-        z, y, x = cz if flat else zs[n] + cz, ys[n] + cy, xs[n] + cx
-        k, j, i = min(int(z), depth - 1), min(int(y), height - 2), min(int(x), width - 2)
-        dz, dy, dx = z - np.float32(k), y - np.float32(j), x - np.float32(i)
+        z = cz if flat else zs[n] + cz
+        y = ys[n] + cy
+        x = xs[n] + cx
+        k = min(int(z), depth - 1)
+        j = min(int(y), height - 2)
+        i = min(int(x), width - 2)
+        dz = z - np.float32(k)
+        dy = y - np.float32(j)
+        dx = x - np.float32(i)
         value = _bilinear(values, k, j, i, dy, dx)
         if dz > 0 and k + 1 < depth:
             value += dz * (_bilinear(values, k + 1, j, i, dy, dx) - value)

@@ -79,5 +79,6 @@ class Item:
 
     def read_labels(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
         """The labels and the mask. Outside the mask and the region, both are 0."""
-        labels, mask = self.labels.read(box), self.mask.read(box)
+        labels = self.labels.read(box)
+        mask = self.mask.read(box)
         return labels if mask.all() else labels * mask, mask

@@ -14,18 +14,22 @@ from numpy.lib.stride_tricks import sliding_window_view
 from voxmill.volumes.box import Box, Point
 from voxmill.volumes.volume import Volume
 
-TILE, MOST_TILES = {2: (512, 512), 3: (64, 64, 64)}, 32
+TILE = {2: (512, 512), 3: (64, 64, 64)}
+MOST_TILES = 32
 # The squares of an image this small overlap, since it has few to spare.
 SMALL_IMAGE = 2**15
-LOW_PERCENTILE, HIGH_PERCENTILE = 1, 99
+LOW_PERCENTILE = 1
+HIGH_PERCENTILE = 99
 # Values that lie this many standard deviations of the noise from the median are signal, however few they are.
 SIGNAL_FROM = 8
 SIGNAL_PERCENTILE = 90
 # Edges are left out of the noise by taking only the smaller differences between pixels. For Gaussian noise, the mean
 # of that share of them is this many standard deviations.
-SMALL_DIFFERENCES, MEAN_SMALL_DIFFERENCE = 0.8, 0.79
+SMALL_DIFFERENCES = 0.8
+MEAN_SMALL_DIFFERENCE = 0.79
 # An image within a fill takes this share of the squares, and those on its edge are fewer than that share of its own.
-LEAST_IMAGE_SHARE, LONGEST_EDGE = 0.2, 0.1
+LEAST_IMAGE_SHARE = 0.2
+LONGEST_EDGE = 0.1
 # The standard deviation of rounding to whole steps.
 ROUNDING_NOISE = 12**-0.5
 
@@ -90,7 +94,8 @@ def _without_padding(squares: np.ndarray) -> np.ndarray:
     """Leave out the constant fill around a stitched, registered or masked image, if it lies well below the noise."""
     is_fill = squares == squares.min()
     touches_fill = is_fill.any(axis=0)
-    rest_size, edge_size = np.count_nonzero(~touches_fill), np.count_nonzero(touches_fill & ~is_fill.all(axis=0))
+    rest_size = np.count_nonzero(~touches_fill)
+    edge_size = np.count_nonzero(touches_fill & ~is_fill.all(axis=0))
     # Objects on a background that was clipped to one value are many small islands, and an image is one large one.
     is_one_region = rest_size > LEAST_IMAGE_SHARE * len(touches_fill) and edge_size < LONGEST_EDGE * rest_size
     if not is_fill.all(axis=0).any() or not is_one_region:
@@ -134,7 +139,8 @@ def _noise(squares: np.ndarray) -> float:
 # The bounds of `least_contrast`, which is half that of a typical training image.
 LEAST_CONTRASTS = (8, 20)
 # Scaled values are cut off here, so that a hot pixel disturbs only its neighbours.
-DARKEST, BRIGHTEST = -1, 4
+DARKEST = -1
+BRIGHTEST = 4
 
 
 @dataclass(frozen=True)
@@ -153,7 +159,8 @@ class ImageScaling:
         `backgrounds` say where in its range the labelled background lies, for those images that have one. Without
         any, the images' medians stand in.
         """
-        least_contrast, median_level = [], []
+        least_contrast = []
+        median_level = []
         for channel in zip(*images):
             contrasts = [own.contrast for own in channel]
             levels = [(own.median - own.low) / own.span for own in channel if own.span]
@@ -242,7 +249,8 @@ class Normalisation:
     @staticmethod
     def by_image(images: Sequence[Sequence[IntensityRange]], backgrounds: Sequence[Sequence[float]]) -> "Normalisation":
         """Fit one that scales each image, from what `ImageScaling.fit` takes. Each training image counts once."""
-        scaling, parts = ImageScaling.fit(images, backgrounds), []
+        scaling = ImageScaling.fit(images, backgrounds)
+        parts = []
         for channels in images:
             low, span = scaling.bounds(channels)
             mean, std = np.transpose([(channel.mean, channel.std) for channel in channels])

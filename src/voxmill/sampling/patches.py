@@ -76,7 +76,8 @@ class Patches:
 
     def cut(self, example: Example, box: Box, turn: FlipTranspose) -> Sample:
         """With the stored targets."""
-        seen, ndim = box.grow(turn.source_shape(self.margin)), len(self.shape)
+        seen = box.grow(turn.source_shape(self.margin))
+        ndim = len(self.shape)
         in_raw = seen.shift(example.corner)
         arrays = {name: with_channels(volume.read_mirrored(in_raw), ndim) for name, volume in example.further.items()}
         arrays["raw"] = self.normalisation.apply(example.raw.read_mirrored(in_raw), ndim)
@@ -92,9 +93,11 @@ class Patches:
 
     def cut_warped(self, example: Example, coordinates: np.ndarray, origin: Point) -> dict[str, np.ndarray]:
         """With targets made of the warped labels. The `coordinates` in the item are those of `extent`."""
-        item, ndim = example.item, len(self.shape)
+        item = example.item
+        ndim = len(self.shape)
         inner = Box.of(self.shape).relative_to(self.extent)
-        seen, places = inner.grow(self.margin), Places(coordinates, origin)
+        seen = inner.grow(self.margin)
+        places = Places(coordinates, origin)
         source = places.box & item.labels.box
         warped = replace(item, targets={}).map(lambda v: Volume.of(places.nearest(v.read(source), source), v.geometry))
         stored = {name: Volume.of(values, item.geometry) for name, values in self.task.targets(warped, inner).items()}

@@ -38,7 +38,9 @@ class Anchors:
     def __init__(
         self, cells: Sequence[np.ndarray], density: Sequence[float], members: Members, favour_rare: float = 0
     ) -> None:
-        self.grids, self.members, self.favour_rare = [counts.shape[1:] for counts in cells], members, favour_rare
+        self.grids = [counts.shape[1:] for counts in cells]
+        self.members = members
+        self.favour_rare = favour_rare
         weighted = [counts.reshape(len(counts), -1) * float(factor) for counts, factor in zip(cells, density)]
         self.cumulative = np.concatenate(weighted, axis=1).cumsum(axis=1)
         self.firsts = np.cumsum([0, *(counts[0].size for counts in cells)])
@@ -50,7 +52,8 @@ class Anchors:
         kind = self.classes[rng.integers(len(self.classes))] if by_class else 0
         index = self.cumulative[kind].searchsorted(rng.random() * self.cumulative[kind, -1], "right")
         number = int(self.firsts.searchsorted(index, "right")) - 1
-        item, grid = item_of(number), self.grids[number]
+        item = item_of(number)
+        grid = self.grids[number]
         side = CELL[len(grid)]
         cell = Box.of(side).shift(np.multiply(np.unravel_index(index - self.firsts[number], grid), side).tolist())
         voxels = np.flatnonzero(self.members(item, cell)[kind - 1] if kind else item.mask.read(cell))
@@ -78,9 +81,11 @@ class RandomPatches:
             return self.patches.stack([self._draw(rng) for rng in generators])
 
     def _draw(self, rng: np.random.Generator) -> Sample:
-        patches, augmentation = self.patches, self.augmentation
+        patches = self.patches
+        augmentation = self.augmentation
         number, anchor = self.anchors.draw(lambda number: patches.examples[number].item, rng)
-        example, turn = patches.examples[number], augmentation.draw_turn(len(patches.shape), rng)
+        example = patches.examples[number]
+        turn = augmentation.draw_turn(len(patches.shape), rng)
         stride = augmentation.draw_stride(rng)
         box = _around(anchor, turn.source_shape(patches.shape), stride, example, rng)
 
@@ -106,7 +111,9 @@ def _around(anchor: Point, shape: Point, stride: int, example: Example, rng: np.
     ):
         # Where raw goes on around the labels, patches reach into it, so that the outer labels have context too.
         before, after = (min(room // step, side // 4) for room in (corner, whole - labelled - corner))
-        place, length = voxel // step, len(range(voxel % step, labelled, step))
-        first, last = min(length - side, -before), max(length - side + after, 0)
+        place = voxel // step
+        length = len(range(voxel % step, labelled, step))
+        first = min(length - side, -before)
+        last = max(length - side + after, 0)
         start.append(voxel - place + int(rng.integers(max(first, place - side + 1), min(last, place), endpoint=True)))
     return Box.of(shape).shift(start)

@@ -12,13 +12,15 @@ from voxmill.volumes.ids import Overlaps, ranked
 # The largest values of the usual types, which programs use for "nothing". CREMI reserves the last three of 64 bits.
 FILL_VALUES = (2**8 - 1, 2**16 - 1, 2**32 - 1, 2**64 - 3, 2**64 - 2, 2**64 - 1)
 # A piece of an id is no speck from a tenth of the id's largest piece on, within these numbers of voxels.
-SPECK, NO_SPECK = 4, 30
+SPECK = 4
+NO_SPECK = 30
 
 
 def surrounding_value(labels: np.ndarray, known: np.ndarray) -> int | None:
     """Return the value other than 0 that lies around all objects like a background, if there is one."""
     values, sizes = np.unique(labels[known], return_counts=True)
-    value, size = int(values[sizes.argmax()]), sizes.max()
+    value = int(values[sizes.argmax()])
+    size = sizes.max()
     is_value = labels == value
     if not value or size < 0.3 * sizes.sum() or _border(is_value).mean() < 0.5:
         return None
@@ -65,10 +67,13 @@ class Plane:
     """One labelled plane, with the smoothed channel of raw in which its objects stand out most."""
 
     def __init__(self, raw: np.ndarray, labels: np.ndarray, known: np.ndarray) -> None:
-        self.ids, self.known, self.inside = ranked(labels), known, labels != 0
+        self.ids = ranked(labels)
+        self.known = known
+        self.inside = labels != 0
         distances = ndimage.distance_transform_edt(~self.inside)
         self.rim = known & (distances > 1) & (distances <= 4)
-        self.outline, self.far = known & (distances == 1), known & (distances > 4)
+        self.outline = known & (distances == 1)
+        self.far = known & (distances > 4)
         self.outside = known & (distances > 1)
         self.smooth = max(map(_smoothed, raw), key=self._separation)
 
@@ -81,10 +86,12 @@ class Plane:
 
         Where `explained` is true, nothing counts: an object of a nearby section shines through there.
         """
-        inner, outer = np.median(self.smooth[self.inside]), np.median(self.smooth[self.rim])
+        inner = np.median(self.smooth[self.inside])
+        outer = np.median(self.smooth[self.rim])
         likeness = (self.smooth - outer) / ((inner - outer) or np.inf)
         pieces, count = ndimage.label(likeness > 0.5)
-        overlaps, labelled = Overlaps.of(self.ids, pieces), int(self.ids.max())
+        overlaps = Overlaps.of(self.ids, pieces)
+        labelled = int(self.ids.max())
         matched = overlaps.found[(overlaps.truth != 0) & (overlaps.found != 0) & (overlaps.ious() > 0.5)]
         if 3 * len(matched) < labelled:
             return LookAlikes(labelled, 0)

@@ -10,7 +10,8 @@ from voxmill.targets.labels import single_channel
 # In units of the scale. It bounds the context that a block needs.
 CLIP = 4
 # A distance counts if it is this much less than that to the unknown; from `FAR` on, the unknown changes little.
-MARGIN, FAR = 0.05, 0.8
+MARGIN = 0.05
+FAR = 0.8
 
 
 def signed_distance(mask: np.ndarray, voxel_size: Sequence[float]) -> np.ndarray:

@@ -55,7 +55,8 @@ def _spread(sources: list[tuple[np.ndarray, float]], axis: int, side: int, size:
 def _scan(sites: np.ndarray, width: int, shift: float, size: float) -> np.ndarray:
     """The sites of a row lie at their index plus `shift`."""
     result = np.empty((*sites.shape[:2], width), np.float32)
-    count, places = sites.shape[2], np.arange(width).astype(np.float32)
+    count = sites.shape[2]
+    places = np.arange(width).astype(np.float32)
     found = np.empty(count + 1, np.int64)
     for z in range(sites.shape[0]):
         for y in range(sites.shape[1]):
@@ -64,19 +65,22 @@ def _scan(sites: np.ndarray, width: int, shift: float, size: float) -> np.ndarra
             for site in range(count):
                 found[np.uint64(met)] = site
                 met += sites[z, y, site]
-            before, first = np.float32(-np.inf), 0
+            before = np.float32(-np.inf)
+            first = 0
             for n in range(met + 1):
                 after, last = (np.float32(np.inf), width) if n == met else (np.float32(found[n] + shift), found[n] + 1)
                 for x in range(np.uint64(first), np.uint64(last)):
                     result[z, y, x] = (min(places[x] - before, after - places[x]) * np.float32(size)) ** 2
-                before, first = after, last
+                before = after
+                first = last
     return result
 
 
 @compiled
 def _lower(result: np.ndarray, source: np.ndarray, shift: float, size: float) -> None:
     # Positive floats are in the order of their bits. With those and unsigned indices, the inner loop vectorises well.
-    bits, (rows, width) = result.view(np.int32), source.shape[1:]
+    bits = result.view(np.int32)
+    rows, width = source.shape[1:]
     lowest = np.empty(rows, np.float32)
     for lead in range(len(result)):
         for start in range(0, width, STRIP):
@@ -89,13 +93,17 @@ def _lower(result: np.ndarray, source: np.ndarray, shift: float, size: float) ->
             for here in range(result.shape[1]):
                 worst = np.float32(np.inf)
                 for steps in range(0, rows + 1, 2):
-                    before, after = here - steps - int(shift > 0), here + steps
-                    near, far = np.float32(((steps + shift) * size) ** 2), np.float32(((steps + 1 + shift) * size) ** 2)
+                    before = here - steps - int(shift > 0)
+                    after = here + steps
+                    near = np.float32(((steps + shift) * size) ** 2)
+                    far = np.float32(((steps + 1 + shift) * size) ** 2)
                     if near >= worst or (before < 0 and after >= rows):
                         break
                     # A row past one end is replaced by another that is no further.
-                    a, b = before if before >= 0 else after, after if after < rows else before
-                    c, d = before - 1 if before > 0 else a, after + 1 if after + 1 < rows else b
+                    a = before if before >= 0 else after
+                    b = after if after < rows else before
+                    c = before - 1 if before > 0 else a
+                    d = after + 1 if after + 1 < rows else b
                     if min(lowest[a], lowest[b], lowest[c], lowest[d]) + near >= worst:
                         continue
                     most = np.int32(0)

@@ -107,7 +107,8 @@ class LabelStatistics:
 
     @staticmethod
     def of(labels: np.ndarray, known: np.ndarray, axes: Sequence[bool]) -> "LabelStatistics":
-        background, values = labels == 0, labels[known]
+        background = labels == 0
+        values = labels[known]
         wide = np.count_nonzero(interior(background, known, MEMBRANE_STEPS, axes) & background)
         runs = values[starts := run_starts(values)]
         present, rank = np.unique(runs, return_inverse=True)
@@ -118,14 +119,17 @@ class LabelStatistics:
 
     @staticmethod
     def merge(parts: Iterable["LabelStatistics"]) -> "LabelStatistics":
-        counts, sizes, entries = np.zeros(4, np.int64), Counter[int](), Counter[int]()
+        counts = np.zeros(4, np.int64)
+        sizes = Counter[int]()
+        entries = Counter[int]()
         for part in parts:
             counts += part.voxels, part.open_background, part.foreground, part.runs
             sizes.update(dict(zip(part.values, part.sizes)))
             entries.update(dict(zip(part.values, part.entries)))
             for value in sorted(sizes)[MOST_VALUES:] if len(sizes) > 2 * MOST_VALUES else ():
                 del sizes[value], entries[value]
-        (voxels, open_background, *objects), values = counts.tolist(), sorted(sizes)[:MOST_VALUES]
+        voxels, open_background, *objects = counts.tolist()
+        values = sorted(sizes)[:MOST_VALUES]
         each = [sizes[value] for value in values], [entries[value] for value in values]
         return LabelStatistics(voxels, open_background, values, *each, *objects)
 

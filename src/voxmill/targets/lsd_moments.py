@@ -42,7 +42,8 @@ class Tile(NamedTuple):
 
 def describe_object(inside: np.ndarray, wanted: Spans, windows: Sequence[Window], result: np.ndarray) -> None:
     """Write the object's descriptors within `wanted` to `result`, which has that shape and 10 or 6 channels."""
-    sigmas, rows = np.array([window.sigma for window in windows], np.float32), _row_extents(inside)
+    sigmas = np.array([window.sigma for window in windows], np.float32)
+    rows = _row_extents(inside)
     for tile in _tiles(rows, _tile(rows, wanted, windows), windows):
         corner = tuple(own.start - outer.start for own, outer in zip(tile.wanted, wanted))
         _describe(_moments(inside, tile, windows), inside[tile.wanted].copy(), sigmas, result, corner)
@@ -88,13 +89,23 @@ def _row_extents(inside: np.ndarray) -> np.ndarray:
 
 @compiled
 def _bounds(rows: np.ndarray, z0: int, z1: int, y0: int, y1: int, x0: int, x1: int) -> tuple[int, ...]:
-    first_z, last_z, first_y, last_y, first_x, last_x = z1, 0, y1, 0, x1, 0
+    first_z = z1
+    last_z = 0
+    first_y = y1
+    last_y = 0
+    first_x = x1
+    last_x = 0
     for z in range(z0, min(z1, rows.shape[0])):
         for y in range(y0, min(y1, rows.shape[1])):
-            start, stop = max(rows[z, y, 0], x0), min(rows[z, y, 1], x1)
+            start = max(rows[z, y, 0], x0)
+            stop = min(rows[z, y, 1], x1)
             if start < stop:
-                first_z, first_y, first_x = min(first_z, z), min(first_y, y), min(first_x, start)
-                last_z, last_y, last_x = z + 1, max(last_y, y + 1), max(last_x, stop)
+                first_z = min(first_z, z)
+                first_y = min(first_y, y)
+                first_x = min(first_x, start)
+                last_z = z + 1
+                last_y = max(last_y, y + 1)
+                last_x = max(last_x, stop)
     return first_z, last_z, first_y, last_y, first_x, last_x
 
 
@@ -113,7 +124,9 @@ def _moments(inside: np.ndarray, tile: Tile, windows: Sequence[Window]) -> np.nd
     moments: dict[tuple[int, ...], np.ndarray] = {(): inside[tile.seen].astype(np.float32)}
     result = np.empty((len(POWERS), *inside[tile.wanted].shape), np.float32)
     for axis, (wanted, seen, window) in enumerate(zip(*tile, windows)):
-        side, first, last = seen.stop - seen.start, wanted.start - seen.start, wanted.stop - seen.start
+        side = seen.stop - seen.start
+        first = wanted.start - seen.start
+        last = wanted.stop - seen.start
         matrices = _banded(window, 1 << side.bit_length())[:, :side, first:last]
         # Each product filters the first axis and leaves it last, so the axes end up in order again.
         moments = {
@@ -132,8 +145,12 @@ def _moments(inside: np.ndarray, tile: Tile, windows: Sequence[Window]) -> np.nd
 def _describe(
     moments: np.ndarray, inside: np.ndarray, sigmas: np.ndarray, result: np.ndarray, corner: tuple[int, int, int]
 ) -> None:
-    zero, half, one, least = np.float32(0), np.float32(0.5), np.float32(1), np.float32(SMALLEST_VARIANCE)
-    (kz, ky, kx), kinds = one / sigmas, np.arange(10) if len(result) == 10 else np.array([1, 2, 4, 5, 8, 9])
+    zero = np.float32(0)
+    half = np.float32(0.5)
+    one = np.float32(1)
+    least = np.float32(SMALLEST_VARIANCE)
+    kz, ky, kx = one / sigmas
+    kinds = np.arange(10) if len(result) == 10 else np.array([1, 2, 4, 5, 8, 9])
     for z in range(inside.shape[0]):
         for y in range(inside.shape[1]):
             for x in range(inside.shape[2]):
@@ -141,7 +158,9 @@ def _describe(
                     continue
                 mass = moments[0, z, y, x]
                 per = one / mass
-                mz, my, mx = moments[1, z, y, x] * per, moments[2, z, y, x] * per, moments[3, z, y, x] * per
+                mz = moments[1, z, y, x] * per
+                my = moments[2, z, y, x] * per
+                mx = moments[3, z, y, x] * per
                 vz = max(moments[4, z, y, x] * per - mz * mz, least)
                 vy = max(moments[5, z, y, x] * per - my * my, least)
                 vx = max(moments[6, z, y, x] * per - mx * mx, least)

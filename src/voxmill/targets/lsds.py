@@ -52,7 +52,8 @@ def compute_lsds(labels: np.ndarray, sigmas: Sequence[float], box: Box) -> np.nd
     for rank, spans in enumerate(find_objects(ranks), start=1):
         bounds = Box(tuple(span.start for span in spans), tuple(span.stop for span in spans))
         if (wanted := bounds & box).size:
-            inside, place = ranks[spans] == rank, wanted.relative_to(box).index
+            inside = ranks[spans] == rank
+            place = wanted.relative_to(box).index
             describe_object(inside, wanted.relative_to(bounds).index[1:], windows, result[place])
     return result
 
@@ -76,7 +77,8 @@ def window_radius(sigma_in_voxels: float) -> int:
 
 def turn_channels(descriptors: np.ndarray, turn: FlipTranspose, levels: int, out: np.ndarray) -> None:
     """The descriptors of the turned labels, given `levels` times those of the original labels, turned like an image."""
-    ndim, pairs = len(turn.order), _pairs(len(turn.order))
+    ndim = len(turn.order)
+    pairs = _pairs(len(turn.order))
     source_pairs = [pairs.index(tuple(sorted((turn.order[a], turn.order[b])))) for a, b in pairs]
     sources = [*turn.order, *(ndim + a for a in turn.order), *(2 * ndim + p for p in source_pairs), -1]
     negated = [*turn.mirrored, *[False] * ndim, *(turn.mirrored[a] != turn.mirrored[b] for a, b in pairs)]

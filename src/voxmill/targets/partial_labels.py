@@ -36,7 +36,8 @@ def cut_faces(profile: np.ndarray, known: np.ndarray) -> list[tuple[int, int]]:
 
     The list is empty if they mostly taper off, as whole objects do. Only sections with `known` voxels count as empty.
     """
-    faces, abrupt = 0, []
+    faces = 0
+    abrupt = []
     for start, stop in slabs_of(profile):
         for last, beyond in ((start, start - 1), (stop - 1, stop)):
             if 0 <= beyond < len(profile) and known[beyond]:
@@ -79,12 +80,14 @@ def held_back_cut(profile: np.ndarray, share: float) -> int:
 
 
 # In the finest voxels: the rim that is always background, and how far the surroundings reach.
-RIM, SURROUNDINGS = 2, 6
+RIM = 2
+SURROUNDINGS = 6
 # All that the functions here read around a voxel, in the finest voxels.
 CONTEXT = 8
 # On a scale from the surroundings at 0 to the objects at 1, background lies below the first, and objects stand out if
 # nine tenths of their voxels lie above the second.
-BACKGROUND_BELOW, OBJECTS_ABOVE = 0.15, 0.3
+BACKGROUND_BELOW = 0.15
+OBJECTS_ABOVE = 0.3
 MOST_SAMPLES = 20_000
 
 
@@ -105,7 +108,8 @@ class Contrast(NamedTuple):
 
 def sample_intensities(raw: np.ndarray, inside: np.ndarray, spacing: Sequence[float], core: tuple) -> Samples:
     """Return some intensities in and around the objects, within the index `core`. `raw` has a channel axis."""
-    distances, smooth = _distances(inside, spacing)[core], _smoothed(raw)[core]
+    distances = _distances(inside, spacing)[core]
+    smooth = _smoothed(raw)[core]
     groups = (smooth[:, where] for where in (distances == 0, (distances > RIM) & (distances <= SURROUNDINGS)))
     return Samples(*(values[:, :: values.shape[1] // MOST_SAMPLES + 1] for values in groups))
 
@@ -113,7 +117,8 @@ def sample_intensities(raw: np.ndarray, inside: np.ndarray, spacing: Sequence[fl
 def find_contrast(samples: Sequence[Samples]) -> Contrast | None:
     """Return the channel that tells the objects from their surroundings best, or `None` if none does."""
     inside, around = (np.concatenate(group, axis=1) for group in zip(*samples))
-    best, best_separation = None, 2.0
+    best = None
+    best_separation = 2.0
     for channel in range(len(inside)) if inside.size and around.size else ():
         contrast = Contrast(channel, float(np.median(inside[channel])), float(np.median(around[channel])))
         step = contrast.inside - contrast.around
@@ -121,7 +126,8 @@ def find_contrast(samples: Sequence[Samples]) -> Contrast | None:
         if not step or np.mean((inside[channel] - contrast.around) / step > OBJECTS_ABOVE) < 0.9:
             continue
         if (separation := abs(step) / spread if spread else np.inf) > best_separation:
-            best, best_separation = contrast, separation
+            best = contrast
+            best_separation = separation
     return best
 
 

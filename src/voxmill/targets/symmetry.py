@@ -14,7 +14,9 @@ import numpy as np
 ONE_SIDED = 0.5
 # A class keeps to one side if its mean offset from the middle is this many standard deviations over the images, and
 # this share of their extent.
-STEADY_OFFSET, LEAST_OFFSET, LEAST_IMAGES = 1.5, 0.03, 5
+STEADY_OFFSET = 1.5
+LEAST_OFFSET = 0.03
+LEAST_IMAGES = 5
 # Two classes run in different directions if their proportions along two axes differ by this factor.
 UNLIKE_PROPORTIONS = 4
 # Two channels lean differently if the ratios of their changes along y and along x differ by this factor.
@@ -35,8 +37,10 @@ class Arrangement:
     @staticmethod
     def of(members: np.ndarray, known: np.ndarray) -> "Arrangement":
         """Describe one image. `members` has a boolean channel for each class."""
-        count, classes = len(members), np.where(members.any(axis=0), members.argmax(axis=0) + 1, 0)
-        successions, entries = [], []
+        count = len(members)
+        classes = np.where(members.any(axis=0), members.argmax(axis=0) + 1, 0)
+        successions = []
+        entries = []
         for axis in range(classes.ndim):
             rows = np.moveaxis(classes, axis, -1).reshape(-1, classes.shape[axis])
             row, place = np.nonzero(rows)
@@ -58,7 +62,8 @@ class Arrangement:
     def direction(self, axis: int, names: Sequence[str]) -> str | None:
         """Return what shows that the axis has a direction, or `None` if nothing does."""
         pairs = np.array(self.successions[axis])
-        excess, both_ways = pairs - pairs.T, pairs + pairs.T
+        excess = pairs - pairs.T
+        both_ways = pairs + pairs.T
         for one in range(len(names)):
             if np.abs(excess[one]).sum() > ONE_SIDED * both_ways[one].sum():
                 other = int(np.abs(excess[one]).argmax())
@@ -79,7 +84,8 @@ class Arrangement:
         for one_axis, other_axis in itertools.combinations(axes, 2) if len(present) else ():
             proportions = entries[one_axis, present] / entries[other_axis, present]
             if proportions.max() > UNLIKE_PROPORTIONS * proportions.min():
-                one, other = present[proportions.argmax()], present[proportions.argmin()]
+                one = present[proportions.argmax()]
+                other = present[proportions.argmin()]
                 return f"{names[one]} and {names[other]} run in different directions"
         return None
 

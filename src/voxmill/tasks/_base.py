@@ -132,7 +132,7 @@ class ImageTask(Task):
         """The same for what the config says of a dataset's labels."""
         if annotation.only is not None:
             setting = "classes" if annotation.files else "annotates"
-            raise UserError(f"datasets.{dataset}.{setting}: this task has no classes. Give `labels` alone.")
+            raise UserError("this task has no classes. Give `labels` alone.", key=f"datasets.{dataset}.{setting}")
 
     def check_labels(self, labels: Labelled) -> None:
         """Raise a `UserError` if the values of a dataset's labels do not fit the settings."""

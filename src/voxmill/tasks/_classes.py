@@ -103,13 +103,16 @@ class ClassTask(ImageTask):
         for name, values in () if annotation.files else (self.classes or {}).items():
             if not values and annotation.covers(name):
                 raise UserError(
-                    f"task.classes.{name}: it has no label values, which datasets.{dataset}.labels needs. "
-                    f"Write {{{name}: [...]}}, or give the dataset a file for each class in `classes`."
+                    f"it has no label values, which datasets.{dataset}.labels needs. "
+                    f"Write {{{name}: [...]}}, or give the dataset a file for each class in `classes`.",
+                    key=f"task.classes.{name}",
                 )
             loses_values = "background" in options and bool(set(values) & {0, *options["background"]})
             for option in ("background", "connected", "gap"):
                 if loses_values if option == "background" else options.get(option):
-                    raise UserError(f"datasets.{dataset}.labels.{option}: it would change the classes. Remove it.")
+                    raise UserError(
+                        "it would change the classes. Remove it.", key=f"datasets.{dataset}.labels.{option}"
+                    )
 
     def has_class_of(self, value: int) -> bool:
         return any(value in values for values in (self.classes or {}).values())
@@ -120,13 +123,15 @@ class ClassTask(ImageTask):
             for name in self.classes:
                 if not any(self.held(own)[name].any() for own in labels if own.split == "train"):
                     raise UserError(
-                        f"task.classes.{name}: no training dataset has a voxel of it, so it cannot be learnt. "
-                        "Remove it, or train on data that have it."
+                        "no training dataset has a voxel of it, so it cannot be learnt. "
+                        "Remove it, or train on data that have it.",
+                        key=f"task.classes.{name}",
                     )
             if not any(held.any() for own in labels if own.split != "train" for held in self.held(own).values()):
                 raise UserError(
-                    "datasets: the validation data have no voxel of any class, so nothing could be tuned or ranked. "
-                    "Give a `split: validation` dataset that has some."
+                    "the validation data have no voxel of any class, so nothing could be tuned or ranked. "
+                    "Give a `split: validation` dataset that has some.",
+                    key="datasets",
                 )
         return {}
 
@@ -189,8 +194,9 @@ class ClassTask(ImageTask):
                 if counted.lacks(value):
                     present = ", ".join(map(str, counted.values[:VALUES_NAMED]))
                     raise UserError(
-                        f"task.classes.{name}: the value {value} occurs nowhere in the training and validation labels. "
-                        f"They hold: {present}{' and more' * (len(counted.values) > VALUES_NAMED)}."
+                        f"the value {value} occurs nowhere in the training and validation labels. "
+                        f"They hold: {present}{' and more' * (len(counted.values) > VALUES_NAMED)}.",
+                        key=f"task.classes.{name}",
                     )
 
 
@@ -265,8 +271,9 @@ class RegionTask(ClassTask):
     def check(self, geometry: Geometry) -> None:
         if self.tolerance and self.tolerance < (voxel := min(geometry.spacing)) * (1 - 1e-6):
             raise UserError(
-                f"task.tolerance: {self.tolerance:g} is less than a voxel, and so tolerates nothing. It is in world "
-                f"units: give at least {voxel:g}."
+                f"{self.tolerance:g} is less than a voxel, and so tolerates nothing. It is in world "
+                f"units: give at least {voxel:g}.",
+                key="task.tolerance",
             )
 
     def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
@@ -301,7 +308,8 @@ class RegionTask(ClassTask):
 
     def fragments(self, prediction: Prediction) -> Fragments:
         """Small ones stay, since they may be the tips of large objects."""
-        channels, chosen = prediction.volume.read(), enumerate(self._by_class(self._candidates()[0]))
+        channels = prediction.volume.read()
+        chosen = enumerate(self._by_class(self._candidates()[0]))
         return Fragments(np.stack([self._reader(channels, n)(**own | {"min_size": 1}) for n, own in chosen]))
 
     def joined(self, layers: Sequence[np.ndarray]) -> np.ndarray:
@@ -312,7 +320,8 @@ class RegionTask(ClassTask):
 
     def choose(self, trials: Sequence[tuple[Candidate, Scores]], ranking: str) -> Candidate:
         """A class that validation lacks gets what is best for the others."""
-        common, fixed = best(trials, ranking), self.decoder.by_class
+        common = best(trials, ranking)
+        fixed = self.decoder.by_class
         own = {n: best(trials, f"{ranking}/{n}") | fixed.get(n, Choice()).keyed() for n in self.classes or ()}
         by_class = {name: chosen for name, chosen in own.items() if chosen and chosen != common}
         return common | ({"by_class": by_class} if by_class else {})

@@ -106,7 +106,8 @@ class AffinityDecoder(CandidateGrid):
         short = next_voxel_affinities(edges, offsets)
         if self.kind == "agglomeration" and short is not None:
             # The graph of the whole must fit in memory, so a block makes the merges that are not in doubt.
-            graph, voxels = RegionGraph.within(fragments, short), np.bincount(fragments.ravel().astype(np.intp))
+            graph = RegionGraph.within(fragments, short)
+            voxels = np.bincount(fragments.ravel().astype(np.intp))
             fragments = merge_by_mean(graph, voxels, (1 + self.merge[0]) / 2, min(self.sizes[0], CRUMB))[fragments]
         return Fragments(fragments[None], short)
 
@@ -128,7 +129,8 @@ class AffinityDecoder(CandidateGrid):
         short = next_voxel_affinities(edges, offsets)
         assert short is not None
         for own, fragments in self._basins(edges, offsets):
-            graph, voxels = RegionGraph.within(fragments, short), np.bincount(fragments.ravel().astype(np.intp))
+            graph = RegionGraph.within(fragments, short)
+            voxels = np.bincount(fragments.ravel().astype(np.intp))
             for merge, size in itertools.product(self.merge, self.sizes):
                 ids = numbered(merge_by_mean(graph, voxels, merge, size), voxels, size)
                 yield own | {"merge": merge, "min_size": size}, ids[fragments]
@@ -137,7 +139,8 @@ class AffinityDecoder(CandidateGrid):
         from voxmill.decoding.mutex_watershed import cohesion, next_voxel_affinities
         from voxmill.decoding.regions import seeded_watershed
 
-        strength, short = cohesion(edges, offsets), next_voxel_affinities(edges, offsets)
+        strength = cohesion(edges, offsets)
+        short = next_voxel_affinities(edges, offsets)
         assert short is not None
         # A boundary that is only one edge wide barely dents the strength.
         walls = np.stack([own < np.minimum(strength, np.roll(strength, -1, n)) / 2 for n, own in enumerate(short)])
@@ -163,7 +166,8 @@ class AffinityDecoder(CandidateGrid):
 
 
 # The least and the most that are derived, in the finest voxels.
-LONG_OFFSETS, SIGMAS = (3, 16), (2, 32)
+LONG_OFFSETS = (3, 16)
+SIGMAS = (2, 32)
 LONGEST_REACH = 256
 EDGES_AT_ONCE = 6 * 2**22
 # Even, so that 0.5 is stored exactly and a mirror's `1 − value` commutes with the rounding.
@@ -208,27 +212,31 @@ class Affinities(ImageTask):
         for number, offset in enumerate(self.offsets or []):
             if len(offset) != geometry.ndim:
                 axes = ", ".join(geometry.axes)
-                raise UserError(f"task.offsets: {offset} does not fit the data. Give one length each for {axes}.")
+                raise UserError(f"{offset} does not fit the data. Give one length each for {axes}.", key="task.offsets")
             if not any(offset) or offset in (self.offsets or [])[:number]:
                 cause = "occurs twice" if any(offset) else "joins a voxel to itself"
-                raise UserError(f"task.offsets: {offset} {cause}. Remove it.")
+                raise UserError(f"{offset} {cause}. Remove it.", key="task.offsets")
             if max(map(abs, offset)) > LONGEST_REACH:
-                raise UserError(f"task.offsets: {offset} is too long. Give at most {LONGEST_REACH} voxels.")
+                raise UserError(f"{offset} is too long. Give at most {LONGEST_REACH} voxels.", key="task.offsets")
         for step in np.eye(geometry.ndim, dtype=int) if self.offsets and self.decoder.kind == "agglomeration" else ():
             if not {tuple(step), tuple(-step)} & set(self.edges):
                 raise UserError(
-                    f"task.offsets: agglomeration needs the next voxel along each axis. Add {step.tolist()}, "
-                    "or write `task.decoder: mutex`."
+                    f"agglomeration needs the next voxel along each axis. Add {step.tolist()}, "
+                    "or write `task.decoder: mutex`.",
+                    key="task.offsets",
                 )
         if self.lsds and self.lsds.sigma and not 1 <= max(self._window(geometry)) <= LONGEST_REACH:
             raise UserError(
-                f"task.lsds.sigma: {self.lsds.sigma:g} is {self.lsds.sigma / min(geometry.spacing):.3g} "
-                f"voxels. It is in world units: about {8 * min(geometry.spacing):g} suits this voxel size."
+                f"{self.lsds.sigma:g} is {self.lsds.sigma / min(geometry.spacing):.3g} "
+                f"voxels. It is in world units: about {8 * min(geometry.spacing):g} suits this voxel size.",
+                key="task.lsds.sigma",
             )
 
     def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
-        (width, wide), voxel = self.narrowest(geometry, labels), min(geometry.spacing)
-        short, long = np.eye(geometry.ndim, dtype=int), int(np.clip(round(width / voxel / 4), *LONG_OFFSETS))
+        width, wide = self.narrowest(geometry, labels)
+        voxel = min(geometry.spacing)
+        short = np.eye(geometry.ndim, dtype=int)
+        long = int(np.clip(round(width / voxel / 4), *LONG_OFFSETS))
         offsets = [*short.tolist(), *(long * short[list(fine_axes(geometry.spacing))]).tolist()]
         reason = f"the next voxel along each axis, and a quarter of the width along the fine ones: {wide}"
         sigma = Derived(fitted_length(width / 2, voxel, *SIGMAS), f"half the width: {wide}")
@@ -279,7 +287,8 @@ class Affinities(ImageTask):
 
     def patch(self, item: Item, box: Box, turn: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
         # Arrays are turned while they have 8 bits, and then lie in order: all that follows is much faster so.
-        (values, known), edges = self._turned_edges(item, box, turn), len(self.edges)
+        values, known = self._turned_edges(item, box, turn)
+        edges = len(self.edges)
         if not self.lsds:
             return values.astype(np.float32), known
         flat = item.geometry.ndim - self._lsd_ndim(item.geometry)
@@ -348,7 +357,8 @@ class Affinities(ImageTask):
 
     def _turned_edges(self, item: Item, box: Box, turn: FlipTranspose) -> np.ndarray:
         """What `_compute_edges` gives after the turn, from the stored channels wherever they have an edge."""
-        edges, around = self.edges, box.grow(reach(self.edges))
+        edges = self.edges
+        around = box.grow(reach(self.edges))
         stored = [item.targets[name].peek(around) for name in ("affinities", "known")]
         result = np.empty((2, len(edges), *(box.shape[axis] for axis in turn.order)), np.uint8)
         for channel, offset in enumerate(map(turn.source_vector, edges)):
@@ -380,7 +390,8 @@ class Affinities(ImageTask):
     def _compute_lsds(self, item: Item, box: Box) -> np.ndarray:
         assert self.lsds and self.lsds.sigma
         around = box.grow(self._window(item.geometry)) & item.labels.box
-        labels, inner = item.read_labels(around)[0], box.relative_to(around)
+        labels = item.read_labels(around)[0]
+        inner = box.relative_to(around)
         sigmas = [self.lsds.sigma / size for size in item.geometry.voxel_size[-self._lsd_ndim(item.geometry) :]]
         stored = np.rint(descriptors.compute_lsds(labels, sigmas, inner) * LSD_LEVELS).astype(np.uint8)
         # Mirrors tell foreground by its mass, which must not round to nothing.

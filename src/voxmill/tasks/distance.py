@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from torch import nn
 
 # In the finest voxels.
-LEAST_SCALE, DEFAULT_SCALE, MOST_SCALE = 0.5, 6, 64
+LEAST_SCALE = 0.5
+DEFAULT_SCALE = 6
+MOST_SCALE = 64
 DERIVED_SCALES = (2, 16)
 LEVELS = np.iinfo(np.int16).max
 
@@ -43,7 +45,8 @@ class Distance(RegionTask):
         world_length("task.scale", self.scale, min(geometry.spacing), (LEAST_SCALE, DEFAULT_SCALE, MOST_SCALE))
 
     def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
-        derived, (width, wide) = super().derive(geometry, labels), self.narrowest(geometry, labels)
+        derived = super().derive(geometry, labels)
+        width, wide = self.narrowest(geometry, labels)
         # Objects are parted at the dips between their distances, which must not level off within them.
         divisor, share = (7, "a seventh") if self.learns_regions else (3.5, "two sevenths")
         scale = fitted_length(width / divisor, min(geometry.spacing), *DERIVED_SCALES)
@@ -68,7 +71,8 @@ class Distance(RegionTask):
         spacing = item.geometry.spacing
         # One voxel past the item tells the distance mask that all else is unknown.
         around = box.grow(self.context(item.geometry)) & item.labels.box.grow([1] * len(spacing))
-        inner, mask = box.relative_to(around).index, item.mask.read(around)
+        inner = box.relative_to(around).index
+        mask = item.mask.read(around)
         # Objects of no class keep their ids, so that two that touch have a boundary between them.
         layers = self.members(item, around) if self.classes else [item.read_labels(around)[0]]
         distances = np.stack([boundary_distance(layer, mask, spacing, CLIP * self.scale)[inner] for layer in layers])
@@ -83,8 +87,9 @@ class Distance(RegionTask):
     def check_counts(self, dataset: str, counts: np.ndarray) -> None:
         if not counts[-len(self.class_names) :].any():
             raise UserError(
-                f"task.mask_distances: it leaves no voxel of {dataset}, whose labels are all nearer to an unlabelled "
-                "place than to a boundary. Remove it, or lower task.scale. For scribbles, `kind: one_hot` suits better."
+                f"it leaves no voxel of {dataset}, whose labels are all nearer to an unlabelled "
+                "place than to a boundary. Remove it, or lower task.scale. For scribbles, `kind: one_hot` suits better.",
+                key="task.mask_distances",
             )
 
     def patch(self, item: Item, box: Box, turn: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:

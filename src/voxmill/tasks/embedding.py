@@ -147,11 +147,13 @@ def _by_class(ids: np.ndarray, votes: np.ndarray) -> np.ndarray:
 
 Factor = Annotated[float, Field(ge=0)]
 # In the finest voxels: the least, a usual value and the most.
-SCALES, DERIVED_SCALES = (1, 32, 4096), (2, 2048)
+SCALES = (1, 32, 4096)
+DERIVED_SCALES = (2, 2048)
 # Three radii of a disc.
 WIDTHS_PER_SCALE = 2
 LEAST_SHARE = 0.05
-FRAMES_TUNED_ON, VIDEO_VOXELS_TUNED_ON = 32, 2**23
+FRAMES_TUNED_ON = 32
+VIDEO_VOXELS_TUNED_ON = 2**23
 
 
 class Factors(BaseConfig):
@@ -200,17 +202,18 @@ class Embedding(ImageTask):
         world_length("task.scale", self.scale, min(geometry.spacing), SCALES)
         of_time = [*self.keyed().keys() & {"time_scale"}, *self.decoder.of_tracks()]
         if of_time and not self.finds_tracks(geometry):
-            raise UserError(f"task.{of_time[0]}: these data have no time. Remove it, or give `axes: tyx`.")
+            raise UserError("these data have no time. Remove it, or give `axes: tyx`.", key=f"task.{of_time[0]}")
 
     def check_annotation(self, dataset: str, annotation: Annotation, options: Mapping[str, Any]) -> None:
         if not self.classes and annotation.only and not annotation.files:
             super().check_annotation(dataset, annotation, options)
         if annotation.files and not annotation.beside_ids:
-            raise UserError(f"datasets.{dataset}.labels: this is missing. Embeddings need an id for each object.")
+            raise UserError("this is missing. Embeddings need an id for each object.", key=f"datasets.{dataset}.labels")
         if set(annotation.files) != set(self.classes or ()):
             raise UserError(
-                f"datasets.{dataset}.classes: it has {', '.join(annotation.files) or 'none'}, and task.classes has "
-                f"{', '.join(self.classes or ['none'])}. Give the dataset a file for each class that the task names."
+                f"it has {', '.join(annotation.files) or 'none'}, and task.classes has "
+                f"{', '.join(self.classes or ['none'])}. Give the dataset a file for each class that the task names.",
+                key=f"datasets.{dataset}.classes",
             )
 
     def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
@@ -236,7 +239,8 @@ class Embedding(ImageTask):
         objects = super().members(item, box)
         if not self.classes or not item.classes:
             return objects
-        bits, files = item.classes.read(box), item.annotation.files
+        bits = item.classes.read(box)
+        files = item.annotation.files
         return objects & np.stack([bits & np.uint64(1 << files.index(name)) != 0 for name in self.classes])
 
     def targets(self, item: Item, box: Box) -> dict[str, np.ndarray]:
@@ -246,7 +250,8 @@ class Embedding(ImageTask):
     def patch(self, item: Item, box: Box, turn: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
         labels, mask = item.read_labels(box)
         classes = self.members(item, box)[: len(self.classes or ())]
-        target, known = np.stack([labels != 0, *classes]), np.stack([mask, *[classes.any(axis=0)] * len(classes)])
+        target = np.stack([labels != 0, *classes])
+        known = np.stack([mask, *[classes.any(axis=0)] * len(classes)])
         return turn.apply(target).astype(np.float32), turn.apply(known)
 
     def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
@@ -334,7 +339,8 @@ class Embedding(ImageTask):
 
     def truth(self, item: Item, box: Box) -> Layers:
         """An object is of the class that holds more than half of it."""
-        labels, layers = item.read_labels(box)[0], {}
+        labels = item.read_labels(box)[0]
+        layers = {}
         if not self.classes or not item.classes:
             return {self.class_names[0]: labels}
         for name, members in zip(self.classes, self.members(item, box)):

@@ -93,7 +93,8 @@ class EventInput(BaseConfig):
 # A few numbers for each detector event, from its images: any number of heads on the columns of a table.
 
 
-USUAL_IDS, USUAL_ENERGY = ("run_id", "event_id"), "energy"
+USUAL_IDS = ("run_id", "event_id")
+USUAL_ENERGY = "energy"
 Spreads = Mapping[str, float]
 """For each head with an uncertainty, the factor on it."""
 
@@ -141,9 +142,11 @@ class Events(Task):
     def placed(self) -> Iterator[Placed]:
         outputs = targets = 0
         for name, head in self.heads.items():
-            more_outputs, more_targets = outputs + len(head.outputs), targets + len(head.sources)
+            more_outputs = outputs + len(head.outputs)
+            more_targets = targets + len(head.sources)
             yield Placed(name, head, slice(outputs, more_outputs), slice(targets, more_targets))
-            outputs, targets = more_outputs, more_targets
+            outputs = more_outputs
+            targets = more_targets
 
     @property
     def channel_names(self) -> list[str]:
@@ -178,9 +181,9 @@ class Events(Task):
         """The arrays to store for those rows."""
         parts = []
         for name, head in self.heads.items():
-            with error_prefix(f"task.heads.{name}"):
+            with error_prefix(key=f"task.heads.{name}"):
                 parts.append(head.truth(columns, rows))
-        with error_prefix("task.weight"):
+        with error_prefix(key="task.weight"):
             weights = finite(columns, self.weight, rows) if self.weight else np.ones(len(rows))
             if weights.min() < 0:
                 raise UserError(f"{self.weight} is negative in row {rows[weights.argmin()]}. Name another column.")
@@ -189,7 +192,7 @@ class Events(Task):
     def derive(self, truth: np.ndarray) -> dict[str, Derived]:
         derived: dict[str, Derived] = {}
         for name, head, _, targets in self.placed():
-            with error_prefix(f"task.heads.{name}"):
+            with error_prefix(key=f"task.heads.{name}"):
                 derived |= {f"heads.{name}.{key}": found for key, found in head.derive(truth[:, targets]).items()}
         return derived
 

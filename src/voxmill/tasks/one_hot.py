@@ -34,14 +34,14 @@ class OneHot(RegionTask):
         super().check(geometry)
         for (one, ours), (other, theirs) in itertools.combinations((self.classes or {}).items(), 2):
             if shared := sorted(set(ours) & set(theirs)):
-                raise UserError(f"task.classes: the value {shared[0]} is in {one} and in {other}. {WAY_OUT}")
+                raise UserError(f"the value {shared[0]} is in {one} and in {other}. {WAY_OUT}", key="task.classes")
         if self.background is False and len(self.class_names) == 1:
-            raise UserError("task.background: one class alone leaves nothing to tell apart. Remove this.")
+            raise UserError("one class alone leaves nothing to tell apart. Remove this.", key="task.background")
 
     def check_labels(self, labels: Labelled) -> None:
         for (one, ours), (other, theirs) in itertools.combinations(self.held(labels).items(), 2):
             if (ours & theirs).any():
-                raise UserError(f"datasets.{labels.name}.classes: {one} and {other} share voxels. {WAY_OUT}")
+                raise UserError(f"{one} and {other} share voxels. {WAY_OUT}", key=f"datasets.{labels.name}.classes")
 
     def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
         # Where some classes are not annotated, a voxel of none may well be of those.

@@ -24,7 +24,8 @@ def follow(plan_file: Path) -> None:
     settings = Plan.load(plan_file, with_runs=False).settings
     # The plan's URI is masked, so the workflow gives it in MLflow's own variable.
     mirror = Mirror(Store.of(settings.model_copy(update={"tracking": Tracking()})))
-    failures, ending = 0, False
+    failures = 0
+    ending = False
     while True:
         try:
             problems = mirror.sync()[1]

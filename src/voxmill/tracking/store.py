@@ -14,7 +14,8 @@ from voxmill.errors import UserError, error_prefix
 from voxmill.pipeline.folders import Paths
 
 URI_VARIABLE = "MLFLOW_TRACKING_URI"
-ID_TAG, SWEEP = "voxmill.id", "sweep"
+ID_TAG = "voxmill.id"
+SWEEP = "sweep"
 TRAININGS = f"tags.`{ID_TAG}` != '{SWEEP}'"
 """A filter for all runs but a sweep's parent."""
 
@@ -30,7 +31,7 @@ class Store:
         paths = Paths.of(settings)
         # Masking notes the variable's password, so that it is kept out of messages too.
         named = settings.tracking.uri or masked(os.environ.get(URI_VARIABLE, ""))
-        with error_prefix("tracking.uri"):
+        with error_prefix(key="tracking.uri"):
             return Store(revealed(named) or f"sqlite:///{paths.root / 'mlflow.db'}", paths)
 
     @property

@@ -37,7 +37,9 @@ STATUS = {
     "interrupted": "KILLED",
 }
 # MLflow's limits for one request.
-MOST_METRICS, MOST_PARAMETERS, LONGEST_VALUE = 1000, 100, 5000
+MOST_METRICS = 1000
+MOST_PARAMETERS = 100
+LONGEST_VALUE = 5000
 TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 SLOWEST_UPLOAD = 2**20
 """In bytes a second, at which a server may pass an artifact on to its storage."""
@@ -122,7 +124,8 @@ class Mirror:
         """Send the files that are new or have changed. If any fails, the others are sent, and then that is raised."""
         memory = self.store.artifacts / ".sent" / f"{run.info.run_id}.json"
         sent = read_json(memory) if memory.exists() else {}
-        present, uri = _stamps(folder, patterns), run.info.artifact_uri
+        present = _stamps(folder, patterns)
+        uri = run.info.artifact_uri
         links = self.store.artifacts / uri.removeprefix(PROXIED) if uri.startswith(PROXIED) else None
         links = None if self.store.is_server else links
         # Else checkpoints that the run has replaced would go on taking up the disk.
@@ -201,7 +204,8 @@ def _sync_origins(
     for name, value in tags.items():
         if value and name not in run.data.tags:
             client.set_tag(run.info.run_id, name, value)
-    known, inputs = {own.dataset.name for own in run.inputs.dataset_inputs} if run.inputs else set(), []
+    known = {own.dataset.name for own in run.inputs.dataset_inputs} if run.inputs else set()
+    inputs = []
     for name, own in record.get("data", {}).items():
         section = config["datasets"].get(name) or config["datasets"].get(name.removesuffix("_validation"), {})
         source = json.dumps({key: section[key] for key in SOURCES if section.get(key)})[:LONGEST_VALUE]
@@ -249,7 +253,8 @@ def _sync_history(client: MlflowClient, run: Run, rows: list[dict[str, float]]) 
     rows_at_once = (MOST_METRICS - 1) // max(map(len, new), default=1)
     for first in range(0, len(new), rows_at_once):
         part = new[first : first + rows_at_once]
-        last, now = int(part[-1]["iteration"]), _now()
+        last = int(part[-1]["iteration"])
+        now = _now()
         points = [Metric(n, v, now, int(row["iteration"])) for row in part for n, v in row.items() if n != "iteration"]
         client.log_batch(run.info.run_id, [*points, Metric("iteration", last, now, last)])
     return last

@@ -78,36 +78,38 @@ def build_components(
     context: JobContext, device: torch.device, group: ProcessGroup, resumed: bool
 ) -> TrainingComponents:
     """A run that is `resumed` is about to load its own checkpoint, and so takes no other weights."""
-    settings, training = context.settings, context.settings.training
+    settings = context.settings
+    training = context.settings.training
     seed_generators(device, training.seed)
     torch.manual_seed(training.seed)
     setup: TrainingSetup = context.part("setup")(context, device)
     network = setup.network
     loss = build_loss(settings.loss, context.run.code.imports.get("loss"), context.folder.code, setup.loss, device)
-    with error_prefix("loss.inputs"):
+    with error_prefix(key="loss.inputs"):
         network.watch(loss.names)
     for setting in ("snapshot_activations", "snapshot_gradients"):
-        with error_prefix(f"training.{setting}"):
+        with error_prefix(key=f"training.{setting}"):
             network.watch(getattr(training, setting))
 
     spare_threads = 0 if device.type == "cpu" else context.threads - 1
     workers = setup.workers(spare_threads if training.workers is None else training.workers)
     source = setup.open(group.part_of(training.batch), max(workers, 1))
-    first, scale = source[1].split(training.accumulate)[0], setup.scales.get("output", ())
+    first = source[1].split(training.accumulate)[0]
+    scale = setup.scales.get("output", ())
     objective = Objective(network, loss, setup.activate, scale, device, autocast_dtype(training.precision, device))
     with evaluating(objective):
         objective(MicroBatch(first))
     doubts = [*setup.cautions(loss, to_device(first.arrays, device)), *check_train_mode(network.model)]
 
     pretrained = None if resumed else setup.take_pretrained()
-    with error_prefix("training.freeze"):
+    with error_prefix(key="training.freeze"):
         freeze(network.model, training.freeze or ())
     start = _take_initial_weights(context, objective, pretrained) if training.init_from and not resumed else 0
     schedule = LRSchedule(
         **training.schedule.model_dump(), warmup=training.warmup, start=start, end=training.iterations
     )
     scaler = torch.amp.GradScaler(device.type, enabled=training.precision == "fp16")
-    with error_prefix("training.optimizer"):
+    with error_prefix(key="training.optimizer"):
         optimizer_step = OptimizerStep(_build_optimizer(context, objective), schedule, scaler, training.clip)
     trainer = Trainer(objective, optimizer_step, group, training.seed, training.accumulate)
 
@@ -121,7 +123,8 @@ def build_components(
 
 
 def _build_optimizer(context: JobContext, objective: Objective) -> torch.optim.Optimizer:
-    settings, path = context.settings.training.optimizer, context.run.code.imports.get("optimizer")
+    settings = context.settings.training.optimizer
+    path = context.run.code.imports.get("optimizer")
     make = import_code(path, context.folder.code) if path else named_optimizer(settings.kind)
     takes_rate = any(p.name == "lr" or p.kind is p.VAR_KEYWORD for p in inspect.signature(make).parameters.values())
     # A rate that the config asks for is passed in any case, so that it fails rather than goes unused.
@@ -133,9 +136,10 @@ def _build_optimizer(context: JobContext, objective: Objective) -> torch.optim.O
 
 def _take_initial_weights(context: JobContext, objective: Objective, pretrained: str | None) -> int:
     """Returns the iteration to count on from."""
-    training, initial = context.settings.training, context.run.initial
+    training = context.settings.training
+    initial = context.run.initial
     assert training.init_from and initial
-    with error_prefix("training.init_from"):
+    with error_prefix(key="training.init_from"):
         of_model, of_loss, iteration = read_weights(initial.checked_file())
         taken, left_out = load_matching_weights(objective.model, of_model)
         if not taken:
@@ -172,9 +176,9 @@ def build_user_model(
 ) -> nn.Module:
     """`path` is where it is found, in the folder `code`. It gets those of the `offered` arguments that it needs."""
     if settings.is_saved:
-        with error_prefix("model.kind"), wrap_user_errors(f"reading {settings.kind} with torch.export.load"):
+        with error_prefix(key="model.kind"), wrap_user_errors(f"reading {settings.kind} with torch.export.load"):
             return load_exported(code / path, device)
-    with error_prefix("model.kind"):
+    with error_prefix(key="model.kind"):
         make = import_code(path, code)
         with wrap_user_errors(f"calling {settings.kind} with model.args"):
             required = [name for name, p in inspect.signature(make).parameters.items() if p.default is p.empty]
@@ -187,11 +191,12 @@ def build_user_model(
 def build_loss(settings: LossConfig, path: str | None, code: Path, of_task: nn.Module, device: torch.device) -> Binding:
     if path is None:
         return Binding("loss", of_task.to(device), settings.inputs)
-    with error_prefix("loss.kind"):
+    with error_prefix(key="loss.kind"):
         found = import_code(path, code)
         if isinstance(found, type):
             with wrap_user_errors(f"calling {settings.kind} with loss.args"):
-                found, constants = found(**settings.args), {}
+                found = found(**settings.args)
+                constants = {}
         else:
             constants = {name: {"constant": value} for name, value in settings.args.items()}
         if not callable(found):
@@ -204,18 +209,20 @@ def check_inputs(binding: Binding, tensors: dict[str, Tensor]) -> None:
     for parameter in binding.required:
         if binding.sources[parameter] in FROM_LABELS:
             raise UserError(
-                f'model.inputs: "{binding.sources[parameter]}" comes from labels, which a prediction must do without. '
-                f"Give the parameter {parameter} a default."
+                f'"{binding.sources[parameter]}" comes from labels, which a prediction must do without. '
+                f"Give the parameter {parameter} a default.",
+                key="model.inputs",
             )
 
 
 def check_names(training: TrainingConfig, results: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
     for name in results.keys() & tensors.keys():
-        raise UserError(f'model: its output "{name}" has the name of an array. Rename it in model.outputs.')
+        raise UserError(f'its output "{name}" has the name of an array. Rename it in model.outputs.', key="model")
     for setting in ("snapshot_activations", "snapshot_gradients"):
         for name in getattr(training, setting):
             if name not in results:
                 raise UserError(
-                    f'training.{setting}: the model gives no "{name}". A layer is named model.NAME, and must be '
-                    f"called. {suggest(name, results)}"
+                    f'the model gives no "{name}". A layer is named model.NAME, and must be '
+                    f"called. {suggest(name, results)}",
+                    key=f"training.{setting}",
                 )

@@ -92,8 +92,11 @@ class Checkpointer:
     def __init__(
         self, folder: Path, parts: Sequence[Stateful], every: int, seconds: float, keep_last: int | None
     ) -> None:
-        self.folder, self.parts = folder, parts
-        self.every, self.seconds, self.keep_last = every, seconds, keep_last
+        self.folder = folder
+        self.parts = parts
+        self.every = every
+        self.seconds = seconds
+        self.keep_last = keep_last
         self.regular: list[int] = []
         self.interim: list[int] = []
         self.saved_at = time.monotonic()
@@ -115,7 +118,8 @@ class Checkpointer:
         self._prune(iteration)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.regular, self.interim = state["checkpoints"]["regular"], state["checkpoints"]["interim"]
+        self.regular = state["checkpoints"]["regular"]
+        self.interim = state["checkpoints"]["interim"]
         for part in self.parts:
             part.load_state_dict(state)
 
@@ -129,7 +133,9 @@ class Checkpointer:
         }
         listed["regular" if regular else "interim"].append(iteration)
         save(self._path(iteration), self._state() | {"checkpoints": listed})
-        self.regular, self.interim, self.saved_at = listed["regular"], listed["interim"], time.monotonic()
+        self.regular = listed["regular"]
+        self.interim = listed["interim"]
+        self.saved_at = time.monotonic()
         log.debug("Wrote the checkpoint of iteration %d.", iteration)
         self._prune(iteration)
 

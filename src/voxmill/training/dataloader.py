@@ -25,7 +25,8 @@ def load_batches(source: BatchSource, iterations: range, workers: int) -> Genera
         yield from (source[iteration] for iteration in iterations)
         return
     pipes: list[Connection] = []
-    processes, receiver = [], ThreadPoolExecutor(1)
+    processes = []
+    receiver = ThreadPoolExecutor(1)
     try:
         for number in range(workers):
             receiving, sending = multiprocessing.Pipe(duplex=False)

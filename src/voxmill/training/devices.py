@@ -23,7 +23,8 @@ from voxmill.pipeline.context import JobContext
 from voxmill.training import timing
 
 SECONDS_BETWEEN_TRIES = 1
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
 log = logging.getLogger(__name__)
 
 
@@ -38,14 +39,18 @@ def claimed_devices(wanted: str, count: int, present: int | None = None) -> Iter
         yield ["cpu"] * count
         return
     if not present:
-        raise UserError("training.device: torch sees no CUDA GPU here. Write `auto` or `cpu`, or run where one is.")
+        raise UserError(
+            "torch sees no CUDA GPU here. Write `auto` or `cpu`, or run where one is.", key="training.device"
+        )
     if first + count > present:
         raise UserError(
-            f"training.device: {wanted} with devices: {count} needs GPUs up to cuda:{first + count - 1}, "
-            f"and torch sees only {present} here. Ask for fewer, or run where there are more."
+            f"{wanted} with devices: {count} needs GPUs up to cuda:{first + count - 1}, "
+            f"and torch sees only {present} here. Ask for fewer, or run where there are more.",
+            key="training.device",
         )
 
-    named, told = ":" in wanted, False
+    named = ":" in wanted
+    told = False
     while True:
         with ExitStack() as held:
             taken: list[int] = []
@@ -99,7 +104,8 @@ def to_device(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[st
     tensors = {name: torch.from_numpy(a.view(np.int64) if a.dtype == np.uint64 else a) for name, a in arrays.items()}
     if device.type != "cuda":
         return {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
-    computing, copying = torch.cuda.current_stream(device), _copying_stream(device)
+    computing = torch.cuda.current_stream(device)
+    copying = _copying_stream(device)
     with torch.cuda.stream(copying):
         tensors = {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in tensors.items()}
     computing.wait_stream(copying)

@@ -33,7 +33,8 @@ PATIENCE = timedelta(hours=2)
 class ProcessGroup:
     """A team of one."""
 
-    rank, size = 0, 1
+    rank = 0
+    size = 1
 
     def gather(self, value: T) -> list[T]:
         """Each rank's value, for every rank."""
@@ -63,7 +64,8 @@ class DistributedGroup(ProcessGroup):
     """Gradients travel by NCCL between GPUs. All else travels by gloo, which fails when a rank is gone."""
 
     def __init__(self, meeting: str, rank: int, size: int, device: torch.device) -> None:
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
         backend = "nccl" if device.type == "cuda" else "gloo"
         store = distributed.FileStore(meeting, size)
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
@@ -95,7 +97,8 @@ class SignalHandler:
     """Within it, a signal is only noted. As the last observer on every rank, it lets all end at the same step."""
 
     def __init__(self, group: ProcessGroup) -> None:
-        self.group, self.received = group, 0
+        self.group = group
+        self.received = 0
 
     def __enter__(self) -> Self:
         # `nohup` asks that SIGHUP be ignored.
@@ -182,9 +185,11 @@ def _cause(statuses: dict[int, int]) -> Exception:
 def _main(folder: str, job: str, threads: str, *devices: str) -> None:
     from voxmill.training.job import fit
 
-    plan, rank = Plan.load(Path(folder, "plan.json")), int(os.environ["RANK"])
+    plan = Plan.load(Path(folder, "plan.json"))
+    rank = int(os.environ["RANK"])
     context = JobContext.of(plan, job, int(threads))
-    training, files = context.run.settings.training, [plan.paths.log(job), context.folder.log_file]
+    training = context.run.settings.training
+    files = [plan.paths.log(job), context.folder.log_file]
     log_to(files, context.run.name, training.other_ranks_log_level if rank else training.log_level, rank)
     with exit_on_error(str(context.folder.log_file)), stop_with_parent():
         device = use_device(devices[rank], context.threads)

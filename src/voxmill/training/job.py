@@ -31,7 +31,8 @@ from voxmill.training.validation import ValidationMetrics
 
 
 def train(context: JobContext) -> list[Path]:
-    folder, training = context.folder, context.settings.training
+    folder = context.folder
+    training = context.settings.training
     with claimed_devices(training.device, training.devices) as devices:
         if len(devices) > 1:
             launch(context, devices)
@@ -57,14 +58,13 @@ def fit(context: JobContext, device: torch.device, group: ProcessGroup) -> None:
 
 
 def _run_rank_zero(context: JobContext, device: torch.device, group: ProcessGroup) -> None:
-    folder, training = context.folder, context.settings.training
+    folder = context.folder
+    training = context.settings.training
     with folder.lock(), ExitStack() as stack:
         copy_code(context.run.code, folder.code)
         checkpoint = group.broadcast(_newest_checkpoint(context))
-        run, history = (
-            build_components(context, device, group, resumed=checkpoint is not None),
-            HistoryLogger(folder.history_file),
-        )
+        run = build_components(context, device, group, resumed=checkpoint is not None)
+        history = HistoryLogger(folder.history_file)
         parts: list[checkpoints.Stateful] = [run.trainer, run.validation, history]
         rhythm = training.checkpoint_every, training.checkpoint_minutes * 60, training.keep_last
         saver = checkpoints.Checkpointer(folder.checkpoints, parts, *rhythm)
@@ -110,8 +110,10 @@ def _run_other_rank(context: JobContext, device: torch.device, group: ProcessGro
 
 
 def _take_steps(context: JobContext, run: TrainingComponents, callbacks: list[Callback]) -> None:
-    trainer, until = run.trainer, context.until
-    device, group = trainer.objective.device, trainer.group
+    trainer = run.trainer
+    until = context.until
+    device = trainer.objective.device
+    group = trainer.group
     if group.broadcast(run.validation.out_of_patience):
         return
     where = f"{device}, threads: {context.threads}" + f", in each of {group.size} processes" * (group.size > 1)
@@ -205,7 +207,8 @@ def stop_before_time_limit(context: JobContext, minutes: float | None) -> Iterat
         return max(by_iteration(context.folder.checkpoints, ".pt"), default=0)
 
     # A signal ends a trainer that is still starting, which has nothing to save.
-    timer, before = threading.Timer(deadline.time - time.time(), stop), reached()
+    timer = threading.Timer(deadline.time - time.time(), stop)
+    before = reached()
     timer.start()
     try:
         yield

@@ -90,7 +90,8 @@ class ProgressLogger:
             left = timedelta(seconds=round((self.until - step.iteration) / rate))
             losses = f"loss {statistics.fmean(self.losses):.4f}{self.validation}"
             log.info("iteration %d of %d, %s, %.1f a second, %s left", step.iteration, self.until, losses, rate, left)
-            self.reported, self.losses = now, []
+            self.reported = now
+            self.losses = []
 
 
 # TensorBoard's event files.
@@ -114,8 +115,11 @@ class TensorBoardLogger:
         from torch.utils.tensorboard import SummaryWriter
 
         self.writer = SummaryWriter(str(folder), purge_step=trainer.iteration + 1, flush_secs=10)
-        self.model, self.samples = trainer.objective.model, samples
-        self.scalars_every, self.images_every, self.histograms_every = scalars_every, images_every, histograms_every
+        self.model = trainer.objective.model
+        self.samples = samples
+        self.scalars_every = scalars_every
+        self.images_every = images_every
+        self.histograms_every = histograms_every
 
     def __call__(self, step: Step) -> None:
         for name, value in step.scalars.items():

@@ -40,7 +40,11 @@ class Objective(nn.Module):
         precision: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.network, self.binding, self.activate, self.scale, self.device = network, loss, activate, scale, device
+        self.network = network
+        self.binding = loss
+        self.activate = activate
+        self.scale = scale
+        self.device = device
         self.model = network.model
         self.loss = loss.function if isinstance(loss.function, nn.Module) else nn.Module()
         self.precision = precision
@@ -66,7 +70,8 @@ class Objective(nn.Module):
             tensors.setdefault("prediction", self.activate(tensors["output"]))
         self.binding.check({*tensors, "prediction"})
         terms = _as_terms(self.binding(tensors))
-        micro_batch.results, micro_batch.terms = results, {name: term.detach() for name, term in terms.items()}
+        micro_batch.results = results
+        micro_batch.terms = {name: term.detach() for name, term in terms.items()}
         return terms["loss"]
 
 
@@ -74,9 +79,11 @@ def _as_terms(returned: Any) -> dict[str, Tensor]:
     terms = dict(returned) if isinstance(returned, Mapping) and returned else {"loss": returned}
     for name, term in terms.items():
         if not isinstance(name, str) or not re.fullmatch(r"\w+([ ./-]\w+)*", name) or RESERVED_COLUMNS.fullmatch(name):
-            raise UserError(f'loss: history.csv and MLflow cannot take a term named "{name}". Rename it.')
+            raise UserError(f'history.csv and MLflow cannot take a term named "{name}". Rename it.', key="loss")
         if not isinstance(term, Tensor | float | int) or torch.as_tensor(term).numel() != 1:
             found = f"has the shape {list(term.shape)}" if isinstance(term, Tensor) else f"is a {type(term).__name__}"
-            raise UserError(f'loss: its "{name}" {found}. Return one number as a tensor, or a dict of such terms.')
+            raise UserError(
+                f'its "{name}" {found}. Return one number as a tensor, or a dict of such terms.', key="loss"
+            )
         terms[name] = torch.as_tensor(term).reshape(())
     return {"loss": terms["loss"] if "loss" in terms else functools.reduce(torch.add, terms.values())} | terms

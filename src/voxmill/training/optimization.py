@@ -98,7 +98,10 @@ class OptimizerStep:
     def __init__(
         self, optimizer: torch.optim.Optimizer, schedule: LRSchedule, scaler: torch.amp.GradScaler, clip: float | None
     ) -> None:
-        self.optimizer, self.schedule, self.scaler, self.clip = optimizer, schedule, scaler, clip
+        self.optimizer = optimizer
+        self.schedule = schedule
+        self.scaler = scaler
+        self.clip = clip
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.rates = [float(group["lr"]) for group in optimizer.param_groups]
         closure = inspect.signature(optimizer.step).parameters.get("closure")

@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 
 
 def record_start(context: JobContext, run: TrainingComponents) -> None:
-    folder, origin, initial = context.folder, context.settings.training.init_from, context.run.initial
+    folder = context.folder
+    origin = context.settings.training.init_from
+    initial = context.run.initial
     for caution in run.cautions:
         log.warning("%s", caution)
     for place in (folder.path, folder.checkpoints, folder.snapshots):
@@ -65,7 +67,8 @@ def saved_model(context: JobContext, run: TrainingComponents) -> dict[str, Any]:
 def record_end(context: JobContext, run: TrainingComponents, validated: bool) -> None:
     if not validated:
         return _mark_diverged(context, "the validation loss was never finite")
-    validation, iteration = run.validation, run.trainer.iteration
+    validation = run.validation
+    iteration = run.trainer.iteration
     best = {"iteration": validation.best_iteration, "validation_loss": validation.best_loss}
     checkpoints.save(
         context.folder.model_file, {"model_state_dict": validation.best_weights} | best | saved_model(context, run)
@@ -93,7 +96,8 @@ def record_failure(context: JobContext, error: Exception) -> None:
 def record_timing(context: JobContext, run: TrainingComponents) -> None:
     if not (history := context.folder.history()):
         return
-    unit, earlier = run.setup.unit, context.folder.timing().get("training", {})
+    unit = run.setup.unit
+    earlier = context.folder.timing().get("training", {})
     peaks = {
         name: max(mib, earlier.get(name, 0)) for name, mib in timing.peak_memory(run.trainer.objective.device).items()
     }

@@ -42,7 +42,8 @@ class SnapshotWriter:
 
     def samples(self, step: Step) -> Iterator[Sample]:
         for micro_batch in step.passes:
-            output, count = micro_batch.results["output"], len(micro_batch.batch.places)
+            output = micro_batch.results["output"]
+            count = len(micro_batch.batch.places)
             tensors = {"prediction": self.activate(output.detach().float()), "gradients": _gradient(output) / step.gain}
             tensors |= {name: micro_batch.results[name] for name in self.activations if name in micro_batch.results}
             tensors |= {
@@ -73,7 +74,8 @@ class SnapshotWriter:
                 group.require_group("volumes").create_array(name, data=np.atleast_1d(array))
             return
         geometry = sample.place.geometry
-        ndim, volumes = geometry.ndim, {}
+        ndim = geometry.ndim
+        volumes = {}
         named = {*self.activations, *(f"{name}_gradients" for name in self.gradients)}
         for name, array in sample.arrays.items():
             scale = self.scales.get(name.removesuffix("_gradients")) if name in named else (1,) * ndim

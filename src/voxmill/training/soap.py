@@ -47,12 +47,14 @@ class Soap(torch.optim.Optimizer):
     def _move(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         if gradient.is_sparse:
             raise ValueError("SOAP cannot follow sparse gradients. Make them dense, or write `optimizer: SGD`")
-        state, (fast, slow) = self.state[weight], group["betas"]
+        state = self.state[weight]
+        fast, slow = group["betas"]
         if not state:
             state |= _initial(weight, group["longest"])
         state["step"] = step = state["step"] + 1
         turned = _observe(gradient, state["bases"], state["covariances"], slow)
-        mean, square = state["mean"].lerp_(turned, 1 - fast), state["square"].lerp_(turned.square(), 1 - slow)
+        mean = state["mean"].lerp_(turned, 1 - fast)
+        square = state["square"].lerp_(turned.square(), 1 - slow)
         unbiasing = math.sqrt(1 - slow**step)
         direction = _turn(mean / square.sqrt().add_(group["eps"] * unbiasing), state["bases"], back=True)
         # Turning would spread the step to entries whose gradient is masked.

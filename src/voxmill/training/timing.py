@@ -23,7 +23,9 @@ class Usage:
     """How busy a network is. Laps do not overlap, whichever threads take them, so they add up to the time gone by."""
 
     def __init__(self) -> None:
-        self.since, self.passes, self.lock = time.perf_counter(), list[float](), threading.Lock()
+        self.since = time.perf_counter()
+        self.passes = list[float]()
+        self.lock = threading.Lock()
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -34,8 +36,10 @@ class Usage:
 
     def lap(self) -> Lap:
         with self.lock:
-            seconds, passes = time.perf_counter() - self.since, self.passes
-            self.since, self.passes = self.since + seconds, []
+            seconds = time.perf_counter() - self.since
+            passes = self.passes
+            self.since = self.since + seconds
+            self.passes = []
         return Lap(seconds, len(passes), seconds - sum(passes))
 
 

@@ -40,10 +40,12 @@ class Trainer:
     accumulate: int = 1
 
     def __post_init__(self) -> None:
-        self.shared, self.average = self.group.share(self.objective), WeightEMA(self.objective.model)
+        self.shared = self.group.share(self.objective)
+        self.average = WeightEMA(self.objective.model)
         self.iteration = self.start
         self.scalars: dict[str, float] = {}
-        self._intact, self._checked = True, True
+        self._intact = True
+        self._checked = True
 
     @property
     def start(self) -> int:
@@ -60,7 +62,9 @@ class Trainer:
     ) -> None:
         """A GPU is given the next step before the last one's numbers are read, but not at multiples of `pauses`."""
         ahead = SECONDS_AHEAD.get(self.objective.device.type, 0) * (self.group.size == 1)
-        batches, behind, paused = iter(batches), None, time.monotonic()
+        batches = iter(batches)
+        behind = None
+        paused = time.monotonic()
         while self.iteration < until:
             try:
                 taken = self._take(batches, until)
@@ -68,16 +72,20 @@ class Trainer:
                 if behind:
                     behind.step.next_step_queued = True
                     self._conclude(behind, callbacks)
-            step, behind = taken.step, taken
+            step = taken.step
+            behind = taken
             if step.first or step.last or any(map(step.due, pauses)) or time.monotonic() - paused >= ahead:
                 self._conclude(taken, callbacks)
-                behind, paused = None, time.monotonic()
+                behind = None
+                paused = time.monotonic()
             if step.last:
                 return
 
     def _take(self, batches: Iterator[Batch], until: int) -> _Taken:
         """The loop itself does not wait for the device here, though a loss or fp16's scaler may."""
-        asked, batch, fetched = time.perf_counter(), next(batches), time.perf_counter()
+        asked = time.perf_counter()
+        batch = next(batches)
+        fetched = time.perf_counter()
         step = Step(self.iteration + 1, first=self.iteration == self.start, last=self.iteration + 1 == until)
         may_skip = self.optimizer_step.may_skip
         with self._undone_on_failure():
@@ -92,7 +100,8 @@ class Trainer:
                 raise Diverged(step, "the gradient was not finite") from None
             raise
         self.average.update(step.iteration - self.start)
-        self.iteration, self._intact = step.iteration, True
+        self.iteration = step.iteration
+        self._intact = True
         found = [
             gradient,
             self.optimizer_step.norm_of_weights(),
@@ -123,7 +132,8 @@ class Trainer:
         return self._mean([{"loss": micro_batch.terms["loss"].item()} for micro_batch in trial.passes])["loss"]
 
     def _conclude(self, taken: _Taken, callbacks: Sequence[Callback]) -> None:
-        step, asked = taken.step, time.perf_counter()
+        step = taken.step
+        asked = time.perf_counter()
         gradient, weights, *terms = taken.numbers.wait().tolist()
         values = iter(terms)
         losses = self._mean([{name: next(values) for name in micro_batch.terms} for micro_batch in step.passes])
@@ -135,7 +145,8 @@ class Trainer:
             raise Diverged(step, "the gradient was not finite")
         if not math.isfinite(weights):
             raise Diverged(step, "the optimizer made weights that are not finite")
-        self.scalars, self._checked = step.scalars, step.iteration == self.iteration
+        self.scalars = step.scalars
+        self._checked = step.iteration == self.iteration
         for observe in callbacks:
             observe(step)
 
@@ -172,7 +183,9 @@ class Trainer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer_step.load_state_dict(state)
-        self.iteration, self.seed, self.scalars = state["iteration"], state["seed"], state["scalars"]
+        self.iteration = state["iteration"]
+        self.seed = state["seed"]
+        self.scalars = state["scalars"]
         self.objective.model.load_state_dict(state["model_state_dict"])
         self.objective.loss.load_state_dict(state["loss_state_dict"])
         self.average.load(state["average_state_dict"])

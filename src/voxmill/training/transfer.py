@@ -68,7 +68,8 @@ def load_matching_weights(module: nn.Module, offered: Mapping[str, Any]) -> tupl
 
 def freeze(model: nn.Module, patterns: Iterable[str]) -> None:
     """A pattern names a part, with all that is in it, or a parameter; `*` stands for any characters."""
-    parts, parameters = dict(model.named_modules()), dict(model.named_parameters(remove_duplicate=False))
+    parts = dict(model.named_modules())
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     for pattern in patterns:
         matches = re.compile("|".join(map(fnmatch.translate, (pattern, f"{pattern}.*")))).match
         if not any(map(matches, [*parts, *parameters])):

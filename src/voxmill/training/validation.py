@@ -23,8 +23,12 @@ class ValidationLoss:
     """With `patience`, the run ends after that many validations in a row without a lower loss."""
 
     def __init__(self, trainer: Trainer, batches: Sequence[Batch], every: int, patience: int | None = None) -> None:
-        self.trainer, self.batches, self.every, self.patience = trainer, batches, every, patience
-        self.best_loss, self.best_iteration = math.inf, trainer.start
+        self.trainer = trainer
+        self.batches = batches
+        self.every = every
+        self.patience = patience
+        self.best_loss = math.inf
+        self.best_iteration = trainer.start
         self.best_weights: dict[str, Any] = {}
 
     def __call__(self, step: Step) -> None:
@@ -45,7 +49,8 @@ class ValidationLoss:
             losses = [trainer.objective(MicroBatch(batch)).item() for batch in self.batches]
         loss = float(np.average(losses, weights=[len(batch.places) for batch in self.batches]))
         if loss < self.best_loss:
-            self.best_loss, self.best_iteration = loss, trainer.iteration
+            self.best_loss = loss
+            self.best_iteration = trainer.iteration
             self.best_weights = copy_state(trainer.average.values, "cpu")
         return loss
 
@@ -57,7 +62,8 @@ class ValidationLoss:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best_loss, self.best_iteration = state["best_loss"], state["best_iteration"]
+        self.best_loss = state["best_loss"]
+        self.best_iteration = state["best_iteration"]
         self.best_weights = state["best_state_dict"]
 
 
@@ -71,7 +77,8 @@ class ValidationMetrics:
     """A rung of halving ends with one, since it is judged by that."""
 
     def __init__(self, context: JobContext, run: Any) -> None:
-        self.context, self.run = context, run
+        self.context = context
+        self.run = run
         self.every = context.settings.training.score_every or sys.maxsize * bool(context.job.rung)
 
     def __call__(self, step: Step) -> None:
@@ -89,9 +96,11 @@ class ValidationMetrics:
     def _assess(self) -> Scores:
         from voxmill.training.run_record import saved_model
 
-        context, trainer = self.context, self.run.trainer
+        context = self.context
+        trainer = self.run.trainer
         saved = saved_model(context, self.run) | {"model_state_dict": trainer.average.values}
-        ranking, scores = context.ranking, context.part("assessment")(context, saved, trainer.objective.device)
+        ranking = context.ranking
+        scores = context.part("assessment")(context, saved, trainer.objective.device)
         context.folder.update_record(
             ranking=ranking, assessed=context.folder.validation_scores() | {trainer.iteration: scores}
         )

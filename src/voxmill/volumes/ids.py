@@ -37,7 +37,8 @@ class Overlaps:
     @staticmethod
     def of(truth: np.ndarray, found: np.ndarray, voxels: np.ndarray | None = None) -> "Overlaps":
         """Each entry stands for one voxel, or for that many."""
-        truth, found = truth.ravel(), found.ravel()
+        truth = truth.ravel()
+        found = found.ravel()
         starts = run_starts(truth, found)
         (truths, t), (founds, f) = (np.unique(ids[starts], return_inverse=True) for ids in (truth, found))
         pairs, rank = np.unique(t * len(founds) + f, return_inverse=True)

@@ -23,7 +23,8 @@ class Layout:
     """The stored channels to read, if not all as they are."""
 
     def __post_init__(self) -> None:
-        axes, shape = self.stored_axes, self.stored_shape
+        axes = self.stored_axes
+        shape = self.stored_shape
         if len(axes) != len(shape):
             raise UserError(
                 f'"{axes}" does not fit the shape {format_shape(shape)}. Give `axes` one letter for each axis.'

@@ -12,7 +12,8 @@ from voxmill.volumes.geometry import Geometry, fine_axes
 CHUNK = {"yx": (512, 512), "zyx": (64, 64, 64), "tyx": (4, 256, 256)}
 # Each is a shard: one file of whole chunks, which has one writer.
 BLOCK = {"yx": (2048, 2048), "zyx": (128, 256, 256), "tyx": (16, 768, 768)}
-SMALLEST_SCALE, SCORED_WHOLE = 128, 2**24
+SMALLEST_SCALE = 128
+SCORED_WHOLE = 2**24
 
 
 class Scale(NamedTuple):
@@ -94,10 +95,12 @@ class Clips:
         [((0, 1, 2, 3), (0, 1, 2)), ((2, 3, 4), (3, 4))]
         """
         clips = (clip for clip in self.touching(range(frames)) if clip.frames.start >= 0)
-        clip, first = next(clips), 0
+        clip = next(clips)
+        first = 0
         while clip.frames.stop < frames:
             following = next(clips)
             middle = (following.frames.start + clip.frames.stop + 1) // 2
             yield clip, range(first, middle)
-            clip, first = following, middle
+            clip = following
+            first = middle
         yield Clip(clip.layer, range(clip.frames.start, frames)), range(first, frames)
