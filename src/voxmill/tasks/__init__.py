@@ -1,4 +1,7 @@
-"""One file a task kind. The file's name is the kind, and it ends with `TASK = <its class>`."""
+"""The tasks: what a network learns, and how its predictions are decoded and scored.
+
+Each kind of task has one file. The file's name is the kind, and it ends with `TASK = <its class>`.
+"""
 
 import importlib
 import pkgutil
@@ -10,10 +13,12 @@ __all__ = ["Candidate", "ImageTask", "Labelled", "Prediction", "Segmentation", "
 
 
 def kinds() -> list[str]:
+    """Return the names of all kinds of task."""
     return [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
 
 
 def task_class(kind: str) -> type[Task]:
+    """Return the class of a kind of task, or raise a `UserError` if there is no such kind."""
     if kind not in kinds():
         raise UserError(f'there is no task "{kind}". {suggest(kind, kinds())}')
     return importlib.import_module(f"{__name__}.{kind}").TASK

@@ -1,7 +1,8 @@
-"""What every head is."""
+"""The heads of the events task, each of which predicts one thing of an event: a class, a value or a direction."""
 
 import logging
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,85 +19,107 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Columns = Mapping[str, np.ndarray]
+log = logging.getLogger(__name__)
 
 
 class Head(BaseConfig):
-    """A *truth* is what is stored of the columns. A *target* is that for the loss, and a *prediction* answers to it."""
+    """One thing that the network predicts of an event.
+
+    A *truth* is what is stored of the table's columns. A *target* is the truth as the loss takes it, and a *prediction*
+    is the network's answer to the target. Each is an array with a row for each event.
+    """
 
     kind: str
     factor: PositiveFloat = 1
-    """On its term of the loss."""
+    """The factor on this head's term of the loss."""
 
     ranking: ClassVar[str]
 
     @property
     @abstractmethod
     def sources(self) -> list[str]:
-        """Its columns. Truth and target have as many."""
+        """The columns of the table that the head learns. Its truth and its target have as many."""
 
     @property
     @abstractmethod
-    def outputs(self) -> list[str]: ...
+    def outputs(self) -> list[str]:
+        """The names of the head's channels in the network's output."""
 
     @abstractmethod
     def truth(self, columns: Columns, rows: range) -> np.ndarray:
-        """Raises a `UserError` for a value that it cannot learn."""
+        """Return the truths of these rows, or raise a `UserError` for a value that the head cannot learn."""
 
     def derive(self, truth: np.ndarray) -> dict[str, Derived]:
-        """From those of training. Raises a `UserError` if they would teach nothing."""
+        """Derive settings from the training truths, or raise a `UserError` if those would teach nothing."""
         return {}
 
     def target(self, truth: np.ndarray) -> np.ndarray:
+        """Return the truths as the loss takes them."""
         return truth
 
     @abstractmethod
-    def error(self) -> Callable[["Tensor", "Tensor"], "Tensor"]: ...
+    def error(self) -> Callable[["Tensor", "Tensor"], "Tensor"]:
+        """Return the function that gives each event's loss from the output and the target."""
 
     @abstractmethod
-    def activate(self, output: "Tensor") -> "Tensor": ...
+    def activate(self, output: "Tensor") -> "Tensor":
+        """Turn the head's channels of the network's output into a prediction."""
 
     @abstractmethod
     def predicted(self, prediction: np.ndarray, spread: float) -> Columns:
-        """For the table. `spread` is the factor on its uncertainty."""
+        """Return the predicted columns for the table of predictions. `spread` is the factor on the uncertainty."""
 
     def shown(self, columns: Columns) -> Columns:
-        """Its truths for the table, whatever they hold."""
+        """Return the true columns for the table of predictions, whatever values they hold."""
         return {"true": columns[self.sources[0]]}
 
     @abstractmethod
-    def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> HeadResult: ...
+    def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> HeadResult:
+        """Return the predictions paired with the truths, for scoring."""
 
     @abstractmethod
     def in_words(self, values: np.ndarray, is_target: bool) -> str:
-        """One event's target or prediction."""
+        """Return one event's target or prediction as text."""
 
 
 def finite(columns: Columns, column: str, rows: range) -> np.ndarray:
+    """Return a column as 64-bit floats, or raise a `UserError` if it holds anything but finite numbers."""
     if columns[column].dtype.kind not in "buif":
         raise UserError(f"{column} holds no numbers. Name another column.")
     values = columns[column].astype(np.float64)
-    if (wrong := ~np.isfinite(values)).any():
+    wrong = ~np.isfinite(values)
+    if wrong.any():
         value = str(values[wrong][0]).replace("nan", "NaN")
         more = f" and {wrong.sum() - 1:,} more" if wrong.sum() > 1 else ""
         raise UserError(f"{column} is {value} in row {rows[wrong.argmax()]}{more}. Mend it, or take such events out.")
     return values
 
 
-# An event's class.
+def _number(value: str) -> Any:
+    """Return the number that a text spells, or the text if it spells none.
 
-
-log = logging.getLogger(__name__)
+    It is one of Python's own numbers, since those are compared in the precision of the column.
+    """
+    digits = {"true": "1", "false": "0"}.get(value.lower(), value[:40])
+    for kind in (int, float):
+        with suppress(ValueError):
+            number = kind(digits)
+            if math.isfinite(number):
+                return number
+    return value
 
 
 class Classes(Head):
+    """A head that predicts which of several classes an event is of."""
+
     kind: Literal["classes"]
-    """One of several classes."""
+    """The kind of head that predicts one of several classes."""
     column: str
-    """Of the table."""
+    """The column of the table that holds each event's class."""
     classes: Annotated[
         dict[Name, OneOrMore[str]], Field(min_length=2, max_length=64), SchemaAlternative('{"type": "array"}')
     ]
-    """The values of each class. A plain list makes a class of each value."""
+    """The column's values that belong to each class. A plain list makes a class of each value."""
 
     ranking = "roc_auc"
 
@@ -106,7 +129,7 @@ class Classes(Head):
         if isinstance(given, list):
             if len({str(value) for value in given}) < len(given):
                 raise config_error("a value occurs twice. Remove one.")
-            return {str(value).replace("-", "minus ", str(value).startswith("-")): value for value in given}
+            return {re.sub("^-", "minus ", str(value)): value for value in given}
         return given
 
     @model_validator(mode="after")
@@ -114,27 +137,34 @@ class Classes(Head):
         owners: dict[float | str, str] = {}
         for name, values in self.classes.items():
             for value in values:
-                if (owner := owners.setdefault(_number(value), name)) != name:
+                owner = owners.setdefault(_number(value), name)
+                if owner != name:
                     raise config_error(f"the value {value} is in {owner} and in {name}. Remove it from one.", "classes")
         return self
 
     def keyed(self) -> dict[str, Any]:
-        """Keys sort what is a dict, but the order of the classes is that of the channels."""
-        return super().keyed() | {"classes": [[name, list(map(_number, own))] for name, own in self.classes.items()]}
+        """Return the settings for cache keys. The classes are a list, since keys sort a dict and order matters."""
+        classes = [[name, list(map(_number, values))] for name, values in self.classes.items()]
+        return super().keyed() | {"classes": classes}
 
     @property
     def sources(self) -> list[str]:
+        """The one column that holds the class."""
         return [self.column]
 
     @property
     def outputs(self) -> list[str]:
+        """The names of the classes."""
         return list(self.classes)
 
     def truth(self, columns: Columns, rows: range) -> np.ndarray:
+        """Return each event's class number, or raise a `UserError` for a value that no class has."""
         values = columns[self.column]
         if values.dtype.kind == "f":
             finite(columns, self.column, rows)
-        if (unknown := (numbers := self._numbers(values)) < 0).any():
+        numbers = self._numbers(values)
+        unknown = numbers < 0
+        if unknown.any():
             raise UserError(
                 f"{self.column} is {format_value(values[unknown][0].item())} in row {rows[unknown.argmax()]}, which no "
                 f"class has. Add to `classes` each of {format_value(np.unique(values[unknown]).tolist())}."
@@ -142,6 +172,7 @@ class Classes(Head):
         return numbers[:, None]
 
     def derive(self, truth: np.ndarray) -> dict[str, Derived]:
+        """Derive nothing, but refuse training events that are all of one class, and warn of absent classes."""
         if truth.min() == truth.max():
             raise UserError(
                 f"all training events are {self.outputs[int(truth[0, 0])]}. Add files of the other classes."
@@ -151,122 +182,131 @@ class Classes(Head):
         return {}
 
     def error(self) -> Callable[["Tensor", "Tensor"], "Tensor"]:
+        """Return the cross-entropy."""
         from voxmill.losses.heads import class_error
 
         return class_error
 
     def activate(self, output: "Tensor") -> "Tensor":
+        """Apply a softmax over the classes."""
         return output.softmax(dim=1)
 
     def predicted(self, prediction: np.ndarray, spread: float) -> Columns:
+        """Return the name of the likeliest class, and the probability of each class."""
         chances = {f"p_{name}": chance for name, chance in zip(self.classes, prediction.T)}
         return {"predicted": np.array(self.outputs)[prediction.argmax(axis=1)], **chances}
 
     def shown(self, columns: Columns) -> Columns:
+        """Return the name of the true class, which is empty for a value that no class has."""
         return {"true": np.array([*self.classes, ""])[self._numbers(columns[self.column])]}
 
     def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> HeadResult:
+        """Return the probabilities paired with the true classes."""
         return ClassificationResult(prediction, truth[:, 0].astype(int), self.outputs)
 
     def in_words(self, values: np.ndarray, is_target: bool) -> str:
+        """Return the name of one event's class, with its probability if it is predicted."""
         return self.outputs[int(values[0])] if is_target else f"{self.outputs[values.argmax()]} ({values.max():.0%})"
 
     def _numbers(self, values: np.ndarray) -> np.ndarray:
-        """Of the classes, or −1."""
+        """Return the class number of each value, or −1 where no class has it."""
         numbers = np.full(len(values), -1)
-        for number, own in enumerate(self.classes.values()):
-            for value in own:
+        for number, class_values in enumerate(self.classes.values()):
+            for value in class_values:
                 numbers[values == (value if values.dtype.kind == "U" else _number(value))] = number
         return numbers
 
 
-def _number(value: str) -> Any:
-    """Or the text, if it is none. Python's own numbers are compared in the precision of the column."""
-    for kind in (int, float):
-        with suppress(ValueError):
-            if math.isfinite(number := kind({"true": "1", "false": "0"}.get(value.lower(), value[:40]))):
-                return number
-    return value
-
-
-# An event's direction.
-
-
 class Direction(Head):
+    """A head that predicts an event's direction."""
+
     kind: Literal["direction"]
-    """A unit vector."""
+    """The kind of head that predicts a unit vector."""
     columns: Annotated[list[str], Field(min_length=2, max_length=3)]
-    """Of a vector of any length."""
+    """The columns of the table that hold the components of a vector, which may have any length."""
 
     ranking = "angular_error"
 
     @property
     def sources(self) -> list[str]:
+        """The columns of the vector's components."""
         return self.columns
 
     @property
     def outputs(self) -> list[str]:
+        """The names of the vector's axes."""
         return list("xyz"[: len(self.columns)])
 
     def truth(self, columns: Columns, rows: range) -> np.ndarray:
+        """Return the vectors at unit length, or raise a `UserError` if one is 0."""
         vectors = np.stack([finite(columns, column, rows) for column in self.columns], axis=1)
-        if not (lengths := np.linalg.norm(vectors, axis=1, keepdims=True)).all():
+        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+        if not lengths.all():
             raise UserError(
                 f"{', '.join(self.columns)} are all 0 in row {rows[lengths.argmin()]}. Take such events out."
             )
         return vectors / lengths
 
     def error(self) -> Callable[["Tensor", "Tensor"], "Tensor"]:
+        """Return the loss between two directions."""
         from voxmill.losses.heads import direction_error
 
         return direction_error
 
     def activate(self, output: "Tensor") -> "Tensor":
+        """Scale the output to unit length."""
         return output / output.norm(dim=1, keepdim=True).clamp(min=1e-12)
 
     def predicted(self, prediction: np.ndarray, spread: float) -> Columns:
+        """Return a column for each predicted component."""
         return {f"predicted_{axis}": values for axis, values in zip(self.outputs, prediction.T)}
 
     def shown(self, columns: Columns) -> Columns:
+        """Return a column for each true component, as the table holds it."""
         return {f"true_{axis}": columns[column] for axis, column in zip(self.outputs, self.columns)}
 
     def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> HeadResult:
+        """Return the predicted directions paired with the true ones."""
         return DirectionResult(prediction.astype(np.float64), truth)
 
     def in_words(self, values: np.ndarray, is_target: bool) -> str:
+        """Return one event's vector as text."""
         return f"({', '.join(f'{value:.2f}' for value in values)})"
 
 
-# A value of an event, and how uncertain it is.
-
-
 class Regression(Head):
+    """A head that predicts a value of an event, and optionally how uncertain it is."""
+
     kind: Literal["regression"]
-    """A number."""
+    """The kind of head that predicts a number."""
     column: str
-    """Of the table."""
+    """The column of the table that holds the value."""
     log: bool = False
-    """Learn its logarithm to base 10."""
+    """Whether to learn the value's logarithm to base 10."""
     uncertainty: bool = False
-    """Also predict the standard deviation of each event's error."""
+    """Whether to also predict the standard deviation of each event's error."""
     mean: Auto[float] = None
-    """By default that of the training events, like `std`."""
+    """The mean that is subtracted from the value, after any logarithm; by default that of the training events."""
     std: Auto[PositiveFloat] = None
-    """The network learns (value - mean) / std, after any logarithm."""
+    """The standard deviation in the target (value - mean) / std; by default that of the training events."""
 
     ranking = "median_absolute_error"
 
     @property
     def sources(self) -> list[str]:
+        """The one column that holds the value."""
         return [self.column]
 
     @property
     def outputs(self) -> list[str]:
-        return ["value", "sigma"][: 1 + self.uncertainty]
+        """The value's channel, and that of its standard deviation if one is predicted."""
+        return ["value", "sigma"] if self.uncertainty else ["value"]
 
     def truth(self, columns: Columns, rows: range) -> np.ndarray:
+        """Return the values or their logarithms, or raise a `UserError` for a value that has none."""
         values = finite(columns, self.column, rows)
-        if self.log and (wrong := values <= 0).any():
+        wrong = values <= 0
+        if self.log and wrong.any():
             raise UserError(
                 f"{self.column} is {values[wrong][0]:g} in row {rows[wrong.argmax()]}, which has no logarithm. "
                 "Remove `log`, or take such events out."
@@ -274,21 +314,25 @@ class Regression(Head):
         return (np.log10(values) if self.log else values)[:, None]
 
     def derive(self, truth: np.ndarray) -> dict[str, Derived]:
+        """Derive the mean and the standard deviation from the training truths."""
         if truth.min() == truth.max():
             raise UserError(f"{self.column} is the same in all training events. Name another column.")
-        of = f"of {self._label} in the training events"
-        return {"mean": Derived(float(truth.mean()), f"that {of}"), "std": Derived(float(truth.std()), f"that {of}")}
+        reason = f"that of {self._label} in the training events"
+        return {"mean": Derived(float(truth.mean()), reason), "std": Derived(float(truth.std()), reason)}
 
     def target(self, truth: np.ndarray) -> np.ndarray:
+        """Return the standardised truths."""
         assert self.mean is not None and self.std
         return (truth - self.mean) / self.std
 
     def error(self) -> Callable[["Tensor", "Tensor"], "Tensor"]:
+        """Return the loss of a value, with or without an uncertainty."""
         from voxmill.losses.heads import value_error
 
         return value_error
 
     def activate(self, output: "Tensor") -> "Tensor":
+        """Leave the value as it is, and turn any second channel into a standard deviation."""
         import torch
 
         from voxmill.losses.heads import sigma_of
@@ -296,16 +340,19 @@ class Regression(Head):
         return torch.cat([output[:, :1], sigma_of(output[:, 1:])], dim=1)
 
     def predicted(self, prediction: np.ndarray, spread: float) -> Columns:
+        """Return the value in the column's own units, with the ends of its one-sigma interval if it has one."""
         values, sigma = self._restored(prediction, spread)
         ends = {"predicted": values} | ({} if sigma is None else {"low": values - sigma, "high": values + sigma})
         with np.errstate(over="ignore"):
             return {name: 10**end if self.log else end for name, end in ends.items()}
 
     def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> HeadResult:
+        """Return the predicted values and uncertainties paired with the truths."""
         values, sigma = self._restored(prediction, spread)
         return RegressionResult(values, truth[:, 0], sigma, self._label)
 
     def in_words(self, values: np.ndarray, is_target: bool) -> str:
+        """Return one event's value as text, with its interval if it has one."""
         value, *ends = (f"{column[0]:.3g}" for column in self.predicted(values[None], 1).values())
         return f"{value} ({' to '.join(ends)})" if ends else value
 
@@ -314,21 +361,21 @@ class Regression(Head):
         return f"log10({self.column})" if self.log else self.column
 
     def _restored(self, prediction: np.ndarray, spread: float) -> tuple[np.ndarray, np.ndarray | None]:
+        """Undo the standardisation, and return the values and any standard deviations times `spread`."""
         assert self.mean is not None and self.std
         value, *sigma = self.std * prediction.T.astype(np.float64)
         return self.mean + value, spread * sigma[0] if sigma else None
 
 
-# What a network says of an event: its class, a value, or a direction.
-
-
 def _of_its_kind(given: Any) -> Any:
+    """Validate a head as the class that its `kind` names, so that errors speak of that class alone."""
     kinds: dict[str, type[Head]] = {"classes": Classes, "regression": Regression, "direction": Direction}
     if isinstance(given, Head):
         return given
     if not isinstance(given, dict) or not given.get("kind"):
         raise config_error(f"this is missing. Give one of {', '.join(kinds)}.", "kind")
-    if (kind := str(given["kind"])) not in kinds:
+    kind = str(given["kind"])
+    if kind not in kinds:
         raise config_error(f'there is no head "{kind}". {suggest(kind, kinds)}', "kind")
     return kinds[kind].model_validate(given)
 

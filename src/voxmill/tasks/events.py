@@ -1,4 +1,7 @@
-"""How an input of events is stored, or binned from hits."""
+"""The `events` task: a few numbers for each detector event, predicted from its images.
+
+Each input is stored as images, or is binned from lists of hits. Any number of heads learn the columns of a table.
+"""
 
 import itertools
 import math
@@ -20,9 +23,14 @@ if TYPE_CHECKING:
 
 MOST_BINS = 2**24
 TAKEN_NAMES = ("gt", "target", "weight", "input", "output", "prediction", "gradients", "loss")
+USUAL_IDS = ("run_id", "event_id")
+USUAL_ENERGY = "energy"
+Spreads = Mapping[str, float]
+"""For each head with an uncertainty, the factor on it."""
 
 
 def free_name(name: str) -> str:
+    """Return the name of an input or a head, or raise if it is reserved or malformed."""
     if name in TAKEN_NAMES:
         raise config_error("voxmill uses this name itself. Choose another.")
     if not re.fullmatch(r"[A-Za-z]\w*(-\w+)*", name, re.ASCII) or len(name) > 64:
@@ -34,14 +42,14 @@ FreeName = Annotated[str, AfterValidator(free_name)]
 
 
 class Bins(BaseConfig):
-    """A list in its place is its `edges`."""
+    """The bins along one column of the hits. A plain list gives their `edges`."""
 
     edges: Annotated[list[float], Field(min_length=2)] | None = None
-    """Of the bins."""
+    """The edges of the bins, in rising order."""
     range: tuple[float, float] | None = None
-    """The first and the last edge."""
+    """The first and the last edge of equal bins."""
     count: Annotated[PositiveInt, Field(le=MOST_BINS)] | None = None
-    """Of equal bins in that range."""
+    """The number of equal bins in `range`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -62,20 +70,21 @@ class Bins(BaseConfig):
         return self.count or len(self.edges or ()) - 1
 
     def as_edges(self) -> tuple[float, ...]:
+        """Return the edges of the bins, however they were given."""
         return tuple(np.linspace(*self.range, len(self) + 1).tolist() if self.range else self.edges or ())
 
 
 class EventInput(BaseConfig):
-    """Plain text in its place is its `array`."""
+    """How one input of the network is read from the files of events. Plain text gives its `array`."""
 
     array: str | None = None
-    """In each file; by default x."""
+    """The name of the input's array in each file; by default x."""
     channels: Auto[Literal["first", "last", "none"]] = None
-    """Which axis of an event's image they are."""
+    """Which axis of an event's image holds the channels."""
     bins: Annotated[dict[str, Annotated[Bins, SchemaAlternative('{"type": "array"}')]], Field(max_length=4)] = {}
-    """For lists of hits: an axis for each of these columns."""
+    """The bins for each column of a list of hits. Each of these columns becomes an axis of the image."""
     weight: str | None = None
-    """A column of the hits to add up, in place of counting them."""
+    """A column of the hits to add up in each bin, in place of counting the hits."""
 
     shorthand = "array"
 
@@ -85,18 +94,10 @@ class EventInput(BaseConfig):
             raise config_error(
                 "only hits that are binned have one. For the weights of events, write task.weight.", "weight"
             )
-        if (size := math.prod(map(len, self.bins.values()))) > MOST_BINS:
+        size = math.prod(map(len, self.bins.values()))
+        if size > MOST_BINS:
             raise config_error(f"these make {size:,} bins, and the limit is {MOST_BINS:,}. Give fewer.", "bins")
         return self
-
-
-# A few numbers for each detector event, from its images: any number of heads on the columns of a table.
-
-
-USUAL_IDS = ("run_id", "event_id")
-USUAL_ENERGY = "energy"
-Spreads = Mapping[str, float]
-"""For each head with an uncertainty, the factor on it."""
 
 
 class Placed(NamedTuple):
@@ -109,22 +110,25 @@ class Placed(NamedTuple):
 
 
 class Events(Task):
+    """A task that predicts classes, values and directions of detector events."""
+
     heads: Annotated[dict[FreeName, AnyHead], Field(min_length=1, max_length=64)]
-    """What is learnt, by name."""
+    """The heads by name, each of which learns one thing of an event."""
+    # Cache keys hold how each input is read in the end, and so leave this setting out.
     inputs: Annotated[dict[FreeName, EventInput], Field(max_length=16), Unkeyed] = {}
-    """Keys hold how each is read in the end."""
+    """The network's inputs by name, and how each is read from the files."""
     table: str = "y"
-    """The truths in each file, with a row for each event."""
+    """The name of the table of truths in each file, which has a row for each event."""
     weight: str | None = None
     """The column of the events' weights in the loss."""
     ids: Annotated[Auto[OneOrMore[str]], Unkeyed] = None
-    """Columns to copy into the table of predictions; by default `run_id` and `event_id`."""
+    """The columns to copy into the table of predictions; by default `run_id` and `event_id`."""
     against: Annotated[Auto[str], Unkeyed] = None
     """The column that the report draws resolutions against; by default `energy`, or the first regression's."""
     rank_by: Annotated[str | None, Unkeyed] = None
     """The head whose score ranks the runs; by default the first."""
     calibrate: Annotated[bool, Unkeyed] = True
-    """Scale each uncertainty so that its intervals hold 68% of the validation events."""
+    """Whether to scale each uncertainty so that its intervals hold 68% of the validation events."""
 
     data = "events"
     version = 1
@@ -136,49 +140,54 @@ class Events(Task):
         return self
 
     def keyed(self) -> dict[str, Any]:
-        """Keys sort what is a dict, but the order of the heads is that of the channels."""
+        """Return the settings for cache keys. The heads are a list, since keys sort a dict and their order matters."""
         return super().keyed() | {"heads": [[name, head.keyed()] for name, head in self.heads.items()]}
 
     def placed(self) -> Iterator[Placed]:
-        outputs = targets = 0
+        """Yield each head with its slices of the network's output and of the truths."""
+        output_start = target_start = 0
         for name, head in self.heads.items():
-            more_outputs = outputs + len(head.outputs)
-            more_targets = targets + len(head.sources)
-            yield Placed(name, head, slice(outputs, more_outputs), slice(targets, more_targets))
-            outputs = more_outputs
-            targets = more_targets
+            output_end = output_start + len(head.outputs)
+            target_end = target_start + len(head.sources)
+            yield Placed(name, head, slice(output_start, output_end), slice(target_start, target_end))
+            output_start = output_end
+            target_start = target_end
 
     @property
     def channel_names(self) -> list[str]:
+        """The names of the channels of the network's output."""
         return [f"{name}: {output}" for name, head in self.heads.items() for output in head.outputs]
 
     @property
     def learned_columns(self) -> list[str]:
+        """The columns that training reads: those of the heads, and that of the weights."""
         columns = itertools.chain(*(head.sources for head in self.heads.values()), filter(None, [self.weight]))
         return list(dict.fromkeys(columns))
 
     @property
     def matching_columns(self) -> list[str]:
-        """Those that tell whether two files are of the same events."""
+        """The columns that tell whether two files are of the same events."""
         return [*USUAL_IDS, *(self.ids or ()), *(column for head in self.heads.values() for column in head.sources)]
 
     @property
     def ranking(self) -> str:
+        """The name of the score that ranks the runs."""
         name = self.rank_by or next(iter(self.heads))
         return f"{self.heads[name].ranking}/{name}"
 
     # Training
 
     def target_settings(self) -> list[Any]:
-        """The settings that the stored truths depend on."""
-        free = ("factor", "uncertainty", "mean", "std")
+        """Return the settings that the stored truths depend on."""
+        unstored = ("factor", "uncertainty", "mean", "std")
         heads = [
-            {name: value for name, value in head.keyed().items() if name not in free} for head in self.heads.values()
+            {name: value for name, value in head.keyed().items() if name not in unstored}
+            for head in self.heads.values()
         ]
         return [heads, self.table, self.weight, self.version, *(self.ids or ())]
 
     def truths(self, columns: Columns, rows: range) -> dict[str, np.ndarray]:
-        """The arrays to store for those rows."""
+        """Return the truths and the weights to store for these rows."""
         parts = []
         for name, head in self.heads.items():
             with error_prefix(key=f"task.heads.{name}"):
@@ -190,41 +199,56 @@ class Events(Task):
         return {"truth": np.concatenate(parts, axis=1, dtype=np.float64), "weight": weights}
 
     def derive(self, truth: np.ndarray) -> dict[str, Derived]:
+        """Return the settings that the heads derive from the training truths, by dotted key."""
         derived: dict[str, Derived] = {}
         for name, head, _, targets in self.placed():
             with error_prefix(key=f"task.heads.{name}"):
-                derived |= {f"heads.{name}.{key}": found for key, found in head.derive(truth[:, targets]).items()}
+                derived |= {f"heads.{name}.{key}": value for key, value in head.derive(truth[:, targets]).items()}
         return derived
 
     def balance(self, truth: np.ndarray) -> Iterator[str]:
-        for name, head, _, targets in (own for own in self.placed() if own.head.kind == "classes"):
+        """Yield a sentence for each head of classes, on their shares of the training events."""
+        for name, head, _, targets in self.placed():
+            if head.kind != "classes":
+                continue
             counts = np.bincount(truth[:, targets.start].astype(int), minlength=len(head.outputs))
-            shares = (f"{own} {count / len(truth):.1%}" for own, count in zip(head.outputs, counts))
+            shares = (f"{class_name} {count / len(truth):.1%}" for class_name, count in zip(head.outputs, counts))
             yield f"Of the training events, in {name}: {', '.join(shares)}."
 
     def targets(self, truth: np.ndarray) -> np.ndarray:
-        return np.concatenate([own.head.target(truth[:, own.targets]) for own in self.placed()], 1, dtype=np.float32)
+        """Return the truths of all heads as the loss takes them."""
+        return np.concatenate(
+            [placed.head.target(truth[:, placed.targets]) for placed in self.placed()], 1, dtype=np.float32
+        )
 
     def loss(self) -> "nn.Module":
+        """Return the loss, which has a term for each head."""
         from voxmill.losses.heads import HeadsLoss, Term
 
-        return HeadsLoss({p.name: Term(p.head.error(), p.outputs, p.targets, p.head.factor) for p in self.placed()})
+        return HeadsLoss(
+            {
+                placed.name: Term(placed.head.error(), placed.outputs, placed.targets, placed.head.factor)
+                for placed in self.placed()
+            }
+        )
 
     # Results
 
     def activate(self, output: "Tensor") -> "Tensor":
+        """Turn the network's output into a prediction, head by head."""
         import torch
 
-        return torch.cat([own.head.activate(output[:, own.outputs]) for own in self.placed()], dim=1)
+        return torch.cat([placed.head.activate(output[:, placed.outputs]) for placed in self.placed()], dim=1)
 
     def outcomes(self, prediction: np.ndarray, truth: np.ndarray, spreads: Spreads) -> dict[str, HeadResult]:
+        """Return each head's predictions paired with its truths, for scoring."""
         return {
             name: head.outcome(prediction[:, outputs], truth[:, targets], spreads.get(name, 1))
             for name, head, outputs, targets in self.placed()
         }
 
     def spreads(self, prediction: np.ndarray, truth: np.ndarray) -> Spreads:
-        """From validation events."""
+        """Return the factors that calibrate the uncertainties, from the predictions for validation events."""
         return {
             name: float(np.quantile(outcome.pulls, ONE_SIGMA)) or 1
             for name, outcome in self.outcomes(prediction, truth, {}).items()
@@ -232,28 +256,32 @@ class Events(Task):
         }
 
     def copied_columns(self, present: list[str]) -> list[str]:
+        """Return those of the present columns that are copied into the table of predictions."""
         return [column for column in (*(self.ids or USUAL_IDS), self.weight) if column and column in present]
 
     def energy_column(self, present: list[str]) -> str | None:
+        """Return the column to draw resolutions against, if a suitable one is present."""
         regressed = [head.column for head in self.heads.values() if head.kind == "regression"]
         return next((column for column in [self.against or USUAL_ENERGY, *regressed] if column in present), None)
 
     def tabulated(self, prediction: np.ndarray, columns: Columns, spreads: Spreads) -> dict[str, np.ndarray]:
-        """Each head's predictions, after its truths where `columns` has those."""
-        found: dict[str, np.ndarray] = {}
+        """Return the columns of each head's predictions, after its truths where `columns` has those."""
+        table: dict[str, np.ndarray] = {}
         for name, head, outputs, _ in self.placed():
             truths = head.shown(columns) if set(head.sources) <= columns.keys() else {}
-            own = {**truths, **head.predicted(prediction[:, outputs], spreads.get(name, 1))}
-            found |= {f"{name}_{ending}": values for ending, values in own.items()}
-        return found
+            head_columns = {**truths, **head.predicted(prediction[:, outputs], spreads.get(name, 1))}
+            table |= {f"{name}_{ending}": values for ending, values in head_columns.items()}
+        return table
 
     def in_words(self, target: np.ndarray, prediction: np.ndarray | None = None) -> list[str]:
-        """A line for each head, on one event."""
-        return [
-            f"{name}: {head.in_words(target[targets], is_target=True)}"
-            + ("" if prediction is None else f", predicted {head.in_words(prediction[outputs], is_target=False)}")
-            for name, head, outputs, targets in self.placed()
-        ]
+        """Return a line of text for each head, on one event's target and prediction."""
+        lines = []
+        for name, head, outputs, targets in self.placed():
+            line = f"{name}: {head.in_words(target[targets], is_target=True)}"
+            if prediction is not None:
+                line += f", predicted {head.in_words(prediction[outputs], is_target=False)}"
+            lines.append(line)
+        return lines
 
 
 TASK = Events

@@ -1,4 +1,4 @@
-"""A binary channel for each class, and then its signed distance."""
+"""The `hot_distance` task: a binary channel for each class, followed by a signed distance for each class."""
 
 from typing import TYPE_CHECKING
 
@@ -16,35 +16,45 @@ if TYPE_CHECKING:
 
 
 class HotDistance(Distance):
+    """A task that learns both a binary mask and a signed distance for each class. Classes may overlap."""
+
     def channel_names(self, geometry: Geometry) -> list[str]:
+        """Return the names of the binary channels, and then those of the distances."""
         return [name or "foreground" for name in self.class_names] + super().channel_names(geometry)
 
     def signed(self, geometry: Geometry) -> list[bool]:
+        """Mark the binary channels as unsigned, and the distances as the distance task does."""
         return [False] * len(self.class_names) + super().signed(geometry)
 
     def targets(self, item: Item, box: Box) -> dict[str, np.ndarray]:
+        """Return the distances, and where each channel is known. The binary targets follow from the distances."""
         stored = super().targets(item, box)
         return stored | {"known": np.concatenate([item.mask.read(box) & self.annotated(item), stored["known"]])}
 
     def count(self, stored: dict[str, np.ndarray]) -> np.ndarray:
+        """Count the known voxels inside and outside each class, for both sets of channels."""
         return class_counts(np.concatenate([stored["distances"] > 0] * 2), stored["known"])
 
-    def patch(self, item: Item, box: Box, turn: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
-        distances, known = super().patch(item, box, turn)
+    def patch(self, item: Item, box: Box, flip_transpose: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
+        """Return the binary targets followed by the distances, and where they are known."""
+        distances, known = super().patch(item, box, flip_transpose)
         return np.concatenate([distances > 0, distances]), known
 
     def loss(self, geometry: Geometry) -> "nn.Module":
+        """Return the loss that combines a term on the binary channels with one on the distances."""
         from voxmill.losses import HotDistanceLoss
 
         return HotDistanceLoss()
 
     def activate(self, output: "Tensor") -> "Tensor":
+        """Apply a sigmoid to the binary channels, and leave the distances as they are."""
         import torch
 
         logits, distances = output.chunk(2, dim=1)
         return torch.cat([logits.sigmoid(), distances], dim=1)
 
     def thresholds(self) -> list[float]:
+        """Return the default thresholds on the probabilities in the binary channels."""
         return [0.5, 0.4, 0.6, 0.3, 0.7, 0.8, 0.9, 0.95]
 
 
