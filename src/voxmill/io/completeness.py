@@ -1,4 +1,4 @@
-"""Whether a Zarr that voxmill wrote has all its chunks.
+"""Checks that a Zarr that voxmill wrote has all its chunks.
 
 Zarr reads an absent chunk as zeros. voxmill therefore writes every chunk, also one of zeros, so that an absent one is
 known to be lost. The metadata are read as plain JSON here, since planning does without importing Zarr.
@@ -30,6 +30,7 @@ def read_metadata(node: Path) -> dict[str, Any]:
 
 
 def is_array(node: Path) -> bool:
+    """Return whether a folder is a Zarr array."""
     return "shape" in read_metadata(node)
 
 
@@ -75,6 +76,6 @@ def _chunk_files(array: Path, metadata: dict[str, Any]) -> Iterator[Path]:
     else:
         folder = array / "c"
         chunk = metadata["chunk_grid"]["configuration"]["chunk_shape"]
-    counts = [-(-side // max(step, 1)) for side, step in zip(metadata["shape"], chunk)]
+    counts = [-(-side // max(length, 1)) for side, length in zip(metadata["shape"], chunk)]
     for place in itertools.product(*map(range, counts)):
         yield folder.joinpath(*map(str, place))

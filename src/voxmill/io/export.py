@@ -1,4 +1,4 @@
-"""Results as TIFF, HDF5, NIfTI and the files of the Cell Tracking Challenge, for programs that read no Zarr."""
+"""Writing results as TIFF, HDF5, NIfTI or the files of the Cell Tracking Challenge, for programs that read no Zarr."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,9 +28,19 @@ class Placement(NamedTuple):
     file: Path
     layout: Layout
     extent: Box
-    """All of the input, in the result's voxels. It is larger than the result of a region."""
+    """The whole input, in the result's voxels. It is larger than the result if only a region was predicted."""
     back: Resampling
-    """From that extent to the input's own voxels."""
+    """The resampling from that extent to the input's own voxels."""
+
+
+@dataclass
+class Track:
+    """One line of the Cell Tracking Challenge's `res_track.txt`: an id, its first and last frame, and its parent."""
+
+    id: int
+    first: int
+    last: int
+    parent: int
 
 
 def write(results: Path, items: Mapping[str, Placement | None], path: Path, kind: str, compressed: bool = True) -> None:
@@ -42,7 +52,8 @@ def write(results: Path, items: Mapping[str, Placement | None], path: Path, kind
         write_hdf5(path, {name: results / name for name in image_names(items)})
         return
     for item, placement in items.items():
-        volume = store.open_image(image := results / item / "segmentation")
+        image = results / item / "segmentation"
+        volume = store.open_image(image)
         if kind == "ctc":
             frames = (frame.reshape(-1, *volume.shape[1:]).max(axis=0) for frame in store.sections(volume))
             write_challenge(path / item, frames, volume.shape[0], store.read_parents(image), _largest(volume))
@@ -84,10 +95,11 @@ def write_nifti(path: Path, volume: Volume, placement: Placement | None, compres
 
 
 def write_tiff(path: Path, volume: Volume, classes: Sequence[str] = ()) -> None:
-    """Ids as OME-TIFF. They get 16 bits if they fit, since many viewers know no more, and otherwise what they need."""
+    """Write ids as OME-TIFF, in 16 bits if they fit, since many viewers know no more, and otherwise in more."""
     geometry = volume.geometry
     dtype = np.promote_types(np.min_scalar_type(_largest(volume)), np.uint16)
-    metadata: dict[str, object] = {"axes": "C" * len(volume.channel_shape) + geometry.axes.upper()}
+    channel_axis = "C" if volume.channel_shape else ""
+    metadata: dict[str, object] = {"axes": channel_axis + geometry.axes.upper()}
     if classes:
         metadata["Description"] = ", ".join(f"{number}: {name}" for number, name in enumerate(classes, start=1))
     for axis, size in zip(geometry.axes.upper(), geometry.voxel_size):
@@ -124,41 +136,40 @@ def write_hdf5(path: Path, images: dict[str, Path]) -> None:
 
 
 def _largest(volume: Volume) -> int:
+    """Return the largest id in a volume."""
     return max(int(volume.read(box).max()) for box in store.blocks(volume))
-
-
-# Tracks in the result format of the Cell Tracking Challenge: a TIFF for each frame, and `res_track.txt`.
-
-
-@dataclass
-class Track:
-    id: int
-    first: int
-    last: int
-    parent: int
 
 
 def write_challenge(
     folder: Path, frames: Iterable[np.ndarray], count: int, parents: Mapping[int, int], largest: int
 ) -> None:
-    """Frames count from 0. The format knows no gaps, so a track goes on after one as its own only child.
+    """Write tracks in the Cell Tracking Challenge's format: a TIFF for each frame, and `res_track.txt`.
 
-    That child gets an id above the `largest`. All others keep theirs.
+    Frames count from 0, and there are `count` of them. The format knows no gaps, so after one a track goes on as its
+    own only child. That child gets an id above the `largest`. All others keep theirs.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    spare = itertools.count(largest + 1)
+    spare_ids = itertools.count(largest + 1)
     tracks = list[Track]()
     latest = dict[int, Track]()
     for number, frame in enumerate(frames):
-        ids = np.unique(np.append(frame.flat[run_starts(frame.ravel())], frame.dtype.type(0)))[1:].tolist()
+        run_values = frame.flat[run_starts(frame.ravel())]
+        ids = np.unique(np.append(run_values, frame.dtype.type(0)))[1:].tolist()
         for id_ in ids:
             if id_ not in latest or latest[id_].last < number - 1:
                 parent = latest.get(id_) or latest.get(parents.get(id_, 0))
-                latest[id_] = Track(next(spare) if id_ in latest else id_, number, number, parent.id if parent else 0)
+                latest[id_] = Track(
+                    next(spare_ids) if id_ in latest else id_, number, number, parent.id if parent else 0
+                )
                 tracks.append(latest[id_])
             latest[id_].last = number
         written = [0, *(latest[id_].id for id_ in ids)]
-        values = np.array(written, np.promote_types(np.min_scalar_type(max(written)), np.uint16))[ranked(frame)]
-        tifffile.imwrite(folder / f"mask{number:0{max(len(str(count - 1)), 3)}}.tif", values, compression="lzw")
-    lines = (f"{t.id} {t.first} {t.last} {t.parent}\n" for t in sorted(tracks, key=lambda track: track.id))
+        dtype = np.promote_types(np.min_scalar_type(max(written)), np.uint16)
+        values = np.array(written, dtype)[ranked(frame)]
+        digits = max(len(str(count - 1)), 3)
+        tifffile.imwrite(folder / f"mask{number:0{digits}}.tif", values, compression="lzw")
+    lines = (
+        f"{track.id} {track.first} {track.last} {track.parent}\n"
+        for track in sorted(tracks, key=lambda track: track.id)
+    )
     (folder / "res_track.txt").write_text("".join(lines), encoding="ascii")

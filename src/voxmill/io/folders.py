@@ -1,4 +1,4 @@
-"""A path as the user wrote it, to the files that it stands for."""
+"""Resolving a path as the user wrote it, which may be a folder or a pattern, to the files that it stands for."""
 
 import glob
 import itertools
@@ -21,29 +21,32 @@ _CELLPOSES = ("_seg.npy", "_flows.tif")
 
 @dataclass(frozen=True)
 class Listing:
+    """The files that a path stands for, and the name of the array within each."""
+
     files: tuple[Path, ...]
-    """In natural order."""
+    """The files, in natural order."""
     array: str
     many: bool
-    """Whether a folder or a pattern named them, even if it has only one."""
+    """Whether a folder or a pattern named the files, even if there is only one."""
 
 
 def list_files(path: Path) -> Listing:
-    """For FILE, FILE/ARRAY, FOLDER, PATTERN or PATTERN/ARRAY."""
-    found = Path()
+    """Return the files that a path of the form FILE, FILE/ARRAY, FOLDER, PATTERN or PATTERN/ARRAY stands for."""
+    current = Path()
     for depth, part in enumerate(path.parts):
         rest = path.parts[depth + 1 :]
-        entry = _entry(found, part)
+        entry = _entry(current, part)
         if entry is None and glob.has_magic(part):
-            return _matching(found, (part, *rest))
+            return _matching(current, (part, *rest))
         if entry is None:
-            raise UserError(_absence(found / part, path))
-        found = entry
-        if found.is_file() or is_zarr(found):
-            return Listing((found,), "/".join(rest), many=False)
-    if files := _images((entry for entry in found.iterdir() if not entry.name.endswith(_CELLPOSES)), found):
+            raise UserError(_absence(current / part, path))
+        current = entry
+        if current.is_file() or is_zarr(current):
+            return Listing((current,), "/".join(rest), many=False)
+    files = _images((entry for entry in current.iterdir() if not entry.name.endswith(_CELLPOSES)), current)
+    if files:
         return Listing(files, "", many=True)
-    folders = sorted(entry.name for entry in found.iterdir() if entry.is_dir() and not _is_litter(entry.name))
+    folders = sorted(entry.name for entry in current.iterdir() if entry.is_dir() and not _is_litter(entry.name))
     way_out = f"It reads {', '.join(READERS)}."
     if folders:
         way_out = f"Name one of its folders: {', '.join(folders[:8])}. For all of them, write {path / '*/*'}."
@@ -51,17 +54,20 @@ def list_files(path: Path) -> Listing:
 
 
 def expanded(path: str) -> Path:
-    """It may start with `~`, or with a variable that names a folder."""
+    """Expand a leading `~` in a path, or a leading environment variable that names a folder."""
     variable = re.fullmatch(r"\$(?:(\w+)|\{(\w+)\})/(.*)", path)
     if not variable or Path(path.partition("/")[0]).exists():
         return Path(path).expanduser()
-    if not (folder := os.environ.get(name := variable[1] or variable[2])):
+    name = variable[1] or variable[2]
+    folder = os.environ.get(name)
+    if not folder:
         raise UserError(f"the variable {name} is not set. Set it to the folder that holds {variable[3]}.")
     return Path(f"{folder}/{variable[3]}").expanduser()
 
 
 def natural(text: str) -> list[str | int]:
-    """
+    """Return the key that sorts text in natural order: numbers by their value, and letters whatever their case.
+
     >>> sorted(["z10", "Z2", "z1"], key=natural)
     ['z1', 'Z2', 'z10']
     """
@@ -70,12 +76,13 @@ def natural(text: str) -> list[str | int]:
 
 
 def stem(file: Path) -> str:
+    """Return a file's name without its extension, and without `.ome` before that."""
     name = file.name[: len(file.name) - len(extension(file))]
     return unicodedata.normalize("NFC", re.sub(r"\.ome$", "", name, flags=re.IGNORECASE))
 
 
 def series_fault(files: Sequence[Path], part: str = "section") -> str | None:
-    """What keeps these from being numbered sections, apart from any gaps."""
+    """Return a message on what keeps these files from being numbered sections, apart from gaps, or `None`."""
     names = [_name_parts(file) for file in files]
     for (file, name), (other, following) in itertools.pairwise(zip(files, names)):
         if name == following:
@@ -93,45 +100,58 @@ def series_fault(files: Sequence[Path], part: str = "section") -> str | None:
 
 def skipped_section(files: Sequence[Path]) -> tuple[Path, Path] | None:
     """Return the first two files whose numbers are further apart than others are, if there are such."""
-    steps = [after - before for before, after in itertools.pairwise(section_numbers(files))]
-    return next((pair for step, pair in zip(steps, itertools.pairwise(files)) if step > min(steps)), None)
+    gaps = [after - before for before, after in itertools.pairwise(section_numbers(files))]
+    return next((pair for gap, pair in zip(gaps, itertools.pairwise(files)) if gap > min(gaps)), None)
 
 
 def section_numbers(files: Sequence[Path]) -> list[int]:
     """Return the first number that changes from name to name, or else the last number in each name."""
     columns = [list(map(int, numbers)) for numbers in zip(*(_name_parts(file)[1::2] for file in files))]
-    return next((numbers for numbers in columns if len(set(numbers)) > 1), columns[-1] if columns else [0] * len(files))
+    if not columns:
+        return [0] * len(files)
+    return next((numbers for numbers in columns if len(set(numbers)) > 1), columns[-1])
 
 
 def _name_parts(file: Path) -> list[str | int]:
-    """Text and numbers in turn, without the extension."""
+    """Split a path, without its extension, into text and numbers in turn."""
     return natural(str(file.with_name(stem(file))))
 
 
 def _entry(folder: Path, name: str) -> Path | None:
-    """macOS stores accents in another form than editors type them, and copies keep that."""
+    """Return a folder's entry of that name in any Unicode form, or `None`.
+
+    macOS stores accents in another form than editors type them, and copies keep that.
+    """
     forms = dict.fromkeys([name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))])
     return next((folder / form for form in forms if (folder / form).exists()), None)
 
 
 def _matching(folder: Path, parts: Sequence[str]) -> Listing:
-    """Letters in an extension match in either case."""
+    """Return the files below a folder that match a pattern. Letters in an extension match in either case."""
     containers = (
         place for place, part in enumerate(parts) if READERS.get(Path(part).suffix.lower()) in ("hdf5", "zarr")
     )
     last = next(containers, len(parts) - 1)
     *folders, name = parts[: last + 1]
-    if (suffix := extension(Path(name))) in READERS:
-        name = name[: -len(suffix)] + re.sub("[A-Za-z]", lambda c: f"[{c[0].lower()}{c[0].upper()}]", suffix)
+    suffix = extension(Path(name))
+    if suffix in READERS:
+        either_case = re.sub("[A-Za-z]", lambda letter: f"[{letter[0].lower()}{letter[0].upper()}]", suffix)
+        name = name[: -len(suffix)] + either_case
     matches = glob.iglob(str(Path(*folders, name)), root_dir=folder, recursive=True)  # noqa: PTH207
-    if files := _images((folder / match for match in matches), folder):
+    files = _images((folder / match for match in matches), folder)
+    if files:
         return Listing(files, "/".join(parts[last + 1 :]), many=True)
     way_out = f"For the files in folders, end it with /*. Relative paths start at {Path.cwd()}."
     raise UserError(f"{folder.joinpath(*parts)} matches no file that voxmill reads. {way_out}")
 
 
 def _images(entries: Iterable[Path], folder: Path) -> tuple[Path, ...]:
-    wanted = (e for e in entries if extension(e) in READERS and not any(map(_is_litter, e.relative_to(folder).parts)))
+    """Return the entries that voxmill can read, without litter, in natural order."""
+    wanted = (
+        entry
+        for entry in entries
+        if extension(entry) in READERS and not any(map(_is_litter, entry.relative_to(folder).parts))
+    )
     files = list(itertools.islice(wanted, MOST_FILES + 1))
     if len(files) > MOST_FILES:
         raise UserError(f"{folder} holds more than {MOST_FILES:,} such files, which is the limit. Split them up.")
@@ -143,6 +163,7 @@ def _is_litter(name: str) -> bool:
 
 
 def _absence(file: Path, path: Path) -> str:
+    """Return the message for a path whose part `file` does not exist, with a hint at the likely mistake."""
     if "\\" in file.name:
         return f"{path} does not exist. Write paths with /."
     if ":" in file.name and file.with_name(file.name.split(":")[0] or "_").exists():

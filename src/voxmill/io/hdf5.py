@@ -1,4 +1,7 @@
-"""HDF5."""
+"""Reading and writing HDF5.
+
+In writing, a full disk gives one error, and arrays that voxmill did not write are left as they are.
+"""
 
 import io
 import shutil
@@ -18,6 +21,7 @@ from voxmill.io.stored import StoredArray, choose, from_attributes, wrap_read_er
 
 @contextmanager
 def open_array(file: Path, array: str) -> Iterator[StoredArray]:
+    """Open the named array of an HDF5 file, or its only one."""
     with ExitStack() as stack:
         with wrap_read_errors(file):
             root = stack.enter_context(h5py.File(file, "r"))
@@ -29,14 +33,17 @@ def open_array(file: Path, array: str) -> Iterator[StoredArray]:
 
 
 def files_holding(data: h5py.Dataset) -> tuple[Path, ...]:
-    """External links and virtual datasets keep their values in other files."""
+    """Return the files that hold an array's values. Those of external links and virtual datasets are other files."""
     file = Path(data.file.filename)
     parts = [source.file_name for source in data.virtual_sources()] if data.is_virtual else []
     return (file, *(file.parent / part for part in sorted(set(parts) - {"."})))
 
 
 def require_filters(data: h5py.Dataset) -> None:
-    """Blosc, Zstandard and others come with a package of their own."""
+    """Load the compression filters that an array needs, or raise a `UserError`.
+
+    Blosc, Zstandard and others come with a package of their own, `hdf5plugin`.
+    """
     properties = data.id.get_create_plist()
     for number, _, _, name in map(properties.get_filter, range(properties.get_nfilters())):
         if not h5py.h5z.filter_avail(number):
@@ -53,9 +60,6 @@ def _arrays(root: h5py.File) -> dict[str, Any]:
     names: list[str] = []
     root.visit(names.append)
     return {name: root[name] for name in names if isinstance(root[name], h5py.Dataset)}
-
-
-# Writing HDF5: a full disk as one error, and other people's arrays left as they are.
 
 
 class _FailingQuietly(io.FileIO):

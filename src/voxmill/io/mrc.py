@@ -1,4 +1,4 @@
-"""MRC2014, and IMOD's older variant of it."""
+"""Reading MRC2014, and IMOD's older variant of it."""
 
 import warnings
 from collections.abc import Iterator
@@ -11,15 +11,18 @@ import numpy as np
 
 from voxmill.io.stored import StoredArray, wrap_read_errors
 
+# IMOD writes this stamp at that byte of the header, followed by a word of flags.
 _IMOD_STAMP = 1146047817
 _IMOD_WORDS_AT = 152
+# The bits of those flags.
 _SIGNED_BYTES = 1
 _STANDARD_ORIGIN = 4
 
 
 @contextmanager
 def open_array(file: Path, array: str) -> Iterator[StoredArray]:
-    # Many programs leave out the format's own stamps. That is only a warning, but a lack of data is none.
+    """Open the array of an MRC file as a memory map."""
+    # Many programs leave out the format's own stamps. That is let pass, but a lack of data is an error.
     with wrap_read_errors(file), warnings.catch_warnings(action="ignore"):
         mrc = mrcfile.mmap(file, permissive=True)
     with mrc:
@@ -31,6 +34,7 @@ def open_array(file: Path, array: str) -> Iterator[StoredArray]:
 
 
 def _placed(data: np.ndarray, header: Any, file: Path) -> StoredArray:
+    """Return the array with the axes, voxel size and offset that its header states."""
     stamp, flags = np.frombuffer(header.tobytes(), header.mode.dtype, 2, _IMOD_WORDS_AT)
     flags = flags if stamp == _IMOD_STAMP else _SIGNED_BYTES | _STANDARD_ORIGIN
     if data.dtype == np.int8 and not flags & _SIGNED_BYTES:
@@ -42,11 +46,10 @@ def _placed(data: np.ndarray, header: Any, file: Path) -> StoredArray:
     starts = dict(zip(axes, (header.nzstart, header.nystart, header.nxstart)))
     axes = axes[-data.ndim :]
     size = [float(header.cella[axis]) / (int(header[f"m{axis}"]) or np.inf) for axis in axes]
+    stored_axes = f"t{axes}" if data.ndim == 4 else axes
     if set(size) <= {0, 1}:
-        # What programs write when they do not know.
-        return StoredArray(data, axes="t" * (data.ndim == 4) + axes, content=(file,))
+        # Programs write these sizes when they do not know the real ones.
+        return StoredArray(data, axes=stored_axes, content=(file,))
     origin = [float(header.origin[axis]) * (1 if flags & _STANDARD_ORIGIN else -1) for axis in axes]
     offset = origin if any(origin) else [starts[axis] * length for axis, length in zip(axes, size)]
-    return StoredArray(
-        data, "", "t" * (data.ndim == 4) + axes, tuple(size), tuple(offset) if any(offset) else None, "Å", (file,)
-    )
+    return StoredArray(data, "", stored_axes, tuple(size), tuple(offset) if any(offset) else None, "Å", (file,))

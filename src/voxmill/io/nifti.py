@@ -1,8 +1,10 @@
-"""NIfTI-1 and NIfTI-2, brought to one orientation whatever the scanner stored.
+"""Reading NIfTI-1 and NIfTI-2 in one orientation, whatever the scanner stored, and writing segmentations as NIfTI.
 
 The axes are named by where the affine says that they point: x to the right, y to the front and z upwards (RAS).
 An axis that is stored the other way round is reversed on reading. Oblique volumes are not resampled: each axis takes
 the name of the nearest direction.
+
+A segmentation is written so that it lies on its input in a medical viewer.
 """
 
 import gzip
@@ -24,10 +26,12 @@ from voxmill.volumes.layout import Layout
 
 # Most programs leave the unit out, and mean millimetres.
 UNITS = {"meter": "m", "mm": "mm", "micron": "um", "unknown": "mm"}
+NIFTI_UNITS = {"m": "meter", "mm": "mm", "um": "micron"}
+LONGEST_SIDE_OF_NIFTI_1 = 2**15 - 1
 
 
 class _Voxels:
-    """The scaled values of an image, which are read at their first use, with the reversed axes turned back."""
+    """The scaled values of an image, which are read at their first use, with the reversed axes flipped back."""
 
     def __init__(self, image: Any, shape: tuple[int, ...]) -> None:
         self.image = image
@@ -48,6 +52,7 @@ class _Voxels:
 
 @contextmanager
 def open_array(file: Path, array: str) -> Iterator[StoredArray]:
+    """Open the array of a NIfTI file, in RAS orientation."""
     with wrap_read_errors(file):
         image: Any = nibabel.load(file)
         affine = _affine(image)
@@ -60,9 +65,10 @@ def open_array(file: Path, array: str) -> Iterator[StoredArray]:
         sizes = np.linalg.norm(upright[:3, :3], axis=0)
         # Along its own axes, an oblique volume has an offset too, by which its crops are placed.
         offsets = np.linalg.solve(upright[:3, :3] / sizes, upright[:3, 3])
+        space = "".join("xyz"[axis] for axis in world_axes)
         stored = StoredArray(
             _Voxels(image, shape),
-            axes="".join("xyz"[axis] for axis in world_axes) + "c" * (len(shape) - 3),
+            axes=f"{space}c" if len(shape) > 3 else space,
             voxel_size=tuple(float(f"{size:.6g}") for size in sizes[world_axes]),
             offset=tuple(offsets[world_axes].round(4).tolist()),
             unit=UNITS[image.header.get_xyzt_units()[0]],
@@ -90,13 +96,6 @@ def _shape(image: Any) -> tuple[int, ...]:
     space = (*image.shape, 1)[:3]
     channels = int(np.prod(image.shape[3:])) * len(image.get_data_dtype().names or ["grey"])
     return space if channels == 1 else (*space, channels)
-
-
-# A segmentation as NIfTI, which lies on its input in a medical viewer.
-
-
-NIFTI_UNITS = {"m": "meter", "mm": "mm", "um": "micron"}
-LONGEST_SIDE_OF_NIFTI_1 = 2**15 - 1
 
 
 def placed_like(values: np.ndarray, file: Path, layout: Layout) -> Any:

@@ -1,4 +1,7 @@
-"""The output of `voxmill predict`. With --overwrite it replaces voxmill's own results there, and nothing else."""
+"""Checking and delivering the output of `voxmill predict`.
+
+With --overwrite it replaces voxmill's own results there, and nothing else.
+"""
 
 import fnmatch
 import re
@@ -19,7 +22,10 @@ ONLY_ITS_OWN = "and --overwrite replaces only its own results. Name another outp
 
 
 def check_output(output: Path, patterns: Iterable[str], inputs: Iterable[Path], overwrite: bool) -> None:
-    """`patterns` are the paths that were given, and `inputs` the files that they stand for."""
+    """Refuse an output that would change the input, or that exists and may not be overwritten.
+
+    `patterns` are the paths that were given, and `inputs` the files that they stand for.
+    """
     target = output.resolve()
     for given in (Path(pattern).resolve() for pattern in patterns):
         is_read = target.suffix.lower() != ".csv" and given == target.parent
@@ -63,7 +69,8 @@ def deliver_zarr(draft: Path, output: Path, images: Sequence[str]) -> None:
     for group in _groups(output, images):
         if not read_metadata(group):
             for name in METADATA_FILES:
-                if (file := draft / group.relative_to(output) / name).exists():
+                file = draft / group.relative_to(output) / name
+                if file.exists():
                     move_into(file, group / name)
     for name in images:
         _replace_image(draft / name, output / name)
@@ -93,7 +100,7 @@ def _holds_only(output: Path, images: Sequence[str]) -> bool:
     """Tell whether a Zarr has nothing but those images as voxmill wrote them, and the groups around them."""
     scales = {output / name / scale for name in images for scale in scales_of(output / name)}
     attributes = {group: read_metadata(group).get("attributes", {}) for group in _groups(output, images)}
-    groups = {group for group, found in attributes.items() if found.keys() == {"voxmill"}}
+    groups = {group for group, group_attributes in attributes.items() if group_attributes.keys() == {"voxmill"}}
     described = groups | {output / name for name in images}
     return all(
         (file.name in METADATA_FILES and file.parent in described) or not scales.isdisjoint(file.parents)
@@ -107,7 +114,7 @@ def _replace_image(draft: Path, image: Path) -> None:
         move_into(draft, image)
         return
     written = {*scales_of(image), *METADATA_FILES}
-    # Under a visible name, so that after a crash the user finds what was in it.
+    # The earlier image gets a visible name, so that after a crash the user finds what was in it.
     earlier = image.rename(image.with_name(f"{image.name}.replaced-{uuid.uuid4().hex[:8]}"))
     move_into(draft, image)
     for entry in earlier.iterdir():

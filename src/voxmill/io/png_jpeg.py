@@ -1,4 +1,4 @@
-"""PNG and JPEG."""
+"""Reading PNG and JPEG."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,16 +15,17 @@ from voxmill.io.stored import BEST_DEFLATE, StoredArray, check_declared_size, wr
 
 # Sections of a microscope are larger than what Pillow takes for an attack.
 Image.MAX_IMAGE_PIXELS = None
+# The position of the byte in a PNG file that holds its bit depth.
 _PNG_BIT_DEPTH = 24
 _PNG_END = b"IEND"
-# A picture is decoded whole.
+# There is a limit, since a picture is decoded whole.
 MOST_PIXELS = 2**31
 # A JPEG spends at least a bit on 8×8 pixels.
 BEST_JPEG = 512
 
 
 class _Pixels:
-    """Without alpha."""
+    """The values of a picture without its alpha channel, which are decoded at their first use."""
 
     def __init__(self, file: Path, image: Image.Image, bits: int, as_ids: bool) -> None:
         self.file = file
@@ -33,7 +34,7 @@ class _Pixels:
         self.as_ids = as_ids
         self.table = _table(image, as_ids) if image.mode == "P" else None
         is_coloured = self.table.ndim == 2 if self.table is not None else image.mode not in ("1", "L", "LA", "I;16")
-        self.shape = (image.height, image.width, *[3] * is_coloured)
+        self.shape = (image.height, image.width, 3) if is_coloured else (image.height, image.width)
         self.dtype = np.dtype(np.uint16 if bits == 16 else np.uint8)
 
     @cached_property
@@ -46,9 +47,8 @@ class _Pixels:
         if self.bits == 16:
             # Pillow would cut colours to 8 bits.
             values = np.atleast_3d(imagecodecs.png_decode(self.file.read_bytes()))
-            return np.broadcast_to(values[..., : 3 if values.shape[-1] > 2 else 1], (*self.shape, 1)[:3]).reshape(
-                self.shape
-            )
+            channels = 3 if values.shape[-1] > 2 else 1
+            return np.broadcast_to(values[..., :channels], (*self.shape, 1)[:3]).reshape(self.shape)
         return np.asarray(self.image.convert("RGB" if len(self.shape) == 3 else "L"))
 
     def __getitem__(self, index: Any) -> np.ndarray:
@@ -57,6 +57,7 @@ class _Pixels:
 
 @contextmanager
 def open_array(file: Path, as_ids: bool) -> Iterator[StoredArray]:
+    """Open a PNG or JPEG file. With `as_ids`, the entries of a colour palette stand for themselves."""
     with wrap_read_errors(file):
         image = Image.open(file, formats=["PNG", "JPEG"])
     with image:
@@ -76,13 +77,14 @@ def _check_size(file: Path, image: Image.Image, bits: int) -> None:
     check_declared_size(file, pixels * bits // 8, BEST_DEFLATE if image.format == "PNG" else BEST_JPEG)
     if pixels > MOST_PIXELS:
         raise UserError(
-            f"{file} has {format_shape((image.height, image.width))} pixels, and a PNG or JPEG is limited to {MOST_PIXELS:,}. "
+            f"{file} has {format_shape((image.height, image.width))} pixels, "
+            f"and a PNG or JPEG is limited to {MOST_PIXELS:,}. "
             "Save it as a tiled TIFF or as Zarr, which are read in blocks."
         )
 
 
 def _table(image: Image.Image, as_ids: bool) -> np.ndarray:
-    """What each index stands for. A palette of greys is only a way to store those greys."""
+    """Return what each index of a palette stands for. A palette of greys is only a way to store those greys."""
     colours = np.array(image.getpalette(), np.uint8).reshape(-1, 3)
     if (colours == colours[:, :1]).all():
         return colours[:, 0]
@@ -90,6 +92,7 @@ def _table(image: Image.Image, as_ids: bool) -> np.ndarray:
 
 
 def _png_bits(file: Path) -> int:
+    """Return a PNG's bit depth, after checking that the file has its end."""
     with file.open("rb") as opened:
         bits = opened.read(_PNG_BIT_DEPTH + 1)[-1]
         opened.seek(max(file.stat().st_size - 4096, 0))

@@ -1,4 +1,7 @@
-"""Users' files, opened read-only. A reader tells what its file states, and guesses nothing."""
+"""Opening users' files, read-only, with the reader for their format.
+
+A reader tells what its file states, and guesses nothing. Files of one section each can be opened as one array.
+"""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -10,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from voxmill.errors import UserError, error_prefix, format_shape
+from voxmill.errors import UserError, current_interface, error_prefix, format_shape, mention
 from voxmill.io.stored import StoredArray, open_npy, wrap_read_errors
 from voxmill.volumes.box import Box
 from voxmill.volumes.layout import MOST_COLOURS, Layout, name_axes
@@ -37,18 +40,22 @@ class ArrayLocation:
     as_ids: bool = False
     """Whether the entries of a colour palette stand for themselves, and not for their colours."""
     places: tuple[int, ...] = ()
+    """The place of each file in the stack, if there are files for only some sections. The others hold 0."""
     length: int = 0
-    """If there are files for only some sections: the place of each, and the number of all. The others are 0."""
+    """The number of all sections, if there are files for only some."""
 
     @property
     def is_whole_stack(self) -> bool:
+        """Whether the array is a stack with a file for every section."""
         return bool(self.stacked and not self.places)
 
     def __str__(self) -> str:
-        return f"{self.files[0]} to {self.files[-1].name}" if self.stacked else str(self.files[0])
+        first = current_interface().format_file(self.files[0])
+        return f"{first} to {self.files[-1].name}" if self.stacked else first
 
     @contextmanager
     def open(self) -> Iterator[StoredArray]:
+        """Open the array for reading, for as long as the context lasts."""
         if self.stacked:
             sections = [ArrayLocation((file,), self.array, as_ids=self.as_ids) for file in self.files]
             places = self.places or range(len(sections))
@@ -104,14 +111,15 @@ def extension(path: Path) -> str:
 
 
 def is_zarr(path: Path) -> bool:
-    return path.is_dir() and (path.suffix.lower() == ".zarr" or any((path / n).exists() for n in _ZARR_METADATA))
-
-
-# Files of one section each, as one array.
+    """Return whether a path is a Zarr, by its extension or by its metadata."""
+    return path.is_dir() and (path.suffix.lower() == ".zarr" or any((path / name).exists() for name in _ZARR_METADATA))
 
 
 class _Stack:
-    """Channels come last. Each section is decoded at its first use, into a temporary file rather than into memory."""
+    """Files of one section each as one array, with any channels last.
+
+    Each section is decoded at its first use, into a temporary file rather than into memory.
+    """
 
     def __init__(
         self, sections: dict[int, tuple["ArrayLocation", Layout]], shape: tuple[int, ...], dtype: np.dtype
@@ -127,7 +135,8 @@ class _Stack:
             return np.memmap(file, self.dtype, "w+", shape=self.shape)
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        for number in sorted(self.waiting.intersection(np.atleast_1d(range(self.shape[0])[index[0]]))):
+        wanted = np.atleast_1d(range(self.shape[0])[index[0]])
+        for number in sorted(self.waiting.intersection(wanted)):
             section, layout = self.sections[number]
             target = np.atleast_3d(self._values[number])
             with section.open() as stored, wrap_read_errors(section.files[0]):
@@ -141,7 +150,8 @@ class _Stack:
 def stack_of(sections: Sequence["ArrayLocation"], axis: str, places: Sequence[int], length: int) -> StoredArray:
     """Return a stack of that length along the axis, with the sections at those places."""
     layouts = []
-    found = []
+    arrays = []
+    dtypes = []
     parts = "frames" if axis == "t" else "sections"
     for section in sections:
         with section.open() as stored, error_prefix(section):
@@ -150,31 +160,35 @@ def stack_of(sections: Sequence["ArrayLocation"], axis: str, places: Sequence[in
                     f"its shape {format_shape(stored.data.shape)} is no single section. Name only sections."
                 )
             layouts.append(Layout(name_axes(tuple(stored.data.shape), stored.axes, 2), tuple(stored.data.shape)))
-            found.append((stored, stored.data.dtype.newbyteorder("=")))
-        ours, first = (f"{format_shape(layouts[n].shape)} of {found[n][1]}" for n in (-1, 0))
-        if layouts[-1].shape != layouts[0].shape or (not section.as_ids and ours != first):
+            arrays.append(stored)
+            dtypes.append(stored.data.dtype.newbyteorder("="))
+        latest = f"{format_shape(layouts[-1].shape)} of {dtypes[-1]}"
+        first = f"{format_shape(layouts[0].shape)} of {dtypes[0]}"
+        if layouts[-1].shape != layouts[0].shape or (not section.as_ids and latest != first):
             raise UserError(
-                f"{section} has {ours}, but {sections[0].files[0].name} has {first}. "
-                f"Save all {parts} alike, or if they are separate images, give `axes: yx`."
+                f"{section} has {latest}, but {sections[0].files[0].name} has {first}. "
+                f"Save all {parts} alike, or if they are separate images, give {mention('axes', 'yx')}."
             )
 
     counts = {layout.channels for layout in layouts}
     if len(counts) > 1 and not counts <= {1, 3, 4}:
         raise UserError(f"its {parts} have {' or '.join(map(str, sorted(counts)))} channels. Save them alike.")
     channels = min(counts - {1}, default=1)
-    stored = found[0][0]
-    dtype = np.result_type(*{dtype for _, dtype in found})
-    if dtype.kind == "f" and all(own.kind != "f" for _, own in found):
+    stored = arrays[0]
+    dtype = np.result_type(*set(dtypes))
+    if dtype.kind == "f" and all(section_dtype.kind != "f" for section_dtype in dtypes):
         raise UserError("some of its sections are uint64 and others signed, and no type holds both. Save them alike.")
     shape = (length, *layouts[0].shape, channels) if channels > 1 else (length, *layouts[0].shape)
-    size = stored.voxel_size and len(stored.voxel_size) == 2 and (*[np.nan] * (axis == "z"), *stored.voxel_size)
+    voxel_size = None
+    if stored.voxel_size and len(stored.voxel_size) == 2:
+        voxel_size = (np.nan, *stored.voxel_size) if axis == "z" else tuple(stored.voxel_size)
     return replace(
         stored,
         data=_Stack(dict(zip(places, zip(sections, layouts))), shape, dtype),
-        axes=f"{axis}yx{'c' * (channels > 1)}",
-        voxel_size=size or None,
+        axes=f"{axis}yxc" if channels > 1 else f"{axis}yx",
+        voxel_size=voxel_size,
         offset=None,
-        content=tuple(path for stored, _ in found for path in stored.content),
+        content=tuple(path for array in arrays for path in array.content),
         shares_file=False,
         decoded_whole=False,
         orientation=None,
@@ -182,6 +196,7 @@ def stack_of(sections: Sequence["ArrayLocation"], axis: str, places: Sequence[in
 
 
 def is_flat(stored: StoredArray) -> bool:
+    """Return whether an array is a single section: at most two of its axes, besides channels, are longer than 1."""
     axes = stored.axes or "?" * len(stored.data.shape)
     return sum(side > 1 and axis != "c" for axis, side in zip(axes, stored.data.shape)) <= 2
 

@@ -1,4 +1,7 @@
-"""The Zarr that voxmill writes: OME-Zarr images, and plain arrays for snapshots."""
+"""The Zarr that voxmill writes: OME-Zarr images, and plain arrays for snapshots.
+
+A lost chunk is never read as zeros, and a chunk is on the disk once it has been written.
+"""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -21,23 +24,31 @@ from voxmill.volumes.tiling import BLOCK, CHUNK, coarser_scales
 from voxmill.volumes.volume import Volume
 
 FORMAT = 1
+ALL_CHUNKS: Any = {"write_empty_chunks": True}
+"""The `config` of every array that is written."""
+# A Blosc header, of that many bytes, starts with the version, and ends with the compressed length.
+BLOSC_VERSION = 2
+BLOSC_HEADER = 16
 
 
 def blocks(volume: Volume) -> Iterator[Box]:
+    """Yield the blocks that a volume is written in."""
     return volume.box.blocks(BLOCK[volume.geometry.axes])
 
 
 def sections(volume: Volume) -> Iterator[np.ndarray]:
-    """Or frames, each with its channels. They are read a slab of whole chunks at a time."""
+    """Yield a volume's sections or frames, each with its channels. A slab of whole chunks is read at a time."""
     for box in volume.box.blocks((*CHUNK[volume.geometry.axes][:-2], *volume.shape[-2:])):
         yield from np.moveaxis(volume.read(box).reshape(*volume.channel_shape, -1, *volume.shape[-2:]), -3, 0)
 
 
 def create_group(path: Path, zarr_format: Any = 3) -> zarr.Group:
+    """Create a group that is marked with voxmill's format version, or open the one that is there."""
     return zarr.open_group(path, mode="a", zarr_format=zarr_format, attributes={"voxmill": {"format": FORMAT}})
 
 
 def open_group(path: Path, mode: Any = "r") -> zarr.Group:
+    """Open a group that voxmill wrote, and refuse one of a newer format."""
     group = open_node(path, mode)
     check_format(group.attrs["voxmill"]["format"], FORMAT, path)
     return group
@@ -56,56 +67,61 @@ def open_array(group: Path, name: str) -> Any:
 
 def create_image(path: Path, shape: Point, dtype: DTypeLike, geometry: Geometry, zarr_format: Any = 3) -> Volume:
     """Create an image, all of whose blocks are then to be written. A `shape` may start with its channels."""
-    own: Any = {"voxmill": {"format": FORMAT, "geometry": asdict(geometry)}}
-    group = zarr.create_group(path, zarr_format=zarr_format, attributes=own)
+    attributes: Any = {"voxmill": {"format": FORMAT, "geometry": asdict(geometry)}}
+    group = zarr.create_group(path, zarr_format=zarr_format, attributes=attributes)
     image = _create_scale(group, "0", shape, dtype, geometry)
     _describe(group, [image], are_ids=False)
     return image
 
 
 def open_image(path: Path, mode: Any = "r") -> Volume:
+    """Open the finest scale of an image that voxmill wrote."""
     group = open_group(path, mode)
-    own: Any = group.attrs["voxmill"]
-    found = own["geometry"]
-    geometry = Geometry(found["axes"], tuple(found["voxel_size"]), tuple(found["offset"]), found["unit"])
+    facts: Any = group.attrs["voxmill"]
+    fields = facts["geometry"]
+    geometry = Geometry(fields["axes"], tuple(fields["voxel_size"]), tuple(fields["offset"]), fields["unit"])
     return _as_volume(open_node(path / "0", mode), geometry)
 
 
 def set_names(path: Path, **names: list[str]) -> None:
-    """Of an image's channels or classes, as attributes."""
-    zarr.open_group(path, mode="r+").update_attributes({kind: own for kind, own in names.items() if any(own)})
+    """Store the names of an image's `channels` or `classes` as attributes, unless all are empty."""
+    zarr.open_group(path, mode="r+").update_attributes({kind: listed for kind, listed in names.items() if any(listed)})
 
 
 def read_names(path: Path) -> dict[str, Any]:
+    """Return the names of an image's `channels` and `classes`, as far as it has any."""
     attributes = open_node(path).attrs
     return {kind: attributes[kind] for kind in ("channels", "classes") if kind in attributes}
 
 
 def set_facts(path: Path, **facts: Any) -> None:
-    """What voxmill needs to know of an image, besides its geometry."""
+    """Store what voxmill needs to know of an image, besides its geometry."""
     group: Any = zarr.open_group(path, mode="r+")
     group.update_attributes({"voxmill": group.attrs["voxmill"] | facts})
 
 
 def read_facts(path: Path) -> dict[str, Any]:
+    """Return voxmill's own attributes of an image, including those from `set_facts`."""
     return dict(open_node(path).attrs["voxmill"])
 
 
 def read_parents(path: Path) -> dict[int, int]:
+    """Return the parent of each track in a segmentation that has one."""
     return dict(read_facts(path).get("parents", ()))
 
 
 def create_scales(path: Path, are_ids: bool) -> None:
-    """Empty, coarser copies for viewers."""
+    """Create an image's coarser scales for viewers. They are empty until `fill_scale` fills them."""
     group = zarr.open_group(path, mode="r+")
-    scales = [image := open_image(path)]
+    image = open_image(path)
+    scales = [image]
     for shape, geometry, _ in coarser_scales(image.shape, image.geometry):
         scales.append(_create_scale(group, str(len(scales)), image.channel_shape + shape, image.data.dtype, geometry))
     _describe(group, scales, are_ids)
 
 
 def fill_scale(path: Path, level: int, box: Box) -> None:
-    """One block, from the scale before."""
+    """Write one block of a coarser scale, by downsampling the scale before it."""
     image = open_image(path)
     scale = coarser_scales(image.shape, image.geometry)[level - 1]
     finer = _as_volume(open_node(path / str(level - 1)), scale.geometry)
@@ -115,7 +131,7 @@ def fill_scale(path: Path, level: int, box: Box) -> None:
 
 
 class _TimeFirst:
-    """OME-Zarr has time before channels, and voxmill after."""
+    """A stored video with its first two axes transposed: OME-Zarr has time before channels, and voxmill after."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
@@ -142,9 +158,14 @@ def _create_scale(group: zarr.Group, name: str, shape: Point, dtype: DTypeLike, 
     sides = dict(zip(reversed(f"c{geometry.axes}"), reversed(shape)))
     order = _ome_order(geometry, "c" in sides)
     stored = [sides[axis] for axis in order]
-    limits = (dict(zip(geometry.axes, of[geometry.axes])) for of in (CHUNK, BLOCK))
-    chunks, block = (tuple(min(sides[axis], limit.get(axis, sides[axis])) for axis in order) for limit in limits)
-    shards = round_up(block, chunks)
+
+    def fitted(tile: Point) -> Point:
+        """Return a chunk's or block's shape in the stored order, with all channels, and no larger than the array."""
+        limits = dict(zip(geometry.axes, tile))
+        return tuple(min(sides[axis], limits.get(axis, sides[axis])) for axis in order)
+
+    chunks = fitted(CHUNK[geometry.axes])
+    shards = round_up(fitted(BLOCK[geometry.axes]), chunks)
     # OME-Zarr 0.4 asks for chunks in nested folders, and 0.5 for named dimensions.
     layout: dict[str, Any] = {"dimension_names": order, "shards": shards if shards != chunks else None}
     if np.dtype(dtype).kind == "f":
@@ -157,6 +178,7 @@ def _create_scale(group: zarr.Group, name: str, shape: Point, dtype: DTypeLike, 
 
 
 def _describe(group: zarr.Group, scales: list[Volume], are_ids: bool) -> None:
+    """Write the OME-Zarr metadata of an image with these scales."""
     unit = scales[0].geometry.unit
     order = _ome_order(scales[0].geometry, bool(scales[0].channel_shape))
     space = {"type": "space"} | ({"unit": OME_NAMES[unit]} if unit else {})
@@ -169,7 +191,9 @@ def _describe(group: zarr.Group, scales: list[Volume], are_ids: bool) -> None:
             {"type": "translation", "translation": [float(offset.get(axis, 0)) for axis in order]},
         ]
 
-    datasets = [{"path": str(n), "coordinateTransformations": placed(s.geometry)} for n, s in enumerate(scales)]
+    datasets = [
+        {"path": str(level), "coordinateTransformations": placed(scale.geometry)} for level, scale in enumerate(scales)
+    ]
     version = {"version": "0.4"} if group.metadata.zarr_format == 2 else {}
     ome: dict[str, Any] = {"multiscales": [version | {"axes": axes, "datasets": datasets}]}
     if are_ids:
@@ -178,10 +202,10 @@ def _describe(group: zarr.Group, scales: list[Volume], are_ids: bool) -> None:
 
 
 def overlay_attributes(volume: Volume) -> dict[str, Any]:
-    """Those that gunpowder's and funlib's viewers overlay arrays by."""
+    """Return the attributes by which gunpowder's and funlib's viewers overlay arrays."""
     geometry = volume.geometry
     return {
-        "axes": ["c"] * len(volume.channel_shape) + list(geometry.axes),
+        "axes": ["c", *geometry.axes] if volume.channel_shape else list(geometry.axes),
         "offset": list(geometry.offset),
         "resolution": list(geometry.voxel_size),
         "voxel_size": list(geometry.voxel_size),
@@ -190,7 +214,7 @@ def overlay_attributes(volume: Volume) -> dict[str, Any]:
 
 
 def write_arrays(path: Path, volumes: dict[str, Volume]) -> None:
-    """Small, plain arrays."""
+    """Write small volumes as the plain arrays of one group."""
     group = create_group(path)
     for name, volume in volumes.items():
         values = volume.read()
@@ -199,30 +223,22 @@ def write_arrays(path: Path, volumes: dict[str, Volume]) -> None:
 
 
 def read_arrays(path: Path) -> dict[str, Volume]:
+    """Read into memory the volumes that `write_arrays` wrote."""
     volumes = {}
     for name, array in zarr.open_group(path, mode="r").arrays():
-        found: Any = array.attrs
-        axes = "".join(found["axes"]).removeprefix("c")
-        unit = found.get("units", [None])[0]
-        geometry = Geometry(axes, tuple(found["voxel_size"]), tuple(found["offset"]), unit)
+        attributes: Any = array.attrs
+        axes = "".join(attributes["axes"]).removeprefix("c")
+        unit = attributes.get("units", [None])[0]
+        geometry = Geometry(axes, tuple(attributes["voxel_size"]), tuple(attributes["offset"]), unit)
         volumes[name] = Volume.of(array[...], geometry)
     return volumes
 
 
-# Zarr that never reads a lost chunk as zeros, and whose chunks are on the disk once they are written.
-
-
-ALL_CHUNKS: Any = {"write_empty_chunks": True}
-"""The `config` of every array that is written."""
-# A header starts with the version, and ends with the compressed length.
-BLOSC_VERSION = 2
-BLOSC_HEADER = 16
-
-
 class StrictStore(LocalStore):
-    """A store that is read-only must have each chunk that is asked for."""
+    """A store that flushes each chunk that it writes and, if it is read-only, must have each that is asked for."""
 
     async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
+        """Return a file's content. In a read-only store, a chunk that is absent or cut short raises `DamagedResult`."""
         content = await super().get(key, prototype, byte_range)
         if not self.read_only or Path(key).name in METADATA_FILES:
             return content
@@ -234,6 +250,7 @@ class StrictStore(LocalStore):
         return content
 
     async def set(self, key: str, value: Any) -> None:
+        """Write a file, and flush it to the disk if it is a chunk."""
         await super().set(key, value)
         if Path(key).name not in METADATA_FILES:
             flush(self.root / key)
@@ -279,7 +296,10 @@ def open_node(path: Path, mode: Any = "r") -> Any:
 
 
 def _is_cut_blosc(content: np.ndarray) -> bool:
-    """Blosc takes its header's word for how long a chunk is, and would decode whatever lies past a truncated one."""
+    """Return whether a Blosc chunk is shorter than its header says.
+
+    Blosc takes the header's word for the length, and would decode whatever lies past a truncated chunk.
+    """
     header = content[:BLOSC_HEADER].tobytes()
     if header[0] != BLOSC_VERSION:
         return False
@@ -287,6 +307,6 @@ def _is_cut_blosc(content: np.ndarray) -> bool:
 
 
 def _refresh_way_to(file: Path) -> None:
-    """Another node may have written the file since this one last looked."""
+    """Refresh the NFS cache of the folders above a file, which another node may have written in the meantime."""
     for folder in reversed(file.parents):
         refresh_nfs_cache(folder)

@@ -1,4 +1,4 @@
-"""What the readers share."""
+"""What the readers of all formats share, and the reader of NumPy's `.npy` files."""
 
 import difflib
 import json
@@ -21,9 +21,9 @@ class Orientation(NamedTuple):
     """How a medical image lies in the scanner."""
 
     code: str
-    """Where its stored axes point, such as LPS."""
+    """The directions that the stored axes point in, such as LPS."""
     affine: np.ndarray
-    """From its voxels, once they are brought to RAS, to the world."""
+    """The affine from the image's voxels, once they are brought to RAS, to the world."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class StoredArray:
     offset: tuple[float, ...] | None = None
     unit: str | None = None
     content: tuple[Path, ...] = ()
-    """The files and folders that hold its values."""
+    """The files and folders that hold the array's values."""
     shares_file: bool = False
     """Whether other arrays may lie in the same file."""
     scale_of: Path | None = None
-    """The OME-Zarr image that it is a scale of. There, an offset is the centre of the first voxel, not its corner."""
+    """The OME-Zarr image that the array is a scale of. There, an offset is the first voxel's centre, not its corner."""
     decoded_whole: bool = False
     """Whether reading any part decodes all of it."""
     orientation: Orientation | None = None
@@ -69,7 +69,7 @@ def check_declared_size(file: Path, declared_bytes: int, best_compression: int) 
 
 
 def choose(file: Path, arrays: Mapping[str, Any], wanted: str) -> str:
-    """The name of the wanted array, or of the only one."""
+    """Return the name of the wanted array, or of the only one. Otherwise raise a `UserError` that lists the arrays."""
     if wanted in arrays:
         return wanted
     if not wanted and len(arrays) == 1:
@@ -97,9 +97,11 @@ def from_attributes(data: Any, name: str, attributes: Mapping[str, Any]) -> Stor
     if tags := first("axistags"):
         names = [axis["key"] for axis in json.loads(tags[0])["axes"]]
     axes = "".join(names if len(names) == 1 else ["c" if "^" in axis else axis[:1] for axis in names]).lower()
-    if not size and (in_um := first("element_size_um")):
-        size = _in_stored_order(in_um, axes if len(axes) == len(data.shape) else "", data.shape)
-        units = {"um"}
+    if not size:
+        size_in_um = first("element_size_um")
+        if size_in_um:
+            size = _in_stored_order(size_in_um, axes if len(axes) == len(data.shape) else "", data.shape)
+            units = {"um"}
     return StoredArray(
         data,
         name,
@@ -111,18 +113,18 @@ def from_attributes(data: Any, name: str, attributes: Mapping[str, Any]) -> Stor
 
 
 def _in_stored_order(zyx: list[float], axes: str, shape: tuple[int, ...]) -> list[float]:
-    """Fiji's attribute has z, y and x, whatever axes the array has."""
+    """Return the sizes of the array's spatial axes from Fiji's attribute, which always has z, y and x."""
     sizes = dict(zip("xyz", reversed(zyx)))
     if axes:
         return [sizes.get(axis, np.nan) for axis in axes if axis in "zyx"]
-    return zyx[-(len(shape) - (len(shape) > 2 and shape[-1] <= MOST_COLOURS)) :]
-
-
-# NumPy's own files.
+    has_colours = len(shape) > 2 and shape[-1] <= MOST_COLOURS
+    spatial_axes = len(shape) - 1 if has_colours else len(shape)
+    return zyx[-spatial_axes:]
 
 
 @contextmanager
 def open_npy(file: Path, array: str) -> Iterator[StoredArray]:
+    """Open the array of a `.npy` file as a memory map."""
     with wrap_read_errors(file):
         data = np.load(file, mmap_mode="r", allow_pickle=False)
     yield StoredArray(data, content=(file,))

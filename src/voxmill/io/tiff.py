@@ -1,4 +1,4 @@
-"""TIFF, with the geometry of ImageJ or OME."""
+"""Reading TIFF, with the geometry that ImageJ's or OME's metadata state."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,12 +15,12 @@ from voxmill.volumes.geometry import convert, parse_unit
 
 # tifffile's other letters, such as Q and I, say that it does not know.
 _LETTERS = {"Z": "z", "Y": "y", "X": "x", "C": "c", "S": "c", "T": "t"}
-# Well above what any of its codecs reaches with a blank page.
+# This ratio is well above what any of TIFF's codecs reaches with a blank page.
 BEST_COMPRESSION = 10**6
 
 
 class _Pixels:
-    """Unless it has tiles, a series is decoded at its first use, into a temporary file rather than into memory."""
+    """The values of a series. Unless it has tiles, it is decoded at its first use, into a temporary file."""
 
     def __init__(self, series: tifffile.TiffPageSeries, imagej: dict[str, Any]) -> None:
         # ImageJ stores signed values as unsigned ones, with a calibration that shifts them.
@@ -44,6 +44,7 @@ class _Pixels:
 
 @contextmanager
 def open_array(file: Path, array: str) -> Iterator[StoredArray]:
+    """Open the series of a TIFF file whose number is `array`, or its only one."""
     with ExitStack() as stack:
         with wrap_read_errors(file):
             tiff = stack.enter_context(tifffile.TiffFile(file))
@@ -71,13 +72,13 @@ def open_array(file: Path, array: str) -> Iterator[StoredArray]:
 
 
 def _written_by_section(tiff: tifffile.TiffFile) -> bool:
-    """tifffile makes a series of each section that is appended."""
+    """Return whether the file is one stack that was appended to, of which tifffile makes a series a section."""
     kinds = {(series.shape, series.dtype, len(series.pages)) for series in tiff.series}
     return tiff.is_shaped and len(tiff.series) > 1 and len(kinds) == 1 and kinds.pop()[-1] == 1
 
 
 def _check_whole(tiff: tifffile.TiffFile) -> None:
-    """tifffile reads what is left of a truncated stack, and only logs the loss."""
+    """Refuse a truncated file. tifffile reads what is left of such a stack, and only logs the loss."""
     last: Any = tiff.pages[-1]
     tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
     ends_there = not any(tiff.filehandle.read(tiff.tiff.offsetsize) or b"?")
@@ -86,7 +87,10 @@ def _check_whole(tiff: tifffile.TiffFile) -> None:
 
 
 def _check_complete(tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> None:
-    """tifffile fills in zeros for a missing file, and takes the first plane for all of a cut ImageJ stack."""
+    """Refuse a series that lacks planes.
+
+    tifffile fills in zeros for a missing file, and takes the first plane for all of a cut ImageJ stack.
+    """
     if tiff.is_ome and not all(series.pages):
         raise ValueError("a plane that its OME metadata name is missing, or the file that holds it")
     if (tiff.imagej_metadata or {}).get("images", 1) > series.size // series.keyframe.size and not tiff.is_ome:
@@ -94,24 +98,28 @@ def _check_complete(tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries) ->
 
 
 def _imagej_sizes(tiff: tifffile.TiffFile) -> tuple[dict[str, float], str | None]:
-    found = tiff.imagej_metadata or {}
-    if (unit := found.get("unit", "pixel")) in ("pixel", "pixels", ""):
+    """Return the voxel size by axis, and its unit, from ImageJ's metadata."""
+    metadata = tiff.imagej_metadata or {}
+    unit = metadata.get("unit", "pixel")
+    if unit in ("pixel", "pixels", ""):
         return {}, None
     x, y = tiff.pages.first.resolution
     # ImageJ leaves out a spacing of 1, and names an axis's unit only where it differs.
-    sizes = {"x": 1 / x, "y": 1 / y, "z": found.get("spacing", 1)}
-    return {axis: _in_unit(size, found.get(f"{axis}unit", unit), unit) for axis, size in sizes.items()}, unit
+    sizes = {"x": 1 / x, "y": 1 / y, "z": metadata.get("spacing", 1)}
+    return {axis: _in_unit(size, metadata.get(f"{axis}unit", unit), unit) for axis, size in sizes.items()}, unit
 
 
 def _ome_sizes(tiff: tifffile.TiffFile, series: int) -> tuple[dict[str, float], str | None]:
+    """Return the voxel size by axis, and its unit, from OME's metadata."""
     images = tifffile.xml2dict(tiff.ome_metadata or "")["OME"]["Image"]
     pixels = (images[series] if isinstance(images, list) else images)["Pixels"]
     units = {axis: pixels.get(f"PhysicalSize{axis}Unit", "µm") for axis in "ZYX"}
-    stated = {axis: pixels[key] for axis in "ZYX" if (key := f"PhysicalSize{axis}") in pixels}
+    stated = {axis: pixels[f"PhysicalSize{axis}"] for axis in "ZYX" if f"PhysicalSize{axis}" in pixels}
     return {axis.lower(): _in_unit(size, units[axis], units["X"]) for axis, size in stated.items()}, units["X"]
 
 
 def _in_unit(size: float, old: str, new: str) -> float:
+    """Convert a size between units, or return NaN if either unit is unknown."""
     try:
         return size if old == new else convert([size], parse_unit(old), parse_unit(new))[0]
     except UserError:

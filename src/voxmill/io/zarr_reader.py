@@ -1,4 +1,4 @@
-"""Zarr 2 and 3, plain or as an OME-Zarr image."""
+"""Reading Zarr 2 and 3, plain or as an OME-Zarr image."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +16,7 @@ from voxmill.volumes.geometry import convert, parse_unit
 
 @contextmanager
 def open_array(file: Path, array: str) -> Iterator[StoredArray]:
+    """Open the named array or image of a Zarr, or its only array."""
     with wrap_read_errors(file):
         name = _find(file, array)
         data = zarr.open_array(file / name, mode="r")
@@ -24,7 +25,7 @@ def open_array(file: Path, array: str) -> Iterator[StoredArray]:
 
 
 def _find(file: Path, wanted: str) -> str:
-    """The array that is named, the finest scale of the image that is named, or the store's only array."""
+    """Return the path of the named array, of the named image's finest scale, or of the store's only array."""
     node = _open(file / wanted)
     if isinstance(node, zarr.Array):
         return wanted
@@ -53,7 +54,7 @@ def _multiscales(node: Any) -> dict[str, Any] | None:
 
 
 def _as_scale(file: Path, name: str, data: zarr.Array) -> StoredArray | None:
-    """The array with the geometry that an OME-Zarr image above it gives it."""
+    """Return the array with the geometry that an OME-Zarr image above it states, or `None` if it is in no image."""
     for image in Path(name).parents:
         scales = _multiscales(_open(file / image)) or {"datasets": []}
         for level in scales["datasets"]:
@@ -68,6 +69,7 @@ def _as_scale(file: Path, name: str, data: zarr.Array) -> StoredArray | None:
 
 
 def _placed(data: zarr.Array, name: str, axes: list[dict[str, str]], transforms: list[Any]) -> StoredArray:
+    """Return the array with the voxel size and offset that OME-Zarr's axes and transformations give."""
     size = np.ones(data.ndim)
     offset = np.zeros(data.ndim)
     for transform in transforms:
@@ -81,9 +83,8 @@ def _placed(data: zarr.Array, name: str, axes: list[dict[str, str]], transforms:
         if all(map(parse_unit, named.values())):
             units = named[space[-1]]
             for index in space:
-                size[index], offset[index] = convert(
-                    [size[index], offset[index]], *map(parse_unit, (named[index], units))
-                )
+                lengths = [size[index], offset[index]]
+                size[index], offset[index] = convert(lengths, parse_unit(named[index]), parse_unit(units))
     # The format demands a scale, so writers that know none give ones.
     known_size = tuple(size[space]) if units != "pixels" or (size[space] != 1).any() else None
     return StoredArray(

@@ -1,1 +1,1 @@
-"""Arrays that know their place in the world, and the files that hold them."""
+"""Arrays that know their place in the world: boxes, geometry, order of axes, resampling and tiling."""

@@ -11,47 +11,59 @@ Point = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Box:
+    """A box of voxels from `start` up to, but not including, `stop`. It is empty where `stop` is not past `start`."""
+
     start: Point
     stop: Point
 
     @staticmethod
     def of(shape: Sequence[int]) -> "Box":
+        """Return the box of that shape at the origin."""
         return Box((0,) * len(shape), tuple(shape))
 
     @property
     def shape(self) -> Point:
+        """The box's length along each axis, which is never negative."""
         return tuple(map(operator.sub, map(max, self.start, self.stop), self.start))
 
     @property
     def size(self) -> int:
+        """The number of voxels in the box."""
         return math.prod(self.shape)
 
     @property
     def index(self) -> tuple:
-        """Selects the box from the last axes of an array, so that channels pass through."""
+        """The index that selects the box from the last axes of an array, so that channels pass through."""
         return (..., *map(slice, self.start, map(max, self.start, self.stop)))
 
     def lies_within(self, shape: Sequence[int]) -> bool:
+        """Return whether the box lies wholly within an array of that shape."""
         return min(self.start) >= 0 and all(map(operator.le, self.stop, shape))
 
     def shift(self, by: Sequence[int]) -> "Box":
+        """Return the box moved by a vector."""
         return Box(_add(self.start, by), _add(self.stop, by))
 
     def grow(self, margin: Sequence[int]) -> "Box":
-        return Box(_add(self.start, [-m for m in margin]), _add(self.stop, margin))
+        """Return the box with a margin added on both sides of each axis."""
+        return Box(_add(self.start, [-length for length in margin]), _add(self.stop, margin))
 
     def relative_to(self, outer: "Box") -> "Box":
+        """Return the box as counted from the corner of another."""
         return self.shift([-start for start in outer.start])
 
     def centre(self, shape: Sequence[int]) -> "Box":
-        """The box of that shape with the same centre."""
-        return Box.of(shape).shift([a + (n - m) // 2 for a, n, m in zip(self.start, self.shape, shape)])
+        """Return the box of that shape with the same centre."""
+        return Box.of(shape).shift(
+            [start + (outer - inner) // 2 for start, outer, inner in zip(self.start, self.shape, shape)]
+        )
 
     def __and__(self, other: "Box") -> "Box":
+        """Return the intersection of two boxes."""
         return Box(tuple(map(max, self.start, other.start)), tuple(map(min, self.stop, other.stop)))
 
     def blocks(self, shape: Sequence[int]) -> Iterator["Box"]:
-        """Tile the box; the last blocks along each axis are cut to fit.
+        """Yield the blocks of that shape that tile the box. The last ones along each axis are cut to fit.
 
         >>> [block.shape for block in Box.of((5,)).blocks((2,))]
         [(2,), (2,), (1,)]
@@ -73,15 +85,23 @@ def halve_to_fit(shape: Sequence[int], voxels: int) -> Point:
     return tuple(sides)
 
 
-def round_up(sides: Sequence[int], step: Sequence[int]) -> Point:
-    return tuple(math.ceil(side / multiple) * multiple for side, multiple in zip(sides, step))
+def round_up(sides: Sequence[int], multiples: Sequence[int]) -> Point:
+    """Round each side up to a multiple of the corresponding number."""
+    return tuple(math.ceil(side / multiple) * multiple for side, multiple in zip(sides, multiples))
 
 
 def edge_ends(shape: Sequence[int], offset: Sequence[int]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
-    """The voxels `p`, and `p + offset`, of all edges that have both ends inside the shape."""
-    spans = [(max(-o, 0), max(o, 0), max(side - abs(o), 0)) for side, o in zip(shape, offset, strict=True)]
-    return tuple(slice(a, a + n) for a, _, n in spans), tuple(slice(b, b + n) for _, b, n in spans)
+    """Return the slices of the voxels `p`, and of `p + offset`, for all edges with both ends inside the shape."""
+    sources = []
+    targets = []
+    for side, length in zip(shape, offset, strict=True):
+        count = max(side - abs(length), 0)
+        source_start = max(-length, 0)
+        target_start = max(length, 0)
+        sources.append(slice(source_start, source_start + count))
+        targets.append(slice(target_start, target_start + count))
+    return tuple(sources), tuple(targets)
 
 
 def _add(point: Sequence[int], vector: Sequence[int]) -> Point:
-    return tuple([int(a + b) for a, b in zip(point, vector, strict=True)])
+    return tuple([int(coordinate + length) for coordinate, length in zip(point, vector, strict=True)])

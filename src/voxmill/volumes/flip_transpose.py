@@ -1,4 +1,4 @@
-"""Mirrors and axis swaps: the turns that take a voxel grid onto itself."""
+"""Flips and transposes: the transformations that take a voxel grid onto itself."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,23 +12,27 @@ AxisGroups = Sequence[Sequence[int]]
 
 @dataclass(frozen=True)
 class FlipTranspose:
-    """Axis `i` of the result is axis `order[i]` of the original, reversed where `mirrored[i]`."""
+    """A transpose of the axes, followed by a flip of some of them.
+
+    Axis `i` of the result is axis `order[i]` of the original, reversed where `mirrored[i]`.
+    """
 
     order: tuple[int, ...]
     mirrored: tuple[bool, ...]
 
     @staticmethod
     def identity(ndim: int) -> "FlipTranspose":
+        """Return the transformation that changes nothing."""
         return FlipTranspose(tuple(range(ndim)), (False,) * ndim)
 
     def apply(self, array: np.ndarray) -> np.ndarray:
-        """Turn the last axes like an image; leading axes are channels."""
-        lead = array.ndim - len(self.order)
-        swapped = array.transpose(*range(lead), *(lead + axis for axis in self.order))
-        return swapped[tuple([slice(None, None, -1 if flip else 1) for flip in (False,) * lead + self.mirrored])]
+        """Return a view of an array with its last axes transposed and flipped. Leading axes are channels."""
+        leading = array.ndim - len(self.order)
+        transposed = array.transpose(*range(leading), *(leading + axis for axis in self.order))
+        return transposed[tuple([slice(None, None, -1 if flip else 1) for flip in (False,) * leading + self.mirrored])]
 
     def source_vector(self, vector: Sequence[int]) -> Point:
-        """The vector in the original that the turn takes to this one.
+        """Return the vector in the original that the transformation takes to this one.
 
         >>> FlipTranspose(order=(1, 0), mirrored=(True, False)).source_vector((4, 1))
         (1, -4)
@@ -39,15 +43,19 @@ class FlipTranspose:
         return tuple(source)
 
     def place(self, voxel: Sequence[int], shape: Sequence[int]) -> Point:
-        """Where that voxel of an array of that shape comes to lie."""
-        return tuple(shape[a] - 1 - voxel[a] if flip else voxel[a] for a, flip in zip(self.order, self.mirrored))
+        """Return where a voxel of an array of that shape comes to lie."""
+        return tuple(
+            shape[axis] - 1 - voxel[axis] if flip else voxel[axis] for axis, flip in zip(self.order, self.mirrored)
+        )
 
     def source_shape(self, shape: Sequence[int]) -> Point:
+        """Return the shape of the original that the transformation takes to this shape."""
         return tuple(map(abs, self.source_vector(shape)))
 
 
 def swappable_axes(voxel_size: Sequence[float]) -> list[list[int]]:
-    """
+    """Group the axes by their voxel size. Those in one group may be transposed with each other.
+
     >>> swappable_axes((40, 4, 4))
     [[0], [1, 2]]
     """

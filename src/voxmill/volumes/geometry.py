@@ -1,4 +1,4 @@
-"""Where the voxels of an array lie in the world."""
+"""Where the voxels of an array lie in the world, and the units of length that this is measured in."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,66 +9,7 @@ from voxmill.errors import UserError, suggest
 THICK = 2
 # Voxel sizes that differ by less than this share do so by rounding.
 SAME_SIZE = 1e-3
-
-
-@dataclass(frozen=True)
-class Geometry:
-    """`axes` is "yx", "zyx" or "tyx". Time counts frames. A channel axis has no geometry, and comes first."""
-
-    axes: str
-    voxel_size: tuple[float, ...]
-    offset: tuple[float, ...]
-    unit: str | None = None
-
-    @property
-    def ndim(self) -> int:
-        return len(self.axes)
-
-    @property
-    def space(self) -> str:
-        return self.axes.removeprefix("t")
-
-    @property
-    def spacing(self) -> tuple[float, ...]:
-        """The voxel size, with frames so far apart that time is never pooled, nor swapped with space."""
-        far = 2**20 * max(self.voxel_size)
-        return tuple(far if axis == "t" else size for axis, size in zip(self.axes, self.voxel_size))
-
-    def in_unit(self, unit: str | None) -> "Geometry":
-        frames = self.ndim - len(self.space)
-        size, offset = (v[:frames] + convert(v[frames:], self.unit, unit) for v in (self.voxel_size, self.offset))
-        return Geometry(self.axes, size, offset, unit)
-
-    def resampled(self, voxel_size: Sequence[float]) -> "Geometry":
-        """With the same corner. As in OME-Zarr, the offset is then the centre of the first voxel."""
-        offset = tuple(o + (new - old) / 2 for o, old, new in zip(self.offset, self.voxel_size, voxel_size))
-        return replace(self, voxel_size=tuple(voxel_size), offset=offset)
-
-    def moved(self, voxels: Sequence[float]) -> "Geometry":
-        offset = tuple(o + n * size for o, n, size in zip(self.offset, voxels, self.voxel_size))
-        return replace(self, offset=offset)
-
-    def centred(self, shape: Sequence[int], inner: Sequence[int], scale: Sequence[float]) -> "Geometry":
-        """Of `inner` voxels, each `scale` times as long, around the centre of a box of this `shape`.
-
-        >>> Geometry("x", voxel_size=(4,), offset=(100,)).centred((20,), inner=(8,), scale=(2,))
-        Geometry(axes='x', voxel_size=(8,), offset=(108.0,), unit=None)
-        """
-        corner = [(outer - side * factor) / 2 for outer, side, factor in zip(shape, inner, scale)]
-        return replace(self.moved(corner), voxel_size=tuple(a * b for a, b in zip(self.voxel_size, scale)))
-
-
-def fine_axes(voxel_size: Sequence[float]) -> tuple[bool, ...]:
-    """
-    >>> fine_axes((40, 4, 4))
-    (False, True, True)
-    """
-    return tuple(size < THICK * min(voxel_size) for size in voxel_size)
-
-
-# Units of length, under the names that files and people give them.
-
-
+# The units of length, by voxmill's short name and by OME's.
 OME_NAMES = {
     "Å": "angstrom",
     "nm": "nanometer",
@@ -78,6 +19,7 @@ OME_NAMES = {
     "m": "meter",
 }
 _POWER_OF_TEN = {"Å": -10, "nm": -9, "um": -6, "mm": -3, "cm": -2, "m": 0}
+# The names that files and people give those units.
 _SPELLINGS = {
     **{short.casefold(): short for short in OME_NAMES},
     **{name: short for short, name in OME_NAMES.items()},
@@ -87,8 +29,78 @@ _SPELLINGS = {
 _NO_UNIT = {"", "pixel", "px", "voxel"}
 
 
-def parse_unit(text: str | None) -> str | None:
+@dataclass(frozen=True)
+class Geometry:
+    """The axes of an array, with the size of its voxels and its offset along each, in world units.
+
+    `axes` is "yx", "zyx" or "tyx". Time counts frames. A channel axis has no geometry, and comes first in an array.
     """
+
+    axes: str
+    voxel_size: tuple[float, ...]
+    offset: tuple[float, ...]
+    unit: str | None = None
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes, including time."""
+        return len(self.axes)
+
+    @property
+    def space(self) -> str:
+        """The axes without time."""
+        return self.axes.removeprefix("t")
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        """The voxel size, with frames so far apart that time is never pooled, nor transposed with space."""
+        far = 2**20 * max(self.voxel_size)
+        return tuple(far if axis == "t" else size for axis, size in zip(self.axes, self.voxel_size))
+
+    def in_unit(self, unit: str | None) -> "Geometry":
+        """Return the geometry with its spatial lengths converted to another unit."""
+        time_axes = self.ndim - len(self.space)
+        size = self.voxel_size[:time_axes] + convert(self.voxel_size[time_axes:], self.unit, unit)
+        offset = self.offset[:time_axes] + convert(self.offset[time_axes:], self.unit, unit)
+        return Geometry(self.axes, size, offset, unit)
+
+    def resampled(self, voxel_size: Sequence[float]) -> "Geometry":
+        """Return the geometry of a grid with the same corner and another voxel size.
+
+        As in OME-Zarr, the offset is then the centre of the first voxel.
+        """
+        offset = tuple(start + (new - old) / 2 for start, old, new in zip(self.offset, self.voxel_size, voxel_size))
+        return replace(self, voxel_size=tuple(voxel_size), offset=offset)
+
+    def moved(self, voxels: Sequence[float]) -> "Geometry":
+        """Return the geometry with its offset moved by that many voxels."""
+        offset = tuple(start + count * size for start, count, size in zip(self.offset, voxels, self.voxel_size))
+        return replace(self, offset=offset)
+
+    def centred(self, shape: Sequence[int], inner: Sequence[int], scale: Sequence[float]) -> "Geometry":
+        """Return the geometry of `inner` voxels, each `scale` times as long, centred in a box of this `shape`.
+
+        >>> Geometry("x", voxel_size=(4,), offset=(100,)).centred((20,), inner=(8,), scale=(2,))
+        Geometry(axes='x', voxel_size=(8,), offset=(108.0,), unit=None)
+        """
+        corner = [(outer - side * factor) / 2 for outer, side, factor in zip(shape, inner, scale)]
+        return replace(
+            self.moved(corner), voxel_size=tuple(size * factor for size, factor in zip(self.voxel_size, scale))
+        )
+
+
+def fine_axes(voxel_size: Sequence[float]) -> tuple[bool, ...]:
+    """Return for each axis whether its voxels are about as short as the finest axis's, and so not thick.
+
+    >>> fine_axes((40, 4, 4))
+    (False, True, True)
+    """
+    return tuple(size < THICK * min(voxel_size) for size in voxel_size)
+
+
+def parse_unit(text: str | None) -> str | None:
+    """Return the short name of a unit of length, or `None` for no unit. An unknown name raises a `UserError`.
+
     >>> parse_unit("µm"), parse_unit("Nanometres"), parse_unit("pixel")
     ('um', 'nm', None)
     """
@@ -101,11 +113,11 @@ def parse_unit(text: str | None) -> str | None:
 
 
 def convert(lengths: Sequence[float], old: str | None, new: str | None) -> tuple[float, ...]:
-    """Convert where both units are known, and drop the noise of float32 headers.
+    """Convert lengths between units, if both are known, and drop the noise of float32 headers.
 
     >>> convert([0.004600000102], "um", "nm")
     (4.6,)
     """
     factor = 10.0 ** (_POWER_OF_TEN[old] - _POWER_OF_TEN[new]) if old and new else 1
     scaled = [float(length) * factor for length in lengths]
-    return tuple(float(round(x)) if abs(x) >= 1e6 else float(f"{x:.7g}") for x in scaled)
+    return tuple(float(round(length)) if abs(length) >= 1e6 else float(f"{length:.7g}") for length in scaled)

@@ -1,4 +1,4 @@
-"""Arrays of ids, which have up to 64 bits and so can be no indices."""
+"""Arrays of object ids, which have up to 64 bits and so cannot be used as indices."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,10 @@ import numpy as np
 
 
 def run_starts(*arrays: np.ndarray) -> np.ndarray:
-    """Where any of these flat arrays differs from its last entry. Labels change rarely, so their runs sort quickly."""
+    """Return the indices at which any of these flat arrays differs from its previous entry, starting with 0.
+
+    Labels change rarely, so their runs are much quicker to sort than their voxels.
+    """
     starts = np.zeros(len(arrays[0]), bool)
     starts[:1] = True
     for values in arrays:
@@ -15,45 +18,49 @@ def run_starts(*arrays: np.ndarray) -> np.ndarray:
 
 
 def ranked(labels: np.ndarray) -> np.ndarray:
-    """Ids from 1 without gaps, in the same order. 0 stays 0.
+    """Renumber ids from 1 without gaps, in the same order. 0 stays 0.
 
     >>> ranked(np.array([[9, 9], [2**60, 0]])).tolist()
     [[1, 1], [2, 0]]
     """
     flat = labels.ravel()
-    values = flat[starts := run_starts(flat)]
+    starts = run_starts(flat)
+    values = flat[starts]
     ranks = (np.searchsorted(np.unique(values[values != 0]), values) + 1) * (values != 0)
     return np.repeat(ranks.astype(np.int32), np.diff(starts, append=len(flat))).reshape(labels.shape)
 
 
 @dataclass(frozen=True)
 class Overlaps:
-    """How many voxels have each pair of true and predicted id."""
+    """A table of how many voxels have each pair of a true id (`truth`) and a predicted id (`found`)."""
 
     truth: np.ndarray
     found: np.ndarray
     voxels: np.ndarray
 
     @staticmethod
-    def of(truth: np.ndarray, found: np.ndarray, voxels: np.ndarray | None = None) -> "Overlaps":
-        """Each entry stands for one voxel, or for that many."""
+    def of(truth: np.ndarray, predicted: np.ndarray, voxels: np.ndarray | None = None) -> "Overlaps":
+        """Count the overlaps of two arrays of ids. Each entry stands for one voxel, or for as many as `voxels` says."""
         truth = truth.ravel()
-        found = found.ravel()
-        starts = run_starts(truth, found)
-        (truths, t), (founds, f) = (np.unique(ids[starts], return_inverse=True) for ids in (truth, found))
-        pairs, rank = np.unique(t * len(founds) + f, return_inverse=True)
-        t, f = np.divmod(pairs, max(len(founds), 1))
+        predicted = predicted.ravel()
+        starts = run_starts(truth, predicted)
+        true_ids, true_ranks = np.unique(truth[starts], return_inverse=True)
+        predicted_ids, predicted_ranks = np.unique(predicted[starts], return_inverse=True)
+        pairs, pair_of_run = np.unique(true_ranks * len(predicted_ids) + predicted_ranks, return_inverse=True)
+        true_ranks, predicted_ranks = np.divmod(pairs, max(len(predicted_ids), 1))
         lengths = np.diff(starts, append=len(truth)) if voxels is None else np.add.reduceat(voxels, starts)
-        return Overlaps(truths[t], founds[f], np.bincount(rank, lengths).astype(np.int64))
+        counts = np.bincount(pair_of_run, lengths).astype(np.int64)
+        return Overlaps(true_ids[true_ranks], predicted_ids[predicted_ranks], counts)
 
     def where(self, rows: np.ndarray) -> "Overlaps":
+        """Return the table with only these rows."""
         return Overlaps(self.truth[rows], self.found[rows], self.voxels[rows])
 
     def sizes(self) -> list[np.ndarray]:
-        """For each row, the voxels of its true and of its predicted id."""
+        """Return for each row the total voxels of its true id, and then those of its predicted id."""
         ranks = (np.unique(ids, return_inverse=True)[1] for ids in (self.truth, self.found))
         return [np.bincount(rank, self.voxels)[rank] for rank in ranks]
 
     def ious(self) -> np.ndarray:
-        """For each row, the intersection over the union of its two ids."""
+        """Return for each row the intersection over the union of its two ids."""
         return self.voxels / (sum(self.sizes()) - self.voxels)

@@ -1,4 +1,4 @@
-"""From a file's order of axes to voxmill's: channels, if there are several, and then (z or t,) y, x."""
+"""The mapping from a file's order of axes to voxmill's: channels, if there are several, and then (z or t,) y, x."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from voxmill.errors import UserError, format_shape
+from voxmill.errors import UserError, format_shape, mention
 from voxmill.volumes.box import Box, Point
 
 # An unnamed axis this short could be colours as well as sections.
@@ -20,41 +20,52 @@ class Layout:
     stored_axes: str
     stored_shape: Point
     picked: tuple[int, ...] | None = None
-    """The stored channels to read, if not all as they are."""
+    """The stored channels to read, or `None` for all in their stored order."""
 
     def __post_init__(self) -> None:
         axes = self.stored_axes
         shape = self.stored_shape
         if len(axes) != len(shape):
             raise UserError(
-                f'"{axes}" does not fit the shape {format_shape(shape)}. Give `axes` one letter for each axis.'
+                f'"{axes}" does not fit the shape {format_shape(shape)}. '
+                f"Give {mention('axes')} one letter for each axis."
             )
         if not set("yx") <= set(axes) <= set("tczyx") or len(set(axes)) < len(axes):
-            raise UserError(f'"{axes}" are no axes of an image. Give `axes` with y and x, and perhaps z or t, and c.')
+            raise UserError(
+                f'"{axes}" are no axes of an image. Give {mention("axes")} with y and x, and perhaps z or t, and c.'
+            )
         if self.length("t") > 1 and self.length("z") > 1:
             raise UserError(f'its axes "{axes}" have both time and z. Save each time point in a file of its own.')
 
     def length(self, axis: str) -> int:
+        """Return the stored length of an axis, or 1 if the array lacks it."""
         return dict(zip(self.stored_axes, self.stored_shape)).get(axis, 1)
 
     @property
     def axes(self) -> str:
+        """The axes after reading, without channels: "yx", "zyx" or "tyx"."""
         return "".join(axis for axis in "tz" if self.length(axis) > 1) + "yx"
 
     @property
     def shape(self) -> Point:
+        """The shape after reading, without channels."""
         return tuple(map(self.length, self.axes))
 
     @property
     def channels(self) -> int:
+        """The number of channels that are read."""
         return len(self.picked) if self.picked else self.length("c")
 
     @property
     def channel_shape(self) -> Point:
+        """The shape of the channel axis: `(channels,)`, or `()` for a single channel."""
         return (self.channels,) if self.channels > 1 else ()
 
     def ordered(self, values: Sequence[float], time: float, from_file: bool = False) -> tuple[float, ...]:
-        """A value for each spatial axis, from the stored order to voxmill's. A file may have one for every axis."""
+        """Bring a value for each spatial axis from the stored order to voxmill's, with `time` for a time axis.
+
+        Values that come from a file may also have an entry for every stored axis.
+        """
         space = [axis for axis in self.stored_axes if axis in "zyx"]
         for axes in (space, [axis for axis in space if axis in self.axes], self.stored_axes if from_file else ""):
             if len(axes) == len(values):
@@ -62,6 +73,7 @@ class Layout:
         raise UserError(f"{format_shape(values)} does not fit the data. Give one number each for {', '.join(space)}.")
 
     def read(self, data: Any, box: Box) -> np.ndarray:
+        """Read a box from the stored array, and return it in voxmill's order of axes."""
         spans = dict(zip(self.axes, box.index[1:])) | ({"c": slice(None)} if self.length("c") > 1 else {})
         values = np.asarray(data[tuple(spans.get(axis, 0) for axis in self.stored_axes)])
         kept = [axis for axis in self.stored_axes if axis in spans]
@@ -93,7 +105,11 @@ def name_axes(shape: Point, stated: str | None, ndim: int | None) -> str:
     few_channels = [axes for axes in possible if dict(zip(axes, shape)).get("c", 1) <= MOST_COLOURS]
     readings = few_channels or possible
     # Readings that differ only in the name of an axis of length 1 give the same array.
-    if len({tuple(axis for axis, n in zip(axes, shape) if n > 1) for axes in readings}) == 1:
+    distinct = {tuple(axis for axis, side in zip(axes, shape) if side > 1) for axes in readings}
+    if len(distinct) == 1:
         return readings[0]
-    choices = " or ".join(f"`axes: {axes}`" for axes in readings) or "`axes`, with z or t, y, x, and c for channels"
+    if readings:
+        choices = " or ".join(mention("axes", axes) for axes in readings)
+    else:
+        choices = f"{mention('axes')}, with z or t, y, x, and c for channels"
     raise UserError(f"the file does not say what the axes of its shape {format_shape(shape)} are. Give {choices}.")

@@ -1,4 +1,4 @@
-"""An array on another grid of voxels, block by block."""
+"""Resampling an array onto another grid of voxels, block by block."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,36 +8,43 @@ import numpy as np
 
 from voxmill.volumes.box import Box, Point
 
+# The most old voxels that are read at once. A box that needs more is resampled in halves.
 READ_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
 class Resampling:
-    """Along each axis, new voxel `i` reaches from `i * ratio + shift` to `(i + 1) * ratio + shift` in old voxels."""
+    """The relation between a new grid of voxels and an old one.
+
+    Along each axis, new voxel `i` reaches from `i * ratio + shift` to `(i + 1) * ratio + shift` in old voxels.
+    """
 
     ratio: tuple[float, ...]
     shift: tuple[float, ...]
 
     @staticmethod
     def by(ratio: Sequence[float]) -> "Resampling":
+        """Return the resampling by these ratios that keeps the grid's corner."""
         return Resampling(tuple(ratio), (0.0,) * len(ratio))
 
     def read(self, read: Callable[[Box], np.ndarray], shape: Point, box: Box, smooth: bool) -> np.ndarray:
-        """That box of the new grid, from an old array of that `shape`. It keeps its type.
+        """Return a box of the new grid, from an old array of that `shape` that `read` gives boxes of.
 
-        Ids take the voxel at their centre. Intensities are `smooth`: weighed by a tent that is as wide as the
-        larger voxels, which interpolates linearly and does not alias.
+        The values keep their type. Ids take the old voxel at their centre. Intensities are `smooth`: they are weighed
+        by a tent that is as wide as the larger voxels, which interpolates linearly and does not alias.
         """
         reach = np.multiply(box.shape, np.maximum(self.ratio, 1))
         if reach.prod() <= READ_AT_ONCE or box.size == 1:
             return self._read(read, shape, box, smooth)
         axis = int(np.argmax(reach * (np.array(box.shape) > 1)))
-        halves = box.blocks([-(-side // 2) if n == axis else side for n, side in enumerate(box.shape)])
+        halves = box.blocks([-(-side // 2) if index == axis else side for index, side in enumerate(box.shape)])
         return np.concatenate([self.read(read, shape, half, smooth) for half in halves], axis - len(shape))
 
     def _read(self, read: Callable[[Box], np.ndarray], shape: Point, box: Box, smooth: bool) -> np.ndarray:
         taps = [_taps(*along, smooth) for along in zip(box.start, box.stop, self.ratio, self.shift, shape)]
-        needed = Box(tuple(int(p.min()) for p, _ in taps), tuple(int(p.max()) + 1 for p, _ in taps))
+        needed = Box(
+            tuple(int(indices.min()) for indices, _ in taps), tuple(int(indices.max()) + 1 for indices, _ in taps)
+        )
         values = read(needed)
         dtype = values.dtype
         for axis, (places, weights) in enumerate(taps, start=-len(taps)):
@@ -48,12 +55,15 @@ class Resampling:
             if len(places) == 1:
                 values = next(parts)
             else:
-                values = sum(part * row.reshape(-1, *[1] * (-1 - axis)) for part, row in zip(parts, weights))  # type: ignore[assignment]
+                terms = (part * row.reshape(-1, *[1] * (-1 - axis)) for part, row in zip(parts, weights))
+                values = sum(terms)  # type: ignore[assignment]
         return (np.rint(values) if dtype.kind != "f" and values.dtype != dtype else values).astype(dtype, copy=False)
 
 
 def halved(values: np.ndarray, factors: Point) -> np.ndarray:
-    """For viewers, and quick: along each axis with a factor of 2, the mean of each pair of floats, or its second id.
+    """Downsample quickly, for viewers, along each axis that has a factor of 2.
+
+    Each pair of floats gives its mean, and each pair of ids gives its second.
 
     >>> halved(np.array([[1.0, 2.0, 3.0, 5.0]]), (1, 2)), halved(np.array([[1, 2, 3, 5]]), (1, 2))
     (array([[1.5, 4. ]]), array([[2, 5]]))
@@ -66,7 +76,7 @@ def halved(values: np.ndarray, factors: Point) -> np.ndarray:
 
 
 def _taps(start: int, stop: int, ratio: float, shift: float, side: int, smooth: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Old voxels and their weights, each `(taps, new voxels)`."""
+    """Return the old voxels that make the new ones along one axis, and their weights, each `(taps, new voxels)`."""
     centres = (np.arange(start, stop) + 0.5) * ratio + shift
     if not smooth or (ratio == 1 and shift % 1 == 0):
         return np.floor(centres + 1e-9).astype(int).clip(0, side - 1)[None], np.ones((1, len(centres)))

@@ -1,4 +1,8 @@
-"""How an image is cut: into chunks that are read at once, blocks that are written at once, and coarser scales."""
+"""How an image is cut up.
+
+Chunks are read at once, and blocks are written at once. Coarser scales serve viewers. A video is cut into clips that
+overlap by half.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,69 +12,37 @@ from typing import NamedTuple
 from voxmill.volumes.box import Box, Point, halve_to_fit
 from voxmill.volumes.geometry import Geometry, fine_axes
 
-# By the axes. A video is read a few frames at a time.
+# The shape of a chunk, by the image's axes. A video is read a few frames at a time.
 CHUNK = {"yx": (512, 512), "zyx": (64, 64, 64), "tyx": (4, 256, 256)}
-# Each is a shard: one file of whole chunks, which has one writer.
+# The shape of a block. Each block is one file of whole chunks (a shard, in Zarr's terms), which has one writer.
 BLOCK = {"yx": (2048, 2048), "zyx": (128, 256, 256), "tyx": (16, 768, 768)}
+# Coarser scales are added until neither y nor x is longer than this.
 SMALLEST_SCALE = 128
+# An image of at most this many voxels is scored in one piece.
 SCORED_WHOLE = 2**24
 
 
 class Scale(NamedTuple):
+    """One downsampled copy of an image."""
+
     shape: Point
     geometry: Geometry
     factors: Point
-    """From the one before."""
-
-
-def blocks(shape: Point, axes: str) -> list[Box]:
-    return list(Box.of(shape).blocks(BLOCK[axes]))
-
-
-def count_blocks(shape: Point, block: Point) -> int:
-    return math.prod(math.ceil(side / length) for side, length in zip(shape, block))
-
-
-def coarser_scales(shape: Point, geometry: Geometry) -> list[Scale]:
-    """For viewers. Each halves the axes whose voxels are finest."""
-    scales = []
-    while max(shape[-2:]) > SMALLEST_SCALE:
-        factors = tuple(2 if fine else 1 for fine in fine_axes(geometry.spacing))
-        geometry = geometry.resampled([size * factor for size, factor in zip(geometry.voxel_size, factors)])
-        shape = tuple(math.ceil(side / factor) for side, factor in zip(shape, factors))
-        scales.append(Scale(shape, geometry, factors))
-    return scales
-
-
-def decoded_block(shape: Point, at_once: int, wanted: Sequence[int] | None) -> Point:
-    """All of it, if that many voxels allow. Else half as many, which leaves room for the context.
-
-    >>> decoded_block((900, 900, 900), 2**22, None), decoded_block((16, 900, 900), 2**22, None)
-    ((128, 128, 128), (16, 256, 512))
-    """
-    if not wanted and math.prod(shape) > at_once:
-        wanted = halve_to_fit([2 ** math.ceil(math.log2(side)) for side in shape], at_once // 2)
-    return tuple(map(min, shape, wanted or shape))
-
-
-def scored_block(shape: Point, axes: str) -> Point:
-    """A video's frames stay whole."""
-    if math.prod(shape) <= SCORED_WHOLE:
-        return shape
-    return (max(SCORED_WHOLE // math.prod(shape[1:]), 1), *shape[1:]) if axes == "tyx" else BLOCK[axes]
-
-
-# A video, cut into clips that overlap by half.
+    """The factors by which it is downsampled from the scale before."""
 
 
 class Clip(NamedTuple):
+    """A run of frames that the network sees at once, and the layer that its prediction is stored in."""
+
     layer: int
     frames: range
 
 
 @dataclass(frozen=True)
 class Clips:
-    """Every second clip lies end to end with the next but one. So all fit in two layers, each like a video.
+    """The clips of `length` frames that a video is cut into, which overlap by half.
+
+    Each clip lies end to end with the next but one. So all fit in two layers, each of which is like a video.
 
     >>> [tuple(clip.frames) for clip in Clips(4).touching(range(4))]
     [(-2, -1, 0, 1), (0, 1, 2, 3), (2, 3, 4, 5)]
@@ -80,18 +52,20 @@ class Clips:
 
     @property
     def layers(self) -> int:
+        """The number of layers: two, or one if a clip is a single frame."""
         return min(self.length, 2)
 
     def touching(self, frames: range) -> Iterator[Clip]:
+        """Yield the clips that have any of these frames."""
         shifts = [0, self.length // 2][: self.layers]
         for start in range(frames.start - self.length + 1, frames.stop):
             if start % self.length in shifts:
                 yield Clip(shifts.index(start % self.length), range(start, start + self.length))
 
     def through(self, frames: int) -> Iterator[tuple[Clip, range]]:
-        """Those that a video needs, cut to fit it, each with the frames that it sees better than any other.
+        """Yield the clips that a video needs, cut to fit it, each with the frames that it sees better than any other.
 
-        >>> [(tuple(clip.frames), tuple(own)) for clip, own in Clips(4).through(5)]
+        >>> [(tuple(clip.frames), tuple(best)) for clip, best in Clips(4).through(5)]
         [((0, 1, 2, 3), (0, 1, 2)), ((2, 3, 4), (3, 4))]
         """
         clips = (clip for clip in self.touching(range(frames)) if clip.frames.start >= 0)
@@ -104,3 +78,48 @@ class Clips:
             clip = following
             first = middle
         yield Clip(clip.layer, range(clip.frames.start, frames)), range(first, frames)
+
+
+def blocks(shape: Point, axes: str) -> list[Box]:
+    """Return the blocks that an image of that shape is written in."""
+    return list(Box.of(shape).blocks(BLOCK[axes]))
+
+
+def count_blocks(shape: Point, block: Point) -> int:
+    """Return how many blocks of the shape `block` tile an image."""
+    return math.prod(math.ceil(side / length) for side, length in zip(shape, block))
+
+
+def coarser_scales(shape: Point, geometry: Geometry) -> list[Scale]:
+    """Return the downsampled scales for viewers. Each halves the axes whose voxels are finest."""
+    scales = []
+    while max(shape[-2:]) > SMALLEST_SCALE:
+        factors = tuple(2 if fine else 1 for fine in fine_axes(geometry.spacing))
+        geometry = geometry.resampled([size * factor for size, factor in zip(geometry.voxel_size, factors)])
+        shape = tuple(math.ceil(side / factor) for side, factor in zip(shape, factors))
+        scales.append(Scale(shape, geometry, factors))
+    return scales
+
+
+def decoded_block(shape: Point, at_once: int, wanted: Sequence[int] | None) -> Point:
+    """Return the shape of the blocks that an image is decoded in, unless another is `wanted`.
+
+    It is the whole image if that has at most `at_once` voxels. Otherwise a block has half as many, which leaves room
+    for the context.
+
+    >>> decoded_block((900, 900, 900), 2**22, None), decoded_block((16, 900, 900), 2**22, None)
+    ((128, 128, 128), (16, 256, 512))
+    """
+    if not wanted and math.prod(shape) > at_once:
+        wanted = halve_to_fit([2 ** math.ceil(math.log2(side)) for side in shape], at_once // 2)
+    return tuple(map(min, shape, wanted or shape))
+
+
+def scored_block(shape: Point, axes: str) -> Point:
+    """Return the shape of the blocks that an image is scored in. A video's frames stay whole."""
+    if math.prod(shape) <= SCORED_WHOLE:
+        return shape
+    if axes != "tyx":
+        return BLOCK[axes]
+    frames = max(SCORED_WHOLE // math.prod(shape[1:]), 1)
+    return (frames, *shape[1:])

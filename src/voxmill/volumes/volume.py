@@ -1,4 +1,4 @@
-"""An array, in memory or on disk, with its geometry."""
+"""An array, in memory or on disk, with its geometry, and a cache of bounded size for the chunks of those on disk."""
 
 import math
 from dataclasses import dataclass, replace
@@ -23,39 +23,44 @@ class Volume:
 
     @staticmethod
     def of(data: Any, geometry: Geometry) -> "Volume":
+        """Return a volume whose window is the whole array."""
         return Volume(data, geometry, Box.of(data.shape[-geometry.ndim :]))
 
     @cached_property
     def shape(self) -> Point:
+        """The window's shape, without channels."""
         return self.window.shape
 
     @cached_property
     def box(self) -> Box:
+        """The whole window, as counted from its own corner."""
         return Box.of(self.shape)
 
     @property
     def channel_shape(self) -> Point:
-        """`(channels,)`, or `()` where there is no channel axis."""
+        """The shape of the channel axis: `(channels,)`, or `()` where there is none."""
         return tuple(self.data.shape[: -self.geometry.ndim])
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the window takes in memory, with all its channels."""
         return math.prod(self.channel_shape) * self.window.size * self.data.dtype.itemsize
 
     def crop(self, box: Box) -> "Volume":
+        """Return a volume whose window is that box of this one."""
         return Volume(self.data, self.geometry.moved(box.start), box.shift(self.window.start))
 
     def in_memory(self) -> "Volume":
-        """The window alone: what lies around it is no longer there to read."""
+        """Return a copy of the window alone in memory. What lies around it can then no longer be read."""
         return replace(self, data=self.read(), window=self.box)
 
     def read(self, box: Box | None = None) -> np.ndarray:
-        """A copy of the box, with zeros outside the window."""
+        """Return a copy of a box, by default of the whole window, with zeros outside the window."""
         values = self.peek(box or self.box)
         return values if values.base is None else values.copy()
 
     def peek(self, box: Box) -> np.ndarray:
-        """The same, but it may be the data themselves, and must not be written to."""
+        """Return a box as `read` does, but perhaps as a view of the data, which must not be written to."""
         if box.lies_within(self.shape) and isinstance(self.data, np.ndarray):
             return self.data[box.shift(self.window.start).index]
         inside = box & self.box
@@ -65,34 +70,33 @@ class Volume:
         return values
 
     def read_mirrored(self, box: Box) -> np.ndarray:
-        """The box, with the window's mirror image outside the window."""
+        """Return a box, with the window's mirror image outside the window."""
         if box.lies_within(self.shape):
             return self.read(box)
-        places = [_mirrored(np.arange(a, b), side) for a, b, side in zip(box.start, box.stop, self.shape)]
-        needed = Box(tuple(int(p.min()) for p in places), tuple(int(p.max()) + 1 for p in places))
+        places = [_mirrored(np.arange(start, stop), side) for start, stop, side in zip(box.start, box.stop, self.shape)]
+        needed = Box(tuple(int(place.min()) for place in places), tuple(int(place.max()) + 1 for place in places))
         values = self.read(needed)
         for axis, place in enumerate(places, start=-len(places)):
             values = values.take(place - place.min(), axis)
         return values
 
     def read_with_context(self, box: Box) -> np.ndarray:
-        """The box, continued past the window by the data around it, and past the data by their mirror image."""
+        """Return a box, continued past the window by the data around it, and past the data by their mirror image."""
         return Volume.of(self.data, self.geometry).read_mirrored(box.shift(self.window.start))
 
     def write(self, box: Box, values: np.ndarray) -> None:
+        """Write values into a box of the window."""
         self.data[box.shift(self.window.start).index] = values
 
 
 def _mirrored(places: np.ndarray, side: int) -> np.ndarray:
+    """Reflect indices into an axis of that length."""
     places = places % (2 * side)
     return np.minimum(places, 2 * side - 1 - places)
 
 
-# Arrays on disk, read by chunk through one cache of bounded size.
-
-
 class ChunkCache:
-    """It holds at most `limit` bytes, and drops the chunks that were not used for longest."""
+    """A cache of the chunks of arrays on disk. It holds at most `limit` bytes, and drops the least recently used."""
 
     def __init__(self, limit: int, chunk: Point) -> None:
         self.chunk = chunk
@@ -100,12 +104,15 @@ class ChunkCache:
         self.held: LRUCache[tuple[int, Point], np.ndarray] = LRUCache(limit, attrgetter("nbytes"))
 
     def through(self, volume: Volume) -> Volume:
+        """Return a volume that reads the same data chunk by chunk through this cache."""
         self.arrays += 1
         return replace(volume, data=_Cached(volume.data, volume.data.shape, volume.data.dtype, self, self.arrays))
 
 
 @dataclass(frozen=True)
 class _Cached:
+    """An array that is read through a `ChunkCache`, where `number` tells its chunks from those of other arrays."""
+
     data: Any
     shape: Point
     dtype: np.dtype
@@ -113,7 +120,7 @@ class _Cached:
     number: int
 
     def __getitem__(self, index: tuple) -> np.ndarray:
-        box = Box(tuple(s.start for s in index[1:]), tuple(s.stop for s in index[1:]))
+        box = Box(tuple(span.start for span in index[1:]), tuple(span.stop for span in index[1:]))
         sides = self.cache.chunk
         values = np.empty(self.shape[: -len(sides)] + box.shape, self.dtype)
         first = tuple(start // side * side for start, side in zip(box.start, sides))
@@ -126,7 +133,8 @@ class _Cached:
     def _read(self, chunk: Box) -> np.ndarray:
         held = self.cache.held
         key = (self.number, chunk.start)
-        if (values := held.get(key)) is None:
+        values = held.get(key)
+        if values is None:
             values = self.data[chunk.index]
             if values.nbytes <= held.maxsize:
                 held[key] = values
