@@ -1,4 +1,4 @@
-"""A network that makes a few numbers of several images of one event."""
+"""A convolutional network that predicts a few numbers from several images of one detector event."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +14,15 @@ LAYERS: dict[int, tuple[Any, ...]] = {
     2: (nn.Conv2d, nn.BatchNorm2d, nn.AvgPool2d, torch.channels_last),
     3: (nn.Conv3d, nn.BatchNorm3d, nn.AvgPool3d, torch.channels_last_3d),
 }
+# No level has more channels than this many times the first level's.
 WIDEST = 8
 
 
 class Branch(nn.Module):
-    """Each level halves the long axes. The last is flattened, not pooled, since place matters in a detector."""
+    """The convolutions that make a vector of features of one input.
+
+    Each level halves the long axes. The last is flattened, not pooled, since place matters in a detector.
+    """
 
     def __init__(self, shape: Point, width: int, depth: int | None, features: int) -> None:
         super().__init__()
@@ -27,20 +31,25 @@ class Branch(nn.Module):
         sides = np.array(shape[1:])
         self.levels = nn.Sequential()
         while len(self.levels) < (depth or 1) or (depth is None and sides.max() > 2):
-            wide = width * min(2 ** len(self.levels), WIDEST)
+            level_width = width * min(2 ** len(self.levels), WIDEST)
             factors = np.where(sides > 2, 2, 1)
-            layers = convolution(channels, wide, 3, padding=1, bias=False), norm(wide), nn.ReLU(inplace=True)
+            layers = (
+                convolution(channels, level_width, 3, padding=1, bias=False),
+                norm(level_width),
+                nn.ReLU(inplace=True),
+            )
             self.levels.append(nn.Sequential(*layers, pool(factors.tolist(), ceil_mode=True)))
-            channels = wide
+            channels = level_width
             sides = -(-sides // factors)
         self.features = nn.Sequential(nn.Flatten(), nn.Linear(channels * int(sides.prod()), features), nn.SiLU())
 
     def forward(self, image: Tensor) -> Tensor:
+        """Return features of shape `(batch, features)` for images of shape `(batch, channels, *space)`."""
         return self.features(self.levels(image.contiguous(memory_format=self.layout)))
 
 
 class EventCNN(nn.Module):
-    """A branch for each input, of the shape `(channels, *space)`. Dense layers join them."""
+    """A network with a branch for each input, whose `shapes` are `(channels, *space)`. Dense layers join them."""
 
     def __init__(
         self, shapes: Sequence[Point], outputs: int, width: int, depth: int | None, features: int, dropout: float
@@ -51,5 +60,6 @@ class EventCNN(nn.Module):
         self.head = nn.Linear(features, outputs)
 
     def forward(self, *images: Tensor) -> Tensor:
+        """Return outputs of shape `(batch, outputs)`, given a batch of images for each branch."""
         features = [branch(image) for branch, image in zip(self.branches, images, strict=True)]
         return self.head(self.trunk(torch.cat(features, dim=1)))

@@ -21,12 +21,12 @@ RESNET_STAGES = 4
 
 @dataclass(frozen=True)
 class Levels:
-    """The kernel of each level, from the top, and the pooling from each level to the next."""
+    """The levels of a U-Net: the kernel of each, from the top, and the pooling from each to the next."""
 
     kernels: tuple[Point, ...]
     pooling: tuple[Point, ...]
     stride: Point
-    """The voxels of the input in one of the top level."""
+    """The voxels of the input, along each axis, that make one voxel of the top level."""
 
     @staticmethod
     def of(
@@ -35,7 +35,10 @@ class Levels:
         per_section: bool = False,
         stride: Sequence[int] | None = None,
     ) -> "Levels":
-        """Kernels are flat across thick sections, but for the last two levels: edges cross sections too."""
+        """Return the levels for a voxel size and a pooling.
+
+        Kernels are flat across thick sections, except in the last two levels, since edges cross sections too.
+        """
         stride = tuple(stride or [1] * len(voxel_size))
         sizes = [scale * voxel_size for scale in _scales(stride, pooling)]
         kernels = [tuple(3 if fine else 1 for fine in fine_axes(size)) for size in sizes[:-2]]
@@ -45,22 +48,26 @@ class Levels:
 
     @property
     def step(self) -> Point:
-        """Inputs are multiples of this, and the output moves with the input when that moves by this."""
+        """The size multiple: inputs are multiples of it, and the output moves with an input that moves by it."""
         return tuple(_scales(self.stride, self.pooling)[-1].tolist())
 
     @property
     def context(self) -> Point:
-        """How far, in voxels, an output can be from an input that it depends on."""
+        """The farthest, in voxels, that an output can be from an input that it depends on."""
         scales = _scales(self.stride, self.pooling)
-        reach = [CONVOLUTIONS_PER_LEVEL * scale * (np.array(k) // 2) for scale, k in zip(scales, self.kernels)]
+        reach = [
+            CONVOLUTIONS_PER_LEVEL * scale * (np.array(kernel) // 2) for scale, kernel in zip(scales, self.kernels)
+        ]
         # The first convolution reaches over voxels of the input, not of its level.
         down = sum(reach) - (scales[0] - 1) * (np.array(self.kernels[0]) // 2)
         up = sum(reach[:-1])
         return tuple((down + up + scales[-1] - 1).tolist())
 
     def features(self, width: int) -> float:
-        """For each voxel of the input, the values in one set of feature maps at each level."""
-        return sum(width * 2**level / int(s.prod()) for level, s in enumerate(_scales(self.stride, self.pooling)))
+        """Return the values in one set of feature maps at each level, summed, for each voxel of the input."""
+        return sum(
+            width * 2**level / int(scale.prod()) for level, scale in enumerate(_scales(self.stride, self.pooling))
+        )
 
 
 def isotropic_pooling(voxel_size: Sequence[float], depth: int) -> list[list[int]]:
@@ -77,8 +84,10 @@ def isotropic_pooling(voxel_size: Sequence[float], depth: int) -> list[list[int]
 
 
 def resnet_step(depth: int, ndim: int) -> Point:
+    """Return the size multiple of a ResNet with that many stages. It does not downsample across sections."""
     return (1, 2 ** (depth + 1), 2 ** (depth + 1))[-ndim:]
 
 
 def _scales(stride: Point, pooling: Sequence[Sequence[int]]) -> np.ndarray:
+    """Return the size of each level's voxels in those of the input, in shape `(levels, axes)`."""
     return np.cumprod([stride, *pooling], axis=0)

@@ -1,4 +1,7 @@
-"""How a network's output lies on its input."""
+"""How a network's output lies on its input, and inference block by block.
+
+A network is applied to a volume of any size, with a result that does not depend on the blocks.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -16,40 +19,48 @@ Scale = tuple[float, ...]
 GROWTHS = (32, 48, 54, 128, 192)
 
 
+class TooLarge(Exception):
+    """The device has no memory for an input of that size."""
+
+
 @dataclass(frozen=True)
 class ReceptiveField:
-    """All in voxels of the input."""
+    """How a network's output lies on its input. All lengths are in voxels of the input."""
 
     patch: Point
-    """An input that the network takes."""
+    """The shape of an input that the network takes."""
     margin: Point
-    """What valid convolutions take off each side."""
+    """The voxels that valid convolutions take off each side."""
     scale: Scale
     """The length of an output voxel."""
     step: Point | None = None
-    """The network also takes inputs that differ by multiples of this, and its output moves with them."""
+    """The size multiple: the network takes inputs that differ by multiples of it, and its output moves with them."""
     context: Point | None = None
-    """How far an output can be from an input that it depends on."""
+    """The farthest that an output can be from an input that it depends on."""
     in_clips: bool = False
-    """Along the first axis, it only ever gets as much as `patch` has, and all of the output is kept."""
+    """Whether the network only ever gets as many frames as `patch` has, and its output is kept for all of them."""
 
     @staticmethod
     def of(patch: Point, output: Point, scale: Scale, step: Point | None, context: Point | None) -> "ReceptiveField":
+        """Return the field of a network with these shapes, or raise a `UserError` if its output cannot be centred."""
         margin = (np.array(patch) - np.multiply(output, scale)) / 2
         if (margin < 0).any() or not np.allclose(margin, margin.round()):
             raise UserError(
-                f"its output of {format_shape(output)} voxels, each {format_shape(scale)} of the data's, cannot lie in the middle "
-                f"of its input of {format_shape(patch)}. Give a training.patch that loses the same on both sides.",
+                f"its output of {format_shape(output)} voxels, each {format_shape(scale)} of the data's, "
+                f"cannot lie in the middle of its input of {format_shape(patch)}. "
+                "Give a training.patch that loses the same on both sides.",
                 key="model",
             )
         return ReceptiveField(patch, tuple(margin.round().astype(int).tolist()), scale, step, context)
 
     @property
     def covered(self) -> Point:
+        """The shape of the part of the patch that the output covers."""
         return tuple(side - 2 * margin for side, margin in zip(self.patch, self.margin))
 
 
 def on_data_grid(output: Tensor, scale: Scale) -> Tensor:
+    """Resample a batch of outputs, whose voxels are `scale` times as long as the data's, to the data's grid."""
     shape = tuple(round(side * factor) for side, factor in zip(output.shape[2:], scale))
     if shape == output.shape[2:]:
         return output
@@ -58,40 +69,39 @@ def on_data_grid(output: Tensor, scale: Scale) -> Tensor:
 
 
 def measure_scales(shapes: Callable[[Point], Mapping[str, Point]], patch: Point) -> dict[str, Scale]:
-    """The voxel length of each result that is an image, from how it grows with the input, one axis at a time.
+    """Measure the voxel length of each result that is an image, from how it grows with the input along each axis.
 
-    One shape alone cannot tell cropping from pooling, so a network of fixed size gives only what keeps that size.
+    `shapes` gives the shapes of the results for that of an input. One shape alone cannot tell cropping from pooling,
+    so a network of fixed size gives only the results that keep that size.
     """
     base = {name: shape for name, shape in shapes(patch).items() if len(shape) == len(patch)}
     lengths = {name: np.where(np.equal(shape, patch), 1.0, np.nan) for name, shape in base.items()}
     for axis in range(len(patch)):
         unknown = [name for name in base if np.isnan(lengths[name][axis])]
-        for growth in GROWTHS if unknown else ():
+        if not unknown:
+            continue
+        for growth in GROWTHS:
             with suppress(UserError):
-                grown = shapes(tuple(side + growth * (n == axis) for n, side in enumerate(patch)))
+                grown = shapes(tuple(side + growth if index == axis else side for index, side in enumerate(patch)))
                 for name in unknown:
                     lengths[name][axis] = _length(growth, grown[name][axis] - base[name][axis])
                 break
-    return {name: tuple(found.tolist()) for name, found in lengths.items() if not np.isnan(found).any()}
+    return {name: tuple(scale.tolist()) for name, scale in lengths.items() if not np.isnan(scale).any()}
 
 
 def _length(growth: int, gained: int) -> float:
-    """A stride that does not divide the growth rounds the result, so take the nearest whole ratio."""
+    """Return an output voxel's length, given that the output gained that many voxels as the input grew.
+
+    A stride that does not divide the growth rounds the result, so this takes the nearest whole ratio.
+    """
     if gained <= 0:
         return np.nan
     return round(growth / gained) if gained <= growth else 1 / round(gained / growth)
 
 
 def spatial_shape(tensor: Tensor, ndim: int) -> Point:
-    """Empty for a tensor that is no batch of images, with or without channels."""
+    """Return the spatial shape of a batch of images, with or without channels, or `()` for any other tensor."""
     return tuple(tensor.shape[-ndim:]) if tensor.ndim in (ndim + 1, ndim + 2) else ()
-
-
-# Apply a network to a volume of any size, with a result that does not depend on the blocks.
-
-
-class TooLarge(Exception):
-    """The device has no memory for an input of that size."""
 
 
 def predict_blocks(
@@ -117,7 +127,7 @@ def predict_blocks(
     if step is None or receptive_field.context is None:
         step = block = tuple((covered - 2 * halo).tolist())
     block = round_up(block, step)
-    pending = [Box(tuple(a // b * b for a, b in zip(wanted.start, step)), wanted.stop)]
+    pending = [Box(tuple(start // multiple * multiple for start, multiple in zip(wanted.start, step)), wanted.stop)]
     while pending:
         kept = pending.pop()
         if (np.array(kept.shape) > block).any():
@@ -128,23 +138,26 @@ def predict_blocks(
         try:
             values = forward(output.grow(margin.tolist()))
         except TooLarge:
-            on_shrinking(block := _halved(kept.shape, block, step))
+            block = _halved(kept.shape, block, step)
+            on_shrinking(block)
             pending.append(kept)
         else:
             yield kept & wanted, values[(kept & wanted).relative_to(output).index]
 
 
 def _halved(shape: Point, block: Point, step: Point) -> Point:
-    """The block, with half of the longest side of that shape."""
-    steps = np.ceil(np.divide(shape, step)).astype(int)
-    if steps.max() == 1:
+    """Return the block with one side cut to half of the longest side of `shape`, in multiples of `step`."""
+    multiples = np.ceil(np.divide(shape, step)).astype(int)
+    if multiples.max() == 1:
         raise UserError("the device has no memory even for the smallest block. Free it, or predict on the CPU.")
-    axis = int(np.argmax(np.where(steps > 1, shape, 0)))
-    return tuple(int((steps[n] + 1) // 2 * step[n]) if n == axis else side for n, side in enumerate(block))
+    axis = int(np.argmax(np.where(multiples > 1, shape, 0)))
+    return tuple(
+        int((multiples[index] + 1) // 2 * step[index]) if index == axis else side for index, side in enumerate(block)
+    )
 
 
 def _halo(receptive_field: ReceptiveField) -> np.ndarray:
-    """What is thrown away on each side of the output."""
+    """Return the voxels that are thrown away on each side of the output."""
     covered = np.array(receptive_field.covered)
     margin = np.array(receptive_field.margin)
     coarseness = np.ceil(receptive_field.scale).astype(int)

@@ -9,17 +9,21 @@ from voxmill.errors import UserError, format_shape
 from voxmill.models.levels import CONVOLUTIONS_PER_LEVEL, RESNETS, resnet_step
 from voxmill.models.unet import LAYERS, convolutions
 
+# The channels of the first convolution.
 STEM = 64
 
 
 class Block(nn.Module):
+    """A residual block of two convolutions, or a bottleneck of three."""
+
     def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
         super().__init__()
         self.outputs = 4 * width if bottleneck else width
-        plain = [(inputs, width, 3, stride), (width, width, 3, 1)]
-        layers = (
-            [(inputs, width, 1, 1), (width, width, 3, stride), (width, self.outputs, 1, 1)] if bottleneck else plain
-        )
+        # Each layer is given by its input channels, output channels, kernel size and stride.
+        if bottleneck:
+            layers = [(inputs, width, 1, 1), (width, width, 3, stride), (width, self.outputs, 1, 1)]
+        else:
+            layers = [(inputs, width, 3, stride), (width, width, 3, 1)]
         for number, layer in enumerate(layers, start=1):
             self.add_module(f"conv{number}", _convolution(*layer))
             self.add_module(f"bn{number}", nn.BatchNorm2d(layer[1]))
@@ -28,6 +32,7 @@ class Block(nn.Module):
             self.downsample.extend([_convolution(inputs, self.outputs, 1, stride), nn.BatchNorm2d(self.outputs)])
 
     def forward(self, features: Tensor) -> Tensor:
+        """Return the rectified sum of the residual and the shortcut."""
         *layers, last, last_norm, downsample = self.children()
         residual = features
         for convolution, norm in zip(layers[::2], layers[1::2]):
@@ -54,7 +59,7 @@ class Encoder(nn.Module):
 
     @property
     def reach(self) -> int:
-        """Of its last features, in voxels of the input."""
+        """The distance that the encoder's last features reach on each side, in voxels of the input."""
         reach = 0
         scale = 1
         for name, part in self.named_modules():
@@ -65,7 +70,7 @@ class Encoder(nn.Module):
         return reach
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """At a half, a quarter, ... of the size."""
+        """Return the features of the stem and of each stage, at a half, a quarter, ... of the images' size."""
         first, norm, pool, *stages = self.children()
         features = [norm(first(images)).relu_()]
         for stage in stages:
@@ -73,21 +78,24 @@ class Encoder(nn.Module):
         return features
 
     def take_pretrained(self, offered: Mapping[str, Tensor]) -> None:
-        """Weights for another number of channels are shared out so that a grey image gives the same features."""
-        own = self.state_dict()
+        """Load pretrained weights, or raise a `UserError` if they are of another network.
+
+        Weights for another number of input channels are spread evenly, so that a grey image gives the same features.
+        """
+        state = self.state_dict()
         offered = dict(offered)
         first = offered.get("conv1.weight")
         channels = self.conv1.in_channels
         if first is not None and first.ndim == 4 and first.shape[1] != channels:
             offered["conv1.weight"] = first.float().sum(1, keepdim=True).expand(-1, channels, -1, -1) / channels
         stages = tuple(f"{name}." for name, _ in self.named_children())
-        wanted = [name for name in own if not name.endswith("num_batches_tracked")]
+        wanted = [name for name in state if not name.endswith("num_batches_tracked")]
         faults = [f"they lack {name}" for name in wanted if name not in offered]
-        faults += [f"they have a {name}" for name in offered if name.startswith(stages) and name not in own]
+        faults += [f"they have a {name}" for name in offered if name.startswith(stages) and name not in state]
         faults += [
-            f"their {name} is {format_shape(offered[name].shape)}, not {format_shape(own[name].shape)}"
+            f"their {name} is {format_shape(offered[name].shape)}, not {format_shape(state[name].shape)}"
             for name in wanted
-            if name in offered and offered[name].shape != own[name].shape
+            if name in offered and offered[name].shape != state[name].shape
         ]
         if faults:
             raise UserError(
@@ -98,20 +106,26 @@ class Encoder(nn.Module):
 
 
 class UpsamplingDecoder(nn.Module):
-    """From the coarsest features up. The width doubles with each level down, and the top level is flat."""
+    """A decoder that upsamples the encoder's features, from the coarsest to the input's grid.
 
-    def __init__(self, given: list[int], outputs: int, width: int, ndim: int, per_section: bool) -> None:
+    The width doubles with each level down. The top level's kernels are flat, so they see one section.
+    """
+
+    def __init__(self, encoder_widths: list[int], outputs: int, width: int, ndim: int, per_section: bool) -> None:
         super().__init__()
         convolution, _, _, transposed, *_ = LAYERS[ndim]
-        widths = [width * 2**level for level in range(len(given))]
+        widths = [width * 2**level for level in range(len(encoder_widths))]
         double = (1, 2, 2)[-ndim:]
-        self.kernels = [(3 if level and not per_section else 1, 3, 3)[-ndim:] for level in range(len(given))]
-        self.lateral = nn.ModuleList(convolution(theirs, ours, 1) for theirs, ours in zip(given, widths))
-        self.unpool = nn.ModuleList(transposed(2 * w, w, double, double) for w in widths[:-1])
+        self.kernels = [(3 if level and not per_section else 1, 3, 3)[-ndim:] for level in range(len(encoder_widths))]
+        self.lateral = nn.ModuleList(
+            convolution(incoming, outgoing, 1) for incoming, outgoing in zip(encoder_widths, widths)
+        )
+        self.unpool = nn.ModuleList(transposed(2 * channels, channels, double, double) for channels in widths[:-1])
         self.up = nn.ModuleList(map(convolutions, widths, widths, self.kernels))
         self.head = transposed(width, outputs, double, double)
 
     def forward(self, levels: list[Tensor]) -> Tensor:
+        """Return logits from the encoder's features, which are listed from the finest to the coarsest."""
         features = self.up[-1](self.lateral[-1](levels[-1]))
         for level in reversed(range(len(self.unpool))):
             features = self.up[level](self.lateral[level](levels[level]) + self.unpool[level](features))
@@ -119,7 +133,7 @@ class UpsamplingDecoder(nn.Module):
 
 
 class ResNet(nn.Module):
-    """Logits on the input's grid."""
+    """A ResNet encoder with an upsampling decoder, which gives logits on the input's grid."""
 
     def __init__(
         self, kind: str, inputs: int, outputs: int, ndim: int, width: int, depth: int, per_section: bool = False
@@ -133,9 +147,11 @@ class ResNet(nn.Module):
         self.context = (across, within, within)[-ndim:]
 
         self.encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.decoder.to(memory_format=torch.channels_last_3d if ndim == 3 else torch.channels_last)  # type: ignore[call-overload]
+        layout = torch.channels_last_3d if ndim == 3 else torch.channels_last
+        self.decoder.to(memory_format=layout)  # type: ignore[call-overload]
 
     def forward(self, raw: Tensor) -> Tensor:
+        """Return logits of shape `(batch, outputs, *space)`. In 3D, the encoder takes the sections as one batch."""
         if raw.ndim == 4:
             return self.decoder(self.encoder(raw.contiguous(memory_format=torch.channels_last)))
         images = raw.transpose(1, 2).flatten(0, 1).contiguous(memory_format=torch.channels_last)

@@ -1,4 +1,7 @@
-"""A U-Net for two or three dimensions (Ronneberger et al., MICCAI 2015)."""
+"""A U-Net for two or three dimensions (Ronneberger et al., MICCAI 2015).
+
+`WithFurtherInputs` gives any built-in network further arrays as more input channels.
+"""
 
 from typing import Any
 
@@ -15,7 +18,7 @@ LAYERS: dict[int, tuple[Any, ...]] = {
 
 
 class UNet(nn.Module):
-    """Logits on the input's grid. The width doubles with each level.
+    """A U-Net that gives logits on the input's grid. The width doubles with each level.
 
     With a stride, the first convolution takes that many voxels into one, and the head gives a value for each of them.
 
@@ -35,14 +38,19 @@ class UNet(nn.Module):
         self.down = nn.ModuleList([convolutions(inputs, width, levels.kernels[0], stride)])
         self.down.extend(map(convolutions, widths, widths[1:], levels.kernels[1:]))
         self.pool = nn.ModuleList(pool(factor) for factor in levels.pooling)
-        self.unpool = nn.ModuleList(transposed(2 * w, w, f, f) for w, f in zip(widths, levels.pooling))
-        self.up = nn.ModuleList(convolutions(2 * w, w, k) for w, k in zip(widths[:-1], levels.kernels))
+        self.unpool = nn.ModuleList(
+            transposed(2 * channels, channels, factor, factor) for channels, factor in zip(widths, levels.pooling)
+        )
+        self.up = nn.ModuleList(
+            convolutions(2 * channels, channels, kernel) for channels, kernel in zip(widths[:-1], levels.kernels)
+        )
         self.head = transposed(width, outputs, stride, stride) if max(stride) > 1 else convolution(width, outputs, 1)
 
         self.layout = torch.channels_last_3d if ndim == 3 else torch.channels_last
         self.to(memory_format=self.layout)  # type: ignore[call-overload]
 
     def forward(self, raw: Tensor) -> Tensor:
+        """Return logits of shape `(batch, outputs, *space)`."""
         features = self.down[0](raw.contiguous(memory_format=self.layout))
         skipped = []
         for pool, down in zip(self.pool, self.down[1:]):
@@ -54,23 +62,24 @@ class UNet(nn.Module):
 
 
 def convolutions(inputs: int, outputs: int, kernel: Point, stride: Point | None = None) -> nn.Sequential:
+    """Return the convolutions of one level, each with a batch norm and a ReLU. Only the first has the stride."""
     convolution, norm, *_ = LAYERS[len(kernel)]
     padding = tuple(side // 2 for side in kernel)
     dense = (1,) * len(kernel)
     layers = nn.Sequential()
-    for width, steps in [(inputs, stride or dense)] + [(outputs, dense)] * (CONVOLUTIONS_PER_LEVEL - 1):
-        sides = tuple(side + step - 1 for side, step in zip(kernel, steps))
-        layers.append(convolution(width, outputs, sides, steps, padding, bias=False))
+    for width, strides in [(inputs, stride or dense)] + [(outputs, dense)] * (CONVOLUTIONS_PER_LEVEL - 1):
+        sides = tuple(side + length - 1 for side, length in zip(kernel, strides))
+        layers.append(convolution(width, outputs, sides, strides, padding, bias=False))
         layers.append(norm(outputs))
         layers.append(nn.ReLU(inplace=True))
     return layers
 
 
-# Further arrays as more input channels of a built-in network.
-
-
 class WithFurtherInputs(nn.Module):
-    """Join further arrays to raw's channels. They come as they are stored, so a batch norm standardises them first."""
+    """A network that gets further arrays joined to raw's channels.
+
+    They come as they are stored, so a batch norm standardises them first.
+    """
 
     def __init__(self, network: nn.Module, further_channels: int, ndim: int) -> None:
         super().__init__()
@@ -80,4 +89,5 @@ class WithFurtherInputs(nn.Module):
         self.standardise = (nn.BatchNorm2d if ndim == 2 else nn.BatchNorm3d)(further_channels, affine=False)
 
     def forward(self, raw: Tensor, *further: Tensor) -> Tensor:
+        """Return the network's output for raw and the standardised further arrays."""
         return self.network(torch.cat([raw, self.standardise(torch.cat(further, dim=1))], dim=1))
