@@ -1,4 +1,4 @@
-"""What a source of samples gives the trainer."""
+"""The batches that a source of samples gives the trainer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from voxmill.volumes.geometry import Geometry
 
 @dataclass(frozen=True)
 class PatchLocation:
-    """Where a sample came from. The geometry is that of its `raw`."""
+    """The place that a patch came from. The geometry is that of its `raw`."""
 
     dataset: str
     geometry: Geometry
@@ -19,7 +19,8 @@ class PatchLocation:
 
     def __str__(self) -> str:
         unit = f" {self.geometry.unit}" if self.geometry.unit else ""
-        return f"{self.dataset}{f'/{self.item}' * bool(self.item)} at {list(self.geometry.offset)}{unit}"
+        name = f"{self.dataset}/{self.item}" if self.item else self.dataset
+        return f"{name} at {list(self.geometry.offset)}{unit}"
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,14 @@ class Batch:
     places: Sequence[PatchLocation | EventLocation]
 
     def split(self, parts: int) -> list["Batch"]:
+        """Split the batch into that many micro-batches of equal size."""
         size = len(self.places) // parts
         spans = [slice(first, first + size) for first in range(0, len(self.places), size)]
-        return [Batch({name: array[s] for name, array in self.arrays.items()}, self.places[s]) for s in spans]
+        return [Batch({name: array[span] for name, array in self.arrays.items()}, self.places[span]) for span in spans]
 
 
 class BatchSource(Protocol):
-    def __getitem__(self, iteration: int) -> Batch: ...
+    """A source of training batches, indexed by iteration."""
+
+    def __getitem__(self, iteration: int) -> Batch:
+        """Return the batch of that iteration."""

@@ -1,4 +1,4 @@
-"""Zero-centring: the mean of all training samples, value by value."""
+"""Zero-centring: subtracting the mean of all training samples, value by value."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,14 +12,15 @@ from voxmill.volumes.volume import Volume
 
 @dataclass(frozen=True)
 class Sum:
-    """Of that many samples, so that parts of unequal size weigh what they hold."""
+    """The sum of samples with their number, so that parts of unequal size weigh what they hold."""
 
     total: np.ndarray
     samples: Any
 
     @staticmethod
     def of(samples: np.ndarray) -> "Sum":
-        """
+        """Return the sum of the samples along an array's first axis.
+
         >>> Sum.merge([Sum.of(np.array([[255, 1], [255, 2]], np.uint8)), Sum.of(np.array([[0, 0.3]]))]).mean
         array([170. ,   1.1])
         """
@@ -27,6 +28,7 @@ class Sum:
 
     @staticmethod
     def merge(parts: Iterable["Sum"]) -> "Sum":
+        """Return the sum of several sums, in 64-bit floats."""
         total = np.zeros(0)
         samples = 0
         for part in parts:
@@ -36,11 +38,12 @@ class Sum:
 
     @property
     def mean(self) -> np.ndarray:
+        """The mean sample."""
         return self.total / self.samples
 
 
 def _narrowest_exact(samples: np.ndarray) -> type:
-    """Small integers add up several times as fast in a small type."""
+    """Return the narrowest type that holds the samples' sum. Small integers add up several times as fast in one."""
     if samples.dtype.kind in "iu" and samples.dtype.itemsize <= 2:
         low, high = (len(samples) * bound for bound in (np.iinfo(samples.dtype).min, np.iinfo(samples.dtype).max))
         for kind in (np.uint16, np.int16, np.int32):
@@ -51,6 +54,8 @@ def _narrowest_exact(samples: np.ndarray) -> type:
 
 @dataclass(frozen=True)
 class _Centred:
+    """An array that subtracts a mean from raw as it is read."""
+
     shape: Point
     dtype: np.dtype
     raw: Volume
@@ -62,5 +67,5 @@ class _Centred:
 
 
 def centred(raw: Volume, mean: np.ndarray | None) -> Volume:
-    """The window alone, less a mean of its shape."""
+    """Return raw's window alone, less a mean of the same shape, or raw itself if there is no mean."""
     return raw if mean is None else Volume.of(_Centred(mean.shape, np.dtype(np.float32), raw, mean), raw.geometry)

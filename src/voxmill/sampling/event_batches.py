@@ -1,4 +1,6 @@
-"""The order of rows in training: each once an epoch, and a function of the seed and the iteration alone.
+"""Batches of events, and the order of their rows in training.
+
+Each row comes once an epoch, and the order is a function of the seed and the iteration alone.
 
 Rows are stored in pieces that are decompressed whole. So an epoch shuffles the pieces of all files, takes as many as
 make a pool, and shuffles the rows of that. Batches take turns at several lanes of pools, so that workers which take
@@ -18,7 +20,10 @@ LANES = 8
 
 
 class Order:
-    """Rows are numbered through pieces of those `lengths`. All lanes together pool that many; with 0, none is moved."""
+    """The order of the rows, which are numbered through pieces of those `lengths`.
+
+    All lanes together pool `pooled` rows. With 0, the rows are not shuffled.
+    """
 
     def __init__(self, lengths: np.ndarray, batch_size: int, seed: int, pooled: int) -> None:
         self.lengths = lengths
@@ -30,26 +35,27 @@ class Order:
         self._pools: LRUCache[tuple[int, range], np.ndarray] = LRUCache(2 * LANES)
 
     def __call__(self, iteration: int, positions: range) -> np.ndarray:
-        """The rows at those positions of that iteration's batch. A batch may span two epochs."""
+        """Return the rows at those positions of an iteration's batch. A batch may span two epochs."""
         first = (iteration - 1) * self.batch_size
         return np.array([self._row(first + position) for position in positions])
 
     def _row(self, slot: int) -> int:
+        """Return the row in a slot. Slots number the samples of all batches since the start of training."""
         epoch, place = divmod(slot, self.rows)
         if not self.pooled:
             return place
         if self.pooled >= self.rows:
             return self._pool(epoch, range(self.rows))[place]
         lane = slot // self.batch_size % LANES
-        begun = slot - place
+        epoch_start = slot - place
         size = max(self.pooled // LANES, 1)
-        shares = [self._slots(other, begun, begun + self.rows) for other in range(lane + 1)]
-        start = sum(shares[:-1])
-        pool, within = divmod(self._slots(lane, begun, slot), size)
-        return self._pool(epoch, range(start, start + shares[-1])[pool * size : (pool + 1) * size])[within]
+        lane_sizes = [self._slots(other, epoch_start, epoch_start + self.rows) for other in range(lane + 1)]
+        start = sum(lane_sizes[:-1])
+        pool, within = divmod(self._slots(lane, epoch_start, slot), size)
+        return self._pool(epoch, range(start, start + lane_sizes[-1])[pool * size : (pool + 1) * size])[within]
 
     def _slots(self, lane: int, start: int, stop: int) -> int:
-        """How many of those are in the lane's batches."""
+        """Return how many of the slots from `start` to `stop` are in the lane's batches."""
 
         def before(slot: int) -> int:
             rounds, rest = divmod(slot, self.batch_size * LANES)
@@ -58,7 +64,7 @@ class Order:
         return before(stop) - before(start)
 
     def _pool(self, epoch: int, span: range) -> np.ndarray:
-        """The rows in that span of the epoch's pieces, shuffled."""
+        """Return the rows in that span of the epoch's pieces, shuffled."""
         if (epoch, span) not in self._pools:
             ends, shifts = self._pieces(epoch)
             places = span.start + np.random.default_rng([self.seed, epoch, 1, span.start]).permutation(len(span))
@@ -66,7 +72,7 @@ class Order:
         return self._pools[epoch, span]
 
     def _pieces(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """Where each ends in the epoch, and how far it is from where it is stored."""
+        """Return where each shuffled piece ends in the epoch, and how far that is from where it is stored."""
         if epoch not in self._epochs:
             shuffled = np.random.default_rng([self.seed, epoch]).permutation(len(self.lengths))
             ends = self.lengths[shuffled].cumsum()
@@ -74,17 +80,18 @@ class Order:
         return self._epochs[epoch]
 
 
-# Events as batches.
-
-
 class EventReader(Protocol):
-    def take(self, numbers: np.ndarray) -> dict[str, np.ndarray]: ...
+    """A reader of events, which are numbered through all its files."""
 
-    def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+    def take(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the images of those events, for each input."""
+
+    def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the number of each event's file, and its row there."""
 
 
 def centre(images: dict[str, np.ndarray], means: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """In place."""
+    """Subtract each input's mean from its images in place, and return the images."""
     for name, mean in means.items():
         images[name] -= mean.astype(np.float32, copy=False)
     return images
@@ -92,11 +99,11 @@ def centre(images: dict[str, np.ndarray], means: Mapping[str, np.ndarray]) -> di
 
 @dataclass(frozen=True)
 class EventBatches:
-    """`rows[iteration]` is the samples at `positions` of that iteration's batch."""
+    """A source of batches of events. Indexing by an iteration gives the samples at `positions` of its batch."""
 
     events: EventReader
     items: Sequence[tuple[str, str]]
-    """The names of each one's dataset and file."""
+    """The names of the dataset and the file, for each file of events."""
     means: Mapping[str, np.ndarray]
     targets: np.ndarray
     weights: np.ndarray
@@ -107,6 +114,7 @@ class EventBatches:
         return self.batch(self.order(iteration, self.positions))
 
     def batch(self, numbers: np.ndarray) -> Batch:
+        """Return the events with those numbers as a batch."""
         located = ((self.items[item], int(row)) for item, row in zip(*self.events.locate(numbers)))
         places = [EventLocation(dataset, file, row) for (dataset, file), row in located]
         truths = {"target": self.targets[numbers], "weight": self.weights[numbers]}

@@ -1,7 +1,15 @@
-"""Robust statistics of one image's intensities: its range and its noise.
+"""The normalisation of intensities, in up to two parts.
 
-They are taken from the medians of 3×3 pixels, so hot and dead pixels play no part. A large volume is sampled at
-fixed places, so every job that measures it finds the same values.
+First, each image may be scaled by its own range (`ImageScaling`), so that brightness, offset and bit depth do not
+matter. Its range becomes 0 to 1. That alone would blow the noise of an empty field up into objects, so a range is
+never taken to be narrower than a multiple of the image's noise. Each frame of a video is scaled on its own, which
+undoes bleaching.
+
+Then intensities are brought to zero mean and unit variance over the training data (`Normalisation`).
+
+An image's range and noise (`IntensityRange`) are robust statistics. They are taken from the medians of 3×3 pixels, so
+hot and dead pixels play no part. A large volume is sampled at fixed places, so every job that measures it finds the
+same values.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,6 +40,11 @@ LEAST_IMAGE_SHARE = 0.2
 LONGEST_EDGE = 0.1
 # The standard deviation of rounding to whole steps.
 ROUNDING_NOISE = 12**-0.5
+# The bounds of `least_contrast`, which is half that of a typical training image.
+LEAST_CONTRASTS = (8, 20)
+# Scaled values are cut off here, so that a hot pixel disturbs only its neighbours.
+DARKEST = -1
+BRIGHTEST = 4
 
 
 @dataclass(frozen=True)
@@ -45,10 +58,11 @@ class IntensityRange:
     """The standard deviation of the noise from pixel to pixel."""
     mean: float
     std: float
-    """The mean and the standard deviation are taken without outliers."""
+    """The standard deviation, which is taken without outliers, as the mean is."""
 
     @property
     def span(self) -> float:
+        """The width of the range."""
         return self.high - self.low
 
     @property
@@ -59,8 +73,8 @@ class IntensityRange:
 
 def measure_ranges(volume: Volume) -> list[IntensityRange]:
     """Return the statistics of each channel of a volume's window."""
-    step = 1 if volume.box.size <= SMALL_IMAGE else 3
-    tiles = [_squares(volume.read(box), len(box.shape), step) for box in _sampled_boxes(volume.shape)]
+    stride = 1 if volume.box.size <= SMALL_IMAGE else 3
+    tiles = [_squares(volume.read(box), len(box.shape), stride) for box in _sampled_boxes(volume.shape)]
     return [_measure(_without_padding(channel)) for channel in np.concatenate(tiles, axis=-1)]
 
 
@@ -81,12 +95,12 @@ def _sampled_boxes(shape: tuple[int, ...]) -> list[Box]:
     return [Box.of(tile).shift(corner) & whole for corner in corners.tolist()]
 
 
-def _squares(values: np.ndarray, ndim: int, step: int) -> np.ndarray:
-    """Return the squares of 3×3 pixels that begin at every `step` pixels of each plane, as (channels, 9, squares)."""
+def _squares(values: np.ndarray, ndim: int, stride: int) -> np.ndarray:
+    """Return the squares of 3×3 pixels that begin every `stride` pixels in each plane, as (channels, 9, squares)."""
     planes = values.reshape(-1, int(np.prod(values.shape[-ndim:-2])), *values.shape[-2:])
     too_short = [(0, max(3 - side, 0)) for side in planes.shape[2:]]
     planes = np.pad(planes, [(0, 0), (0, 0), *too_short], mode="edge")
-    squares = sliding_window_view(planes, (3, 3), axis=(2, 3))[:, :, ::step, ::step]
+    squares = sliding_window_view(planes, (3, 3), axis=(2, 3))[:, :, ::stride, ::stride]
     return squares.transpose(0, 4, 5, 1, 2, 3).reshape(len(planes), 9, -1)
 
 
@@ -106,14 +120,17 @@ def _without_padding(squares: np.ndarray) -> np.ndarray:
 
 
 def _measure(squares: np.ndarray) -> IntensityRange:
+    """Return the statistics of one channel from its squares, of shape `(9, squares)`."""
     medians = np.sort(squares, axis=0)[4].astype(np.float64)
     low, median, high = np.percentile(medians, [LOW_PERCENTILE, 50, HIGH_PERCENTILE]).tolist()
     noise = _noise(squares)
 
     # A few objects on a wide background would slip through those percentiles.
-    if (bright := medians[medians > median + SIGNAL_FROM * noise]).size:
+    bright = medians[medians > median + SIGNAL_FROM * noise]
+    if bright.size:
         high = max(high, float(np.percentile(bright, SIGNAL_PERCENTILE)))
-    if (dark := medians[medians < median - SIGNAL_FROM * noise]).size:
+    dark = medians[medians < median - SIGNAL_FROM * noise]
+    if dark.size:
         low = min(low, float(np.percentile(dark, 100 - SIGNAL_PERCENTILE)))
 
     reach = max(high - low, SIGNAL_FROM * noise)
@@ -122,30 +139,19 @@ def _measure(squares: np.ndarray) -> IntensityRange:
 
 
 def _noise(squares: np.ndarray) -> float:
-    """Estimate it from the opposite corners of the squares, since interpolation makes direct neighbours alike."""
+    """Estimate the noise from opposite corners of the squares, since interpolation makes direct neighbours alike."""
     differences = np.sort(np.abs(squares[[0, 2]].astype(np.float64) - squares[[8, 6]]), axis=None)
     small = differences[: max(round(SMALL_DIFFERENCES * len(differences)), 1)]
-    smallest_step = next(iter(differences[differences > 0]), 0)
-    return float(max(small.mean() / MEAN_SMALL_DIFFERENCE, ROUNDING_NOISE * smallest_step))
-
-
-# Each image scaled by its own range of intensities, so that brightness, offset and bit depth do not matter.
-#
-# An image's range becomes 0 to 1. That alone would blow the noise of an empty field up into objects, so a range is
-# never taken to be narrower than a multiple of the image's noise. Each frame of a video is scaled on its own, which
-# undoes bleaching.
-
-
-# The bounds of `least_contrast`, which is half that of a typical training image.
-LEAST_CONTRASTS = (8, 20)
-# Scaled values are cut off here, so that a hot pixel disturbs only its neighbours.
-DARKEST = -1
-BRIGHTEST = 4
+    smallest_difference = next(iter(differences[differences > 0]), 0)
+    return float(max(small.mean() / MEAN_SMALL_DIFFERENCE, ROUNDING_NOISE * smallest_difference))
 
 
 @dataclass(frozen=True)
 class ImageScaling:
-    """What the training images say of how to scale one with little contrast. Both lists are by channel."""
+    """The scaling of each image by its own range of intensities.
+
+    It holds what the training images say of how to scale an image with little contrast. Both lists are by channel.
+    """
 
     least_contrast: list[float]
     """A range is widened to at least this many standard deviations of the image's noise."""
@@ -154,7 +160,7 @@ class ImageScaling:
 
     @staticmethod
     def fit(images: Sequence[Sequence[IntensityRange]], backgrounds: Sequence[Sequence[float]] = ()) -> "ImageScaling":
-        """Learn it from the ranges of the training images, each by channel.
+        """Fit the scaling to the ranges of the training images, each by channel.
 
         `backgrounds` say where in its range the labelled background lies, for those images that have one. Without
         any, the images' medians stand in.
@@ -162,8 +168,8 @@ class ImageScaling:
         least_contrast = []
         median_level = []
         for channel in zip(*images):
-            contrasts = [own.contrast for own in channel]
-            levels = [(own.median - own.low) / own.span for own in channel if own.span]
+            contrasts = [image.contrast for image in channel]
+            levels = [(image.median - image.low) / image.span for image in channel if image.span]
             least_contrast.append(float(np.clip(np.median(contrasts) / 2, *LEAST_CONTRASTS)))
             median_level.append(float(np.median(levels or [0])))
         if backgrounds:
@@ -173,12 +179,13 @@ class ImageScaling:
     def bounds(self, ranges: Sequence[IntensityRange]) -> np.ndarray:
         """Return the value that becomes 0, and the span that becomes 1, as (2, channels)."""
         bounds = []
-        for own, least_contrast, median_level in zip(ranges, self.least_contrast, self.median_level, strict=True):
-            span = max(own.span, least_contrast * own.noise) or 1
-            # The more it is widened, the nearer its median comes to theirs: an empty field lies on their background.
-            own_level = (own.median - own.low) / own.span if own.span else 0
-            level = median_level + (own_level - median_level) * (own.span / span) ** 2
-            bounds.append((own.median - level * span, span))
+        for image, least_contrast, median_level in zip(ranges, self.least_contrast, self.median_level, strict=True):
+            span = max(image.span, least_contrast * image.noise) or 1
+            # The more a range is widened, the nearer its median comes to the training images' level. So an empty
+            # field lies on their background.
+            image_level = (image.median - image.low) / image.span if image.span else 0
+            level = median_level + (image_level - median_level) * (image.span / span) ** 2
+            bounds.append((image.median - level * span, span))
         return np.transpose(bounds)
 
     def apply(self, raw: Volume, held: Volume | None = None) -> Volume:
@@ -227,9 +234,6 @@ class _Scaled:
         return self.bounds_by_frame[frame]
 
 
-# Intensities to zero mean and unit variance over the training data, after any scaling of each image on its own.
-
-
 @dataclass(frozen=True)
 class Normalisation:
     """The mean and standard deviation of each channel over that many voxels."""
@@ -238,17 +242,17 @@ class Normalisation:
     mean: list[float]
     std: list[float]
     scaling: ImageScaling | None = None
-    """With it, each image is scaled by its own range first, and the mean and deviation are of the scaled values."""
+    """The scaling that each image gets first, if any. The mean and deviation are then of the scaled values."""
 
     @staticmethod
     def from_stored(stored: Mapping[str, Any]) -> "Normalisation":
-        """Read what `dataclasses.asdict` made of one. Models of format 1 have no scaling."""
+        """Rebuild a normalisation from what `dataclasses.asdict` made of it. Models of format 1 have no scaling."""
         scaling = ImageScaling(**stored["scaling"]) if stored.get("scaling") else None
         return Normalisation(stored["voxels"], stored["mean"], stored["std"], scaling)
 
     @staticmethod
     def by_image(images: Sequence[Sequence[IntensityRange]], backgrounds: Sequence[Sequence[float]]) -> "Normalisation":
-        """Fit one that scales each image, from what `ImageScaling.fit` takes. Each training image counts once."""
+        """Fit a normalisation that scales each image, from what `ImageScaling.fit` takes. Each image counts once."""
         scaling = ImageScaling.fit(images, backgrounds)
         parts = []
         for channels in images:
@@ -259,19 +263,21 @@ class Normalisation:
 
     @staticmethod
     def of(raw: np.ndarray, ndim: int) -> "Normalisation":
+        """Measure the mean and standard deviation of each channel of an array with `ndim` axes besides channels."""
         values = with_channels(raw, ndim).astype(np.float64)
         values = values.reshape(len(values), -1)
         return Normalisation(values.shape[1], values.mean(1).tolist(), values.std(1).tolist())
 
     @staticmethod
     def merge(parts: Iterable["Normalisation"]) -> "Normalisation":
+        """Return the statistics of several parts together, each weighed by its voxels."""
         voxels, means, stds = map(np.array, zip(*((part.voxels, part.mean, part.std) for part in parts)))
         mean = np.average(means, 0, voxels)
         variance = np.average(stds**2 + (means - mean) ** 2, 0, voxels)
         return Normalisation(int(voxels.sum()), mean.tolist(), np.sqrt(variance).tolist())
 
     def less(self, mean_image: np.ndarray, ndim: int) -> "Normalisation":
-        """Of the same data, once their mean image is subtracted."""
+        """Return the statistics that the same data have once their mean image is subtracted."""
         variance = np.square(self.std) - np.square(Normalisation.of(mean_image, ndim).std)
         return Normalisation(self.voxels, [0.0] * len(self.mean), np.sqrt(variance.clip(0)).tolist())
 
@@ -282,4 +288,5 @@ class Normalisation:
 
 
 def with_channels(raw: np.ndarray, ndim: int) -> np.ndarray:
+    """Return an array with exactly one channel axis before its last `ndim` axes."""
     return raw.reshape(-1, *raw.shape[-ndim:])

@@ -16,22 +16,28 @@ from voxmill.volumes.flip_transpose import FlipTranspose
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
 
+Sample = tuple[dict[str, np.ndarray], PatchLocation]
+
 
 class Targets(Protocol):
     """The part of a task that patches need."""
 
-    def context(self, geometry: Geometry) -> Point: ...
+    def context(self, geometry: Geometry) -> Point:
+        """Return how many voxels away the labels lie that a voxel's targets depend on."""
 
-    def targets(self, item: Item, box: Box) -> dict[str, np.ndarray]: ...
+    def targets(self, item: Item, box: Box) -> dict[str, np.ndarray]:
+        """Return the arrays to store for one box."""
 
-    def patch(self, item: Item, box: Box, turn: FlipTranspose) -> tuple[np.ndarray, np.ndarray]: ...
+    def patch(self, item: Item, box: Box, flip_transpose: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
+        """Return the target of a flipped and transposed box, and where it is known."""
 
-    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray: ...
+    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
+        """Return the loss weights for a batch of patches."""
 
 
 @dataclass(frozen=True)
 class Example:
-    """An item, with the raw and any further arrays in which its `corner` lies."""
+    """An item with its raw and any further arrays. The item starts at the voxel `corner` of those."""
 
     dataset: str
     raw: Volume
@@ -42,24 +48,25 @@ class Example:
 
     @property
     def nbytes(self) -> int:
+        """The bytes that all the example's volumes take in memory."""
         return self.item.nbytes + sum(volume.nbytes for volume in (self.raw, *self.further.values()))
 
     def map(self, change: Callable[[Volume], Volume]) -> "Example":
+        """Return the example with a function applied to each of its volumes."""
         further = {name: change(volume) for name, volume in self.further.items()}
         return replace(self, raw=change(self.raw), item=self.item.map(change), further=further)
 
     def place(self, box: Box) -> PatchLocation:
+        """Return the place in the world of a box of the item."""
         return PatchLocation(self.dataset, self.raw.geometry.moved(box.shift(self.corner).start), self.name)
-
-
-Sample = tuple[dict[str, np.ndarray], PatchLocation]
 
 
 @dataclass(frozen=True)
 class Patches:
-    """Cuts `gt`, `target` and `weight` in the `shape` of the network's output.
+    """A cutter of training patches from examples.
 
-    `raw`, `mask` and any further arrays have a `margin` around that. What lies past an item is masked.
+    `gt`, `target` and `weight` have the `shape` of the network's output. `raw`, `mask` and any further arrays have a
+    `margin` around that. What lies past an item is masked.
     """
 
     examples: Sequence[Example]
@@ -68,38 +75,44 @@ class Patches:
     normalisation: Normalisation
     task: Targets
     counts: np.ndarray
-    """Of the classes in the training set, for the weights."""
+    """The class counts of the training set, for the weights."""
 
     @property
     def geometry(self) -> Geometry:
+        """The geometry of the first example, which stands for all."""
         return self.examples[0].item.geometry
 
-    def cut(self, example: Example, box: Box, turn: FlipTranspose) -> Sample:
-        """With the stored targets."""
-        seen = box.grow(turn.source_shape(self.margin))
+    def cut(self, example: Example, box: Box, flip_transpose: FlipTranspose) -> Sample:
+        """Cut a flipped and transposed patch, with the stored targets."""
+        seen = box.grow(flip_transpose.source_shape(self.margin))
         ndim = len(self.shape)
         in_raw = seen.shift(example.corner)
         arrays = {name: with_channels(volume.read_mirrored(in_raw), ndim) for name, volume in example.further.items()}
         arrays["raw"] = self.normalisation.apply(example.raw.read_mirrored(in_raw), ndim)
         arrays |= {"gt": example.item.read_labels(box)[0], "mask": example.item.mask.read(seen)}
-        arrays = {name: turn.apply(array) for name, array in arrays.items()}
-        arrays["target"], arrays["weight"] = self.task.patch(example.item, box, turn)
+        arrays = {name: flip_transpose.apply(array) for name, array in arrays.items()}
+        arrays["target"], arrays["weight"] = self.task.patch(example.item, box, flip_transpose)
         return arrays, example.place(seen)
 
     @cached_property
     def extent(self) -> Box:
-        """All that a sample depends on, around a patch at the origin."""
+        """The box of all that a sample depends on, around a patch at the origin."""
         return Box.of(self.shape).grow(list(map(max, self.margin, self.task.context(self.geometry))))
 
     def cut_warped(self, example: Example, coordinates: np.ndarray, origin: Point) -> dict[str, np.ndarray]:
-        """With targets made of the warped labels. The `coordinates` in the item are those of `extent`."""
+        """Cut a warped patch, with targets that are made of the warped labels.
+
+        `coordinates` say where each voxel of `extent` lies in the item, counted from `origin`.
+        """
         item = example.item
         ndim = len(self.shape)
         inner = Box.of(self.shape).relative_to(self.extent)
         seen = inner.grow(self.margin)
         places = Places(coordinates, origin)
         source = places.box & item.labels.box
-        warped = replace(item, targets={}).map(lambda v: Volume.of(places.nearest(v.read(source), source), v.geometry))
+        warped = replace(item, targets={}).map(
+            lambda volume: Volume.of(places.nearest(volume.read(source), source), volume.geometry)
+        )
         stored = {name: Volume.of(values, item.geometry) for name, values in self.task.targets(warped, inner).items()}
         patch = replace(warped.map(lambda volume: volume.crop(inner)), targets=stored)
 
@@ -114,12 +127,13 @@ class Patches:
         return arrays
 
     def stack(self, samples: Sequence[Sample]) -> Batch:
+        """Stack samples into a batch, and turn their masks of known targets into loss weights."""
         arrays = {name: np.array([sample[name] for sample, _ in samples]) for name in samples[0][0]}
         arrays["weight"] = self.task.weights(arrays["target"], arrays["weight"], self.counts, self.geometry)
         return Batch(arrays, [place for _, place in samples])
 
     def tiling(self, batch_size: int, most: int) -> list[Batch]:
-        """The unchanged patches that tile the items, or a fixed choice of `most` of those with labels."""
+        """Return batches of the unaugmented patches that tile the items: a fixed choice of `most` with labels."""
         tiles = [(example, box) for example in self.examples for box in example.item.labels.box.blocks(self.shape)]
         samples: list[Sample] = []
         for index in np.random.default_rng(0).permutation(len(tiles)):
