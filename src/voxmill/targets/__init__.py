@@ -1,4 +1,4 @@
-"""Labels to training targets and weights: pure functions on arrays."""
+"""Pure functions on arrays that make training targets and weights of labels."""
 
 from voxmill.targets.affinity_graph import affinities
 from voxmill.targets.distances import signed_distance

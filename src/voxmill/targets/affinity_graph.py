@@ -11,8 +11,9 @@ Offsets = Sequence[Sequence[int]]
 
 
 def affinities(labels: np.ndarray, offsets: Offsets, foreground: np.ndarray | None = None) -> np.ndarray:
-    """1 at `p` for offset `o` where `labels[p] == labels[p + o]` and both are foreground, else 0.
+    """Return the affinities of labels, with a channel for each offset.
 
+    The affinity at `p` for the offset `o` is 1 where `labels[p] == labels[p + o]` and both are foreground, else 0.
     The result is uint8, of shape `(offsets, *shape)`. An edge that leaves the array is 0.
     `foreground` is where the labels are not 0, unless it is given.
 
@@ -31,7 +32,8 @@ def affinities(labels: np.ndarray, offsets: Offsets, foreground: np.ndarray | No
 
 
 def reach(offsets: Offsets) -> tuple[int, ...]:
-    """
+    """Return how many voxels the longest offset reaches along each axis.
+
     >>> reach([(1, 0), (0, -4)])
     (1, 4)
     """
@@ -39,5 +41,5 @@ def reach(offsets: Offsets) -> tuple[int, ...]:
 
 
 def known_edges(mask: np.ndarray, offsets: Offsets) -> np.ndarray:
-    """1 for the edges that have both ends inside the mask and the array."""
+    """Return 1 for the edges that have both ends inside the mask and the array, in shape `(offsets, *shape)`."""
     return affinities(mask, offsets)

@@ -11,7 +11,7 @@ from voxmill.volumes.ids import Overlaps, ranked
 
 # The largest values of the usual types, which programs use for "nothing". CREMI reserves the last three of 64 bits.
 FILL_VALUES = (2**8 - 1, 2**16 - 1, 2**32 - 1, 2**64 - 3, 2**64 - 2, 2**64 - 1)
-# A piece of an id is no speck from a tenth of the id's largest piece on, within these numbers of voxels.
+# A piece is a speck if it is under a tenth of its id's largest piece. That limit is held within these voxel counts.
 SPECK = 4
 NO_SPECK = 30
 
@@ -63,6 +63,13 @@ def count_switches(stack: np.ndarray) -> tuple[int, int]:
     return matches, switches
 
 
+class LookAlikes(NamedTuple):
+    """The number of labelled objects in a plane, and of unlabelled ones that look like them."""
+
+    labelled: int
+    unlabelled: int
+
+
 class Plane:
     """One labelled plane, with the smoothed channel of raw in which its objects stand out most."""
 
@@ -79,6 +86,7 @@ class Plane:
 
     @property
     def can_be_judged(self) -> bool:
+        """Whether the plane has both objects and a known rim around them."""
         return bool(self.rim.any() and self.inside.any())
 
     def count_look_alikes(self, explained: np.ndarray) -> "LookAlikes":
@@ -107,7 +115,7 @@ class Plane:
         return LookAlikes(labelled, int(np.count_nonzero((is_alike & is_free)[1:])))
 
     def lies_in_tissue(self) -> bool:
-        """Whether much of the rest looks like the objects, and is crossed by lines like their outlines.
+        """Return whether much of the rest looks like the objects, and is crossed by lines like their outlines.
 
         That is so where only some cells of a dense tissue are labelled.
         """
@@ -121,7 +129,7 @@ class Plane:
         return bool(is_like_outline[self.far].mean() > max(0.05, 0.6 * is_like_outline[self.inside].mean()))
 
     def has_markers(self, of_any_size: bool) -> bool:
-        """Whether the labels are dots within larger objects: raw shows no edge where they end.
+        """Return whether the labels are dots within larger objects, so that raw shows no edge where they end.
 
         They must also be of one size or, with `of_any_size`, stand out from the rest of the plane.
         """
@@ -138,14 +146,10 @@ class Plane:
         return bool(of_any_size and is_uniform and abs(inner - rim) < noise)
 
     def _separation(self, channel: np.ndarray) -> float:
+        """Return how far the objects differ from their rims in a channel, in its standard deviations."""
         if not self.can_be_judged or not channel.std():
             return 0
         return float(abs(channel[self.inside].mean() - channel[self.rim].mean()) / channel.std())
-
-
-class LookAlikes(NamedTuple):
-    labelled: int
-    unlabelled: int
 
 
 def remaining_contrast(raw: np.ndarray, beyond: np.ndarray, inside: np.ndarray) -> float | None:
@@ -153,10 +157,14 @@ def remaining_contrast(raw: np.ndarray, beyond: np.ndarray, inside: np.ndarray) 
 
     Both have a channel axis. The result is `None` if the objects stand out in no channel.
     """
+    has_surroundings = inside.mean() < 0.7
+    if not has_surroundings:
+        return None
     shares = []
-    for here, there in zip(raw.astype(np.float64), beyond) if inside.mean() < 0.7 else ():
+    for here, there in zip(raw.astype(np.float64), beyond):
         around = here[~inside]
-        if abs(contrast := here[inside].mean() - around.mean()) > around.std():
+        contrast = here[inside].mean() - around.mean()
+        if abs(contrast) > around.std():
             shares.append(float((there[inside].mean() - around.mean()) / contrast))
     return min(shares, default=None)
 

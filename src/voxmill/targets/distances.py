@@ -7,16 +7,18 @@ import numpy as np
 
 from voxmill.targets.labels import single_channel
 
-# In units of the scale. It bounds the context that a block needs.
+# Distances are clipped at this many times the scale. That bounds the context that a block needs.
 CLIP = 4
-# A distance counts if it is this much less than that to the unknown; from `FAR` on, the unknown changes little.
+# A target is trusted if it is this much less than the scaled distance to the nearest unknown voxel.
 MARGIN = 0.05
+# From this scaled distance on, an unknown voxel changes the target little.
 FAR = 0.8
 
 
 def signed_distance(mask: np.ndarray, voxel_size: Sequence[float]) -> np.ndarray:
-    """From each voxel's centre to the nearest centre of a face between an inside and an outside voxel.
+    """Return the signed distance of each voxel to the boundary of a mask.
 
+    It is measured from the voxel's centre to the nearest centre of a face between an inside and an outside voxel.
     The result is float32 in world units: positive where `mask` is not 0, negative elsewhere, and infinite if there
     is no such face.
 
@@ -31,11 +33,14 @@ def signed_distance(mask: np.ndarray, voxel_size: Sequence[float]) -> np.ndarray
 def boundary_distance(
     labels: np.ndarray, known: np.ndarray | None, voxel_size: Sequence[float], limit: float = math.inf
 ) -> np.ndarray:
-    """The same up to `limit`, where faces between two objects count too, but only faces between known voxels."""
+    """Return the signed distance to the boundaries of labels, as `signed_distance` does, but at most `limit`.
+
+    Faces between two objects count too. If `known` is given, only faces between two known voxels count.
+    """
     from voxmill.targets.edt import to_faces
 
-    flat = (None,) * (3 - labels.ndim)
-    squared = to_faces(labels[flat], None if known is None else known[flat], _in_3d(voxel_size), limit)
+    to_3d = (None,) * (3 - labels.ndim)
+    squared = to_faces(labels[to_3d], None if known is None else known[to_3d], _in_3d(voxel_size), limit)
     distances = np.sqrt(squared, out=squared).reshape(labels.shape)
     distances *= 2 * (labels != 0).view(np.int8) - 1
     return distances
@@ -44,7 +49,10 @@ def boundary_distance(
 def trustworthy(
     target: np.ndarray, known: np.ndarray, inner: tuple, voxel_size: Sequence[float], scale: float
 ) -> np.ndarray:
-    """Where the boundary is nearer than any unknown voxel. `target` is `tanh(distance/scale)` at `known[inner]`."""
+    """Return where the boundary is nearer than any unknown voxel.
+
+    `target` is `tanh(distance / scale)` at the voxels `known[inner]`.
+    """
     from voxmill.targets.edt import to_voxels
 
     squared = to_voxels(~known[(None,) * (3 - known.ndim)], _in_3d(voxel_size), 2 * math.atanh(FAR) * scale)

@@ -39,7 +39,7 @@ def local_shape_descriptors(
 
 
 def compute_lsds(labels: np.ndarray, sigmas: Sequence[float], box: Box) -> np.ndarray:
-    """The descriptors within that box, for `sigmas` in voxels. With two of those, each section is described alone."""
+    """Return the descriptors within a box, for `sigmas` in voxels. With two sigmas, each section is described alone."""
     from scipy.ndimage import find_objects  # these take a while, which planning need not spend
 
     from voxmill.targets.lsd_moments import Window, describe_object
@@ -51,7 +51,8 @@ def compute_lsds(labels: np.ndarray, sigmas: Sequence[float], box: Box) -> np.nd
     ranks = ranked(labels)
     for rank, spans in enumerate(find_objects(ranks), start=1):
         bounds = Box(tuple(span.start for span in spans), tuple(span.stop for span in spans))
-        if (wanted := bounds & box).size:
+        wanted = bounds & box
+        if wanted.size:
             inside = ranks[spans] == rank
             place = wanted.relative_to(box).index
             describe_object(inside, wanted.relative_to(bounds).index[1:], windows, result[place])
@@ -59,31 +60,41 @@ def compute_lsds(labels: np.ndarray, sigmas: Sequence[float], box: Box) -> np.nd
 
 
 def descriptor_count(ndim: int) -> int:
+    """Return the number of descriptors: 6 in 2D, and 10 in 3D."""
     return 2 * ndim + len(_pairs(ndim)) + 1
 
 
 def descriptor_names(axes: str) -> list[str]:
+    """Return the names of the descriptors' channels for those axes."""
     return [
         *(f"mean {axis}" for axis in axes),
         *(f"variance {axis}" for axis in axes),
-        *(f"correlation {axes[a]}{axes[b]}" for a, b in _pairs(len(axes))),
+        *(f"correlation {axes[first]}{axes[second]}" for first, second in _pairs(len(axes))),
         "mass",
     ]
 
 
 def window_radius(sigma_in_voxels: float) -> int:
+    """Return the radius, in voxels, at which the Gaussian window is cut off."""
     return int(WINDOW_SIGMAS * sigma_in_voxels + 0.5)
 
 
-def turn_channels(descriptors: np.ndarray, turn: FlipTranspose, levels: int, out: np.ndarray) -> None:
-    """The descriptors of the turned labels, given `levels` times those of the original labels, turned like an image."""
-    ndim = len(turn.order)
-    pairs = _pairs(len(turn.order))
-    source_pairs = [pairs.index(tuple(sorted((turn.order[a], turn.order[b])))) for a, b in pairs]
-    sources = [*turn.order, *(ndim + a for a in turn.order), *(2 * ndim + p for p in source_pairs), -1]
-    negated = [*turn.mirrored, *[False] * ndim, *(turn.mirrored[a] != turn.mirrored[b] for a, b in pairs)]
+def turn_channels(descriptors: np.ndarray, flip_transpose: FlipTranspose, levels: int, out: np.ndarray) -> None:
+    """Write to `out` the descriptors that flipped and transposed labels would have.
+
+    `descriptors` are `levels` times those of the original labels, already flipped and transposed like an image. What
+    is left to do is to exchange their channels, and to negate those whose direction is reversed.
+    """
+    order = flip_transpose.order
+    mirrored = flip_transpose.mirrored
+    ndim = len(order)
+    pairs = _pairs(ndim)
+    source_pairs = [pairs.index(tuple(sorted((order[first], order[second])))) for first, second in pairs]
+    # Both lists are of the means, the variances, the correlations and the mass.
+    sources = [*order, *(ndim + axis for axis in order), *(2 * ndim + pair for pair in source_pairs), -1]
+    negated = [*mirrored, *[False] * ndim, *(mirrored[first] != mirrored[second] for first, second in pairs), False]
     foreground = (descriptors[-1] > 0).astype(out.dtype)
-    for channel, source, negate in zip(out, sources, [*negated, False]):
+    for channel, source, negate in zip(out, sources, negated):
         np.divide(descriptors[source], out.dtype.type(levels), out=channel)
         if negate:
             np.subtract(foreground, channel, out=channel)

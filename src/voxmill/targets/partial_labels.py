@@ -1,4 +1,9 @@
-"""Where labels lie that cover only some sections or objects."""
+"""Labels that cover only some sections, or only some objects.
+
+For sections, this finds where the labels lie and where they are cut off. For objects, it finds what is known to be
+background: a thin rim around each of them, and whatever is as dark (or as bright) as their surroundings. All that might
+be another object stays unknown.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +12,16 @@ import numpy as np
 
 # Objects taper towards their ends. A slab of labels is cut off if its last section has this share of its fullest.
 ABRUPT = 0.5
+# In the finest voxels: the rim that is always background, and how far the surroundings reach.
+RIM = 2
+SURROUNDINGS = 6
+# All that the functions here read around a voxel, in the finest voxels.
+CONTEXT = 8
+# On a scale from the surroundings at 0 to the objects at 1, background lies below the first, and objects stand out if
+# nine tenths of their voxels lie above the second.
+BACKGROUND_BELOW = 0.15
+OBJECTS_ABOVE = 0.3
+MOST_SAMPLES = 20_000
 
 
 class Slab(NamedTuple):
@@ -23,7 +38,8 @@ def profiles_of(inside: np.ndarray) -> list[np.ndarray]:
 
 
 def slabs_of(profile: Sequence[int] | np.ndarray) -> list[Slab]:
-    """
+    """Return the runs of sections whose count in the profile is above 0.
+
     >>> slabs_of([0, 3, 4, 0, 0, 1])
     [Slab(start=1, stop=3), Slab(start=5, stop=6)]
     """
@@ -73,26 +89,8 @@ def held_back_cut(profile: np.ndarray, share: float) -> int:
     return int(near[np.lexsort((miss[near], severed))[0]])
 
 
-# What is known to be background where only some objects are annotated.
-#
-# That is a thin rim around each of them, and whatever is as dark (or as bright) as their surroundings. All that might
-# be another object stays unknown.
-
-
-# In the finest voxels: the rim that is always background, and how far the surroundings reach.
-RIM = 2
-SURROUNDINGS = 6
-# All that the functions here read around a voxel, in the finest voxels.
-CONTEXT = 8
-# On a scale from the surroundings at 0 to the objects at 1, background lies below the first, and objects stand out if
-# nine tenths of their voxels lie above the second.
-BACKGROUND_BELOW = 0.15
-OBJECTS_ABOVE = 0.3
-MOST_SAMPLES = 20_000
-
-
 class Samples(NamedTuple):
-    """Smoothed intensities, as (channels, voxels)."""
+    """Smoothed intensities inside and around the objects, each of shape `(channels, voxels)`."""
 
     inside: np.ndarray
     around: np.ndarray
@@ -117,15 +115,18 @@ def sample_intensities(raw: np.ndarray, inside: np.ndarray, spacing: Sequence[fl
 def find_contrast(samples: Sequence[Samples]) -> Contrast | None:
     """Return the channel that tells the objects from their surroundings best, or `None` if none does."""
     inside, around = (np.concatenate(group, axis=1) for group in zip(*samples))
+    if not inside.size or not around.size:
+        return None
     best = None
     best_separation = 2.0
-    for channel in range(len(inside)) if inside.size and around.size else ():
+    for channel in range(len(inside)):
         contrast = Contrast(channel, float(np.median(inside[channel])), float(np.median(around[channel])))
-        step = contrast.inside - contrast.around
+        difference = contrast.inside - contrast.around
         spread = 1.5 * np.median(np.abs(around[channel] - contrast.around))
-        if not step or np.mean((inside[channel] - contrast.around) / step > OBJECTS_ABOVE) < 0.9:
+        if not difference or np.mean((inside[channel] - contrast.around) / difference > OBJECTS_ABOVE) < 0.9:
             continue
-        if (separation := abs(step) / spread if spread else np.inf) > best_separation:
+        separation = abs(difference) / spread if spread else np.inf
+        if separation > best_separation:
             best = contrast
             best_separation = separation
     return best

@@ -1,4 +1,4 @@
-"""Which mirrors and swaps of axes leave labels plausible.
+"""Which flips and transposes of axes leave labels plausible.
 
 A nucleus is a nucleus either way round, but the front of an organ is not its back. Labels show that an axis has a
 direction in two ways: two classes follow each other along it in one order, or a class keeps to one side in all images.
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# Of the rows along an axis that pass between a class and others, the excess of one order over the other.
+# An axis has a direction if, of the rows that pass between a class and others, one order is in excess by this share.
 ONE_SIDED = 0.5
 # A class keeps to one side if its mean offset from the middle is this many standard deviations over the images, and
 # this share of their extent.
@@ -28,11 +28,11 @@ class Arrangement:
     """How the classes lie in some images."""
 
     successions: list[list[list[int]]]
-    """By axis: how often a row leaves one class and next enters another."""
+    """How often a row leaves one class and next enters another, indexed by the axis and the two classes."""
     entries: list[list[int]]
-    """By axis: how often a row enters each class."""
+    """How often a row enters each class, indexed by the axis and the class."""
     offsets: list[list[list[float] | None]]
-    """By image: each class's centre less that of the known voxels, in shares of the extent. `None` if it is absent."""
+    """For each image, each class's centre less that of the known voxels, in shares of the extent; `None` if absent."""
 
     @staticmethod
     def of(members: np.ndarray, known: np.ndarray) -> "Arrangement":
@@ -50,11 +50,12 @@ class Arrangement:
             successions.append(pairs.reshape(count, count).tolist())
             entered = rows[np.diff(rows, prepend=0) != 0]
             entries.append(np.bincount(entered, minlength=count + 1)[1:].tolist())
-        offsets = [(_centre(own) - _centre(known)).tolist() if own.any() else None for own in members]
+        offsets = [(_centre(inside) - _centre(known)).tolist() if inside.any() else None for inside in members]
         return Arrangement(successions, entries, [offsets])
 
     @staticmethod
     def merge(parts: Sequence["Arrangement"]) -> "Arrangement":
+        """Return the arrangement of the images of all those parts."""
         successions = np.sum([part.successions for part in parts], axis=0).tolist()
         entries = np.sum([part.entries for part in parts], axis=0).tolist()
         return Arrangement(successions, entries, [image for part in parts for image in part.offsets])
@@ -64,10 +65,10 @@ class Arrangement:
         pairs = np.array(self.successions[axis])
         excess = pairs - pairs.T
         both_ways = pairs + pairs.T
-        for one in range(len(names)):
-            if np.abs(excess[one]).sum() > ONE_SIDED * both_ways[one].sum():
-                other = int(np.abs(excess[one]).argmax())
-                first, second = (one, other) if excess[one, other] > 0 else (other, one)
+        for index in range(len(names)):
+            if np.abs(excess[index]).sum() > ONE_SIDED * both_ways[index].sum():
+                other = int(np.abs(excess[index]).argmax())
+                first, second = (index, other) if excess[index, other] > 0 else (other, index)
                 share = pairs[first, second] / both_ways[first, second]
                 return f"{names[first]} comes before {names[second]} in {share:.0%} of the rows that cross both"
         for name, centres in zip(names, zip(*self.offsets)):
@@ -78,15 +79,17 @@ class Arrangement:
         return None
 
     def crossing(self, axes: Sequence[int], names: Sequence[str]) -> str | None:
-        """Return what shows that swapping those axes would make one class look like another, or `None`."""
+        """Return what shows that transposing those axes would make one class look like another, or `None`."""
         entries = np.array(self.entries)
         present = np.flatnonzero(entries.all(axis=0))
-        for one_axis, other_axis in itertools.combinations(axes, 2) if len(present) else ():
-            proportions = entries[one_axis, present] / entries[other_axis, present]
+        if not len(present):
+            return None
+        for axis, other_axis in itertools.combinations(axes, 2):
+            proportions = entries[axis, present] / entries[other_axis, present]
             if proportions.max() > UNLIKE_PROPORTIONS * proportions.min():
-                one = present[proportions.argmax()]
-                other = present[proportions.argmin()]
-                return f"{names[one]} and {names[other]} run in different directions"
+                first = present[proportions.argmax()]
+                second = present[proportions.argmin()]
+                return f"{names[first]} and {names[second]} run in different directions"
         return None
 
 
@@ -95,7 +98,7 @@ def _centre(inside: np.ndarray) -> np.ndarray:
 
 
 def are_directional(raw: np.ndarray) -> bool:
-    """Whether the channels of an image stand for directions, as affinities and flows do.
+    """Return whether the channels of an image stand for directions, as affinities and flows do.
 
     Then one changes mostly along y, and another along x; or two that show the same things lean differently.
     """
@@ -105,10 +108,10 @@ def are_directional(raw: np.ndarray) -> bool:
     along_y, along_x = (np.square(np.diff(smooth, axis=axis)).reshape(len(raw), -1).sum(axis=1) for axis in (-2, -1))
     varying = np.flatnonzero((along_y > 0) & (along_x > 0))
     leaning = along_y[varying] / along_x[varying]
-    for one, other in itertools.permutations(range(len(varying)), 2):
-        if leaning[one] < UNLIKE_LEANING * leaning[other]:
+    for first, second in itertools.permutations(range(len(varying)), 2):
+        if leaning[first] < UNLIKE_LEANING * leaning[second]:
             continue
-        are_crossed = min(leaning[one], 1 / leaning[other]) > UNLIKE_LEANING**0.5
-        if are_crossed or np.corrcoef(smooth[varying[[one, other]]].reshape(2, -1))[0, 1] > 0.6:
+        are_crossed = min(leaning[first], 1 / leaning[second]) > UNLIKE_LEANING**0.5
+        if are_crossed or np.corrcoef(smooth[varying[[first, second]]].reshape(2, -1))[0, 1] > 0.6:
             return True
     return False

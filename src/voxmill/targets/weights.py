@@ -9,26 +9,28 @@ Balance = Literal["dataset", "batch", "none"]
 
 
 def class_counts(target: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """For each channel of a binary target, how many known voxels are 0 and how many 1: `(channels, 2)`."""
+    """Count the known voxels that are 0 and that are 1 in each channel of a binary target, as `(channels, 2)`."""
     ones = [np.count_nonzero(values[valid != 0]) for values, valid in zip(target, known)]
-    return np.array([[np.count_nonzero(valid) - n, n] for n, valid in zip(ones, known)], np.int64)
+    return np.array([[np.count_nonzero(valid) - count, count] for count, valid in zip(ones, known)], np.int64)
 
 
 def balanced(ones: np.ndarray, known: np.ndarray, counts: np.ndarray, balance: Balance) -> np.ndarray:
-    """The weights of a batch of binary targets, each channel on its own. `counts` are the training set's.
+    """Return the weights of a batch of binary targets, balancing each channel on its own.
 
-    Any further channels of `known` weigh 1.
+    `ones` says where the target is 1, and `counts` are the training set's. Any further channels of `known` weigh 1.
     """
     weights = known.astype(np.float32)
+    if balance == "none":
+        return weights
     if balance == "batch":
         counts = class_counts(ones.swapaxes(0, 1), known.swapaxes(0, 1)[: ones.shape[1]])
-    for channel, (zero, one) in enumerate(class_weights(counts).astype(np.float32) if balance != "none" else ()):
-        weights[:, channel] *= zero + (one - zero) * ones[:, channel]
+    for channel, (weight_of_0, weight_of_1) in enumerate(class_weights(counts).astype(np.float32)):
+        weights[:, channel] *= weight_of_0 + (weight_of_1 - weight_of_0) * ones[:, channel]
     return weights
 
 
 def class_weights(counts: np.ndarray) -> np.ndarray:
-    """`1/(classes·share)` along the last axis, with each share held within `SHARE_LIMITS`.
+    """Return `1/(classes·share)` for the counts along the last axis, with each share held within `SHARE_LIMITS`.
 
     >>> class_weights(np.array([[20, 80], [0, 7]])).round(2)
     array([[ 2.5 ,  0.62],
