@@ -1,4 +1,4 @@
-"""Losses: pure torch. The trainer binds their arguments by name."""
+"""The losses, in pure torch. The trainer binds their arguments by name."""
 
 from voxmill.losses.embedding import SpatialEmbeddingLoss
 from voxmill.losses.voxelwise import AffinityLoss, HotDistanceLoss, SoftmaxLoss, SquaredError

@@ -1,4 +1,7 @@
-"""The loss of spatio-temporal embeddings (STEm-Seg; Athar et al., ECCV 2020)."""
+"""The loss of spatio-temporal embeddings (STEm-Seg; Athar et al., ECCV 2020).
+
+`SpatialEmbeddingLoss` takes the embeddings themselves. `OffsetLoss` is the embedding task's, on a network's raw output.
+"""
 
 from collections.abc import Sequence
 
@@ -14,7 +17,7 @@ LARGEST_BANDWIDTH = 30
 
 
 class SpatialEmbeddingLoss(nn.Module):
-    """Pulls the embeddings of each instance under a Gaussian of its own, and pushes all others out of it.
+    """A loss that pulls the embeddings of each instance under a Gaussian of its own, and pushes all others out.
 
     `output` is `(N, C, *space)`. Its channels are `embedding_dims` embeddings, with their coordinates added and the
     free ones last; a raw bandwidth for each that is not free; and a seediness from 0 to 1. `instances` has for each
@@ -52,6 +55,7 @@ class SpatialEmbeddingLoss(nn.Module):
     def forward(
         self, output: Tensor, instances: Tensor | Sequence[Tensor], ignore: Tensor | Sequence[Tensor] | None = None
     ) -> dict[str, Tensor]:
+        """Return `loss` and its three terms: `lovasz`, `smoothness` and `seediness`."""
         self._check(output, instances, ignore)
         output = output.float().contiguous()
         # So even a batch without instances depends on every output, and none that is not finite goes unnoticed.
@@ -68,24 +72,26 @@ class SpatialEmbeddingLoss(nn.Module):
         return {"loss": (terms * terms.new_tensor(self.factors)).sum()} | dict(zip(TERMS, terms))
 
     def _of_sample(self, output: Tensor, members: Members, known: Tensor) -> Tensor:
-        """The three terms, before they are divided."""
+        """Return the three terms of one sample as sums, before they are divided."""
         background = torch.ones_like(known).index_fill_(0, members.voxel, False)
         stray_seeds = (output[-1].square() * (background & known)).sum() / background.sum().clamp(min=1)
         if not len(members.sizes):
             return stray_seeds * stray_seeds.new_tensor([0, 0, 1])
 
-        own, raw, seediness = members.of(output).split(self.channels)
-        centres, precisions, mean_raw = members.means(own, 10 * raw.clamp(max=LARGEST_BANDWIDTH).exp(), raw)
+        embeddings, bandwidths, seediness = members.of(output).split(self.channels)
+        centres, precisions, mean_bandwidths = members.means(
+            embeddings, 10 * bandwidths.clamp(max=LARGEST_BANDWIDTH).exp(), bandwidths
+        )
         free = output.new_tensor(self.free_precisions)[:, None].expand(-1, len(members.sizes))
         gaussians = Gaussians(centres, torch.cat([precisions, free]))
         with torch.no_grad():
-            inside = gaussians.at(own, members.instance)
+            inside = gaussians.at(embeddings, members.instance)
 
         counted = known | self.ignored_as_background
-        lovasz = lovasz_of_gaussians(output[: len(own)], gaussians, members, inside, counted)
+        lovasz = lovasz_of_gaussians(output[: len(embeddings)], gaussians, members, inside, counted)
         # The mean of the raw bandwidths gets no gradient from deviations that sum to 0.
         deviations, misses = members.means(
-            (raw - members.spread(mean_raw.detach())).square(), (seediness - inside).square()
+            (bandwidths - members.spread(mean_bandwidths.detach())).square(), (seediness - inside).square()
         )
         return torch.stack([lovasz, deviations.sum() / max(deviations.numel(), 1), misses.sum() + stray_seeds])
 
@@ -97,22 +103,19 @@ class SpatialEmbeddingLoss(nn.Module):
             )
         space = output.shape[2:]
         need = f"must have {len(output)} samples of {list(space)} voxels, as output has."
-        if len(instances) != len(output) or any(
-            len(own) and space not in (own.shape, own.shape[1:]) for own in instances
-        ):
+        misshapen = (len(sample) and space not in (sample.shape, sample.shape[1:]) for sample in instances)
+        if len(instances) != len(output) or any(misshapen):
             raise ValueError(f"instances {need}")
         if ignore is not None and (
-            len(ignore) != len(output) or any(own.shape not in (space, (1, *space)) for own in ignore)
+            len(ignore) != len(output) or any(mask.shape not in (space, (1, *space)) for mask in ignore)
         ):
             raise ValueError(f"ignore {need}")
 
 
-# The loss of the embedding task, on what a network puts out.
-
-
 class OffsetLoss(nn.Module):
-    """The output has the channels that `spatial` takes, but offsets for embeddings and a logit for the seediness.
+    """The loss of the embedding task, on a network's raw output.
 
+    The output has the channels that `spatial` takes, but with offsets for the embeddings and a logit for the seediness.
     Then come the logits of the target: the foreground, and any classes. `steps` is a voxel's length in coordinates.
     """
 
@@ -125,11 +128,12 @@ class OffsetLoss(nn.Module):
         self.factors = {"foreground": foreground, "classes": classes}
 
     def forward(self, output: Tensor, gt: Tensor, target: Tensor, weight: Tensor) -> dict[str, Tensor]:
+        """Return `loss`, with the terms of the embeddings, of the foreground, and of any classes."""
         ndim = len(self.steps)
         heads = target.shape[1]
         sections = [ndim, output.shape[1] - ndim - heads - 1, 1, 1, heads - 1]
         offsets, others, seediness, foreground, classes = output.contiguous().split(sections, dim=1)
-        axes = (step * torch.arange(side, device=output.device) for step, side in zip(self.steps, output.shape[2:]))
+        axes = (length * torch.arange(side, device=output.device) for length, side in zip(self.steps, output.shape[2:]))
         embeddings = offsets + torch.stack(torch.meshgrid(*axes, indexing="ij"))
         terms = self.spatial(torch.cat([embeddings, others, seediness.sigmoid()], dim=1), gt, weight[:, 0] == 0)
 

@@ -1,4 +1,7 @@
-"""The losses of heads on events. Each gives an error for each event, and each term is the mean of weight times that."""
+"""The losses of the heads on events.
+
+Each function gives an error for each event, and each head's term is the mean of the weight times that error.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -6,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize, smooth_l1_loss, softplus
 
-# In standard deviations of the truth, and in radians: where an absolute error is rounded off.
+# Below this, an absolute error is rounded off. It is in standard deviations of the truth, or in radians.
 ROUNDED = 0.05
 # The uncertainty's gradient grows as it shrinks, and must not drown those of the heads.
 LEAST_SIGMA = 1e-3
@@ -14,15 +17,20 @@ SIGMA_FACTOR = 0.2
 
 
 def class_error(output: Tensor, target: Tensor) -> Tensor:
+    """Return each event's cross-entropy, from logits and a column of class numbers."""
     return cross_entropy(output, target[:, 0].long(), reduction="none")
 
 
 def sigma_of(output: Tensor) -> Tensor:
+    """Turn a channel of the output into a standard deviation of at least `LEAST_SIGMA`."""
     return softplus(output) + LEAST_SIGMA
 
 
 def value_error(output: Tensor, target: Tensor) -> Tensor:
-    """A second channel learns the error's standard deviation, without letting the first neglect hard events."""
+    """Return each event's smoothed absolute error, plus a term for the uncertainty if there is a second channel.
+
+    That channel learns the error's standard deviation, without letting the first neglect hard events.
+    """
     error = smooth_l1_loss(output[:, 0], target[:, 0], reduction="none", beta=ROUNDED)
     if output.shape[1] == 1:
         return error
@@ -32,11 +40,13 @@ def value_error(output: Tensor, target: Tensor) -> Tensor:
 
 
 def direction_error(output: Tensor, target: Tensor) -> Tensor:
-    """The chord, whose gradient does not fade at small angles as the cosine's does."""
+    """Return the chord between each event's two directions. Unlike the cosine's, its gradient lasts at small angles."""
     return ((normalize(output, dim=1) - target).square().sum(dim=1) + ROUNDED**2).sqrt() - ROUNDED
 
 
 class Term(NamedTuple):
+    """One head's error function, its slices of the output and the target, and the factor on its term."""
+
     error: Callable[[Tensor, Tensor], Tensor]
     outputs: slice
     targets: slice
@@ -44,11 +54,14 @@ class Term(NamedTuple):
 
 
 class HeadsLoss(nn.Module):
+    """The sum of a weighted term for each head."""
+
     def __init__(self, heads: Mapping[str, Term]) -> None:
         super().__init__()
         self.heads = heads
 
     def forward(self, output: Tensor, target: Tensor, weight: Tensor) -> dict[str, Tensor]:
+        """Return `loss`, and each head's term under its name. `weight` has a value for each event."""
         terms = {
             name: head.factor * (weight * head.error(output[:, head.outputs], target[:, head.targets])).mean()
             for name, head in self.heads.items()

@@ -1,4 +1,11 @@
-"""All instances of a sample at once. Values are `(channels, voxels)` or `(channels, instances)`."""
+"""The Lovász hinge (Berman et al., CVPR 2018) of all instances of a sample, without a sort of all voxels for each.
+
+With the logits `2p − 1`, a voxel inside an instance has the error `2 − 2p`, and one outside `2p`. Once all voxels
+inside count as mistakes, the Jaccard loss is 1 and rises no further. So those outside whose errors are lower than
+every one inside weigh nothing, and that is nearly all of them.
+
+Values have the shape `(channels, voxels)` or `(channels, instances)`.
+"""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -7,14 +14,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# Leaving out the voxels with a lower `p` changes an instance's term by less than twice this.
+NEGLIGIBLE = 1e-6
+# These count pairs of an instance and a voxel. A CPU is fastest within its cache, and a GPU with few calls.
+SEARCHED_AT_ONCE = 2**21
+SORTED_AT_ONCE = 2**17
+MORE_ON_A_GPU = 64
+# The relative rounding error that the bounds on the distances allow for.
+ROUNDING = 4e-6
+# The mark of a pair whose voxel is in its instance. Other pairs that weigh have 1.
+MEMBER = 2
+# An error is from 0 to 2, and the bits of such a float32 sort as it does.
+ERROR_BITS = 31
+
 
 def take(rows: Tensor, columns: Tensor) -> Tensor:
-    """Unlike that of indexing, its gradient is summed in a fixed order on the CPU."""
+    """Select columns. Unlike that of indexing, the gradient of this is summed in a fixed order on the CPU."""
     return rows.gather(1, columns.expand(len(rows), -1))
 
 
 class Members(NamedTuple):
-    """Each voxel of each instance, in the order of the instances. Those are numbered from 0, and none is empty."""
+    """The voxels of all instances, in the order of the instances. Those are numbered from 0, and none is empty."""
 
     instance: Tensor
     voxel: Tensor
@@ -22,7 +42,10 @@ class Members(NamedTuple):
 
     @staticmethod
     def find(instances: Tensor, space: torch.Size) -> "Members":
-        """In ids of that shape, or in a stack of such masks. A stack of one array of whole numbers may be either."""
+        """Find the members in ids of the shape `space`, or in a stack of such masks.
+
+        A stack of one array of whole numbers may be either.
+        """
         if instances.shape == space or (len(instances) == 1 and not instances.is_floating_point()):
             ids = instances.flatten().long()
             (voxel,) = ids.nonzero(as_tuple=True)
@@ -34,63 +57,48 @@ class Members(NamedTuple):
         return Members(instance, voxel, sizes)
 
     def of(self, values: Tensor) -> Tensor:
+        """Return the members' values, from those of all voxels."""
         return take(values, self.voxel)
 
     def spread(self, values: Tensor) -> Tensor:
-        """From each instance to its members."""
+        """Give each member the value of its instance."""
         return take(values, self.instance)
 
     def means(self, *values: Tensor) -> tuple[Tensor, ...]:
-        """Over the members of each instance. In float32, so long a sum would drift."""
+        """Return the means over the members of each instance. They are summed in float64, since float32 would drift."""
         rows = torch.cat(values).double()
         sums = rows.new_zeros(len(rows), len(self.sizes)).scatter_add(1, self.instance.expand_as(rows), rows)
-        return (sums / self.sizes).float().split([len(own) for own in values])
+        return (sums / self.sizes).float().split([len(part) for part in values])
 
 
 class Gaussians(NamedTuple):
+    """A Gaussian for each instance, with centres and precisions of shape `(dimensions, instances)`."""
+
     centres: Tensor
     precisions: Tensor
 
     def at(self, points: Tensor, instance: Tensor) -> Tensor:
-        """Each point's `p` under the Gaussian of that instance."""
+        """Return each point's `p` under the Gaussian of its instance, which is 1 at the centre."""
         offsets = points - take(self.centres, instance)
         return (take(-0.5 * self.precisions, instance) * offsets.square()).sum(0).exp()
-
-
-# The Lovász hinge (Berman et al., CVPR 2018) of many instances, without a sort of all voxels for each.
-#
-# With the logits `2p − 1`, a voxel inside an instance has the error `2 − 2p`, and one outside `2p`. Once all voxels
-# inside count as mistakes, the Jaccard loss is 1 and rises no further. So those outside whose errors are lower than
-# every one inside weigh nothing, and that is nearly all of them.
-
-
-# Leaving out the voxels with a lower `p` changes an instance's term by less than twice this.
-NEGLIGIBLE = 1e-6
-# Pairs of an instance and a voxel. A CPU is fastest within its cache, and a GPU with few calls.
-SEARCHED_AT_ONCE = 2**21
-SORTED_AT_ONCE = 2**17
-MORE_ON_A_GPU = 64
-ROUNDING = 4e-6
-MEMBER = 2
-# An error is from 0 to 2, and the bits of such a float32 sort as it does.
-ERROR_BITS = 31
 
 
 def lovasz_of_gaussians(
     points: Tensor, gaussians: Gaussians, members: Members, inside: Tensor, counted: Tensor
 ) -> Tensor:
-    """The sum over the instances, on the `counted` voxels. `inside` is the `p` of the members."""
+    """Return the hinge on the `counted` voxels, summed over the instances. `inside` is the `p` of the members."""
     more = 1 if points.is_cpu else MORE_ON_A_GPU
     sums = []
-    for found in _pairs_that_weigh(points, gaussians, members, inside, counted, SEARCHED_AT_ONCE * more):
-        groups = _grouped(torch.bincount(found[0]).tolist(), SORTED_AT_ONCE * more)
-        for instance, voxel, positive in zip(*(values.split(groups) for values in found)):
+    for pairs in _pairs_that_weigh(points, gaussians, members, inside, counted, SEARCHED_AT_ONCE * more):
+        groups = _grouped(torch.bincount(pairs[0]).tolist(), SORTED_AT_ONCE * more)
+        for instance, voxel, positive in zip(*(values.split(groups) for values in pairs)):
             sums.append(_hinge(gaussians.at(take(points, voxel), instance), instance, positive))
     return torch.stack(sums).sum()
 
 
 def _grouped(lengths: list[int], enough: int) -> list[int]:
-    """
+    """Sum consecutive lengths into groups, each of which ends once it has `enough`.
+
     >>> _grouped([3, 3, 9, 1], enough=5)
     [6, 9, 1]
     """
@@ -106,7 +114,7 @@ def _grouped(lengths: list[int], enough: int) -> list[int]:
 def _pairs_that_weigh(
     points: Tensor, gaussians: Gaussians, members: Members, inside: Tensor, counted: Tensor, at_once: int
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Instances in order, their voxels, and which of those are members."""
+    """Yield groups of the pairs that weigh: their instances in order, their voxels, and which are members."""
     errors = (1 - inside).where(counted[members.voxel], 0)
     least = torch.ones_like(gaussians.centres[0]).scatter_reduce_(0, members.instance, errors, "amin")
     # Multiplied out, the distances are one product of matrices. Its terms cancel, so the bounds allow for rounding.
@@ -129,9 +137,9 @@ def _pairs_that_weigh(
         yield instance + first, voxel, kinds[instance, voxel] == MEMBER
 
 
-def _hinge(p: Tensor, instance: Tensor, positive: Tensor) -> Tensor:
-    """The instances are in order, and one sort serves them all."""
-    errors = 2 * torch.where(positive, 1 - p, p)
+def _hinge(probability: Tensor, instance: Tensor, positive: Tensor) -> Tensor:
+    """Return the sum of the hinges of some instances. Those are in order, so that one sort serves them all."""
+    errors = 2 * torch.where(positive, 1 - probability, probability)
     with torch.no_grad():
         order = ((instance << ERROR_BITS) - errors.view(torch.int32)).sort().indices
         lengths = torch.bincount(instance)
@@ -140,7 +148,11 @@ def _hinge(p: Tensor, instance: Tensor, positive: Tensor) -> Tensor:
         hits = positive.cumsum(0)
         # Once the errors up to each place count as mistakes: what is left of the intersection, and the union.
         left = hits[ends - 1].index_select(0, instance) - hits
-        union = left + torch.arange(1, len(order) + 1, device=p.device) - (ends - lengths).index_select(0, instance)
+        union = (
+            left
+            + torch.arange(1, len(order) + 1, device=probability.device)
+            - (ends - lengths).index_select(0, instance)
+        )
         # The Jaccard loss is 1 − left / union. In closed form, its increments lose no digits.
         increments = torch.where(positive, 1, left / (union - 1)).nan_to_num_(1) / union
         weights = torch.empty_like(errors).index_copy_(0, order, increments)

@@ -1,11 +1,18 @@
-"""The loss of the affinities task."""
+"""The losses of the tasks that predict affinities, classes and distances, voxel by voxel.
+
+Each term is the mean of the weight times the error. All tensors have the shape `(batch, channels, *space)`.
+"""
 
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+# This is added to the logit of a class that is ruled out. It is finite, so that a voxel of no class and no weight
+# still gives a number.
+RULED_OUT = -1e4
+
 
 class AffinityLoss(nn.Module):
-    """Cross-entropy on the first `edges` channels; squared error, after a sigmoid, on any descriptors.
+    """The cross-entropy on the first `edges` channels, plus the squared error, after a sigmoid, on any descriptors.
 
     Each term is the mean of weight times error over all its elements.
     """
@@ -16,30 +23,28 @@ class AffinityLoss(nn.Module):
         self.descriptor_weight = descriptor_weight
 
     def forward(self, output: Tensor, target: Tensor, weight: Tensor) -> dict[str, Tensor]:
-        n = self.edges
-        edges = binary_cross_entropy_with_logits(output[:, :n], target[:, :n], weight[:, :n])
-        if output.shape[1] == n:
+        """Return `loss`, with its terms `affinities` and `lsds` if there are descriptors."""
+        count = self.edges
+        edges = binary_cross_entropy_with_logits(output[:, :count], target[:, :count], weight[:, :count])
+        if output.shape[1] == count:
             return {"loss": edges}
-        descriptors = (weight[:, n:] * (output[:, n:].sigmoid() - target[:, n:]).square()).mean()
+        descriptors = (weight[:, count:] * (output[:, count:].sigmoid() - target[:, count:]).square()).mean()
         return {"loss": edges + self.descriptor_weight * descriptors, "affinities": edges, "lsds": descriptors}
 
 
-# The losses of the tasks that predict classes. Each term is the mean of weight times error.
-
-
-# Not infinite, so that a voxel of no class and no weight still gives a number.
-RULED_OUT = -1e4
-
-
 class SquaredError(nn.Module):
+    """The weighted mean squared error."""
+
     def forward(self, output: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+        """Return the mean of the weight times the squared error."""
         return (weight * (output - target).square()).mean()
 
 
 class SoftmaxLoss(nn.Module):
-    """Cross-entropy. A voxel whose target allows several classes is right if it is given any of them."""
+    """The cross-entropy of a softmax. A voxel whose target allows several classes is right with any of them."""
 
     def forward(self, output: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+        """Return the mean cross-entropy of the logits, weighed by the first channel of `weight`."""
         allowed = (output + RULED_OUT * (1 - target)).logsumexp(1)
         return (weight[:, 0] * (output.logsumexp(1) - allowed)).mean()
 
@@ -48,7 +53,10 @@ class HotDistanceLoss(nn.Module):
     """Binary cross-entropy on the first half of the channels, and squared error on the second."""
 
     def forward(self, output: Tensor, target: Tensor, weight: Tensor) -> dict[str, Tensor]:
-        hot, far = zip(*(tensor.chunk(2, dim=1) for tensor in (output, target, weight)))
-        classes = binary_cross_entropy_with_logits(hot[0], hot[1], hot[2])
-        distances = SquaredError()(*far)
+        """Return `loss`, with its terms `classes` and `distances`."""
+        class_output, distance_output = output.chunk(2, dim=1)
+        class_target, distance_target = target.chunk(2, dim=1)
+        class_weight, distance_weight = weight.chunk(2, dim=1)
+        classes = binary_cross_entropy_with_logits(class_output, class_target, class_weight)
+        distances = SquaredError()(distance_output, distance_target, distance_weight)
         return {"loss": classes + distances, "classes": classes, "distances": distances}
