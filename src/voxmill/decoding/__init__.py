@@ -1,1 +1,1 @@
-"""Predictions to segmentations."""
+"""Decoders, which make segmentations and tracks of predictions."""

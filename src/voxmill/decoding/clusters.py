@@ -11,6 +11,7 @@ import numpy as np
 from voxmill.compiled import compiled
 from voxmill.decoding.embeddings import EmbeddingSpace
 
+# A seed takes the voxels whose `p` under its Gaussian is above this.
 JOINS = 0.5
 
 
@@ -41,10 +42,10 @@ class Foreground:
         self.points, self.precisions = (np.ascontiguousarray(values.T[order]) for values in (points, precisions))
 
     def clusters(self, seediness: float, min_size: int = 0, leftovers: float = 0.3, recentre: int = 0) -> np.ndarray:
-        """Ids from 1, in the order of their seeds.
+        """Cluster the voxels, and return an array of ids that count from 1 in the order of their seeds.
 
         The voxel of highest seediness that is still free takes all free ones with `p` above a half. What is left
-        in the end joins its nearest cluster, where `p` is above `leftovers`. Those who would make a cluster of
+        in the end joins its nearest cluster, where `p` is above `leftovers`. Voxels that would make a cluster of
         fewer than `min_size` voxels stay free, but seed no other. Before all that, the cluster's centre and precision
         may move to the means of those that it would take, `recentre` times.
         """
@@ -58,12 +59,13 @@ class Foreground:
 
 
 def _typical(rows: np.ndarray) -> np.ndarray:
+    """Return the median of each row, from a sample of its columns."""
     return np.median(rows[:, :: rows.shape[1] // 1000 + 1], axis=1) if rows.size else np.zeros(len(rows), np.float32)
 
 
 @compiled
 def _counting_sort(cells: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The order, and where each cell begins in it."""
+    """Return the order that sorts the voxels by their cells, and where each cell begins in it."""
     firsts = np.zeros(count + 2, np.int64)
     order = np.empty(len(cells), np.int64)
     for cell in cells:
@@ -89,35 +91,38 @@ def _grow(
     min_size: int,
     recentre: int,
 ) -> np.ndarray:
-    """`inner` and `outer` are squared distances."""
+    """Return each point's cluster.
+
+    `inner` is the squared distance within which a seed takes a point, and `outer` that within which a leftover joins.
+    """
     ids = np.zeros(len(points), np.int32)
     nearest = np.full(len(points), outer)
     taken = np.zeros(len(points), np.bool_)
     spent = np.zeros(len(points), np.bool_)
-    met = np.empty(len(points), np.int64)
+    visited = np.empty(len(points), np.int64)
     distances = np.empty(len(points))
-    found = 0
+    count = 0
     for seed in seeds:
         if spent[seed]:
             continue
         centre = points[seed]
         precision = precisions[seed]
         grid = (firsts, counts, cell_sides, ndim)
-        reached = _reach(points, taken, centre, precision, outer, grid, met, distances)
-        inside = met[:reached][distances[:reached] < inner]
+        reached = _reach(points, taken, centre, precision, outer, grid, visited, distances)
+        inside = visited[:reached][distances[:reached] < inner]
         for _ in range(recentre):
             if len(inside):
                 centre = _mean(points, inside)
                 precision = _mean(precisions, inside)
-                reached = _reach(points, taken, centre, precision, outer, grid, met, distances)
-                inside = met[:reached][distances[:reached] < inner]
+                reached = _reach(points, taken, centre, precision, outer, grid, visited, distances)
+                inside = visited[:reached][distances[:reached] < inner]
         spent[inside] = True
         if len(inside) >= max(min_size, 1):
-            found = found + 1
+            count = count + 1
             taken[inside] = True
-            for voxel, distance in zip(met[:reached], distances[:reached]):
+            for voxel, distance in zip(visited[:reached], distances[:reached]):
                 if distance < nearest[voxel]:
-                    ids[voxel] = found
+                    ids[voxel] = count
                     nearest[voxel] = distance
     return ids
 
@@ -130,10 +135,10 @@ def _reach(
     precision: np.ndarray,
     outer: float,
     grid: tuple[np.ndarray, np.ndarray, np.ndarray, int],
-    met: np.ndarray,
+    visited: np.ndarray,
     distances: np.ndarray,
 ) -> int:
-    """Lists the free voxels in the cells that a Gaussian reaches, with their squared distances, and counts them."""
+    """List the free voxels in the cells that a Gaussian reaches, with their squared distances. Return how many."""
     firsts, counts, cell_sides, ndim = grid
     low = np.zeros(3, np.int64)
     high = np.zeros(3, np.int64)
@@ -150,7 +155,7 @@ def _reach(
                     distance = 0.0
                     for axis in range(len(centre)):
                         distance += precision[axis] * (points[voxel, axis] - centre[axis]) ** 2
-                    met[reached] = voxel
+                    visited[reached] = voxel
                     distances[reached] = distance
                     reached = reached + 1
     return reached

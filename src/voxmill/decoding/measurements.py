@@ -1,4 +1,4 @@
-"""What a segmentation's objects measure."""
+"""Measuring the objects of a segmentation: their sizes, centres and bounding boxes."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,49 +13,53 @@ TRACK_COLUMNS = ["track_id", "t", "y", "x", "parent", "voxels", "size"]
 
 
 def columns(axes: str) -> list[str]:
+    """Return the names of the columns of a table of objects with those axes."""
     return ["id", "voxels", "size", *(f"{part}_{axis}" for part in ("centre", "start", "stop") for axis in axes)]
 
 
 class Moments(NamedTuple):
-    """A row for each object, in voxels. Those of blocks can be merged."""
+    """A table with a row for each object, in voxels. The tables of blocks can be merged."""
 
     ids: np.ndarray
     voxels: np.ndarray
     sums: np.ndarray
-    """Of its voxels' places."""
+    """The sum of the coordinates of each object's voxels."""
     first: np.ndarray
     last: np.ndarray
 
     @staticmethod
     def of(segments: np.ndarray, corner: Sequence[int]) -> "Moments":
-        """From the runs of one id along the last axis."""
+        """Measure a block that starts at `corner`, from its runs of one id along the last axis."""
         flat = segments.ravel()
         starts = np.union1d(run_starts(flat), np.arange(0, flat.size, segments.shape[-1]))
-        lengths = np.diff(starts, append=flat.size)[kept := flat[starts] != 0]
-        first, last = (
-            np.transpose(np.unravel_index(starts[kept] + n, segments.shape)) + corner for n in (0, lengths - 1)
-        )
+        kept = flat[starts] != 0
+        lengths = np.diff(starts, append=flat.size)[kept]
+        first = np.transpose(np.unravel_index(starts[kept], segments.shape)) + corner
+        last = np.transpose(np.unravel_index(starts[kept] + (lengths - 1), segments.shape)) + corner
         return Moments.merge([Moments(flat[starts[kept]], lengths, (first + last) / 2 * lengths[:, None], first, last)])
 
     @staticmethod
     def merge(parts: Iterable["Moments"]) -> "Moments":
+        """Return one table of several, with one row for each id."""
         ids, *measures = map(np.concatenate, zip(*parts))
         order = np.argsort(ids, kind="stable")
         starts = run_starts(ids[order])
-        ways = (np.add, np.add, np.minimum, np.maximum)
-        return Moments(ids[order[starts]], *(way.reduceat(own[order], starts) for way, own in zip(ways, measures)))
+        reductions = (np.add, np.add, np.minimum, np.maximum)
+        merged = (reduction.reduceat(column[order], starts) for reduction, column in zip(reductions, measures))
+        return Moments(ids[order[starts]], *merged)
 
     def rows(self, geometry: Geometry) -> Iterator[list[float]]:
-        """Of `columns`, in world units. A box goes to its voxels' outer faces."""
+        """Yield each object's values for `columns`, in world units. A box goes to its voxels' outer faces."""
         points = (self.sums / self.voxels[:, None], self.first - 0.5, self.last + 0.5)
         places = (point * geometry.voxel_size + geometry.offset for point in points)
         lengths = np.column_stack([self.voxels * math.prod(geometry.voxel_size), *places])
-        for id_, voxels, own in zip(self.ids, self.voxels, lengths):
-            yield [int(id_), int(voxels), *(float(f"{length:.12g}") for length in own)]
+        for id_, voxels, row in zip(self.ids, self.voxels, lengths):
+            yield [int(id_), int(voxels), *(float(f"{length:.12g}") for length in row)]
 
 
 def measure_objects(segments: np.ndarray, geometry: Geometry) -> list[list[float]]:
-    """
+    """Return a row of `columns` for each object of a segmentation.
+
     >>> measure_objects(np.array([[0, 7, 7]]), Geometry("yx", voxel_size=(2, 4), offset=(0, 100)))
     [[7, 2, 16.0, 0.0, 106.0, -1.0, 102.0, 1.0, 110.0]]
     """
@@ -63,6 +67,6 @@ def measure_objects(segments: np.ndarray, geometry: Geometry) -> list[list[float
 
 
 def measure_tracks(frame: np.ndarray, geometry: Geometry, parents: Mapping[int, int]) -> list[list[float]]:
-    """A row of `TRACK_COLUMNS` for each object in a video of one frame."""
+    """Return a row of `TRACK_COLUMNS` for each object in a video of one frame."""
     rows = measure_objects(frame, geometry)
     return [[id_, round(t), y, x, parents.get(int(id_), 0), voxels, size] for id_, voxels, size, t, y, x, *_ in rows]

@@ -13,7 +13,7 @@ Offsets = Sequence[Sequence[int]]
 
 
 def mutex_watershed(affinities: np.ndarray, offsets: Offsets, short_bias: float, long_bias: float) -> np.ndarray:
-    """Ids from 1 for every voxel. An edge attracts above its bias and repels below it.
+    """Segment affinities into ids from 1 for every voxel. An edge attracts above its bias and repels below it.
 
     An edge is short if it joins voxels that touch, be it only at a corner.
     """
@@ -43,7 +43,7 @@ def absorb_fragments(segments: np.ndarray, affinities: np.ndarray, offsets: Offs
 
 
 def cohesion(affinities: np.ndarray, offsets: Offsets) -> np.ndarray:
-    """The mean of the short edges that meet at each voxel, from either end."""
+    """Return the mean affinity of the short edges that meet at each voxel, from either end."""
     total, count = np.zeros((2, *affinities.shape[1:]), np.float32)
     for channel in _shortest(offsets):
         here, there = edge_ends(total.shape, offsets[channel])
@@ -54,18 +54,21 @@ def cohesion(affinities: np.ndarray, offsets: Offsets) -> np.ndarray:
 
 
 def next_voxel_affinities(affinities: np.ndarray, offsets: Offsets) -> np.ndarray | None:
-    """Those of each voxel with the next along each axis, if all axes have such an offset, either way."""
-    found = np.zeros((affinities.ndim - 1, *affinities.shape[1:]), np.float32)
+    """Return each voxel's affinity with the next along each axis.
+
+    The offset for an axis may point either way. The result is `None` if an axis has neither.
+    """
+    result = np.zeros((affinities.ndim - 1, *affinities.shape[1:]), np.float32)
     listed = list(map(list, offsets))
-    for own, step in zip(found, np.eye(len(found), dtype=int)):
-        here, there = edge_ends(own.shape, step.tolist())
-        if step.tolist() in listed:
-            own[here] = affinities[listed.index(step.tolist())][here]
-        elif (-step).tolist() in listed:
-            own[here] = affinities[listed.index((-step).tolist())][there]
+    for channel, unit in zip(result, np.eye(len(result), dtype=int)):
+        here, there = edge_ends(channel.shape, unit.tolist())
+        if unit.tolist() in listed:
+            channel[here] = affinities[listed.index(unit.tolist())][here]
+        elif (-unit).tolist() in listed:
+            channel[here] = affinities[listed.index((-unit).tolist())][there]
         else:
             return None
-    return found
+    return result
 
 
 def _short(offsets: Offsets) -> list[bool]:
@@ -73,7 +76,7 @@ def _short(offsets: Offsets) -> list[bool]:
 
 
 def _shortest(offsets: Offsets) -> list[int]:
-    """The channels of the short edges, or all if none is short."""
+    """Return the channels of the short edges, or all channels if none is short."""
     return np.flatnonzero(_short(offsets)).tolist() or list(range(len(offsets)))
 
 

@@ -1,4 +1,4 @@
-"""A foreground, to objects with ids from 1."""
+"""Splitting a foreground into objects with ids from 1."""
 
 import numpy as np
 from scipy import ndimage
@@ -8,17 +8,18 @@ from voxmill.volumes.ids import ranked
 
 
 def components(foreground: np.ndarray) -> np.ndarray:
-    """Voxels that share a face are one object."""
+    """Label the connected components of a mask. Voxels that share a face are one object."""
     return ndimage.label(foreground)[0]
 
 
 def seeded_watershed(
     foreground: np.ndarray, distance: np.ndarray, prominence: float, walls: np.ndarray | None = None
 ) -> np.ndarray:
-    """Seeds are the peaks that rise by `prominence` above their pass to any higher one, and each piece's highest.
+    """Split a foreground into objects by a watershed from the prominent peaks of a distance.
 
-    Unlike a threshold on the distance, that parts large objects and small ones alike. `walls` say, for each axis,
-    where a voxel is cut off from the next.
+    Seeds are the peaks that rise by `prominence` above their pass to any higher one, and each piece's highest. Unlike
+    a threshold on the distance, that parts large objects and small ones alike. `walls` say, for each axis, where a
+    voxel is cut off from the next.
 
     >>> distance = np.array([0.9, 0.5, 0.6, 0.1, 0.8, -1, 0.1])
     >>> seeded_watershed(distance > 0, distance, prominence=0.3).tolist()
@@ -26,36 +27,37 @@ def seeded_watershed(
     """
     heights = np.pad(np.ascontiguousarray(distance, np.float32), 1)
     voxels = np.flatnonzero(np.pad(foreground, 1))
-    steps = np.array(heights.strides) // heights.itemsize
+    strides = np.array(heights.strides) // heights.itemsize
     order = voxels[np.argsort(-heights.flat[voxels], kind="stable")]
     shut = np.zeros(heights.shape, np.uint8)
-    for axis, wall in enumerate(() if walls is None else walls):
-        ahead = np.pad(wall, 1).view(np.uint8)
-        shut |= ahead << axis | np.roll(ahead, 1, axis) << (heights.ndim + axis)
-    basins = _flood(heights.ravel(), order, np.concatenate([steps, -steps]), shut.ravel(), prominence)
+    if walls is not None:
+        for axis, wall in enumerate(walls):
+            ahead = np.pad(wall, 1).view(np.uint8)
+            shut |= (ahead << axis) | (np.roll(ahead, 1, axis) << (heights.ndim + axis))
+    basins = _flood(heights.ravel(), order, np.concatenate([strides, -strides]), shut.ravel(), prominence)
     return ranked(basins.reshape(heights.shape)[(slice(1, -1),) * heights.ndim])
 
 
 @compiled
 def _flood(
-    heights: np.ndarray, order: np.ndarray, steps: np.ndarray, shut: np.ndarray, prominence: float
+    heights: np.ndarray, order: np.ndarray, moves: np.ndarray, shut: np.ndarray, prominence: float
 ) -> np.ndarray:
-    """From the top down, each voxel joins its highest neighbour. A basin is a tree with its peak for a root.
+    """Return each voxel's peak. From the top down, each joins its highest neighbour, so a basin is a tree.
 
-    `shut` has a bit for each step that a voxel cannot take.
+    `moves` lead to the neighbours in the flat arrays, and `shut` has a bit for each that a voxel cannot make.
     """
     parents = np.zeros(len(heights), np.int64)
     for voxel in order:
         parents[voxel] = voxel
-        for bit, step in enumerate(steps):
-            other = voxel + step
+        for bit, move in enumerate(moves):
+            other = voxel + move
             is_open = parents[other] and not shut[voxel] >> bit & 1
             if is_open and (parents[voxel] == voxel or heights[other] > heights[parents[voxel]]):
                 parents[voxel] = other
-        for bit, step in enumerate(steps):
-            if parents[voxel + step] and not shut[voxel] >> bit & 1:
+        for bit, move in enumerate(moves):
+            if parents[voxel + move] and not shut[voxel] >> bit & 1:
                 high = _peak(parents, voxel)
-                low = _peak(parents, voxel + step)
+                low = _peak(parents, voxel + move)
                 high, low = (high, low) if heights[high] >= heights[low] else (low, high)
                 if heights[low] - heights[voxel] < prominence:
                     parents[low] = high
@@ -66,6 +68,7 @@ def _flood(
 
 @compiled
 def _peak(parents: np.ndarray, voxel: int) -> int:
+    """Return the root of a voxel's tree, and shorten the path to it."""
     while parents[voxel] != voxel:
         parents[voxel] = parents[parents[voxel]]
         voxel = parents[voxel]
@@ -73,7 +76,8 @@ def _peak(parents: np.ndarray, voxel: int) -> int:
 
 
 def without_small(objects: np.ndarray, min_size: int) -> np.ndarray:
-    """
+    """Remove the objects of fewer than `min_size` voxels, and renumber the others from 1.
+
     >>> without_small(np.array([1, 0, 2, 2]), min_size=2).tolist()
     [0, 0, 1, 1]
     """

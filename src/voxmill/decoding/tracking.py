@@ -1,4 +1,10 @@
-"""The clusters of overlapping clips, to chains that run through a video."""
+"""Tracking objects through a video, from the clusters of its embeddings.
+
+1. `chain_clips` clusters overlapping clips, and links their clusters into *chains* that run through the video. Two
+   clips are in memory at a time.
+2. Each frame's chains fall into connected *pieces*. Their measures are in memory, and their voxels in a temporary file.
+3. `follow` makes *tracks* of the pieces, which may divide.
+"""
 
 import itertools
 import tempfile
@@ -25,10 +31,14 @@ from voxmill.volumes.volume import Volume
 
 # Below this intersection over union, two clusters merely touch.
 LEAST_OVERLAP = 0.1
+# A frame's pieces are stored in tiles of this shape.
+TILE = (768, 768)
+# A piece that is less than this share of its cluster's largest is a crumb of that, and no daughter.
+CRUMB = 0.25
 
 
 class Linker:
-    """It keeps only the last clip."""
+    """A linker of the clusters of consecutive clips into chains. It keeps only the last clip."""
 
     def __init__(self) -> None:
         self.stop = 0
@@ -36,9 +46,10 @@ class Linker:
         self.count = 0
 
     def chains(self, frames: range, ids: np.ndarray) -> np.ndarray:
-        """The next clip's small ids, as those of its chains. A cluster that goes on with none begins one."""
+        """Replace the next clip's small ids by those of its chains. A cluster that continues no chain begins one."""
         chains = np.zeros(ids.max() + 1, np.int32)
-        if shared := self.stop - frames.start:
+        shared = self.stop - frames.start
+        if shared:
             earlier, later = match(self.last[-shared:], ids[:shared])
             chains[later] = earlier
         new = np.flatnonzero(chains == 0)[1:]
@@ -49,76 +60,72 @@ class Linker:
         return self.last
 
 
-def match(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The pairs of ids with the largest sum of intersections over union, by the Hungarian method.
+def match(earlier: np.ndarray, later: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pairs of ids with the largest sum of intersections over union, by the Hungarian method.
 
     >>> [ids.tolist() for ids in match(np.array([7, 7, 7, 8, 8, 9]), np.array([1, 1, 2, 2, 2, 0]))]
     [[7, 8], [1, 2]]
     """
-    overlaps = Overlaps.of(one, other)
+    overlaps = Overlaps.of(earlier, later)
     ious = overlaps.ious()
     kept = (overlaps.truth != 0) & (overlaps.found != 0) & (ious >= LEAST_OVERLAP)
-    (ours, rows), (theirs, columns) = (
-        np.unique(ids[kept], return_inverse=True) for ids in (overlaps.truth, overlaps.found)
-    )
-    # Each may also stay alone, in a column of its own.
-    alone = np.arange(len(ours))
-    costs = np.concatenate([2 - ious[kept], np.full(len(ours), 2)])
-    places = np.concatenate([rows, alone]), np.concatenate([columns, len(theirs) + alone])
+    earlier_ids, rows = np.unique(overlaps.truth[kept], return_inverse=True)
+    later_ids, columns = np.unique(overlaps.found[kept], return_inverse=True)
+    # Each earlier id may also stay alone, in a column of its own.
+    alone = np.arange(len(earlier_ids))
+    costs = np.concatenate([2 - ious[kept], np.full(len(earlier_ids), 2)])
+    places = np.concatenate([rows, alone]), np.concatenate([columns, len(later_ids) + alone])
     rows, columns = min_weight_full_bipartite_matching(
-        sparse.csr_array((costs, places), (len(ours), len(theirs) + len(ours)))
+        sparse.csr_array((costs, places), (len(earlier_ids), len(later_ids) + len(earlier_ids)))
     )
-    return ours[rows[columns < len(theirs)]], theirs[columns[columns < len(theirs)]]
-
-
-# The connected pieces of each frame of a video. Their measures are in memory, and their voxels in a temporary file.
-
-
-TILE = (768, 768)
+    paired = columns < len(later_ids)
+    return earlier_ids[rows[paired]], later_ids[columns[paired]]
 
 
 class Frame(NamedTuple):
-    """A row for each piece."""
+    """A table with a row for each piece of one frame."""
 
     chains: np.ndarray
     sizes: np.ndarray
     centres: np.ndarray
-    """In world units."""
+    """The centre of each piece, in world units."""
     votes: np.ndarray
     """The summed prediction of each class."""
 
 
 class Pieces:
+    """The connected pieces of each frame of a video. `shape` and `voxel_size` are those of a frame."""
+
     def __init__(self, shape: tuple[int, ...], voxel_size: tuple[float, ...]) -> None:
-        """Both are those of a frame."""
         self.shape = shape
         self.voxel_size = voxel_size
         self.frames = list[Frame]()
         self.tiles = list(Box.of(shape).blocks(TILE))
-        self.file = tempfile.TemporaryFile()
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115  (the finaliser below closes it)
         self.ends = [0]
         weakref.finalize(self, self.file.close)
 
     def add(self, chains: np.ndarray, classes: np.ndarray) -> None:
-        """The next frame: the chain of each voxel, and the prediction of each class."""
+        """Add the next frame, given the chain of each voxel and the prediction of each class."""
         numbers, count = label(chains, connectivity=2, return_num=True)
         places = np.nonzero(numbers)
         rows = numbers[places] - 1
-        own = np.zeros(count, np.int64)
-        own[rows] = chains[places]
+        chain_of_piece = np.zeros(count, np.int64)
+        chain_of_piece[rows] = chains[places]
         values = [np.ones(len(rows)), *places, *(channel[places] for channel in classes)]
         sums = np.stack([np.bincount(rows, column, count) for column in values], axis=1)
-        self.frames.append(Frame(own, sums[:, 0], sums[:, 1:3] / sums[:, :1] * self.voxel_size, sums[:, 3:]))
+        self.frames.append(Frame(chain_of_piece, sums[:, 0], sums[:, 1:3] / sums[:, :1] * self.voxel_size, sums[:, 3:]))
         self.file.seek(self.ends[-1])
         for tile in self.tiles:
             stored = zlib.compress(numbers[tile.index].astype(np.int32).tobytes(), level=1)
             self.ends.append(self.ends[-1] + self.file.write(stored))
 
     def numbers(self, frame: int, box: Box) -> np.ndarray:
-        """For each voxel, one more than the row of its piece."""
+        """Return for each voxel in a box of a frame one more than the row of its piece, or 0 if it is in none."""
         result = np.empty(box.shape, np.int32)
         for number, tile in enumerate(self.tiles, start=frame * len(self.tiles)):
-            if (shared := tile & box).size:
+            shared = tile & box
+            if shared.size:
                 self.file.seek(self.ends[number])
                 stored = zlib.decompress(self.file.read(self.ends[number + 1] - self.ends[number]))
                 values = np.frombuffer(stored, np.int32).reshape(tile.shape)
@@ -132,11 +139,12 @@ class Painted:
 
     pieces: Pieces
     ids: list[np.ndarray]
-    """For each frame, `(pieces,)`, or `(channels, pieces)`."""
+    """The id of each piece, for each frame, in shape `(pieces,)` or `(channels, pieces)`."""
     dtype = np.dtype(np.uint64)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the video, after any channels."""
         return (*self.ids[0].shape[:-1], len(self.ids), *self.pieces.shape)
 
     def __getitem__(self, index: tuple) -> np.ndarray:
@@ -149,16 +157,16 @@ class Painted:
         return np.stack(painted, axis=-3)
 
 
-# The embedding prediction of a video, to the pieces of its chains. Two clips are in memory at a time.
-
-
 def chain_clips(
     prediction: Volume, clips: Clips, space: EmbeddingSpace, cluster: Callable[[np.ndarray], Iterator[np.ndarray]]
 ) -> Iterator[Pieces]:
-    """`cluster` may give several candidates for a clip, and each leads to pieces of its own."""
+    """Cluster the clips of a video's embedding prediction, and return the pieces of the chains.
+
+    `cluster` may give several candidates for a clip, and each leads to pieces of its own.
+    """
     frames, *plane = prediction.shape
     results: dict[int, tuple[Linker, Pieces]] = {}
-    for clip, own in clips.through(frames):
+    for clip, best_frames in clips.through(frames):
         layers = prediction.read(Box((clip.frames.start, 0, 0), (clip.frames.stop, *plane)))
         values = np.split(layers, clips.layers)[clip.layer]
         for number, ids in enumerate(cluster(values)):
@@ -166,16 +174,9 @@ def chain_clips(
                 results[number] = Linker(), Pieces(tuple(plane), prediction.geometry.voxel_size[1:])
             linker, pieces = results[number]
             chains = linker.chains(clip.frames, ids)
-            for frame in map(clip.frames.index, own):
+            for frame in map(clip.frames.index, best_frames):
                 pieces.add(chains[frame], space.split(values[:, frame]).classes)
     return (pieces for _, pieces in results.values())
-
-
-# The pieces of a video, to tracks that may divide.
-
-
-# A piece that is less than this share of its cluster's largest is a crumb of that, and no daughter.
-CRUMB = 0.25
 
 
 @dataclass(eq=False)
@@ -193,7 +194,7 @@ class Sighting:
 def follow(
     frames: Sequence[Frame], min_size: int, lasting: int, distance: float, gap: int = 0, divisions: bool = True
 ) -> tuple[list[np.ndarray], dict[int, int]]:
-    """For each frame the track of each piece, from 1 or else 0, and the parent of each track that has one.
+    """Return the track of each piece in each frame, from 1 or else 0, and the parent of each track that has one.
 
     A track follows its chain, also past frames that lack it. Where none leads to an object, the nearest within
     `distance` does: one of the last frame, or one that was lost in the `gap` frames before.
@@ -206,27 +207,33 @@ def follow(
     for frame, current in zip(frames, _sightings(frames, min_size, lasting)):
         successors = _along_chains(last_of_chain, current)
         reached = {later for (later,) in successors.values()}
-        loose_ends = [one for seen in recent for one in seen if not one.is_followed]
-        for earlier, new in _nearest(loose_ends, [one for one in current if one not in reached], distance).items():
+        loose_ends = [sighting for seen in recent for sighting in seen if not sighting.is_followed]
+        unreached = [sighting for sighting in current if sighting not in reached]
+        for earlier, new in _nearest(loose_ends, unreached, distance).items():
             pair = [*successors.get(earlier, []), *new][:2]
             divides = divisions and len(pair) == 2 and (earlier not in successors or _lies_between(earlier, *pair))
             successors[earlier] = pair if divides else pair[:1]
 
         for earlier, later in successors.items():
             earlier.is_followed = True
-            for one in later:
-                one.track = earlier.track if len(later) == 1 else next(numbers)
-                parents |= {one.track: earlier.track} if len(later) > 1 else {}
+            for sighting in later:
+                sighting.track = earlier.track if len(later) == 1 else next(numbers)
+                if len(later) > 1:
+                    parents[sighting.track] = earlier.track
         tracks.append(np.zeros(len(frame.sizes), np.int64))
-        for one in current:
-            one.track = tracks[-1][one.rows] = one.track or next(numbers)
-        last_of_chain |= {chain: list(own) for chain, own in itertools.groupby(current, attrgetter("chain"))}
+        for sighting in current:
+            sighting.track = sighting.track or next(numbers)
+            tracks[-1][sighting.rows] = sighting.track
+        last_of_chain |= {chain: list(group) for chain, group in itertools.groupby(current, attrgetter("chain"))}
         recent.append(current)
     return tracks, parents
 
 
 def _sightings(frames: Sequence[Frame], min_size: int, lasting: int) -> Iterator[list[Sighting]]:
-    """A chain is one object in a frame, unless it is in pieces for `lasting` frames in a row. With 0 it always is."""
+    """Yield the objects of each frame.
+
+    A chain is one object in a frame, unless it is in pieces for `lasting` frames in a row. With 0 it always is one.
+    """
     in_pieces = [{chain for chain, _, large in _by_chain(frame, min_size) if len(large) > 1} for frame in frames]
     for number, frame in enumerate(frames):
         starts = range(max(number - lasting + 1, 0), min(number, len(frames) - lasting) + 1)
@@ -237,36 +244,43 @@ def _sightings(frames: Sequence[Frame], min_size: int, lasting: int) -> Iterator
             if chain in apart:
                 nearest = distance_matrix(frame.centres[rows], frame.centres[large]).argmin(axis=1)
                 parts = [rows[nearest == part] for part in np.unique(nearest)]
-            for own in parts:
-                size = frame.sizes[own].sum()
-                sightings.append(Sighting(chain, own, frame.sizes[own] @ frame.centres[own] / size, size))
+            for part_rows in parts:
+                size = frame.sizes[part_rows].sum()
+                sightings.append(
+                    Sighting(chain, part_rows, frame.sizes[part_rows] @ frame.centres[part_rows] / size, size)
+                )
         yield sightings
 
 
 def _by_chain(frame: Frame, min_size: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Each that is large enough, with its rows, and those of them that are no crumbs."""
+    """Yield each chain that is large enough, with its rows, and with those of its rows that are no crumbs."""
     order = np.argsort(frame.chains, kind="stable")
     chains, firsts = np.unique(frame.chains[order], return_index=True)
     for chain, rows in zip(chains.tolist(), np.split(order, firsts[1:])):
-        if (sizes := frame.sizes[rows]).sum() >= min_size:
+        sizes = frame.sizes[rows]
+        if sizes.sum() >= min_size:
             yield chain, rows, rows[sizes >= max(min_size, CRUMB * sizes.max())]
 
 
 def _along_chains(last: dict[int, list[Sighting]], current: list[Sighting]) -> dict[Sighting, list[Sighting]]:
+    """Pair the last sightings of each chain with its current ones, so that the summed distance is least."""
     successors: dict[Sighting, list[Sighting]] = {}
     for chain, group in itertools.groupby(current, attrgetter("chain")):
-        if earlier := [one for one in last.get(chain, ()) if not one.is_followed]:
+        earlier = [sighting for sighting in last.get(chain, ()) if not sighting.is_followed]
+        if earlier:
             later = list(group)
-            distances = [[np.hypot(*one.centre - other.centre) for other in later] for one in earlier]
+            distances = [[np.hypot(*before.centre - after.centre) for after in later] for before in earlier]
             successors |= {earlier[row]: [later[column]] for row, column in zip(*linear_sum_assignment(distances))}
     return successors
 
 
 def _nearest(previous: list[Sighting], new: list[Sighting], distance: float) -> dict[Sighting, list[Sighting]]:
-    """The new ones by the previous that is nearest to them, nearest first."""
+    """Group the new sightings by the nearest previous one within `distance`, nearest first."""
     grouped = defaultdict(list)
     if previous and new:
-        distances, nearest = KDTree([one.centre for one in previous]).query([one.centre for one in new])
+        distances, nearest = KDTree([sighting.centre for sighting in previous]).query(
+            [sighting.centre for sighting in new]
+        )
         for number in np.argsort(distances, kind="stable"):
             if distances[number] < distance:
                 grouped[previous[nearest[number]]].append(new[number])
@@ -274,8 +288,9 @@ def _nearest(previous: list[Sighting], new: list[Sighting], distance: float) -> 
 
 
 def _lies_between(parent: Sighting, following: Sighting, new: Sighting) -> bool:
-    """Whether the two together are nearer to where it was than the one that its chain leads to. Else the new one
-    has come from elsewhere.
+    """Return whether two sightings together are nearer to the parent than the one that its chain leads to.
+
+    If they are not, the new one has come from elsewhere.
     """
     both = np.average([following.centre, new.centre], 0, [following.size, new.size])
     return bool(np.hypot(*both - parent.centre) < np.hypot(*following.centre - parent.centre))
