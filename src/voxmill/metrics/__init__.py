@@ -1,1 +1,1 @@
-"""Segmentations to numbers."""
+"""Scores of segmentations, tracks and predictions for events."""

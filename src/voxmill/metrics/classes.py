@@ -11,22 +11,23 @@ import numpy as np
 from voxmill.metrics.scorer import Measure, Pair, safe_ratio
 from voxmill.volumes.box import edge_ends
 
-# In the finest voxels: where an image is scored in blocks, a longer distance counts as this.
+# Where an image is scored in blocks, a distance of more than this many of the finest voxels counts as this.
 FURTHEST = 32
 
 
 def _count(pair: Pair) -> list[int]:
+    """Count the known voxels that are both true and predicted, that are true, and that are predicted."""
     true = (pair.truth != 0) & pair.known
-    found = (pair.found != 0) & pair.known
-    return [int(np.count_nonzero(voxels[pair.core])) for voxels in (true & found, true, found)]
+    predicted = (pair.found != 0) & pair.known
+    return [int(np.count_nonzero(voxels[pair.core])) for voxels in (true & predicted, true, predicted)]
 
 
 def _pool_counts(parts: list[list[int]]) -> list[float]:
-    both, true, found = np.sum(parts, axis=0)
+    both, true, predicted = np.sum(parts, axis=0)
     return [
-        safe_ratio(2 * both, true + found),
-        safe_ratio(both, true + found - both),
-        safe_ratio(both, found),
+        safe_ratio(2 * both, true + predicted),
+        safe_ratio(both, true + predicted - both),
+        safe_ratio(both, predicted),
         safe_ratio(both, true),
     ]
 
@@ -37,35 +38,43 @@ VOXELS = Measure(
 
 
 class SurfaceDistance(NamedTuple):
+    """How near the predicted and the true voxels of a class lie to each other."""
+
     counts: list[int]
-    """The predicted voxels that are near a true one, and all of them; then the same the other way."""
+    """The predicted voxels that are near a true one, all predicted voxels, and then the same two the other way."""
     between_surfaces: list[Counter[float]]
-    """How often each distance occurs, from either side."""
+    """How often each distance occurs: from the true surface to the predicted one, and then the other way."""
 
     @staticmethod
     def merge(parts: Iterable["SurfaceDistance"]) -> "SurfaceDistance":
+        """Return the sum of the counts of several blocks or images."""
         total = SurfaceDistance([0] * 4, [Counter(), Counter()])
         for part in parts:
             total.counts[:] = map(operator.add, total.counts, part.counts)
-            for ours, theirs in zip(total.between_surfaces, part.between_surfaces):
-                ours.update(theirs)
+            for summed, added in zip(total.between_surfaces, part.between_surfaces):
+                summed.update(added)
         return total
 
 
 def surface_distance(tolerance: float, by_frame: bool = False, voxel: float = 1) -> Measure:
-    """`by_frame` takes the first axis for time, across which there is no distance. Frames are then whole."""
+    """Return the measure of surface distances, and of precision and recall within a tolerance in world units.
+
+    `by_frame` takes the first axis for time, across which there is no distance. Frames are then whole. `voxel` is the
+    length of the finest voxel.
+    """
 
     def take(pair: Pair) -> list[SurfaceDistance]:
         if not by_frame:
             return [_measure(pair, tolerance)]
-        frames = zip(*(own[pair.core] for own in (pair.truth, pair.found, pair.known)))
-        return [_measure(Pair(truth, found, known, pair.voxel_size[1:]), tolerance) for truth, found, known in frames]
+        frames = zip(pair.truth[pair.core], pair.found[pair.core], pair.known[pair.core])
+        plane = pair.voxel_size[1:]
+        return [_measure(Pair(truth, predicted, known, plane), tolerance) for truth, predicted, known in frames]
 
     def join(blocks: list[list[SurfaceDistance]]) -> SurfaceDistance:
-        """Where one side has no surface, there are no distances."""
+        """Add up the blocks of an image. Where one side has no surface, there are no distances."""
         images = itertools.chain(*blocks) if by_frame else [SurfaceDistance.merge(itertools.chain(*blocks))]
         return SurfaceDistance.merge(
-            own if all(own.between_surfaces) else SurfaceDistance(own.counts, []) for own in images
+            image if all(image.between_surfaces) else SurfaceDistance(image.counts, []) for image in images
         )
 
     names = ("tolerant_precision", "tolerant_recall", "tolerant_f1", "surface_distance", "surface_distance_95")
@@ -74,15 +83,18 @@ def surface_distance(tolerance: float, by_frame: bool = False, voxel: float = 1)
 
 def _measure(pair: Pair, tolerance: float) -> SurfaceDistance:
     true = (pair.truth != 0) & pair.known
-    found = (pair.found != 0) & pair.known
+    predicted = (pair.found != 0) & pair.known
     counts = []
-    for own, other in ((found, true), (true, found)):
-        near = _distances(own, other, pair) <= tolerance * (1 + 1e-6)
+    for sources, targets in ((predicted, true), (true, predicted)):
+        near = _distances(sources, targets, pair) <= tolerance * (1 + 1e-6)
         counts += [int(np.count_nonzero(near)), len(near)]
-    one = _surface(true, pair.known)
-    other = _surface(found, pair.known)
-    between = (np.unique(_distances(*sides, pair), return_counts=True) for sides in ((one, other), (other, one)))
-    return SurfaceDistance(counts, [Counter(dict(zip(values.tolist(), times.tolist()))) for values, times in between])
+    true_surface = _surface(true, pair.known)
+    predicted_surface = _surface(predicted, pair.known)
+    between = []
+    for sources, targets in ((true_surface, predicted_surface), (predicted_surface, true_surface)):
+        distances, times = np.unique(_distances(sources, targets, pair), return_counts=True)
+        between.append(Counter(dict(zip(distances.tolist(), times.tolist()))))
+    return SurfaceDistance(counts, between)
 
 
 def _pool_nearness(images: list[SurfaceDistance]) -> list[float | None]:
@@ -93,14 +105,14 @@ def _pool_nearness(images: list[SurfaceDistance]) -> list[float | None]:
     if not there:
         return [*tolerant, None, None]
     distances, times = np.transpose(sorted((there + back).items()))
-    # As NumPy's percentile of them all: between the two that it falls between.
+    # As in NumPy's percentile of all distances, this interpolates between the two that the rank falls between.
     rank = 0.95 * (times.sum() - 1)
     low, high = distances[np.searchsorted(times.cumsum(), [np.floor(rank), np.ceil(rank)], side="right")]
     return [*tolerant, float(np.average(distances, weights=times)), float(low + (high - low) * (rank % 1))]
 
 
 def _distances(voxels: np.ndarray, others: np.ndarray, pair: Pair) -> np.ndarray:
-    """From each of the block's voxels to the nearest of the others, up to its reach."""
+    """Return the distance from each of those voxels in the block to the nearest of the others, up to its reach."""
     from scipy.ndimage import distance_transform_edt
 
     if not others.any() or not voxels[pair.core].any():
@@ -109,11 +121,11 @@ def _distances(voxels: np.ndarray, others: np.ndarray, pair: Pair) -> np.ndarray
 
 
 def _surface(inside: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """The voxels that share a face with a known voxel outside."""
+    """Return the voxels inside that share a face with a known voxel outside."""
     outside = known & ~inside
     surface = np.zeros_like(inside)
-    for step in np.eye(inside.ndim, dtype=int).tolist():
-        here, there = edge_ends(inside.shape, step)
+    for offset in np.eye(inside.ndim, dtype=int).tolist():
+        here, there = edge_ends(inside.shape, offset)
         surface[here] |= outside[there]
         surface[there] |= outside[here]
     return surface & inside

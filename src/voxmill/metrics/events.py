@@ -8,6 +8,7 @@ import numpy as np
 
 from voxmill.metrics.scorer import Scores
 
+# The share of a Gaussian that lies within one standard deviation, and the quantiles at the ends of that interval.
 ONE_SIGMA = math.erf(0.5**0.5)
 LOW = (1 - ONE_SIGMA) / 2
 HIGH = (1 + ONE_SIGMA) / 2
@@ -15,6 +16,8 @@ HIGH = (1 + ONE_SIGMA) / 2
 
 @dataclass(frozen=True)
 class ClassificationResult:
+    """The predicted probabilities, of shape `(events, classes)`, beside the true classes."""
+
     probabilities: np.ndarray
     truth: np.ndarray
     """Each event's class, by its number."""
@@ -22,35 +25,42 @@ class ClassificationResult:
 
     @property
     def right(self) -> np.ndarray:
+        """Whether each event's likeliest class is its true one."""
         return self.probabilities.argmax(axis=1) == self.truth
 
     @property
     def faults(self) -> np.ndarray:
+        """How wrong each prediction is: the probability that it gives to the wrong classes."""
         return 1 - self.probabilities[np.arange(len(self.truth)), self.truth]
 
     def confusion(self) -> np.ndarray:
-        """A row for each true class."""
+        """Return the confusion matrix, with a row for each true class."""
         count = len(self.names)
         pairs = self.truth * count + self.probabilities.argmax(axis=1)
         return np.bincount(pairs, minlength=count**2).reshape(count, count)
 
     def curves(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """The ROC of each class against the rest, where there are both."""
-        sides = {number: self.truth == number for number in range(len(self.names))}
-        return {self.names[n]: roc(self.probabilities[:, n], own) for n, own in sides.items() if 0 < own.mean() < 1}
+        """Return the ROC curve of each class against the rest, where there are events of both."""
+        curves = {}
+        for number, name in enumerate(self.names):
+            positive = self.truth == number
+            if 0 < positive.mean() < 1:
+                curves[name] = roc(self.probabilities[:, number], positive)
+        return curves
 
     def scores(self) -> Scores:
+        """Return the accuracy, and the mean area under the classes' ROC curves."""
         areas = [np.trapezoid(true, false) for false, true in self.curves().values()]
         return {"accuracy": float(self.right.mean()), "roc_auc": float(np.mean(areas)) if areas else None}
 
     def trivial(self) -> "ClassificationResult":
-        """Return the outcome of a prediction that ignores the events, as those of the other heads do."""
+        """Return the result of a baseline that ignores the events, and rates all classes alike."""
         return replace(self, probabilities=np.ones_like(self.probabilities))
 
 
 @dataclass(frozen=True)
 class RegressionResult:
-    """For a head with a logarithm, all are of that."""
+    """The predicted values, with any uncertainties, beside the truths. For a head with `log`, all are logarithms."""
 
     values: np.ndarray
     truth: np.ndarray
@@ -59,46 +69,53 @@ class RegressionResult:
 
     @property
     def errors(self) -> np.ndarray:
+        """Each event's prediction less its truth."""
         return self.values - self.truth
 
     @property
     def faults(self) -> np.ndarray:
+        """How wrong each prediction is: its absolute error."""
         return np.abs(self.errors)
 
     @property
     def pulls(self) -> np.ndarray:
+        """Each event's absolute error, in its predicted standard deviations."""
         assert self.sigma is not None
         return np.abs(self.errors) / self.sigma
 
     def scores(self) -> Scores:
+        """Return the median error and absolute error, half the central 68% interval, and any coverage."""
         low, median, high = np.quantile(self.errors, [LOW, 0.5, HIGH]).tolist()
-        found: Scores = {"median_error": median, "median_absolute_error": float(np.median(np.abs(self.errors)))}
-        found["interval_68"] = (high - low) / 2
-        return found if self.sigma is None else found | {"coverage_68": float((self.pulls <= 1).mean())}
+        scores: Scores = {"median_error": median, "median_absolute_error": float(np.median(np.abs(self.errors)))}
+        scores["interval_68"] = (high - low) / 2
+        return scores if self.sigma is None else scores | {"coverage_68": float((self.pulls <= 1).mean())}
 
     def trivial(self) -> "RegressionResult":
+        """Return the result of a baseline that ignores the events, and predicts the median."""
         return replace(self, values=np.full_like(self.values, np.median(self.truth)))
 
 
 @dataclass(frozen=True)
 class DirectionResult:
-    """Unit vectors."""
+    """The predicted directions beside the true ones, as unit vectors."""
 
     directions: np.ndarray
     truth: np.ndarray
 
     @property
     def angles(self) -> np.ndarray:
-        """In degrees. Unlike the arc cosine, this is accurate for small ones."""
+        """Each event's angular error in degrees. Unlike the arc cosine, this formula is accurate for small angles."""
         apart, together = (np.linalg.norm(self.directions + sign * self.truth, axis=1) for sign in (-1, 1))
         return np.degrees(2 * np.arctan2(apart, together))
 
     faults = angles
 
     def scores(self) -> Scores:
+        """Return the median and the 68% quantile of the angular error."""
         return dict(zip(("angular_error", "angular_error_68"), np.quantile(self.angles, [0.5, ONE_SIGMA]).tolist()))
 
     def trivial(self) -> "DirectionResult":
+        """Return the result of a baseline that ignores the events, and predicts the mean direction."""
         mean = self.truth.mean(axis=0)
         return replace(self, directions=np.broadcast_to(mean / (np.linalg.norm(mean) or 1), self.truth.shape))
 
@@ -107,11 +124,12 @@ HeadResult = ClassificationResult | RegressionResult | DirectionResult
 
 
 def all_scores(by_head: Mapping[str, HeadResult]) -> Scores:
-    return {f"{score}/{name}": value for name, own in by_head.items() for score, value in own.scores().items()}
+    """Return the scores of all heads, each as `score/head`."""
+    return {f"{score}/{name}": value for name, result in by_head.items() for score, value in result.scores().items()}
 
 
 def roc(scores: np.ndarray, positive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The shares of the negatives and of the positives that pass each threshold.
+    """Return the ROC curve: the shares of the negatives, and of the positives, that pass each threshold.
 
     >>> [shares.tolist() for shares in roc(np.array([0.9, 0.5, 0.5, 0.1]), np.array([True, True, False, False]))]
     [[0.0, 0.0, 0.5, 1.0], [0.0, 0.5, 1.0, 1.0]]

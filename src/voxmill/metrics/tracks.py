@@ -20,33 +20,37 @@ OF_EDGES = {"redundant": 1, "absent": 1.5, "misnamed": 1}
 
 
 class TrackGraph(NamedTuple):
+    """The objects of a video as vertices, with edges along their tracks and from parents to children."""
+
     vertices: list[Vertex]
     edges: dict[tuple[Vertex, Vertex], bool]
-    """Whether each is from a parent, or past a gap, for which the challenge needs a parent too."""
+    """For each edge, whether it is from a parent, or past a gap, for which the challenge needs a parent too."""
 
     @staticmethod
     def of(vertices: list[Vertex], parents: Mapping[int, int]) -> "TrackGraph":
-        """They are in the order of time. A parent that is not among them counts as none."""
+        """Return the graph of vertices that come in the order of time. A parent not among them counts as none."""
         last: dict[int, Vertex] = {}
         ends = {id_: frame for frame, id_ in vertices}
         edges = {}
         for vertex in vertices:
             frame, id_ = vertex
+            parent = parents.get(id_, 0)
             if id_ in last:
                 edges[last[id_], vertex] = frame > last[id_][0] + 1
-            elif ends.get(parent := parents.get(id_, 0), frame) < frame:
+            elif ends.get(parent, frame) < frame:
                 edges[last[parent], vertex] = True
             last[id_] = vertex
         return TrackGraph(vertices, edges)
 
     def divisions(self) -> dict[Vertex, frozenset[Vertex]]:
+        """Return the children of each vertex that has more than one."""
         children = defaultdict(set)
         for parent, child in self.edges:
             children[parent].add(child)
-        return {parent: frozenset(own) for parent, own in children.items() if len(own) > 1}
+        return {parent: frozenset(daughters) for parent, daughters in children.items() if len(daughters) > 1}
 
     def hashes(self) -> dict[Vertex, Vertex]:
-        """The first vertex of the same cell: an only child is its parent, under another id."""
+        """Return for each vertex the first vertex of the same cell. An only child is its parent, under another id."""
         first = {vertex: vertex for vertex in self.vertices}
         divisions = self.divisions()
         for earlier, later in self.edges:
@@ -55,27 +59,37 @@ class TrackGraph(NamedTuple):
 
 
 def _frames(pair: Pair) -> tuple[list[Overlaps], Lineages]:
-    frames = zip(*(own[pair.core] for own in (pair.truth, pair.found, pair.known)))
-    return [Pair(truth, found, known, ()).overlaps for truth, found, known in frames], pair.parents
+    """Return the overlaps in each frame of a block, and the lineages."""
+    frames = zip(*(array[pair.core] for array in (pair.truth, pair.found, pair.known)))
+    return [Pair(truth, predicted, known, ()).overlaps for truth, predicted, known in frames], pair.parents
 
 
 def count_faults(clips: list[tuple[list[Overlaps], Lineages]]) -> Counter[str]:
+    """Count the vertices, edges and faults of one video, given the overlaps of its frames, block by block."""
     true_vertices = []
-    found_vertices = []
+    predicted_vertices = []
     finder = dict[Vertex, Vertex]()
     ious = 0.0
     for frame, overlaps in enumerate(overlaps for frames, _ in clips for overlaps in frames):
         true_vertices += _vertices(frame, overlaps.truth)
-        found_vertices += _vertices(frame, overlaps.found)
+        predicted_vertices += _vertices(frame, overlaps.found)
         rows = _finding(overlaps)
-        finder |= {(frame, int(t)): (frame, int(f)) for t, f in zip(overlaps.truth[rows], overlaps.found[rows])}
+        for true_id, predicted_id in zip(overlaps.truth[rows], overlaps.found[rows]):
+            finder[frame, int(true_id)] = frame, int(predicted_id)
         ious += overlaps.ious()[rows].sum()
-    true, predicted = map(TrackGraph.of, (true_vertices, found_vertices), clips[0][1])
+    true, predicted = map(TrackGraph.of, (true_vertices, predicted_vertices), clips[0][1])
 
     finds = Counter(finder.values())
-    alone = {theirs: ours for ours, theirs in finder.items() if finds[theirs] == 1}
-    edges = {(alone[a], alone[b]): kind for (a, b), kind in predicted.edges.items() if a in alone and b in alone}
-    divisions = {(alone.get(parent), frozenset(map(alone.get, own))) for parent, own in predicted.divisions().items()}
+    # For each predicted vertex that finds exactly one true vertex, that one.
+    alone = {vertex: true_vertex for true_vertex, vertex in finder.items() if finds[vertex] == 1}
+    edges = {
+        (alone[start], alone[end]): kind
+        for (start, end), kind in predicted.edges.items()
+        if start in alone and end in alone
+    }
+    divisions = {
+        (alone.get(parent), frozenset(map(alone.get, children))) for parent, children in predicted.divisions().items()
+    }
     counts = {
         "vertices": len(true.vertices),
         "edges": len(true.edges),
@@ -100,22 +114,24 @@ def _vertices(frame: int, ids: np.ndarray) -> list[Vertex]:
 
 
 def _finding(overlaps: Overlaps) -> np.ndarray:
+    """Return the rows in which the predicted object covers more than half of the true one."""
     return (overlaps.truth != 0) & (overlaps.found != 0) & (2 * overlaps.voxels > overlaps.sizes()[0])
 
 
 def _switches(finder: dict[Vertex, Vertex], true: dict[Vertex, Vertex], predicted: dict[Vertex, Vertex]) -> int:
-    """How often a cell is found by another than the last time."""
+    """Count how often a true cell is found by another predicted cell than the last time."""
     last: dict[Vertex, Vertex] = {}
     switches = 0
-    for ours, theirs in finder.items():
-        switches += last.get(true[ours], predicted[theirs]) != predicted[theirs]
-        last[true[ours]] = predicted[theirs]
+    for true_vertex, vertex in finder.items():
+        switches += last.get(true[true_vertex], predicted[vertex]) != predicted[vertex]
+        last[true[true_vertex]] = predicted[vertex]
     return switches
 
 
 def _pool(videos: Iterable[Counter[str]]) -> list[float | None]:
     counts = sum(videos, Counter[str]())
-    vertices, edges = (sum(cost * counts[name] for name, cost in own.items()) for own in (OF_VERTICES, OF_EDGES))
+    vertices = sum(cost * counts[name] for name, cost in OF_VERTICES.items())
+    edges = sum(cost * counts[name] for name, cost in OF_EDGES.items())
     from_nothing = OF_VERTICES["missed"] * counts["vertices"]
     seg = safe_ratio(counts["ious"], counts["vertices"])
     det = max(1 - vertices / from_nothing, 0)
