@@ -1,4 +1,4 @@
-"""What every section of a config is made of."""
+"""The building blocks of every section of a config: the base class, shared field types, and helpers for settings."""
 
 import json
 import math
@@ -19,34 +19,38 @@ MOST_CANDIDATES = 10_000
 
 
 class Unkeyed:
-    """Marks a setting that is left out of a run's key, so that changing it starts no new run."""
+    """A marker for a setting that is left out of a run's key, so that changing it starts no new run."""
 
 
 class Derived(NamedTuple):
-    """The value of a setting that was left to the data."""
+    """The value that was derived from the data for an `auto` setting, with the reason for it."""
 
     value: Any
     reason: str
 
 
 def config_error(message: str, key: str = "") -> PydanticCustomError:
-    """A validator's complaint, in voxmill's own words, about its section or that key in it."""
+    """Return the error for a validator to raise about its section, or about `key` within that section.
+
+    The user sees `message` as it is, without pydantic's wording.
+    """
     return PydanticCustomError("voxmill", "{message}", {"key": key, "message": message})
 
 
 @dataclass(frozen=True)
 class SchemaAlternative:
-    """Tells the JSON Schema of the other form that a validator takes. Without one, that is a list's single entry."""
+    """An annotation that adds to the JSON Schema the second form that a field's validator accepts."""
 
     form: str | None = None
+    """The JSON Schema of that form, as text. `None` stands for a single entry in place of a list."""
 
-    def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> dict[str, Any]:
-        usual = handler(core)
-        return {"anyOf": [usual, json.loads(self.form) if self.form else usual["items"]]}
+    def __get_pydantic_json_schema__(self, core_schema: Any, handler: Any) -> dict[str, Any]:
+        usual_schema = handler(core_schema)
+        return {"anyOf": [usual_schema, json.loads(self.form) if self.form else usual_schema["items"]]}
 
 
 def _scientific(value: Any) -> Any:
-    """Let `1e4` be a whole number."""
+    """Turn text such as `1e4` into a whole number, and leave any other value as it is."""
     try:
         number = Decimal(value) if isinstance(value, str) else None
     except InvalidOperation:
@@ -59,12 +63,13 @@ def _scientific(value: Any) -> Any:
 
 
 def parse_switch(given: Any) -> Any:
-    """Let `true` be a section with its defaults, and `false` none."""
+    """Turn `true` into a section with its defaults, and `false` into no section."""
     switch: dict[str, Any] = {"true": {}, "yes": {}, "on": {}, "false": None, "no": None, "off": None}
     return switch.get(str(given).lower(), given)
 
 
 def _folder_name(name: str) -> str:
+    """Return the name in Unicode's composed form, or refuse it if it cannot name a folder."""
     name = unicodedata.normalize("NFC", name)
     if not re.fullmatch(r"\w([\w .-]{0,62}\w)?", name) or ".." in name:
         raise config_error(
@@ -83,7 +88,9 @@ Sides = Annotated[list[PositiveInt], Field(min_length=2, max_length=3)]
 Auto = Annotated[
     T | None, BeforeValidator(lambda value: None if value == "auto" else value), SchemaAlternative('{"const": "auto"}')
 ]
+"""A setting that may be `auto`, which is read as `None`."""
 Switch = Annotated[T | None, BeforeValidator(parse_switch), SchemaAlternative('{"type": "boolean"}')]
+"""A section that `true` switches on with its defaults, and `false` switches off."""
 Name = Annotated[str, AfterValidator(_folder_name)]
 # Ids have up to 64 bits, and files may hold negative values to ignore.
 LabelValue = Annotated[int, Field(ge=-(2**63), lt=2**64)]
@@ -93,10 +100,11 @@ OneOrMore = Annotated[
     BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
     SchemaAlternative(),
 ]
+"""A list whose brackets may be left out if it has one entry."""
 
 
 class BaseConfig(BaseModel):
-    """Settings that refuse unknown keys. A setting that is `None` is absent or derived from the data."""
+    """A section of settings that refuses unknown keys. A setting that is `None` is absent or derived from the data."""
 
     model_config = ConfigDict(
         frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
@@ -108,6 +116,7 @@ class BaseConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
+        """Expand the shorthand, refuse unknown keys, and drop the keys whose value is null."""
         if isinstance(given, BaseConfig):
             return given
         if cls.shorthand and isinstance(given, str):
@@ -121,14 +130,16 @@ class BaseConfig(BaseModel):
         return {key: value for key, value in given.items() if value is not None}
 
     @classmethod
-    def __get_pydantic_json_schema__(cls, core: Any, handler: Any) -> dict[str, Any]:
-        found = handler(core)
-        schema = handler.resolve_ref_schema(found)
-        schema |= {"additionalProperties": False, "type": ["object", "null", *["string"] * bool(cls.shorthand)]}
-        return found
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: Any) -> dict[str, Any]:
+        reference = handler(core_schema)
+        schema = handler.resolve_ref_schema(reference)
+        types = ["object", "null", "string"] if cls.shorthand else ["object", "null"]
+        schema |= {"additionalProperties": False, "type": types}
+        return reference
 
     @classmethod
     def _way_out(cls, key: str) -> str:
+        """Return the advice for an unknown key: where it belongs, or which key was probably meant."""
         if (head := key.split(".")[0]) in cls.model_fields:
             return f'Nest it under "{head}". Only a sweep takes dotted keys.'
         for name, field in cls.model_fields.items():
@@ -137,23 +148,23 @@ class BaseConfig(BaseModel):
         return suggest(key, cls.model_fields)
 
     def keyed(self) -> dict[str, Any]:
-        """The settings that go into a key.
+        """Return the settings that go into the key of a run or of a shared result.
 
         Defaults stay out, so that a setting that a new version adds retrains nothing.
         """
-        found = {}
+        settings = {}
         for name, field in type(self).model_fields.items():
             value = getattr(self, name)
             if Unkeyed in field.metadata or value == field.default:
                 continue
             if not isinstance(value, BaseConfig):
-                found[name] = value
+                settings[name] = value
             elif (inner := value.keyed()) or field.default is None:
-                found[name] = inner
-        return found
+                settings[name] = inner
+        return settings
 
     def unkeyed(self, prefix: str = "") -> Iterator[str]:
-        """The dotted names of the settings that are marked `Unkeyed`."""
+        """Yield the dotted names of the settings that are marked `Unkeyed`."""
         for name, field in type(self).model_fields.items():
             if Unkeyed in field.metadata:
                 yield prefix + name
@@ -176,18 +187,26 @@ class CandidateGrid(BaseConfig):
 
 
 def world_length(key: str, given: float | None, voxel: float, bounds: tuple[float, float, float]) -> float:
-    """The length that was given, or the default. `bounds` are the least, the default and the most, in voxels."""
+    """Return the length that was given, in world units, or else the default.
+
+    Args:
+        key: The setting's dotted key, for the error if the length is out of bounds.
+        given: The setting's value.
+        voxel: The length of one voxel, in world units.
+        bounds: The least, the default and the greatest length, in voxels.
+    """
     least, default, most = (voxels * voxel for voxels in bounds)
     if given and not least <= given <= most:
         raise UserError(
-            f"{key}: {given:g} is {given / voxel:.3g} voxels. It is in world units: give "
-            f"{least:g} to {most:g}, such as {default:g}."
+            f"{given:g} is {given / voxel:.3g} voxels. It is in world units: give "
+            f"{least:g} to {most:g}, such as {default:g}.",
+            key=key,
         )
     return given or default
 
 
 def fitted_length(wanted: float, voxel: float, least: float, most: float) -> float:
-    """To two digits, within those numbers of voxels.
+    """Return a length in world units, clamped to between `least` and `most` voxels and rounded to two digits.
 
     >>> fitted_length(34.4, 4.6, 2, 16), fitted_length(1, 4.6, 2, 16)
     (34.0, 9.2)
@@ -196,7 +215,8 @@ def fitted_length(wanted: float, voxel: float, least: float, most: float) -> flo
 
 
 def lies_under(key: str, sections: Iterable[str]) -> bool:
-    """
+    """Return whether a dotted key is one of `sections`, or lies within one.
+
     >>> lies_under("task.decoder.min_size", ["task.decoder"]), lies_under("training.devices", ["training.device"])
     (True, False)
     """
@@ -204,7 +224,8 @@ def lies_under(key: str, sections: Iterable[str]) -> bool:
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "", keep_empty: bool = False) -> dict[str, Any]:
-    """
+    """Return nested settings by their dotted keys. With `keep_empty`, an empty section is kept as a value.
+
     >>> flatten({"training": {"optimizer": {"lr": 0.1}, "patch": [8, 8]}})
     {'training.optimizer.lr': 0.1, 'training.patch': [8, 8]}
     """

@@ -1,4 +1,4 @@
-"""YAML files to plain data."""
+"""Reading a config's YAML files into plain data, with limits on their size and advice for syntax errors."""
 
 import argparse
 import math
@@ -12,10 +12,12 @@ import yaml
 from voxmill.credentials import masked_settings
 from voxmill.errors import UserError
 
+# The limits of one file: its bytes, its levels of nesting, and its values with all aliases written out.
 LARGEST_FILE = 2**18
 DEEPEST = 24
 MOST_VALUES = 100_000
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+# The advice for a syntax error, by a piece of PyYAML's message.
 _WAYS_OUT = {
     "\\t": "Indent with spaces.",
     "escape": "Write paths with / or in single quotes.",
@@ -30,7 +32,10 @@ class UnquotedText(str):
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for the schema to read: to YAML, `1e-4` is text, `010` is 8 and `no` is false."""
+    """A YAML loader that leaves scalars as text, for the schema to read.
+
+    YAML's own rules would take `1e-4` for text, `010` for 8 and `no` for false.
+    """
 
     yaml_implicit_resolvers = {
         first: [resolver for resolver in resolvers if resolver[0] in _KEPT_TAGS]
@@ -40,16 +45,17 @@ class _TextLoader(yaml.SafeLoader):
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """Each node notes its size and height with all aliases in it written out."""
+        """Compose a node, and note on it the size and height that it has with all its aliases written out."""
         mark = self.peek_event().start_mark
         self.depth += 1
         node: Any = super().compose_node(parent, index) if self.depth <= DEEPEST else None
         self.depth -= 1
         if node and not hasattr(node, "size") and node.end_mark:
-            inner = [] if isinstance(node, yaml.ScalarNode) else node.value
-            inner = [part for pair in inner for part in pair] if isinstance(node, yaml.MappingNode) else inner
-            node.size = 1 + sum(n.size for n in inner)
-            node.height = 1 + max((n.height for n in inner), default=0)
+            children = [] if isinstance(node, yaml.ScalarNode) else node.value
+            if isinstance(node, yaml.MappingNode):
+                children = [key_or_value for pair in children for key_or_value in pair]
+            node.size = 1 + sum(child.size for child in children)
+            node.height = 1 + max((child.height for child in children), default=0)
         # An alias within its own anchor has no size yet.
         if getattr(node, "height", math.inf) > DEEPEST or node.size > MOST_VALUES:
             cause = f"a config is limited to {DEEPEST} levels and {MOST_VALUES:,} values, aliases included. Simplify it"
@@ -57,10 +63,12 @@ class _TextLoader(yaml.SafeLoader):
         return node
 
     def construct_scalar(self, node: Any) -> Any:
+        """Return a scalar as text, marked if it had no quotes."""
         text = super().construct_scalar(node)
         return text if node.style else UnquotedText(text)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Compose a mapping, and refuse one that has a key twice."""
         node = super().compose_mapping_node(anchor)
         lines: dict[str, int] = {}
         for key, _ in node.value:
@@ -73,7 +81,10 @@ class _TextLoader(yaml.SafeLoader):
 
 
 def read_config(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The files merged in order, and then the overrides, as Snakemake merges them. URLs lose their credentials."""
+    """Return the files merged in order, and then the overrides, as Snakemake merges them.
+
+    Passwords and tokens in URLs are masked.
+    """
     settings: dict[str, Any] = {}
     for layer in [*map(_read, files), _as_plain(overrides or {})]:
         settings = deep_merge(settings, layer)
@@ -81,7 +92,7 @@ def read_config(files: Sequence[Path], overrides: Mapping[str, Any] | None = Non
 
 
 def check_before_snakemake(arguments: Sequence[str]) -> None:
-    """Leave with a message if Snakemake's command line names a config that its own reader would choke on."""
+    """Exit with a message if Snakemake's command line names a config that Snakemake's own reader would fail on."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--configfile", "--configfiles", nargs="*", type=Path, default=[])
     for file in filter(Path.is_file, parser.parse_known_args(arguments)[0].configfile):
@@ -95,7 +106,8 @@ def check_before_snakemake(arguments: Sequence[str]) -> None:
 
 
 def deep_merge(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
-    """
+    """Return `base` with the values of `top` laid over it, section by section.
+
     >>> deep_merge({"a": {"b": 1, "c": 2}}, {"a": {"c": 3}})
     {'a': {'b': 1, 'c': 3}}
     """
@@ -107,7 +119,7 @@ def deep_merge(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any
 
 
 def _as_plain(value: Any) -> Any:
-    """Snakemake gives all that is nested in `--config` as text."""
+    """Mark all text in an override as unquoted, since Snakemake gives all that is nested in `--config` as text."""
     if isinstance(value, Mapping):
         return {key: _as_plain(inner) for key, inner in value.items()}
     if isinstance(value, list):
@@ -116,6 +128,7 @@ def _as_plain(value: Any) -> Any:
 
 
 def _read(file: Path) -> dict[str, Any]:
+    """Return the settings in one YAML file."""
     try:
         if file.stat().st_size > LARGEST_FILE:
             raise UserError(f"{file}: a config is limited to {LARGEST_FILE // 1024} KiB. Name the YAML file.")
@@ -136,6 +149,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _way_out(file: Path, problem: str) -> str:
+    """Return the advice for a syntax error in a file, or empty text if there is none."""
     if "\N{NO-BREAK SPACE}".encode() in file.read_bytes():
         return "The file holds no-break spaces, as from a web page: replace them with plain ones."
     return next((way_out for sign, way_out in _WAYS_OUT.items() if sign in problem), "")

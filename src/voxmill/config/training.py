@@ -1,4 +1,4 @@
-"""The settings of training."""
+"""The `training` section of a config: the settings that training on images and on events have in common."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -22,48 +22,52 @@ LogLevel = Literal["debug", "info", "warning", "error"]
 Precision = Literal["fp32", "bf16", "fp16", "auto"]
 LEAST_BATCH = 2
 BatchSize = Annotated[PositiveInt, Field(le=65536)]
+# The names in `history.csv` that no term of a loss may take.
+RESERVED_COLUMNS = re.compile(r"iteration|learning_rate|gradient_norm|loss_scale|validation_.+|\w+_time")
 
 
 class OptimizerConfig(BaseConfig):
-    """Plain text in its place is its `kind`."""
+    """The optimizer and its arguments. Plain text in place of this section is its `kind`."""
 
     kind: str = "SOAP"
-    """SOAP, a name in torch.optim, or the import path of a class or a factory."""
+    """The optimizer: SOAP, a name in torch.optim, or the import path of a class or a factory."""
     lr: PositiveFloat = 3e-3
     """The learning rate."""
     weight_decay: Annotated[float, Field(ge=0)] | None = None
-    """Without it, the optimizer's own default."""
+    """The weight decay. Without it, the optimizer's own default applies."""
     args: Arguments = {}
-    """Its other arguments."""
+    """Further keyword arguments for the optimizer."""
 
     shorthand = "kind"
 
     @model_validator(mode="after")
     def _each_once(self) -> Self:
-        for name in self.args.keys() & {"lr", "weight_decay"}:
-            raise config_error("this is a setting of its own. Put it beside `args`.", f"args.{name}")
+        if misplaced := self.args.keys() & {"lr", "weight_decay"}:
+            raise config_error("this is a setting of its own. Put it beside `args`.", f"args.{min(misplaced)}")
         return self
 
 
 class ScheduleConfig(BaseConfig):
-    """Plain text in its place is its `kind`."""
+    """The learning rate schedule. Plain text in place of this section is its `kind`."""
 
     kind: Literal["constant", "step", "exponential", "cosine"] = "constant"
-    """`cosine` depends on `iterations`, so raising those starts a new run."""
+    """How the learning rate falls. `cosine` depends on `iterations`, so raising those then starts a new run."""
     factor: Annotated[float, Field(gt=0, le=1)] = 0.1
-    """By which the rate falls, in `step` and `exponential`."""
+    """The factor by which the learning rate falls, in the `step` and `exponential` schedules."""
     every: PositiveInt | None = None
-    """The rate falls by `factor` in this many iterations: at once in `step`, smoothly in `exponential`."""
+    """The iterations in which the learning rate falls by `factor`: at once in `step`, smoothly in `exponential`."""
     at: OneOrMore[PositiveInt] | None = None
-    """In `step`, the iterations after which it falls."""
+    """The iterations after which the learning rate falls, in the `step` schedule."""
 
     shorthand = "kind"
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
-        takes = {"step": ("every", "at"), "exponential": ("every",)}.get(self.kind, ())
-        for name in self.keyed().keys() - {"kind", *takes, *["factor"] * bool(takes)}:
-            raise config_error(f"the {self.kind} schedule does not take this. Remove it, or change `kind`.", name)
+        takes = {"step": ("factor", "every", "at"), "exponential": ("factor", "every")}.get(self.kind, ())
+        if unused := self.keyed().keys() - {"kind", *takes}:
+            raise config_error(
+                f"the {self.kind} schedule does not take this. Remove it, or change `kind`.", min(unused)
+            )
         if takes and bool(self.every) == bool(self.at):
             when = "either `every` or `at`" if self.kind == "step" else "`every`"
             raise config_error(
@@ -73,95 +77,97 @@ class ScheduleConfig(BaseConfig):
 
 
 class InitFrom(BaseConfig):
-    """Plain text in its place is its `path`."""
+    """The weights that training starts from. Plain text in place of this section is its `path`."""
 
     path: Annotated[str, Unkeyed]
-    """A file of weights, a run's folder, or an experiment. Keys hold the weights, not their path."""
+    """A file of weights, a run's folder, or an experiment. A run's key depends on the weights, not on this path."""
     keep_count: bool = False
-    """Count on from the iteration of those weights."""
+    """Whether to count iterations on from the one at which those weights were saved."""
 
     shorthand = "path"
 
 
 class TensorBoard(BaseConfig):
-    """Iterations between summaries of each kind, or 0 for none. `true` in its place takes the defaults."""
+    """How often TensorBoard gets each kind of summary. `true` in place of this section takes the defaults."""
 
     scalars_every: NonNegativeInt = 10
-    """Iterations between summaries of the history, or 0 for none."""
+    """The iterations between summaries of the training history, or 0 for none."""
     images_every: NonNegativeInt = 500
-    """The same for a section of the first sample."""
+    """The iterations between pictures of a section of the batch's first sample, or 0 for none."""
     histograms_every: NonNegativeInt = 0
-    """The same for the weights and their gradients."""
+    """The iterations between histograms of the weights and their gradients, or 0 for none."""
 
 
 class TrainingConfig(BaseConfig):
+    """How the network is trained: for how long, with which optimizer, on which devices, and what is saved."""
+
     iterations: Annotated[PositiveInt, Unkeyed] = 2000
-    """Raising it continues a run."""
+    """The number of training iterations. Raising it continues a run."""
     batch_size: Auto[BatchSize] = None
-    """The samples of one iteration, over all devices and all that is accumulated."""
+    """The number of samples in one iteration, summed over all devices and all accumulated passes."""
     seed: NonNegativeInt = 0
-    """For the first weights, all samples, and dropout."""
+    """The random seed for the initial weights, the drawing of all samples, and dropout."""
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     warmup: NonNegativeInt = 50
-    """Iterations over which the learning rate rises."""
+    """The number of iterations over which the learning rate rises at the start."""
     precision: Precision = "fp32"
-    """Of the model. `auto` is bf16 where the device has instructions for it, and else fp32."""
+    """The precision that the network computes in. `auto` is bf16 where the device supports it natively, else fp32."""
     accumulate: PositiveInt = 1
-    """Each device takes its share of a batch in this many passes."""
+    """The number of passes in which each device works through its part of a batch, accumulating gradients."""
     clip: PositiveFloat | None = None
-    """The largest norm of the gradient."""
+    """The largest norm of the gradient. A larger gradient is scaled down to it."""
     zero_centre: bool = False
-    """Subtract the mean image of the training data."""
+    """Whether to subtract the mean image of the training data from each input."""
     centring_mib: Annotated[PositiveInt, Unkeyed] = 256
-    """The most that is read at once to sum them."""
+    """The most data, in MiB, that is read at once to sum the mean image for `zero_centre`."""
     init_from: InitFrom | None = None
-    """Start from other weights."""
+    """The weights to start from, in place of random ones."""
     freeze: OneOrMore[str] | None = None
-    """Parts of the model that are not trained."""
+    """The parts of the network that are not trained."""
     validate_every: PositiveInt = 100
-    """Iterations between validation losses."""
+    """The iterations between measurements of the validation loss."""
     score_every: Annotated[PositiveInt | None, Unkeyed] = None
-    """Iterations between scores on the validation data."""
+    """The iterations between scores on the validation data."""
     patience: PositiveInt | None = None
-    """Stop early, after this many validations without a lower loss."""
+    """The number of validations without a lower loss after which training stops early."""
     checkpoint_every: Annotated[PositiveInt, Unkeyed] = 500
-    """Iterations between regular checkpoints."""
+    """The iterations between regular checkpoints."""
     checkpoint_minutes: Annotated[PositiveFloat, Unkeyed] = 10
-    """The longest time without a checkpoint."""
+    """The longest time without a checkpoint, in minutes."""
     keep_last: Annotated[PositiveInt | None, Unkeyed] = None
-    """How many of the regular ones are kept; by default all."""
+    """How many of the regular checkpoints are kept. By default, all are."""
     snapshot_every: Annotated[PositiveInt, Unkeyed] = 500
-    """Iterations between snapshots."""
+    """The iterations between snapshots."""
     snapshot_activations: Annotated[list[TensorName], Unkeyed] = []
-    """Outputs and layers to add to them."""
+    """The outputs and layers whose activations are added to each snapshot."""
     snapshot_gradients: Annotated[list[TensorName], Unkeyed] = []
-    """The same for gradients."""
+    """The outputs and layers whose gradients are added to each snapshot."""
     tensorboard: Annotated[Switch[TensorBoard], Unkeyed] = None
-    """Write event files too."""
+    """Whether, and how often, to write event files for TensorBoard too."""
     device: Annotated[str, Unkeyed] = "auto"
-    """`auto`, `cpu`, `cuda` or `cuda:N`, for prediction too."""
+    """The device for training and prediction: `auto`, `cpu`, `cuda` or `cuda:N`."""
     devices: Annotated[PositiveInt, Field(le=64), Unkeyed] = 1
-    """Processes that share each batch, with a GPU each."""
+    """The number of processes that split each batch among them, with a GPU each."""
     threads: Annotated[PositiveInt, Unkeyed] = 8
-    """At most, for each device; `--cores` limits it too. With fewer, runs train side by side."""
+    """The most CPU threads for each device; `--cores` limits them too. With fewer, runs train side by side."""
     workers: Annotated[Auto[Annotated[NonNegativeInt, Field(le=256)]], Unkeyed] = None
-    """Processes that make batches for each device: none on the CPU, and all threads but one beside a GPU."""
+    """The processes that make batches for each device. `auto` is none on the CPU, and `threads` − 1 beside a GPU."""
     memory_mib: Annotated[PositiveInt, Unkeyed] = 4096
-    """For training data, on each device. More than that is read by chunk, through a cache of this size."""
+    """The memory for each device's training data, in MiB. Larger data are read through a chunk cache of this size."""
     log_level: Annotated[LogLevel, Unkeyed] = "info"
-    """For the terminal."""
+    """The lowest level of the messages that the terminal shows."""
     other_ranks_log_level: Annotated[LogLevel, Unkeyed] = "warning"
-    """For all but the first of several processes."""
+    """The log level of all but the first of several training processes."""
 
     @property
     def batch(self) -> int:
-        """Its size. One that is yet to be derived will be a multiple of this."""
+        """The batch size. While that is yet to be derived, a number that it will be a multiple of."""
         return self.batch_size or LEAST_BATCH
 
     @property
     def samples_at_once(self) -> int:
-        """In one pass on one device."""
+        """The number of samples in one pass on one device."""
         return self.batch // self.devices // self.accumulate
 
     @field_validator("device")
@@ -173,16 +179,11 @@ class TrainingConfig(BaseConfig):
 
     @model_validator(mode="after")
     def _batch_divides(self) -> Self:
-        if self.batch % (parts := self.devices * self.accumulate):
+        parts = self.devices * self.accumulate
+        if self.batch % parts:
             raise config_error(
                 f"{self.batch} samples cannot be shared out evenly, with devices: {self.devices} and accumulate: "
                 f"{self.accumulate}. It counts all samples of an iteration, so give a multiple of {parts}.",
                 "batch_size",
             )
         return self
-
-
-# The names in `history.csv` that no term of a loss may take.
-
-
-RESERVED_COLUMNS = re.compile(r"iteration|learning_rate|gradient_norm|loss_scale|validation_.+|\w+_time")

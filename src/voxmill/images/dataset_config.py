@@ -1,4 +1,4 @@
-"""The settings of a dataset."""
+"""The settings of one dataset of images: its files, its geometry, and what its labels cover."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -19,6 +19,7 @@ from voxmill.settings import (
 )
 from voxmill.volumes.geometry import parse_unit
 
+# voxmill's own arrays have these names, so a dataset's further arrays cannot.
 TAKEN_NAMES = (
     "raw",
     "labels",
@@ -33,6 +34,7 @@ TAKEN_NAMES = (
     "prediction",
     "gradients",
 )
+# The role of a class's file is this prefix and the class's name.
 CLASS_ROLE = "classes."
 
 
@@ -48,16 +50,16 @@ VoxelSize = Annotated[list[PositiveFloat], Field(min_length=2, max_length=3)]
 
 
 class SourceConfig(BaseConfig):
-    """An array in a file, in a folder of files, or in a download. Plain text in its place is its `path`."""
+    """An array in a file, in a folder of files, or in a download. Plain text in place of this section is its `path`."""
 
     path: str | None = None
-    """FILE, FILE/ARRAY, a folder, or a pattern such as images/*.png."""
+    """Where the array is: FILE, FILE/ARRAY, a folder, or a pattern such as images/*.png."""
     url: str | None = None
-    """A download, in place of `path`."""
+    """The address of a file to download, in place of `path`."""
     sha256: str | None = None
-    """That download's checksum."""
+    """The SHA-256 checksum of the file at `url`."""
     array: str | None = None
-    """The array in a download that holds several."""
+    """The name of the array, in a download that holds several."""
 
     shorthand = "path"
 
@@ -80,19 +82,20 @@ class SourceConfig(BaseConfig):
 
 
 class PlacedSource(SourceConfig):
-    """An array beside `raw`. One of another extent needs its own geometry, from its file or from here."""
+    """An array beside `raw`. If its extent is not raw's, it needs a geometry of its own, from its file or here."""
 
     voxel_size: VoxelSize | None = None
-    """Its own, if it is coarser than `raw`."""
+    """This array's own voxel size, if it is coarser than `raw`."""
     offset: list[float] | None = None
-    """Its own place in world units, if it is a crop."""
+    """This array's own position in world units, if it is a crop of `raw`."""
 
     @property
     def is_placed(self) -> bool:
+        """Whether the config gives this array a voxel size or an offset of its own."""
         return bool(self.voxel_size or self.offset)
 
     def options(self) -> dict[str, Any]:
-        """What is done to its values."""
+        """Return the settings that change the array's values, such as `ignore`, without those at their defaults."""
         return {name: value for name, value in self.keyed().items() if name not in PlacedSource.model_fields}
 
 
@@ -100,60 +103,71 @@ class AnnotatingSource(PlacedSource):
     """A file of labels, or of one class."""
 
     annotated: Annotated[Literal["all", "images", "sections", "objects"] | None, Unkeyed] = None
-    """What it covers: everything, or only the images, sections or objects that it has labels for."""
+    """What the annotation covers: everything, or only the images, sections or objects that it has labels for."""
 
     @property
     def is_partial(self) -> bool:
+        """Whether the annotation covers only some images, sections or objects."""
         return self.annotated not in (None, "all")
 
 
 class LabelsSource(AnnotatingSource):
+    """The labels of a dataset, and how their values are read."""
+
     background: OneOrMore[LabelValue] | None = None
-    """The values that mean "no object", if not just 0."""
+    """The label values that mean "no object", if not just 0."""
     ignore: OneOrMore[LabelValue] | None = None
-    """Values that stand for "not annotated"."""
+    """The label values that stand for "not annotated"."""
     select: OneOrMore[LabelValue] | None = None
-    """The only values that are objects. All others become background."""
+    """The only label values that are objects. All others become background."""
     connected: bool | None = None
-    """Give each connected piece an id of its own. Labels that look like a mask need `true` or `false`."""
+    """Whether each connected piece gets an id of its own. Labels that look like a mask need `true` or `false`."""
     gap: Annotated[NonNegativeInt, Field(le=32)] = 0
-    """Take this many voxels off each of two objects that touch."""
+    """The number of voxels to take off each of two objects that touch."""
 
 
 class ClassSource(AnnotatingSource):
+    """The array of one class, which is not 0 inside that class."""
+
     nonzero: bool = False
-    """It has several values besides 0, such as ids, and all are of the class."""
+    """Whether the array has several values besides 0, such as ids, which all belong to the class."""
 
 
 class ExtraArraySource(PlacedSource):
+    """A further array on the grid of `raw`, for a model or a loss that asks for it."""
+
     directional: Annotated[bool | None, Unkeyed] = None
-    """Its channels stand for directions, as affinities do, so it is never mirrored. Unless `false`, several may."""
+    """Whether its channels are directions, as in affinities, so it is never flipped. Assumed if it has several."""
 
 
 class Phantom(BaseConfig):
+    """Generated tissue with its labels, for trying the pipeline without data."""
+
     shape: Sides
-    """Voxels along (z,) y, x."""
+    """The phantom's number of voxels along (z,) y and x."""
     seed: NonNegativeInt = 0
-    """Another gives other data."""
+    """The random seed of the phantom. Another seed gives other data."""
 
 
 class ImageDataset(BaseConfig):
+    """One dataset of images, volumes or videos, with its labels."""
+
     split: Literal["train", "validation", "test", "predict"] = "train"
-    """What it is used for. Without validation data, a fifth of the training data is held back."""
+    """What the dataset is used for. Without validation data, a fifth of the training data is held back."""
     raw: SourceConfig | None = None
-    """The images."""
+    """The images that the network gets as its input."""
     labels: LabelsSource | None = None
-    """An id for each object, and 0 for none."""
+    """The labels: an id for each object, and 0 for none."""
     classes: Annotated[dict[Name, ClassSource], Field(max_length=64)] = {}
     """An array for each class, which is not 0 inside it: in place of `labels`, or for embeddings beside them."""
     annotates: OneOrMore[Name] | None = None
-    """The classes that `labels` mark, if not all of the task's. The others are unknown here."""
+    """The classes that `labels` mark, if not all of the task's. The others are unknown in this dataset."""
     lineage: str | None = None
-    """The parents of the tracks in `labels`, if not in a man_track.txt beside their frames."""
+    """The table of the parents of the tracks in `labels`, if it is not a man_track.txt beside their frames."""
     weight: PositiveFloat | None = None
-    """Its share of the training patches, relative to the other datasets'."""
+    """The dataset's share of the training patches, relative to the weights of the other datasets."""
     mask: PlacedSource | None = None
-    """Not 0 where the labels are known."""
+    """An array that is not 0 where the labels are known."""
     arrays: dict[str, ExtraArraySource] = {}
     """Further arrays on the grid of `raw`, by the names that a model or loss asks for them."""
     phantom: Phantom | None = None
@@ -161,27 +175,30 @@ class ImageDataset(BaseConfig):
     axes: str | None = None
     """The axes of `raw` as it is stored, such as zyx, tyx, czyx or yxc."""
     voxel_size: VoxelSize | None = None
-    """In the order of `axes`, without channels and time."""
+    """The size of a voxel in world units, in the order of `axes`, without channels and time."""
     offset: list[float] | None = None
-    """The first voxel's place in world units, in the same order."""
+    """The position of the first voxel in world units, in the same order as `voxel_size`."""
     unit: Unit | None = None
-    """Of its lengths, such as nm."""
+    """The unit of the dataset's lengths, such as nm."""
     region: dict[Literal["t", "z", "y", "x"], tuple[NonNegativeInt, NonNegativeInt]] = {}
-    """Use only the voxels from `start` up to, but without, `stop`: {x: [0, 160]}."""
+    """The part of the data to use, in voxels from `start` up to, but without, `stop`: {x: [0, 160]}."""
 
     @property
     def annotating(self) -> tuple[str, AnnotatingSource] | None:
         """The role and the source that say what is annotated: the labels, or else a class's file."""
-        sources = [(role, own) for role, own in self.sources().items() if isinstance(own, AnnotatingSource)]
+        sources = [(role, source) for role, source in self.sources().items() if isinstance(source, AnnotatingSource)]
         return min(sources, key=lambda pair: pair[1].annotated is None, default=None)
 
     @property
     def partial_role(self) -> str | None:
-        """The role of the labels, if they are annotated only in part."""
-        return self.annotating[0] if self.annotating and self.annotating[1].is_partial else None
+        """The role of the labels if they cover only a part of the data, and otherwise `None`."""
+        if not self.annotating:
+            return None
+        role, source = self.annotating
+        return role if source.is_partial else None
 
     def sources(self) -> dict[str, SourceConfig]:
-        """By role."""
+        """Return the dataset's arrays by role: `raw`, `labels`, `classes.NAME`, `mask`, or a further array's name."""
         classes = {CLASS_ROLE + name: source for name, source in self.classes.items()}
         named = {"raw": self.raw, "labels": self.labels, **classes, "mask": self.mask, **self.arrays}
         return {role: source for role, source in named.items() if source}
@@ -198,6 +215,7 @@ class ImageDataset(BaseConfig):
 
     @model_validator(mode="after")
     def _has_its_arrays(self) -> Self:
+        """Refuse a dataset that lacks an array that its split needs, or whose settings contradict one another."""
         if self.phantom:
             if self.raw or self.labels or self.classes:
                 raise config_error("a phantom brings its own raw and labels. Remove either it or them.")
@@ -211,14 +229,14 @@ class ImageDataset(BaseConfig):
             raise config_error("these files say which classes are annotated. Remove `annotates`.", "classes")
         if self.lineage and (not self.labels or self.labels.connected):
             raise config_error("it needs the ids of `labels` as they are. Give those, without `connected`.", "lineage")
-        annotated = {own.annotated for own in self.classes.values()} - {None}
+        annotated = {source.annotated for source in self.classes.values()} - {None}
         if len(annotated) > 1 or (len(self.classes) > 1 and "objects" in annotated):
             raise config_error(
                 "its files share one mask, so they need the same `annotated`, and not `objects`. "
                 "Give a dataset for each class.",
                 "classes",
             )
-        if self.labels and any(own.annotated for own in self.classes.values()):
+        if self.labels and any(source.annotated for source in self.classes.values()):
             raise config_error("the labels say what is annotated. Move `annotated` there.", "classes")
         if self.weight and self.split != "train":
             raise config_error("only training data are drawn by weight. Remove it.", "weight")
