@@ -1,4 +1,4 @@
-"""The normalisation and the augmentation, where a config leaves them `auto`."""
+"""Choosing the normalisation and the augmentation from the training data, where a config leaves them `auto`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from voxmill.volumes.geometry import Geometry
 
 # Air is −1000 Hounsfield units.
 AIR = (-1100, -900)
+# The strengths of augmentation where each image is normalised by itself, and where all are normalised alike.
 OF_ANOTHER_MICROSCOPE = {
     "scale": 0.25,
     "intensity_scale": 0.4,
@@ -35,7 +36,7 @@ class Appearance(NamedTuple):
     """What the training data look like."""
 
     ranges: Sequence[Sequence[IntensityRange]]
-    """Of each image, by channel."""
+    """The range of intensities of each image, by channel."""
     normalisation: Normalisation
     arrangement: Arrangement
     raw_is_directional: bool
@@ -54,9 +55,13 @@ def choose_normalisation(settings: ImageExperiment, images: Sequence[Sequence[In
 def derive_augmentation(
     settings: ImageExperiment, first: PlannedItem, may_warp: bool, appearance: Appearance | None
 ) -> dict[str, Derived]:
-    """Return the values by their names in `training.augment`. Planning has no `appearance`, and needs only the names.
+    """Return the derived augmentation settings, by their names in `training.augment`.
 
-    `first` is any training item. `may_warp` says whether a warped patch would fit in memory.
+    Args:
+        settings: The experiment's settings.
+        first: Any training item.
+        may_warp: Whether a warped patch would fit in memory.
+        appearance: What the data look like, or `None` during planning, which needs only the names.
     """
     geometry = first.geometry
     normalisation = appearance.normalisation if appearance else None
@@ -96,7 +101,10 @@ def derive_augmentation(
 
 
 def _noise(normalisation: Normalisation | None) -> Derived:
-    """On a plain background, the network must have seen as much noise as an empty field is scaled to."""
+    """Return the strength of the noise augmentation.
+
+    On a plain background, the network must have seen as much noise as normalisation scales an empty field to.
+    """
     scaling = normalisation.scaling if normalisation else None
     if not normalisation or not scaling:
         return Derived(USUAL_NOISE, "for a noisier detector")
@@ -111,33 +119,36 @@ def _noise(normalisation: Normalisation | None) -> Derived:
 
 
 def _directional_arrays(settings: ImageExperiment, first: PlannedItem) -> list[str]:
-    """Return the further arrays that must not be turned like images: those said to be directional, or that may be."""
+    """Return the further arrays that must not be flipped or transposed, since their channels may be directions."""
     stated = settings.stated_directional
     return [name for name in first.further if stated.get(name, first.inputs[name].layout.channels > 1)]
 
 
 def _if_plain(name: str) -> str:
+    """Return the advice for an array whose channels are not directions after all."""
     return f"If each is a plain image, write `arrays: {{{name}: {{path: ..., directional: false}}}}`"
 
 
 def check_turns_suit_arrays(settings: ImageExperiment, first: PlannedItem) -> None:
-    """Raise a `UserError` if the config asks for turns that would scramble a further array."""
-    for name in _directional_arrays(settings, first):
-        for setting in ("mirror", "swap", "rotate"):
-            if getattr(settings.training.augment, setting):
-                raise UserError(
-                    f'it would scramble the array "{name}" if its channels stand for '
-                    f"directions, as affinities do. {_if_plain(name)}. Otherwise remove this setting.",
-                    key=f"training.augment.{setting}",
-                )
+    """Raise a `UserError` if the config asks for flips, transposes or rotations that would scramble a further array."""
+    directional = _directional_arrays(settings, first)
+    if not directional:
+        return
+    for setting in ("mirror", "swap", "rotate"):
+        if getattr(settings.training.augment, setting):
+            raise UserError(
+                f'it would scramble the array "{directional[0]}" if its channels stand for '
+                f"directions, as affinities do. {_if_plain(directional[0])}. Otherwise remove this setting.",
+                key=f"training.augment.{setting}",
+            )
 
 
 def _turns(geometry: Geometry, names: Sequence[str], arrangement: Arrangement | None) -> dict[str, Derived]:
-    """Return the mirrors and swaps that the labels allow."""
+    """Return the flips (`mirror`) and transposes (`swap`) that the labels of the classes `names` allow."""
     directions = {}
     for number, axis in enumerate(geometry.axes):
-        if arrangement and (shown := arrangement.direction(number, names)):
-            directions[axis] = f"along {axis}, {shown}"
+        if arrangement and (evidence := arrangement.direction(number, names)):
+            directions[axis] = f"along {axis}, {evidence}"
     if directions:
         free = [axis for axis in geometry.axes if axis not in directions]
         mirror = Derived(free or False, "; ".join(directions.values()))
@@ -145,12 +156,13 @@ def _turns(geometry: Geometry, names: Sequence[str], arrangement: Arrangement | 
         mirror = Derived(True, "the labels show no front and back along any axis")
 
     alike = max(swappable_axes(geometry.spacing), key=len)
-    if directed := [geometry.axes[axis] for axis in alike if geometry.axes[axis] in directions and len(alike) > 1]:
+    directed = [geometry.axes[axis] for axis in alike if geometry.axes[axis] in directions]
+    if directed and len(alike) > 1:
         swap = Derived(False, f"the labels have a front and a back along {' and '.join(directed)}")
     elif arrangement and (crossing := arrangement.crossing(alike, names)):
         swap = Derived(False, crossing)
     elif len(alike) > 1:
-        swap = Derived(True, f"voxels and labels are alike along {' and '.join(geometry.axes[n] for n in alike)}")
+        swap = Derived(True, f"voxels and labels are alike along {' and '.join(geometry.axes[axis] for axis in alike)}")
     else:
         swap = Derived(False, "the voxels differ along all axes")
     return {"mirror": mirror, "swap": swap}

@@ -1,4 +1,7 @@
-"""What the config alone shows to be wrong with the names that a model asks for, the exports and centring."""
+"""Checks of an image experiment that need only its config and its files' headers, and so run before any job starts.
+
+They cover the arrays that a model asks for, the exports, zero-centring, and what would not fit in memory.
+"""
 
 import math
 
@@ -12,13 +15,26 @@ from voxmill.volumes.box import Box, Point
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.tiling import CHUNK
 
+# The most values in the mean image of `training.zero_centre`.
 LARGEST_MEAN = 2**25
+# The most voxels in a warped patch with its context, in a clip for tracking, and in a TIFF's planes in memory.
+LARGEST_WARP = 2**26
+LARGEST_CLIP = 2**26
+LARGEST_PLANES = 2**28
+# The largest `prediction.segment_block`, as a multiple of what the task decodes at once by default.
+LARGEST_BLOCK = 16
+# The fewest voxels in `prediction.segment_block`.
+SMALLEST_BLOCK = 64
+# The most voxels in an exported NIfTI.
+LARGEST_NIFTI = 2**31
 
 
 def check_model_inputs(settings: ImageExperiment, datasets: dict[str, PlannedDataset]) -> None:
-    first, *others = (d for d in datasets.values() if d.split in ("train", "validation"))
+    """Refuse datasets whose further arrays disagree, and a model that asks for an array that no dataset provides."""
+    first, *others = (dataset for dataset in datasets.values() if dataset.split in ("train", "validation"))
     for other in others:
-        for name in set(first.items[0].further) ^ set(other.items[0].further):
+        if not_in_both := set(first.items[0].further) ^ set(other.items[0].further):
+            name = min(not_in_both)
             has, lacks = (first, other) if name in first.items[0].further else (other, first)
             raise UserError(
                 f'it lacks "{name}", which {has.name} has. Give all training and validation datasets the same arrays.',
@@ -27,15 +43,17 @@ def check_model_inputs(settings: ImageExperiment, datasets: dict[str, PlannedDat
     channels = {name: first.items[0].inputs[name].layout.channels for name in first.items[0].further}
     for dataset in datasets.values():
         for name in channels.keys() & dataset.items[0].further:
-            if (found := dataset.items[0].inputs[name].layout.channels) != channels[name]:
+            count = dataset.items[0].inputs[name].layout.channels
+            if count != channels[name]:
                 raise UserError(
-                    f"it has {found} channels, and that of {first.name} has {channels[name]}. Give arrays that agree.",
+                    f"it has {count} channels, and that of {first.name} has {channels[name]}. Give arrays that agree.",
                     key=f"datasets.{dataset.name}.arrays.{name}",
                 )
 
     names = {source for source in settings.model.inputs.values() if isinstance(source, str)}
     provided = ["raw", "mask", *FROM_LABELS, *channels]
-    for name in names - set(provided):
+    if unknown := names - set(provided):
+        name = min(unknown)
         raise UserError(f'no dataset provides "{name}". {suggest(name, provided)}', key="model.inputs")
     check_predictable(names, datasets)
     if settings.model.activated and not settings.loss.kind:
@@ -45,14 +63,20 @@ def check_model_inputs(settings: ImageExperiment, datasets: dict[str, PlannedDat
 
 
 def check_arrays(settings: ImageExperiment, first: PlannedItem) -> None:
-    """Refuse settings that would drop or scramble a further array. Only a job can ask the user's own code."""
+    """Refuse settings that would drop or scramble a further array.
+
+    Which arrays the user's own model or loss takes can only be checked later, by a job that imports it.
+    """
     if settings.model.is_built_in and not settings.loss.kind:
         check_arrays_are_taken(settings, first.further, set(settings.model.further_inputs))
     check_turns_suit_arrays(settings, first)
 
 
 def check_arrays_are_taken(settings: ImageExperiment, arrays: list[str], taken: set[str]) -> None:
-    """An array that neither model nor loss takes would be dropped in silence, unless `model.inputs` leaves it out."""
+    """Refuse an array that neither the model nor the loss takes, unless `model.inputs` leaves it out on purpose.
+
+    It would otherwise be dropped in silence.
+    """
     unused = [name for name in arrays if name not in taken]
     if not unused or settings.model.inputs:
         return
@@ -68,14 +92,18 @@ def check_arrays_are_taken(settings: ImageExperiment, arrays: list[str], taken: 
 
 
 def check_predictable(taken: set[str], datasets: dict[str, PlannedDataset]) -> None:
-    """An array that the model is trained with must be there when it predicts."""
-    trained_with = {name for d in datasets.values() if d.split == "train" for name in d.items[0].further}
+    """Refuse a dataset that lacks a further array that the model is trained with, since inference needs it too."""
+    training = [dataset for dataset in datasets.values() if dataset.split == "train"]
+    trained_with = {name for dataset in training for name in dataset.items[0].further}
     for dataset in datasets.values():
-        for name in (taken & trained_with) - set(dataset.items[0].further):
-            raise UserError(f'the model takes "{name}". Name its file here too.', key=f"datasets.{dataset.name}.arrays")
+        if missing := (taken & trained_with) - set(dataset.items[0].further):
+            raise UserError(
+                f'the model takes "{min(missing)}". Name its file here too.', key=f"datasets.{dataset.name}.arrays"
+            )
 
 
 def check_exports(settings: ImageExperiment, geometry: Geometry) -> None:
+    """Refuse an export in the Cell Tracking Challenge's format if the task finds no tracks."""
     if "ctc" in (settings.prediction.export or ()) and not settings.task.finds_tracks(geometry):
         raise UserError(
             "ctc is for tracks, which the embedding task finds in a video. Remove it, or give `axes: tyx`.",
@@ -84,6 +112,7 @@ def check_exports(settings: ImageExperiment, geometry: Geometry) -> None:
 
 
 def check_centring(settings: ImageExperiment, datasets: dict[str, PlannedDataset]) -> None:
+    """Refuse `training.zero_centre` unless the data are a collection of images of one size, and not too large."""
     if not settings.training.zero_centre:
         return
     if settings.training.normalise not in (None, "dataset"):
@@ -94,7 +123,8 @@ def check_centring(settings: ImageExperiment, datasets: dict[str, PlannedDataset
         raise UserError(
             "the mean of one image would leave nothing of it. Give a collection.", key="training.zero_centre"
         )
-    if (size := first.region.size * first.inputs["raw"].layout.channels) > LARGEST_MEAN:
+    size = first.region.size * first.inputs["raw"].layout.channels
+    if size > LARGEST_MEAN:
         raise UserError(
             f"the images have {size:,} values, and the limit is {LARGEST_MEAN:,}.", key="training.zero_centre"
         )
@@ -102,36 +132,28 @@ def check_centring(settings: ImageExperiment, datasets: dict[str, PlannedDataset
         if item.region != first.region:
             raise UserError(
                 f"training.zero_centre needs images of one size, but {item.inputs['raw']} has "
-                f"{format_shape(item.region.shape)} voxels from {list(item.region.start)}, and {first.inputs['raw']} has "
-                f"{format_shape(first.region.shape)} from {list(first.region.start)}. Give them the same `region`, or remove it.",
+                f"{format_shape(item.region.shape)} voxels from {list(item.region.start)}, "
+                f"and {first.inputs['raw']} has {format_shape(first.region.shape)} from {list(first.region.start)}. "
+                "Give them the same `region`, or remove it.",
                 key=f"datasets.{dataset.name}",
             )
 
 
-# What would not fit in memory is refused before any job starts.
-
-
-LARGEST_WARP = 2**26
-LARGEST_CLIP = 2**26
-LARGEST_PLANES = 2**28
-# How many times what the task decodes at once by itself a block may be.
-LARGEST_BLOCK = 16
-SMALLEST_BLOCK = 64
-LARGEST_NIFTI = 2**31
-
-
 def check_clips(shape: Point, frames: int) -> None:
-    """Tracking cannot cut a frame."""
-    if (size := min(shape[0], frames) * math.prod(shape[1:])) > LARGEST_CLIP:
+    """Refuse a video whose clips of that many frames are too large. Tracking cannot cut a frame into blocks."""
+    size = min(shape[0], frames) * math.prod(shape[1:])
+    if size > LARGEST_CLIP:
         raise UserError(f"it has {size:,} voxels in a clip, and tracking takes {LARGEST_CLIP:,}. Give a part of it.")
 
 
 def check_sizes(settings: ImageExperiment, datasets: dict[str, PlannedDataset], geometry: Geometry) -> None:
-    """The settings have their derived values."""
+    """Refuse clips, exports, blocks and warps that would not fit in memory. `settings` have their derived values."""
     task = settings.task
     patch = settings.training.patch
     prediction = settings.prediction
-    for dataset in (dataset for dataset in datasets.values() if dataset.split != "train"):
+    for dataset in datasets.values():
+        if dataset.split == "train":
+            continue
         for shape in {item.region.shape for item in dataset.items}:
             with error_prefix(key=f"datasets.{dataset.name}"):
                 if patch and task.finds_tracks(geometry):
@@ -150,9 +172,14 @@ def check_sizes(settings: ImageExperiment, datasets: dict[str, PlannedDataset], 
 
 
 def check_export(kind: str, shape: Point, geometry: Geometry) -> None:
-    """A TIFF is written plane by plane, from whole chunks, and a NIfTI at once."""
-    if kind == "tiff" and math.prod(map(min, shape, (*CHUNK[geometry.axes][:-2], *shape[-2:]))) > LARGEST_PLANES:
-        raise UserError(f"its {format_shape(shape)} voxels are too many for a TIFF. Use Zarr or HDF5.")
+    """Refuse a result that is too large for the format `kind`.
+
+    A TIFF is written plane by plane, from whole chunks, and a NIfTI all at once.
+    """
+    if kind == "tiff":
+        planes_of_a_chunk = (*CHUNK[geometry.axes][:-2], *shape[-2:])
+        if math.prod(map(min, shape, planes_of_a_chunk)) > LARGEST_PLANES:
+            raise UserError(f"its {format_shape(shape)} voxels are too many for a TIFF. Use Zarr or HDF5.")
     if kind == "nifti" and math.prod(shape) > LARGEST_NIFTI:
         raise UserError(
             f"its {format_shape(shape)} voxels are more than the {LARGEST_NIFTI:,} of a NIfTI. Use Zarr or HDF5."
@@ -160,6 +187,7 @@ def check_export(kind: str, shape: Point, geometry: Geometry) -> None:
 
 
 def check_segment_block(block: list[int] | None, task: ImageTask, geometry: Geometry) -> None:
+    """Refuse a block for decoding that has the wrong number of axes or an unworkable size, or that is for tracks."""
     if block and task.finds_tracks(geometry):
         raise UserError("tracks are found clip by clip, in whole frames. Remove this.")
     if block and len(block) != geometry.ndim:

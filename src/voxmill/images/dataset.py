@@ -1,4 +1,8 @@
-"""The task's targets for one dataset, computed once for all runs that share them."""
+"""The data that a network is trained on: the stage `targets`, and the batches for training and validation.
+
+The task's targets for a dataset are computed once, for all runs that share them. A run then draws its patches from
+the prepared arrays and those targets.
+"""
 
 import itertools
 import logging
@@ -28,19 +32,23 @@ from voxmill.volumes.box import Box, Point, round_up
 from voxmill.volumes.tiling import CHUNK
 from voxmill.volumes.volume import ChunkCache, Volume
 
+VALIDATION_PATCHES = 32
+
 log = logging.getLogger(__name__)
 
 
 class StoredTargets(NamedTuple):
+    """An item with its stored targets, and what was counted in them."""
+
     item: Item
     counts: np.ndarray
-    """Of its classes, for the weights."""
+    """The task's counts of its classes, for the loss weights."""
     cells: np.ndarray
-    """Of the voxels that can anchor a patch."""
+    """For each cell of a coarse grid, the voxels that can anchor a patch: the known ones, then those of each class."""
 
 
 class TargetCounts(NamedTuple):
-    """In one block."""
+    """The names of the target images, and the counts of `StoredTargets`, for one block."""
 
     images: list[str]
     counts: np.ndarray
@@ -48,12 +56,13 @@ class TargetCounts(NamedTuple):
 
 
 def targets(context: ImageContext, result: Path) -> None:
+    """Compute and store the task's targets for each item of a dataset, block by block."""
     task = context.settings.task
     phases = context.phases
 
     def compute(block: tuple[PlannedItem, Box]) -> TargetCounts:
         planned, box = block
-        item = context.open_labels(block[0])
+        item = context.open_labels(planned)
         stored = task.targets(item, box)
         for name, values in stored.items():
             Draft(phases, Path(planned.name, name), item.labels.shape, item.geometry).write(box, values)
@@ -61,35 +70,22 @@ def targets(context: ImageContext, result: Path) -> None:
 
     counted = zip(context.blocks, phases.each("compute", context.blocks, compute))
     store.create_group(result)
-    parts = [
-        _finish_targets(result / item.name, item.region.shape, [(box, part) for (_, box), part in own])
-        for item, own in itertools.groupby(counted, key=lambda pair: pair[0][0])
-    ]
-    counts, (known, *by_class) = (np.sum(own, axis=0) for own in zip(*parts))
-    task.check_counts(context.job.dataset, counts)
-    annotated = [pair for pair in zip(task.class_names, by_class) if context.items[0].annotation.covers(pair[0])]
+    totals = []
+    for item, item_blocks in itertools.groupby(counted, key=lambda pair: pair[0][0]):
+        parts = [(box, part) for (_, box), part in item_blocks]
+        totals.append(_finish_targets(result / item.name, item.region.shape, parts))
+    item_counts, item_voxels = zip(*totals)
+    known, *by_class = np.sum(item_voxels, axis=0)
+    task.check_counts(context.job.dataset, np.sum(item_counts, axis=0))
+    annotation = context.items[0].annotation
+    annotated = [(name, voxels) for name, voxels in zip(task.class_names, by_class) if annotation.covers(name)]
     if shares := [f"{100 * voxels / known:.3g}% {name}" for name, voxels in annotated if name]:
         log.info("%s is %s.", context.job.dataset, ", ".join(shares))
     log.debug("Wrote the targets of %s to %s.", context.job.dataset, context.job.shared)
 
 
-def _finish_targets(path: Path, shape: Point, parts: list[tuple[Box, TargetCounts]]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the item's counts, and the sums of its cells."""
-    group = store.create_group(path)
-    cell = CELL[len(shape)]
-    first = parts[0][1]
-    cells = np.zeros((len(first.cells), *-(-np.array(shape) // cell)), np.int32)
-    for box, part in parts:
-        cells[Box.of(part.cells.shape[1:]).shift(np.floor_divide(box.start, cell).tolist()).index] = part.cells
-    store.create_array(path, "cells", data=cells)
-    for name in first.images:
-        check_complete(path / name)
-    total = np.sum([part.counts for _, part in parts], axis=0)
-    group.attrs.update({"images": first.images, "counts": total.tolist()})
-    return total, cells.reshape(len(cells), -1).sum(axis=1)
-
-
 def open_targets(item: Item, path: Path) -> StoredTargets:
+    """Return an item with the targets that are stored at `path`."""
     group: Any = store.open_group(path)
     stored = {name: store.open_image(path / name) for name in group.attrs["images"]}
     return StoredTargets(
@@ -97,16 +93,13 @@ def open_targets(item: Item, path: Path) -> StoredTargets:
     )
 
 
-# A run's prepared data and targets, as batches for training and validation.
-
-
-VALIDATION_PATCHES = 32
-
-
 def open_patches(context: ImageContext, positions: range, readers: int = 1) -> RandomPatches:
-    """Those samples of each batch, for a network whose output covers all of its input.
+    """Return the source of random training patches, for a network whose output covers all of its input.
 
-    `readers` is how many processes will draw them. They share data that fit in memory, but not a cache.
+    Args:
+        context: The job's context.
+        positions: Which samples of each batch to draw.
+        readers: How many processes will draw them. They share data that fit in memory, but not a cache.
     """
     task = context.settings.task
     training = context.settings.training
@@ -118,8 +111,8 @@ def open_patches(context: ImageContext, positions: range, readers: int = 1) -> R
     hold = Volume.in_memory if fits else ChunkCache(limit // readers, CHUNK[geometry.axes]).through
     examples = [_normalised(context, example, hold) for example in examples]
 
-    counts = np.sum([own.counts for own in stored], axis=0)
-    cells = [own.cells for own in stored]
+    counts = np.sum([item_targets.counts for item_targets in stored], axis=0)
+    cells = [item_targets.cells for item_targets in stored]
     patches = Patches(examples, tuple(training.patch), (0,) * geometry.ndim, context.normalisation, task, counts)
     anchors = Anchors(cells, _density(context, examples, cells), task.members, training.favour_rare or 0)
     augmentation = training.augment.on(geometry, task.swappable(geometry))
@@ -127,15 +120,35 @@ def open_patches(context: ImageContext, positions: range, readers: int = 1) -> R
 
 
 def validation_batches(context: ImageContext, patches: Patches, receptive_field: ReceptiveField) -> list[Batch]:
+    """Return the fixed batches of validation patches on which the validation loss is measured."""
     training = context.settings.training
     shape = np.array(patches.shape)
-    held_back = [_normalised(context, example, lambda volume: volume) for example in _open(context, "validation")[0]]
+    examples, _ = _open(context, "validation")
+    held_back = [_normalised(context, example, lambda volume: volume) for example in examples]
     if receptive_field.step:
         # Padding counts in the mean, so patches larger than the data would make the loss look lower than it is.
         largest = np.max([example.item.labels.shape for example in held_back], axis=0)
         shape += np.minimum(round_up((largest - shape).tolist(), receptive_field.step), 0)
     fixed = replace(patches, examples=held_back, shape=tuple(shape.tolist()))
     return fixed.tiling(training.samples_at_once, VALIDATION_PATCHES)
+
+
+def _finish_targets(path: Path, shape: Point, parts: list[tuple[Box, TargetCounts]]) -> tuple[np.ndarray, np.ndarray]:
+    """Store the counts of an item's blocks beside its targets, and return its counts and the sums of its cells."""
+    group = store.create_group(path)
+    cell = CELL[len(shape)]
+    first = parts[0][1]
+    grid_shape = -(-np.array(shape) // cell)
+    cells = np.zeros((len(first.cells), *grid_shape), np.int32)
+    for box, part in parts:
+        first_cell = np.floor_divide(box.start, cell).tolist()
+        cells[Box.of(part.cells.shape[1:]).shift(first_cell).index] = part.cells
+    store.create_array(path, "cells", data=cells)
+    for name in first.images:
+        check_complete(path / name)
+    total = np.sum([part.counts for _, part in parts], axis=0)
+    group.attrs.update({"images": first.images, "counts": total.tolist()})
+    return total, cells.reshape(len(cells), -1).sum(axis=1)
 
 
 def _normalised(context: ImageContext, example: Example, hold: Callable[[Volume], Volume]) -> Example:
@@ -146,7 +159,7 @@ def _normalised(context: ImageContext, example: Example, hold: Callable[[Volume]
 
 
 def _density(context: ImageContext, examples: list[Example], cells: list[np.ndarray]) -> list[float]:
-    """Without weights, each known voxel is as likely as any other."""
+    """Return the relative chance that a known voxel of each example is drawn. Without weights, all are alike."""
     datasets = context.run.datasets
     known = Counter[str]()
     if not any(dataset.weight for dataset in datasets.values()):
@@ -157,6 +170,7 @@ def _density(context: ImageContext, examples: list[Example], cells: list[np.ndar
 
 
 def _open(context: ImageContext, split: str) -> tuple[list[Example], list[StoredTargets]]:
+    """Open the prepared arrays and the stored targets of each item of a split."""
     examples = []
     stored = []
     keys = {
@@ -181,7 +195,10 @@ def _open(context: ImageContext, split: str) -> tuple[list[Example], list[Stored
 
 
 def _one_blas_thread() -> AbstractContextManager:
-    """A sample's products are small, and threads that then spin would take the cores from training."""
+    """Return a context in which BLAS uses one thread.
+
+    A sample's matrix products are small, and threads that spin after them would take the cores from training.
+    """
     return _thread_pools().limit(limits=1, user_api="blas")
 
 

@@ -1,4 +1,4 @@
-"""The one grid that a network sees, and each item on it."""
+"""Choosing the one voxel grid that a network sees, and planning how each item is resampled to it."""
 
 import math
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from voxmill.errors import UserError, error_prefix, format_shape
+from voxmill.errors import UserError, error_prefix, format_shape, mention
 from voxmill.images.dataset_config import ImageDataset, PlacedSource
 from voxmill.images.headers import annotated_sections
 from voxmill.images.inspection import InspectedArray, InspectedItem
@@ -19,25 +19,30 @@ from voxmill.volumes.geometry import SAME_SIZE, Geometry
 from voxmill.volumes.layout import Layout
 from voxmill.volumes.resampling import Resampling
 
+# The most by which an item is upsampled or downsampled along an axis.
 LARGEST_FACTOR = 32
+# The most voxels of labels with `connected` or `gap`, which are held in memory whole.
 LARGEST_CLEANED = 2**30
 
 
 @dataclass(frozen=True)
 class Grid:
+    """The axes, voxel size and number of channels that a network sees."""
+
     geometry: Geometry
-    """Its offset means nothing."""
+    """The axes, voxel size and unit. The offset means nothing."""
     channels: int
     calibrated: bool
+    """Whether a file or the config gave the voxel size."""
     source: str
-    """Where it comes from, for messages."""
+    """Where the grid comes from, for messages."""
 
     def __str__(self) -> str:
         return describe_voxels(self.geometry)
 
 
 def choose_grid(training: dict[str, list[InspectedItem]], voxel_size: list[float] | None, unit: str | None) -> Grid:
-    """That of most training data, unless the experiment gives one."""
+    """Return the grid that most training voxels are on, unless the experiment gives a `voxel_size`."""
     items = [(name, item) for name, items in training.items() for item in items]
     voxels: Counter[tuple] = Counter()
     for _, item in items:
@@ -58,6 +63,7 @@ def choose_grid(training: dict[str, list[InspectedItem]], voxel_size: list[float
 
 
 def plan_item(name: str, dataset: ImageDataset, item: InspectedItem, grid: Grid) -> PlannedItem:
+    """Return how each array of an item is put on the grid, and the region of it that is used."""
     raw = item.arrays["raw"]
     with error_prefix(raw.header, key=f"datasets.{name}"):
         ratio = _ratio(item, grid)
@@ -70,21 +76,20 @@ def plan_item(name: str, dataset: ImageDataset, item: InspectedItem, grid: Grid)
     whole = Box.of(np.maximum(_rounded(raw.layout.shape / ratio), 1).tolist())
 
     inputs = {}
-    for role, found in (item.arrays | {"raw": raw._replace(layout=layout)}).items():
-        with error_prefix(found.header, key=f"datasets.{name}.{setting_of(role)}"):
-            inputs[role] = _input(role, dataset, found, geometry, ratio, whole)
+    for role, array in (item.arrays | {"raw": raw._replace(layout=layout)}).items():
+        with error_prefix(array.header, key=f"datasets.{name}.{setting_of(role)}"):
+            inputs[role] = _input(role, dataset, array, geometry, ratio, whole)
     annotated = dataset.annotating[1].annotated if dataset.annotating else None
     if dataset.annotating:
         labels = inputs[dataset.annotating[0]]
-        inputs |= _masks_of(
-            labels, inputs["raw"], annotated, annotated_sections(annotated, item.coverage, geometry.axes)
-        )
+        sections = annotated_sections(annotated, item.coverage, geometry.axes)
+        inputs |= _masks_of(labels, inputs["raw"], annotated, sections)
 
-    with error_prefix(f"datasets.{name}.region" + f": {raw.header}" * bool(item.name)):
+    with error_prefix(raw.header if item.name else None, key=f"datasets.{name}.region"):
         given = _region(dataset, raw.layout)
         context = region = Box(_rounded(given.start / ratio), _rounded(given.stop / ratio)) & whole
-        for found_input in inputs.values():
-            region &= found_input.box
+        for planned_array in inputs.values():
+            region &= planned_array.box
         if not region.size:
             raise UserError("it holds no voxel of the labels and the mask. It counts in raw's voxels: move it.")
     only = tuple(sorted({*dataset.classes, *(dataset.annotates or ())})) or None
@@ -108,50 +113,57 @@ def _masks_of(
 
 
 def _ratio(item: InspectedItem, grid: Grid) -> np.ndarray:
-    """How many of the item's voxels make one of the grid's, along each axis."""
-    own = item.geometry
+    """Return how many of the item's voxels make one of the grid's, along each axis."""
+    native = item.geometry
     wanted = grid.geometry
-    if own.axes != wanted.axes:
-        alike = f"If they really agree, give `axes: {wanted.axes}`." if own.ndim == wanted.ndim else None
-        raise UserError(
-            f"it differs from {grid.source} in its axes: {own.axes}, not {wanted.axes}. "
-            + (alike or "One section or frame alone is a 2D image. If they really agree, give `axes`.")
-        )
-    ratio = np.divide(wanted.voxel_size, own.in_unit(wanted.unit).voxel_size)
+    if native.axes != wanted.axes:
+        if native.ndim == wanted.ndim:
+            way_out = f"If they really agree, give {mention('axes', wanted.axes)}."
+        else:
+            way_out = f"One section or frame alone is a 2D image. If they really agree, give {mention('axes')}."
+        raise UserError(f"it differs from {grid.source} in its axes: {native.axes}, not {wanted.axes}. {way_out}")
+    ratio = np.divide(wanted.voxel_size, native.in_unit(wanted.unit).voxel_size)
     ratio[np.abs(ratio - 1) < SAME_SIZE] = 1
-    known = describe_voxels(own) if item.calibrated else "unknown"
+    known = describe_voxels(native) if item.calibrated else "unknown"
     cause = f"its voxel size is {known}, and that of {grid.source} is {grid if grid.calibrated else 'unknown'}."
-    if bool(own.unit) != bool(wanted.unit) or (item.calibrated != grid.calibrated and (ratio != 1).any()):
-        raise UserError(f"{cause} Give both a `voxel_size` and a `unit`, so that one can be resampled to the other.")
+    if bool(native.unit) != bool(wanted.unit) or (item.calibrated != grid.calibrated and (ratio != 1).any()):
+        raise UserError(
+            f"{cause} Give both a {mention('voxel_size')} and a {mention('unit')}, "
+            "so that one can be resampled to the other."
+        )
     if np.maximum(ratio, 1 / ratio).max() > LARGEST_FACTOR:
         raise UserError(
-            f"{cause} Resampling is limited to a factor of {LARGEST_FACTOR}. Check `voxel_size` and `unit`."
+            f"{cause} Resampling is limited to a factor of {LARGEST_FACTOR}. "
+            f"Check {mention('voxel_size')} and {mention('unit')}."
         )
     return ratio
 
 
 def _with_channels(layout: Layout, grid: Grid) -> Layout:
+    """Return raw's layout with the grid's number of channels. A grey image is repeated for a grid of colours."""
     if (layout.channels, grid.channels) == (1, 3) and (layout.picked or layout.axes != "zyx"):
         return replace(layout, picked=(0, 0, 0))
     if layout.channels != grid.channels:
         raise UserError(
             f"it differs from {grid.source} in its number of channels: {layout.channels}, not {grid.channels}. "
-            "One network sees them all: check `axes`, or save them alike."
+            f"One network sees them all: check {mention('axes')}, or save them alike."
         )
     return layout
 
 
 def _input(
-    role: str, dataset: ImageDataset, found: InspectedArray, geometry: Geometry, ratio: np.ndarray, whole: Box
+    role: str, dataset: ImageDataset, array: InspectedArray, geometry: Geometry, ratio: np.ndarray, whole: Box
 ) -> PlannedArray:
-    header, layout, (factor, corner) = found
+    """Return how one array is put on the grid. `whole` is the extent of raw there."""
+    header, layout, (factor, corner) = array
     far_corner = corner + np.multiply(layout.shape, factor)
     box = whole if role == "raw" else Box(_rounded(corner / ratio), _rounded(far_corner / ratio)) & whole
     if kind_of(role) not in ROLES and box != whole:
         raise UserError("it covers only a part of raw. Save it with the same extent.")
     shift = (box.start * ratio - corner) / factor
     resampling = Resampling(tuple((ratio / factor).tolist()), tuple(shift.round(9).tolist()))
-    options = source.options() if isinstance(source := dataset.sources().get(role), PlacedSource) else {}
+    source = dataset.sources().get(role)
+    options = source.options() if isinstance(source, PlacedSource) else {}
     if (options.get("connected") or options.get("gap")) and math.prod(layout.shape) > LARGEST_CLEANED:
         raise UserError(f"`connected` and `gap` are limited to {LARGEST_CLEANED:,} voxels. Give it in parts.")
     geometry = geometry.moved(box.start)
@@ -175,6 +187,7 @@ def _input(
 
 
 def _region(dataset: ImageDataset, raw: Layout) -> Box:
+    """Return the dataset's `region` as a box in raw's own voxels."""
     spans = {axis: (0, side) for axis, side in zip(raw.axes, raw.shape)}
     for axis, (start, stop) in dataset.region.items():
         if axis not in spans:
@@ -190,4 +203,5 @@ def _rounded(places: np.ndarray) -> tuple[int, ...]:
 
 
 def describe_voxels(geometry: Geometry) -> str:
+    """Return the voxel size with its unit as text, such as "40×4×4 nm"."""
     return f"{format_shape(geometry.voxel_size[-len(geometry.space) :])} {geometry.unit or '(no unit)'}"

@@ -1,4 +1,8 @@
-"""What is known of an input before it is prepared."""
+"""What is known of an input array before it is prepared: its header, its axes, and what its labels cover.
+
+Which axis is which follows from the config, the array's file, and the arrays beside it. Two facts take reading the
+values, once: whether a colour image is really grey, and where labels lie that `annotated` says are partial.
+"""
 
 import json
 import math
@@ -21,23 +25,44 @@ from voxmill.volumes.layout import MOST_COLOURS, Layout, name_axes
 
 LARGEST_PHANTOM = 2**24
 VOXELS_COMPARED_AT_ONCE = 2**22
+# Objects that are outlined in no more sections than this are not taken to end there.
+OUTLINED_IN_SECTIONS = 2
 
 
 @dataclass(frozen=True)
 class Header:
+    """The description of one input array, without its values."""
+
     stored: StoredArray
+    """What the file says of the array. Its `data` is a placeholder of the right shape and type."""
     identity: str
+    """A hash of the array's content."""
     origin: ArrayLocation | None = None
+    """Where the array is, or `None` for a phantom."""
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The array's shape as it is stored."""
         return tuple(self.stored.data.shape)
 
     def __str__(self) -> str:
         return str(self.origin or "the phantom")
 
 
+class Coverage(NamedTuple):
+    """Where the labelled voxels of one array lie, in its file's voxels."""
+
+    profiles: list[list[int]]
+    """For each axis, the number of labelled voxels in each plane across it."""
+
+    @property
+    def voxels(self) -> int:
+        """The number of labelled voxels."""
+        return sum(self.profiles[0])
+
+
 def read_header(origin: ArrayLocation, hashes: HashCache) -> Header:
+    """Return the header of an array, or refuse an array that is no image."""
     with origin.open() as stored:
         shape = stored.data.shape
         dtype = stored.data.dtype
@@ -50,11 +75,13 @@ def read_header(origin: ArrayLocation, hashes: HashCache) -> Header:
             identity = hashes.of(stored)
         if origin.places:
             identity = digest(identity, origin.places)
-        found = origin if origin.stacked else replace(origin, array=stored.name)
-        return Header(replace(stored, data=np.broadcast_to(np.zeros((), dtype), shape)), identity, found)
+        location = origin if origin.stacked else replace(origin, array=stored.name)
+        placeholder = np.broadcast_to(np.zeros((), dtype), shape)
+        return Header(replace(stored, data=placeholder), identity, location)
 
 
 def phantom_header(phantom: Phantom) -> Header:
+    """Return the header of a phantom's arrays, without generating them."""
     if math.prod(phantom.shape) > LARGEST_PHANTOM or min(phantom.shape) < 2:
         raise UserError(f"give a shape of at most {LARGEST_PHANTOM:,} voxels, and at least 2 along each axis.")
     stored = StoredArray(np.broadcast_to(0, phantom.shape), axes="zyx"[-len(phantom.shape) :])
@@ -62,7 +89,10 @@ def phantom_header(phantom: Phantom) -> Header:
 
 
 def without_idle_channels(header: Header, layout: Layout, hashes: HashCache) -> Layout:
-    """Grey that was saved as RGB is one channel, and an alpha that is opaque throughout is none."""
+    """Return the layout without the channels that hold nothing.
+
+    Grey that was saved as RGB is one channel, and an alpha channel that is opaque throughout is dropped.
+    """
     origin = header.origin
     if not origin or layout.channels not in (3, 4):
         return layout
@@ -77,16 +107,16 @@ def without_idle_channels(header: Header, layout: Layout, hashes: HashCache) -> 
                 is_opaque &= bool((values[3:] == opaque).all())
                 if not is_opaque or (not is_grey and layout.channels == 3):
                     break
-        return "4" if not is_opaque else "1" if is_grey else "3"
+        if not is_opaque:
+            return "4"
+        return "1" if is_grey else "3"
 
     used = int(hashes.fact(header.stored, f"{header.identity} {layout.stored_axes} {origin.as_ids}", count))
     return layout if used == layout.channels else replace(layout, picked=tuple(range(used)))
 
 
-# Which axis of an array is which, from the config, its file, and the arrays beside it.
-
-
 def raw_layout(dataset: ImageDataset, headers: dict[str, Header], likely_axes: str | None) -> Layout:
+    """Return which of raw's axes is which: as the config says, or else as its file and its labels suggest."""
     raw = headers["raw"]
     if dataset.axes:
         return Layout(_with_the_files_channels(dataset.axes.lower(), raw), raw.shape)
@@ -97,42 +127,47 @@ def raw_layout(dataset: ImageDataset, headers: dict[str, Header], likely_axes: s
 
 
 def layout_beside(raw: Layout, raw_header: Header, header: Header) -> Layout:
-    """That of raw, unless its own file names other axes."""
+    """Return the layout of an array beside raw: that of raw, unless the array's own file names other axes."""
     stated = header.stored.axes or ""
     raw_stated = raw_header.stored.axes or ""
-    following = _following(raw, header)
+    like_raw = _following(raw, header)
     # What overrules raw's file overrules a file that says the same.
     if not stated.strip("?") or stated in (raw_stated, _spatial(raw_stated)):
-        return following
+        return like_raw
 
-    own = following
+    as_stated = like_raw
     with suppress(UserError):
-        own = Layout(name_axes(header.shape, stated, len(raw.axes)), header.shape)
-    if own.axes != raw.axes:
+        as_stated = Layout(name_axes(header.shape, stated, len(raw.axes)), header.shape)
+    if as_stated.axes != raw.axes:
         # Programs call the sections of a stack channels or frames, when they do not know.
-        return following
-    if "?" not in stated or (_fits(own, raw) and not _fits(following, raw)):
-        return own
-    if raw_stated and _fits(own, raw) and _order(own) != _order(following):
+        return like_raw
+    if "?" not in stated or (_fits(as_stated, raw) and not _fits(like_raw, raw)):
+        return as_stated
+    if raw_stated and _fits(as_stated, raw) and _order(as_stated) != _order(like_raw):
         raise UserError(
-            f"its {format_shape(header.shape)} could be {own.stored_axes}, as its format suggests, or {following.stored_axes}, "
-            "like raw. Save it in a file that names all its axes, such as an ImageJ TIFF."
+            f"its {format_shape(header.shape)} could be {as_stated.stored_axes}, as its format suggests, "
+            f"or {like_raw.stored_axes}, like raw. "
+            "Save it in a file that names all its axes, such as an ImageJ TIFF."
         )
-    return following
+    return like_raw
 
 
 def _with_the_files_channels(axes: str, raw: Header) -> str:
-    """`axes` need not name channels that the file does. It may name some that a grey image of a collection lacks."""
+    """Return the config's `axes`, with the channel axis where the file has one.
+
+    `axes` need not name channels that the file names. It may name some that a grey image of a collection lacks.
+    """
     stated = raw.stored.axes or "?"
     spatial = _spatial(axes)
     is_stack = bool(raw.origin and raw.origin.stacked)
     if stated.count("c") == 1 and len(spatial) == len(stated) - 1 and (axes == spatial or is_stack):
-        return f"{spatial[: stated.index('c')]}c{spatial[stated.index('c') :]}"
+        channel_axis = stated.index("c")
+        return f"{spatial[:channel_axis]}c{spatial[channel_axis:]}"
     return spatial if len(spatial) == len(stated) and not set(stated) & set("c?") else axes
 
 
 def _spatial_axes(hint: int, headers: dict[str, Header]) -> int | None:
-    """How many raw has, if that can be told."""
+    """Return how many spatial axes raw has, or `None` if neither the hint nor the labels tell."""
     shape = headers["raw"].shape
     may_have_colours = min(shape) <= MOST_COLOURS
     labels = [header for role, header in headers.items() if kind_of(role) == "labels"]
@@ -143,20 +178,21 @@ def _spatial_axes(hint: int, headers: dict[str, Header]) -> int | None:
 
 
 def _following(raw: Layout, header: Header) -> Layout:
-    """With the axes in raw's order, with or without its channels and its axes of length 1."""
+    """Return a layout with the axes in raw's order, with or without raw's channels and its axes of length 1."""
     shape = header.shape
-    long = iter(_order(raw))
+    long_axes = iter(_order(raw))
     readings = [_spatial(raw.stored_axes), raw.stored_axes, raw.axes]
     if sum(side > 1 for side in shape) == len(_order(raw)):
-        idle = (axis for axis in "czt" if axis not in raw.axes)
-        readings.append("".join(next(long) if side > 1 else next(idle, "") for side in shape))
+        idle_axes = (axis for axis in "czt" if axis not in raw.axes)
+        readings.append("".join(next(long_axes) if side > 1 else next(idle_axes, "") for side in shape))
     layouts = []
     for axes in readings:
         with suppress(UserError):
             layouts.append(Layout(axes, shape))
-    fitting = [layout for layout in layouts if _fits(layout, raw)] or [own for own in layouts if own.axes == raw.axes]
-    if fitting or layouts:
-        return (fitting or layouts)[0]
+    fitting = [layout for layout in layouts if _fits(layout, raw)]
+    with_same_axes = [layout for layout in layouts if layout.axes == raw.axes]
+    if layouts:
+        return (fitting or with_same_axes or layouts)[0]
     return Layout(name_axes(shape, header.stored.axes, len(raw.axes) if len(shape) > len(raw.axes) else None), shape)
 
 
@@ -165,6 +201,7 @@ def _fits(layout: Layout, raw: Layout) -> bool:
 
 
 def _order(layout: Layout) -> str:
+    """Return the layout's axes of space and time, in the order in which they are stored."""
     return "".join(axis for axis in layout.stored_axes if axis in layout.axes)
 
 
@@ -172,25 +209,8 @@ def _spatial(axes: str) -> str:
     return axes.replace("c", "")
 
 
-# What labels cover where `annotated` says that they are partial. That takes reading them, once.
-
-
-# Objects that are outlined in no more sections than this are not taken to end there.
-OUTLINED_IN_SECTIONS = 2
-
-
-class Coverage(NamedTuple):
-    """Where the labelled voxels of one array lie, in its file's voxels."""
-
-    profiles: list[list[int]]
-    """For each axis, how many each plane across it has."""
-
-    @property
-    def voxels(self) -> int:
-        return sum(self.profiles[0])
-
-
 def read_coverage(header: Header, layout: Layout, source: AnnotatingSource, hashes: HashCache) -> Coverage:
+    """Return where the labelled voxels of an array lie. The array is read once, and the answer is cached."""
     options = source.options()
     origin = header.origin
     assert origin

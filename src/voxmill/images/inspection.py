@@ -1,4 +1,7 @@
-"""A dataset's section of the config and its files' headers, to checked arrays as the files have them."""
+"""Inspecting a dataset: from its section of the config and its files' headers to checked items.
+
+The arrays are described as their files have them. `voxmill.images.grid` then puts them on the network's grid.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxmill.errors import UserError, error_prefix, format_shape
+from voxmill.errors import UserError, error_prefix, format_shape, mention
 from voxmill.images.alignment import CropPlacement, beside_raw, geometry_notes, misfit, place_beside, settle_geometry
 from voxmill.images.dataset_config import CLASS_ROLE, AnnotatingSource, ImageDataset
 from voxmill.images.discovery import find_lineage, find_locations
@@ -28,6 +31,8 @@ from voxmill.volumes.layout import Layout
 
 
 class InspectedArray(NamedTuple):
+    """One array of an item: its header, which of its axes is which, and where it lies in raw."""
+
     header: Header
     layout: Layout
     place: CropPlacement
@@ -35,19 +40,24 @@ class InspectedArray(NamedTuple):
 
 @dataclass(frozen=True)
 class InspectedItem:
+    """One image, volume or video of a dataset, with the arrays that belong to it."""
+
     name: str
     arrays: dict[str, InspectedArray]
-    """By role."""
+    """The item's arrays by role."""
     geometry: Geometry
-    """Of raw."""
+    """The geometry of raw."""
     calibrated: bool
     """Whether a file or the config gave its voxel size."""
     lineage: Path | None
+    """The table of a video's tracks, if it has one."""
     coverage: Coverage | None = None
-    """Of its labels, if they are annotated only in part."""
+    """Where its labels lie, if they cover only a part of it."""
 
 
 class InspectedDataset(NamedTuple):
+    """The items of a dataset, with notes for the user."""
+
     items: list[InspectedItem]
     notes: list[str]
     """What was assumed or overruled."""
@@ -56,11 +66,14 @@ class InspectedDataset(NamedTuple):
 def inspect_dataset(
     name: str, dataset: ImageDataset, downloads: Path, hashes: HashCache, likely_axes: str | None = None
 ) -> InspectedDataset:
-    """`likely_axes` settles what the files and the dataset leave open."""
+    """Find a dataset's files, read their headers, and check that the arrays of each item fit together.
+
+    `likely_axes` settles the axes where the files and the dataset leave them open.
+    """
     origins, notes = find_locations(name, dataset, downloads, hashes, likely_axes)
     items = []
-    for item, own in origins.items():
-        headers = _read_headers(name, dataset, own, hashes)
+    for item, locations in origins.items():
+        headers = _read_headers(name, dataset, locations, hashes)
         layouts: dict[str, Layout] = {}
         for role, header in headers.items():
             with error_prefix(header, key=f"datasets.{name}.{setting_of(role)}"):
@@ -68,7 +81,11 @@ def inspect_dataset(
 
         sources = dataset.sources()
         placed = {role for role in headers if getattr(sources.get(role), "is_placed", False)}
-        aligned = {r: h for r, h in headers.items() if layouts[r].shape == layouts["raw"].shape and r not in placed}
+        aligned = {
+            role: header
+            for role, header in headers.items()
+            if layouts[role].shape == layouts["raw"].shape and role not in placed
+        }
         geometry = settle_geometry(name, dataset, aligned, layouts)
         calibrated = bool(dataset.voxel_size) or any(header.stored.voxel_size for header in aligned.values())
         arrays = {}
@@ -79,7 +96,7 @@ def inspect_dataset(
                     place = place_beside(role, sources[role], headers, layouts, geometry, calibrated)
             arrays[role] = InspectedArray(header, layouts[role], place)
         with error_prefix(key=f"datasets.{name}.lineage"):
-            lineage = find_lineage(dataset, own.get("labels"), geometry, alone=not item)
+            lineage = find_lineage(dataset, locations.get("labels"), geometry, alone=not item)
         coverage = _coverage(name, dataset, arrays, hashes) if dataset.partial_role else None
         items.append(InspectedItem(item, arrays, geometry, calibrated, lineage, coverage))
         notes += geometry_notes(dataset, aligned, layouts["raw"], geometry)
@@ -97,20 +114,25 @@ def inspect_dataset(
 
 def _coverage(name: str, dataset: ImageDataset, arrays: dict[str, InspectedArray], hashes: HashCache) -> Coverage:
     """Return where the labels lie, or without those, where any class's file has some."""
-    sources: dict[str, AnnotatingSource] = {CLASS_ROLE + class_name: own for class_name, own in dataset.classes.items()}
+    sources: dict[str, AnnotatingSource] = {
+        CLASS_ROLE + class_name: source for class_name, source in dataset.classes.items()
+    }
     if dataset.labels:
         sources = {"labels": dataset.labels}
     if len({arrays[role].layout.shape for role in sources}) > 1:
         raise UserError(
             "with `annotated`, these files need one shape. Save them alike.", key=f"datasets.{name}.classes"
         )
-    parts = [read_coverage(arrays[role].header, arrays[role].layout, own, hashes) for role, own in sources.items()]
+    parts = [
+        read_coverage(arrays[role].header, arrays[role].layout, source, hashes) for role, source in sources.items()
+    ]
     return Coverage([np.sum(profiles, axis=0).tolist() for profiles in zip(*(part.profiles for part in parts))])
 
 
 def _read_headers(
     name: str, dataset: ImageDataset, origins: dict[str, ArrayLocation], hashes: HashCache
 ) -> dict[str, Header]:
+    """Return the headers of one item's arrays, by role."""
     headers = {}
     if dataset.phantom:
         with error_prefix(key=f"datasets.{name}.phantom"):
@@ -132,6 +154,7 @@ def _layout(
     hashes: HashCache,
     likely_axes: str | None,
 ) -> Layout:
+    """Return which axis of one array is which. For any role but raw, `layouts` must hold raw's already."""
     header = headers[role]
     if role == "raw":
         return without_idle_channels(header, raw_layout(dataset, headers, likely_axes), hashes)
@@ -147,5 +170,5 @@ def _layout(
         cause += f", and raw's {format_shape(raw.stored_shape)} is read as {raw.stored_axes}."
         if layout.stored_axes.endswith("c"):
             raise UserError(f"{cause} Convert the colours to one number for each voxel, as in a palette PNG.")
-        raise UserError(f"{cause} If those are sections, give `axes: zyx`; else save it with one channel.")
+        raise UserError(f"{cause} If those are sections, give {mention('axes', 'zyx')}; else save it with one channel.")
     return layout

@@ -1,4 +1,4 @@
-"""Labels that are not what the task takes them for are refused before training, image by image."""
+"""Checks that refuse, before training and image by image, labels that are not what the task takes them for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from voxmill.volumes.volume import Volume
 PLANES_LOOKED_AT = 3
 SECTIONS_COMPARED = 16
 LARGEST_PLANE = 1024
-# Pure noise has a contrast of about 2.3.
+# The contrast from which an image shows more than noise. Pure noise has about 2.3.
 SHOWS_SOMETHING = 4
 # So many objects do not end in the same section by chance, nor are so many overlooked by one who labels them all.
 MANY_OBJECTS = 5
@@ -35,31 +35,36 @@ class LabelledImage:
     raw: Volume
     label_statistics: LabelStatistics
     profiles: list[np.ndarray]
+    """For each axis, the number of labelled voxels in each plane across it."""
     known_profiles: list[np.ndarray]
-    """For each axis, the labelled voxels and the known voxels of each plane across it."""
+    """For each axis, the number of known voxels in each plane across it."""
     part: Box
     """A part of bounded size that is rich in labels."""
 
     @cached_property
     def labels(self) -> np.ndarray:
-        """Those of the part, also outside the mask."""
+        """The labels in `part`, including those outside the mask."""
         return self.item.labels.read(self.part)
 
     @cached_property
     def known(self) -> np.ndarray:
+        """The mask in `part`: where the labels are known."""
         return self.item.mask.read(self.part)
 
     @cached_property
     def ranges(self) -> list[IntensityRange]:
+        """The range of intensities of each channel of raw."""
         return measure_ranges(self.raw)
 
     def read_raw(self, box: Box) -> np.ndarray:
+        """Return raw in a box, always with a channel axis first."""
         return with_channels(self.raw.read(box), len(box.shape))
 
     @cached_property
     def planes(self) -> list[tuple[diagnosis.Plane, np.ndarray]]:
         """The fullest planes of the part, each with the places where a nearby section has an object."""
-        labels, known = (array.reshape(-1, *array.shape[-2:]) for array in (self.labels * self.known, self.known))
+        known = self.known.reshape(-1, *self.known.shape[-2:])
+        labels = (self.labels * self.known).reshape(known.shape)
         geometry = self.item.geometry
         planes = []
         reach = int(self.width / geometry.spacing[0]) if geometry.ndim == 3 else 0
@@ -88,6 +93,7 @@ class LabelChecks:
         self.look_alikes: list[tuple[PlannedItem, diagnosis.LookAlikes]] = []
 
     def check(self, image: LabelledImage) -> None:
+        """Run the checks that apply to one image, given the task and what the config says of its labels."""
         planned = image.planned
         if image.label_statistics.foreground and self.dataset.split == "train":
             self._check_contrast(image)
@@ -113,15 +119,16 @@ class LabelChecks:
             self._check_rest(image)
 
     def finish(self) -> None:
-        """Many images with few objects may each lack too few to tell."""
+        """Look for unlabelled objects in all images together, since each alone may have too few to tell."""
         self._check_objects(self.look_alikes)
 
     def _refusal(self, planned: PlannedItem, message: str) -> UserError:
         assert planned.labels
         key = f"datasets.{self.dataset.section}.{setting_of(planned.labels.role)}"
-        return UserError(f"{key}: {planned.labels}: {message}")
+        return UserError(f"{planned.labels}: {message}", key=key)
 
     def _check_contrast(self, image: LabelledImage) -> None:
+        """Refuse an image that is constant although its labels have objects."""
         if all(channel.std == 0 for channel in image.ranges) and not np.ptp(image.read_raw(image.part)):
             raise UserError(
                 f"{image.planned.inputs['raw']} has no contrast: it is a constant "
@@ -130,6 +137,7 @@ class LabelChecks:
             )
 
     def _check_background(self, image: LabelledImage) -> None:
+        """Refuse labels in which a value other than 0 surrounds the rest, and so seems to be the background."""
         planned = image.planned
         if planned.option("background") == [0] or planned.annotation.files:
             return
@@ -141,13 +149,14 @@ class LabelChecks:
         if planned.option("connected"):
             subject = "one piece"
             values = "VALUE"
-        elif value in [own % 2**64 for own in stated]:
+        elif value in [background % 2**64 for background in stated]:
             subject = "the value 0"
             values = str([0, *stated])
         else:
             has_zeros = not image.label_statistics.lacks(0) and len(image.label_statistics.values) > 2
             subject = f"the value {value}"
-            values = str([*([0] if has_zeros and not stated else stated), value])
+            others = [0] if has_zeros and not stated else stated
+            values = str([*others, value])
         raise self._refusal(
             planned,
             f"{subject} fills {share:.0%} of it and surrounds the rest, but would be learnt as an object. If it is the "
@@ -155,6 +164,7 @@ class LabelChecks:
         )
 
     def _check_pieces(self, image: LabelledImage) -> None:
+        """Refuse labels that look like a mask, with many separate pieces of one value, where the task needs ids."""
         planned = image.planned
         if planned.option("connected") is not None:
             return
@@ -175,6 +185,7 @@ class LabelChecks:
             )
 
     def _check_lasting_ids(self, image: LabelledImage) -> None:
+        """Refuse labels whose objects change their id from one section or frame to the next."""
         planned = image.planned
         axes = image.planned.geometry.axes
         of_tracks = self.task.finds_tracks(planned.geometry)
@@ -202,7 +213,7 @@ class LabelChecks:
         )
 
     def _check_empty(self, image: LabelledImage) -> None:
-        """An image without labels that shows something may have been skipped by whoever labelled the others."""
+        """Refuse an image without labels that shows something, since the annotator may have skipped it."""
         planned = image.planned
         assert planned.labels
         is_control = self.dataset.split == "test" and not self.has_objects
@@ -221,9 +232,12 @@ class LabelChecks:
         )
 
     def _check_sections(self, image: LabelledImage) -> None:
+        """Refuse a volume or video whose labels stop at a plane beyond which the objects seem to go on."""
         planned = image.planned
         geometry = image.planned.geometry
-        for axis in range(1 if "t" in geometry.axes else 3) if geometry.ndim == 3 else ():
+        if geometry.ndim != 3:
+            return
+        for axis in range(1 if "t" in geometry.axes else 3):
             profile = image.profiles[axis]
             known = image.known_profiles[axis]
             faces = sorted(cut_faces(profile, known), key=lambda face: -profile[face[0]])
@@ -238,6 +252,7 @@ class LabelChecks:
                 )
 
     def _check_markers(self, image: LabelledImage) -> None:
+        """Refuse labels that are markers within the objects, rather than whole masks."""
         planned = image.planned
         of_tracks = self.task.finds_tracks(planned.geometry)
         if image.planes and all(plane.has_markers(of_any_size=of_tracks) for plane, _ in image.planes):
@@ -258,13 +273,15 @@ class LabelChecks:
         self.look_alikes.append((planned, max(counts, key=lambda count: count.unlabelled)))
         self._check_objects(self.look_alikes[-1:])
         if self.task.needs_ids and all(plane.lies_in_tissue() for plane, _ in image.planes):
+            unlabelled_share = 1 - image.label_statistics.foreground / image.label_statistics.voxels
             raise self._refusal(
                 planned,
-                f"{1 - image.label_statistics.foreground / image.label_statistics.voxels:.0%} of {planned.inputs['raw']} has no label, but "
+                f"{unlabelled_share:.0%} of {planned.inputs['raw']} has no label, but "
                 f"looks like the labelled objects and their outlines. {_if_some_objects(planned)}",
             )
 
     def _check_objects(self, images: Sequence[tuple[PlannedItem, diagnosis.LookAlikes]]) -> None:
+        """Refuse images in which many objects have no label, although they look like the labelled ones."""
         labelled = sum(counts.labelled for _, counts in images)
         unlabelled = sum(counts.unlabelled for _, counts in images)
         if unlabelled < max(MANY_OBJECTS, labelled / 2):
@@ -279,12 +296,12 @@ class LabelChecks:
 
 
 def _is_cut_off(image: LabelledImage, axis: int, last: int, beyond: int) -> bool:
-    """Whether the objects of the section `last` go on in the empty section `beyond`."""
+    """Return whether the objects of the section `last` go on in the empty section `beyond`."""
     whole = image.item.labels.box
     geometry = image.item.geometry
     if geometry.axes[axis] == "t":
         # Objects move, so the frames are compared as wholes.
-        spans = [max(own.span for own in measure_frame(image.raw, frame)) for frame in (last, beyond)]
+        spans = [max(channel.span for channel in measure_frame(image.raw, frame)) for frame in (last, beyond)]
         return spans[1] > 0.7 * spans[0]
     around = image.part.centre([LARGEST_PLANE] * 3) & whole
     here = _plane_of(around, axis, last)
@@ -302,6 +319,7 @@ def _is_cut_off(image: LabelledImage, axis: int, last: int, beyond: int) -> bool
 
 
 def _plane_of(box: Box, axis: int, place: int) -> Box:
+    """Return the plane of a box at that place along an axis, one voxel thick."""
     start = list(box.start)
     stop = list(box.stop)
     start[axis] = place
@@ -310,6 +328,7 @@ def _plane_of(box: Box, axis: int, place: int) -> Box:
 
 
 def _if_some_objects(planned: PlannedItem) -> str:
+    """Return the advice for labels that seem to leave objects out."""
     return (
         f"That would be learnt as background. If only some objects are annotated, write "
         f"{_with(planned, 'annotated: objects')}. If the others are not to be found, `annotated: all`."

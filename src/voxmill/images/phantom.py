@@ -1,17 +1,18 @@
-"""Densely packed cells, as an electron microscope would show them."""
+"""A phantom: generated data of densely packed cells, as an electron microscope would show them."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from scipy import ndimage, spatial
 
+# The typical diameter of a cell, in voxels.
 CELL_DIAMETER = 20
 
 
 def tissue(shape: Sequence[int], seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Raw (uint8) and labels (uint64, with 0 on the membranes), in two or three dimensions.
+    """Return raw (uint8) and labels (uint64, with 0 on the membranes), in two or three dimensions.
 
-    Membranes fade in places and cells hold dark vesicles, so that no threshold segments it.
+    Membranes fade in places and cells hold dark vesicles, so that no threshold segments the cells.
     """
     rng = np.random.default_rng(seed)
 

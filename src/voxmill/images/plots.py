@@ -1,4 +1,8 @@
-"""Arrays as RGB images, and a grid of those as a PNG."""
+"""Pictures of image data: training samples, snapshots, results beside the truth, and the tracks of a video.
+
+A volume is shown by one section. A section has the shape (channels, y, x), and an RGB image the shape (y, x, 3) with
+values from 0 to 1. The stages `preview` and `drawing` are here too.
+"""
 
 import logging
 from collections import defaultdict
@@ -27,34 +31,88 @@ from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
 
 Panel = tuple[str, np.ndarray]
+"""A title and an RGB image."""
 Panels = Sequence[Panel]
 Legend = dict[str, Any]
 """Colours by name."""
+# The most voxels that are shown along a side of a section.
+LARGEST_SIDE = 768
+# The colours of the kinds of mistake: blue, vermilion, yellow and pink.
+MARKS = ((0, 0.45, 0.9), (0.9, 0.3, 0), (0.95, 0.9, 0.25), (0.85, 0.45, 0.75))
+SNAPSHOT_ARRAYS = ("raw", "gt", "mask", "target", "prediction", "weight", "gradients")
+# An animation's frames at most, the frames in a track's tail, and the time for which each frame is shown.
+MOST_FRAMES = 48
+TAIL = 10
+MILLISECONDS = 300
+# An animation's layout in pixels: a panel's longer side, the height of its title, and the gap between panels.
+SIDE = 560
+HEADING = 22
+MARGIN = 4
+Trails = Mapping[int, list[tuple[int, float, float]]]
+"""For each track, the frame and the x and y on screen of its latest positions."""
+# The number of samples in a preview.
+SAMPLES = 8
+log = logging.getLogger(__name__)
+
+
+class Case(NamedTuple):
+    """One section of a result, to be drawn beside the truth."""
+
+    name: str
+    box: Box
+    raw: Volume
+    found: Volume
+    """The segmentation."""
+    truth: Item
+
+
+def preview(context: ImageContext) -> list[Path]:
+    """Draw a run's first samples as the network will get them, before any training, and return the picture's path."""
+    batch_size = context.settings.training.batch
+    picture = context.plan.paths.preview(context.run.name)
+    source = open_patches(context, range(min(batch_size, SAMPLES)))
+    batches = (source[iteration] for iteration in range(1, -(-SAMPLES // batch_size) + 1))
+    samples = [sample for batch in batches for sample in batch.split(len(batch.places))][:SAMPLES]
+    annotations = [context.run.datasets[sample.places[0].dataset].items[0].annotation for sample in samples]
+    draw_samples(picture, list(zip(samples, annotations)), context.settings.task, context.run.geometry)
+    log.info("its first samples are in %s", picture)
+    return [picture]
+
+
+def drawing(context: ImageContext, picture: Path, snapshot: Path, title: str) -> None:
+    """Draw a stored snapshot of a training patch."""
+    draw_snapshot(picture, store.read_arrays(snapshot / "volumes"), context.settings.task, title)
 
 
 def colour(channels: np.ndarray) -> np.ndarray:
-    """One channel as grey; of more, the first three as red, green and blue, with the last repeated for two."""
-    return np.nan_to_num(np.stack([channels[min(n, len(channels) - 1)] for n in range(3)], axis=-1)).clip(0, 1)
+    """Return a section as an RGB image.
+
+    One channel is grey. Of more, the first three are red, green and blue; of two, the second is green and blue.
+    """
+    rgb = [channels[min(number, len(channels) - 1)] for number in range(3)]
+    return np.nan_to_num(np.stack(rgb, axis=-1)).clip(0, 1)
 
 
 def colour_key(names: Sequence[str]) -> str:
-    """For up to three channels."""
+    """Return the lines that say which colour each of up to three channels has."""
     colours = {1: [""], 2: ["red: ", "cyan: "], 3: ["red: ", "green: ", "blue: "]}[len(names)]
-    return "\n".join(map(str.__add__, colours, names))
+    return "\n".join(prefix + name for prefix, name in zip(colours, names))
 
 
 def stretched(raw: np.ndarray) -> np.ndarray:
+    """Return a section as an RGB image, with each channel stretched between its 0.5th and 99.5th percentiles."""
     low, high = np.percentile(raw, [0.5, 99.5], axis=(1, 2), keepdims=True)
     return colour((raw - low) / np.where(high > low, high - low, 1))
 
 
 def tint(ids: np.ndarray) -> np.ndarray:
-    """Hues a golden angle apart."""
+    """Return an RGB colour for each id. The hues of consecutive ids are a golden angle apart."""
     small = (ids % np.uint64(10_007)).astype(int)
     return hsv_to_rgb(np.stack([small * 0.618034 % 1, 0.55 + 0.2 * (small % 3), np.ones(small.shape)], axis=-1))
 
 
 def paint(grey: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return an RGB image in grey, with each labelled pixel tinted by its id."""
     grey = grey.mean(axis=-1, keepdims=True)
     return np.where(labels[..., None] != 0, 0.55 * grey + 0.4 * tint(labels), 0.6 * grey)
 
@@ -67,11 +125,14 @@ def save_panels(
     title: str = "",
     legend: Legend | None = None,
 ) -> None:
+    """Save a grid of panels as a PNG, with a caption beside each row. `inches` is the longer side of a panel."""
     height, width = rows[0][0][1].shape[:2]
     heading = 0.3 if rows[-1][0][0] else 0.1
     panel = np.array([max(inches * width / max(height, width), 1.6), inches * height / max(height, width) + heading])
     columns = max(map(len, rows))
-    size = panel * (columns, len(rows)) + (0.5 * any(captions), 0.3 * bool(title) + 0.3 * bool(legend))
+    extra_width = 0.5 if any(captions) else 0
+    extra_height = (0.3 if title else 0) + (0.3 if legend else 0)
+    size = panel * (columns, len(rows)) + (extra_width, extra_height)
     figure = Figure(figsize=tuple(size), layout="constrained")
     for row, (panels, caption) in enumerate(zip(rows, captions)):
         for column, (name, image) in enumerate(panels):
@@ -82,40 +143,35 @@ def save_panels(
     if title:
         figure.suptitle(title, fontsize=10)
     if legend:
-        keys = [Patch(color=own) for own in legend.values()]
+        keys = [Patch(color=swatch) for swatch in legend.values()]
         figure.legend(keys, legend, loc="outside lower right", ncols=min(len(keys), 8), fontsize=9, frameon=False)
     with atomic_write(path) as partial:
         figure.savefig(partial, format="png", dpi=100)
 
 
-# Sections through volumes, as pictures of samples, snapshots and results.
-
-
-LARGEST_SIDE = 768
-# For the kinds of mistake: blue, vermilion, yellow and pink.
-MARKS = ((0, 0.45, 0.9), (0.9, 0.3, 0), (0.95, 0.9, 0.25), (0.85, 0.45, 0.75))
-SNAPSHOT_ARRAYS = ("raw", "gt", "mask", "target", "prediction", "weight", "gradients")
-
-
 def draw_snapshot(path: Path, volumes: dict[str, Volume], task: ImageTask, title: str) -> None:
-    """The middle section. Below the inputs, a row for each three channels, as red, green and blue."""
+    """Draw the middle section of a training snapshot.
+
+    Below the inputs is a row for each three channels of the target, shown as red, green and blue.
+    """
     box = _section(volumes["prediction"])
     # Where the network's output is smaller than its input, show what it covers.
-    cut = {name: _flat(volumes[name].read(volumes[name].box.centre(box.shape)), box) for name in SNAPSHOT_ARRAYS}
+    sections = {name: _flat(volumes[name].read(volumes[name].box.centre(box.shape)), box) for name in SNAPSHOT_ARRAYS}
     geometry = volumes["prediction"].geometry
-    grey = stretched(cut["raw"])
+    grey = stretched(sections["raw"])
     channels = task.target_names(geometry)
-    views = {name: colour(view) for name, view in task.views(cut["prediction"], geometry).items()}
+    views = {name: colour(view) for name, view in task.views(sections["prediction"], geometry).items()}
     targeted = [task.channel_names(geometry).index(name) for name in channels]
-    cut |= {name: cut[name][targeted] for name in ("prediction", "gradients")}
-    cut |= {name: _from_zero(cut[name], task, geometry) for name in ("target", "prediction")}
-    rows = [{"raw": grey, "gt": paint(grey, cut["gt"][0]), "mask": colour(cut["mask"])} | views]
+    sections |= {name: sections[name][targeted] for name in ("prediction", "gradients")}
+    sections |= {name: _from_zero(sections[name], task, geometry) for name in ("target", "prediction")}
+    rows = [{"raw": grey, "gt": paint(grey, sections["gt"][0]), "mask": colour(sections["mask"])} | views]
     captions = [""]
     for first in range(0, len(channels), 3):
         target, prediction, weight, gradients = (
-            cut[name][first : first + 3] for name in ("target", "prediction", "weight", "gradients")
+            sections[name][first : first + 3] for name in ("target", "prediction", "weight", "gradients")
         )
-        heaviest, steepest = (float(np.abs(np.nan_to_num(values)).max()) for values in (weight, gradients))
+        heaviest = float(np.abs(np.nan_to_num(weight)).max())
+        steepest = float(np.abs(np.nan_to_num(gradients)).max())
         rows.append(
             {
                 "target": colour(target),
@@ -129,7 +185,7 @@ def draw_snapshot(path: Path, volumes: dict[str, Volume], task: ImageTask, title
 
 
 def draw_samples(path: Path, samples: Sequence[tuple[Batch, Annotation]], task: ImageTask, geometry: Geometry) -> None:
-    """A column for each sample, through the section where most of its labels are. All have the same scales."""
+    """Draw a column for each sample, through the section where most of its labels are. All have the same scales."""
     channels = task.target_names(geometry)
     columns = []
     heaviest = max(float(sample.arrays["weight"].max()) for sample, _ in samples)
@@ -137,7 +193,9 @@ def draw_samples(path: Path, samples: Sequence[tuple[Batch, Annotation]], task: 
         arrays = {name: array[0] for name, array in sample.arrays.items()}
         item = Item.of(*(Volume.of(arrays[name], geometry) for name in ("gt", "mask")), annotation=annotation)
         box = _fullest_section(item, task)
-        raw, mask, target, weight = (_flat(arrays[n][box.index], box) for n in ("raw", "mask", "target", "weight"))
+        raw, mask, target, weight = (
+            _flat(arrays[name][box.index], box) for name in ("raw", "mask", "target", "weight")
+        )
         grey = colour(0.5 + raw / 6)
         target = _from_zero(target, task, geometry) * (weight > 0)
         column = [("raw", grey), ("labels", paint(grey, _merged(task.truth(item, box), task, box)) * colour(mask))]
@@ -145,83 +203,123 @@ def draw_samples(path: Path, samples: Sequence[tuple[Batch, Annotation]], task: 
             side = arrays["raw"][:, :, len(grey) // 2]
             heights = np.linspace(0, side.shape[1], len(grey), endpoint=False).astype(int)
             column.append(("raw from the side", colour(0.5 + side[:, heights] / 6)))
-        for three in (slice(first, first + 3) for first in range(0, len(channels), 3)):
+        for first in range(0, len(channels), 3):
+            three = slice(first, first + 3)
             column.append((colour_key(channels[three]), colour(target[three])))
             column.append((f"weight (0 to {heaviest:.2g})", colour(weight[three] / (heaviest or 1))))
         columns.append(column)
     titles = [f"{place.dataset} {place.item}"[:22] for sample, _ in samples for place in sample.places]
-    rows = [[("" if n else own, image) for own, (_, image) in zip(titles, row)] for n, row in enumerate(zip(*columns))]
+    rows = []
+    for number, row in enumerate(zip(*columns)):
+        rows.append([(title if number == 0 else "", image) for title, (_, image) in zip(titles, row)])
     save_panels(path, rows, [name for name, _ in columns[0]], 1.6, legend=_legend(task))
 
 
 def draw_overlay(
-    path: Path, task: ImageTask, raw: Volume, prediction: Volume, found: Volume, truth: Item | None
+    path: Path, task: ImageTask, raw: Volume, prediction: Volume, segmentation: Volume, truth: Item | None
 ) -> None:
-    """The middle section of a result, beside the truth if there is one."""
+    """Draw the middle section of a result, beside the truth if there is one."""
     box = _section(raw)
     grey = stretched(_flat(raw.read(box), box))
-    number = box.start[0] + round(raw.geometry.offset[0]) * ("t" in raw.geometry.axes)
-    section = f", {'frame' if 't' in raw.geometry.axes else 'section'} {number}" if len(box.start) == 3 else ""
+    if len(box.start) != 3:
+        section = ""
+    elif "t" in raw.geometry.axes:
+        section = f", frame {box.start[0] + round(raw.geometry.offset[0])}"
+    else:
+        section = f", section {box.start[0]}"
     views = views_of(task, _flat(prediction.read(box), box), raw.geometry)
     panels = [(f"raw{section}", grey), *((name, colour(view)) for name, view in views.items())]
-    panels += _comparison(task, grey, found, truth, box)
+    panels += _comparison(task, grey, segmentation, truth, box)
     key = colour_key(task.channel_names(raw.geometry)[:3]).replace("\n", "; ")
-    title = f"In the prediction, {key}" * (len(views.get("prediction", ())) > 1)
+    title = f"In the prediction, {key}" if len(views.get("prediction", ())) > 1 else ""
     save_panels(path, [panels], [""], 3.2, title, _legend(task) | (_marks(task) if truth else {}))
 
 
-class Case(NamedTuple):
-    """A section of a result."""
-
-    name: str
-    box: Box
-    raw: Volume
-    found: Volume
-    truth: Item
-
-
 def draw_cases(path: Path, task: ImageTask, cases: Sequence[Case]) -> None:
+    """Draw a row for each case: raw, the segmentation, the truth and the mistakes."""
     rows = []
-    for name, box, raw, found, truth in cases:
+    for name, box, raw, segmentation, truth in cases:
         grey = stretched(_flat(raw.read(box), box))
-        rows.append([(name, grey), *_comparison(task, grey, found, truth, box)])
+        rows.append([(name, grey), *_comparison(task, grey, segmentation, truth, box)])
     save_panels(path, rows, [""] * len(rows), 3.0, legend=_legend(task) | _marks(task))
 
 
-def wrong_voxels(task: ImageTask, truth: Layers, found: Layers, known: np.ndarray, geometry: Geometry) -> np.ndarray:
-    """The kinds of mistake, over all classes that are annotated."""
+def draw_animation(path: Path, task: ImageTask, raw: Volume, prediction: Volume, segmentation: Segmentation) -> None:
+    """Save the first frames of a video as an animated WebP, beside the task's first view of the prediction.
+
+    Each track has a tail, which forks where the track divides.
+    """
+    plane = raw.box.centre([1, *(min(side, LARGEST_SIDE) for side in raw.shape[1:])])
+    boxes = [plane.shift([frame - plane.start[0], 0, 0]) for frame in range(min(raw.shape[0], MOST_FRAMES))]
+    # All frames are stretched together, or they would flicker.
+    greys = np.split(stretched(np.concatenate([_read_plane(raw, box) for box in boxes], axis=1)), len(boxes))
+    zoom = SIDE / max(plane.shape)
+    size = [round(zoom * side) for side in plane.shape[:0:-1]]
+    on_screen = Geometry("yx", (zoom, zoom), (zoom / 2,) * 2)
+    trails: Trails = defaultdict(list)
+    pictures = []
+    for frame, (box, grey) in enumerate(zip(boxes, greys)):
+        ids = _read_plane(segmentation.volume, box).max(axis=0)
+        name, view = next(iter(views_of(task, _read_plane(prediction, box), raw.geometry).items()))
+        left = Image.fromarray((255 * paint(grey, ids)).astype(np.uint8)).resize(size)
+        right = Image.fromarray((255 * colour(view)).astype(np.uint8)).resize(size)
+        for track, _, _, y, x, *_ in measure_objects(ids, on_screen):
+            trail = trails[int(track)]
+            if not trail:
+                # A new track starts with its parent's tail.
+                trail += trails[segmentation.parents.get(int(track), 0)]
+            trail.append((frame, x, y))
+            del trail[:-TAIL]
+        _draw_trails(left, trails, frame)
+        pictures.append(_side_by_side({f"tracks, frame {frame + round(raw.geometry.offset[0])}": left, name: right}))
+    with atomic_write(path) as partial:
+        pictures[0].save(partial, "WEBP", save_all=True, append_images=pictures[1:], duration=MILLISECONDS, quality=75)
+
+
+def wrong_voxels(
+    task: ImageTask, truth: Layers, segmented: Layers, known: np.ndarray, geometry: Geometry
+) -> np.ndarray:
+    """Return the kind of mistake at each voxel, or 0 for none, over all classes that are annotated."""
     is_dense = task.ranking(geometry) in DENSE.names
-    return np.max([mistakes(layer * known, found[name] * known, is_dense) for name, layer in truth.items()], axis=0)
-
-
-def _comparison(task: ImageTask, grey: np.ndarray, found: Volume, truth: Item | None, box: Box) -> list[Panel]:
-    layers = task.layers(found.read(box))
-    panels = [("segmentation", paint(grey, _merged(layers, task, box)))]
-    if not truth:
-        return panels
-    true = task.truth(truth, box)
-    (kinds,) = _flat(wrong_voxels(task, true, layers, truth.mask.read(box), found.geometry), box).astype(int)
-    marked = np.where(kinds[..., None], 0.2 * grey + 0.8 * np.array(MARKS)[kinds - 1], 0.25 + grey / 2)
-    return [*panels, ("truth", paint(grey, _merged(true, task, box))), ("mistakes", marked)]
-
-
-def _marks(task: ImageTask) -> Legend:
-    return {f"{kind} voxels": mark for kind, mark in list(zip(KINDS, MARKS))[0 if task.finds_objects else 2 :]}
+    return np.max([mistakes(layer * known, segmented[name] * known, is_dense) for name, layer in truth.items()], axis=0)
 
 
 def views_of(task: ImageTask, section: np.ndarray, geometry: Geometry) -> dict[str, np.ndarray]:
-    """Of a prediction; where it has layers of clips, of the first."""
+    """Return the task's views of a section of a prediction, by name. Of several layers of clips, the first is shown."""
     first = section[: len(task.channel_names(geometry))]
     return task.views(first, geometry) or {"prediction": _from_zero(first, task, geometry)}
 
 
+def _comparison(task: ImageTask, grey: np.ndarray, segmentation: Volume, truth: Item | None, box: Box) -> list[Panel]:
+    """Return the panel of the segmentation and, if there is a truth, those of the truth and the mistakes."""
+    layers = task.layers(segmentation.read(box))
+    panels = [("segmentation", paint(grey, _merged(layers, task, box)))]
+    if not truth:
+        return panels
+    true_layers = task.truth(truth, box)
+    (kinds,) = _flat(wrong_voxels(task, true_layers, layers, truth.mask.read(box), segmentation.geometry), box).astype(
+        int
+    )
+    marked = np.where(kinds[..., None], 0.2 * grey + 0.8 * np.array(MARKS)[kinds - 1], 0.25 + grey / 2)
+    return [*panels, ("truth", paint(grey, _merged(true_layers, task, box))), ("mistakes", marked)]
+
+
+def _marks(task: ImageTask) -> Legend:
+    """Return the colours of the kinds of mistake. The first two kinds occur only among objects."""
+    marks = list(zip(KINDS, MARKS))
+    if not task.finds_objects:
+        marks = marks[2:]
+    return {f"{kind} voxels": mark for kind, mark in marks}
+
+
 def _legend(task: ImageTask) -> Legend:
+    """Return the colours of the classes, for a task that finds regions."""
     names = [] if task.finds_objects else list(filter(None, task.class_names))
     return dict(zip(names, 0.3 + 0.4 * tint(np.arange(1, len(names) + 1, dtype=np.uint64))))
 
 
 def _fullest_section(item: Item, task: ImageTask) -> Box:
-    """Of equally full ones, that nearest to the middle."""
+    """Return the section with most labelled and known voxels. Of equally full ones, it is that nearest the middle."""
     whole = item.labels.box
     sections = list(whole.blocks([1, *whole.shape[-2:]][-len(whole.shape) :]))
     sections.sort(key=lambda box: abs(2 * box.start[0] - whole.shape[0]))
@@ -229,11 +327,12 @@ def _fullest_section(item: Item, task: ImageTask) -> Box:
 
 
 def _from_zero(channels: np.ndarray, task: ImageTask, geometry: Geometry) -> np.ndarray:
+    """Map the channels that range from −1 to 1 to the range from 0 to 1."""
     return np.where(np.reshape(task.signed(geometry), (-1, 1, 1)), (channels + 1) / 2, channels)
 
 
 def _merged(layers: Layers, task: ImageTask, box: Box) -> np.ndarray:
-    """The ids of all classes in one section. A region gets its class's number, from 1."""
+    """Return the ids of all classes in one section. A region gets its class's number, from 1."""
     result = np.zeros(box.shape[-2:], np.uint64)
     names = task.class_names
     for name, layer in layers.items():
@@ -243,60 +342,24 @@ def _merged(layers: Layers, task: ImageTask, box: Box) -> np.ndarray:
 
 
 def _section(volume: Volume) -> Box:
-    return volume.box.centre([1] * (len(volume.shape) - 2) + [min(n, LARGEST_SIDE) for n in volume.shape[-2:]])
+    """Return the box of a volume's middle section, cut to the largest size that is shown."""
+    return volume.box.centre([1] * (len(volume.shape) - 2) + [min(side, LARGEST_SIDE) for side in volume.shape[-2:]])
 
 
 def _flat(values: np.ndarray, box: Box) -> np.ndarray:
+    """Return the values of a box that is one section thick, in the shape (channels, y, x)."""
     return values.reshape(-1, *box.shape[-2:])
 
 
-# The tracks of a video, in motion.
-
-
-MOST_FRAMES = 48
-TAIL = 10
-MILLISECONDS = 300
-SIDE = 560
-HEADING = 22
-MARGIN = 4
-Trails = Mapping[int, list[tuple[int, float, float]]]
-
-
-def draw_animation(path: Path, task: ImageTask, raw: Volume, prediction: Volume, found: Segmentation) -> None:
-    """The first frames: each track with its tail, which forks where it divides, beside the task's first view."""
-    plane = raw.box.centre([1, *(min(side, LARGEST_SIDE) for side in raw.shape[1:])])
-    boxes = [plane.shift([frame - plane.start[0], 0, 0]) for frame in range(min(raw.shape[0], MOST_FRAMES))]
-    # One stretch for all, or the frames would flicker.
-    greys = np.split(stretched(np.concatenate([_read_plane(raw, box) for box in boxes], axis=1)), len(boxes))
-    zoom = SIDE / max(plane.shape)
-    size = [round(zoom * side) for side in plane.shape[:0:-1]]
-    on_screen = Geometry("yx", (zoom, zoom), (zoom / 2,) * 2)
-    trails: Trails = defaultdict(list)
-    pictures = []
-    for frame, (box, grey) in enumerate(zip(boxes, greys)):
-        ids = _read_plane(found.volume, box).max(axis=0)
-        name, view = next(iter(views_of(task, _read_plane(prediction, box), raw.geometry).items()))
-        left, right = (
-            Image.fromarray((255 * v).astype(np.uint8)).resize(size) for v in (paint(grey, ids), colour(view))
-        )
-        for id_, _, _, y, x, *_ in measure_objects(ids, on_screen):
-            trail = trails[int(id_)]
-            trail += [*([] if trail else trails[found.parents.get(int(id_), 0)]), (frame, x, y)]
-            del trail[:-TAIL]
-        _draw_trails(left, trails, frame)
-        pictures.append(_side_by_side({f"tracks, frame {frame + round(raw.geometry.offset[0])}": left, name: right}))
-    with atomic_write(path) as partial:
-        pictures[0].save(partial, "WEBP", save_all=True, append_images=pictures[1:], duration=MILLISECONDS, quality=75)
-
-
 def _draw_trails(picture: Image.Image, trails: Trails, frame: int) -> None:
+    """Draw the tail and the id of each track that is present in this frame."""
     pen = ImageDraw.Draw(picture)
-    for id_, trail in trails.items():
+    for track, trail in trails.items():
         if trail and trail[-1][0] == frame:
             points = [(x, y) for _, x, y in trail]
             pen.line(points, "black", width=4)
-            pen.line(points, tuple((255 * tint(np.array(id_, np.uint64))).astype(int)), width=2)
-            pen.text(points[-1], f" {id_}", "white", anchor="lb", font_size=12, stroke_width=1, stroke_fill="black")
+            pen.line(points, tuple((255 * tint(np.array(track, np.uint64))).astype(int)), width=2)
+            pen.text(points[-1], f" {track}", "white", anchor="lb", font_size=12, stroke_width=1, stroke_fill="black")
 
 
 def _side_by_side(panels: dict[str, Image.Image]) -> Image.Image:
@@ -310,29 +373,3 @@ def _side_by_side(panels: dict[str, Image.Image]) -> Image.Image:
 
 def _read_plane(volume: Volume, box: Box) -> np.ndarray:
     return volume.read(box).reshape(-1, *box.shape[1:])
-
-
-# A snapshot of a patch.
-
-
-def drawing(context: ImageContext, picture: Path, snapshot: Path, title: str) -> None:
-    draw_snapshot(picture, store.read_arrays(snapshot / "volumes"), context.settings.task, title)
-
-
-# A run's first samples as the network will get them, before any training.
-
-
-SAMPLES = 8
-log = logging.getLogger(__name__)
-
-
-def preview(context: ImageContext) -> list[Path]:
-    batch_size = context.settings.training.batch
-    picture = context.plan.paths.preview(context.run.name)
-    source = open_patches(context, range(min(batch_size, SAMPLES)))
-    batches = (source[iteration] for iteration in range(1, -(-SAMPLES // batch_size) + 1))
-    samples = [sample for batch in batches for sample in batch.split(len(batch.places))][:SAMPLES]
-    annotations = [context.run.datasets[sample.places[0].dataset].items[0].annotation for sample in samples]
-    draw_samples(picture, list(zip(samples, annotations)), context.settings.task, context.run.geometry)
-    log.info("its first samples are in %s", picture)
-    return [picture]

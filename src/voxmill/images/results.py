@@ -1,4 +1,7 @@
-"""Images that several jobs write, a block each."""
+"""The results of an image run: predictions, segmentations, their table of objects or tracks, and their exports.
+
+Predictions and segmentations are OME-Zarr images. Several jobs may write one image, a block each, as a `Draft`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +26,14 @@ from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.resampling import Resampling
 from voxmill.volumes.tiling import Clips, blocks, coarser_scales
 
+# The endings of the table that goes with a segmentation.
+OBJECTS = ".objects.csv"
+TRACKS = ".tracks.csv"
+# What is added to a channel's name in each layer of a video's overlapping clips.
+LAYER_NAMES = ("", " (odd clips)")
+Objects = dict[str, measurements.Moments]
+"""The moments of the objects in one block, by class."""
+
 
 @dataclass(frozen=True)
 class Draft:
@@ -36,13 +47,17 @@ class Draft:
 
     @property
     def path(self) -> Path:
+        """Where the image is while it is being written."""
         return self.phases.draft / self.name
 
     @property
     def blocks(self) -> list[Box]:
+        """The blocks that the image is written in."""
         return blocks(self.shape, self.geometry.axes)
 
     def write(self, box: Box, values: np.ndarray, describe: Callable[[Path], object] | None = None) -> None:
+        """Write one block. The first to arrive creates the image, and calls `describe` with its path."""
+
         def create(path: Path) -> None:
             shape = values.shape[: -len(self.shape)] + self.shape
             store.create_image(path, shape, values.dtype, self.geometry, self.zarr_format)
@@ -56,15 +71,17 @@ class Draft:
 
 
 def fill_scales(phases: Phases, drafts: Sequence[Draft]) -> None:
-    """Complete the images. Each scale is a step, since a block is made of several of the scale before."""
+    """Complete the images with their downsampled scales.
+
+    Each scale is a phase of its own, since each of its blocks is made of several blocks of the scale before.
+    """
     scales = [coarser_scales(draft.shape, draft.geometry) for draft in drafts]
     for level in range(1, max(map(len, scales)) + 1):
-        wanted = [
-            (draft.path, level, box)
-            for draft, own in zip(drafts, scales)
-            for scale in own[level - 1 : level]
-            for box in blocks(scale.shape, draft.geometry.axes)
-        ]
+        wanted = []
+        for draft, draft_scales in zip(drafts, scales):
+            if level <= len(draft_scales):
+                boxes = blocks(draft_scales[level - 1].shape, draft.geometry.axes)
+                wanted += [(draft.path, level, box) for box in boxes]
         phases.each(SCALE_PHASE.format(level), wanted, lambda block: store.fill_scale(*block))
     check_drafts(drafts)
 
@@ -78,32 +95,24 @@ def check_drafts(drafts: Iterable[Draft]) -> None:
         check_complete(draft.path)
 
 
-# Predictions and segmentations as OME-Zarr images, and the table that goes with them.
-
-
-OBJECTS = ".objects.csv"
-TRACKS = ".tracks.csv"
-LAYER_NAMES = ("", " (odd clips)")
-Objects = dict[str, measurements.Moments]
-"""Those in a block, by class."""
-
-
 def describe_prediction(path: Path, task: ImageTask, clips: Clips | None) -> None:
+    """Give a new prediction image its channels' names, the length of its clips, and empty coarser scales."""
     names = task.channel_names(store.open_image(path).geometry)
-    store.set_names(
-        path, channels=[name + end for end in LAYER_NAMES[: clips.layers if clips else 1] for name in names]
-    )
+    layers = clips.layers if clips else 1
+    store.set_names(path, channels=[name + ending for ending in LAYER_NAMES[:layers] for name in names])
     if clips:
         store.set_facts(path, clip=clips.length)
     store.create_scales(path, are_ids=False)
 
 
 def open_prediction(path: Path) -> Prediction:
+    """Open a stored prediction, with its clips if it is of a video."""
     length = store.read_facts(path).get("clip")
     return Prediction(store.open_image(path), Clips(length) if length else None)
 
 
 def describe_segmentation(path: Path, task: ImageTask, parents: Mapping[int, int]) -> None:
+    """Give a new segmentation image its classes' names, its tracks' parents, and empty coarser scales."""
     store.set_names(path, classes=task.class_names)
     if parents:
         store.set_facts(path, parents=list(parents.items()))
@@ -111,16 +120,21 @@ def describe_segmentation(path: Path, task: ImageTask, parents: Mapping[int, int
 
 
 def open_segmentation(path: Path) -> Segmentation:
+    """Open a stored segmentation, with the parents of its tracks."""
     return Segmentation(store.open_image(path), store.read_parents(path))
 
 
 def measure(task: ImageTask, segmentation: np.ndarray, box: Box, geometry: Geometry) -> Objects:
+    """Return the moments of the objects in one block of a segmentation, or nothing if no table of objects is due."""
     layers = task.layers(segmentation) if table_suffix(task, geometry) == OBJECTS else {}
     return {name: measurements.Moments.of(layer, box.start) for name, layer in layers.items()}
 
 
 def table_suffix(task: ImageTask, geometry: Geometry) -> str | None:
-    return TRACKS if task.finds_tracks(geometry) else OBJECTS if task.finds_objects else None
+    """Return the ending of the table that goes with the task's segmentations, or `None` if they have none."""
+    if task.finds_tracks(geometry):
+        return TRACKS
+    return OBJECTS if task.finds_objects else None
 
 
 def write_table(
@@ -128,20 +142,22 @@ def write_table(
 ) -> None:
     """Write the table of objects or of tracks, from what was `measured` in each item's blocks.
 
-    It has `image` and `file` only for a collection, and `class` only for a task with classes.
+    It has the columns `image` and `file` only for a collection, and `class` only for a task with classes.
     """
     geometry = store.open_image(results / items[0].name / "segmentation").geometry
     of_tracks = task.finds_tracks(geometry)
     is_collection = bool(items[0].name)
-    names = ["image"] * is_collection + ["class"] * bool(task.class_names[0])
+    names = ["image"] if is_collection else []
+    if task.class_names[0]:
+        names.append("class")
     blocks_of = {item.name: blocks for item, blocks in zip(items, measured)}
 
     def objects(item: str) -> Iterator[tuple[str, list]]:
-        own = store.open_image(results / item / "segmentation").geometry
+        item_geometry = store.open_image(results / item / "segmentation").geometry
         for name in task.class_names:
-            yield from (
-                (name, row) for row in measurements.Moments.merge(part[name] for part in blocks_of[item]).rows(own)
-            )
+            moments = measurements.Moments.merge(block[name] for block in blocks_of[item])
+            for row in moments.rows(item_geometry):
+                yield name, row
 
     def tracks(item: str) -> Iterator[tuple[str, list]]:
         image = results / item / "segmentation"
@@ -149,28 +165,25 @@ def write_table(
         parents = store.read_parents(image)
         for frame, ids in enumerate(store.sections(video)):
             for name, layer in task.layers(np.expand_dims(ids, -3)).items():
-                yield from (
-                    (name, row)
-                    for row in measurements.measure_tracks(layer, video.geometry.moved([frame, 0, 0]), parents)
-                )
+                for row in measurements.measure_tracks(layer, video.geometry.moved([frame, 0, 0]), parents):
+                    yield name, row
 
     def rows() -> Iterator[list[Any]]:
         for item in items:
             origin = item.inputs["raw"].origin
-            file = [path_as_cell(display_path(origin.files[0])) if origin else ""] * is_collection
-            for name, row in (tracks if of_tracks else objects)(item.name):
+            file = path_as_cell(display_path(origin.files[0])) if origin else ""
+            for name, row in tracks(item.name) if of_tracks else objects(item.name):
                 named = list(filter(None, (path_as_cell(item.name), name)))
                 # napari takes the first four columns of tracks as they are.
-                yield (row + named if of_tracks else named + row) + file
+                cells = row + named if of_tracks else named + row
+                yield [*cells, file] if is_collection else cells
 
     columns = measurements.TRACK_COLUMNS + names if of_tracks else names + measurements.columns(geometry.axes)
-    write_csv(path, columns + ["file"] * is_collection, rows())
-
-
-# One dataset's results in the formats that were asked for.
+    write_csv(path, [*columns, "file"] if is_collection else columns, rows())
 
 
 def export(context: ImageContext) -> list[Path]:
+    """Write one dataset's results in each format that was asked for, and return their paths."""
     results = context.folder.predictions(context.job.dataset)
     items = {item.name: _placement(item) for item in context.items}
     places = {}

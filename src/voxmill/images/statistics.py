@@ -1,4 +1,8 @@
-"""What one labelled dataset holds. Its labels are checked here, and those for training are measured further."""
+"""The stages `statistics` and `sums`: what one labelled dataset holds, and the sum of a collection's images.
+
+The labels of every dataset are counted and checked here. Training data are measured further, for the settings that
+`configure` derives.
+"""
 
 import itertools
 import logging
@@ -38,15 +42,31 @@ class BlockStatistics(NamedTuple):
 
     label_statistics: LabelStatistics
     profiles: list[np.ndarray]
+    """For each axis, the number of labelled voxels in each plane across it."""
     known_profiles: list[np.ndarray]
+    """For each axis, the number of known voxels in each plane across it."""
     fullest: tuple[int, Box]
-    """The part with most labelled voxels, after their number."""
+    """The number of labelled voxels in the part that has the most, and that part."""
     intensities: Normalisation | None
     overview: np.ndarray | None
-    """Every so many voxels of the mask, and then of each class."""
+    """A downsampled copy of the mask and then of each class, as channels. Only training data have one."""
+
+
+class _Measured(NamedTuple):
+    """What the derived settings need of one training image."""
+
+    ranges: list[list[IntensityRange]]
+    """The ranges of intensities by channel, of the whole image or of each of some frames."""
+    background: list[float] | None
+    """Where in the range of each channel the background lies, if there is a real one."""
+    arrangement: Arrangement
+    is_directional: bool
+    sizes: dict[str, list[int]]
+    """The sizes in voxels of some objects of each class."""
 
 
 def statistics(context: ImageContext, result: Path) -> None:
+    """Count and check a dataset's labels, measure its images if it is for training, and write the result as JSON."""
     dataset = context.dataset
     task = context.run.settings.task
     counted = context.phases.each("count", context.blocks, lambda block: _count(context, *block))
@@ -56,8 +76,8 @@ def statistics(context: ImageContext, result: Path) -> None:
 
     checks = LabelChecks(dataset, task, bool(label_statistics.foreground))
     measured = []
-    for planned, own in itertools.groupby(zip(context.blocks, counted), key=lambda pair: pair[0][0]):
-        by_box = {box: block for (_, box), block in own}
+    for planned, item_blocks in itertools.groupby(zip(context.blocks, counted), key=lambda pair: pair[0][0]):
+        by_box = {box: block for (_, box), block in item_blocks}
         image = _as_image(context, planned, by_box)
         if not context.run.is_former:
             checks.check(image)
@@ -65,22 +85,37 @@ def statistics(context: ImageContext, result: Path) -> None:
             measured.append(_measure(task, image, by_box))
     checks.finish()
 
-    found: dict[str, Any] = {"format": FORMAT, "labels": asdict(label_statistics)}
+    summary: dict[str, Any] = {"format": FORMAT, "labels": asdict(label_statistics)}
     if dataset.split == "train":
         intensities = Normalisation.merge(block.intensities for block in counted if block.intensities)
-        found |= {
+        summary |= {
             "intensities": asdict(intensities),
-            "ranges": [list(map(asdict, channels)) for own in measured for channels in own.ranges],
-            "backgrounds": [own.background for own in measured if own.background],
-            "arrangement": asdict(Arrangement.merge([own.arrangement for own in measured])),
-            "directional": 2 * sum(own.is_directional for own in measured) > len(measured),
-            "sizes": {name: [n for own in measured for n in own.sizes.get(name, [])] for name in task.class_names},
+            "ranges": [list(map(asdict, channels)) for image in measured for channels in image.ranges],
+            "backgrounds": [image.background for image in measured if image.background],
+            "arrangement": asdict(Arrangement.merge([image.arrangement for image in measured])),
+            "directional": 2 * sum(image.is_directional for image in measured) > len(measured),
+            "sizes": {
+                name: [size for image in measured for size in image.sizes.get(name, [])] for name in task.class_names
+            },
         }
-    write_json(result, found)
+    write_json(result, summary)
     log.debug("Counted %s into %s.", context.job.dataset, context.job.shared)
 
 
+def sums(context: ImageContext, result: Path) -> None:
+    """Write the sum and the number of a collection's images, for the mean image of `training.zero_centre`."""
+    raws = [context.open(item, "raw") for item in context.items]
+    total = np.zeros(raws[0].channel_shape + raws[0].shape)
+    most_bytes = context.run.settings.training.centring_mib * 2**20
+    block = halve_to_fit(raws[0].shape, most_bytes * raws[0].box.size // total.nbytes)
+    for raw in raws:
+        for box in raw.box.blocks(block):
+            total[box.index] += raw.read(box)
+    write_arrays(result, {"total": total, "samples": len(raws)})
+
+
 def _count(context: ImageContext, planned: PlannedItem, box: Box) -> BlockStatistics:
+    """Return what one block of an item holds."""
     geometry = context.run.geometry
     item = context.open_labels(planned)
     labels, known = item.read_labels(box)
@@ -89,8 +124,8 @@ def _count(context: ImageContext, planned: PlannedItem, box: Box) -> BlockStatis
     intensities = overview = None
     if context.dataset.split == "train":
         intensities = Normalisation.of(context.open(planned, "raw").read(box), geometry.ndim)
-        steps = -(-np.array(planned.region.shape) // halve_to_fit(planned.region.shape, VOXELS_IN_OVERVIEW))
-        sampled: tuple = (..., *(slice(-start % step, None, step) for start, step in zip(box.start, steps)))
+        strides = -(-np.array(planned.region.shape) // halve_to_fit(planned.region.shape, VOXELS_IN_OVERVIEW))
+        sampled: tuple = (..., *(slice(-start % stride, None, stride) for start, stride in zip(box.start, strides)))
         overview = np.concatenate([known[None][sampled], context.run.settings.task.members(item, box)[sampled]])
     return BlockStatistics(
         LabelStatistics.of(labels, known, fine_axes(geometry.spacing)),
@@ -103,7 +138,9 @@ def _count(context: ImageContext, planned: PlannedItem, box: Box) -> BlockStatis
 
 
 def _as_image(context: ImageContext, planned: PlannedItem, by_box: dict[Box, BlockStatistics]) -> LabelledImage:
-    profiles, known_profiles = ([np.zeros(side, np.int64) for side in planned.region.shape] for _ in range(2))
+    """Merge the statistics of an item's blocks."""
+    profiles = [np.zeros(side, np.int64) for side in planned.region.shape]
+    known_profiles = [np.zeros(side, np.int64) for side in planned.region.shape]
     for box, block in by_box.items():
         for axis, span in enumerate(box.index[1:]):
             profiles[axis][span] += block.profiles[axis]
@@ -115,23 +152,11 @@ def _as_image(context: ImageContext, planned: PlannedItem, by_box: dict[Box, Blo
     return LabelledImage(planned, item, raw, label_statistics, profiles, known_profiles, part)
 
 
-class _Measured(NamedTuple):
-    """What the derived settings need of one training image."""
-
-    ranges: list[list[IntensityRange]]
-    """By channel, of the image or of some frames."""
-    background: list[float] | None
-    """Where in the range of each channel the background lies, if there is a real one."""
-    arrangement: Arrangement
-    is_directional: bool
-    sizes: dict[str, list[int]]
-    """Of some objects of each class."""
-
-
 def _measure(task: ImageTask, image: LabelledImage, by_box: dict[Box, BlockStatistics]) -> _Measured:
     overview = _joined({box.start: block.overview for box, block in by_box.items() if block.overview is not None})
     sizes = {}
-    for name, layer in task.truth(image.item, image.part).items() if task.finds_objects else ():
+    layers = task.truth(image.item, image.part) if task.finds_objects else {}
+    for name, layer in layers.items():
         objects = apart_by_slab(image.planned, image.part, layer)
         counts = np.sort(np.unique(objects[objects != 0], return_counts=True)[1])
         sizes[name] = counts[:: len(counts) // SIZES_KEPT + 1].tolist()
@@ -150,6 +175,7 @@ def _joined(by_corner: dict[tuple[int, ...], np.ndarray]) -> np.ndarray:
 
 
 def _ranges(image: LabelledImage) -> Iterator[list[IntensityRange]]:
+    """Yield the ranges of intensities by channel: once for an image or volume, and for some frames of a video."""
     if "t" not in image.raw.geometry.axes:
         yield image.ranges
         return
@@ -158,17 +184,19 @@ def _ranges(image: LabelledImage) -> Iterator[list[IntensityRange]]:
 
 
 def _background_levels(image: LabelledImage) -> list[float] | None:
+    """Return where in each channel's range the background lies, or `None` if there is no real background."""
     is_background = image.known & (image.labels == 0)
-    if (
-        image.label_statistics.open_background < REAL_BACKGROUND * image.label_statistics.voxels
-        or not is_background.any()
-    ):
+    counts = image.label_statistics
+    if counts.open_background < REAL_BACKGROUND * counts.voxels or not is_background.any():
         return None
     medians = np.median(image.read_raw(image.part)[:, is_background], axis=1).tolist()
-    return [(median - own.low) / own.span if own.span else 0 for median, own in zip(medians, image.ranges)]
+    return [
+        (median - channel.low) / channel.span if channel.span else 0 for median, channel in zip(medians, image.ranges)
+    ]
 
 
 def _check_dataset(context: ImageContext, label_statistics: LabelStatistics) -> None:
+    """Refuse a dataset without an annotated voxel, or with labels that the task cannot use."""
     dataset = context.dataset
     labelled = dataset.labelled(label_statistics)
     if not label_statistics.voxels:
@@ -181,17 +209,21 @@ def _check_dataset(context: ImageContext, label_statistics: LabelStatistics) -> 
 
 
 def _check_masks_are_apart(context: ImageContext) -> None:
-    """Planning saw that this test dataset shares raw with others, and that masks might part them."""
+    """Refuse a test dataset whose mask overlaps that of another dataset with the same raw.
+
+    Planning saw that they share raw, but could not tell whether their masks keep them apart.
+    """
 
     def mask(dataset: str, item: int, box: Box) -> Volume:
         planned = context.run.datasets[dataset].items[item]
         return context.open_labels(planned).mask.crop(box.relative_to(planned.region))
 
     for shared in context.dataset.shared_parts:
-        ours = mask(context.dataset.name, shared.item, shared.box)
-        theirs = mask(shared.other_dataset, shared.other_item, shared.other_box)
+        test_mask = mask(context.dataset.name, shared.item, shared.box)
+        other_mask = mask(shared.other_dataset, shared.other_item, shared.other_box)
         boxes = blocks(shared.box.shape, context.run.geometry.axes)
-        if voxels := sum(np.count_nonzero(ours.read(box) & theirs.read(box)) for box in boxes):
+        voxels = sum(np.count_nonzero(test_mask.read(box) & other_mask.read(box)) for box in boxes)
+        if voxels:
             other = context.run.datasets[shared.other_dataset]
             files = context.items[shared.item].inputs["mask"], other.items[shared.other_item].inputs["mask"]
             raise UserError(
@@ -199,18 +231,3 @@ def _check_masks_are_apart(context: ImageContext) -> None:
                 f"{other.section} (split: {other.split}), so its scores would flatter. Take them out of one mask.",
                 key=f"datasets.{context.dataset.name}.mask",
             )
-
-
-# The sum of a collection's images.
-
-
-def sums(context: ImageContext, result: Path) -> None:
-    raws = [context.open(item, "raw") for item in context.items]
-    total = np.zeros(raws[0].channel_shape + raws[0].shape)
-    block = halve_to_fit(
-        raws[0].shape, context.run.settings.training.centring_mib * 2**20 * raws[0].box.size // total.nbytes
-    )
-    for raw in raws:
-        for box in raw.box.blocks(block):
-            total[box.index] += raw.read(box)
-    write_arrays(result, {"total": total, "samples": len(raws)})
