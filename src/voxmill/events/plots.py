@@ -1,4 +1,7 @@
-"""Pictures of single events."""
+"""Pictures of single events, and figures of how well each head of a network did on a dataset.
+
+The stages `preview` and `drawing` are here too.
+"""
 
 import itertools
 import logging
@@ -29,22 +32,66 @@ from voxmill.metrics.events import (
 )
 from voxmill.sampling.batch import EventLocation
 
+# The side of one view of an event.
 INCHES = 1.9
+# The width of the text beside the views, as a multiple of that side.
 TEXT = 2.2
+# The most bins of energy in a figure, and the fewest events in each.
+MOST_BINS = 12
+LEAST_IN_A_BIN = 8
+# With more classes than this, a figure has no counts and no legend.
+MOST_LABELLED = 10
+CURVE_POINTS = 2000
+# The number of events in a preview.
+EVENTS = 8
+log = logging.getLogger(__name__)
 
 
 class Event(NamedTuple):
+    """One event to draw: where it is from, its images by input, and the lines of text beside them."""
+
     place: EventLocation
     images: dict[str, np.ndarray]
     lines: list[str]
 
 
+class Energies(NamedTuple):
+    """The column that results are plotted against, usually the true energy: its name and each event's value."""
+
+    name: str
+    values: np.ndarray
+
+
+def preview(context: EventContext) -> list[Path]:
+    """Draw a run's first events as the network will get them, before any training, and return the picture's path."""
+    batch = open_rows(context, range(EVENTS))[1]
+    picture = context.plan.paths.preview(context.run.name)
+    events = []
+    for number, place in enumerate(batch.places):
+        assert isinstance(place, EventLocation)
+        images = {name: batch.arrays[name][number] for name in context.run.readings}
+        events.append(Event(place, images, context.settings.task.in_words(batch.arrays["target"][number])))
+    draw_events(picture, events)
+    log.info("its first events are in %s", picture)
+    return [picture]
+
+
+def drawing(context: EventContext, picture: Path, snapshot: Path, title: str) -> None:
+    """Draw a stored snapshot of a training event."""
+    group: Any = store.open_group(snapshot)
+    arrays = {name: array[...] for name, array in group["volumes"].arrays()}
+    place = EventLocation(*(group.attrs[name] for name in ("dataset", "item", "row")))
+    lines = context.settings.task.in_words(arrays["target"], arrays["prediction"])
+    draw_events(picture, [Event(place, {name: arrays[name] for name in context.run.readings}, lines)], title)
+
+
 def draw_events(path: Path, events: Sequence[Event], title: str = "") -> None:
-    """A row for each: its inputs as the network gets them, summed over their channels, and what is said of it."""
+    """Draw a row for each event: its inputs as the network gets them, summed over their channels, and its text."""
     rows = [[view for name, image in event.images.items() for view in _views(name, image)] for event in events]
     widths = [1] * len(rows[0]) + [TEXT]
     height = max(INCHES, 0.2 * len(events[0].lines) + 0.6)
-    figure = Figure(figsize=(INCHES * sum(widths), height * len(rows) + 0.3 * bool(title)), layout="constrained")
+    title_height = 0.3 if title else 0
+    figure = Figure(figsize=(INCHES * sum(widths), height * len(rows) + title_height), layout="constrained")
     grid = figure.subplots(len(rows), len(widths), squeeze=False, width_ratios=widths)
     for event, views, (*panels, words) in zip(events, rows, grid):
         for axes, (name, view) in zip(panels, views):
@@ -62,30 +109,8 @@ def draw_events(path: Path, events: Sequence[Event], title: str = "") -> None:
         figure.savefig(partial, format="png", dpi=100)
 
 
-def _views(name: str, image: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    summed = np.nan_to_num(image.sum(axis=0))
-    if summed.ndim < 3:
-        yield name, summed
-        return
-    for up, across in itertools.combinations(range(3), 2):
-        yield f"{name}: axes {up} and {across}", summed.sum(axis=3 - up - across)
-
-
-# How well each head did on a dataset of events: a row of three figures.
-
-
-MOST_BINS = 12
-LEAST_IN_A_BIN = 8
-MOST_LABELLED = 10
-CURVE_POINTS = 2000
-
-
-class Energies(NamedTuple):
-    name: str
-    values: np.ndarray
-
-
 def draw_outcomes(path: Path, outcomes: Mapping[str, HeadResult], energies: Energies | None) -> None:
+    """Draw how well each head did on a dataset, in a row of up to three figures."""
     # Names of columns and classes stay text, whatever dollar signs they have.
     with rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(12, 3.5 * len(outcomes)), layout="constrained")
@@ -108,24 +133,43 @@ def draw_outcomes(path: Path, outcomes: Mapping[str, HeadResult], energies: Ener
             figure.savefig(partial, format="png", dpi=100)
 
 
+def _views(name: str, image: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the titled views of an image: itself if it has one or two axes of space, or else its three projections."""
+    summed = np.nan_to_num(image.sum(axis=0))
+    if summed.ndim < 3:
+        yield name, summed
+        return
+    for up, across in itertools.combinations(range(3), 2):
+        yield f"{name}: axes {up} and {across}", summed.sum(axis=3 - up - across)
+
+
 def _confusion(axes: Axes, outcome: ClassificationResult) -> None:
+    """Draw the confusion matrix, shaded by the share of each true class."""
     counts = outcome.confusion()
     ticks = range(len(outcome.names))
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     axes.set(title="confusion matrix", xlabel="predicted", ylabel="true")
-    axes.set_xticks(ticks, outcome.names, rotation=45 * (len(ticks) > 3), ha="right" if len(ticks) > 3 else "center")
+    is_crowded = len(ticks) > 3
+    axes.set_xticks(ticks, outcome.names, rotation=45 if is_crowded else 0, ha="right" if is_crowded else "center")
     axes.set_yticks(ticks, outcome.names)
-    for (row, column), count in np.ndenumerate(counts) if len(counts) <= MOST_LABELLED else ():
+    if len(counts) > MOST_LABELLED:
+        return
+    for (row, column), count in np.ndenumerate(counts):
         colour = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, f"{count:,}", ha="center", va="center", color=colour)
 
 
 def _roc(axes: Axes, outcome: ClassificationResult) -> None:
+    """Draw the ROC curve of each class against the rest."""
     curves = outcome.curves()
-    for name, (false, true) in curves.items():
-        kept = np.unique(np.linspace(0, len(false) - 1, CURVE_POINTS).astype(int))
-        axes.plot(false[kept], true[kept], label=f" {name} ({np.trapezoid(true, false):.3f})")
+    for name, (false_positives, true_positives) in curves.items():
+        kept = np.unique(np.linspace(0, len(false_positives) - 1, CURVE_POINTS).astype(int))
+        axes.plot(
+            false_positives[kept],
+            true_positives[kept],
+            label=f" {name} ({np.trapezoid(true_positives, false_positives):.3f})",
+        )
     axes.set(
         title="ROC, each class against the rest", xlabel="share of the rest that passes", ylabel="share of the class"
     )
@@ -134,6 +178,7 @@ def _roc(axes: Axes, outcome: ClassificationResult) -> None:
 
 
 def _correlation(axes: Axes, outcome: RegressionResult) -> None:
+    """Draw a 2D histogram of the predicted values against the true ones."""
     low, high = np.quantile(np.concatenate([outcome.truth, outcome.values]), [0.001, 0.999])
     edges = np.linspace(low, high if high > low else low + 1, min(60, 5 + math.isqrt(len(outcome.truth))))
     counts = np.histogram2d(outcome.values, outcome.truth, [edges, edges])[0]
@@ -144,35 +189,44 @@ def _correlation(axes: Axes, outcome: RegressionResult) -> None:
 
 
 def _calibration(axes: Axes, outcome: RegressionResult) -> None:
+    """Draw how often the predicted intervals hold the truth, if the head predicts its uncertainty."""
     if outcome.sigma is None:
         return
     sigmas = np.linspace(0, 3.5, 71)
     held = np.searchsorted(np.sort(outcome.pulls), sigmas, side="right") / len(outcome.truth)
     axes.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
     axes.plot([math.erf(sigma / 2**0.5) for sigma in sigmas], held)
-    axes.plot(ONE_SIGMA, covered := (outcome.pulls <= 1).mean(), "o", label=f"68% intervals hold {covered:.1%}")
+    covered = (outcome.pulls <= 1).mean()
+    axes.plot(ONE_SIGMA, covered, "o", label=f"68% intervals hold {covered:.1%}")
     axes.set(title="calibration", xlabel="share that an interval should hold", ylabel="share that it holds")
     axes.legend(frameon=False, loc="lower right")
 
 
 def _angles(axes: Axes, outcome: DirectionResult) -> None:
+    """Draw a histogram of the angular errors."""
     angles = outcome.angles
     axes.hist(angles, min(60, 5 + math.isqrt(len(angles))), range=(0, np.quantile(angles, 0.99) or 1))
     axes.set(title="angular error", xlabel="degrees", ylabel="events")
 
 
 def _against(axes: Axes, energies: Energies | None, values: np.ndarray, label: str) -> None:
-    """In bins of equally many events: a share, or the median within its central 68%."""
-    if not energies or not (known := np.flatnonzero(np.isfinite(energies.values))).size:
+    """Draw values against energy, in bins of equally many events.
+
+    Boolean values are drawn as a share, and others as their median within the central 68%.
+    """
+    if not energies:
+        return
+    known = np.flatnonzero(np.isfinite(energies.values))
+    if not known.size:
         return
     ordered = known[np.argsort(energies.values[known])]
     bins = np.array_split(ordered, min(max(len(known) // LEAST_IN_A_BIN, 1), MOST_BINS))
-    middles = np.array([np.median(energies.values[own]) for own in bins])
+    middles = np.array([np.median(energies.values[events]) for events in bins])
     if values.dtype == bool:
-        axes.plot(middles, [values[own].mean() for own in bins], "o-", clip_on=False)
+        axes.plot(middles, [values[events].mean() for events in bins], "o-", clip_on=False)
         axes.set_ylim(min(axes.get_ylim()[0], 0.9), 1)
     else:
-        low, median, high = np.transpose([np.quantile(values[own], [LOW, 0.5, HIGH]) for own in bins])
+        low, median, high = np.transpose([np.quantile(values[events], [LOW, 0.5, HIGH]) for events in bins])
         axes.plot(middles, median, "o-", label="median")
         axes.fill_between(middles, low, high, alpha=0.25, label="central 68%")
         axes.legend(frameon=False)
@@ -182,34 +236,3 @@ def _against(axes: Axes, energies: Energies | None, values: np.ndarray, label: s
     kind = "accuracy" if values.dtype == bool else "resolution"
     axes.set(title=f"{kind} against {energies.name}", xlabel=f"true {energies.name}", ylabel=label)
     axes.grid(alpha=0.3)
-
-
-# A snapshot of an event.
-
-
-def drawing(context: EventContext, picture: Path, snapshot: Path, title: str) -> None:
-    group: Any = store.open_group(snapshot)
-    arrays = {name: array[...] for name, array in group["volumes"].arrays()}
-    place = EventLocation(*(group.attrs[name] for name in ("dataset", "item", "row")))
-    lines = context.settings.task.in_words(arrays["target"], arrays["prediction"])
-    draw_events(picture, [Event(place, {name: arrays[name] for name in context.run.readings}, lines)], title)
-
-
-# A run's first events as the network will get them, before any training.
-
-
-EVENTS = 8
-log = logging.getLogger(__name__)
-
-
-def preview(context: EventContext) -> list[Path]:
-    batch = open_rows(context, range(EVENTS))[1]
-    picture = context.plan.paths.preview(context.run.name)
-    events = []
-    for number, place in enumerate(batch.places):
-        assert isinstance(place, EventLocation)
-        images = {name: batch.arrays[name][number] for name in context.run.readings}
-        events.append(Event(place, images, context.settings.task.in_words(batch.arrays["target"][number])))
-    draw_events(picture, events)
-    log.info("its first events are in %s", picture)
-    return [picture]

@@ -1,4 +1,4 @@
-"""A toy detector's events. The user's own are read in place."""
+"""The stages that come before training on events: `prepare`, `targets`, `configure` and `sums`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,16 +16,18 @@ from voxmill.io import store
 from voxmill.pipeline.context import write_arrays, write_configuration
 from voxmill.sampling.centring import Sum
 
+# About this many bytes stay in the processor's cache between reading and adding.
+BYTES_AT_ONCE = 2**23
+
 
 def prepare(context: EventContext, result: Path) -> None:
+    """Generate a toy detector's events. The user's own files are read in place, and need no preparation."""
     assert context.dataset.toy
     write_events(result, context.dataset.toy.events, context.dataset.toy.seed)
 
 
-# The truths of one dataset, checked and stored once for all runs that share them.
-
-
 def targets(context: EventContext, result: Path) -> None:
+    """Check the truths of one dataset, and store them once for all runs that share them."""
     task = context.run.settings.task
     dataset = context.dataset
     first = 0
@@ -43,45 +45,40 @@ def targets(context: EventContext, result: Path) -> None:
             first += len(rows)
 
 
-# What follows from the truths of the training events.
-
-
 def configure(context: EventContext, result: Path) -> None:
+    """Derive the task's `auto` settings and the mean weight from the truths of the training events."""
     task = context.run.settings.task
     datasets = sorted(context.run.of_splits("train"), key=lambda dataset: dataset.key())
     truth = context.stored("truth", *datasets)
-    derived = {f"task.{name}": found for name, found in task.derive(truth).items()}
-    if not (mean_weight := float(context.stored("weight", *datasets).mean())):
+    derived = {f"task.{name}": setting for name, setting in task.derive(truth).items()}
+    mean_weight = float(context.stored("weight", *datasets).mean())
+    if not mean_weight:
         raise UserError(f"{task.weight} is 0 in all training events. Name another column.", key="task.weight")
     write_configuration(context, result, derived, list(task.balance(truth)), mean_weight=mean_weight)
 
 
-# The sum of one input's images in one file.
-
-
-# About this much stays in the processor's cache between reading and adding.
-BYTES_AT_ONCE = 2**23
-
-
 def sums(context: EventContext, result: Path) -> None:
+    """Write the sum and the number of one input's images in one file, for `training.zero_centre`."""
     item = context.dataset.items[context.job.item]
     reading = context.run.readings[context.job.role]
     file = item.files[context.job.role]
     with file.blamed(), file.open() as opened:
-        found = Sum.merge(_parts(reading.open(opened), item, context.run.settings.training.centring_mib * 2**20))
-        if reading.bins and not found.total.any():
+        summed = Sum.merge(_parts(reading.open(opened), item, context.run.settings.training.centring_mib * 2**20))
+        if reading.bins and not summed.total.any():
             columns = " and ".join(column for column, _ in reading.bins)
             raise UserError(f"no hit lies within the bins of {columns}. Check task.inputs.{context.job.role}.bins.")
-    write_arrays(result, {"total": reading.channels_first(found.total[None])[0], "samples": found.samples})
+    write_arrays(result, {"total": reading.channels_first(summed.total[None])[0], "samples": summed.samples})
 
 
 def _parts(stored: Images | Hits, item: EventItem, most_bytes: int) -> Iterator[Sum]:
-    own = replace(item, chunk=stored.chunk, row_bytes=stored.row_bytes)
-    for rows in own.pieces(piece_length(own, most_bytes, BYTES_AT_ONCE)):
+    """Yield the sum of each piece of one input's images."""
+    one_input = replace(item, chunk=stored.chunk, row_bytes=stored.row_bytes)
+    for rows in one_input.pieces(piece_length(one_input, most_bytes, BYTES_AT_ONCE)):
         yield _add_up(stored.read(rows.start, rows.stop), rows.start)
 
 
 def _add_up(images: np.ndarray, start: int) -> Sum:
+    """Return the sum of some images. They are searched for NaN and infinities only if the sum shows any."""
     with np.errstate(invalid="ignore"):
         part = Sum.of(images)
     if not np.isfinite(part.total).all():

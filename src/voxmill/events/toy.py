@@ -9,15 +9,19 @@ from voxmill.io.hdf5 import writing_hdf5
 # Lengths are in spacings of the sensors, and times in what light takes for one.
 SHAPES = {"xyz": (8, 8, 12), "zt": (12, 20)}
 COLUMNS = ("event_id", "is_track", "energy", "dir_x", "dir_y", "dir_z")
+# The events in one chunk of the file, which are generated together.
 CHUNK = 64
+# The points along a track or shower that emit its light.
 SPOTS = 8
+# The distance over which light falls by a factor of e.
 ABSORPTION = 1.5
 BRIGHTNESS = 1.5
+# The mean number of stray photons for each sensor and event.
 NOISE = 0.02
 
 
 def write_events(path: Path, count: int, seed: int) -> None:
-    """As OrcaSong would: an array of images for each of `SHAPES`, and the table `y`."""
+    """Write `count` events as OrcaSong would: an array of images for each of `SHAPES`, and the table `y`."""
     rng = np.random.default_rng([seed, count])
     with writing_hdf5(path) as file:
         for first in range(0, count, CHUNK):
@@ -29,6 +33,7 @@ def write_events(path: Path, count: int, seed: int) -> None:
 
 
 def _events(first: int, count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Simulate `count` events with ids from `first`, and return their images and their truths by array name."""
     is_track = rng.random(count) < 0.5
     energy = 10 ** rng.uniform(0.5, 2, count)
     direction = rng.standard_normal((count, 3))
@@ -47,14 +52,15 @@ def _events(first: int, count: int, rng: np.random.Generator) -> dict[str, np.nd
     event, spot, sensor = (np.repeat(index, photons[photons > 0]) for index in photons.nonzero())
     time = 1 + along[event, spot] + 1.3 * distance[event, spot, sensor] + rng.normal(0, 0.3, len(event))
     stray = rng.poisson(NOISE * count * len(sensors))
-    event, sensor = (np.append(own, rng.integers(n, size=stray)) for own, n in ((event, count), (sensor, len(sensors))))
+    event = np.append(event, rng.integers(count, size=stray))
+    sensor = np.append(sensor, rng.integers(len(sensors), size=stray))
     time = np.append(time, rng.uniform(0, SHAPES["zt"][1], stray))
 
     columns: list[np.ndarray] = [first + np.arange(count), is_track.astype(np.int8), energy, *direction.T]
     truths = np.rec.fromarrays(columns, [(name, values.dtype) for name, values in zip(COLUMNS, columns)])
     hits = {"xyz": list(sensors[sensor].T), "zt": [sensors[sensor, 2], time]}
-    images = {
-        name: np.histogramdd([event, *hits[name]], [np.arange(n + 1) for n in (count, *shape)])[0].astype(np.uint16)
-        for name, shape in SHAPES.items()
-    }
+    images = {}
+    for name, shape in SHAPES.items():
+        edges = [np.arange(side + 1) for side in (count, *shape)]
+        images[name] = np.histogramdd([event, *hits[name]], edges)[0].astype(np.uint16)
     return images | {"y": truths}
