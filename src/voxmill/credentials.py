@@ -1,6 +1,7 @@
-"""Passwords and tokens in URLs. They are masked as a config is read, so that nothing that is written can hold them.
+"""Masking passwords and tokens in URLs as a config is read, so that nothing that is written can hold them.
 
-The process that read the config remembers what it masked. It is the one that downloads, and that starts MLflow's.
+The process that read the config remembers what it masked. It is the one that downloads, and that starts the process
+that talks to MLflow.
 """
 
 import re
@@ -20,8 +21,9 @@ QUERY_VALUE = re.compile(r"([?&])([^=&]*=)?([^&]+)")
 HARMLESS_KEYS = ("charset=", "dl=", "download=", "driver=", "format=", "raw=", "sslmode=", "timeout=")
 
 _originals: dict[str, str] = {}
-"""By their masked forms."""
+"""The URLs that were masked in this process, by their masked forms."""
 _secrets: set[str] = set()
+"""The passwords and tokens that were masked in this process."""
 
 
 def masked_settings(settings: Any) -> Any:
@@ -67,10 +69,12 @@ def scrubbed(text: str) -> str:
 
 
 def _with_mask(url: str, mask: str) -> str:
+    """Return a URL with `mask` in place of its login and its query's values, and remember those as secrets."""
+
     def hide(secret: str) -> str:
         if MASKED.fullmatch(secret):
             return secret
-        # A short one would match all over a message.
+        # A short secret would match all over a message.
         _secrets.update(form for form in (secret, unquote(secret)) if len(form) > 3)
         return mask
 

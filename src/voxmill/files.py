@@ -1,4 +1,4 @@
-"""Writing that a crash cannot leave half done, and locks that die with their holder."""
+"""Helpers for files: writing that a crash cannot leave half done, and locks that die with their holder."""
 
 import csv
 import errno
@@ -18,21 +18,25 @@ from typing import IO, Any
 from voxmill.errors import UserError
 
 PARTIAL_NAME = re.compile(r"\.partial-[0-9a-f]{8}-(.+)", re.DOTALL)
+# A spreadsheet takes a cell that starts with one of these for a formula.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# The errors of a file system that cannot lock or flush.
 UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
 _held: set[IO[str]] = set()
+"""The open files of the locks that this process holds."""
 
 
 class LockBusy(UserError):
-    """Another process holds the lock."""
+    """The error that another process holds a lock."""
 
 
 def display_path(path: Path) -> str:
-    """For messages: from the working directory, if the path is in it."""
+    """Return a path for a message: relative to the working directory if it lies within that."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def remove(path: Path) -> None:
+    """Remove a file, a link or a whole folder, if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -68,19 +72,23 @@ def flush(path: Path) -> None:
 
 def flush_all(path: Path) -> None:
     """Flush a file, or a folder with all that it holds."""
-    for entry in path.iterdir() if path.is_dir() else ():
-        flush_all(entry)
+    if path.is_dir():
+        for entry in path.iterdir():
+            flush_all(entry)
     flush(path)
 
 
 def refresh_nfs_cache(folder: Path) -> None:
-    """Make NFS forget that a name in this folder was absent. It remembers that for a minute, or until it is listed."""
+    """Make NFS forget that a name in this folder was absent.
+
+    NFS remembers an absence for a minute, or until the folder is listed.
+    """
     with suppress(OSError), os.scandir(folder) as entries:
         next(entries, None)
 
 
 def partial_path(path: Path) -> Path:
-    """Return a new, hidden name beside a path, for what is not whole."""
+    """Return a new, hidden name beside a path, for a file or folder that is not whole."""
     return path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
 
 
@@ -107,7 +115,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
         yield partial
         flush_all(partial)
         if partial.is_dir() and path.exists():
-            # A folder cannot replace another in one step.
+            # A folder cannot replace another in one operation.
             remove_atomically(path)
         partial.replace(path)
         flush(path.parent)
@@ -122,19 +130,21 @@ def remove_partials(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write text as UTF-8, atomically."""
     with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write a value as indented JSON, atomically."""
     write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Write a table as CSV, atomically, with any text that looks like a formula escaped."""
     with atomic_write(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(
-            map(_escape_formula, row) for row in itertools.chain([header], rows)
-        )
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerows(map(_escape_formula, row) for row in itertools.chain([header], rows))
 
 
 def _escape_formula(cell: Any) -> Any:
@@ -158,12 +168,19 @@ def path_as_cell(path: str) -> str:
 
 
 def read_json(path: Path) -> Any:
+    """Return the value in a JSON file."""
     return json.loads(path.read_bytes())
 
 
 @contextmanager
 def locked(path: Path, refusal: str | None = None, shared: bool = False) -> Iterator[None]:
-    """Hold the lock at `path`. Wait for it, or with a `refusal` raise that at once and name the holder."""
+    """Hold the lock at `path`, waiting for it if another process has it.
+
+    Args:
+        path: The lock's file, which is created if need be.
+        refusal: If given, do not wait, but raise `LockBusy` with this text and the name of the holder.
+        shared: Whether others may hold the lock as a shared one at the same time.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+") as file:
         try:
@@ -189,7 +206,10 @@ def locked(path: Path, refusal: str | None = None, shared: bool = False) -> Iter
 
 
 def is_held(path: Path) -> bool:
-    """Asking takes the lock for an instant, so ask only where a holder is expected."""
+    """Return whether a process holds the lock at `path` exclusively.
+
+    Asking takes the lock for an instant, so ask only where a holder is expected.
+    """
     with suppress(FileNotFoundError), path.open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -199,7 +219,10 @@ def is_held(path: Path) -> bool:
 
 
 def _close_locks_after_fork() -> None:
-    """A forked data worker would share its parent's locks, and keep them if the parent were killed."""
+    """Close the inherited locks in a forked child.
+
+    A data worker would otherwise share its parent's locks, and keep them if the parent were killed.
+    """
     for file in _held:
         file.close()
 

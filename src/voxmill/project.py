@@ -28,7 +28,7 @@ rule project:
 
 
 def create(folder: Path) -> list[Path]:
-    """Write a config, the profiles and a Snakefile that includes the installed workflow."""
+    """Write a config, the profiles and a Snakefile that includes the installed workflow, and return their paths."""
     copied = [DEFAULT_CONFIG, SCHEMA, *(file.relative_to(ROOT) for file in sorted(ROOT.glob("profiles/*/*.yaml")))]
     written = [folder / "Snakefile", *(folder / file for file in copied)]
     for file in written:
@@ -42,6 +42,7 @@ def create(folder: Path) -> list[Path]:
 
 
 def conda_environment(name: str) -> str:
+    """Return the path of the conda environment file for `cpu` or `cuda`, or of the user's own."""
     file = ROOT / "envs" / f"{name}.yaml" if name in ("cpu", "cuda") else Path(name).resolve()
     if not file.is_file():
         raise UserError(f"{name} does not exist. Give `cpu`, `cuda` or a conda environment file.", key="environment")
@@ -49,7 +50,10 @@ def conda_environment(name: str) -> str:
 
 
 def commit() -> str | None:
-    """Of the working directory, ending in `-dirty` if tracked files have changed since."""
+    """Return the git commit of the working directory, or `None` if there is none.
+
+    It ends in `-dirty` if tracked files have changed since.
+    """
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     with suppress(OSError, subprocess.SubprocessError):
         return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()

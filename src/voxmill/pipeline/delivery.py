@@ -1,4 +1,6 @@
-"""Results that replace earlier ones. voxmill deletes only what it wrote, and only if nobody has changed it since.
+"""Delivering results in place of earlier ones, without deleting the user's work.
+
+voxmill deletes only what it wrote, and only if nobody has changed it since.
 
 Each delivery has an inventory, which lists its files with their sizes and hashes. By that list, a plan notices a file
 that was purged or cut short, and a later delivery tells its own files from the user's.
@@ -21,6 +23,7 @@ from voxmill.files import display_path, files_in, flush, flush_all, read_json, r
 from voxmill.io.completeness import DAMAGE_FLAG, METADATA_FILES, is_array, lost_files, scales_of
 
 FORMAT = 1
+# The folder that files are moved to if they may be the user's work.
 KEPT = "kept"
 # Programs leave these in any folder that they use. Nobody would miss them.
 LITTER = {"__pycache__", ".DS_Store", "Thumbs.db", DAMAGE_FLAG}
@@ -30,10 +33,11 @@ UNITS_NAMED = 3
 log = logging.getLogger(__name__)
 
 Inventory = dict[str, dict[str, list]]
-"""By unit, and by a file's path within it: its size and its hash."""
+"""The size and the hash of each file, by its unit and then by its path within that unit."""
 
 
 def is_zarr_unit(folder: Path) -> bool:
+    """Return whether a folder is an OME-Zarr image or a Zarr array, and so is deleted or kept whole."""
     return bool(scales_of(folder)) or is_array(folder)
 
 
@@ -68,12 +72,12 @@ class Delivery:
             move_into(draft, place)
 
     def withdraw(self) -> None:
-        """Remove the earlier delivery, since it would pass for one of what replaces its source."""
+        """Remove the earlier delivery, which would otherwise pass for a result of the source that replaces its own."""
         self._clear(wanted={})
         self._file.unlink(missing_ok=True)
 
     def is_unchanged(self) -> bool:
-        """Tell whether nothing in it can be the user's work, as far as its inventory tells."""
+        """Tell whether nothing in the delivery can be the user's work, as far as its inventory tells."""
         units: Inventory = self._inventory().get("units", {})
         return all(_is_unchanged(self.folder / unit, files) for unit, files in units.items())
 
@@ -95,13 +99,14 @@ class Delivery:
                 (self.folder / folder).rmdir()
 
     def _is_seen_to_be_damaged(self, result: Path) -> bool:
-        """Judge a result that has no inventory: one of voxmill 0.1, or one whose inventory was purged."""
+        """Tell whether a result without an inventory is damaged: one of voxmill 0.1, or one whose inventory is lost."""
         if result.is_file():
             return not result.stat().st_size
         is_zarr = any(part.endswith(".zarr") for part in Path(os.path.relpath(result, self.folder)).parts)
         return is_zarr and any(lost_files(result))
 
     def _inventory(self) -> dict[str, Any]:
+        """Return the stored inventory, or an empty dict if there is none that can be trusted."""
         try:
             inventory = read_json(self._file)
         except (FileNotFoundError, ValueError):
@@ -125,7 +130,9 @@ def keep(folder: Path, paths: list[Path]) -> None:
     for path, name in zip(paths, names):
         (kept / name).parent.mkdir(parents=True, exist_ok=True)
         path.rename(kept / name)
-    named = ", ".join(map(str, names[:UNITS_NAMED])) + " and more" * (len(names) > UNITS_NAMED)
+    named = ", ".join(map(str, names[:UNITS_NAMED]))
+    if len(names) > UNITS_NAMED:
+        named += " and more"
     log.warning("%s may hold work of yours, so it was moved to %s and not deleted.", named, display_path(kept))
 
 
@@ -151,6 +158,7 @@ def move_into(draft: Path, place: Path) -> None:
 
 
 def _units(draft: Path, is_unit: Callable[[Path], bool]) -> Iterator[Path]:
+    """Yield the units at or below a draft."""
     if draft.is_file() or is_unit(draft):
         yield draft
     else:
@@ -159,10 +167,12 @@ def _units(draft: Path, is_unit: Callable[[Path], bool]) -> Iterator[Path]:
 
 
 def _describe(unit: Path) -> dict[str, list]:
+    """Return the size and the hash of each file of a unit, by its path within the unit."""
     return {file.relative_to(unit).as_posix(): _size_and_hash(file, unit) for file in files_in(unit)}
 
 
 def _size_and_hash(file: Path, unit: Path) -> list:
+    """Return a file's size and hash. Of a large chunk, only the two ends are hashed."""
     size = file.stat().st_size
     # Chunks are named by their numbers.
     is_chunk = file != unit and file.name.isdecimal()
@@ -177,6 +187,7 @@ def _size_and_hash(file: Path, unit: Path) -> list:
 
 
 def _has_its_files(unit: Path, written: dict[str, list]) -> bool:
+    """Tell whether a unit has all its files at their written sizes, and is not flagged as damaged."""
     nodes = {(unit / name).parent for name in written if Path(name).name in METADATA_FILES}
     if any((node / DAMAGE_FLAG).exists() for node in nodes):
         return False

@@ -1,4 +1,4 @@
-"""Inputs given by URL and checksum, and weights on the Hugging Face hub.
+"""Downloading inputs that are given by URL and checksum, and weights on the Hugging Face hub.
 
 They are fetched while planning: their headers are checked like any other, and compute nodes need no network.
 """
@@ -17,7 +17,7 @@ HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def fetch(url: str, sha256: str, downloads: Path, hashes: HashCache) -> Path:
-    """The file: from `VOXMILL_DATA` or a folder in it, from an earlier download, or from the URL."""
+    """Return the file with that checksum: from `VOXMILL_DATA` or a folder in it, an earlier download, or the URL."""
     name = Path(unquote(urlsplit(url).path)).name or "download"
     sha256 = sha256.lower()
     kept = downloads / sha256[:16] / name
@@ -43,12 +43,16 @@ def fetch(url: str, sha256: str, downloads: Path, hashes: HashCache) -> Path:
 
 
 def fetch_from_hub(model: str) -> Path:
-    """A copy in the hub's own cache is taken unasked, so that an update there retrains nothing."""
+    """Return the file of a model's weights on the Hugging Face hub.
+
+    A copy in the hub's local cache is taken without asking the hub, so that an update there retrains nothing.
+    """
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
         for name in HUB_FILES:
-            if isinstance(cached := try_to_load_from_cache(model, name), str):
+            cached = try_to_load_from_cache(model, name)
+            if isinstance(cached, str):
                 return Path(cached)
         print(f"Downloading {model} from the Hugging Face hub", file=sys.stderr)
         for name in HUB_FILES:

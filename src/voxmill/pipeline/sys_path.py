@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# By the last part of their names, the functions and methods that paths are usually made with.
+# The functions and methods that paths are usually made with, by the last part of their names.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Path": Path,
     "abspath": os.path.abspath,
@@ -27,15 +27,20 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "str": str,
     "with_name": Path.with_name,
 }
+# Those of them that are called on a path, which becomes their first argument.
 METHODS = ("absolute", "as_posix", "joinpath", "resolve", "with_name")
+# The calls that add to the search path, without `sys.` or `site.` in front.
 ADDING = ("path.insert", "path.append", "path.extend", "addsitedir")
 
 
 class Addition(NamedTuple):
+    """One statement that adds folders to `sys.path`."""
+
     line: int
     folders: list[Path] | None
-    """`None` if only running the code would tell."""
+    """The folders that it adds, or `None` if only running the code would tell."""
     comes_first: bool
+    """Whether they go before the folders that are there already."""
 
 
 def find_additions(tree: ast.Module, file: Path) -> list[Addition]:
@@ -59,6 +64,7 @@ def find_additions(tree: ast.Module, file: Path) -> list[Addition]:
 
 
 def _folders(expression: ast.expr, names: dict[str, Any]) -> list[Path] | None:
+    """Return the folders that an expression stands for, or `None` if that cannot be told."""
     value = _value_or_none(expression, names)
     entries = value if isinstance(value, list) else [value]
     if not all(isinstance(entry, str | Path) for entry in entries):

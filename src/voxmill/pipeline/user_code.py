@@ -1,4 +1,8 @@
-"""The user's own code: which files a run depends on, found by reading them and never by running them."""
+"""The user's own model, loss and optimizer: finding their files, copying them into a run, and importing them.
+
+Planning finds the files that a run depends on by reading them, and never by running them. A run imports its own
+copy, so an edit never reaches it half-way.
+"""
 
 import ast
 import hashlib
@@ -23,40 +27,48 @@ from voxmill.pipeline.delivery import keep
 from voxmill.pipeline.hashing import HashCache, digest, hash_file
 from voxmill.pipeline.sys_path import Addition, find_additions
 
+# The name of a saved model in a run's copy.
 SAVED_NAME = f"model{SAVED_MODEL}"
+_imported_from: list[Path] = []
+"""The folder of the copy that is imported from at present, or nothing before the first import."""
 
 
 @dataclass(frozen=True)
 class CodeFile:
+    """One of the user's files: where it was found, and the hash of its content."""
+
     origin: Path
     sha256: str
 
 
 @dataclass(frozen=True)
 class UserCode:
+    """All of the user's code that a run depends on."""
+
     imports: dict[str, str]
     """For each of model, loss and optimizer that is not built in: "module:name", or the saved model's file."""
     files: dict[str, CodeFile]
-    """By their place in the run's copy."""
+    """The files, by their place in the run's copy."""
 
     def has_file_of(self, role: str) -> bool:
-        """Rather than its being built in, or in an installed package."""
+        """Return whether the model, loss or optimizer is in the user's files, rather than built in or installed."""
         place = self.imports.get(role, "").partition(":")[0]
-        return any(
-            name in self.files for name in (place, *(place.replace(".", "/") + end for end in (".py", "/__init__.py")))
-        )
+        module_path = place.replace(".", "/")
+        return any(name in self.files for name in (place, f"{module_path}.py", f"{module_path}/__init__.py"))
 
     def key(self) -> str:
+        """Return a hash of the names and the content of all the files."""
         return digest({name: file.sha256 for name, file in self.files.items()})
 
 
 def find_code(settings: Experiment, hashes: HashCache) -> UserCode:
+    """Return the user's code that the settings name, with all the project's files that it imports."""
     code = UserCode({}, {})
     optimizer = settings.training.optimizer
     kinds = {"model": settings.model.kind, "loss": settings.loss.kind or "", "training.optimizer": optimizer.kind}
     for key, kind in kinds.items():
         role = key.rpartition(".")[2]
-        with error_prefix(f"{key}.kind"):
+        with error_prefix(key=f"{key}.kind"):
             if role == "model" and settings.model.is_saved:
                 file = _existing(Path(kind).expanduser())
                 code.imports[role] = SAVED_NAME
@@ -68,12 +80,36 @@ def find_code(settings: Experiment, hashes: HashCache) -> UserCode:
     return code
 
 
+def copy_code(code: UserCode, folder: Path) -> None:
+    """Copy the user's files into a run's folder. A copy that has been edited there is moved aside, and not deleted."""
+    for name, file in code.files.items():
+        if not _holds(folder / name, file.sha256):
+            if (folder / name).exists():
+                keep(folder.parent, [folder / name])
+            with atomic_write(folder / name) as partial:
+                shutil.copyfile(file.origin, partial)
+                if not _holds(partial, file.sha256):
+                    raise UserError(f"{file.origin} changed after the jobs were planned. Call snakemake again.")
+
+
+def import_code(path: str, folder: Path) -> Any:
+    """Return what "module:name" stands for, imported from that folder if the module is there."""
+    _use(folder.absolute())
+    module, _, name = path.partition(":")
+    for taken in {entry.name.removesuffix(".py") for entry in folder.glob("*")} & sys.modules.keys():
+        if not _is_from(folder.absolute(), sys.modules[taken]):
+            raise UserError(f"a library that voxmill uses is named {taken} too. Rename your own.")
+    with wrap_user_errors(f"importing {path}"):
+        return operator.attrgetter(name)(importlib.import_module(module))
+
+
 def source_hash(file: Path) -> str:
-    """The same with any system's line ends."""
+    """Return the hash of a source file, which is the same with any system's line ends."""
     return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
 
 
 def _resolve(kind: str, files: dict[str, CodeFile], settings: Experiment) -> str:
+    """Return "module:name" for an import path, and add the project's files that it needs to `files`."""
     place, _, name = kind.rpartition(":" if ":" in kind else ".")
     if name in ("py", "pt", "pth", "onnx") or not all(map(str.isidentifier, name.split("."))):
         raise UserError(
@@ -84,15 +120,17 @@ def _resolve(kind: str, files: dict[str, CodeFile], settings: Experiment) -> str
     if place.endswith(".py"):
         file = _existing(Path(place).expanduser())
         root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
-        if "." in file.stem or (parts := file.relative_to(root).with_suffix("").parts)[0] in sys.stdlib_module_names:
+        parts = file.relative_to(root).with_suffix("").parts
+        if "." in file.stem or parts[0] in sys.stdlib_module_names:
             raise UserError(f"Python cannot import {place} under that name. Rename the file.")
         place = ".".join(parts).removesuffix(".__init__")
         roots = [root, *roots]
     elif not all(map(str.isidentifier, place.split("."))):
         raise UserError(f'"{place}" is no module. Write FILE.py:NAME or MODULE.NAME.')
 
-    if found := dict(_files_of(place, roots)):
-        _check_defines(list(found.values())[-1], name.partition(".")[0])
+    module_files = [file for _, file in _files_of(place, roots)]
+    if module_files:
+        _check_defines(module_files[-1], name.partition(".")[0])
         _Collector(roots, files).collect(place)
     elif not _is_installed(place.partition(".")[0], settings):
         raise UserError(
@@ -109,7 +147,7 @@ def _existing(file: Path) -> Path:
 
 
 def _is_installed(package: str, settings: Experiment) -> bool:
-    """An environment of the user's own may have what this one lacks."""
+    """Return whether jobs can import a package. An environment of the user's own may have what this one lacks."""
     return settings.environment not in ("cpu", "cuda") or importlib.util.find_spec(package) is not None
 
 
@@ -129,21 +167,31 @@ def _is_environment(folder: Path) -> bool:
 
 
 def _files_of(module: str, roots: list[Path]) -> Iterator[tuple[str, Path]]:
-    """Those that importing it runs: each package's `__init__.py`, then its own. None if it is not the project's."""
+    """Yield the files that importing a module runs, each after its place in the copy.
+
+    They are each package's `__init__.py`, and then the module's own file. There are none unless it is the project's.
+    """
     parts = module.split(".")
     if parts[0] == "voxmill" or parts[0] in sys.stdlib_module_names:
         return
     for root in roots:
         packages = [Path(*parts[:depth], "__init__.py") for depth in range(1, len(parts) + 1)]
-        own = packages[-1] if (root / packages[-1]).is_file() else Path(*parts[:-1], f"{parts[-1]}.py")
-        if (root / own).is_file():
-            yield from ((name.as_posix(), root / name) for name in [*packages[:-1], own] if (root / name).is_file())
+        module_file = packages[-1] if (root / packages[-1]).is_file() else Path(*parts[:-1], f"{parts[-1]}.py")
+        if (root / module_file).is_file():
+            for name in [*packages[:-1], module_file]:
+                if (root / name).is_file():
+                    yield name.as_posix(), root / name
             return
+
+
+class _Import(NamedTuple):
+    line: int
+    module: str
 
 
 @dataclass
 class _Collector:
-    """Follows imports through the project's files, as Python would."""
+    """A collector of the project's files, which follows their imports as Python would."""
 
     roots: list[Path]
     files: dict[str, CodeFile]
@@ -153,27 +201,29 @@ class _Collector:
     def collect(self, module: str) -> None:
         """Add the module's files, and those of the project that they import."""
         for name, file in list(_files_of(module, self.roots)):
-            found = CodeFile(file, source_hash(file))
+            code_file = CodeFile(file, source_hash(file))
             if name not in self.files:
-                self.files[name] = found
+                self.files[name] = code_file
                 self._follow(file, Path(name).parent.parts)
-            elif self.files[name].sha256 != found.sha256:
+            elif self.files[name].sha256 != code_file.sha256:
                 raise UserError(f"{file} and {self.files[name].origin} would be the same module. Rename one.")
 
     def _follow(self, file: Path, package: tuple[str, ...]) -> None:
+        """Follow a file's imports and its changes to `sys.path`, in the order of their lines."""
         tree = _parse(file)
-        steps: list[Addition | _Import] = [*find_additions(tree, file), *_imports(tree, package)]
-        for step in sorted(steps, key=lambda step: step.line):
-            if isinstance(step, _Import):
-                self._check_found(step.module.partition(".")[0])
-                self.collect(step.module)
-            elif step.folders is None:
-                self.unknown_addition = f"{file}, line {step.line}"
+        statements: list[Addition | _Import] = [*find_additions(tree, file), *_imports(tree, package)]
+        for statement in sorted(statements, key=lambda statement: statement.line):
+            if isinstance(statement, _Import):
+                self._check_found(statement.module.partition(".")[0])
+                self.collect(statement.module)
+            elif statement.folders is None:
+                self.unknown_addition = f"{file}, line {statement.line}"
             else:
-                folders = [folder for folder in step.folders if not _is_environment(folder)]
-                self.roots = folders + self.roots if step.comes_first else self.roots + folders
+                folders = [folder for folder in statement.folders if not _is_environment(folder)]
+                self.roots = folders + self.roots if statement.comes_first else self.roots + folders
 
     def _check_found(self, package: str) -> None:
+        """Refuse a package that cannot be found after a change to `sys.path` that reading could not follow."""
         if not self.unknown_addition or package in sys.modules or importlib.util.find_spec(package):
             return
         if not any((root / package).is_dir() or (root / f"{package}.py").is_file() for root in self.roots):
@@ -184,17 +234,15 @@ class _Collector:
             )
 
 
-class _Import(NamedTuple):
-    line: int
-    module: str
-
-
 def _imports(tree: ast.AST, package: tuple[str, ...]) -> Iterator[_Import]:
+    """Yield each module that a file in that package may import. In `from a import b`, `a.b` may be one too."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (_Import(node.lineno, alias.name) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            base = [*(package[: len(package) + 1 - node.level] if node.level else ()), *filter(None, [node.module])]
+            base = list(package[: len(package) + 1 - node.level]) if node.level else []
+            if node.module:
+                base.append(node.module)
             for parts in [base, *([*base, alias.name] for alias in node.names)]:
                 if parts:
                     yield _Import(node.lineno, ".".join(parts))
@@ -208,6 +256,7 @@ def _parse(file: Path) -> ast.Module:
 
 
 def _check_defines(file: Path, name: str) -> None:
+    """Refuse a file that cannot define that name."""
     tree = _parse(file)
     defined = [node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
     # Whatever else could bind the name leaves it to the import to tell.
@@ -216,17 +265,12 @@ def _check_defines(file: Path, name: str) -> None:
         raise UserError(f'{file} defines no "{name}". {suggest(name, defined) if defined else "Add it."}')
 
 
-# The user's model, loss and optimizer. A run imports its own copy, so an edit never reaches it half-way.
-
-
-_imported_from: list[Path] = []
-
-
 class _CopyFirst:
-    """Finds modules in the run's copy, even where the user's code has put their originals first on `sys.path`."""
+    """A finder of modules in the run's copy, even where the user's code put their originals first on `sys.path`."""
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        """Return the spec of a top-level module in the copy, or `None` to leave it to the other finders."""
         if path is not None or name == "__pycache__":
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, list(map(str, _imported_from)))
@@ -236,41 +280,21 @@ class _CopyFirst:
         return spec
 
 
-def copy_code(code: UserCode, folder: Path) -> None:
-    for name, file in code.files.items():
-        if not _holds(folder / name, file.sha256):
-            if (folder / name).exists():
-                keep(folder.parent, [folder / name])
-            with atomic_write(folder / name) as partial:
-                shutil.copyfile(file.origin, partial)
-                if not _holds(partial, file.sha256):
-                    raise UserError(f"{file.origin} changed after the jobs were planned. Call snakemake again.")
-
-
-def import_code(path: str, folder: Path) -> Any:
-    """What "module:name" stands for, from that folder if the module is there."""
-    _use(folder.absolute())
-    module, _, name = path.partition(":")
-    for taken in {entry.name.removesuffix(".py") for entry in folder.glob("*")} & sys.modules.keys():
-        if not _is_from(folder.absolute(), sys.modules[taken]):
-            raise UserError(f"a library that voxmill uses is named {taken} too. Rename your own.")
-    with wrap_user_errors(f"importing {path}"):
-        return operator.attrgetter(name)(importlib.import_module(module))
-
-
 def _holds(file: Path, sha256: str) -> bool:
-    return file.exists() and (source_hash if file.suffix == ".py" else hash_file)(file) == sha256
+    """Return whether a file exists and has that hash."""
+    hash_of = source_hash if file.suffix == ".py" else hash_file
+    return file.exists() and hash_of(file) == sha256
 
 
 def _is_from(folder: Path, module: ModuleType) -> bool:
-    """A package without an `__init__.py` has a path, but no file."""
-    found = getattr(module, "__dict__", {})
-    path = found.get("__path__")
-    return f"{folder}/" in str(found.get("__file__") or (path if isinstance(path, list) else ""))
+    """Return whether a module was imported from a folder. A package without `__init__.py` has a path, but no file."""
+    attributes = getattr(module, "__dict__", {})
+    path = attributes.get("__path__")
+    return f"{folder}/" in str(attributes.get("__file__") or (path if isinstance(path, list) else ""))
 
 
 def _use(folder: Path) -> None:
-    """Forget any other run's modules, which may have the same names."""
+    """Import from that folder from now on, and forget any other run's modules, which may have the same names."""
     if _imported_from == [folder]:
         return
     for earlier in _imported_from:

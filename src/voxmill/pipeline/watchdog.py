@@ -1,6 +1,10 @@
-"""The process that started a job. Snakemake passes no signal on, so each job watches for itself.
+"""Stopping a job when the process that started it asks for that, or dies.
 
-A request to stop is a file. That reaches jobs on other nodes, and jobs that are only just starting.
+Snakemake passes no signal on, so each job watches for itself. A request to stop is a file. That reaches jobs on other
+nodes, and jobs that are only just starting.
+
+`ignore_closed_pipes` lets a process that is stopping outlive the reader of its output, as when `snakemake | tee` is
+told to stop.
 """
 
 import json
@@ -25,6 +29,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ParentProcess:
+    """The process that started the jobs, as they know it from their environment."""
+
     host: str
     pid: int
     request: str
@@ -32,18 +38,20 @@ class ParentProcess:
 
     @staticmethod
     def announce(folder: Path) -> "ParentProcess":
-        """Become the caller of the processes that are started from here on."""
+        """Make this process the parent of the jobs that are started from here on. Its request will lie in `folder`."""
         host = _process_space()
         pid = os.getpid()
-        caller = ParentProcess(host, pid, str(folder.absolute() / f"stop-{host}-{pid}"))
+        parent = ParentProcess(host, pid, str(folder.absolute() / f"stop-{host}-{pid}"))
         # Hexadecimal passes through any shell and scheduler as it is.
-        os.environ[PARENT_VARIABLE] = json.dumps([caller.host, caller.pid, caller.request]).encode().hex()
-        return caller
+        os.environ[PARENT_VARIABLE] = json.dumps([parent.host, parent.pid, parent.request]).encode().hex()
+        return parent
 
     def stop_jobs(self) -> None:
+        """Ask all jobs of this parent to stop."""
         Path(self.request).touch()
 
     def reason_to_stop(self) -> str | None:
+        """Return why a job should stop, as words about its parent, or `None` if it should go on."""
         with suppress(OSError):
             if Path(self.request).exists():
                 return "was told to stop"
@@ -56,33 +64,33 @@ class ParentProcess:
 
 
 def _process_space() -> str:
-    """Where a process id means the same. A container may share its host's name, but not its ids."""
+    """Return a name for the space in which a process id means the same process.
+
+    A container may share its host's name, but not its ids.
+    """
     namespace = Path("/proc/self/ns/pid")
     return socket.gethostname() + (f"-{namespace.stat().st_ino}" if namespace.exists() else "")
 
 
 @contextmanager
 def stop_with_parent() -> Iterator[None]:
-    """Within this, the process gets SIGTERM once its caller, if it has one, asks for that or dies."""
+    """Send this process SIGTERM if, during the block, its parent, if it has one, asks for that or dies."""
     ended = threading.Event()
 
-    def watch(caller: ParentProcess) -> None:
+    def watch(parent: ParentProcess) -> None:
         while not ended.wait(SECONDS_BETWEEN_LOOKS):
-            if reason := caller.reason_to_stop():
-                log.info("process %d, which started this one, %s", caller.pid, reason)
+            if reason := parent.reason_to_stop():
+                log.info("process %d, which started this one, %s", parent.pid, reason)
                 os.kill(os.getpid(), signal.SIGTERM)
                 return
 
     if PARENT_VARIABLE in os.environ:
-        caller = ParentProcess(*json.loads(bytes.fromhex(os.environ[PARENT_VARIABLE])))
-        threading.Thread(target=watch, args=[caller], daemon=True).start()
+        parent = ParentProcess(*json.loads(bytes.fromhex(os.environ[PARENT_VARIABLE])))
+        threading.Thread(target=watch, args=[parent], daemon=True).start()
     try:
         yield
     finally:
         ended.set()
-
-
-# Standard output and error that outlive their reader, as when `snakemake | tee` is told to stop.
 
 
 def ignore_closed_pipes() -> None:
@@ -99,6 +107,8 @@ def ignore_closed_pipes() -> None:
 
 
 def _discarding_if_closed(method: Callable[..., Any], descriptor: int) -> Callable[..., Any]:
+    """Wrap a stream's method so that, once the pipe is broken, it writes to the null device."""
+
     def attempt(*arguments: Any) -> Any:
         try:
             return method(*arguments)
