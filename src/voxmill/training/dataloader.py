@@ -1,4 +1,4 @@
-"""Batches in order, from this process or from workers.
+"""Loading batches in order, in this process or in worker processes.
 
 torch's DataLoader reports a dead worker by raising from a signal handler, which may be in the middle of a step
 or a checkpoint. Here each worker has a pipe of its own, so its death is an end of file, met only when fetching.
@@ -20,7 +20,7 @@ from voxmill.training.distributed import SIGNALS
 
 
 def load_batches(source: BatchSource, iterations: range, workers: int) -> Generator[Batch, None, None]:
-    """`source[iteration]` for each iteration. Closing the generator ends the workers."""
+    """Yield `source[iteration]` for each iteration. Closing the generator ends the workers."""
     if not workers:
         yield from (source[iteration] for iteration in iterations)
         return
@@ -38,11 +38,11 @@ def load_batches(source: BatchSource, iterations: range, workers: int) -> Genera
             processes.append(process)
             sending.close()
         streams = [open(pipe.fileno(), "rb", closefd=False) for pipe in pipes]  # noqa: SIM115
-        # A large batch takes long to arrive, so the next one does while this one is trained on.
-        coming = receiver.submit(_receive, streams[0], processes[0])
+        # A large batch takes long to arrive, so a thread receives the next while this one is trained on.
+        next_batch = receiver.submit(_receive, streams[0], processes[0])
         for count in range(1, len(iterations) + 1):
-            batch = coming.result()
-            coming = receiver.submit(_receive, streams[count % workers], processes[count % workers])
+            batch = next_batch.result()
+            next_batch = receiver.submit(_receive, streams[count % workers], processes[count % workers])
             yield batch
     finally:
         for process in processes:
@@ -53,23 +53,27 @@ def load_batches(source: BatchSource, iterations: range, workers: int) -> Genera
 
 
 def _receive(stream: BinaryIO, process: multiprocessing.Process) -> Batch:
-    """Unlike a pipe's own `recv`, this reads arrays straight into their memory."""
+    """Return a worker's next batch, or raise a `UserError` if the worker failed or died.
+
+    Unlike a pipe's own `recv`, this reads arrays straight into their memory.
+    """
     try:
-        found = pickle.load(stream)
+        received = pickle.load(stream)
     except (EOFError, OSError, pickle.UnpicklingError):
         process.join()
         status = process.exitcode or 0
         cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"left with status {status}"
-        hint = " If memory ran out, ask for more, or lower training.workers." * (status == -signal.SIGKILL)
+        hint = " If memory ran out, ask for more, or lower training.workers." if status == -signal.SIGKILL else ""
         raise UserError(f"a data worker (process {process.pid}) {cause}.{hint}") from None
-    if isinstance(found, Batch):
-        return found
-    raise UserError(f"a data worker raised {found.strip().splitlines()[-1]}") from RuntimeError(found)
+    if isinstance(received, Batch):
+        return received
+    raise UserError(f"a data worker raised {received.strip().splitlines()[-1]}") from RuntimeError(received)
 
 
 def _worker_loop(
     source: BatchSource, iterations: Sequence[int], pipe: Connection, inherited: Sequence[Connection]
 ) -> None:
+    """Send the batch of each iteration through the pipe, or the traceback if making it fails."""
     # Signals reach whole groups of processes, and the trainer needs this one's batch to finish its step.
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -79,8 +83,8 @@ def _worker_loop(
     with suppress(BrokenPipeError), open(pipe.fileno(), "wb", closefd=False) as stream:
         for iteration in iterations:
             try:
-                found: Batch | str = source[iteration]
+                message: Batch | str = source[iteration]
             except Exception:
-                found = traceback.format_exc()
-            pickle.dump(found, stream, pickle.HIGHEST_PROTOCOL)
+                message = traceback.format_exc()
+            pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
             stream.flush()

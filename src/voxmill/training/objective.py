@@ -20,7 +20,7 @@ from voxmill.volumes.box import Box
 
 @dataclass
 class MicroBatch:
-    """Some samples on their way through the model: its results by name, and the terms of the loss."""
+    """The samples of one pass through the network. The pass fills in its results by name, and the terms of the loss."""
 
     batch: Batch
     results: dict[str, Tensor] = field(default_factory=dict)
@@ -28,7 +28,10 @@ class MicroBatch:
 
 
 class Objective(nn.Module):
-    """The loss gets float32 in any precision. It gets the batch's arrays cut to what the output covers."""
+    """The network and its loss, as one module that maps a micro-batch to the loss's value.
+
+    The loss gets float32 at any precision of the network. It gets the batch's arrays cropped to what the output covers.
+    """
 
     def __init__(
         self,
@@ -50,6 +53,7 @@ class Objective(nn.Module):
         self.precision = precision
 
     def forward(self, micro_batch: MicroBatch) -> Tensor:
+        """Return the total loss of a micro-batch, and record the network's results and the loss's terms in it."""
         arrays = to_device(micro_batch.batch.arrays, self.device)
         with autocast(self.device, self.precision):
             results = self.network(arrays)
@@ -59,10 +63,10 @@ class Objective(nn.Module):
                 value.retain_grad()
 
         shape = output.shape[2:]
-        covered = {
-            name: array[Box.of(array.shape[array.ndim - len(shape) :]).centre(shape).index]
-            for name, array in arrays.items()
-        }
+        covered = {}
+        for name, array in arrays.items():
+            extent = Box.of(array.shape[array.ndim - len(shape) :])
+            covered[name] = array[extent.centre(shape).index]
         # torch's own losses call the output `input`.
         tensors = {"input": output} | covered | results
         tensors = {name: value.float() if value.is_floating_point() else value for name, value in tensors.items()}
@@ -76,14 +80,15 @@ class Objective(nn.Module):
 
 
 def _as_terms(returned: Any) -> dict[str, Tensor]:
+    """Return what a loss returned as scalar tensors by name. "loss" comes first, and by default is the sum of all."""
     terms = dict(returned) if isinstance(returned, Mapping) and returned else {"loss": returned}
     for name, term in terms.items():
         if not isinstance(name, str) or not re.fullmatch(r"\w+([ ./-]\w+)*", name) or RESERVED_COLUMNS.fullmatch(name):
             raise UserError(f'history.csv and MLflow cannot take a term named "{name}". Rename it.', key="loss")
         if not isinstance(term, Tensor | float | int) or torch.as_tensor(term).numel() != 1:
-            found = f"has the shape {list(term.shape)}" if isinstance(term, Tensor) else f"is a {type(term).__name__}"
+            cause = f"has the shape {list(term.shape)}" if isinstance(term, Tensor) else f"is a {type(term).__name__}"
             raise UserError(
-                f'its "{name}" {found}. Return one number as a tensor, or a dict of such terms.', key="loss"
+                f'its "{name}" {cause}. Return one number as a tensor, or a dict of such terms.', key="loss"
             )
         terms[name] = torch.as_tensor(term).reshape(())
     return {"loss": terms["loss"] if "loss" in terms else functools.reduce(torch.add, terms.values())} | terms

@@ -1,4 +1,4 @@
-"""An optimizer for the model and the loss, from a class or a factory."""
+"""From a loss to new weights: the optimizer, its learning rate schedule, each update, and the weights' average."""
 
 import copy
 import inspect
@@ -16,18 +16,30 @@ from torch.optim import Optimizer
 from voxmill.errors import UserError, suggest, wrap_user_errors
 from voxmill.training.soap import Soap
 
+# The average spans about the last 1/AVERAGING of the run, however long that has become.
+AVERAGING = 9
+
 
 def named_optimizer(name: str) -> type[Optimizer]:
-    known = {n: found for n, found in vars(torch.optim).items() if _is_class(found) and found is not Optimizer}
+    """Return SOAP or the optimizer of that name in `torch.optim`, in upper or lower case."""
+    known = {
+        key: candidate
+        for key, candidate in vars(torch.optim).items()
+        if _is_class(candidate) and candidate is not Optimizer
+    }
     known["SOAP"] = Soap
     try:
-        return {n.lower(): found for n, found in known.items()}[name.lower()]
+        return {key.lower(): candidate for key, candidate in known.items()}[name.lower()]
     except KeyError:
         raise UserError(f'there is no optimizer "{name}". {suggest(name, known)}') from None
 
 
 def build_optimizer(make: Callable, model: nn.Module, loss: nn.Module, arguments: dict[str, Any]) -> Optimizer:
-    """A class gets the model's parameters, and a factory the model. The loss's own are added if they are left out."""
+    """Return an optimizer for the parameters of the model and the loss, from a class or a factory.
+
+    A class gets the parameters that learn, and a factory gets the model. The loss's parameters are added if the
+    optimizer leaves them out.
+    """
     learning = [parameter for parameter in [*model.parameters(), *loss.parameters()] if parameter.requires_grad]
     if not learning:
         raise UserError("the model has no parameter left to train. Check training.freeze.")
@@ -45,16 +57,16 @@ def build_optimizer(make: Callable, model: nn.Module, loss: nn.Module, arguments
     return optimizer
 
 
-def _is_class(found: Any) -> bool:
-    return isinstance(found, type) and issubclass(found, Optimizer)
-
-
-# The share of the learning rate as a function of the iteration, which counts from 1.
+def _is_class(candidate: Any) -> bool:
+    """Return whether something is a class of optimizer."""
+    return isinstance(candidate, type) and issubclass(candidate, Optimizer)
 
 
 @dataclass(frozen=True)
 class LRSchedule:
-    """The run takes the iterations after `start`, and warms up over the first of them.
+    """The share of the full learning rate, as a function of the iteration, which counts from 1.
+
+    The run takes the iterations after `start` up to `end`, and warms up over the first `warmup` of them.
 
     >>> def shares(*settings, **named): return [round(LRSchedule(*settings, **named)(n), 2) for n in range(1, 7)]
     >>> shares("constant", warmup=2)
@@ -76,6 +88,7 @@ class LRSchedule:
     end: int = 0
 
     def __call__(self, iteration: int) -> float:
+        """Return the share of the full learning rate at that iteration."""
         return min(1, (iteration - self.start) / max(self.warmup, 1)) * self._decay(iteration)
 
     def _decay(self, iteration: int) -> float:
@@ -89,11 +102,11 @@ class LRSchedule:
         return self.factor ** sum(iteration > milestone for milestone in self.at or ())
 
 
-# From a loss to new weights: loss scaling, clipping, the schedule and the optimizer.
-
-
 class OptimizerStep:
-    """The schedule scales the rate that each group of parameters began with."""
+    """The update of the weights in each step: loss scaling, gradient clipping, the schedule and the optimizer.
+
+    The schedule scales the learning rate that each group of parameters began with.
+    """
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, schedule: LRSchedule, scaler: torch.amp.GradScaler, clip: float | None
@@ -114,36 +127,49 @@ class OptimizerStep:
 
     @property
     def may_skip(self) -> bool:
-        """An overflow is routine to a scaler, which skips the step and halves its scale. But not without end."""
+        """Whether a step whose gradients overflow may be skipped.
+
+        An overflow is routine to a scaler, which skips the step and halves its scale. That ends once the scale is 1.
+        """
         return self.scaler.get_scale() > 1
 
     def norm_of_weights(self) -> Tensor:
+        """Return the L2 norm of all parameters that are optimized."""
         return torch.nn.utils.get_total_norm(self.parameters)
 
     def backward(self, loss: Tensor) -> None:
+        """Add the gradients of the loss, scaled for fp16 if need be, to those of the parameters."""
         with wrap_user_errors("the backward pass"):
             self.scaler.scale(loss).backward()
 
     def unscale_and_clip(self) -> Tensor:
-        """Unscale and clip them, and return the norm that they had."""
+        """Unscale and clip the gradients, and return the norm that they had before clipping."""
         self.scaler.unscale_(self.optimizer)
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        norm = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+        norm = torch.nn.utils.get_total_norm(dense)
         if self.clip:
             torch.nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm)
         return norm
 
     def apply(self, iteration: int, evaluate: Callable[[], float]) -> dict[str, float]:
-        """An optimizer like L-BFGS calls `evaluate` for the loss and gradients at other weights."""
+        """Update the weights at that iteration's learning rate, and return the values for the history.
+
+        An optimizer like L-BFGS calls `evaluate` for the loss and the gradients at other weights.
+        """
         for group, rate in zip(self.optimizer.param_groups, self.rates):
             group["lr"] = rate * self.schedule(iteration)
         with wrap_user_errors("the optimizer"):
-            self.scaler.step(self.optimizer, *[evaluate] * self.needs_closure)
+            if self.needs_closure:
+                self.scaler.step(self.optimizer, evaluate)
+            else:
+                self.scaler.step(self.optimizer)
         self.scaler.update()
         scale = {"loss_scale": self.scaler.get_scale()} if self.scaler.is_enabled() else {}
         return {"learning_rate": self.optimizer.param_groups[0]["lr"]} | scale
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the states of the optimizer, the scaler and the schedule, for a checkpoint."""
         return {
             "optimizer_state_dict": self.optimizer.state_dict(),
             "scaler_state_dict": self.scaler.state_dict(),
@@ -151,19 +177,15 @@ class OptimizerStep:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the optimizer, the scaler and the schedule from a checkpoint."""
         self.optimizer.load_state_dict(state["optimizer_state_dict"])
         self.scaler.load_state_dict(state["scaler_state_dict"])
         self.schedule = LRSchedule(**state["schedule"])
 
 
-# A running average of a model's weights and statistics, which does what a decaying rate would.
-
-
-# The average spans about the last 1/AVERAGING of the run, however long that has become.
-AVERAGING = 9
-
-
 class WeightEMA:
+    """A running average of a model's weights and statistics, which does what a decaying learning rate would."""
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.values = copy_state(model.state_dict())
@@ -171,6 +193,7 @@ class WeightEMA:
 
     @torch.no_grad()
     def update(self, steps: int) -> None:
+        """Move the average towards the model's present state, after that many training steps."""
         share = AVERAGING / (steps - 1 + AVERAGING)
         for name, current in self.model.state_dict().items():
             average = self.values.get(name)
@@ -184,22 +207,32 @@ class WeightEMA:
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        """Lend the model the average. Not every model can be copied, but every one can load weights."""
-        own = copy_state(self.model.state_dict())
+        """Give the model the averaged weights during the block, and its own again afterwards.
+
+        Not every model can be copied, but every one can load weights.
+        """
+        original = copy_state(self.model.state_dict())
         try:
             self.model.load_state_dict(self.values)
             yield
         finally:
-            self.model.load_state_dict(own)
+            self.model.load_state_dict(original)
 
     def load(self, values: dict[str, Any]) -> None:
-        """After the model has loaded its own."""
-        own = self.model.state_dict()
-        self.values = {n: v.to(own[n].device) if isinstance(v, Tensor) else v for n, v in values.items()}
+        """Restore the average from a checkpoint. Call this after the model has loaded its own weights."""
+        current = self.model.state_dict()
+        self.values = {
+            name: value.to(current[name].device) if isinstance(value, Tensor) else value
+            for name, value in values.items()
+        }
 
 
 def copy_state(state: dict[str, Any], device: str | None = None) -> dict[str, Any]:
-    return {n: v.to(device, copy=True) if isinstance(v, Tensor) else copy.deepcopy(v) for n, v in state.items()}
+    """Return a deep copy of a state dict, with its tensors on `device` if one is given."""
+    return {
+        name: value.to(device, copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+        for name, value in state.items()
+    }
 
 
 def _alike(average: Any, current: Tensor) -> TypeGuard[Tensor]:
