@@ -48,7 +48,7 @@ benchmark: install peers
 
 docs: install
 	$(BIN)/voxmill schema > config/schema.json
-	$(BIN)/python -m voxmill.config.reference > docs/settings.md
+	$(BIN)/python docs/make_settings.py > docs/settings.md
 
 lint: install
 	$(BIN)/ruff check .

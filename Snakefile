@@ -8,8 +8,6 @@
 
 include: "workflow/rules/common.smk"
 include: "workflow/rules/prepare.smk"
-include: "workflow/rules/targets.smk"
-include: "workflow/rules/centre.smk"
 include: "workflow/rules/train.smk"
 include: "workflow/rules/evaluate.smk"
 include: "workflow/rules/report.smk"
@@ -22,6 +20,7 @@ rule all:
 
 onstart:
     session.start(on_cluster=workflow.non_local_exec)
+    start_local_jobs_warm()
 
 
 onsuccess:

@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 from jobs import WORKFLOW, measure
 
-from voxmill.pipeline.runner import run_job
+from voxmill.job import run_job
 from voxmill.project import DEFAULT_CONFIG, ROOT, SNAKEFILE
 from voxmill.session import Session
 

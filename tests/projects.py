@@ -20,10 +20,11 @@ import yaml
 
 from voxmill.config.reading import deep_merge
 from voxmill.errors import UserError
+from voxmill.files import read_json
 from voxmill.images.phantom import tissue
-from voxmill.pipeline.folders import RunFolder, by_iteration
+from voxmill.job import run_job
+from voxmill.pipeline.folders import by_iteration
 from voxmill.pipeline.halving import decided_needs
-from voxmill.pipeline.runner import run_job
 from voxmill.planner import make_plan
 from voxmill.project import ROOT, SNAKEFILE
 from voxmill.session import Session
@@ -49,6 +50,15 @@ TINY = {
 
 def with_what_it_builds_on(config):
     return [config.with_name("tracking.yaml"), config] if config.stem.endswith("_clips") else [config]
+
+
+def history_rows(run):
+    rows = csv.DictReader(text.splitlines()) if (text := _whole_lines(run / "history.csv")) else ()
+    return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
+
+
+def _whole_lines(file):
+    return file.read_text().rpartition("\n")[0] if file.exists() else ""
 
 
 def write_h5(path, attributes=None, **arrays):
@@ -112,11 +122,14 @@ class Project:
 
     @property
     def history(self):
-        return RunFolder(self.run).history() if (self.results / "tiny/runs").exists() and self.runs else []
+        """A dict for each row, without its empty cells."""
+        if not (self.results / "tiny/runs").exists() or not self.runs:
+            return []
+        return history_rows(self.run)
 
     @property
     def record(self):
-        return RunFolder(self.run).record()
+        return read_json(self.run / "run.json")
 
     def plan(self):
         with chdir(self.folder):
@@ -137,7 +150,7 @@ class Project:
             last = max((n for n, job in enumerate(pending) if job.stage == until), default=-1)
             chosen = [job for job in pending[: last + 1] if until != "prepare" or job.stage == until]
             for job in chosen:
-                run_job(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1)
+                run_job(session.plan_file, job.id)
         return Counter(job.stage for job in chosen)
 
     def run_all_before_training(self):
@@ -155,7 +168,7 @@ class Project:
             if job.id not in session.done:
                 for need in decided_needs(job, jobs, session.plan.paths):
                     make(jobs[need])
-                run_job(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1)
+                run_job(session.plan_file, job.id)
                 session.done.add(job.id)
                 counts[job.stage] += 1
 
@@ -188,10 +201,9 @@ class Project:
         with chdir(self.folder):
             session = Session.begin([self.config], {})
         job = next(job for job in session.plan.jobs.values() if job.stage == "train")
-        arguments = [session.plan_file, job.id, session.plan.paths.log(job.id), 1]
         with (self.folder / "said.txt").open("a") as said:
             return subprocess.Popen(
-                [sys.executable, "-m", "voxmill.training.job", *map(str, arguments)],
+                [sys.executable, "-m", "voxmill.job", str(session.plan_file), job.id],
                 cwd=self.folder,
                 env=os.environ | variables,
                 stderr=said,

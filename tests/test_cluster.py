@@ -9,8 +9,8 @@ import psutil
 import pytest
 from projects import assert_same_training, wait_for
 
+from voxmill.job import run_job
 from voxmill.pipeline.cluster import SUBMITTED, Deadline
-from voxmill.pipeline.runner import run_job
 from voxmill.session import Session
 
 

@@ -8,8 +8,11 @@ import numba
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """It must meet no NaN. The machine code is kept on disk, wherever there is a place to write it."""
-    loop = numba.njit(function, nogil=True, error_model="numpy", fastmath={"nnan", "nsz"})
+    """Return the function compiled by numba. It must meet no NaN.
+
+    The machine code is kept on disk, wherever there is a place to write it.
+    """
+    kernel = numba.njit(function, nogil=True, error_model="numpy", fastmath={"nnan", "nsz"})
     with suppress(RuntimeError):
-        loop.enable_caching()
-    return loop
+        kernel.enable_caching()
+    return kernel

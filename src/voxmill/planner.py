@@ -1,4 +1,7 @@
-"""Makes the plan. Whatever the config and the files' headers can show to be wrong is refused here."""
+"""From config files to a plan, and that plan in words.
+
+Whatever the config and the headers of its files can show to be wrong is refused here, before any job starts.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,56 +10,63 @@ from typing import Any
 
 from voxmill.config.experiment import Experiment
 from voxmill.config.reading import read_config
-from voxmill.config.validation import validate_experiment
 from voxmill.errors import UserError, error_prefix
-from voxmill.events.config import EventExperiment
-from voxmill.events.plan import EventRun
-from voxmill.events.planner import EventPlanner, describe_events
 from voxmill.files import display_path
-from voxmill.images.config import ImageExperiment
-from voxmill.images.planner import ImagePlanner, describe_images
+from voxmill.modalities import modality_of, parse_experiment
 from voxmill.pipeline import halving, markers, sweep
-from voxmill.pipeline.folders import Paths
-from voxmill.pipeline.halving import decided_needs
-from voxmill.pipeline.hashing import HashCache, key
-from voxmill.pipeline.jobs import Job, shard_jobs
-from voxmill.pipeline.plan import Plan
+from voxmill.pipeline.context import describe_configuration, read_versioned
+from voxmill.pipeline.folders import Paths, RunRecord
+from voxmill.pipeline.hashing import HashCache
+from voxmill.pipeline.jobs import Job, bundle_jobs, shard_jobs
+from voxmill.pipeline.plan import Modality, Plan
 from voxmill.pipeline.planned_run import PlannedRun, RunFactory
 from voxmill.pipeline.stage import ResourceEstimate
-from voxmill.pipeline.sweep import as_text
 from voxmill.project import commit, conda_environment
+from voxmill.report import stages as report_stages
 
 UNLIKE_VALIDATION = (
     "The runs have different validation data, so each is ranked only among those with the same, and the model is the "
     "best of the first run's kind. To rank them all, give them one `split: validation` dataset and one voxel size."
 )
+# A range whose ends differ by more than this factor is better sampled on a logarithmic scale.
+WIDE_RANGE = 30
+REPORT_MINUTES_PER_RUN = 1 / 20
 
 
 def read_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Experiment:
-    data = read_config(files, overrides)
-    with error_prefix(_subject(files, overrides)):
-        return validate_experiment(data)
+    """Merge config files, and then the values of `--config`, into a checked experiment."""
+    content = read_config(files, overrides)
+    with error_prefix(_name_sources(files, overrides)):
+        return parse_experiment(content)
 
 
 def make_plan(files: Sequence[Path], overrides: Mapping[str, Any] | None = None, to_run: bool = False) -> Plan:
-    """Writes nothing but downloads and, once there are results or it is `to_run`, the hashes of inputs."""
+    """Plan the experiment of those config files.
+
+    This writes nothing but downloads and, once there are results or the plan is `to_run`, the hashes of inputs.
+    """
     experiment = read_settings(files, overrides)
+    modality = modality_of(experiment.task.kind)
     paths = Paths.of(experiment)
     hashes = HashCache(paths.shared_state / "identities.json")
-    with error_prefix(_subject(files, overrides)):
+    with error_prefix(_name_sources(files, overrides)):
         conda_environment(experiment.environment)
         _check_results(paths.root)
-        runs, jobs, notes = _plan_runs(experiment, RunFactory(paths, hashes, bool(experiment.sweep.halving)))
+        runs, jobs, notes = _plan_runs(experiment, modality, RunFactory(paths, hashes, bool(experiment.sweep.halving)))
     if to_run or paths.root.exists():
         hashes.save()
-    assert isinstance(experiment, ImageExperiment | EventExperiment)
     done = markers.find_done(jobs, paths)
     jobs = shard_jobs(jobs, set(done), experiment.jobs)
-    return Plan(experiment, runs, jobs, notes, done + markers.find_shares_done(jobs, set(done), paths), commit())
+    done += markers.find_shards_done(jobs, set(done), paths)
+    bundles = bundle_jobs(jobs, _needed_jobs(jobs, set(done)), experiment.jobs)
+    return Plan(modality, experiment, runs, jobs, bundles, notes, done, commit())
 
 
-def _subject(files: Sequence[Path], overrides: Mapping[str, Any] | None) -> str:
-    return " and ".join([*map(display_path, files), *(["--config"] if overrides else [])])
+def _name_sources(files: Sequence[Path], overrides: Mapping[str, Any] | None) -> str:
+    names = [display_path(file) for file in files]
+    if overrides:
+        names.append("--config")
+    return " and ".join(names)
 
 
 def _check_results(root: Path) -> None:
@@ -65,25 +75,30 @@ def _check_results(root: Path) -> None:
         raise UserError(f"{existing} is a file. Name a folder.", key="results")
 
 
-def _plan_runs(experiment: Experiment, run_factory: RunFactory) -> tuple[dict[str, Any], dict[str, Job], list[str]]:
-    planner: Any = {"images": ImagePlanner, "events": EventPlanner}[experiment.task.data](run_factory)
-    runs: dict[str, PlannedRun] = {}
-    jobs: dict[str, Job] = {}
-    results = []
+def _plan_runs(
+    experiment: Experiment, modality: Modality, run_factory: RunFactory
+) -> tuple[dict[str, PlannedRun], dict[str, Job], list[str]]:
+    """Return the runs by name, all jobs by id, and the notes for the user."""
+    planner = modality.planner(run_factory)
     points = list(sweep.expand_sweep(experiment))
     rungs, notes = halving.find_rungs(experiment, points)
     for name, ends in experiment.sweep.ranges.items():
-        if not ends.log and 0 < 30 * ends.min < ends.max:
+        if not ends.log and 0 < WIDE_RANGE * ends.min < ends.max:
             notes.append(f"Few samples of {name} will be near {ends.min:g}. `log: true` would spread them.")
+
+    runs: dict[str, PlannedRun] = {}
+    jobs: dict[str, Job] = {}
+    results = []
     for point in points:
-        run, on_datasets = planner.plan(point.settings, point)
+        run, dataset_notes = planner.plan(point.settings, point)
         if twin := runs.get(run.key):
-            raise UserError(
-                f"{sweep.as_text(twin.swept)} and {sweep.as_text(run.swept)} are the same run. Remove one.", key="sweep"
-            )
+            both = f"{sweep.as_text(twin.swept)} and {sweep.as_text(run.swept)}"
+            raise UserError(f"{both} are the same run. Remove one.", key="sweep")
         runs[run.key] = run
-        results += planner.graph(run, run_factory.paths, jobs, [rung.iteration for rung in rungs]).results()
-        notes += on_datasets + _notes_on(run)
+        graph = modality.graph(run, run_factory.paths, jobs, [rung.iteration for rung in rungs])
+        results += graph.add_all(modality.stages)
+        notes += dataset_notes + _notes_on(run)
+
     if len({run.validation_key for run in runs.values()}) > 1:
         if rungs:
             raise UserError(
@@ -93,11 +108,14 @@ def _plan_runs(experiment: Experiment, run_factory: RunFactory) -> tuple[dict[st
             )
         notes.append(UNLIKE_VALIDATION)
     notes = list(dict.fromkeys(notes))
-    promotions = halving.promotion_jobs(rungs, jobs, points)
+
+    promotions = halving.promotion_jobs(report_stages.promote, rungs, jobs, points)
     after = promotions[-1].id if promotions else ""
-    name = key("report", results, [run.swept for run in runs.values()], notes, after)
-    report = Job("report", name, results, 1, [ResourceEstimate(minutes=len(runs) / 20)], after=after)
-    return {run.name: run for run in runs.values()}, jobs | {job.id: job for job in (*promotions, report)}, notes
+    report_key = report_stages.report.key(results, [run.swept for run in runs.values()], notes, after)
+    estimate = ResourceEstimate(minutes=REPORT_MINUTES_PER_RUN * len(runs))
+    report = Job(report_stages.report.name, report_key, results, estimates=[estimate], after=after)
+    jobs |= {job.id: job for job in (*promotions, report)}
+    return {run.name: run for run in runs.values()}, jobs, notes
 
 
 def _notes_on(run: PlannedRun) -> list[str]:
@@ -112,35 +130,58 @@ def _notes_on(run: PlannedRun) -> list[str]:
     return notes
 
 
-# A plan in words, for `voxmill check`.
+def _needed_jobs(jobs: dict[str, Job], done: set[str]) -> set[str]:
+    """Return the pending jobs that the report may need. A shared result that is gone is made again only for those."""
+    needed = {next(reversed(jobs))}
+    for job in reversed(jobs.values()):
+        if job.id in needed and job.id not in done:
+            needed.update(job.needs)
+    return needed - done
 
 
-def summarise(plan: Plan) -> str:
-    described = (
-        describe_events(run) if isinstance(run, EventRun) else describe_images(run) for run in plan.runs.values()
-    )
-    datasets = {dataset: None for own in described for dataset in own}
+def pending_jobs(plan: Plan) -> list[Job]:
+    """Return the jobs and bundles that Snakemake will run for the report, as far as halving has decided."""
     done = set(plan.done)
-    lines = [f"{plan.settings.name}: results in {plan.paths.experiment}", "", "Datasets", *datasets, "", "Runs"]
-    for run in plan.runs.values():
-        record = plan.paths.run(run.name).record()
-        reached = record.get("iterations", 0)
-        is_over = reached >= run.until or (record.get("state") == "trained" and record["reason"])
-        state = "trained" if is_over else f"trained to {reached}" if reached else "to train"
-        state = "diverged" if record.get("state") == "diverged" else state
-        swept = "".join(f", {name}: {as_text(value)}" for name, value in run.swept.items())
-        lines.append(f"  {run.name} ({state}): {run.until} iterations{swept}")
-    pending = Counter(plan.jobs[job].rule for job in _pending(plan, done))
-    todo = ", ".join(f"{count} {stage}" for stage, count in pending.items()) or "none"
-    later = ", and then those of the runs that go on" * any(job.id not in done for job in plan.promotions)
-    return "\n".join([*lines, "", *plan.notes, f"Jobs to run: {todo}{later}."])
-
-
-def _pending(plan: Plan, done: set[str]) -> list[str]:
-    """A shared result that is gone is made again only for a job that needs it."""
     wanted = {plan.report.id}
     for job in reversed(plan.jobs.values()):
         if job.id in wanted and job.id not in done:
-            is_open = job.after and job.after not in done
-            wanted.update([job.after] if is_open else decided_needs(job, plan.jobs, plan.paths))
-    return [job for job in plan.jobs if job in wanted and job not in done]
+            is_undecided = job.after and job.after not in done
+            wanted.update([job.after] if is_undecided else halving.decided_needs(job, plan.jobs, plan.paths))
+    scheduled = (plan.scheduled_as(job_id) for job_id in plan.jobs if job_id in wanted and job_id not in done)
+    return [plan.job(job_id) for job_id in dict.fromkeys(scheduled)]
+
+
+def summarise(plan: Plan) -> str:
+    """Return what `voxmill check` prints: the datasets, the runs, and the jobs that are left."""
+    datasets = dict.fromkeys(line for run in plan.runs.values() for line in plan.modality.describe_datasets(run))
+    lines = [f"{plan.settings.name}: results in {plan.paths.experiment}", "", "Datasets", *datasets, "", "Runs"]
+    for run in plan.runs.values():
+        state = _training_state(plan.paths.run(run.name).record(), run.until)
+        swept = "".join(f", {name}: {sweep.as_text(value)}" for name, value in run.swept.items())
+        lines.append(f"  {run.name} ({state}): {run.until} iterations{swept}")
+    counts = Counter(job.rule for job in pending_jobs(plan))
+    jobs = ", ".join(f"{count} {rule}" for rule, count in counts.items()) or "none"
+    if any(job.id not in plan.done for job in plan.promotions):
+        jobs += ", and then those of the runs that go on"
+    return "\n".join([*lines, "", *plan.notes, f"Jobs to run: {jobs}."])
+
+
+def _training_state(record: RunRecord, until: int) -> str:
+    if record.state == "diverged":
+        return "diverged"
+    if record.iterations >= until or record.stopped_early:
+        return "trained"
+    return f"trained to {record.iterations}" if record.iterations else "to train"
+
+
+def explain_derived_settings(plan: Plan) -> str:
+    """Return what `snakemake configure` prints: each derived setting with its reason, once for runs that are alike."""
+    names_by_text: dict[str, list[str]] = {}
+    for run in plan.runs.values():
+        lines = describe_configuration(read_versioned(plan.paths.configuration(run.configuration)), run.settings)
+        names_by_text.setdefault("\n  ".join(lines), []).append(run.name)
+    paragraphs = []
+    for text, (first, *others) in names_by_text.items():
+        heading = f"{first} and {len(others)} more" if others else first
+        paragraphs.append(f"{heading}:\n  {text}")
+    return "\n".join(paragraphs)

@@ -1,4 +1,4 @@
-"""One call of the workflow: its plan as the rules see it, and what happens around its jobs."""
+"""One call of the workflow: its plan as the rules see it, and what happens before and after its jobs."""
 
 import os
 import shlex
@@ -16,8 +16,9 @@ from typing import Any
 from voxmill import project
 from voxmill.errors import UserError
 from voxmill.files import LockBusy, display_path, locked, refresh_nfs_cache, write_text
-from voxmill.pipeline import cluster, markers
-from voxmill.pipeline.cluster import SUBMITTED
+from voxmill.job import PLAN_VARIABLE
+from voxmill.modalities import load_plan
+from voxmill.pipeline import cluster, markers, warm_start
 from voxmill.pipeline.folders import Paths
 from voxmill.pipeline.halving import decided_needs
 from voxmill.pipeline.hashing import digest
@@ -26,29 +27,32 @@ from voxmill.pipeline.plan import Plan
 from voxmill.pipeline.stage import ResourceRequest
 from voxmill.pipeline.watchdog import ParentProcess
 from voxmill.planner import make_plan
-from voxmill.report import leaderboard
 from voxmill.report.ranking import in_order, rank
-from voxmill.report.stages import save_best
+from voxmill.report.stages import save_best_model
 from voxmill.tracking.store import URI_VARIABLE, Store
 
-PLAN_VARIABLE = "VOXMILL_PLAN"
 PYTHON = sys.executable
+# With fewer jobs to run, importing all libraries ahead would take longer than it saves.
+FEWEST_JOBS_STARTED_WARM = 3
 
 
 class Session:
+    """What the Snakefile holds on to, in Snakemake's main process and in each cluster job."""
+
     def __init__(self, plan: Plan, plan_file: Path, config_files: Sequence[Path] = ()) -> None:
         self.plan = plan
         self.plan_file = plan_file
         self.config_files = config_files
         self.done = set(plan.done)
-        self.held = ExitStack()
         self.began = time.time()
-        self.caller: ParentProcess | None = None
+        # The experiment's lock and the helper processes, from `start` to `finish` or `fail`.
+        self.held = ExitStack()
+        self.parent: ParentProcess | None = None
         self.store: Store | None = None
 
     @staticmethod
     def begin(config_files: Sequence[Path], overrides: Mapping[str, Any]) -> "Session":
-        """Plan the experiment, or leave with a message. Cluster jobs find the plan through their environment."""
+        """Plan the experiment, or leave with a message. Jobs find the plan through their environment."""
         default = project.DEFAULT_CONFIG if project.DEFAULT_CONFIG.exists() else project.ROOT / project.DEFAULT_CONFIG
         with exit_with_message():
             plan = make_plan(config_files or [default], overrides, to_run=True)
@@ -63,93 +67,107 @@ class Session:
         os.environ[PLAN_VARIABLE] = str(plan_file)
         session = Session(plan, plan_file, config_files)
         session.store = store
-        session.caller = ParentProcess.announce(plan.paths.state)
+        session.parent = ParentProcess.announce(plan.paths.state)
         return session
 
     @staticmethod
     def rejoin() -> "Session":
-        """In a cluster job: the plan as it was made, whatever has happened to the config since."""
+        """Return the session in a cluster job: the plan as it was made, whatever has happened to the config since."""
         plan_file = Path(os.environ[PLAN_VARIABLE])
         refresh_nfs_cache(plan_file.parent)
         if not plan_file.exists():
             sys.exit(f"{socket.gethostname()} cannot see {plan_file}. Set `results` to a folder that all nodes share.")
-        os.environ.setdefault(SUBMITTED, str(time.time()))
-        return Session(Plan.load(plan_file, with_runs=False), plan_file)
+        os.environ.setdefault(cluster.SUBMITTED, str(time.time()))
+        return Session(load_plan(plan_file, with_runs=False), plan_file)
 
-    def job(self, stage: str, name: str) -> Job:
-        return self.plan.jobs[f"{stage}/{name}"]
+    def job(self, rule: str, name: str) -> Job:
+        """Return the job or bundle that a rule's wildcard names."""
+        return self.plan.job(f"{rule}/{name}")
 
-    def resources(self, stage: str, name: str, attempt: int) -> ResourceRequest:
-        return self.job(stage, name).resources.on_attempt(attempt, self.plan.settings.jobs)
+    def resources(self, rule: str, name: str, attempt: int) -> ResourceRequest:
+        """Return what a job asks a cluster for on that attempt."""
+        return self.job(rule, name).resources.on_attempt(attempt, self.plan.settings.jobs)
 
     def target(self, stage: str) -> Job:
-        """What it means to name a stage: all its jobs, and in halving, those of the finalists."""
-        jobs = [job for job in self.plan.jobs.values() if job.stage == stage and not (job.share or job.rung)]
+        """Return a job that needs all jobs of a stage. In halving, it needs only those of the finalists."""
+        jobs = [job for job in self.plan.jobs.values() if job.stage == stage and not (job.shard or job.rung)]
         follows_training = any(job.run and not (job.shared or job.on_request) for job in jobs)
-        return Job("target", stage, [job.id for job in jobs], 0, [], after=self.plan.report.after * follows_training)
+        after = self.plan.report.after if follows_training else ""
+        return Job("target", stage, [job.id for job in jobs], after=after)
 
     def undecided(self, job: Job) -> Job | None:
-        """The promotion that must be done before its needs are known."""
-        return self.plan.jobs[job.after] if job.after and not self.plan.paths.marker(job.after).exists() else None
+        """Return the promotion that must be done before a job's needs are known, if it is not done yet."""
+        if job.after and not self.plan.paths.marker(job.after).exists():
+            return self.plan.jobs[job.after]
+        return None
 
     def needs(self, job: Job) -> list[str]:
-        """A job that is done needs no shared data: remaking deleted targets must not retrain anything."""
-        jobs = self.plan.jobs
-        paths = self.plan.paths
-        needs = [need for need in decided_needs(job, jobs, paths) if job.id not in self.done or not jobs[need].shared]
-        return [str(paths.marker(need)) for need in needs]
+        """Return the markers that a job waits for."""
+        plan = self.plan
+        needs = decided_needs(job, plan.jobs, plan.paths)
+        if job.id in self.done:
+            # Making deleted targets again must not retrain anything.
+            needs = [need for need in needs if not plan.jobs[need].shared]
+        return [str(plan.paths.marker(need)) for need in dict.fromkeys(map(plan.scheduled_as, needs))]
 
     def start(self, on_cluster: bool = False) -> None:
+        """Lock the experiment, and start the process that keeps MLflow current."""
+        paths = self.plan.paths
         with exit_with_message():
-            self.held.enter_context(lock_experiment(self.plan.paths))
+            self.held.enter_context(lock_experiment(paths))
             if on_cluster:
-                cluster.check_file_system(self.plan.paths.root, self.plan.paths.lock)
-        for earlier in {*self.plan_file.parent.glob("*.json"), *self.plan.paths.state.glob("stop-*")} - {
-            self.plan_file
-        }:
-            earlier.unlink(missing_ok=True)
+                cluster.check_file_system(paths.root, paths.lock)
+        for earlier in [*paths.plans.glob("*.json"), *paths.state.glob("stop-*")]:
+            if earlier != self.plan_file:
+                earlier.unlink(missing_ok=True)
         for number in (signal.SIGTERM, signal.SIGINT):
-            self._pass_on(number)
+            self._stop_jobs_on(number)
         for note in self.plan.notes:
             print(note, file=sys.stderr)
         if self.store and self.plan.report.id not in self.done:
-            # In a session of its own, Ctrl-C does not reach it, and it ends with a last sync instead.
-            follower = [PYTHON, "-m", "voxmill.tracking.follow", str(self.plan_file)]
+            command = [PYTHON, "-m", "voxmill.tracking.follow", str(paths.root), paths.name]
             variables = os.environ | {URI_VARIABLE: self.store.uri}
-            self.held.enter_context(
-                subprocess.Popen(follower, stdin=subprocess.PIPE, env=variables, start_new_session=True)
-            )
+            # In a session of its own, Ctrl-C does not reach it, and it ends with a last sync instead.
+            follower = subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, start_new_session=True)
+            self.held.enter_context(follower)
 
-    def _pass_on(self, number: int) -> None:
-        """On SIGTERM, Snakemake only waits for its jobs, even for days. Ctrl-C misses one that is starting."""
-        its_own = signal.getsignal(number)
-        caller = self.caller
-        if not caller or not callable(its_own):
+    def warm_python(self, jobs: int) -> str:
+        """Return the shell command that stands for Python while that many jobs run on this machine."""
+        if jobs < FEWEST_JOBS_STARTED_WARM:
+            return shlex.quote(PYTHON)
+        return self.held.enter_context(warm_start.serving(PYTHON))
+
+    def _stop_jobs_on(self, number: int) -> None:
+        """Pass a signal on. At SIGTERM Snakemake only waits for its jobs, and Ctrl-C misses one that is starting."""
+        snakemakes_handler = signal.getsignal(number)
+        parent = self.parent
+        if not parent or not callable(snakemakes_handler):
             return
 
         def stop(number: int, frame: FrameType | None) -> None:
             with suppress(OSError):
-                caller.stop_jobs()
-            its_own(number, frame)
+                parent.stop_jobs()
+            snakemakes_handler(number, frame)
 
         signal.signal(number, stop)
 
     def finish(self) -> None:
+        """End a call in which all jobs succeeded, and print the leaderboard if the report is done."""
         self.held.close()
         if markers.is_marked(self.plan.report, self.plan.paths):
             print(f"\n{format_outcome(self.plan, self.config_files)}\n")
 
     def fail(self) -> None:
-        """Report whatever there is, since Snakemake runs no rule that depends on a failed job."""
+        """End a call in which a job failed. Report whatever there is, since Snakemake runs no rule after a failure."""
         from voxmill.report.html import write_report
 
         with self.held, exit_with_message():
             paths = self.plan.paths
             for name in self.plan.runs:
                 paths.run(name).note_if_killed()
-            if any(paths.run(name).record() for name in self.plan.runs):
+            if any(paths.run(name).record().has_started for name in self.plan.runs):
                 markers.unmark_versions(self.plan.report, paths)
-                save_best(paths, write_report(self.plan))
+                save_best_model(self.plan, write_report(self.plan))
                 print(f"\n{format_outcome(self.plan, self.config_files)}\n")
             errors = dict.fromkeys(self._errors())
             print(*errors, sep="\n")
@@ -157,48 +175,50 @@ class Session:
             print(f"Nothing is lost. {advice} same command carries on. Each job's messages are in {paths.logs}.")
 
     def _errors(self) -> Iterator[str]:
-        """The first of each job that failed in this call. Snakemake's own account has buried them by now."""
+        """Yield the first error of each job that failed in this call. Snakemake's own account has buried them."""
         paths = self.plan.paths
         for job in self.plan.jobs.values():
-            failed = job.id not in self.done and not paths.marker(job.id).exists()
-            if failed and (said := paths.logged_error(job.id)) and paths.log(job.id).stat().st_mtime >= self.began:
-                yield f"{job.label}: {said}"
+            if job.id in self.done or paths.marker(job.id).exists():
+                continue
+            error = paths.logged_error(job.id)
+            if error and paths.log(job.id).stat().st_mtime >= self.began:
+                yield f"{job.label}: {error}"
 
 
 def lock_experiment(paths: Paths) -> AbstractContextManager[None]:
+    """Return the lock that lets only one call of Snakemake work on an experiment."""
     return locked(paths.lock, f"{paths.experiment} is in use by another call of snakemake")
 
 
 def format_outcome(plan: Plan, config_files: Sequence[Path]) -> str:
-    """The leaderboard, and where to look next."""
+    """Return the leaderboard as text, and where to look next."""
+    # Cluster jobs read this module too, and need not wait for pandas.
+    from voxmill.report import leaderboard
+
     groups = rank(plan)
     best = groups[0].best
-    verdict = leaderboard.verdict(groups)
-    on_path = Path(PYTHON).parent in map(Path, os.get_exec_path())
-    command = "voxmill" if on_path else display_path(Path(PYTHON).with_name("voxmill"))
+    lines = [leaderboard.format_table(leaderboard.short_table(groups))]
     failed = [entry for entry in in_order(groups) if entry.state == "failed"]
-    remarks = [
-        f"{entry.run.name} learnt nothing: {entry.folder.learnt_nothing}" for entry in failed[: leaderboard.NAMED]
-    ]
+    for entry in failed[: leaderboard.MOST_NAMED]:
+        lines.append(f"\n{entry.run.name} learnt nothing: {entry.folder.learnt_nothing}")
     if not leaderboard.are_comparable(groups):
-        remarks.append("Not all runs can be compared: each is ranked among those with its validation data and score.")
-    return "\n".join(
-        [
-            leaderboard.as_text_table(leaderboard.as_cells(groups)),
-            *(f"\n{remark}" for remark in remarks),
-            f"\n{groups[0].name} leads. {verdict}\n" * bool(verdict),
-            f"Report:   {plan.paths.report}",
-            f"Best run: {best.folder.path if best.state == 'scored' else 'none yet'}",
-            *[f"Model:    {plan.paths.model}"] * (best.state == "scored" and plan.paths.model.exists()),
-            *(f"Kept:     {folder}, with files that may be your work" for folder in plan.paths.kept_folders()),
-            f"MLflow:   {shlex.join([command, 'ui', *map(display_path, config_files)])}",
-        ]
-    )
+        lines.append("\nNot all runs can be compared: each is ranked among those with its validation data and score.")
+    verdict = leaderboard.verdict(groups)
+    lines.append(f"\n{groups[0].name} leads. {verdict}\n" if verdict else "")
+    lines.append(f"Report:   {plan.paths.report}")
+    lines.append(f"Best run: {best.folder.path if best.state == 'scored' else 'none yet'}")
+    if best.state == "scored" and plan.paths.model.exists():
+        lines.append(f"Model:    {plan.paths.model}")
+    lines += [f"Kept:     {folder}, with files that may be your work" for folder in plan.paths.kept_folders()]
+    is_on_path = Path(PYTHON).parent in map(Path, os.get_exec_path())
+    command = "voxmill" if is_on_path else display_path(Path(PYTHON).with_name("voxmill"))
+    lines.append(f"MLflow:   {shlex.join([command, 'ui', *map(display_path, config_files)])}")
+    return "\n".join(lines)
 
 
 @contextmanager
 def exit_with_message() -> Iterator[None]:
-    """Leave with the message alone, where it is one that the user can act on."""
+    """End the process with the message alone, for any error from within that the user can act on."""
     try:
         yield
     except UserError as error:

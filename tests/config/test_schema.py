@@ -3,9 +3,9 @@ import json
 import jsonschema
 import pytest
 from projects import with_what_it_builds_on
+from voxmill.config.reference import reference
 
 from voxmill.config.json_schema import json_schema
-from voxmill.config.reference import reference
 from voxmill.config.validation import as_data, validate_experiment
 from voxmill.pipeline.hashing import digest
 from voxmill.planner import read_settings

@@ -12,7 +12,7 @@ from voxmill.decoding.regions import seeded_watershed
 def test_each_object_is_one_piece_around_one_of_scikit_images_prominent_peaks(shape, rng, prominence):
     distance, foreground = np.pad(rng.random(shape), 1), np.pad(rng.random(shape) < 0.8, 1)
     heights, faces = np.where(foreground, distance, -9), ndimage.generate_binary_structure(len(shape), 1)
-    levelled = reconstruction(heights - prominence, heights, receptive_field=faces)
+    levelled = reconstruction(heights - prominence, heights, footprint=faces)
     seeds, count = ndimage.label(local_maxima(levelled, connectivity=1) & foreground)
     found = seeded_watershed(foreground, distance, prominence)
     np.testing.assert_array_equal(found != 0, foreground)

@@ -14,7 +14,7 @@ from voxmill.pipeline.folders import RunFolder
 from voxmill.pipeline.markers import mark
 from voxmill.report import html
 from voxmill.report.html import write_report
-from voxmill.report.ranking import welch_p_value
+from voxmill.report.leaderboard import welch_p_value
 
 
 def test_validation_data_rank_the_runs_and_test_data_do_not(project):

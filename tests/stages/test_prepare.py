@@ -19,7 +19,7 @@ from references import blobs
 from voxmill.errors import UserError
 from voxmill.io import store
 from voxmill.io.readers import ArrayLocation
-from voxmill.pipeline.runner import run_job
+from voxmill.job import run_job
 from voxmill.session import Session
 from voxmill.volumes.geometry import Geometry
 

@@ -44,7 +44,7 @@ def pin(name, folder):
         project.run_stages(until="train")
     runs = {run: folder / plan.paths.runs / run for run in plan.runs}
     return {
-        "jobs": sorted(f"{job.stage}/{job.name}" for job in plan.jobs.values() if not job.share),
+        "jobs": sorted(f"{job.stage}/{job.name}" for job in plan.jobs.values() if not job.shard),
         "derived": {run: derived_settings(place) for run, place in runs.items()},
         "weights": {run: hash_weights(place) for run, place in runs.items()},
     }

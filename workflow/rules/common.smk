@@ -1,4 +1,7 @@
 # The plan, and how a rule looks itself up in it. The wildcard `job` is a job's name in the plan.
+#
+# A rule's only output is a small marker, since Snakemake deletes outputs when a job starts or fails. Its docstring
+# names the files that it really reads and writes.
 
 import shlex
 import sys
@@ -7,9 +10,10 @@ from pathlib import Path
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
 
 from voxmill import project
+from voxmill.job import PLAN_VARIABLE
 from voxmill.pipeline import cluster, watchdog
 from voxmill.credentials import masked_settings, scrubbed
-from voxmill.session import PLAN_VARIABLE, PYTHON, Session
+from voxmill.session import PYTHON, Session
 from voxmill.pipeline.watchdog import ignore_closed_pipes
 
 # Snakemake puts this path into shell commands as it is, and it may hold spaces.
@@ -40,7 +44,6 @@ if workflow.is_main_process:
 else:
     session = Session.rejoin()
 
-PLAN = str(session.plan_file)
 ENVIRONMENT = project.conda_environment(session.plan.settings.environment)
 
 
@@ -49,16 +52,26 @@ envvars:
     watchdog.PARENT_VARIABLE,
 
 
-def job_pattern(stage):
-    return Path(stage, "{job}").as_posix()
+def start_local_jobs_warm():
+    """Let Snakemake call a stand-in for Python, which hands each script to a process that has the libraries loaded."""
+    if not workflow.non_local_exec and not workflow.deployment_settings.deployment_method:
+        sys.executable = session.warm_python(jobs=sum(bool(job.output) for job in workflow.dag.needrun_jobs()))
+
+
+stages_with_rules = set()
+
+
+def stages_without_rules():
+    return [stage.name for stage in session.plan.modality.stages if stage.name not in stages_with_rules]
 
 
 def marker(stage):
-    return str(session.plan.paths.marker(job_pattern(stage)))
+    stages_with_rules.add(stage)
+    return str(session.plan.paths.marker(stage + "/{job}"))
 
 
 def log_file(stage):
-    return str(session.plan.paths.log(job_pattern(stage)))
+    return str(session.plan.paths.log(stage + "/{job}"))
 
 
 def inputs_of(job):
@@ -69,11 +82,12 @@ def inputs_of(job):
 
 
 def needs(stage):
-    """Keys decide what is stale, never the times of files."""
+    """The markers that a job waits for. Keys decide what is stale, and never the times of files."""
     return lambda wildcards: ancient(inputs_of(session.job(stage, wildcards.job)))
 
 
 def all_of(stage):
+    """The markers of all jobs of a stage."""
     return lambda wildcards: inputs_of(session.target(stage))
 
 
@@ -81,9 +95,12 @@ def threads_of(stage):
     return lambda wildcards: session.job(stage, wildcards.job).threads
 
 
-def gpus_of(stage):
-    return lambda wildcards: session.job(stage, wildcards.job).gpus
-
-
-def asked(stage, resource):
-    return lambda wildcards, attempt: getattr(session.resources(stage, wildcards.job, attempt), resource)
+def resources_of(stage, gpu=False):
+    """What a job asks a cluster for. The stage's declaration has the estimate."""
+    resources = {
+        "mem_mb": lambda wildcards, attempt: session.resources(stage, wildcards.job, attempt).mem_mb,
+        "runtime": lambda wildcards, attempt: session.resources(stage, wildcards.job, attempt).minutes,
+    }
+    if gpu:
+        resources |= {"gpu": lambda wildcards: session.job(stage, wildcards.job).gpus, "nodes": 1}
+    return resources

@@ -1,87 +1,97 @@
+# From the user's files to all that training reads. These results are shared by runs and experiments, in results/.
+# fmt: off
+
+
 rule prepare:
-    input:
-        all_of("prepare"),
+    input: all_of("prepare")
 
 
 rule prepare_array:
-    """Copy one array into chunked OME-Zarr, with its voxel size and offset; or generate toy events."""
-    input:
-        needs("prepare"),
-    output:
-        marker("prepare"),
-    log:
-        log_file("prepare"),
-    conda:
-        ENVIRONMENT
+    """Read one array of a dataset, and write it as data/<role>-<key>.zarr. For events, only a toy needs this."""
+    input: needs("prepare")
+    output: marker("prepare")
+    log: log_file("prepare")
     threads: threads_of("prepare")
-    resources:
-        mem_mb=asked("prepare", "mem_mb"),
-        runtime=asked("prepare", "minutes"),
-    params:
-        plan=PLAN,
-        job=job_pattern("prepare"),
-    script:
-        "../scripts/job.py"
+    resources: **resources_of("prepare")
+    conda: ENVIRONMENT
+    script: "../scripts/prepare_array.py"
 
 
 rule statistics:
-    input:
-        all_of("statistics"),
+    input: all_of("statistics")
 
 
 rule measure_dataset:
-    """Check the labels of one dataset, and count them and its intensities."""
-    input:
-        needs("statistics"),
-    output:
-        marker("statistics"),
-    log:
-        log_file("statistics"),
-    conda:
-        ENVIRONMENT
+    """Read a prepared dataset, check its labels, and write data/statistics-<key>.json."""
+    input: needs("statistics")
+    output: marker("statistics")
+    log: log_file("statistics")
     threads: threads_of("statistics")
-    resources:
-        mem_mb=asked("statistics", "mem_mb"),
-        runtime=asked("statistics", "minutes"),
-    params:
-        plan=PLAN,
-        job=job_pattern("statistics"),
-    script:
-        "../scripts/job.py"
+    resources: **resources_of("statistics")
+    conda: ENVIRONMENT
+    script: "../scripts/measure_dataset.py"
 
 
 rule configure:
-    """Print each derived setting with its reason, and the class balance."""
-    input:
-        all_of("configure"),
-    log:
-        str(session.plan.paths.log("configure")),
+    """Read the derived settings, and print each with its reason."""
+    input: all_of("configure")
+    log: str(session.plan.paths.log("configure"))
     localrule: True
-    conda:
-        ENVIRONMENT
-    params:
-        python=PYTHON,
-        plan=PLAN,
-    shell:
-        "{params.python:q} -m voxmill.pipeline.context {params.plan:q} | tee {log:q}"
+    conda: ENVIRONMENT
+    script: "../scripts/explain_settings.py"
 
 
 rule derive_settings:
-    """Merge the statistics, and fill in the settings that are left to the data."""
-    input:
-        needs("configure"),
-    output:
-        marker("configure"),
-    log:
-        log_file("configure"),
-    conda:
-        ENVIRONMENT
+    """Read the statistics, or the truths of events, and write data/configuration-<key>.json."""
+    input: needs("configure")
+    output: marker("configure")
+    log: log_file("configure")
     threads: threads_of("configure")
-    resources:
-        mem_mb=asked("configure", "mem_mb"),
-        runtime=asked("configure", "minutes"),
-    params:
-        plan=PLAN,
-        job=job_pattern("configure"),
-    script:
-        "../scripts/job.py"
+    resources: **resources_of("configure")
+    conda: ENVIRONMENT
+    script: "../scripts/derive_settings.py"
+
+
+rule targets:
+    input: all_of("targets")
+
+
+rule compute_targets:
+    """Read the labels of one dataset, and write the task's targets as targets/<key>.zarr."""
+    input: needs("targets")
+    output: marker("targets")
+    log: log_file("targets")
+    threads: threads_of("targets")
+    resources: **resources_of("targets")
+    conda: ENVIRONMENT
+    script: "../scripts/compute_targets.py"
+
+
+rule sums:
+    input: all_of("sums")
+
+
+rule sum_images:
+    """Read the images of one collection or one file of events, and write data/sums/<key>.npz."""
+    input: needs("sums")
+    output: marker("sums")
+    log: log_file("sums")
+    threads: threads_of("sums")
+    resources: **resources_of("sums")
+    conda: ENVIRONMENT
+    script: "../scripts/sum_images.py"
+
+
+rule centre:
+    input: all_of("centre")
+
+
+rule average_images:
+    """Read those sums, and write the mean image of each input as data/mean-<key>.npz."""
+    input: needs("centre")
+    output: marker("centre")
+    log: log_file("centre")
+    threads: threads_of("centre")
+    resources: **resources_of("centre")
+    conda: ENVIRONMENT
+    script: "../scripts/average_images.py"

@@ -1,70 +1,57 @@
+# Training. Paths are within the run's folder, results/<name>/runs/<run>/, unless they start with <name>/.
+# fmt: off
+
+
+rule preview:
+    input: all_of("preview")
+
+
+rule draw_samples:
+    """Read the data and targets, and write the first samples as <name>/previews/<run>.png. Nothing needs this."""
+    input: needs("preview")
+    output: marker("preview")
+    log: log_file("preview")
+    threads: threads_of("preview")
+    resources: **resources_of("preview")
+    conda: ENVIRONMENT
+    script: "../scripts/draw_samples.py"
+
+
 rule train:
-    input:
-        all_of("train"),
+    input: all_of("train")
 
 
 rule train_run:
-    """Bring one run to its iteration, from its newest checkpoint."""
-    input:
-        needs("train"),
-    output:
-        marker("train"),
-    log:
-        log_file("train"),
-    conda:
-        ENVIRONMENT
+    """Read the data, the targets and any checkpoint. Write checkpoints/, history.csv, snapshots.zarr and model.pt."""
+    input: needs("train")
+    output: marker("train")
+    log: log_file("train")
     threads: threads_of("train")
-    resources:
-        mem_mb=asked("train", "mem_mb"),
-        runtime=asked("train", "minutes"),
-        gpu=gpus_of("train"),
-        nodes=1,
-    params:
-        plan=PLAN,
-        job=job_pattern("train"),
-    script:
-        "../scripts/job.py"
+    resources: **resources_of("train", gpu=True)
+    conda: ENVIRONMENT
+    script: "../scripts/train_run.py"
 
 
 checkpoint promote_runs:
-    """In halving, choose the runs that go on from a rung."""
-    input:
-        needs("promote"),
-    output:
-        marker("promote"),
-    log:
-        log_file("promote"),
+    """Read the runs' validation scores at a rung, and write which go on to <name>/halving/<iteration>.json."""
+    input: needs("promote")
+    output: marker("promote")
+    log: log_file("promote")
     localrule: True
-    conda:
-        ENVIRONMENT
-    params:
-        plan=PLAN,
-        job=job_pattern("promote"),
-    script:
-        "../scripts/job.py"
+    conda: ENVIRONMENT
+    script: "../scripts/promote_runs.py"
 
 
 rule snapshots:
-    input:
-        all_of("snapshots"),
+    input: all_of("snapshots")
 
 
 rule export_snapshots:
-    """Draw the snapshots of one run."""
-    input:
-        needs("snapshots"),
-    output:
-        marker("snapshots"),
-    log:
-        log_file("snapshots"),
-    conda:
-        ENVIRONMENT
+    """Read snapshots.zarr, and write snapshots/<iteration>.png."""
+    input: needs("snapshots")
+    output: marker("snapshots")
+    log: log_file("snapshots")
     threads: threads_of("snapshots")
-    resources:
-        mem_mb=asked("snapshots", "mem_mb"),
-        runtime=asked("snapshots", "minutes"),
-    params:
-        plan=PLAN,
-        job=job_pattern("snapshots"),
-    script:
-        "../scripts/job.py"
+    resources: **resources_of("snapshots")
+    conda: ENVIRONMENT
+    script: "../scripts/export_snapshots.py"

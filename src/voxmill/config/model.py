@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -73,6 +75,14 @@ Width = Annotated[PositiveInt, Field(le=1024)]
 Depth = Auto[Annotated[PositiveInt, Field(le=8)]]
 
 
+@dataclass(frozen=True)
+class ModelFamily:
+    """A kind of built-in network. Each kind of data has a subclass, which says how it is built, and a table of them."""
+
+    settings: Sequence[str]
+    """The names of the settings under `model` that it takes. With `args`, it may take any of its own there."""
+
+
 class ModelConfig(BaseConfig):
     kind: str
     args: Arguments = {}
@@ -84,13 +94,13 @@ class ModelConfig(BaseConfig):
     output: TensorName | None = None
     """The one that the task reads."""
 
-    built_in: ClassVar[dict[str, tuple[str, ...]]]
-    """The settings that each built-in kind takes."""
+    families: ClassVar[Mapping[str, ModelFamily]]
+    """The built-in networks, by `kind`."""
     for_any_kind: ClassVar[tuple[str, ...]] = ("kind",)
 
     @property
     def is_built_in(self) -> bool:
-        return self.kind in self.built_in
+        return self.kind in self.families
 
     @property
     def is_saved(self) -> bool:
@@ -99,14 +109,16 @@ class ModelConfig(BaseConfig):
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
         if not self.is_built_in and not is_import_path(self.kind):
-            choices = f"{', '.join(self.built_in)}, FILE.py:NAME or FILE{SAVED_MODEL}"
+            choices = f"{', '.join(self.families)}, FILE.py:NAME or FILE{SAVED_MODEL}"
             raise config_error(f'there is no model "{self.kind}". Give {choices}.', "kind")
         for name, field in type(self).model_fields.items():
             if name in self.for_any_kind or getattr(self, name) == field.default:
                 continue
-            takers = [kind for kind, taken in self.built_in.items() if name in taken]
+            takers = [kind for kind, family in self.families.items() if name in family.settings]
             if self.is_built_in and not takers:
                 raise config_error("this is for a model of your own. Name that in `kind`, or remove this.", name)
+            if name == "args" and not self.is_built_in:
+                continue
             if takers and not self.is_built_in:
                 raise config_error("this is for the built-in models. Give your model's arguments under `args`.", name)
             if takers and self.kind not in takers:

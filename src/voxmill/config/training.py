@@ -22,8 +22,6 @@ LogLevel = Literal["debug", "info", "warning", "error"]
 Precision = Literal["fp32", "bf16", "fp16", "auto"]
 LEAST_BATCH = 2
 BatchSize = Annotated[PositiveInt, Field(le=65536)]
-# The names in `history.csv` that no term of a loss may take.
-RESERVED_COLUMNS = re.compile(r"iteration|learning_rate|gradient_norm|loss_scale|validation_.+|\w+_time")
 
 
 class OptimizerConfig(BaseConfig):

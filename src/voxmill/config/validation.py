@@ -1,4 +1,4 @@
-"""Plain data to a checked experiment, or to one message that says what to mend."""
+"""Checking settings against their schema, with one message that says what to mend, and changing them by dotted key."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -8,12 +8,10 @@ from pydantic_core import ErrorDetails
 
 from voxmill.config.experiment import Experiment
 from voxmill.errors import UserError, error_prefix, format_value
-from voxmill.events.config import EventExperiment
-from voxmill.images.config import ImageExperiment
 from voxmill.settings import BaseConfig, flatten, parse_switch
 from voxmill.tasks import task_class
+from voxmill.tasks._base import Task
 
-EXPERIMENTS: dict[str, type[Experiment]] = {"images": ImageExperiment, "events": EventExperiment}
 S = TypeVar("S", bound=BaseConfig)
 _EXPECTED = {
     "int": "a whole number",
@@ -27,26 +25,24 @@ _EXPECTED = {
 }
 
 
-def validate_experiment(settings: dict[str, Any]) -> Experiment:
+def task_class_in(settings: Mapping[str, Any]) -> type[Task]:
+    """Return the class of the task that a config's content names."""
     task = settings.get("task")
     if not isinstance(task, dict) or not task.get("kind"):
-        # A misspelt `task` is better named as that.
-        if settings.keys() - ImageExperiment.model_fields.keys():
-            validate_config(ImageExperiment, settings)
         raise UserError("this is missing. Write `task: {kind: affinities}`, or another kind.", key="task.kind")
     with error_prefix(key="task.kind"):
-        data = task_class(str(task["kind"])).data
-    return validate_config(EXPERIMENTS[data], settings)
+        return task_class(str(task["kind"]))
 
 
 def validate_config(section: type[S], settings: dict[str, Any]) -> S:
+    """Return settings as an instance of their class, or raise a `UserError` for the first that is wrong."""
     try:
         return section.model_validate(settings)
     except ValidationError as error:
-        raise UserError(_message(error.errors()[0])) from None
+        raise _as_user_error(error.errors()[0]) from None
 
 
-def _message(error: ErrorDetails) -> str:
+def _as_user_error(error: ErrorDetails) -> UserError:
     context = error.get("ctx", {})
     kind = error["type"]
     parts = [*error["loc"], context.get("key", "")]
@@ -63,7 +59,7 @@ def _message(error: ErrorDetails) -> str:
         cause = f"{given} has the wrong type. Give {expected}."
     else:
         cause = f"{given} is not allowed. {error['msg'].replace('Input should', 'It must')}."
-    return f"{key.removeprefix('.')}: {cause}"
+    return UserError(cause, key.removeprefix("."))
 
 
 # Settings by their dotted keys, such as `training.optimizer.lr`.
@@ -73,25 +69,33 @@ E = TypeVar("E", bound=Experiment)
 
 
 def as_data(experiment: Experiment) -> dict[str, Any]:
-    """Every setting, in a form that reads back as the same experiment."""
+    """Return every setting as plain data, in a form that reads back as the same experiment."""
     return experiment.model_dump(mode="json")
 
 
-def with_values(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
+def with_values(experiment: E, values: Mapping[str, Any]) -> E:
+    """Return the experiment with other values at those dotted keys."""
     # The task's kind may change, and another has other defaults.
     settings = as_data(experiment) | {"task": experiment.task.model_dump(mode="json", exclude_unset=True)}
     # A section comes before the settings in it, whatever their order.
     for key, value in sorted(values.items(), key=lambda pair: pair[0].count(".")):
-        for outer in (outer for outer in values if key.startswith(f"{outer}.") and parse_switch(values[outer]) is None):
-            raise UserError(f"{outer} is switched off, and {key} would switch it on. Make each case a variant.")
+        for outer, outer_value in values.items():
+            if key.startswith(f"{outer}.") and parse_switch(outer_value) is None:
+                raise UserError(f"{outer} is switched off, and {key} would switch it on. Make each case a variant.")
         section, name = _locate(settings, key)
         names_a_kind = isinstance(value, str) and isinstance(section.get(name), dict) and "kind" in section[name]
         section[name] = section[name] | {"kind": value} if names_a_kind else value
-    return validate_experiment(settings)
+    data = task_class_in(settings).data
+    if data != experiment.task.data:
+        raise UserError(f"this task is for {data}. Give it an experiment of its own.", key="task.kind")
+    return validate_config(type(experiment), settings)
 
 
 def with_variant(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
-    """They are merged in, nested or dotted. Of a task of another kind, only the classes are kept."""
+    """Return the experiment with a variant's changes merged in, whether they are nested or dotted.
+
+    Of a task of another kind, only the classes are kept.
+    """
     task = experiment.task.model_dump(mode="json", exclude_unset=True)
     changes = flatten(changes, keep_empty=True)
     if (kind := changes.get("task.kind", task["kind"])) != task["kind"]:
@@ -103,7 +107,7 @@ def with_variant(experiment: Experiment, changes: Mapping[str, Any]) -> Experime
 
 
 def with_derived(experiment: E, values: Mapping[str, Any]) -> E:
-    """Fill in those that it leaves `auto`."""
+    """Return the experiment with those values filled in, wherever it leaves a setting `auto`."""
     settings = as_data(experiment)
     for key, value in values.items():
         section, name = _locate(settings, key)
@@ -112,12 +116,16 @@ def with_derived(experiment: E, values: Mapping[str, Any]) -> E:
 
 
 def get_setting(experiment: Experiment, key: str) -> Any:
+    """Return the value at a dotted key, or `None` if it is absent or `auto`."""
     section, name = _locate(experiment.model_dump(mode="json", include={key.partition(".")[0]}), key)
     return section.get(name)
 
 
 def _locate(section: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
-    """The innermost section, made if it is absent, and the name in it. Datasets may have dots in their names."""
+    """Return the innermost section of a dotted key, made if it is absent, and the name in it.
+
+    Datasets may have dots in their names.
+    """
     if key in section or "." not in key:
         return section, key
     head = max((name for name in section if key.startswith(f"{name}.")), key=len, default=key.split(".")[0])

@@ -2,12 +2,14 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from voxmill.config.experiment import Experiment
-from voxmill.config.model import Depth, ModelConfig, Width
+from voxmill.config.model import Depth, ModelConfig, ModelFamily, Width
 from voxmill.config.training import BatchSize, TrainingConfig
 from voxmill.settings import (
     BaseConfig,
@@ -21,6 +23,10 @@ from voxmill.settings import (
     config_error,
 )
 from voxmill.tasks.events import Events
+from voxmill.volumes.box import Point
+
+if TYPE_CHECKING:
+    from torch import nn
 
 FilePatterns = OneOrMore[Annotated[str, Field(min_length=1)]]
 ALL_INPUTS = "*"
@@ -91,6 +97,23 @@ class EventDataset(BaseConfig):
         return super()._way_out(key)
 
 
+@dataclass(frozen=True)
+class EventModelFamily(ModelFamily):
+    """A kind of built-in network for events."""
+
+    build: Callable[["EventModelConfig", list[Point], int], "nn.Module"]
+    """Takes the settings, the shape of each input and the number of outputs, and returns the network."""
+
+
+def _build_cnn(settings: "EventModelConfig", shapes: list[Point], outputs: int) -> "nn.Module":
+    from voxmill.models.cnn import EventCNN
+
+    return EventCNN(shapes, outputs, settings.width, settings.depth, settings.features, settings.dropout)
+
+
+FAMILIES = {"cnn": EventModelFamily(settings=("width", "depth", "features", "dropout"), build=_build_cnn)}
+
+
 class EventModelConfig(ModelConfig):
     kind: str = "cnn"
     """`cnn`, an import path, or a file that torch.export saved."""
@@ -103,7 +126,7 @@ class EventModelConfig(ModelConfig):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0
     """Between them."""
 
-    built_in = {"cnn": ("width", "depth", "features", "dropout")}
+    families: ClassVar[Mapping[str, EventModelFamily]] = FAMILIES
 
 
 class EventTrainingConfig(TrainingConfig):

@@ -1,4 +1,4 @@
-"""A job's stored truths and predictions."""
+"""A job on events as its stage sees it, and the truths and predictions that earlier jobs have stored."""
 
 from pathlib import Path
 from typing import Any
@@ -8,39 +8,44 @@ import numpy as np
 from voxmill.events.config import EventExperiment
 from voxmill.events.plan import EventRun, PlannedEvents
 from voxmill.pipeline.context import JobContext, read_versioned
+from voxmill.pipeline.folders import ResultsFolder
 from voxmill.tasks.events import Spreads
 
 
 class EventContext(JobContext):
+    """What a stage on events is given."""
+
     run: EventRun
     settings: EventExperiment
 
     @property
     def dataset(self) -> PlannedEvents:
+        """The job's dataset."""
         return self.run.datasets[self.job.dataset]
 
     @property
     def ranking(self) -> str:
+        """The name of the score that ranks the run."""
         return self.settings.task.ranking
 
-    @property
-    def spreads(self) -> Spreads:
-        return read_versioned(self.folder.decoder_file)["chosen"].get("sigma_factor", {})
-
     def stored(self, name: str, *datasets: PlannedEvents) -> np.ndarray:
-        """Their `truth` or `weight`."""
-        places = (self.plan.paths.targets(dataset.targets_key(self.run.settings.task)) for dataset in datasets)
-        return np.concatenate([_open(place, name)[...] for place in places])
+        """Read the `truth` or the `weight` of all events of those datasets."""
+        groups = (self.plan.paths.targets(dataset.targets_key(self.run.settings.task)) for dataset in datasets)
+        return np.concatenate([_open(group, name)[...] for group in groups])
 
-    def prediction(self, dataset: PlannedEvents) -> Any:
-        return _open(self.folder.predictions(dataset.name), "prediction")
+
+def open_prediction(output: ResultsFolder, dataset: PlannedEvents) -> Any:
+    """Open a dataset's stored prediction, which has a row for each event."""
+    return _open(output.predictions(dataset.name), "prediction")
+
+
+def read_spreads(output: ResultsFolder) -> Spreads:
+    """Read the factor by which calibration scales the uncertainty of each head."""
+    return read_versioned(output.decoder_file)["chosen"].get("sigma_factor", {})
 
 
 def _open(group: Path, name: str) -> Any:
-    # Summing a file does without Zarr, and so starts sooner.
+    # Planning imports this module, and does without Zarr.
     from voxmill.io.store import open_array
 
     return open_array(group, name)
-
-
-WORK = EventContext

@@ -16,10 +16,13 @@ from voxmill.events.plan import PlannedEvents
 from voxmill.events.reader import EventFile, EventItem
 from voxmill.io.hdf5 import files_holding
 from voxmill.pipeline.folders import Paths
-from voxmill.pipeline.hashing import HashCache, digest, key
+from voxmill.pipeline.hashing import HashCache, digest
 from voxmill.tasks.events import USUAL_ENERGY, USUAL_IDS, EventInput, Events
 from voxmill.volumes.box import Point
 from voxmill.volumes.layout import MOST_COLOURS
+
+# Raise this when the same settings generate other events.
+TOY_VERSION = 1
 
 
 class EventHeader(NamedTuple):
@@ -214,7 +217,7 @@ def check_same_shape(first: tuple[EventFile, Reading], other: tuple[EventFile, R
 
 def _toy(toy: Toy, task: Events, paths: Paths) -> tuple[dict[str, EventFile], dict[str, EventHeader]]:
     """Return the files and headers that a toy dataset will have once it is generated."""
-    identity = key("toy", toy.model_dump())
+    identity = digest("toy", TOY_VERSION, toy.model_dump())
     headers = {}
     for name, settings in sorted((task.inputs or dict.fromkeys(detector.SHAPES, EventInput())).items()):
         array = settings.array or name

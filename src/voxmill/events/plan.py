@@ -2,10 +2,11 @@
 
 from dataclasses import asdict, dataclass
 
+from voxmill.events import stages
 from voxmill.events.config import EventExperiment, EventTrainingConfig, Toy
 from voxmill.events.hdf5 import Reading
 from voxmill.events.reader import EventItem
-from voxmill.pipeline.hashing import digest, key
+from voxmill.pipeline.hashing import digest
 from voxmill.pipeline.planned_run import PlannedRun
 from voxmill.sampling.event_batches import LANES
 from voxmill.tasks.events import Events
@@ -34,7 +35,7 @@ class PlannedEvents:
         return digest([[next(iter(item.files.values())).identity, item.start, item.stop] for item in self.items])
 
     def targets_key(self, task: Events) -> str:
-        return key("targets", task.target_settings(), self.key())
+        return stages.targets.key(task.target_settings(), self.key())
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def of_splits(datasets: dict[str, PlannedEvents], settings: EventExperiment, *sp
 
 
 def sums_key(item: EventItem, name: str, reading: Reading) -> str:
-    return key("sums", item.files[name].identity, item.start, item.stop, asdict(reading))
+    return stages.sums.key(item.files[name].identity, item.start, item.stop, asdict(reading))
 
 
 def piece_bytes(training: EventTrainingConfig) -> int:

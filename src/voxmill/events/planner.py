@@ -5,105 +5,116 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 
 from voxmill.config.model import FROM_LABELS
-from voxmill.config.training import RESERVED_COLUMNS
 from voxmill.errors import UserError, error_prefix, format_shape, suggest
+from voxmill.events import stages
 from voxmill.events.config import EventExperiment
 from voxmill.events.discovery import listed_for_validation
 from voxmill.events.hdf5 import Reading
 from voxmill.events.headers import InspectedEvents, check_same_shape, identical_inputs, inspect_events, padded_inputs
 from voxmill.events.plan import EventRun, PlannedEvents, of_splits, piece_bytes, sums_key
-from voxmill.pipeline.hashing import VERSIONS, key
+from voxmill.metrics.scorer import RESERVED_COLUMNS
+from voxmill.pipeline.context import centre, mean_file
 from voxmill.pipeline.jobs import JobGraph
-from voxmill.pipeline.planned_run import RunFactory
-from voxmill.pipeline.stage import BASE_MB, TORCH_MB, VALUES_PER_MINUTE, ResourceEstimate, estimate_training
+from voxmill.pipeline.planned_run import (
+    HELD_BACK,
+    HELD_BACK_SUFFIX,
+    RunFactory,
+    check_training_data,
+    hold_back_validation,
+)
 from voxmill.pipeline.sweep import SweepPoint
 from voxmill.sampling.event_batches import LANES
 
-BYTES_PER_ROW = 400
-ROWS_PER_MINUTE = 2e6
-BYTES_PER_MINUTE = 5e9
+# The version of the rules that derive settings. Raise it when they give other values for the same data.
+DERIVATION_VERSION = 2
 
 
 class EventGraph(JobGraph):
+    """The jobs of a run on events. Each method or property adds some if they are new, and gives their ids."""
+
     run: EventRun
 
-    def results(self) -> list[str]:
-        run = self.run
-        task = self.run.settings.task
-        trained_on = run.of_splits("train")
-        evaluated = run.of_splits("validation", "test", "predict")
-        configured = self.shared("configure", self.paths.configuration(run.configuration), self.targets("train"))
-        # A fault in the test data's truths should show before training, too.
-        data = self.targets("train", "validation", "test") + self.prepare(*run.of_splits("train", "validation"))
-        trained, pictures = self.train([configured, *data, *self.centre(self.sums(trained_on))])
-
-        predicted = {
-            d.name: self.derived("predict", [trained, *self.prepare(d)], [trained, d.key()], d.name) for d in evaluated
-        }
-        tuned_on = [predicted[dataset.name] for dataset in run.of_splits("validation")]
-        tuned = self.derived(
-            "tune", tuned_on + self.targets("validation"), [tuned_on, task.calibrate, task.ranking, task.ids]
-        )
-        tables = [
-            self.derived(
-                "tabulate",
-                [tuned, predicted[d.name], *self.prepare(d)],
-                [tuned, predicted[d.name], [item.name for item in d.items], run.settings.prediction.keyed()],
-                d.name,
-            )
-            for d in evaluated
-        ]
-        truths = self.targets("validation", "test") + self.prepare(*evaluated)
-        return [pictures, self.derived("score", tables + truths, [tables, [d.split for d in evaluated], task.against])]
-
-    def loads(self, stage: str, dataset: str = "", role: str = "", item: int = 0) -> list[ResourceEstimate]:
-        run = self.run
-        training = self.run.settings.training
-        values = sum(math.prod(reading.shape) for reading in run.readings.values())
-        if stage == "sums":
-            summed = run.datasets[dataset].items[item]
-            return [
-                ResourceEstimate(summed.rows * summed.row_bytes / BYTES_PER_MINUTE, BASE_MB + 2 * training.centring_mib)
-            ]
-        rows = sum(own.rows for own in run.datasets.values() if own.name == dataset or not dataset)
-        if stage == "train":
-            return [estimate_training(training, values, rows * (4 * values + BYTES_PER_ROW))]
-        if stage == "predict":
-            return [
-                ResourceEstimate(
-                    rows * values / VALUES_PER_MINUTE, estimate_training(training, values, 0).mem_mb + BASE_MB
-                )
-            ]
-        return [ResourceEstimate(rows / ROWS_PER_MINUTE, TORCH_MB + rows * BYTES_PER_ROW // 2**20)]
+    def add_main_jobs(self) -> list[str]:
+        """Add the jobs from the data to the scores, and return those that draw the snapshots and that score."""
+        return [self.add_for_run(stages.snapshots, [self.trained], [self.trained]), self.scored]
 
     def prepare(self, *datasets: PlannedEvents) -> list[str]:
-        """Only generated events need it."""
-        return [self.shared("prepare", Path(d.items[0].name), [], dataset=d.name) for d in datasets if d.toy]
+        """Add a job for each of those datasets that is generated. The others need none."""
+        toys = [dataset for dataset in datasets if dataset.toy]
+        return [self.add_shared(stages.prepare, Path(toy.items[0].name), [], dataset=toy.name) for toy in toys]
 
     def targets(self, *splits: str) -> list[str]:
-        task = self.run.settings.task
-        return [
-            self.shared("targets", self.paths.targets(d.targets_key(task)), self.prepare(d), dataset=d.name)
-            for d in self.run.of_splits(*splits)
-        ]
+        """Add a job that stores the truths of each dataset of those splits."""
+        jobs = []
+        for dataset in self.run.of_splits(*splits):
+            result = self.paths.targets(dataset.targets_key(self.run.settings.task))
+            jobs.append(self.add_shared(stages.targets, result, self.prepare(dataset), dataset=dataset.name))
+        return jobs
 
-    def sums(self, datasets: list[PlannedEvents]) -> list[str]:
-        return [
-            self.shared(
-                "sums",
-                self.paths.sums(sums_key(item, name, self.run.readings[name])),
-                self.prepare(d),
-                dataset=d.name,
-                role=name,
-                item=number,
-            )
-            for d in datasets
-            for number, item in enumerate(d.items)
-            for name in self.run.sums
-        ]
+    def mean_image(self) -> str:
+        """Add the jobs that make each input's mean image over the training events, and return the last."""
+        sums = []
+        for dataset in self.run.of_splits("train"):
+            needs = self.prepare(dataset)
+            for (number, item), name in itertools.product(enumerate(dataset.items), self.run.sums):
+                result = self.paths.sums(sums_key(item, name, self.run.readings[name]))
+                sums.append(self.add_shared(stages.sums, result, needs, dataset=dataset.name, role=name, item=number))
+        return self.add_shared(centre, mean_file(self.run, self.paths), sums)
+
+    @cached_property
+    def trained(self) -> str:
+        """The job that trains the run to its end."""
+        configuration = self.paths.configuration(self.run.configuration)
+        needs = [self.add_shared(stages.configure, configuration, self.targets("train"))]
+        # A fault in the test data's truths should show before training, too.
+        needs += self.targets("train", "validation", "test")
+        needs += self.prepare(*self.run.of_splits("train", "validation"))
+        if self.run.sums:
+            needs.append(self.mean_image())
+        self.add_for_run(stages.preview, needs, [self.run.key])
+        return self.add_training(stages.train, needs)
+
+    @cached_property
+    def predicted(self) -> dict[str, str]:
+        """By dataset, the job that predicts it."""
+        jobs = {}
+        for dataset in self.run.of_splits("validation", "test", "predict"):
+            needs = [self.trained, *self.prepare(dataset)]
+            jobs[dataset.name] = self.add_for_run(stages.predict, needs, [self.trained, dataset.key()], dataset.name)
+        return jobs
+
+    @cached_property
+    def tuned(self) -> str:
+        """The job that calibrates the uncertainties."""
+        task = self.run.settings.task
+        predicted = [self.predicted[dataset.name] for dataset in self.run.of_splits("validation")]
+        depends_on = [predicted, task.calibrate, task.ranking, task.ids]
+        return self.add_for_run(stages.tune, predicted + self.targets("validation"), depends_on)
+
+    @cached_property
+    def tabulated(self) -> dict[str, str]:
+        """By dataset, the job that writes its table."""
+        jobs = {}
+        for name, predicted in self.predicted.items():
+            dataset = self.run.datasets[name]
+            files = [item.name for item in dataset.items]
+            depends_on = [self.tuned, predicted, files, self.run.settings.prediction.keyed()]
+            needs = [self.tuned, predicted, *self.prepare(dataset)]
+            jobs[name] = self.add_for_run(stages.tabulate, needs, depends_on, name)
+        return jobs
+
+    @cached_property
+    def scored(self) -> str:
+        """The job that scores the run."""
+        datasets = self.run.of_splits("validation", "test", "predict")
+        tables = list(self.tabulated.values())
+        needs = tables + self.targets("validation", "test") + self.prepare(*datasets)
+        depends_on = [tables, [dataset.split for dataset in datasets], self.run.settings.task.against]
+        return self.add_for_run(stages.score, needs, depends_on)
 
 
 # A point of a sweep on events, as a run.
@@ -115,8 +126,6 @@ WELL_MIXED = 32
 
 class EventPlanner:
     """It reads each header once, however many runs there are."""
-
-    graph = EventGraph
 
     def __init__(self, run_factory: RunFactory) -> None:
         self.run_factory = run_factory
@@ -146,9 +155,11 @@ class EventPlanner:
         notes = notes + [f"{name} holds padded lists of hits, so it is not zero-centred." for name in uncentred]
         also = {"uncentred": uncentred} if uncentred else {}
         run = EventRun(
-            **run_factory.fields(point, run_factory.key(point, also, inputs, VERSIONS["auto"], task.version, *keys)),
-            configuration=key(
-                "configure", sorted(d.targets_key(task) for d in training), task.keyed(), VERSIONS["auto"]
+            **run_factory.common_fields(
+                point, run_factory.key(stages.train, point, also, inputs, DERIVATION_VERSION, task.version, *keys)
+            ),
+            configuration=stages.configure.key(
+                sorted(d.targets_key(task) for d in training), task.keyed(), DERIVATION_VERSION
             ),
             sums=sums if settings.training.zero_centre else {},
             datasets=datasets,
@@ -178,8 +189,8 @@ class EventPlanner:
         known = settings.task, self.run_factory.paths, self.run_factory.hashes
         for name, section in settings.datasets.items():
             yield inspect_events(name, section, *known)
-            held_back = f"{name}_validation"
-            is_free = f"{name}_validation" not in settings.datasets
+            held_back = name + HELD_BACK_SUFFIX
+            is_free = held_back not in settings.datasets
             if not validated and is_free and (listed := listed_for_validation(section)):
                 yield inspect_events(held_back, listed, *known)
 
@@ -206,38 +217,31 @@ def _check_batch(settings: EventExperiment, readings: dict[str, Reading]) -> Non
 # Datasets of events: that they agree, that they are apart, and what is held back for validation.
 
 
-HELD_BACK = 1 / 5
 # Truths and predictions are held in memory, unlike the images.
 MOST_ROWS = 10**8
 
 
-def plan_event_datasets(found: list[InspectedEvents]) -> tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]:
-    """With the inputs, and notes on what the config left open."""
-    if not (training := [one for one in found if one.dataset.split == "train"]):
-        raise UserError("none is for training. Give one `split: train`.", key="datasets")
-    for one in found:
-        with error_prefix(key=f"datasets.{one.dataset.name}"):
-            _check_like(one, training[0])
-            for first, second in identical_inputs(one):
-                raise UserError(f"{first} and {second} are the same images. Give each its own files, or `array`.")
-    datasets = {one.dataset.name: one.dataset for one in found}
-    notes = [note for one in found if one.dataset.split != "train" for note in one.notes]
+def plan_event_datasets(
+    inspected: list[InspectedEvents],
+) -> tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]:
+    """Return the datasets by name, how each input is read, and notes on what the config left open."""
+    check_training_data(events.dataset.split for events in inspected)
+    first = next(events for events in inspected if events.dataset.split == "train")
+    for events in inspected:
+        with error_prefix(key=f"datasets.{events.dataset.name}"):
+            _check_like(events, first)
+            if twins := next(identical_inputs(events), None):
+                raise UserError(f"{' and '.join(twins)} are the same images. Give each its own files, or `array`.")
+    datasets = {events.dataset.name: events.dataset for events in inspected}
+    notes = [note for events in inspected if events.dataset.split != "train" for note in events.notes]
     _check_apart(list(datasets.values()))
-    if (rows := sum(dataset.rows for dataset in datasets.values() if dataset.split != "predict")) > MOST_ROWS:
+    rows = sum(dataset.rows for dataset in datasets.values() if dataset.split != "predict")
+    if rows > MOST_ROWS:
         raise UserError(
-            f"they have {rows:,} events with truths, and the limit is {MOST_ROWS:,}. Give fewer.", key="datasets"
+            f"they have {rows:,} events with truths, and the limit is {MOST_ROWS:,}. Give fewer.", "datasets"
         )
-
-    if not any(dataset.split == "validation" for dataset in datasets.values()):
-        for dataset, *_ in training:
-            if (name := f"{dataset.name}_validation") in datasets:
-                raise UserError("the held-back part needs this name. Rename the dataset.", key=f"datasets.{name}")
-            datasets[dataset.name], datasets[name] = _hold_back(dataset, name)
-            notes.append(
-                f"No dataset is for validation, so the last fifth of each file of {dataset.name} "
-                f"({datasets[name].rows:,} of {dataset.rows:,} events) is held back as {name}."
-            )
-    return datasets, training[0].readings, notes
+    datasets, split_notes = hold_back_validation(datasets, _hold_back)
+    return datasets, first.readings, notes + split_notes
 
 
 def _check_like(ours: InspectedEvents, first: InspectedEvents) -> None:
@@ -270,13 +274,15 @@ def _check_apart(datasets: list[PlannedEvents]) -> None:
             raise UserError(f"{rows} are {where}{copy}. {way_out}", key=f"datasets.{other.name}")
 
 
-def _hold_back(dataset: PlannedEvents, name: str) -> tuple[PlannedEvents, PlannedEvents]:
-    """From each file, since files are often of one class."""
+def _hold_back(dataset: PlannedEvents, name: str) -> tuple[PlannedEvents, PlannedEvents, str] | None:
+    """Split off the last events of each file, since files are often of one class."""
     cuts = [(item, item.stop - round(HELD_BACK * item.rows)) for item in dataset.items]
-    if not (held := [replace(item, start=cut) for item, cut in cuts if cut < item.stop]):
-        raise UserError("it is too small to split. Add a `split: validation` dataset.", key=f"datasets.{dataset.name}")
-    kept = [replace(item, stop=cut) for item, cut in cuts]
-    return replace(dataset, items=kept), replace(dataset, name=name, split="validation", items=held)
+    held_back = [replace(item, start=cut) for item, cut in cuts if cut < item.stop]
+    if not held_back:
+        return None
+    training = replace(dataset, items=[replace(item, stop=cut) for item, cut in cuts])
+    validation = replace(dataset, name=name, split="validation", items=held_back)
+    return training, validation, f"each file of {dataset.name} ({validation.rows:,} of {dataset.rows:,} events)"
 
 
 # Datasets of events in words.

@@ -1,18 +1,19 @@
 """The table of predictions, beside the events' ids and truths."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import h5py
 import numpy as np
 
 from voxmill.errors import UserError
-from voxmill.events.context import EventContext
+from voxmill.events.context import open_prediction, read_spreads
 from voxmill.events.plan import PlannedEvents
 from voxmill.events.reader import ROWS_AT_ONCE
 from voxmill.files import path_as_cell, write_csv
 from voxmill.io.hdf5 import writing_hdf5
+from voxmill.pipeline.folders import ResultsFolder
 from voxmill.tasks.events import Events, Spreads
 
 Piece = dict[str, np.ndarray]
@@ -75,21 +76,26 @@ def _stored_kind(values: np.ndarray) -> np.dtype:
 # One dataset's predictions as a table, with calibrated uncertainties.
 
 
-def tabulate(context: EventContext) -> list[Path]:
-    results = context.folder.predictions(context.job.dataset)
+def tabulate_dataset(
+    task: Events, dataset: PlannedEvents, output: ResultsFolder, draft: Path, suffixes: Sequence[str]
+) -> dict[Path, Path]:
+    """Write a dataset's prediction in `output` as a table at `draft`, with each of those suffixes.
+
+    Returns:
+        For each draft that was written, its place in `output`.
+    """
     places = {}
-    for suffix in (".csv", ".h5") if context.settings.prediction.export else (".csv",):
-        draft = context.phases.draft.with_suffix(suffix)
-        write_table(
-            draft, table_pieces(context.settings.task, context.dataset, _stored_pieces(context), context.spreads)
-        )
-        places[draft] = results.with_suffix(suffix)
-    context.deliver(places)
-    return list(places.values())
+    for suffix in suffixes:
+        pieces = table_pieces(task, dataset, _stored_pieces(output, dataset), read_spreads(output))
+        write_table(draft.with_suffix(suffix), pieces)
+        places[draft.with_suffix(suffix)] = output.predictions(dataset.name).with_suffix(suffix)
+    return places
 
 
-def _stored_pieces(context: EventContext) -> Iterator[np.ndarray]:
-    prediction = context.prediction(context.dataset)
+def _stored_pieces(output: ResultsFolder, dataset: PlannedEvents) -> Iterator[np.ndarray]:
+    prediction = open_prediction(output, dataset)
     first = 0
-    for rows in (rows for item in context.dataset.items for rows in item.pieces(ROWS_AT_ONCE)):
-        yield prediction[first : (first := first + len(rows))]
+    for item in dataset.items:
+        for rows in item.pieces(ROWS_AT_ONCE):
+            yield prediction[first : first + len(rows)]
+            first += len(rows)

@@ -22,6 +22,7 @@ from voxmill.sampling.batch import Batch, BatchSource
 from voxmill.sampling.event_batches import LANES, EventBatches, Order
 from voxmill.training.build import TrainingSetup, check_inputs, check_names
 from voxmill.training.devices import to_device
+from voxmill.training.saved_model import SavedModel
 
 
 class EventTrainingSetup(TrainingSetup):
@@ -32,7 +33,7 @@ class EventTrainingSetup(TrainingSetup):
         self.device = device
         self.task = context.settings.task
         path = context.run.code.imports.get("model")
-        self.network = build_event_model(
+        self.model = build_event_model(
             context.settings.model, path, context.folder.code, self.task, context.run.readings, device
         )
         self.loss = self.task.loss()
@@ -43,39 +44,49 @@ class EventTrainingSetup(TrainingSetup):
         """So that each keeps to lanes of its own."""
         return max(count for count in range(wanted + 1) if not count or LANES % count == 0)
 
-    def open(self, positions: range, readers: int) -> BatchSource:
+    def open_batches(self, positions: range, readers: int) -> BatchSource:
         training = self.context.settings.training
         rows = open_rows(self.context, positions, readers)
         tensors = to_device(rows[1].split(training.accumulate)[0].arrays, self.device)
-        check_inputs(self.network.binding, tensors)
+        check_inputs(self.model.binding, tensors)
         shapes = " and ".join(f"{name} of {format_shape(tensors[name].shape)}" for name in self.context.run.readings)
-        with evaluating(self.network.model), error_prefix(f"with {shapes}"):
-            results = self.network(tensors)
+        with evaluating(self.model.model), error_prefix(f"with {shapes}"):
+            results = self.model(tensors)
         self._check_output(results, len(tensors["target"]))
         check_names(training, results, tensors)
         self.returned = [name for name in results if name.startswith("output.")]
         return rows
 
     def cautions(self, loss: Binding, tensors: Mapping[str, Tensor]) -> Iterator[str]:
-        if not self.context.settings.loss.kind and any(is_activated(self.network, tensors, n) for n in self.returned):
+        if not self.context.settings.loss.kind and any(is_activated(self.model, tensors, n) for n in self.returned):
             yield "The model ends in a sigmoid or softmax, but its output is taken for logits. Remove the model's."
-        for name in sorted(self.context.run.readings.keys() - self.network.binding.names):
+        for name in sorted(self.context.run.readings.keys() - self.model.binding.names):
             yield f"The model does not take the input {name}. Give its `forward` a parameter of that name."
         if self.task.weight and "weight" not in loss.names:
             yield "The loss does not take `weight`, so task.weight has no effect."
 
-    def take_pretrained(self) -> str | None:
+    def load_pretrained(self) -> str | None:
         return None
 
-    def held_back(self) -> list[Batch]:
+    def validation_batches(self) -> list[Batch]:
         return validation_batches(self.context)
 
     def size(self, batch: Batch) -> int:
         return len(batch.places)
 
-    def for_prediction(self) -> dict[str, Any]:
+    def model_details(self) -> dict[str, Any]:
         readings = {name: asdict(reading) for name, reading in self.context.run.readings.items()}
         return {"inputs": readings, "batch_size": self.context.settings.training.samples_at_once}
+
+    def score(self, model: SavedModel) -> Scores:
+        """Return the scores of a model that is still being trained, on the events that validate it."""
+        context = self.context
+        rows = open_rows(context, range(0), split="validation")
+        predictor = EventPredictor(model, self.device)
+        batches = held_back(context, rows)
+        prediction = np.concatenate([predictor.predict(rows.events.take(numbers)) for numbers in batches])
+        truth = context.stored("truth", *context.run.of_splits("validation"))[np.concatenate(batches)]
+        return all_scores(self.task.outcomes(prediction, truth, {}))
 
     def _check_output(self, results: dict[str, Tensor], events: int) -> None:
         output = results["output"]
@@ -91,9 +102,6 @@ class EventTrainingSetup(TrainingSetup):
                 "one tensor, or in a dict by the heads' names.",
                 key="model",
             )
-
-
-setup = EventTrainingSetup
 
 
 # A run's events and truths, as batches for training and validation.
@@ -141,13 +149,3 @@ def held_back(context: EventContext, rows: EventBatches) -> list[np.ndarray]:
 
 
 # The scores of weights that are still being trained, on the events that validate them.
-
-
-def assessment(context: EventContext, saved: dict[str, Any], device: torch.device) -> Scores:
-    task = context.settings.task
-    rows = open_rows(context, range(0), split="validation")
-    predictor = EventPredictor(context.folder.model_file, device, saved)
-    batches = held_back(context, rows)
-    prediction = np.concatenate([predictor.predict(rows.events.take(numbers)) for numbers in batches])
-    truth = context.stored("truth", *context.run.of_splits("validation"))[np.concatenate(batches)]
-    return all_scores(task.outcomes(prediction, truth, {}))

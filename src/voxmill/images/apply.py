@@ -1,17 +1,23 @@
-"""A trained model applied to new data, outside any experiment."""
+"""Applying a saved model to new images outside any experiment: to files by `voxmill predict`, and to arrays in Python."""
 
+import argparse
 import logging
-import re
+import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from tqdm import tqdm
 
-from voxmill.errors import UserError, error_prefix, format_shape
+from voxmill.config.validation import validate_config
+from voxmill.errors import Interface, UserError, error_prefix, format_shape, mention, reported_through, suggest
 from voxmill.files import remove, scratch_path_for
 from voxmill.images.alignment import NO_VOXEL_SIZE
 from voxmill.images.checks import check_clips, check_export
+from voxmill.images.config import PredictionConfig
 from voxmill.images.dataset_config import ImageDataset
 from voxmill.images.grid import Grid, plan_item
 from voxmill.images.inspection import InspectedItem, inspect_dataset
@@ -31,10 +37,11 @@ from voxmill.images.results import (
 from voxmill.images.segment import segment_images
 from voxmill.io import export, store
 from voxmill.io.hdf5 import check_replaceable
-from voxmill.io.outputs import check_form, check_output, check_zarr, deliver_files, deliver_zarr
 from voxmill.io.readers import extension
 from voxmill.pipeline.blockwise import Phases, in_threads
 from voxmill.pipeline.hashing import HashCache
+from voxmill.pipeline.outputs import check_form, check_output, check_zarr, deliver_files, deliver_zarr
+from voxmill.training.saved_model import SavedModel, name_arrays
 from voxmill.volumes.box import Box
 from voxmill.volumes.resampling import Resampling
 
@@ -181,14 +188,7 @@ log = logging.getLogger(__name__)
 
 
 def plan_new_data(predictor: ImagePredictor, dataset: ImageDataset) -> list[tuple[InspectedItem, PlannedItem]]:
-    """Each item as its results are to be written, and as the model is to see it."""
-    try:
-        return _plan(predictor, dataset)
-    except UserError as error:
-        raise UserError(_in_flags(str(error))) from None
-
-
-def _plan(predictor: ImagePredictor, dataset: ImageDataset) -> list[tuple[InspectedItem, PlannedItem]]:
+    """Return each item of new data as its results are to be written, and as the model is to see it."""
     geometry = predictor.geometry
     for name in predictor.arrays.keys() ^ dataset.arrays.keys():
         takes = name in predictor.arrays
@@ -220,7 +220,7 @@ def _plan(predictor: ImagePredictor, dataset: ImageDataset) -> list[tuple[Inspec
         items.append((item if item.calibrated else comparable, planned))
         notes += filter(None, [note])
     for line in dict.fromkeys(notes):
-        log.info("%s", _in_flags(line))
+        log.info("%s", line.removeprefix(f"{NAME}: "))
     return items
 
 
@@ -240,16 +240,65 @@ def _comparable(item: InspectedItem, grid: Grid, told: bool) -> tuple[InspectedI
     if own.unit and not model.unit and not told and not np.allclose(own.voxel_size, model.voxel_size):
         raise UserError(
             f"its voxel size is {format_shape(own.voxel_size)} {own.unit}, and the model's is {grid}. "
-            "Give --voxel-size in the unit that the model was trained with."
+            f"Give {mention('voxel_size')} in the unit that the model was trained with."
         )
     return (item if own.unit and model.unit else replace(item, geometry=replace(own, unit=model.unit))), None
 
 
-def _in_flags(message: str) -> str:
-    """
-    >>> _in_flags("datasets.INPUT.raw: a.tif: Give `axes: zyx`, or `voxel_size` and `unit`.")
-    'a.tif: Give --axes zyx, or --voxel-size and --unit.'
-    """
-    message = re.sub(rf"^(datasets\.)?{NAME}(\.raw)?: ", "", message).replace(f"datasets.{NAME}.", "--")
-    message = re.sub(r"`(axes|voxel_size|unit):?( \w+)?`", r"--\1\2", message)
-    return message.replace("--voxel_size", "--voxel-size").replace("--arrays.", "--array ")
+def predict_files(model: SavedModel, device: torch.device, arguments: argparse.Namespace) -> list[Path]:
+    """Do `voxmill predict`, and return what was written."""
+    section = {"split": "predict", "raw": arguments.input, "arrays": dict(arguments.array)}
+    section |= {"axes": arguments.axes, "voxel_size": arguments.voxel_size, "unit": arguments.unit}
+    dataset = validate_config(ImageDataset, section)
+    settings = validate_config(PredictionConfig, {"block": arguments.block, "precision": arguments.precision})
+    options = Options(settings.block, arguments.mirrors, arguments.zarr_format or 3, arguments.overwrite)
+    return apply(ImagePredictor(model, device, settings.precision), dataset, arguments.output, options)
+
+
+class PythonCall(Interface):
+    """Spells settings as the `params` of `predict`, and the temporary files as the arrays that they hold."""
+
+    has_config = False
+
+    def format_key(self, key: str) -> str | None:
+        """Return the parameter that a key stands for. A fault of an array has none, since its message names that."""
+        name = key.partition("[")[0].rpartition(".")[2]
+        return name if name in ("axes", "voxel_size", "output") else None
+
+    def format_setting(self, name: str, value: str = "") -> str:
+        """Return a parameter, with its value if one is given."""
+        return f'params={{"{name}": "{value}"}}' if value else f"`{name}`"
+
+    def format_file(self, file: Path) -> str:
+        """Return the name of the array in a temporary file."""
+        return file.stem
+
+
+class ImagePythonModel:
+    """What `mlflow.pyfunc.load_model` gives for a model of images. It goes the command's way, by temporary files."""
+
+    OUTPUTS = ("segmentation", "prediction")
+
+    def __init__(self, model: SavedModel, device: torch.device) -> None:
+        self.predictor = ImagePredictor(model, device)
+
+    def predict(
+        self, data: np.ndarray | Mapping[str, np.ndarray], params: Mapping[str, Any] | None = None
+    ) -> np.ndarray:
+        """Return the segmentation or the prediction of an image, or of a dict with `raw` and each further array."""
+        params = params or {}
+        arrays = name_arrays(data, ["raw", *self.predictor.arrays])
+        output = params.get("output", self.OUTPUTS[0])
+        with reported_through(PythonCall()), tempfile.TemporaryDirectory() as folder:
+            if output not in self.OUTPUTS:
+                raise UserError(f'there is no "{output}". {suggest(output, self.OUTPUTS)}', key="output")
+            files = {name: str(Path(folder, f"{name}.npy")) for name in arrays}
+            for name, values in arrays.items():
+                np.save(files[name], values)
+            section = {"split": "predict", "raw": files.pop("raw"), "arrays": files, "axes": params.get("axes") or None}
+            if voxel_size := list(params.get("voxel_size", ())):
+                section |= {"voxel_size": voxel_size, "unit": self.predictor.geometry.unit}
+            results = Path(folder, "results.zarr")
+            options = Options(mirrors=bool(params.get("mirrors")), quiet=True)
+            apply(self.predictor, validate_config(ImageDataset, section), results, options)
+            return store.open_image(results / output).read()

@@ -1,4 +1,4 @@
-"""The shape of a built-in network, where a config leaves it `auto`."""
+"""Values for the settings that a config leaves `auto`. They follow from the data, and never from the machine."""
 
 import math
 from collections.abc import Sequence
@@ -8,23 +8,21 @@ from voxmill.config.validation import get_setting, with_derived
 from voxmill.errors import UserError, format_shape
 from voxmill.images.auto_augment import Appearance, choose_normalisation, derive_augmentation
 from voxmill.images.checks import LARGEST_WARP
-from voxmill.images.config import ImageExperiment, ImageModelConfig
+from voxmill.images.config import ImageExperiment
+from voxmill.images.families import Sizing, SizingInput, unet_pooling
 from voxmill.images.plan import PlannedItem
-from voxmill.models.levels import RESNET_STAGES, Levels, isotropic_pooling, resnet_step
+from voxmill.models.levels import Levels
 from voxmill.settings import Derived, lies_under
 from voxmill.tasks import Labelled
 from voxmill.volumes.box import Box, Point, round_up
 from voxmill.volumes.geometry import Geometry, fine_axes
 
-# By the network's dimensions. The width doubles from each of those budgets on, in MiB.
-DEPTH = {2: 4, 3: 3}
+# The width of a built-in network by its dimensions. It doubles from each of those budgets on, in MiB.
 WIDTH = {2: 16, 3: 8}
 DOUBLED_FROM = {2: [1024], 3: [1024, 8192]}
 # For a model that states none. It suits up to four poolings.
 ANY_STEP = 16
 APART_FROM = 4
-NARROWEST = 10
-MOST_STRIDE = 8
 # What a step holds: of a U-Net's feature maps at each level, and of the output, the target and the like.
 MAPS_HELD = 13
 CHANNELS_HELD = 6
@@ -43,39 +41,31 @@ class PatchConstraints(NamedTuple):
 def derive_model_settings(
     settings: ImageExperiment, geometry: Geometry, labels: Sequence[Labelled], channels: int
 ) -> tuple[PatchConstraints, dict[str, Derived]]:
-    """Other models are taken to need as much memory as a U-Net."""
+    """Return what a patch must suit for the model, and the values of its `auto` settings by their names."""
     model = settings.model
+    family = model.families.get(model.kind)
+    takes = family.settings if family else ()
     budget = settings.training.budget_mib
     derived = {}
     if model.per_section and geometry.ndim == 2:
         raise UserError("these data are 2D, and have no sections. Remove it.", key="model.per_section")
-    if model.is_built_in and geometry.ndim == 3:
+    per_section = bool(model.per_section)
+    if "per_section" in takes and geometry.ndim == 3:
         derived["per_section"] = _per_section(settings, geometry)
-    flat = int(derived["per_section"].value if model.per_section is None and derived else bool(model.per_section))
-    ndim = geometry.ndim - flat
+        if model.per_section is None:
+            per_section = derived["per_section"].value
+    ndim = 2 if per_section else geometry.ndim
     width = model.width or WIDTH[ndim] * 2 ** sum(budget >= mib for mib in DOUBLED_FROM[ndim])
-    if model.is_built_in:
+    if "width" in takes:
         derived["width"] = Derived(width, f"for a {ndim}D network in {budget} MiB")
 
-    stride = [1] * geometry.ndim
-    if model.kind == "unet":
-        derived["stride"] = _stride(settings, geometry, labels)
-        stride = model.stride or derived["stride"].value
-    spacing = [size * factor for size, factor in zip(geometry.spacing, stride)]
-    pooling = _pooling(model, spacing, flat)
-    levels = Levels.of(geometry.spacing, pooling, stride=stride)
-    if model.kind == "unet":
-        reason = f"the default in {ndim}D" if model.pooling is None else "one more than the poolings"
-        derived["pooling"] = Derived(pooling, "each level halves the axes whose voxels are finest")
-        derived["depth"] = Derived(len(pooling) + 1, reason)
-        step = levels.step
-    elif model.is_resnet:
-        derived["depth"] = Derived(RESNET_STAGES, "all stages of the ResNet")
-        step = resnet_step(model.depth or RESNET_STAGES, geometry.ndim)
-    else:
-        step = tuple(model.step or [ANY_STEP if fine else 1 for fine in fine_axes(geometry.spacing)])
-    held = 4 * (MAPS_HELD * levels.features(width) + CHANNELS_HELD * channels) + INPUT_BYTES
-    return PatchConstraints(ndim, step, tuple(stride), held), derived
+    given = SizingInput(settings, geometry, labels, per_section)
+    any_step = [ANY_STEP if is_fine else 1 for is_fine in fine_axes(geometry.spacing)]
+    sizing = family.size(given) if family else Sizing(tuple(model.step or any_step))
+    stride = tuple(sizing.stride or [1] * geometry.ndim)
+    levels = sizing.levels or Levels.of(geometry.spacing, unet_pooling(given, stride), stride=stride)
+    bytes_per_voxel = 4 * (MAPS_HELD * levels.features(width) + CHANNELS_HELD * channels) + INPUT_BYTES
+    return PatchConstraints(ndim, sizing.step, stride, bytes_per_voxel), derived | dict(sizing.derived)
 
 
 def _per_section(settings: ImageExperiment, geometry: Geometry) -> Derived:
@@ -85,31 +75,6 @@ def _per_section(settings: ImageExperiment, geometry: Geometry) -> Derived:
         return Derived(False, "objects must hold together across sections")
     is_apart = geometry.spacing[0] >= APART_FROM * min(geometry.spacing)
     return Derived(is_apart, f"sections are {'at least' if is_apart else 'less than'} {APART_FROM} voxels apart")
-
-
-def _stride(settings: ImageExperiment, geometry: Geometry, labels: Sequence[Labelled]) -> Derived:
-    if settings.training.patch or settings.model.pooling:
-        return Derived([1] * geometry.ndim, "the patch or pooling is given")
-    if not settings.task.learns_regions:
-        return Derived([1] * geometry.ndim, "the boundaries between objects need each voxel")
-    width, wide = settings.task.narrowest(geometry, labels)
-    factor = min(2 ** int(math.log2(max(width / min(geometry.spacing) / NARROWEST, 1))), MOST_STRIDE)
-    stride = [factor if fine else 1 for fine in fine_axes(geometry.spacing)]
-    return Derived(stride, f"the most that leaves {NARROWEST} voxels across: {wide}")
-
-
-def _pooling(model: ImageModelConfig, spacing: list[float], flat: int) -> list[list[int]]:
-    if model.pooling is None:
-        within = isotropic_pooling(spacing[flat:], model.depth or DEPTH[len(spacing) - flat])
-        pooling = [[1] * flat + factors for factors in within]
-    elif model.depth not in (None, len(pooling := model.pooling) + 1):
-        raise UserError(f"{len(pooling)} poolings make {len(pooling) + 1} levels. Leave it out.", key="model.depth")
-    for name, steps in {"pooling": pooling, "stride": [model.stride or [1]]}.items():
-        if flat and any(factors[0] > 1 for factors in steps):
-            raise UserError(
-                "it pools across sections, which `per_section` rules out. Start each with 1.", key=f"model.{name}"
-            )
-    return pooling
 
 
 # Values for the settings that a config leaves `auto`. They follow from the data, never from the machine.
@@ -195,7 +160,7 @@ def derive_settings(
 def _learning_rate(settings: ImageExperiment, of_model: dict[str, Derived]) -> Derived:
     model = settings.model
     training = settings.training
-    is_small = model.is_built_in and (model.width or of_model["width"].value) <= WIDEST_FOR_FAST_RATE
+    is_small = "width" in of_model and of_model["width"].value <= WIDEST_FOR_FAST_RATE
     if is_small and training.optimizer.kind == "SOAP" and not (training.init_from or model.pretrained):
         return Derived(FAST_RATE, "SOAP trains a small built-in network from random weights")
     return Derived(USUAL_RATE, "a cautious rate, for a large or unknown network, other weights or another optimizer")

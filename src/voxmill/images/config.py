@@ -1,7 +1,8 @@
 """The settings of augmentation. Any of them can be combined. Lengths are in world units."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -17,7 +18,7 @@ from voxmill.config.model import Depth, ModelConfig, Width
 from voxmill.config.training import OptimizerConfig, Precision, TrainingConfig
 from voxmill.errors import UserError, format_value
 from voxmill.images.dataset_config import TAKEN_NAMES, ImageDataset, Unit, VoxelSize
-from voxmill.models.levels import RESNET_STAGES, RESNETS
+from voxmill.images.families import FAMILIES, ImageModelFamily
 from voxmill.sampling.augment import Augmentation, Intensity, Warping, movable_axes
 from voxmill.settings import (
     Auto,
@@ -183,9 +184,6 @@ class Augment(BaseConfig):
 # What images add to an experiment, its model and its training.
 
 
-OF_BOTH = ("width", "depth", "per_section")
-
-
 class ImageModelConfig(ModelConfig):
     kind: str = "unet"
     """`unet`, `resnet18`, `resnet34`, `resnet50`, `resnet101`, an import path, or a file that torch.export saved."""
@@ -210,7 +208,7 @@ class ImageModelConfig(ModelConfig):
     context: list[NonNegativeInt] | None = None
     """How far an output can be from an input that it depends on."""
 
-    built_in = {"unet": (*OF_BOTH, "pooling", "stride"), **dict.fromkeys(RESNETS, (*OF_BOTH, "pretrained"))}
+    families: ClassVar[Mapping[str, ImageModelFamily]] = FAMILIES
     for_any_kind = ("kind", "inputs")
 
     @property
@@ -218,14 +216,10 @@ class ImageModelConfig(ModelConfig):
         """The further arrays that a built-in network takes as more channels, after raw's."""
         return list(self.inputs.values())[1:] if self.is_built_in else []
 
-    @property
-    def is_resnet(self) -> bool:
-        return self.kind in RESNETS
-
     @model_validator(mode="after")
-    def _has_those_stages(self) -> Self:
-        if self.is_resnet and (self.depth or 0) > RESNET_STAGES:
-            raise config_error(f"a ResNet has {RESNET_STAGES} stages. Give at most that.", "depth")
+    def _suits_its_family(self) -> Self:
+        if self.is_built_in:
+            self.families[self.kind].check(self)
         return self
 
     @model_validator(mode="after")

@@ -62,7 +62,7 @@ def targets(context: ImageContext, result: Path) -> None:
 
     def compute(block: tuple[PlannedItem, Box]) -> TargetCounts:
         planned, box = block
-        item = context.open_labels(planned)
+        item = context.prepared.open_labels(planned)
         stored = task.targets(item, box)
         for name, values in stored.items():
             Draft(phases, Path(planned.name, name), item.labels.shape, item.geometry).write(box, values)
@@ -180,12 +180,14 @@ def _open(context: ImageContext, split: str) -> tuple[list[Example], list[Stored
     }
     for dataset, planned in context.run.items(split):
         stored.append(
-            open_targets(context.open_labels(planned), context.plan.paths.targets(keys[dataset]) / planned.name)
+            open_targets(
+                context.prepared.open_labels(planned), context.plan.paths.targets(keys[dataset]) / planned.name
+            )
         )
         # Only a patch that is much reduced reaches further than this, and then sees a mirror image.
         reach = [max(context.settings.training.patch or [0])] * planned.geometry.ndim
         seen = planned.region if context.means else planned.region.grow(reach) & planned.context
-        raw, *further = (context.open(planned, role, seen) for role in ("raw", *planned.further))
+        raw, *further = (context.prepared.open(planned, role, seen) for role in ("raw", *planned.further))
         corner = planned.region.relative_to(seen).start
         arrays = dict(zip(planned.further, further))
         examples.append(

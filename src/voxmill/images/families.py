@@ -1,50 +1,161 @@
-"""The network for images that settings describe."""
+"""The built-in networks for images: the settings that each takes, how it is sized, and how it is built.
 
-from collections.abc import Callable, Mapping
-from pathlib import Path
+To add one, write an `ImageModelFamily` in a file of its own, and add it to `FAMILIES`. Planning imports this module, so
+torch is imported only where a network is built.
+"""
 
-import torch
-from torch import Tensor, nn
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from voxmill.images.config import ImageModelConfig
-from voxmill.models.binding import BoundModel
-from voxmill.models.levels import Levels
-from voxmill.models.resnet import ResNet
-from voxmill.models.unet import UNet, WithFurtherInputs
-from voxmill.tasks import ImageTask
-from voxmill.training.build import build_user_model
-from voxmill.volumes.geometry import Geometry
+from voxmill.config.model import ModelFamily
+from voxmill.errors import UserError
+from voxmill.models.levels import RESNET_STAGES, RESNETS, Levels, isotropic_pooling, resnet_step
+from voxmill.settings import Derived, config_error
+from voxmill.tasks._base import Labelled
+from voxmill.volumes.box import Point
+from voxmill.volumes.geometry import Geometry, fine_axes
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from voxmill.images.config import ImageExperiment, ImageModelConfig
+
+# The U-Net's number of levels, by its dimensions.
+DEPTH = {2: 4, 3: 3}
+# A derived stride leaves this many voxels across the narrowest class.
+NARROWEST = 10
+MOST_STRIDE = 8
 
 
-def build_image_model(
-    settings: ImageModelConfig,
-    path: str | None,
-    code: Path,
-    geometry: Geometry,
-    channels: Mapping[str, int],
-    outputs: int,
-    device: torch.device,
-) -> BoundModel:
-    """Build the network. `channels` has the number of channels of raw, and of each further array."""
+class SizingInput(NamedTuple):
+    """What the size of a network may follow from."""
+
+    settings: "ImageExperiment"
+    geometry: Geometry
+    labels: Sequence[Labelled]
+    """What the labels hold. Planning has not counted them yet, and gives none."""
+    per_section: bool
+    """Whether the network sees each section on its own."""
+
+
+class Sizing(NamedTuple):
+    """The shape of a network, as far as patches must suit it."""
+
+    step: Point
+    """The sides of its input must be multiples of this."""
+    derived: Mapping[str, Derived] = {}
+    """Values for those of its settings that are `auto`, by their names under `model`."""
+    levels: Levels | None = None
+    """Its levels, from which its memory is estimated. Without them, it is taken to need as much as a U-Net."""
+    stride: Sequence[int] | None = None
+    """How many voxels along each axis it takes into one at its top level."""
+
+
+@dataclass(frozen=True)
+class ImageModelFamily(ModelFamily):
+    """A kind of built-in network for images. Its `width` and `per_section` are derived for it, if it takes those."""
+
+    size: Callable[[SizingInput], Sizing]
+    build: Callable[["ImageModelConfig", Geometry, int, int], "nn.Module"]
+    """Takes the settings with their derived values, the grid, and the numbers of input and output channels."""
+    check: Callable[["ImageModelConfig"], None] = lambda settings: None
+    """Raises a `config_error` for settings that it cannot take."""
+    load_pretrained: Callable[[Any, dict[str, Any]], str] | None = None
+    """Loads the weights of `model.pretrained` into a network, and returns the name of the part that has them."""
+
+
+def unet_pooling(given: SizingInput, stride: Sequence[int]) -> list[list[int]]:
+    """Return the factors from each level of a U-Net to the next: those of the config, or else isotropic ones."""
+    model = given.settings.model
+    # The number of leading axes that are never pooled.
+    flat = int(given.per_section)
+    spacing = [size * factor for size, factor in zip(given.geometry.spacing, stride)][flat:]
+    pooling = model.pooling
+    if pooling is None:
+        pooling = [[1] * flat + factors for factors in isotropic_pooling(spacing, model.depth or DEPTH[len(spacing)])]
+    elif model.depth not in (None, len(pooling) + 1):
+        raise UserError(f"{len(pooling)} poolings make {len(pooling) + 1} levels. Leave it out.", key="model.depth")
+    for name, all_factors in {"pooling": pooling, "stride": [model.stride or [1]]}.items():
+        if flat and any(factors[0] > 1 for factors in all_factors):
+            raise UserError(
+                "it pools across sections, which `per_section` rules out. Start each with 1.", f"model.{name}"
+            )
+    return pooling
+
+
+def _size_unet(given: SizingInput) -> Sizing:
+    model = given.settings.model
+    derived = {"stride": _derive_stride(given)}
+    stride = model.stride or derived["stride"].value
+    pooling = unet_pooling(given, stride)
+    ndim = given.geometry.ndim - int(given.per_section)
+    depth_reason = f"the default in {ndim}D" if model.pooling is None else "one more than the poolings"
+    derived["pooling"] = Derived(pooling, "each level halves the axes whose voxels are finest")
+    derived["depth"] = Derived(len(pooling) + 1, depth_reason)
+    levels = Levels.of(given.geometry.spacing, pooling, stride=stride)
+    return Sizing(levels.step, derived, levels, stride)
+
+
+def _derive_stride(given: SizingInput) -> Derived:
+    settings, geometry, labels, _ = given
+    if settings.training.patch or settings.model.pooling:
+        return Derived([1] * geometry.ndim, "the patch or pooling is given")
+    if not settings.task.learns_regions:
+        return Derived([1] * geometry.ndim, "the boundaries between objects need each voxel")
+    width, in_words = settings.task.narrowest(geometry, labels)
+    factor = min(2 ** int(math.log2(max(width / min(geometry.spacing) / NARROWEST, 1))), MOST_STRIDE)
+    stride = [factor if is_fine else 1 for is_fine in fine_axes(geometry.spacing)]
+    return Derived(stride, f"the most that leaves {NARROWEST} voxels across: {in_words}")
+
+
+def _build_unet(settings: "ImageModelConfig", geometry: Geometry, inputs: int, outputs: int) -> "nn.Module":
+    from voxmill.models.unet import UNet
+
+    assert settings.pooling is not None and settings.width
+    levels = Levels.of(geometry.spacing, settings.pooling, bool(settings.per_section), settings.stride)
+    return UNet(inputs, outputs, settings.width, levels)
+
+
+UNET = ImageModelFamily(
+    settings=("width", "depth", "per_section", "pooling", "stride"), size=_size_unet, build=_build_unet
+)
+
+
+def _size_resnet(given: SizingInput) -> Sizing:
+    step = resnet_step(given.settings.model.depth or RESNET_STAGES, given.geometry.ndim)
+    return Sizing(step, {"depth": Derived(RESNET_STAGES, "all stages of the ResNet")})
+
+
+def _build_resnet(settings: "ImageModelConfig", geometry: Geometry, inputs: int, outputs: int) -> "nn.Module":
+    from voxmill.models.resnet import ResNet
+
+    assert settings.depth and settings.width
     per_section = bool(settings.per_section)
-    inputs = channels["raw"]
-    further = sum(channels[name] for name in settings.further_inputs)
-    if path is not None:
-        offered = {"in_channels": inputs, "out_channels": outputs, "ndim": geometry.ndim}
-        model: nn.Module = build_user_model(settings, path, code, offered, device)
-    elif settings.is_resnet:
-        assert settings.depth and settings.width
-        model = ResNet(
-            settings.kind, inputs + further, outputs, geometry.ndim, settings.width, settings.depth, per_section
-        )
-    else:
-        assert settings.pooling is not None and settings.width
-        levels = Levels.of(geometry.spacing, settings.pooling, per_section, settings.stride)
-        model = UNet(inputs + further, outputs, settings.width, levels)
-    if further:
-        model = WithFurtherInputs(model, further, geometry.ndim)
-    return BoundModel(model.to(device), settings.inputs, settings.outputs, settings.output)
+    return ResNet(settings.kind, inputs, outputs, geometry.ndim, settings.width, settings.depth, per_section)
 
 
-def activation(settings: ImageModelConfig, task: ImageTask) -> Callable[[Tensor], Tensor]:
-    return (lambda output: output) if settings.activated else task.activate
+def _check_resnet(settings: "ImageModelConfig") -> None:
+    if (settings.depth or 0) > RESNET_STAGES:
+        raise config_error(f"a ResNet has {RESNET_STAGES} stages. Give at most that.", "depth")
+
+
+def _load_resnet_encoder(network: Any, weights: dict[str, Any]) -> str:
+    network.encoder.take_pretrained(weights)
+    return "encoder"
+
+
+RESNET = ImageModelFamily(
+    settings=("width", "depth", "per_section", "pretrained"),
+    size=_size_resnet,
+    build=_build_resnet,
+    check=_check_resnet,
+    load_pretrained=_load_resnet_encoder,
+)
+
+FAMILIES = {
+    "unet": UNET,
+    **dict.fromkeys(RESNETS, RESNET),
+}
+"""By `model.kind`."""

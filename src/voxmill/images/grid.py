@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from voxmill.errors import UserError, error_prefix, format_shape, mention
+from voxmill.images import stages
 from voxmill.images.dataset_config import ImageDataset, PlacedSource
 from voxmill.images.headers import annotated_sections
 from voxmill.images.inspection import InspectedArray, InspectedItem
 from voxmill.images.plan import ROLES, PlannedArray, PlannedItem, kind_of, setting_of
-from voxmill.pipeline.hashing import file_stamp, key
+from voxmill.pipeline.hashing import file_stamp
 from voxmill.sampling.item import Annotation
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import SAME_SIZE, Geometry
@@ -105,10 +106,10 @@ def _masks_of(
     if sections or "ignore" in labels.options:
         depends_on = [labels.key, sections] if sections else [labels.key]
         masks["kept"] = replace(
-            labels, role="kept", key=key("prepare", "kept", *depends_on), options=labels.options | sections
+            labels, role="kept", key=stages.prepare.key("kept", *depends_on), options=labels.options | sections
         )
     if annotated == "objects":
-        masks["evident"] = replace(labels, role="evident", key=key("prepare", "evident", labels.key, raw.key))
+        masks["evident"] = replace(labels, role="evident", key=stages.prepare.key("evident", labels.key, raw.key))
     return masks
 
 
@@ -170,7 +171,7 @@ def _input(
     reading = asdict(layout), asdict(geometry), asdict(resampling), box.shape, options
     return PlannedArray(
         role,
-        key("prepare", role, header.identity, *reading),
+        stages.prepare.key(role, header.identity, *reading),
         header.identity,
         header.stored.scale_of,
         layout,

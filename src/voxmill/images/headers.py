@@ -17,13 +17,15 @@ from voxmill.images.dataset_config import AnnotatingSource, ImageDataset, Phanto
 from voxmill.images.plan import kind_of
 from voxmill.io.readers import ArrayLocation
 from voxmill.io.stored import StoredArray, wrap_read_errors
-from voxmill.pipeline.hashing import HashCache, digest, key
+from voxmill.pipeline.hashing import HashCache, digest
 from voxmill.targets.labels import labelled_voxels
 from voxmill.targets.partial_labels import profiles_of, section_axis, thickness
 from voxmill.volumes.box import Box, halve_to_fit
 from voxmill.volumes.layout import MOST_COLOURS, Layout, name_axes
 
 LARGEST_PHANTOM = 2**24
+# Raise this when the same settings generate another phantom.
+PHANTOM_VERSION = 1
 VOXELS_COMPARED_AT_ONCE = 2**22
 # Objects that are outlined in no more sections than this are not taken to end there.
 OUTLINED_IN_SECTIONS = 2
@@ -85,7 +87,7 @@ def phantom_header(phantom: Phantom) -> Header:
     if math.prod(phantom.shape) > LARGEST_PHANTOM or min(phantom.shape) < 2:
         raise UserError(f"give a shape of at most {LARGEST_PHANTOM:,} voxels, and at least 2 along each axis.")
     stored = StoredArray(np.broadcast_to(0, phantom.shape), axes="zyx"[-len(phantom.shape) :])
-    return Header(stored, key("phantom", phantom.model_dump()))
+    return Header(stored, digest("phantom", PHANTOM_VERSION, phantom.model_dump()))
 
 
 def without_idle_channels(header: Header, layout: Layout, hashes: HashCache) -> Layout:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from voxmill.images import stages
 from voxmill.images.config import ImageExperiment
 from voxmill.images.dataset_config import CLASS_ROLE, Phantom
 from voxmill.io.readers import READERS, ArrayLocation, extension
-from voxmill.pipeline.hashing import digest, key
+from voxmill.pipeline.hashing import digest
 from voxmill.pipeline.initial_weights import InitialWeights
 from voxmill.pipeline.planned_run import PlannedRun
 from voxmill.sampling.item import BY_VALUE, Annotation
@@ -216,7 +217,7 @@ class PlannedDataset:
         return [item.parents for item in self.items]
 
     def sums_key(self) -> str:
-        return key("sums", self.key("raw"))
+        return stages.sums.key(self.key("raw"))
 
 
 @dataclass(frozen=True)
@@ -264,7 +265,7 @@ class ImageRun(PlannedRun):
         """Its labels are checked with its statistics, so these depend on how the task reads labels."""
         others = sorted({self.datasets[shared.other_dataset].key(*LABELLING) for shared in dataset.shared_parts})
         reading = self.settings.task.label_reading(self.geometry), dataset.items[0].annotated, self.is_former
-        return key("statistics", dataset.key(*ROLES), dataset.split == "train", reading, others)
+        return stages.statistics.key(dataset.key(*ROLES), dataset.split == "train", reading, others)
 
     def targets_key(self, dataset: PlannedDataset) -> str:
-        return key("targets", self.targets, dataset.key(*LABELLING))
+        return stages.targets.key(self.targets, dataset.key(*LABELLING))

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from voxmill.config.validation import get_setting, with_derived, with_values
 from voxmill.errors import UserError, error_prefix, format_shape
-from voxmill.images import inspection
+from voxmill.images import inspection, stages
 from voxmill.images.autoconfig import derive_settings
 from voxmill.images.checks import check_arrays, check_centring, check_exports, check_model_inputs, check_sizes
 from voxmill.images.config import ImageExperiment
@@ -15,109 +16,125 @@ from voxmill.images.dataset_config import ImageDataset
 from voxmill.images.grid import describe_voxels
 from voxmill.images.plan import LABELLING, MADE_OF_LABELS, ROLES, ImageRun, PlannedDataset
 from voxmill.images.splits import plan_datasets
-from voxmill.images.stages import ImageEstimates
-from voxmill.pipeline.hashing import VERSIONS, digest, key
+from voxmill.pipeline.context import centre, mean_file
+from voxmill.pipeline.hashing import digest
 from voxmill.pipeline.initial_weights import find_pretrained
 from voxmill.pipeline.jobs import JobGraph
 from voxmill.pipeline.planned_run import RunFactory
-from voxmill.pipeline.stage import ResourceEstimate
 from voxmill.pipeline.sweep import SweepPoint
 from voxmill.settings import lies_under
 
-# Where a job is of no one dataset.
-SPLITS = {"train": ("train",), "tune": ("validation",), "score": ("validation", "test")}
+# The version of the rules that derive settings. Raise it when they give other values for the same data.
+DERIVATION_VERSION = 3
 
 
 class ImageGraph(JobGraph):
+    """The jobs of a run on images. Each method or property adds some if they are new, and gives their ids."""
+
     run: ImageRun
 
-    def results(self) -> list[str]:
-        run = self.run
-        configured = self.configure()
-        fitted_on = self.datasets("train", "validation")
-        data = self.prepare(fitted_on) + self.targets(fitted_on, configured)
-        # Test labels choose nothing, but a fault in them should show before the training and not after it.
-        checked = self.statistics(self.datasets("test"))
-        trained, pictures = self.train([configured, *data, *self.centre(self.sums())], checked)
-
-        evaluated = self.datasets("validation", "test", "predict")
-        validation = self.datasets("validation")
-        seen = run.predicts_from
-        prediction = run.settings.prediction.keyed()
-        prediction.pop("export", None)
-        made = {name: value for name, value in prediction.items() if name != "segment_block"}
-        predicted = {
-            d.name: self.derived("predict", [trained, *self.prepare([d], *seen)], [trained, d.key(*seen), made], d.name)
-            for d in evaluated
-        }
-        tuned_on = [predicted[dataset.name] for dataset in validation]
-        decoder = run.settings.task.model_dump(include=set(run.settings.task.unkeyed()))
-        lineages = [dataset.lineages() for dataset in validation]
-        tuned = self.derived("tune", tuned_on + self.prepare(validation, *LABELLING), [tuned_on, decoder, lineages])
-        segmented = [
-            self.derived("segment", [tuned, job], [tuned, job, prediction], name) for name, job in predicted.items()
-        ]
-        truths = self.prepare(evaluated, *ROLES)
-        against = [[dataset.split, dataset.key(), dataset.lineages()] for dataset in evaluated]
-        scored = self.derived("score", segmented + truths + checked, [segmented, against])
-        exported = [
-            self.derived("export", [job], [job, exports], dataset.name)
-            for dataset, job in zip(evaluated, segmented)
-            if (exports := run.exports(dataset))
-        ]
-        return [pictures, scored, *exported]
+    def add_main_jobs(self) -> list[str]:
+        """Add the jobs from the data to the scores, and return those that draw the snapshots and that score."""
+        return [self.add_for_run(stages.snapshots, [self.trained], [self.trained]), self.scored]
 
     def datasets(self, *splits: str) -> list[PlannedDataset]:
+        """Return the datasets of those splits, in the order of their names."""
         return [dataset for _, dataset in sorted(self.run.datasets.items()) if dataset.split in splits]
 
     def prepare(self, datasets: list[PlannedDataset], *roles: str) -> list[str]:
+        """Add a job for each array of those roles in those datasets, or for each of any role if none is given."""
         jobs = []
         for dataset in datasets:
-            for role, found in dataset.items[0].of_kinds(*roles).items():
+            for role, array in dataset.items[0].of_kinds(*roles).items():
                 needs = self.prepare([dataset], "raw", "labels") if role == "evident" else []
-                result = self.paths.prepared(role, found.store_key)
-                jobs.append(self.shared("prepare", result, needs, dataset=dataset.name, role=role))
+                result = self.paths.prepared(role, array.store_key)
+                jobs.append(self.add_shared(stages.prepare, result, needs, dataset=dataset.name, role=role))
         return jobs
 
     def statistics(self, datasets: list[PlannedDataset]) -> list[str]:
+        """Add a job that checks and counts each of those datasets."""
         jobs = []
         for dataset in datasets:
-            others = [self.run.datasets[name] for name in {shared.other_dataset for shared in dataset.shared_parts}]
-            needs = self.prepare([dataset], *ROLES) + sorted(self.prepare(others, *LABELLING))
+            overlapping = [self.run.datasets[name] for name in {part.other_dataset for part in dataset.shared_parts}]
+            needs = self.prepare([dataset], *ROLES) + sorted(self.prepare(overlapping, *LABELLING))
             result = self.paths.statistics(self.run.statistics_key(dataset))
-            jobs.append(self.shared("statistics", result, needs, dataset=dataset.name))
+            jobs.append(self.add_shared(stages.statistics, result, needs, dataset=dataset.name))
         return jobs
 
-    def configure(self) -> str:
+    @cached_property
+    def configured(self) -> str:
+        """The job that derives the settings."""
         counted = self.statistics(self.datasets("train", "validation"))
-        return self.shared("configure", self.paths.configuration(self.run.configuration), counted)
+        return self.add_shared(stages.configure, self.paths.configuration(self.run.configuration), counted)
 
-    def targets(self, datasets: list[PlannedDataset], configured: str) -> list[str]:
-        return [
-            self.shared(
-                "targets",
-                self.paths.targets(self.run.targets_key(d)),
-                [configured, *self.prepare([d], *LABELLING)],
-                dataset=d.name,
-            )
-            for d in datasets
-        ]
+    def targets(self, dataset: PlannedDataset) -> str:
+        """Add the job that computes a dataset's targets."""
+        needs = [self.configured, *self.prepare([dataset], *LABELLING)]
+        result = self.paths.targets(self.run.targets_key(dataset))
+        return self.add_shared(stages.targets, result, needs, dataset=dataset.name)
 
-    def sums(self) -> list[str]:
-        return [
-            self.shared("sums", self.paths.sums(d.sums_key()), self.prepare([d], "raw"), dataset=d.name)
-            for d in self.datasets("train")
-            if self.run.sums
-        ]
+    def mean_image(self) -> str:
+        """Add the jobs that make the mean image of the training data, and return the last."""
+        sums = []
+        for dataset in self.datasets("train"):
+            result = self.paths.sums(dataset.sums_key())
+            sums.append(self.add_shared(stages.sums, result, self.prepare([dataset], "raw"), dataset=dataset.name))
+        return self.add_shared(centre, mean_file(self.run, self.paths), sums)
 
-    def loads(self, stage: str, dataset: str = "", role: str = "", item: int = 0) -> list[ResourceEstimate]:
-        datasets = [self.run.datasets[dataset]] if dataset else self.datasets(*SPLITS.get(stage, ()))
-        items = [item for own in datasets for item in own.items]
-        return (
-            ImageEstimates(self.run, items, role).of(stage)
-            if items
-            else [ResourceEstimate(1, 2 * ResourceEstimate().mem_mb)]
-        )
+    @cached_property
+    def trained(self) -> str:
+        """The job that trains the run to its end."""
+        datasets = self.datasets("train", "validation")
+        needs = [self.configured, *self.prepare(datasets), *map(self.targets, datasets)]
+        # Test labels choose nothing, but a fault in them should show before the training and not after it.
+        checks = self.statistics(self.datasets("test"))
+        if self.run.sums:
+            needs.append(self.mean_image())
+        self.add_for_run(stages.preview, needs, [self.run.key])
+        return self.add_training(stages.train, needs + checks)
+
+    @cached_property
+    def predicted(self) -> dict[str, str]:
+        """By dataset, the job that predicts it."""
+        roles = self.run.predicts_from
+        settings = self._prediction_settings("export", "segment_block")
+        jobs = {}
+        for dataset in self.datasets("validation", "test", "predict"):
+            needs = [self.trained, *self.prepare([dataset], *roles)]
+            depends_on = [self.trained, dataset.key(*roles), settings]
+            jobs[dataset.name] = self.add_for_run(stages.predict, needs, depends_on, dataset.name)
+        return jobs
+
+    @cached_property
+    def tuned(self) -> str:
+        """The job that tunes the decoder."""
+        task = self.run.settings.task
+        validation = self.datasets("validation")
+        predicted = [self.predicted[dataset.name] for dataset in validation]
+        decoder = task.model_dump(include=set(task.unkeyed()))
+        depends_on = [predicted, decoder, [dataset.lineages() for dataset in validation]]
+        return self.add_for_run(stages.tune, predicted + self.prepare(validation, *LABELLING), depends_on)
+
+    @cached_property
+    def segmented(self) -> dict[str, str]:
+        """By dataset, the job that segments it."""
+        settings = self._prediction_settings("export")
+        return {
+            name: self.add_for_run(stages.segment, [self.tuned, predicted], [self.tuned, predicted, settings], name)
+            for name, predicted in self.predicted.items()
+        }
+
+    @cached_property
+    def scored(self) -> str:
+        """The job that scores the run."""
+        datasets = self.datasets("validation", "test", "predict")
+        segmented = list(self.segmented.values())
+        needs = segmented + self.prepare(datasets, *ROLES) + self.statistics(self.datasets("test"))
+        truths = [[dataset.split, dataset.key(), dataset.lineages()] for dataset in datasets]
+        return self.add_for_run(stages.score, needs, [segmented, truths])
+
+    def _prediction_settings(self, *left_out: str) -> dict[str, Any]:
+        return {name: value for name, value in self.run.settings.prediction.keyed().items() if name not in left_out}
 
 
 # A point of a sweep on images, as a run.
@@ -128,8 +145,6 @@ CONFIGURE_READS = ("patch", "batch_size", "budget_mib", "normalise", "zero_centr
 
 class ImagePlanner:
     """It reads each header once, however many runs there are."""
-
-    graph = ImageGraph
 
     def __init__(self, run_factory: RunFactory) -> None:
         self.run_factory = run_factory
@@ -169,7 +184,7 @@ class ImagePlanner:
         filled = with_derived(settings, {name: found.value for name, found in derived.items()})
         check_sizes(filled, datasets, geometry)
         unkeyed = list(settings.unkeyed())
-        auto = {name: VERSIONS["auto on images"] for name in derived if not lies_under(name, unkeyed)}
+        auto = {name: DERIVATION_VERSION for name in derived if not lies_under(name, unkeyed)}
         data = [sorted(item.key() for item in items(split)) for split in ("train", "validation")]
         trained_on = [dataset for dataset in datasets.values() if dataset.split == "train"]
 
@@ -185,7 +200,9 @@ class ImagePlanner:
             also["pretrained"] = pretrained.identity
 
         def stored_key(as_keyed: ImageExperiment, versions: Mapping[str, int]) -> str | None:
-            run_key = self.run_factory.key(point._replace(settings=as_keyed), also, versions, task.version, *data)
+            run_key = self.run_factory.key(
+                stages.train, point._replace(settings=as_keyed), also, versions, task.version, *data
+            )
             return run_key if self.run_factory.has_folder(run_key) else None
 
         if former := find_former_run(settings, auto, stored_key):
@@ -194,7 +211,7 @@ class ImagePlanner:
             auto = former.auto
         else:
             check_arrays(settings, items("train")[0])
-            run_key = self.run_factory.key(point, also, auto, task.version, *data)
+            run_key = self.run_factory.key(stages.train, point, also, auto, task.version, *data)
 
         of_task: dict[str, Any] = {name: version for name, version in auto.items() if name.startswith("task.")}
         # Lengths that are derived follow the training labels, and so do the targets of all datasets.
@@ -204,12 +221,16 @@ class ImagePlanner:
         fixed = {name: value for name, value in training.keyed().items() if name in CONFIGURE_READS}
         fixed |= {"stride": stride} if (stride := max(training.augment.frame_stride)) > 1 else {}
         channels = len(filled.task.channel_names(geometry))
-        fixed |= {"channels": channels, "reading": task.label_reading(geometry), "statistics": VERSIONS["statistics"]}
+        fixed |= {
+            "channels": channels,
+            "reading": task.label_reading(geometry),
+            "statistics": stages.statistics.version,
+        }
         fixed |= {"optimizer": training.optimizer.kind, "from weights": bool(training.init_from or pretrained)}
         fixed |= {"directional": settings.stated_directional, "mirror": training.augment.mirror}
         return ImageRun(
-            **self.run_factory.fields(point, run_key),
-            configuration=key("configure", *data, targets, settings.model.keyed(), fixed, auto),
+            **self.run_factory.common_fields(point, run_key),
+            configuration=stages.configure.key(*data, targets, settings.model.keyed(), fixed, auto),
             sums={"raw": sorted(d.sums_key() for d in trained_on)} if training.zero_centre else {},
             datasets=datasets,
             is_former=bool(former),

@@ -103,7 +103,7 @@ def write_object_masks(context: ImageContext) -> None:
         assert item.labels
         extent = item.labels.box
         around = box.grow([math.floor(CONTEXT * min(spacing) / size) for size in spacing]) & Box.of(extent.shape)
-        raw, labels = (context.open(item, role, extent).read(around) for role in ("raw", item.labels.role))
+        raw, labels = (context.prepared.open(item, role, extent).read(around) for role in ("raw", item.labels.role))
         return with_channels(raw, len(spacing)), labels != 0, box.relative_to(around).index
 
     def sample(block: tuple[PlannedItem, Box]) -> Samples:

@@ -9,17 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from voxmill.config.validation import as_data
 from voxmill.files import write_json
-from voxmill.images.context import ImageContext
+from voxmill.images.context import PreparedImages
 from voxmill.images.plan import PlannedDataset, PlannedItem
 from voxmill.images.plots import LARGEST_SIDE, Case, draw_animation, draw_cases, draw_overlay, wrong_voxels
 from voxmill.images.results import open_segmentation
 from voxmill.images.tune import comparable, comparable_lineages
 from voxmill.io import store
 from voxmill.metrics.scorer import Block, Layers, Pair, Scorer, mean_scores, seams
-from voxmill.report.verdict import check_learning
+from voxmill.pipeline.blockwise import Phases
+from voxmill.pipeline.folders import ResultsFolder
+from voxmill.report.verdict import ScoringOutcome
+from voxmill.tasks._base import ImageTask
 from voxmill.volumes.box import Box
+from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.tiling import scored_block
 
 LOOKED_AT = 12
@@ -34,7 +37,14 @@ class RatedSection(NamedTuple):
 
 
 def worst_sections(
-    context: ImageContext, item: str, core: Box, seen: Box, truth: Layers, found: Layers, known: np.ndarray
+    task: ImageTask,
+    geometry: Geometry,
+    item: str,
+    core: Box,
+    seen: Box,
+    truth: Layers,
+    found: Layers,
+    known: np.ndarray,
 ) -> list[RatedSection]:
     """In a block whose arrays cover `seen`."""
     sections = list(core.blocks([1, LARGEST_SIDE, LARGEST_SIDE][-len(core.shape) :]))
@@ -42,28 +52,34 @@ def worst_sections(
     for box in sections[:: math.ceil(len(sections) / LOOKED_AT)]:
         index = box.relative_to(seen).index
         true, own = ({name: layers[name][index] for name in truth} for layers in (truth, found))
-        wrong = np.count_nonzero(wrong_voxels(context.settings.task, true, own, known[index], context.run.geometry))
+        wrong = np.count_nonzero(wrong_voxels(task, true, own, known[index], geometry))
         involved = np.count_nonzero(np.any([layer != 0 for layer in (*true.values(), *own.values())], 0) & known[index])
         rated += [RatedSection(float(wrong / involved), item, box)] if wrong else []
     return _worst(rated)
 
 
-def draw_worst(context: ImageContext, dataset: PlannedDataset, sections: list[RatedSection]) -> list[Path]:
+def draw_worst(
+    task: ImageTask,
+    prepared: PreparedImages,
+    output: ResultsFolder,
+    dataset: PlannedDataset,
+    sections: list[RatedSection],
+) -> list[Path]:
     items = {item.name: item for item in dataset.items}
-    picture = context.folder.worst(dataset.name)
+    picture = output.worst(dataset.name)
     cases = []
     for share, name, box in _worst(sections):
         planned = items[name]
-        found = open_segmentation(context.folder.result(dataset.name, name, "segmentation"))
+        found = open_segmentation(output.result(dataset.name, name, "segmentation"))
         corner = zip(planned.geometry.axes, box.shift(planned.region.start).start, box.shape, planned.region.shape)
         place = [name[-20:], *(f"{axis} {start}" for axis, start, side, whole in corner if side < whole)]
         title = f"{', '.join(filter(None, place))}: {share:.1%} wrong".removeprefix(": ")
-        cases.append(Case(title, box, context.open(planned, "raw"), found.volume, context.open_labels(planned)))
+        cases.append(Case(title, box, prepared.open(planned, "raw"), found.volume, prepared.open_labels(planned)))
     picture.unlink(missing_ok=True)
     # One whole image is in the overlay already.
     if not cases or cases[0].box.size == sum(item.region.size for item in dataset.items):
         return []
-    draw_cases(picture, context.settings.task, cases)
+    draw_cases(picture, task, cases)
     return [picture]
 
 
@@ -84,23 +100,25 @@ class _Block(NamedTuple):
     number: int
 
 
-def score(context: ImageContext) -> list[Path]:
-    folder = context.folder
-    task = context.settings.task
-    geometry = context.run.geometry
-    evaluated = [dataset for dataset in context.run.datasets.values() if dataset.split != "train"]
+def score_results(task: ImageTask, prepared: PreparedImages, output: ResultsFolder, phases: Phases) -> ScoringOutcome:
+    """Score the segmentations in `output`, and write the scores and pictures there. This needs no weights."""
+    ranking = task.ranking(prepared.geometry)
+    geometry = prepared.geometry
+    evaluated = [dataset for dataset in prepared.datasets.values() if dataset.split != "train"]
     scorers = {d.name: Scorer(task.measures(geometry), task.class_names, geometry.spacing) for d in evaluated}
     # In an order that the job's key fixes.
     blocks = [
         _Block(name, item, box, number)
-        for name, dataset in sorted(context.run.datasets.items())
+        for name, dataset in sorted(prepared.datasets.items())
         for item in (dataset.items if dataset.split in ("validation", "test") else ())
         for number, box in enumerate(Box.of(item.region.shape).blocks(scored_block(item.region.shape, geometry.axes)))
     ]
-    ranks = [measure for measure in task.measures(geometry) if context.ranking in measure.names]
+    ranks = [measure for measure in task.measures(geometry) if ranking in measure.names]
     trivial = {d.name: Scorer(ranks, task.class_names, geometry.spacing) for d in evaluated if d.split == "validation"}
-    compared = context.phases.each(
-        "compare", blocks, lambda block: _compare(context, scorers[block.dataset], trivial.get(block.dataset), block)
+    compared = phases.each(
+        "compare",
+        blocks,
+        lambda block: _compare(task, prepared, output, scorers[block.dataset], trivial.get(block.dataset), block),
     )
     worst: dict[str, list[RatedSection]] = {dataset.name: [] for dataset in evaluated}
     for (name, _), own in itertools.groupby(zip(blocks, compared), key=lambda pair: pair[0][:2]):
@@ -110,32 +128,32 @@ def score(context: ImageContext) -> list[Path]:
         if name in trivial:
             trivial[name].add_blocks(trivial_parts)
 
-    metrics = {
-        name: scorer.scores() for name, scorer in scorers.items() if context.run.datasets[name].split != "predict"
-    }
-    pictures = [picture for dataset in evaluated for picture in _draw(context, dataset)]
-    pictures += [picture for dataset in evaluated for picture in draw_worst(context, dataset, worst[dataset.name])]
-    write_json(folder.metrics_file, metrics)
-    reached = mean_scores([metrics[name] for name in trivial])
-    check_learning(
-        context,
-        reached[context.ranking],
-        mean_scores([scorer.scores() for scorer in trivial.values()])[context.ranking],
+    metrics = {name: scorer.scores() for name, scorer in scorers.items() if prepared.datasets[name].split != "predict"}
+    pictures = [picture for dataset in evaluated for picture in _draw(task, prepared, output, dataset)]
+    pictures += [
+        picture for dataset in evaluated for picture in draw_worst(task, prepared, output, dataset, worst[dataset.name])
+    ]
+    write_json(output.metrics_file, metrics)
+    return ScoringOutcome(
+        files=[output.metrics_file, *pictures],
+        validation_score=mean_scores([metrics[name] for name in trivial])[ranking],
+        trivial_score=mean_scores([scorer.scores() for scorer in trivial.values()])[ranking],
     )
-    folder.write_config(folder.config() | {"datasets": as_data(context.settings)["datasets"]})
-    context.phases.discard()
-    return [folder.metrics_file, *pictures]
 
 
 def _compare(
-    context: ImageContext, scorer: Scorer, trivial: Scorer | None, block: _Block
+    task: ImageTask,
+    prepared: PreparedImages,
+    output: ResultsFolder,
+    scorer: Scorer,
+    trivial: Scorer | None,
+    block: _Block,
 ) -> tuple[Block, Block, list[RatedSection]]:
     """Return a block's parts of the scores, its parts of those of one object that fills it, and its worst sections."""
     dataset, planned, core, _ = block
-    task = context.settings.task
-    spacing = context.run.geometry.spacing
-    item = context.open_labels(planned)
-    found = open_segmentation(context.folder.result(dataset, planned.name, "segmentation"))
+    spacing = prepared.geometry.spacing
+    item = prepared.open_labels(planned)
+    found = open_segmentation(output.result(dataset, planned.name, "segmentation"))
     reach = math.inf if core == item.labels.box else max(measure.reach for measure in scorer.measures)
     seen = core.grow([1 + int(reach / size) for size in spacing]) & item.labels.box if reach < math.inf else core
     layers = task.layers(found.volume.read(seen))
@@ -151,7 +169,7 @@ def _compare(
             truth = (truth.astype(np.int64) + (block.number << 32)) * (truth != 0)
             pairs[name] = replace(pairs[name], truth=truth, seams=seams(truth, seen, core, item.labels.shape))
     _compare_lineage(block, item.read_labels(core)[0])
-    worst = worst_sections(context, planned.name, core, seen, truths, layers, known)
+    worst = worst_sections(task, prepared.geometry, planned.name, core, seen, truths, layers, known)
     filled = {name: replace(pair, found=np.ones_like(pair.found)) for name, pair in pairs.items() if trivial}
     return scorer.take(pairs), trivial.take(filled) if trivial else {}, worst
 
@@ -169,16 +187,14 @@ def _compare_lineage(block: _Block, frames: np.ndarray) -> None:
                 return
 
 
-def _draw(context: ImageContext, dataset: PlannedDataset) -> list[Path]:
-    task = context.settings.task
-    folder = context.folder
+def _draw(task: ImageTask, prepared: PreparedImages, output: ResultsFolder, dataset: PlannedDataset) -> list[Path]:
     planned = dataset.items[0]
-    prediction = store.open_image(folder.result(dataset.name, planned.name, "prediction"))
-    found = open_segmentation(folder.result(dataset.name, planned.name, "segmentation"))
-    raw = context.open(planned, "raw")
-    truth = context.open_labels(planned) if planned.labels else None
-    draw_overlay(folder.overlay(dataset.name), task, raw, prediction, found.volume, truth)
+    prediction = store.open_image(output.result(dataset.name, planned.name, "prediction"))
+    found = open_segmentation(output.result(dataset.name, planned.name, "segmentation"))
+    raw = prepared.open(planned, "raw")
+    truth = prepared.open_labels(planned) if planned.labels else None
+    draw_overlay(output.overlay(dataset.name), task, raw, prediction, found.volume, truth)
     if not task.finds_tracks(raw.geometry):
-        return [folder.overlay(dataset.name)]
-    draw_animation(folder.animation(dataset.name), task, raw, prediction, found)
-    return [folder.overlay(dataset.name), folder.animation(dataset.name)]
+        return [output.overlay(dataset.name)]
+    draw_animation(output.animation(dataset.name), task, raw, prediction, found)
+    return [output.overlay(dataset.name), output.animation(dataset.name)]

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from voxmill.decoding.agglomeration import Ids, Links, Piece, merge_blocks
-from voxmill.images.context import ImageContext
+from voxmill.images.config import PredictionConfig
+from voxmill.images.plan import PlannedDataset
 from voxmill.images.results import (
     Draft,
     Objects,
@@ -22,6 +23,7 @@ from voxmill.images.results import (
 )
 from voxmill.pipeline.blockwise import Phases
 from voxmill.pipeline.context import read_versioned
+from voxmill.pipeline.folders import ResultsFolder
 from voxmill.tasks import ImageTask, Prediction, Segmentation
 from voxmill.tasks._base import Joining
 from voxmill.volumes.box import Box, Point
@@ -29,26 +31,27 @@ from voxmill.volumes.tiling import BLOCK, count_blocks, decoded_block
 from voxmill.volumes.volume import Volume
 
 
-def segment(context: ImageContext) -> list[Path]:
-    task = context.settings.task.with_decoder(read_versioned(context.folder.decoder_file)["chosen"])
-    settings = context.run.settings.prediction
-    phases = context.phases
-    results = context.folder.predictions(context.job.dataset)
-    drafts = {
-        results / item.name / "prediction": Draft(
-            phases, Path(item.name, "segmentation"), item.region.shape, item.geometry, settings.zarr_format
-        )
-        for item in context.items
-    }
-    measured = segment_images(phases, task, drafts, settings.segment_block)
-    fill_scales(phases, list(drafts.values()))
+def segment_dataset(
+    task: ImageTask, dataset: PlannedDataset, output: ResultsFolder, phases: Phases, settings: PredictionConfig
+) -> dict[Path, Path]:
+    """Decode a dataset's prediction in `output` with the decoder that was tuned there. This needs no weights.
 
+    Returns:
+        For each draft that was written, its place in `output`.
+    """
+    task = task.with_decoder(read_versioned(output.decoder_file)["chosen"])
+    results = output.predictions(dataset.name)
+    drafts = {}
+    for item in dataset.items:
+        draft = Draft(phases, Path(item.name, "segmentation"), item.region.shape, item.geometry, settings.zarr_format)
+        drafts[output.result(dataset.name, item.name, "prediction")] = draft
+    objects = segment_images(phases, task, drafts, settings.segment_block)
+    fill_scales(phases, list(drafts.values()))
     places = {draft.path: results / draft.name for draft in drafts.values()}
-    if suffix := table_suffix(task, context.run.geometry):
-        write_table(phases.folder / "table", task, phases.draft, context.items, measured)
+    if suffix := table_suffix(task, dataset.items[0].geometry):
+        write_table(phases.folder / "table", task, phases.draft, dataset.items, objects)
         places[phases.folder / "table"] = results.with_suffix(suffix)
-    context.deliver(places)
-    return list(places.values())
+    return places
 
 
 # Predictions of any size, to segmentations. A large one is decoded in blocks, whose fragments are then joined.

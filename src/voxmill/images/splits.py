@@ -16,10 +16,9 @@ from voxmill.images.headers import Coverage
 from voxmill.images.inspection import InspectedDataset
 from voxmill.images.plan import PlannedDataset, PlannedItem, SharedPart
 from voxmill.pipeline.hashing import digest
+from voxmill.pipeline.planned_run import HELD_BACK, check_training_data, hold_back_validation
 from voxmill.targets.partial_labels import held_back_cut
 from voxmill.volumes.box import Box, Point
-
-HELD_BACK = 1 / 5
 
 
 def plan_datasets(
@@ -27,8 +26,7 @@ def plan_datasets(
 ) -> tuple[dict[str, PlannedDataset], list[str]]:
     """The datasets, and notes on what the config left open."""
     sections = settings.datasets
-    if not any(section.split == "train" for section in sections.values()):
-        raise UserError("none is for training. Give one `split: train`.", key="datasets")
+    check_training_data(section.split for section in sections.values())
     found = {name: inspect(name, section) for name, section in sections.items()}
     training = {name: found[name].items for name in sections if sections[name].split == "train"}
     grid = choose_grid(training, settings.voxel_size, settings.unit)
@@ -49,19 +47,16 @@ def plan_datasets(
         notes.append(f"The training data have several units. Lengths in the config are in {grid.geometry.unit}.")
     _check_apart(datasets)
 
-    if not any(dataset.split == "validation" for dataset in datasets.values()):
-        for dataset in [dataset for dataset in datasets.values() if dataset.split == "train"]:
-            kept, held, part = _hold_back(dataset, found[dataset.name].items[0].coverage)
-            validation = PlannedDataset(f"{dataset.name}_validation", "validation", held, held_back_from=dataset.name)
-            if validation.name in datasets:
-                raise UserError(
-                    "the held-back part needs this name. Rename the dataset.", key=f"datasets.{validation.name}"
-                )
-            datasets |= {dataset.name: replace(dataset, items=kept), validation.name: validation}
-            notes.append(
-                f"No dataset is for validation, so the last fifth of {dataset.name} ({part}) "
-                f"is held back as {validation.name}."
-            )
+    def split(dataset: PlannedDataset, name: str) -> tuple[PlannedDataset, PlannedDataset, str] | None:
+        parts = _hold_back(dataset, found[dataset.name].items[0].coverage)
+        if not parts:
+            return None
+        kept, held_back, in_words = parts
+        validation = PlannedDataset(name, "validation", held_back, held_back_from=dataset.name)
+        return replace(dataset, items=kept), validation, f"{dataset.name} ({in_words})"
+
+    datasets, split_notes = hold_back_validation(datasets, split)
+    notes += split_notes
     for test, shared in _shared_parts(datasets):
         datasets[test].shared_parts.append(shared)
     return {name: _stored_together(dataset) for name, dataset in datasets.items()}, notes
@@ -127,7 +122,10 @@ def _sources(item: PlannedItem) -> Iterator[tuple[object, Point, Box]]:
         yield (raw.origin.files[0].resolve(), raw.origin.array), corner, region
 
 
-def _hold_back(dataset: PlannedDataset, coverage: Coverage | None) -> tuple[list[PlannedItem], list[PlannedItem], str]:
+def _hold_back(
+    dataset: PlannedDataset, coverage: Coverage | None
+) -> tuple[list[PlannedItem], list[PlannedItem], str] | None:
+    """Return the items that are kept, those that are held back, and the latter in words; `None` if it is too small."""
     if len(items := dataset.items) > 1:
         count = max(round(HELD_BACK * len(items)), 1)
         return items[:-count], items[-count:], f"{count} of {len(items)}, from {items[-count].name} on"
@@ -139,7 +137,7 @@ def _hold_back(dataset: PlannedDataset, coverage: Coverage | None) -> tuple[list
     if coverage and item.labels:
         axis, cut = _cut_through_labels(item, coverage, axis)
     if cut == region.stop[axis]:
-        raise UserError("it is too small to split. Add a `split: validation` dataset.", key=f"datasets.{dataset.name}")
+        return None
 
     def within(side: Box) -> list[PlannedItem]:
         return [replace(item, region=region & side, context=side)]

@@ -1,133 +1,172 @@
-"""The steps of each stage on images, with the time and memory that they are expected to take."""
+"""The stages of an experiment on images, in their order. `ImageGraph` says which jobs each has, and what they need.
 
-import math
-from collections import Counter
-from collections.abc import Callable, Sequence
+Planning imports this module, so each stage imports the code that does its work only when it runs.
+"""
 
-from voxmill.images.plan import ImageRun, PlannedArray, PlannedItem
-from voxmill.pipeline.jobs import SCALE_PHASE
-from voxmill.pipeline.stage import BASE_MB, BYTES_PER_VALUE, TORCH_MB, ResourceEstimate, estimate_training
-from voxmill.volumes.box import Point
-from voxmill.volumes.tiling import BLOCK, coarser_scales, count_blocks, decoded_block, scored_block
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-# Of one core. Those of arrays that are only copied count each channel.
-VOXELS_PER_MINUTE = {
-    "copy": 1000e6,
-    "statistics": 500e6,
-    "targets": 200e6,
-    "predict": 40e6,
-    "fragments": 8e6,
-    "merge": 2000e6,
-    "score": 150e6,
-}
-MINUTES_PER_ITEM = 0.002
-# For each voxel of a block: while its targets are made, or it is scored; and for each channel of those.
-BYTES_PER_VOXEL = 100
-BYTES_PER_CHANNEL = 16
-DECODING_MB = 2_000
-PATCH_VOXELS_PER_MIB = 800
+from voxmill.images import estimates
+from voxmill.pipeline.context import centre
+from voxmill.pipeline.stage import Stage, stage
+from voxmill.report.stages import draw_snapshots
+
+if TYPE_CHECKING:
+    from voxmill.images.context import ImageContext
+    from voxmill.images.planner import ImageGraph
 
 
-class ImageEstimates:
-    """It has a method for each stage whose work depends on the data."""
+@stage(version=1, estimate=estimates.prepare)
+def prepare(context: "ImageContext") -> list[Path]:
+    """Copy one array of a dataset into chunked OME-Zarr, on the experiment's grid."""
+    from voxmill.images.prepare import prepare
 
-    def __init__(self, run: ImageRun, items: Sequence[PlannedItem], role: str) -> None:
-        self.run = run
-        self.items = items
-        self.role = role
-        self.axes = run.geometry.axes
-        self.shapes = Counter(item.region.shape for item in items)
+    return context.make_shared(prepare)
 
-    def of(self, stage: str) -> list[ResourceEstimate]:
-        return getattr(self, stage)() if hasattr(self, stage) else [self._step("", "statistics")._replace(blocks=1)]
 
-    def prepare(self) -> list[ResourceEstimate]:
-        sources = [item.inputs[self.role] for item in self.items]
-        values = sum(max(own.box.size, math.prod(own.layout.shape)) * own.layout.channels for own in sources)
-        minutes = values / VOXELS_PER_MINUTE["copy"] + len(sources) * MINUTES_PER_ITEM
-        held = max(math.prod(own.layout.shape) if own.is_cleaned else self._block(own.box.shape) for own in sources)
-        mem_mb = BASE_MB + held * (BYTES_PER_VOXEL // 2 + BYTES_PER_CHANNEL * sources[0].layout.channels) // 2**20
-        return [ResourceEstimate(minutes, mem_mb, "copy", sum(map(self._readers, sources)))]
+@stage(version=6, estimate=estimates.statistics)
+def statistics(context: "ImageContext") -> list[Path]:
+    """Check the labels of one dataset, and count them and its intensities."""
+    from voxmill.images.statistics import statistics
 
-    def statistics(self) -> list[ResourceEstimate]:
-        return [self._step("count", "statistics")]
+    return context.make_shared(statistics)
 
-    def targets(self) -> list[ResourceEstimate]:
-        return [self._step("compute", "targets")]
 
-    def train(self) -> list[ResourceEstimate]:
-        training = self.run.settings.training
-        channels = self.run.channels
-        data_bytes = sum(item.region.size for item in self.items) * (16 + 2 * channels)
-        return [
-            estimate_training(
-                training, math.prod(training.patch or [training.budget_mib * PATCH_VOXELS_PER_MIB]), data_bytes
-            )
-        ]
+@stage(version=1)
+def configure(context: "ImageContext") -> list[Path]:
+    """Derive the normalisation, and each setting that the config leaves `auto`, from those statistics."""
+    from voxmill.images.configure import configure
 
-    def predict(self) -> list[ResourceEstimate]:
-        prediction = self.run.settings.prediction
-        load = self._step("predict", "predict")
-        at_once = min(math.prod(prediction.block or [2**21]), max(map(self._block, self.shapes)))
-        mem_mb = load.mem_mb + TORCH_MB + at_once * BYTES_PER_VALUE // 2**20
-        minutes = load.minutes * 2 ** (len(self.axes) * prediction.mirrors)
-        return [load._replace(minutes=minutes, mem_mb=mem_mb), *self._scales(self.run.channels)]
+    return context.make_shared(configure)
 
-    def tune(self) -> list[ResourceEstimate]:
-        return [
-            ResourceEstimate(self._step("", "statistics").minutes + 2 + len(self.items) / 4, TORCH_MB + DECODING_MB)
-        ]
 
-    def segment(self) -> list[ResourceEstimate]:
-        def block(shape: Point) -> Point:
-            return decoded_block(shape, self.run.decoded_at_once, self.run.settings.prediction.segment_block)
+@stage(version=2, estimate=estimates.targets)
+def targets(context: "ImageContext") -> list[Path]:
+    """Compute the task's targets for one dataset."""
+    from voxmill.images.dataset import targets
 
-        decoding = self._step("fragments", "fragments", block)._replace(mem_mb=BASE_MB + DECODING_MB)
-        if self.run.settings.task.finds_tracks(self.run.geometry) or decoding.blocks == len(self.items):
-            return [decoding._replace(step="paint", blocks=len(self.items)), *self._scales(1)]
-        merging_mb = BASE_MB + (max(map(math.prod, self.shapes)) // per_mb if (per_mb := self.run.merged_per_mb) else 0)
-        merging = self._step("merge", "merge", lambda shape: shape)._replace(mem_mb=merging_mb)
-        painting = self._step("paint", "statistics")
-        painting = painting._replace(mem_mb=painting.mem_mb + (merging_mb - BASE_MB) // 20)
-        joining = [decoding, self._step("link", "copy", block), merging] * bool(per_mb)
-        return [*joining, painting, *self._scales(1)]
+    return context.make_shared(targets)
 
-    def score(self) -> list[ResourceEstimate]:
-        return [self._step("compare", "score", lambda shape: scored_block(shape, self.axes))]
 
-    def export(self) -> list[ResourceEstimate]:
-        load = self._step("", "copy")
-        return [ResourceEstimate(load.minutes * 4 * self.run.channels, load.mem_mb + TORCH_MB)]
+@stage(version=1, estimate=estimates.sums)
+def sums(context: "ImageContext") -> list[Path]:
+    """Add up the images of one dataset, for a run that subtracts their mean."""
+    from voxmill.images.statistics import sums
 
-    def _step(self, name: str, rate: str, block_of: Callable[[Point], Point] | None = None) -> ResourceEstimate:
-        block_of = block_of or (lambda shape: tuple(map(min, shape, BLOCK[self.axes])))
-        voxels = sum(math.prod(shape) * count for shape, count in self.shapes.items())
-        blocks = sum(count_blocks(shape, block_of(shape)) * count for shape, count in self.shapes.items())
-        held = max(math.prod(block_of(shape)) for shape in self.shapes)
-        mem_mb = BASE_MB + held * (BYTES_PER_VOXEL + BYTES_PER_CHANNEL * self.run.channels) // 2**20
-        return ResourceEstimate(
-            voxels / VOXELS_PER_MINUTE[rate] + len(self.items) * MINUTES_PER_ITEM, mem_mb, name, blocks
-        )
+    return context.make_shared(sums)
 
-    def _scales(self, channels: int) -> list[ResourceEstimate]:
-        values = Counter[int]()
-        blocks = Counter[int]()
-        mem_mb = self._step("", "copy").mem_mb
-        for shape, count in self.shapes.items():
-            for level, scale in enumerate(coarser_scales(shape, self.run.geometry), start=1):
-                values[level] += math.prod(scale.shape) * math.prod(scale.factors) * channels * count
-                blocks[level] += count_blocks(scale.shape, BLOCK[self.axes]) * count
-        return [
-            ResourceEstimate(values[n] / VOXELS_PER_MINUTE["copy"], mem_mb, SCALE_PHASE.format(n), blocks[n])
-            for n in blocks
-        ]
 
-    def _block(self, shape: Point) -> int:
-        return math.prod(map(min, shape, BLOCK[self.axes]))
+@stage(version=1, on_request=True, after_divergence=True)
+def preview(context: "ImageContext") -> list[Path]:
+    """Draw a run's first samples as the network will get them."""
+    from voxmill.images.plots import preview
 
-    def _readers(self, source: PlannedArray) -> int:
-        """How many can share it without each decoding what the others do."""
-        if source.decoded_whole or source.is_cleaned:
-            return 1
-        is_stacked = source.origin and source.origin.stacked
-        return count_blocks(source.box.shape[: 1 if is_stacked else None], BLOCK[self.axes])
+    return preview(context)
+
+
+@stage(version=3, estimate=estimates.train, gpus="all", after_divergence=True)
+def train(context: "ImageContext") -> list[Path]:
+    """Bring a run to its iteration, from its newest checkpoint if it has one."""
+    from voxmill.training.job import train_run
+
+    return train_run(context)
+
+
+@stage(version=1, after_divergence=True)
+def snapshots(context: "ImageContext") -> list[Path]:
+    """Draw a run's snapshots."""
+    from voxmill.images.plots import drawing
+
+    return draw_snapshots(context, drawing)
+
+
+@stage(version=1, estimate=estimates.predict, gpus="one", outdates=("segment", "export"))
+def predict(context: "ImageContext") -> list[Path]:
+    """Apply a run's best weights to one dataset."""
+    from voxmill.images.predict import predict_dataset
+    from voxmill.training.saved_model import SavedModel
+
+    model = SavedModel.load_in_experiment(context.folder.model_file, context.run)
+    dataset = context.dataset
+    settings = context.run.settings
+    predict_dataset(
+        model,
+        context.prepared,
+        dataset,
+        context.folder,
+        context.phases,
+        settings.prediction,
+        settings.training.device,
+        context.threads,
+    )
+    context.deliver({context.phases.draft: context.folder.predictions(dataset.name)})
+    return [context.folder.result(dataset.name, item.name, "prediction") for item in dataset.items]
+
+
+@stage(version=2, estimate=estimates.tune)
+def tune(context: "ImageContext") -> list[Path]:
+    """Choose the settings of a run's decoder on the validation data, and store them in its model."""
+    from voxmill.images.tune import tune_decoder
+    from voxmill.training.saved_model import SavedModel
+
+    model = SavedModel.load(context.folder.model_file, trust_code=True)
+    tune_decoder(model, context.settings.task, context.prepared, context.folder).save()
+    context.folder.update_config(context.settings, "task")
+    return [context.folder.decoder_file]
+
+
+@stage(version=1, estimate=estimates.segment, outdates=("export",))
+def segment(context: "ImageContext") -> list[Path]:
+    """Decode one dataset's prediction with the tuned settings."""
+    from voxmill.images.segment import segment_dataset
+
+    settings = context.settings
+    drafts = segment_dataset(settings.task, context.dataset, context.folder, context.phases, settings.prediction)
+    return context.deliver(drafts)
+
+
+@stage(version=1, estimate=estimates.score)
+def score(context: "ImageContext") -> list[Path]:
+    """Score a run on every labelled dataset that it did not train on, and draw each of its results."""
+    from voxmill.images.score import score_results
+    from voxmill.report.verdict import check_learning
+
+    outcome = score_results(context.settings.task, context.prepared, context.folder, context.phases)
+    check_learning(context, outcome)
+    context.folder.update_config(context.settings, "datasets")
+    context.phases.discard()
+    return outcome.files
+
+
+def _add_export_jobs(graph: "ImageGraph") -> list[str]:
+    jobs = []
+    for name, segmented in graph.segmented.items():
+        if formats := graph.run.exports(graph.run.datasets[name]):
+            jobs.append(graph.add_for_run(export, needs=[segmented], depends_on=[segmented, formats], dataset=name))
+    return jobs
+
+
+@stage(version=1, estimate=estimates.export, add_jobs=_add_export_jobs)
+def export(context: "ImageContext") -> list[Path]:
+    """Write one dataset's results in the formats that were asked for."""
+    from voxmill.images.results import export
+
+    return export(context)
+
+
+STAGES: tuple[Stage, ...] = (
+    prepare,
+    statistics,
+    configure,
+    targets,
+    sums,
+    centre,
+    preview,
+    train,
+    snapshots,
+    predict,
+    tune,
+    segment,
+    score,
+    export,
+)

@@ -104,7 +104,7 @@ def statistics(context: ImageContext, result: Path) -> None:
 
 def sums(context: ImageContext, result: Path) -> None:
     """Write the sum and the number of a collection's images, for the mean image of `training.zero_centre`."""
-    raws = [context.open(item, "raw") for item in context.items]
+    raws = [context.prepared.open(item, "raw") for item in context.items]
     total = np.zeros(raws[0].channel_shape + raws[0].shape)
     most_bytes = context.run.settings.training.centring_mib * 2**20
     block = halve_to_fit(raws[0].shape, most_bytes * raws[0].box.size // total.nbytes)
@@ -117,13 +117,13 @@ def sums(context: ImageContext, result: Path) -> None:
 def _count(context: ImageContext, planned: PlannedItem, box: Box) -> BlockStatistics:
     """Return what one block of an item holds."""
     geometry = context.run.geometry
-    item = context.open_labels(planned)
+    item = context.prepared.open_labels(planned)
     labels, known = item.read_labels(box)
     parts = box.blocks(halve_to_fit(box.shape, VOXELS_CHECKED))
     filled = [(int(np.count_nonzero(labels[part.relative_to(box).index])), part) for part in parts]
     intensities = overview = None
     if context.dataset.split == "train":
-        intensities = Normalisation.of(context.open(planned, "raw").read(box), geometry.ndim)
+        intensities = Normalisation.of(context.prepared.open(planned, "raw").read(box), geometry.ndim)
         strides = -(-np.array(planned.region.shape) // halve_to_fit(planned.region.shape, VOXELS_IN_OVERVIEW))
         sampled: tuple = (..., *(slice(-start % stride, None, stride) for start, stride in zip(box.start, strides)))
         overview = np.concatenate([known[None][sampled], context.run.settings.task.members(item, box)[sampled]])
@@ -147,8 +147,8 @@ def _as_image(context: ImageContext, planned: PlannedItem, by_box: dict[Box, Blo
             known_profiles[axis][span] += block.known_profiles[axis]
     label_statistics = LabelStatistics.merge(block.label_statistics for block in by_box.values())
     _, part = max((block.fullest for block in by_box.values()), key=lambda pair: pair[0])
-    item = context.open_labels(planned)
-    raw = context.open(planned, "raw")
+    item = context.prepared.open_labels(planned)
+    raw = context.prepared.open(planned, "raw")
     return LabelledImage(planned, item, raw, label_statistics, profiles, known_profiles, part)
 
 
@@ -216,7 +216,7 @@ def _check_masks_are_apart(context: ImageContext) -> None:
 
     def mask(dataset: str, item: int, box: Box) -> Volume:
         planned = context.run.datasets[dataset].items[item]
-        return context.open_labels(planned).mask.crop(box.relative_to(planned.region))
+        return context.prepared.open_labels(planned).mask.crop(box.relative_to(planned.region))
 
     for shared in context.dataset.shared_parts:
         test_mask = mask(context.dataset.name, shared.item, shared.box)

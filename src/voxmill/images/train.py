@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,19 +14,18 @@ from voxmill.errors import UserError, error_prefix, format_shape
 from voxmill.images.checks import check_arrays_are_taken, check_predictable
 from voxmill.images.context import ImageContext
 from voxmill.images.dataset import open_patches, validation_batches
-from voxmill.images.families import activation, build_image_model
 from voxmill.images.plan import PlannedDataset, PlannedItem
-from voxmill.images.predict import ImagePredictor
+from voxmill.images.predict import ImageModelDetails, ImagePredictor, activation, build_image_model
 from voxmill.images.tune import Part, best_labelled_parts, score_candidates, try_candidates
 from voxmill.metrics.scorer import Scores
 from voxmill.models.binding import Binding, BoundModel, evaluating
 from voxmill.models.receptive_field import ReceptiveField, Scale, measure_scales, spatial_shape
-from voxmill.models.resnet import ResNet
 from voxmill.models.sanity_checks import check_activations
 from voxmill.sampling.batch import Batch, BatchSource
 from voxmill.tasks import Prediction
 from voxmill.training.build import TrainingSetup, check_inputs, check_names
 from voxmill.training.devices import to_device
+from voxmill.training.saved_model import SavedModel
 from voxmill.training.transfer import read_weights, without_wrappers
 from voxmill.volumes.box import Point
 from voxmill.volumes.tiling import blocks
@@ -48,56 +47,66 @@ class ImageTrainingSetup(TrainingSetup):
         self.context = context
         self.device = device
         path = context.run.code.imports.get("model")
-        self.network = build_image_model(model, path, context.folder.code, geometry, inputs, outputs, device)
+        self.model = build_image_model(model, path, context.folder.code, geometry, inputs, outputs, device)
         self.loss = task.loss(geometry)
         self.activate = activation(model, task)
 
-    def open(self, positions: range, readers: int) -> BatchSource:
+    def open_batches(self, positions: range, readers: int) -> BatchSource:
         source = open_patches(self.context, positions, readers)
         tensors = to_device(source[1].split(self.context.settings.training.accumulate)[0].arrays, self.device)
-        self.receptive_field, self.scales = probe_model(self.context, self.network, tensors)
+        self.receptive_field, self.scales = probe_model(self.context, self.model, tensors)
         self.patches = replace(source.patches, shape=self.receptive_field.covered, margin=self.receptive_field.margin)
         return replace(source, patches=self.patches)
 
     def cautions(self, loss: Binding, tensors: Mapping[str, Tensor]) -> Iterator[str]:
         if not self.context.run.is_former:
-            taken = self.network.binding.names | loss.names
+            taken = self.model.binding.names | loss.names
             check_arrays_are_taken(self.context.settings, self.context.run.first_item.further, taken)
-        return check_activations(self.network, loss, tensors, self.context.settings.model.activated)
+        return check_activations(self.model, loss, tensors, self.context.settings.model.activated)
 
-    def take_pretrained(self) -> str | None:
+    def load_pretrained(self) -> str | None:
+        """Load `model.pretrained`, and return the name of the part of the model that has weights now."""
         weights = self.context.run.pretrained
-        given = self.context.settings.model.pretrained
-        model = self.network.model
+        settings = self.context.settings.model
         if not weights:
             return None
-        assert isinstance(model, ResNet)
+        load = settings.families[settings.kind].load_pretrained
+        assert load
         with error_prefix(key="model.pretrained"):
             offered, *_ = read_weights(weights.checked_file())
-            with error_prefix(given):
-                model.encoder.take_pretrained(without_wrappers(offered))
-        log.info("the encoder starts from %s", given)
-        return "encoder"
+            with error_prefix(settings.pretrained):
+                part = load(self.model.model, without_wrappers(offered))
+        log.info("the %s starts from %s", part, settings.pretrained)
+        return part
 
-    def held_back(self) -> list[Batch]:
+    def validation_batches(self) -> list[Batch]:
         return validation_batches(self.context, self.patches, self.receptive_field)
 
     def size(self, batch: Batch) -> int:
         return batch.arrays["gt"].size
 
-    def for_prediction(self) -> dict[str, Any]:
+    def model_details(self) -> dict[str, Any]:
+        """Return what `model.pt` needs besides weights and settings."""
         first = self.context.run.first_item
-        taken = self.network.binding.names
-        return {
-            "arrays": {name: first.inputs[name].layout.channels for name in first.further if name in taken},
-            "footprint": asdict(self.receptive_field),
-            "geometry": asdict(self.context.run.geometry),
-            "normalisation": asdict(self.context.normalisation),
-            "mirrored_axes": self.context.settings.training.augment.mirrored_axes(self.context.run.geometry),
+        geometry = self.context.run.geometry
+        arrays = {
+            name: first.inputs[name].layout.channels for name in first.further if name in self.model.binding.names
         }
+        mirrored_axes = self.context.settings.training.augment.mirrored_axes(geometry)
+        details = ImageModelDetails(arrays, self.receptive_field, geometry, self.context.normalisation, mirrored_axes)
+        return details.to_stored()
 
-
-setup = ImageTrainingSetup
+    def score(self, model: SavedModel) -> Scores:
+        """Return the scores of a model that is still being trained, with a decoder that is tuned for it."""
+        task = self.context.settings.task
+        geometry = self.context.run.geometry
+        predictor = ImagePredictor(model, self.device)
+        datasets = self.context.prepared.of_splits("validation")
+        parts = [list(_parts(self.context, dataset, predictor)) for dataset in datasets]
+        trials = try_candidates(task, geometry, parts, [item for dataset in datasets for item in dataset.items])
+        tuned = task.with_decoder(task.choose(trials, task.ranking(geometry)))
+        _, scores = score_candidates(tuned, geometry, parts, task.measures(geometry))[0]
+        return {name: value for name, value in scores.items() if "/" not in name}
 
 
 # One batch through the model before training: it shows how the output lies on the input, and what does not fit.
@@ -170,26 +179,15 @@ def _check_results(context: ImageContext, results: dict[str, Tensor], tensors: d
 VOXELS = 2**21
 
 
-def assessment(context: ImageContext, saved: dict[str, Any], device: torch.device) -> Scores:
-    task = context.settings.task
-    geometry = context.run.geometry
-    predictor = ImagePredictor(context.folder.model_file, device, saved)
-    datasets = [
-        list(_parts(context, own, predictor)) for own in context.run.datasets.values() if own.split == "validation"
-    ]
-    trials = try_candidates(task, geometry, datasets, [item for _, item in context.run.items("validation")])
-    tuned = task.with_decoder(task.choose(trials, task.ranking(geometry)))
-    _, scores = score_candidates(tuned, geometry, datasets, task.measures(geometry))[0]
-    return {name: value for name, value in scores.items() if "/" not in name}
-
-
 def _parts(context: ImageContext, dataset: PlannedDataset, predictor: ImagePredictor) -> Iterator[Part]:
+    """Yield the best labelled parts of some of a dataset's items, with their predictions."""
     task = context.settings.task
+    prepared = context.prepared
     for planned in _chosen(context, dataset.items):
-        item = context.open_labels(planned)
-        volumes = {name: context.open(planned, name) for name in context.run.predicts_from if name in planned.inputs}
-        inputs = predictor.inputs(volumes, planned.inputs["raw"])
-        for box in best_labelled_parts(task, item, task.tuning_part(Prediction(volumes["raw"], predictor.clips))):
+        item = prepared.open_labels(planned)
+        inputs = predictor.open_inputs(prepared, planned)
+        shape = task.tuning_part(Prediction(prepared.open(planned, "raw"), predictor.clips))
+        for box in best_labelled_parts(task, item, shape):
             values = predictor.predict(inputs, box, context.settings.prediction.block, mirrors=False)
             predicted = Volume.of(values, planned.geometry.moved(box.start))
             yield Part(item, planned, box, Prediction(predicted, predictor.clips))
@@ -199,7 +197,7 @@ def _chosen(context: ImageContext, items: list[PlannedItem]) -> list[PlannedItem
     """Those at even steps, and for a class that they lack, the first that has it."""
 
     def holds(planned: PlannedItem) -> np.ndarray:
-        item = context.open_labels(planned)
+        item = context.prepared.open_labels(planned)
         members = (
             context.settings.task.members(item, box) for box in blocks(planned.region.shape, planned.geometry.axes)
         )

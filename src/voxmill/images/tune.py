@@ -2,26 +2,28 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from voxmill.config.validation import as_data
 from voxmill.files import write_json
-from voxmill.images.context import ImageContext
+from voxmill.images.context import PreparedImages
 from voxmill.images.plan import PlannedDataset, PlannedItem
 from voxmill.images.results import open_prediction
 from voxmill.metrics.instances import OBJECTS, TRUE_OBJECTS
 from voxmill.metrics.scorer import Layers, Lineages, Measure, Scorer, Scores, mean_scores
 from voxmill.pipeline.context import FORMAT
+from voxmill.pipeline.folders import ResultsFolder
 from voxmill.sampling.item import Item
 from voxmill.settings import flatten
 from voxmill.tasks import Candidate, ImageTask, Prediction
-from voxmill.training import checkpoints
 from voxmill.volumes.box import Box, Point
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.ids import ranked
+
+if TYPE_CHECKING:
+    from voxmill.training.saved_model import SavedModel
 
 
 def comparable(
@@ -122,36 +124,31 @@ def best_labelled_parts(task: ImageTask, item: Item, shape: Point) -> list[Box]:
 log = logging.getLogger(__name__)
 
 
-def tune(context: ImageContext) -> list[Path]:
-    task = context.settings.task
-    folder = context.folder
-    ranking = task.ranking(context.run.geometry)
-    validation = (dataset for dataset in context.run.datasets.values() if dataset.split == "validation")
-    items = [item for _, item in context.run.items("validation")]
-    trials = try_candidates(
-        task, context.run.geometry, (_validation_parts(context, dataset) for dataset in validation), items
-    )
+def tune_decoder(model: "SavedModel", task: ImageTask, prepared: PreparedImages, output: ResultsFolder) -> "SavedModel":
+    """Choose among the task's decoder candidates, on the predictions in `output` for the validation data.
+
+    The choice and all trials are written to `output`. The model is returned with the tuned task.
+    """
+    ranking = task.ranking(prepared.geometry)
+    datasets = prepared.of_splits("validation")
+    parts = (_validation_parts(task, prepared, dataset, output) for dataset in datasets)
+    trials = try_candidates(task, prepared.geometry, parts, [item for dataset in datasets for item in dataset.items])
     chosen = task.choose(trials, ranking)
     if chosen:
         log.info("validation data chose %s", ", ".join(f"{name} {value}" for name, value in flatten(chosen).items()))
-
     for name in task.class_names:
         if name and trials[0][1][f"{ranking}/{name}"] is None:
             log.warning("the validation data have no %s, so that class tunes nothing and ranks nothing", name)
-
-    candidates = [tried | scores for tried, scores in trials]
-    record = {"format": FORMAT, "ranking": ranking, "chosen": chosen, "candidates": candidates}
-    write_json(folder.decoder_file, record)
-    tuned = task.with_decoder(chosen).model_dump(mode="json")
-    checkpoints.save(folder.model_file, checkpoints.load(folder.model_file) | {"task": tuned})
-    folder.write_config(folder.config() | {"task": as_data(context.settings)["task"]})
-    return [folder.decoder_file]
+    candidates = [candidate | scores for candidate, scores in trials]
+    write_json(output.decoder_file, {"format": FORMAT, "ranking": ranking, "chosen": chosen, "candidates": candidates})
+    return replace(model, task=task.with_decoder(chosen).model_dump(mode="json"))
 
 
-def _validation_parts(context: ImageContext, dataset: PlannedDataset) -> Iterator[Part]:
-    task = context.settings.task
+def _validation_parts(
+    task: ImageTask, prepared: PreparedImages, dataset: PlannedDataset, output: ResultsFolder
+) -> Iterator[Part]:
     for planned in dataset.items:
-        item = context.open_labels(planned)
-        prediction = open_prediction(context.folder.result(dataset.name, planned.name, "prediction"))
+        item = prepared.open_labels(planned)
+        prediction = open_prediction(output.result(dataset.name, planned.name, "prediction"))
         for box in best_labelled_parts(task, item, task.tuning_part(prediction)):
             yield Part(item, planned, box, prediction._replace(volume=prediction.volume.crop(box)))

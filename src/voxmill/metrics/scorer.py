@@ -5,6 +5,7 @@ Where true objects are connected pieces that were numbered block by block, `seam
 """
 
 import math
+import re
 import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,9 @@ from voxmill.volumes.ids import Overlaps
 Lineages = tuple[Mapping[int, int], Mapping[int, int]]
 """The parent of each true track that has one, and of each predicted one."""
 NO_LINEAGES: Lineages = ({}, {})
+# The columns of `history.csv` that voxmill fills itself. No term of a loss may have such a name.
+RESERVED_COLUMNS = re.compile(r"iteration|learning_rate|gradient_norm|loss_scale|validation_.+|\w+_time")
+
 Scores = dict[str, float | None]
 Layers = Mapping[str, np.ndarray]
 """An array for each class, by its name, which is empty where a task has no classes."""

@@ -65,7 +65,7 @@ class BlockResults(Generic[Outcome]):
 @dataclass(frozen=True)
 class Phases:
     folder: Path
-    share: JobShard | None = None
+    shard: JobShard | None = None
 
     @property
     def draft(self) -> Path:
@@ -91,8 +91,8 @@ class Phases:
         def complete(numbers: range) -> None:
             in_threads(lambda number: outcomes.keep(number, work(blocks[number])), outcomes.missing(numbers), at_once)
 
-        if self.share and self.share.step == phase:
-            complete(self.share.of(len(blocks)))
+        if self.shard and self.shard.phase == phase:
+            complete(self.shard.of(len(blocks)))
             raise ShardDone
         if outcomes.missing(everything := range(len(blocks))):
             with locked(self.folder / "step.lock"):
@@ -100,8 +100,8 @@ class Phases:
         return outcomes
 
     def skip(self, *phases: str) -> None:
-        """They were planned, and have turned out not to be needed."""
-        if self.share and self.share.step in phases:
+        """End a shard of any of those phases, which were planned but have turned out not to be needed."""
+        if self.shard and self.shard.phase in phases:
             raise ShardDone
 
     def require(self, path: Path, create: Callable[[Path], object]) -> None:

@@ -1,4 +1,4 @@
-"""The weights that a run starts from."""
+"""Finding the weights that a run starts from: those of another run, a file, or a model on the Hugging Face hub."""
 
 import csv
 import re
@@ -16,19 +16,23 @@ WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 
 @dataclass(frozen=True)
 class InitialWeights:
+    """A file of weights, as planning has found it."""
+
     identity: str
+    """A hash of the weights, which goes into the run's key."""
     file: Path | None = None
-    """`None` if it is gone, and only runs that have started from it remain."""
+    """The file, or `None` if it is gone and only runs that have started from it remain."""
     stamp: str = ""
 
     def checked_file(self) -> Path:
+        """Return the file, unless it has changed since the plan was made."""
         if self.file is None or not self.file.exists() or _stamp(self.file) != self.stamp:
             raise UserError(f"{self.file or 'the file'} is gone, or changed after planning. Call snakemake again.")
         return self.file
 
 
 def find_pretrained(given: str, hashes: HashCache) -> InitialWeights:
-    """A file, a copy of a model's folder on the Hugging Face hub, or the name of that model."""
+    """Find the weights of `model.pretrained`: a file, a copy of a model's folder on the hub, or its name there."""
     path = Path(given).expanduser()
     file = next((file for file in (path, *(path / name for name in HUB_FILES)) if file.is_file()), None)
     if file is None and (path.exists() or path.suffix in WEIGHT_SUFFIXES or not HUB_NAME.fullmatch(given)):
@@ -39,41 +43,45 @@ def find_pretrained(given: str, hashes: HashCache) -> InitialWeights:
 
 
 def find_weights(given: str, paths: Paths, hashes: HashCache) -> InitialWeights:
+    """Find the weights of `training.init_from`: a file, a run's folder, or the best run of an experiment."""
     try:
         file = _locate(Path(given).expanduser(), paths)
     except UserError:
-        # A run's own checkpoint wins, so it does not need them again.
+        # A run that has started has its own checkpoint, and so does not need them again.
         records = sorted(paths.runs.glob("*/run.json"), key=lambda record: record.stat().st_mtime_ns, reverse=True)
         for record in records:
-            if (origin := RunFolder(record.parent).record().get("init_from")) and origin["path"] == given:
+            origin = RunFolder(record.parent).record().init_from
+            if origin and origin["path"] == given:
                 return InitialWeights(origin["identity"])
         raise
-    return InitialWeights(_of_run(file) or hashes.sha256(file), file, _stamp(file))
+    return InitialWeights(_identity_in_run(file) or hashes.sha256(file), file, _stamp(file))
 
 
-def _of_run(file: Path) -> str | None:
-    """Tuning a decoder rewrites `model.pt`, but not its weights."""
+def _identity_in_run(file: Path) -> str | None:
+    """Return the identity of a run's `model.pt`. Tuning a decoder rewrites that file, but not its weights."""
     folder = RunFolder(file.parent)
-    record = folder.record() if file == folder.model_file else {}
-    return digest(record["id"], record["best_iteration"]) if "best_iteration" in record else None
+    if file != folder.model_file:
+        return None
+    record = folder.record()
+    return None if record.best_iteration is None else digest(record.id, record.best_iteration)
 
 
 def _stamp(file: Path) -> str:
-    return _of_run(file) or file_stamp([file])
+    return _identity_in_run(file) or file_stamp([file])
 
 
 def _locate(path: Path, paths: Paths) -> Path:
-    found = next((place for place in (path, paths.root / path) if place.exists()), None)
-    if found is None:
+    place = next((candidate for candidate in (path, paths.root / path) if candidate.exists()), None)
+    if place is None:
         raise UserError(
             f"{path} does not exist, neither here nor in {paths.root}. "
             "Give a file of weights, a run's folder, or the name of an experiment that has finished."
         )
-    if found.is_file():
-        return found
-    if found.resolve() == paths.experiment.resolve():
+    if place.is_file():
+        return place
+    if place.resolve() == paths.experiment.resolve():
         raise UserError(f"{path} is this experiment, whose best run would change. Give a run's folder.")
-    file = RunFolder(_best_run(found) if (found / "runs").is_dir() else found).model_file
+    file = RunFolder(_best_run(place) if (place / "runs").is_dir() else place).model_file
     if not file.exists():
         raise UserError(f"{file.parent} has no {file.name}. Let that run finish, or give one of its checkpoints.")
     return file

@@ -1,58 +1,156 @@
-"""The plan: all that rules and jobs know of an experiment."""
+"""The plan, which is all that rules and jobs know of an experiment, and what a kind of data must declare."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
-from voxmill.events.config import EventExperiment
-from voxmill.events.plan import EventRun
-from voxmill.images.config import ImageExperiment
-from voxmill.images.plan import ImageRun
+from voxmill.config.experiment import Experiment
 from voxmill.pipeline.folders import Paths
-from voxmill.pipeline.jobs import Job
+from voxmill.pipeline.jobs import Job, JobGraph
+from voxmill.pipeline.planned_run import PlannedRun, RunFactory
+from voxmill.pipeline.stage import Stage
+from voxmill.pipeline.sweep import SweepPoint
+
+if TYPE_CHECKING:
+    from argparse import Namespace
+
+    import torch
+
+    from voxmill.pipeline.context import JobContext
+    from voxmill.training.build import TrainingSetup
+    from voxmill.training.saved_model import SavedModel
+
+
+class RunPlanner(Protocol):
+    """Turns the points of a sweep into runs. One lasts for a whole plan, so it may remember the headers it read."""
+
+    def plan(self, settings: Any, point: SweepPoint) -> tuple[PlannedRun, list[str]]:
+        """Return the run of a point with those settings, and notes on what its config left open."""
+
+
+@dataclass(frozen=True)
+class Modality:
+    """A kind of data, such as images or events: all that the rest of voxmill asks of it."""
+
+    name: str
+    """The name that its tasks give as their `data`."""
+    experiment: type[Experiment]
+    run: type[PlannedRun]
+    planner: Callable[[RunFactory], RunPlanner]
+    graph: type[JobGraph]
+    context: "type[JobContext]"
+    stages: Sequence[Stage]
+    describe_datasets: Callable[[Any], list[str]]
+    """Returns the lines that `voxmill check` prints for a run's datasets."""
+    training_setup: "Callable[[Any, torch.device], TrainingSetup]"
+    """Returns the model, loss and batches for a train job's context."""
+    predict_files: "Callable[[SavedModel, torch.device, Namespace], list[Path]]"
+    """Does `voxmill predict` with those arguments, and returns what it wrote."""
+    python_model: "Callable[[SavedModel, torch.device], object]"
+    """Returns the object whose `predict` MLflow calls."""
+    python_parameters: Sequence[Mapping[str, Any]]
+    """The parameters of that `predict`, as an MLflow signature lists them."""
+    what_is_tuned: str
+    """The report's name for what the `tune` stage chooses."""
+    overlay_caption: str
+    """The report's words for what a dataset's picture shows."""
+
+    def stage(self, name: str) -> Stage:
+        """Return the stage of that name."""
+        return next(stage for stage in self.stages if stage.name == name)
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """The first line of a plan's file. `voxmill clean` reads the jobs' `shared` there, in plans of any version."""
+
+    modality: str
+    jobs: dict[str, Job]
+    bundles: dict[str, Job]
+    notes: list[str]
+    done: list[str]
+    commit: str | None
 
 
 @dataclass(frozen=True)
 class Plan:
-    settings: ImageExperiment | EventExperiment
-    runs: dict[str, ImageRun | EventRun]
+    """An experiment's runs and jobs, frozen before any job starts."""
+
+    modality: Modality
+    settings: Experiment
+    runs: dict[str, PlannedRun]
     jobs: dict[str, Job]
     """By id, each after those that it needs."""
+    bundles: dict[str, Job]
+    """By id, the jobs that Snakemake runs in place of their members."""
     notes: list[str]
     done: list[str]
     """The jobs that were done when the plan was made."""
     commit: str | None = None
-    """Of the working directory."""
+    """The git commit of the working directory."""
 
     @cached_property
     def paths(self) -> Paths:
+        """The places of the experiment's results."""
         return Paths.of(self.settings)
 
     @property
     def report(self) -> Job:
+        """The last job, which needs all others."""
         return next(reversed(self.jobs.values()))
 
     @property
     def promotions(self) -> list[Job]:
-        return [job for job in self.jobs.values() if job.stage == "promote"]
+        """The jobs that end each rung of halving, in order."""
+        return [job for job in self.jobs.values() if job.keep]
+
+    def job(self, job_id: str) -> Job:
+        """Return the job or the bundle of that id."""
+        return self.bundles.get(job_id) or self.jobs[job_id]
+
+    def scheduled_as(self, job_id: str) -> str:
+        """Return the id that Snakemake knows a job by: that of its bundle, if it is in one."""
+        return self._bundle_ids.get(job_id, job_id)
+
+    @cached_property
+    def _bundle_ids(self) -> dict[str, str]:
+        return {member: bundle.id for bundle in self.bundles.values() for member in bundle.members}
 
     def to_json(self) -> str:
-        """A line for each run, after one for the rest."""
-        lines = [TypeAdapter(Plan).dump_json(replace(self, runs={})), *map(self._runs.dump_json, self.runs.values())]
+        """Return the text of the plan's file: a line for its jobs, one for its settings, and one for each run."""
+        outline = _Outline(self.modality.name, self.jobs, self.bundles, self.notes, self.done, self.commit)
+        run_adapter = TypeAdapter(self.modality.run)
+        lines = [TypeAdapter(_Outline).dump_json(outline), self.settings.model_dump_json().encode()]
+        lines += [run_adapter.dump_json(run) for run in self.runs.values()]
         return b"\n".join(lines).decode()
 
     @staticmethod
-    def load(file: Path, job: str | None = None, with_runs: bool = True) -> "Plan":
-        """For a job of one run, without the others: they may each list thousands of files."""
-        first, *lines = file.read_bytes().split(b"\n")[: None if with_runs else 1]
-        plan = TypeAdapter(Plan).validate_json(first)
-        if job and (name := plan.jobs[job].run):
-            lines = [line for line in lines if line.startswith(b'{"name":%b,' % to_json(name))]
-        return replace(plan, runs={run.name: run for run in map(plan._runs.validate_json, lines)})
-
-    @property
-    def _runs(self) -> TypeAdapter:
-        return TypeAdapter(EventRun if isinstance(self.settings, EventExperiment) else ImageRun)
+    def load(
+        file: Path, modalities: Mapping[str, Modality], job_id: str | None = None, with_runs: bool = True
+    ) -> "Plan":
+        """Read a plan. For one job, only the runs that it is of are read, since each may list thousands of files."""
+        outline_line, settings_line, *run_lines = file.read_bytes().split(b"\n")
+        outline = TypeAdapter(_Outline).validate_json(outline_line)
+        modality = modalities[outline.modality]
+        if job_id:
+            members = outline.bundles[job_id].members if job_id in outline.bundles else [job_id]
+            names = {outline.jobs[member].run for member in members}
+            if all(names):
+                starts = tuple(b'{"name":%b,' % to_json(name) for name in names)
+                run_lines = [line for line in run_lines if line.startswith(starts)]
+        runs = map(TypeAdapter(modality.run).validate_json, run_lines if with_runs else [])
+        return Plan(
+            modality,
+            modality.experiment.model_validate_json(settings_line),
+            {run.name: run for run in runs},
+            outline.jobs,
+            outline.bundles,
+            outline.notes,
+            outline.done,
+            outline.commit,
+        )

@@ -1,29 +1,58 @@
-"""What every run has in a plan, and how it gets its key and its name."""
+"""What every run has in a plan: its key, its name, and the split of its datasets for validation."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from voxmill.config.experiment import Experiment
 from voxmill.errors import UserError, error_prefix
 from voxmill.pipeline import sweep
 from voxmill.pipeline.folders import Paths, RunFolder, by_iteration
-from voxmill.pipeline.hashing import HashCache, digest, key
+from voxmill.pipeline.hashing import HashCache, digest
 from voxmill.pipeline.initial_weights import InitialWeights, find_weights
+from voxmill.pipeline.stage import Stage
 from voxmill.pipeline.user_code import UserCode, find_code
 from voxmill.settings import lies_under
 
 SHORT_KEY = 8
+# Without a dataset for validation, this share of each training dataset is held back, under its name with this suffix.
+HELD_BACK = 1 / 5
+HELD_BACK_SUFFIX = "_validation"
+
+
+class Dataset(Protocol):
+    """What a planned dataset of any kind has."""
+
+    @property
+    def name(self) -> str:
+        """Its name in the config, or that of a held-back part."""
+
+    @property
+    def split(self) -> str:
+        """One of `train`, `validation`, `test` and `predict`."""
+
+    def key(self) -> str:
+        """Return a hash of the data that it holds."""
+
+    def truth_key(self) -> str:
+        """Return a hash of what its scores are taken against."""
+
+
+D = TypeVar("D", bound=Dataset)
 
 
 @dataclass(frozen=True)
 class PlannedRun:
+    """One training, with all that follows from its weights. Each kind of data has a subclass."""
+
     name: str
     key: str
     settings: Experiment
+    """The settings as the config gives them. `JobContext.settings` has the derived ones filled in."""
     swept: dict[str, Any]
     until: int
+    """The iteration that it is to be trained to."""
     code: UserCode
     initial: InitialWeights | None
     configuration: str
@@ -34,60 +63,64 @@ class PlannedRun:
 
     @cached_property
     def validation_key(self) -> str:
-        """The same for all runs whose validation scores are taken against the same truth."""
-        return digest(
-            sorted(dataset.truth_key() for dataset in self.datasets.values() if dataset.split == "validation")
-        )
-
-    @property
-    def mean_key(self) -> str:
-        return key("centre", self.sums)
+        """A hash that is the same for all runs whose validation scores are taken against the same truth."""
+        validation = (dataset for dataset in self.datasets.values() if dataset.split == "validation")
+        return digest(sorted(dataset.truth_key() for dataset in validation))
 
 
 @dataclass
 class RunFactory:
+    """Gives the runs of a plan their keys and names, and finds those that are stored already."""
+
     paths: Paths
     hashes: HashCache
     halves: bool
+    """Whether the sweep uses halving."""
 
     @cached_property
     def existing(self) -> dict[str, str]:
+        """The names of the stored runs, by the start of their keys."""
         return {folder.name[-SHORT_KEY:]: folder.name for folder in self.paths.runs.glob("*")}
 
-    def key(self, point: sweep.SweepPoint, also: Mapping[str, Any], *data: Any) -> str:
-        """Return a run's key, which holds `also` and `data` besides its settings."""
-        settings, _, changed = point
-        training = point.settings.training
-        also = dict(also)
+    def key(self, train: Stage, point: sweep.SweepPoint, extras: Mapping[str, Any], *data: Any) -> str:
+        """Return a run's key, which holds `extras` and `data` besides its settings, its code and its first weights."""
+        settings = point.settings
         # Each point of a sweep is a run of its own, also where its setting is otherwise left out of the key.
         unkeyed = list(settings.unkeyed())
-        also |= {name: value for name, value in changed.items() if lies_under(name, unkeyed)}
-        if training.schedule.kind == "cosine":
-            also["training.iterations"] = training.iterations
-        if (code := find_code(settings, self.hashes)).files:
-            also["code"] = code.key()
+        extras = dict(extras) | {name: value for name, value in point.changed.items() if lies_under(name, unkeyed)}
+        if settings.training.schedule.kind == "cosine":
+            extras["training.iterations"] = settings.training.iterations
+        code = find_code(settings, self.hashes)
+        if code.files:
+            extras["code"] = code.key()
         if initial := self._initial_weights(settings):
-            also["weights"] = initial.identity
-        return key("train", settings.keyed(), also, *data)
+            extras["weights"] = initial.identity
+        return train.key(settings.keyed(), extras, *data)
 
     def has_folder(self, run_key: str) -> bool:
+        """Tell whether a run of that key is stored."""
         return run_key[:SHORT_KEY] in self.existing
 
-    def fields(self, point: sweep.SweepPoint, run_key: str) -> dict[str, Any]:
-        """Return the fields of a `PlannedRun` up to `initial`."""
+    def common_fields(self, point: sweep.SweepPoint, run_key: str) -> dict[str, Any]:
+        """Return those fields of a `PlannedRun` that do not depend on its kind of data."""
         settings = point.settings
-        swept = point.swept
-        training = point.settings.training
         code = find_code(settings, self.hashes)
         initial = self._initial_weights(settings)
-        name = self.existing.get(run_key[:SHORT_KEY], f"{sweep.readable_name(swept)}_{run_key[:SHORT_KEY]}")
-        until = _until(self.paths.run(name), training.iterations, self.halves)
-        if initial and not initial.file and not self.paths.run(name).record():
-            raise UserError(
-                f"{name} has not started, and those weights are gone. Put them back.", key="training.init_from"
-            )
-        named = {"name": name, "key": run_key, "settings": settings, "swept": swept}
-        return named | {"until": until, "code": code, "initial": initial}
+        short_key = run_key[:SHORT_KEY]
+        name = self.existing.get(short_key, f"{sweep.readable_name(point.swept)}_{short_key}")
+        folder = self.paths.run(name)
+        until = _last_iteration(folder, settings.training.iterations, self.halves)
+        if initial and not initial.file and not folder.record().has_started:
+            raise UserError(f"{name} has not started, and those weights are gone. Put them back.", "training.init_from")
+        return {
+            "name": name,
+            "key": run_key,
+            "settings": settings,
+            "swept": point.swept,
+            "until": until,
+            "code": code,
+            "initial": initial,
+        }
 
     def _initial_weights(self, settings: Experiment) -> InitialWeights | None:
         if not settings.training.init_from:
@@ -96,13 +129,48 @@ class RunFactory:
             return find_weights(settings.training.init_from.path, self.paths, self.hashes)
 
 
-def _until(folder: RunFolder, wanted: int, halves: bool) -> int:
-    """Training is never undone, and never done again over a finished one. In halving, a run may not have to go on."""
+def _last_iteration(folder: RunFolder, wanted: int, halves: bool) -> int:
+    """Return the iteration to train to. Training is never undone, and never done again over a finished one."""
     saved = by_iteration(folder.checkpoints, ".pt")
-    finished = folder.record().get("iterations", 0)
+    finished = folder.record().iterations
+    # In halving, a run may not have to go on.
     if finished and not saved and not halves and (wanted > finished or not folder.model_file.exists()):
         raise UserError(
             f"{folder.path} was trained to iteration {finished}, but has no checkpoint to go on from. "
             "Put one back, or start afresh with `voxmill set-aside`."
         )
     return max(wanted, finished, *saved)
+
+
+def check_training_data(splits: Iterable[str]) -> None:
+    """Refuse an experiment whose datasets, of those splits, leave nothing to train on."""
+    if "train" not in splits:
+        raise UserError("none is for training. Give one `split: train`.", key="datasets")
+
+
+def hold_back_validation(
+    datasets: dict[str, D], split: Callable[[D, str], tuple[D, D, str] | None]
+) -> tuple[dict[str, D], list[str]]:
+    """Return the datasets with a part of each training dataset held back, if none is for validation, and notes.
+
+    Args:
+        datasets: All datasets of a run, by name.
+        split: Takes a training dataset and a name. It returns what is kept, what is held back under that name, and
+            the latter in words; or `None` if the dataset is too small.
+    """
+    if any(dataset.split == "validation" for dataset in datasets.values()):
+        return datasets, []
+    result = dict(datasets)
+    notes = []
+    for dataset in datasets.values():
+        if dataset.split != "train":
+            continue
+        name = dataset.name + HELD_BACK_SUFFIX
+        if name in datasets:
+            raise UserError("the held-back part needs this name. Rename the dataset.", key=f"datasets.{name}")
+        parts = split(dataset, name)
+        if not parts:
+            raise UserError("it is too small to split. Add a `split: validation` dataset.", f"datasets.{dataset.name}")
+        result[dataset.name], result[name], held_back = parts
+        notes.append(f"No dataset is for validation, so the last fifth of {held_back} is held back as {name}.")
+    return result, notes

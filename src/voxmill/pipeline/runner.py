@@ -1,12 +1,10 @@
-"""What all jobs share: the log, the lock and the marker."""
+"""What all jobs have in common: the log, the lock, the marker, and how an error reaches the user."""
 
-import gc
 import logging
-import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,102 +12,93 @@ from voxmill.errors import DamagedResult, Interrupted, UserError
 from voxmill.files import locked, refresh_nfs_cache
 from voxmill.pipeline import markers
 from voxmill.pipeline.blockwise import ShardDone
-from voxmill.pipeline.cluster import allowed_threads
 from voxmill.pipeline.context import JobContext
 from voxmill.pipeline.plan import Plan
-from voxmill.pipeline.watchdog import stop_with_parent
+from voxmill.pipeline.stage import Stage
 
 log = logging.getLogger("voxmill")
 
 
-def run_job(plan_file: str, job_id: str, log_file: str, threads: int, minutes: float | None = None) -> None:
-    """A stage with a shared result is given the path to write it at; the others return what they wrote."""
-    threads = allowed_threads(threads)
-    # Zarr would take a thread for each core of the node. It reads this when it is imported.
-    os.environ.setdefault("ZARR_THREADING__MAX_WORKERS", str(threads + 1))
-    with exit_on_error(log_file), stop_with_parent():
-        plan = Plan.load(Path(plan_file), job_id)
-        log_to([Path(log_file)], label := plan.jobs[job_id].label)
-        with _importing():
-            context = JobContext.of(plan, job_id, threads)
-            job = context.job
-            stage = context.part(context.job.stage)
-        if job.stage == "train":
-            # Snakemake empties a job's log whenever it starts the job again.
-            log_to([Path(log_file), context.folder.log_file], label, context.run.settings.training.log_level)
-        from voxmill.training.job import stop_before_time_limit
-
+def run_planned_job(plan: Plan, job_id: str, stage: Stage, threads: int, minutes: float | None = None) -> None:
+    """Run a job, or each member of a bundle. A failure ends the process, but only after the other members have run."""
+    paths = plan.paths
+    job = plan.job(job_id)
+    if not job.members:
+        log_to([paths.log(job_id)], job.label)
+        _run_and_mark(stage, JobContext.of(plan, job_id, threads, minutes))
+        return
+    has_failed = False
+    for member in job.members:
+        # Snakemake empties only the bundle's log.
+        paths.log(member).unlink(missing_ok=True)
+        log_to([paths.log(member), paths.log(job_id)], plan.jobs[member].label)
         try:
-            with stop_before_time_limit(context, minutes) if job.stage == "train" else nullcontext():
-                results = (_make_shared if job.shared else _replace_own)(stage, context)
-        except ShardDone:
-            results = [context.phases.folder]
-        markers.mark(job, plan.paths, results)
+            _run_and_mark(stage, JobContext.of(plan, member, threads, minutes))
+        except (UserError, OSError) as error:
+            _log_error(error)
+            has_failed = True
+    if has_failed:
+        sys.exit(1)
+    markers.mark(job, paths, [])
 
 
-@contextmanager
-def _importing() -> Iterator[None]:
-    """Imports make many objects and no garbage. Looking for some would take a fifth of their time."""
-    gc.disable()
+def _run_and_mark(stage: Stage, context: JobContext) -> None:
     try:
-        yield
-    finally:
-        gc.enable()
+        results = _make_shared(stage, context) if context.job.shared else _replace_result(stage, context)
+    except ShardDone:
+        results = [context.phases.folder]
+    markers.mark(context.job, context.plan.paths, results)
 
 
-def _make_shared(stage: Callable, context: JobContext) -> list[Path]:
-    """Another experiment may be making the same result: wait for it, and do not make it twice."""
-    result = context.job.shared
-    assert result
-
-    def make(context: JobContext) -> list[Path]:
-        stage(context, context.phases.draft)
-        context.deliver({context.phases.draft: result})
-        return [result]
-
-    with locked(context.plan.paths.shared_state / "locks" / result.name, shared=bool(context.job.share)):
-        refresh_nfs_cache(result.parent)
-        if not markers.delivery_of(context.job, context.plan.paths).is_whole([result]):
-            _afresh_if_damaged(make, context)
-    return [result]
+def _make_shared(stage: Stage, context: JobContext) -> list[Path]:
+    """Make a shared result. Another experiment may be making the same: wait for it, and do not make it twice."""
+    job = context.job
+    paths = context.plan.paths
+    assert job.shared
+    with locked(paths.shared_state / "locks" / job.shared.name, shared=bool(job.shard)):
+        refresh_nfs_cache(job.shared.parent)
+        if not markers.delivery_of(job, paths).is_whole([job.shared]):
+            _afresh_if_damaged(stage, context)
+    return [job.shared]
 
 
-def _replace_own(stage: Callable, context: JobContext) -> list[Path]:
+def _replace_result(stage: Stage, context: JobContext) -> list[Path]:
+    """Make a result that has a fixed path, in place of any earlier version."""
     job = context.job
     paths = context.plan.paths
     lock = paths.marker(f"{job.stage}/{job.name}").with_name("lock")
-    with locked(lock, f"Another {job.stage} job is at work here", shared=bool(job.share)):
-        if not job.share:
+    with locked(lock, f"Another {job.stage} job is at work here", shared=bool(job.shard)):
+        if not job.shard:
             markers.unmark_versions(job, paths)
-        if job.run and job.stage not in ("preview", "train", "snapshots") and context.folder.diverged:
+        if job.run and not stage.after_divergence and context.folder.diverged:
             log.debug("The run diverged, so there is nothing to %s.", job.stage)
             return []
         return _afresh_if_damaged(stage, context)
 
 
-def _afresh_if_damaged(stage: Callable[[JobContext], list[Path]], context: JobContext) -> list[Path]:
+def _afresh_if_damaged(stage: Stage, context: JobContext) -> list[Path]:
     """Run a stage, and once more from nothing if blocks that it had finished earlier have been lost since."""
     try:
-        return stage(context)
+        return stage.function(context)
     except DamagedResult as error:
         if not error.path.is_relative_to(context.unfinished):
             raise
-        if context.job.share:
-            # Other shares may be at work. The stage's last job finds the same damage.
+        if context.job.shard:
+            # Other shards may be at work. The stage's last job finds the same damage.
             raise ShardDone from None
         log.warning("%s is missing or damaged, so this job starts again.", error.path)
     context.phases.discard()
-    return stage(replace(context))
-
-
-# Where a job's messages go, and how an error reaches the user.
+    return stage.function(replace(context))
 
 
 def log_to(files: list[Path], label: str, level: str = "info", rank: int = 0) -> None:
-    """The terminal gets messages from `level` up. The files get all of rank 0's, and the others' from `level` up."""
-    mark = f"[rank {rank}] " if rank else ""
+    """Send messages to the terminal from `level` up, and to those files.
+
+    The files get all messages of rank 0, and those of other ranks from `level` up.
+    """
+    rank_mark = f"[rank {rank}] " if rank else ""
     terminal = logging.StreamHandler()
-    terminal.setFormatter(logging.Formatter(f"%(label)s: {mark}%(message)s", defaults={"label": label}))
+    terminal.setFormatter(logging.Formatter(f"%(label)s: {rank_mark}%(message)s", defaults={"label": label}))
     terminal.setLevel(level.upper())
     for handler in log.handlers:
         handler.close()
@@ -118,13 +107,15 @@ def log_to(files: list[Path], label: str, level: str = "info", rank: int = 0) ->
     log.setLevel(level.upper() if rank else logging.DEBUG)
     for file in files:
         file.parent.mkdir(parents=True, exist_ok=True)
-        log.addHandler(everything := logging.FileHandler(file, encoding="utf-8"))
-        everything.setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {mark}%(message)s"))
+        file_handler = logging.FileHandler(file, encoding="utf-8")
+        file_handler.setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {rank_mark}%(message)s"))
+        log.addHandler(file_handler)
     # On a full disk, each line would otherwise print a traceback.
     logging.raiseExceptions = False
 
 
 def describe_error(error: BaseException) -> str:
+    """Return an error as one line for the user."""
     if isinstance(error, Interrupted):
         return f"stopped by {signal.Signals(error.number).name}"
     if isinstance(error, OSError) and error.strerror:
@@ -133,12 +124,12 @@ def describe_error(error: BaseException) -> str:
 
 
 @contextmanager
-def exit_on_error(log_file: str) -> Iterator[None]:
+def exit_on_error(log_file: Path | str) -> Iterator[None]:
+    """Log any error from within, and end the process. Only a fault of voxmill's own shows a traceback."""
     try:
         yield
     except (UserError, OSError) as error:
-        log.error("%s", describe_error(error))
-        log.debug("It was raised here:", exc_info=True)
+        _log_error(error)
         sys.exit(1)
     except (Interrupted, KeyboardInterrupt) as error:
         stop = error if isinstance(error, Interrupted) else Interrupted(signal.SIGINT)
@@ -147,3 +138,8 @@ def exit_on_error(log_file: str) -> Iterator[None]:
     except Exception:
         log.exception("This is a fault in voxmill. Please report it, with %s.", log_file)
         sys.exit(1)
+
+
+def _log_error(error: Exception) -> None:
+    log.error("%s", describe_error(error))
+    log.debug("It was raised here:", exc_info=True)

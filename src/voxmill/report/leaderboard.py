@@ -1,96 +1,98 @@
-"""The ranking as tables, and what it says in words."""
+"""The ranking as tables, and whether the lead of the best run is more than chance."""
 
+import math
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from voxmill import files
 from voxmill.metrics.scorer import Scores
 from voxmill.pipeline.folders import by_iteration
 from voxmill.pipeline.sweep import apart_from_seed, as_text
-from voxmill.report.ranking import CONFIDENCE, RankedRun, SeedGroup, confidence_interval, welch_p_value
+from voxmill.report.ranking import RankedRun, SeedGroup
 
-NAMED = 3
-ROWS_PRINTED = 30
+MOST_NAMED = 3
+MOST_ROWS_PRINTED = 30
+CONFIDENCE = 0.95
+# A score is absent where the data lack its class. That differs from a cell that is empty, as a run has no such score.
+ABSENT = "absent"
 
 
 def has_seeds(groups: list[SeedGroup]) -> bool:
-    return any(group.entries[1:] for group in groups)
-
-
-def write_csv(path: Path, groups: list[SeedGroup]) -> None:
-    def of_seeds(group: SeedGroup) -> dict[str, Any]:
-        return {"seeds": len(group.values), "mean": group.mean, "interval": confidence_interval(group.values)}
-
-    repeats = has_seeds(groups)
-    rows = [_row(own, own.scores) | (of_seeds(group) if repeats else {}) for group in groups for own in group.entries]
-    files.write_csv(path, *_table(rows))
-
-
-def as_cells(groups: list[SeedGroup]) -> list[list[str]]:
-    """A short table for reading, header first. Seeds share a row."""
-    if has_seeds(groups):
-        header, rows = _table(list(map(_group_row, groups)))
-    else:
-        header, rows = _table([_row(group.best, group.best.headline("validation", "test")) for group in groups])
-    return [header, *(list(map(shown, row)) for row in rows)]
-
-
-def as_text_table(table: list[list[str]]) -> str:
-    printed = table[: 1 + ROWS_PRINTED]
-    left = len(table) - 1 - ROWS_PRINTED
-    widths = [max(map(len, column)) for column in zip(*printed)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in printed]
-    return "\n".join(lines + [f"and {left} more"] * (left > 0))
-
-
-def verdict(groups: list[SeedGroup]) -> str:
-    """Whether the lead is more than chance. Nothing, without a contest."""
-    rivals = [own for own in groups if own.best.state == "scored" and own.values]
-    rivals = [own for own in rivals if not own.has_diverged] or rivals
-    if len(rivals := [own for own in rivals if own.best.contest == rivals[0].best.contest]) < 2:
-        return ""
-    leader, second, *_ = rivals
-    lead = f"{abs(statistics.fmean(leader.values) - statistics.fmean(second.values)):.2g} over {second.name}"
-    if min(len(leader.values), len(second.values)) < 2:
-        return f"With one seed, its lead of {lead} cannot be told from chance. Setting sweep.seeds would show."
-    tied = [
-        own.name
-        for own in rivals[1:]
-        if not own.values[1:] or welch_p_value(leader.values, own.values) > 1 - CONFIDENCE
-    ]
-    if not tied:
-        return f"Its lead of {lead} is more than the seeds explain."
-    named = "; ".join(tied[:NAMED]) + f"; and {len(tied) - NAMED} more" * (len(tied) > NAMED)
-    return f"The seeds differ too much to tell it apart from {named}. Take the cheapest, or add seeds."
+    """Tell whether any point of the sweep was trained with several seeds."""
+    return any(len(group.entries) > 1 for group in groups)
 
 
 def are_comparable(groups: list[SeedGroup]) -> bool:
+    """Tell whether all scored runs have the same validation data, and are ranked by the same score."""
     return len({entry.contest for group in groups for entry in group.entries if entry.scores}) < 2
 
 
-def shown(cell: Any) -> str:
-    return "absent" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell)
+def write_csv(path: Path, groups: list[SeedGroup]) -> None:
+    """Write the whole leaderboard: a row for each run, with all its scores."""
+    rows = []
+    for group in groups:
+        of_seeds = {}
+        if has_seeds(groups):
+            of_seeds = {"seeds": len(group.values), "mean": group.mean, "interval": confidence_interval(group.values)}
+        rows += [_run_row(entry, entry.scores) | of_seeds for entry in group.entries]
+    table = pd.DataFrame(rows, dtype=object).fillna("")
+    files.write_csv(path, list(table.columns), table.itertuples(index=False))
 
 
-def _row(entry: RankedRun, scores: Scores) -> dict[str, Any]:
+def short_table(groups: list[SeedGroup]) -> pd.DataFrame:
+    """Return the leaderboard for reading, with text in each cell. The seeds of a point share a row."""
+    if has_seeds(groups):
+        rows = [_group_row(group) for group in groups]
+    else:
+        rows = [_run_row(group.best, group.best.headline("validation", "test")) for group in groups]
+    return pd.DataFrame([{name: format_cell(cell) for name, cell in row.items()} for row in rows]).fillna("")
+
+
+def format_table(table: pd.DataFrame) -> str:
+    """Return the first rows of a table of text, in columns that are aligned to the left."""
+    rows = [list(table.columns), *table.head(MOST_ROWS_PRINTED).to_numpy().tolist()]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if len(table) > MOST_ROWS_PRINTED:
+        lines.append(f"and {len(table) - MOST_ROWS_PRINTED} more")
+    return "\n".join(lines)
+
+
+def format_cell(cell: Any) -> str:
+    """Return a score or any other value as a table shows it."""
+    if cell is None:
+        return ABSENT
+    return f"{cell:.3f}" if isinstance(cell, float) else str(cell)
+
+
+def _run_row(entry: RankedRun, scores: Scores) -> dict[str, Any]:
     record = entry.folder.record()
-    lengths = {name: record.get(name, "") for name in ("iterations", "best_iteration")}
-    if record.get("state") != "trained":
-        lengths = {"iterations": max(by_iteration(entry.folder.checkpoints, ".pt"), default=""), "best_iteration": ""}
-    row = {"run": entry.run.name, **_as_texts(entry.run.swept), **scores, **lengths}
+    row = {"run": entry.run.name, **_as_texts(entry.run.swept), **scores}
+    if record.state == "trained":
+        row |= {"iterations": record.iterations, "best_iteration": record.best_iteration}
+    else:
+        row |= {"iterations": max(by_iteration(entry.folder.checkpoints, ".pt"), default=""), "best_iteration": ""}
     row |= {"minutes": f"{entry.minutes:.1f}", "state": entry.state}
-    return row | ({"rung_score": entry.score} if entry.state == "dropped" else {})
+    if entry.state == "dropped":
+        row["rung_score"] = entry.score
+    return row
 
 
 def _group_row(group: SeedGroup) -> dict[str, Any]:
     best = group.best
-    spread = confidence_interval(group.values)
     row: dict[str, Any] = _as_texts(apart_from_seed(best.run.swept))
-    row["seeds"] = f"{len(group.values)}" + f" of {len(group.entries)}" * (len(group.values) < len(group.entries))
+    row["seeds"] = str(len(group.values))
+    if len(group.values) < len(group.entries):
+        row["seeds"] += f" of {len(group.entries)}"
     if group.values:
         column = "at its last rung" if best.state == "dropped" else f"validation {best.ranking}"
-        row[column] = shown(group.mean) + ("" if spread is None else f" ± {spread:.3f}")
+        row[column] = format_cell(group.mean)
+        if (interval := confidence_interval(group.values)) is not None:
+            row[column] += f" ± {interval:.3f}"
     for name in best.headline("test"):
         values = [value for entry in group.counted if (value := entry.scores[name]) is not None]
         row[name] = statistics.fmean(values) if values else None
@@ -103,6 +105,49 @@ def _as_texts(swept: dict[str, Any]) -> dict[str, str]:
     return {name: as_text(value) for name, value in swept.items()}
 
 
-def _table(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[Any]]]:
-    header = list({name: None for row in rows for name in row})
-    return header, [[row.get(name, "") for name in header] for row in rows]
+def verdict(groups: list[SeedGroup]) -> str:
+    """Return a sentence on whether the lead is more than chance, or nothing if there is no contest."""
+    rivals = [group for group in groups if group.best.state == "scored" and group.values]
+    rivals = [group for group in rivals if not group.has_diverged] or rivals
+    rivals = [group for group in rivals if group.best.contest == rivals[0].best.contest]
+    if len(rivals) < 2:
+        return ""
+    leader, second, *_ = rivals
+    lead = f"{abs(statistics.fmean(leader.values) - statistics.fmean(second.values)):.2g} over {second.name}"
+    if min(len(leader.values), len(second.values)) < 2:
+        return (
+            f"With one seed, its lead of {lead} cannot be told from chance. "
+            "Set `sweep.seeds: 3` to find out whether the difference is real."
+        )
+    tied = [
+        group.name
+        for group in rivals[1:]
+        if len(group.values) < 2 or welch_p_value(leader.values, group.values) > 1 - CONFIDENCE
+    ]
+    if not tied:
+        return f"Its lead of {lead} is more than the seeds explain."
+    names = "; ".join(tied[:MOST_NAMED])
+    if len(tied) > MOST_NAMED:
+        names += f"; and {len(tied) - MOST_NAMED} more"
+    return f"The seeds differ too much to tell it apart from {names}. Take the cheapest, or add seeds."
+
+
+def confidence_interval(values: Sequence[float]) -> float | None:
+    """Return half the width of the 95% confidence interval of the mean, by Student's t. One value has none."""
+    if len(values) < 2:
+        return None
+    # This import takes a second, and only a sweep with seeds needs it.
+    from scipy import stats
+
+    standard_error = statistics.stdev(values) / math.sqrt(len(values))
+    return float(stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1)) * standard_error
+
+
+def welch_p_value(first: Sequence[float], second: Sequence[float]) -> float:
+    """Return the two-sided p-value of Welch's test: the chance of so large a difference between equal means."""
+    from scipy import stats
+
+    if len(set(first)) == len(set(second)) == 1:
+        return float(first[0] == second[0])
+    summaries = [(statistics.fmean(values), statistics.stdev(values), len(values)) for values in (first, second)]
+    return float(stats.ttest_ind_from_stats(*summaries[0], *summaries[1], equal_var=False).pvalue)

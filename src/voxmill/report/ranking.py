@@ -2,18 +2,16 @@
 
 import math
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from voxmill.events.plan import EventRun
 from voxmill.files import read_json
-from voxmill.images.plan import ImageRun
 from voxmill.metrics.scorer import Scores, common_ranking, cost
 from voxmill.pipeline import markers
 from voxmill.pipeline.folders import RunFolder
 from voxmill.pipeline.halving import read_outcome
 from voxmill.pipeline.plan import Plan
+from voxmill.pipeline.planned_run import PlannedRun
 from voxmill.pipeline.sweep import apart_from_seed, as_text, point_of
 
 STATES = ("scored", "unfinished", "dropped", "failed", "diverged")
@@ -26,7 +24,7 @@ TRAINING = ("training", "validation", "scoring")
 class RankedRun:
     """`scores` are by "<dataset>/<metric>", and `rungs` has the score at each rung of halving that it reached."""
 
-    run: ImageRun | EventRun
+    run: PlannedRun
     folder: RunFolder
     state: str
     scores: Scores
@@ -115,7 +113,7 @@ def _place(entry: RankedRun, score: float | None, has_diverged: bool = False) ->
 
 
 def _entries(plan: Plan) -> list[RankedRun]:
-    scoring = (job for job in plan.jobs.values() if job.stage == "score" and not job.share)
+    scoring = (job for job in plan.jobs.values() if job.stage == "score" and not job.shard)
     scored = {job.run for job in scoring if markers.is_marked(job, plan.paths)}
     outcomes = [read_outcome(job, plan.paths) for job in plan.promotions if markers.is_marked(job, plan.paths)]
     entries = []
@@ -141,34 +139,3 @@ def _by_one_score(entries: list[RankedRun]) -> list[RankedRun]:
     by_name = [{name.partition("/")[2]: own for name, own in entry.scores.items()} for entry in entries if entry.scores]
     ranking = common_ranking({entry.ranking for entry in entries} - {""}, by_name)
     return [replace(entry, ranking=ranking) if ranking and entry.scores else entry for entry in entries]
-
-
-# What repeats over seeds say of a mean, by Student's t distribution.
-
-
-CONFIDENCE = 0.95
-
-
-def confidence_interval(values: Sequence[float]) -> float | None:
-    """Half the width of the mean's confidence interval."""
-    if len(values) < 2:
-        return None
-    from scipy.special import stdtrit
-
-    return float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2)) * math.sqrt(_variance_of_mean(values))
-
-
-def welch_p_value(one: Sequence[float], other: Sequence[float]) -> float:
-    """Of means so far apart if only the seeds differed, by Welch's test. Each side needs two values."""
-    from scipy.special import stdtr
-
-    gap = abs(statistics.fmean(one) - statistics.fmean(other))
-    spreads = [*map(_variance_of_mean, (one, other))]
-    if not sum(spreads):
-        return float(not gap)
-    freedom = sum(spreads) ** 2 / sum(spread**2 / (len(own) - 1) for spread, own in zip(spreads, (one, other)))
-    return 2 * float(stdtr(freedom, -gap / math.sqrt(sum(spreads))))
-
-
-def _variance_of_mean(values: Sequence[float]) -> float:
-    return statistics.variance(values) / len(values)

@@ -1,88 +1,113 @@
-"""How far a sweep is, from its runs' folders alone."""
+"""What `voxmill status` prints: how far each run of a sweep is, from the runs' folders alone."""
 
 import statistics
+from collections import Counter
 from datetime import timedelta
 from typing import NamedTuple
 
+import pandas as pd
+
 from voxmill.files import is_held
+from voxmill.pipeline.folders import RunRecord
 from voxmill.pipeline.plan import Plan
-from voxmill.report.leaderboard import as_text_table
+from voxmill.report.leaderboard import format_table
 from voxmill.report.ranking import WITH_SCORES, RankedRun, in_order, rank
 
-HEADER = ["run", "state", "iteration", "loss", "validation", "left"]
-ORDER = ("training", "failed", "interrupted", "trained", "waiting", "scored", "dropped", "diverged")
-RECENT = 200
+STATE_ORDER = ("training", "failed", "interrupted", "trained", "waiting", "scored", "dropped", "diverged")
+STATES_WITH_WORK_LEFT = ("training", "waiting", "failed", "interrupted")
+# The pace is taken over this many of the last iterations, and the loss over that many.
+ITERATIONS_TIMED = 200
+ITERATIONS_AVERAGED = 20
 
 
-class Progress(NamedTuple):
-    entry: RankedRun
+class RunProgress(NamedTuple):
+    """How far one run is."""
+
+    name: str
     state: str
     iteration: int
     until: int
     """Its next rung, or its end."""
-    recent: list[dict[str, float]]
+    history: pd.DataFrame
     validation: str
+    """Its latest validation score or loss, in words."""
 
     @property
-    def pace(self) -> float | None:
-        """Seconds an iteration."""
-        spent = [sum(value for name, value in row.items() if name.endswith("_time")) for row in self.recent]
-        return statistics.fmean(spent) if spent else None
+    def seconds_per_iteration(self) -> float | None:
+        """Its recent pace, if it has begun."""
+        if self.history.empty:
+            return None
+        return float(self.history.tail(ITERATIONS_TIMED).filter(regex="_time$").sum(axis=1).mean())
 
     @property
-    def left(self) -> int:
-        return max(self.until - self.iteration, 0) * (self.state in ("training", "waiting", "failed", "interrupted"))
+    def iterations_left(self) -> int:
+        """How many iterations it has yet to train before `until`."""
+        return max(self.until - self.iteration, 0) if self.state in STATES_WITH_WORK_LEFT else 0
 
 
 def status(plan: Plan) -> str:
+    """Return a table of the runs' progress, and a line on the whole experiment."""
     entries = in_order(rank(plan))
-    pending = [job for job in plan.promotions if not any(job.rung in entry.rungs for entry in entries)]
-    runs = [_progress(entry, pending[0].rung if pending else entry.run.until) for entry in entries]
-    runs.sort(key=lambda run: ORDER.index(run.state))
-    paces = [pace for run in runs if (pace := run.pace)]
-    usual = statistics.median(paces) if paces else 0
-    seconds = [run.left * (run.pace or usual) for run in runs]
-    rows = [_row(run, own) for run, own in zip(runs, seconds)]
+    pending_rungs = [job for job in plan.promotions if not any(job.rung in entry.rungs for entry in entries)]
+    runs = [_progress(entry, pending_rungs[0].rung if pending_rungs else entry.run.until) for entry in entries]
+    runs.sort(key=lambda run: STATE_ORDER.index(run.state))
+    paces = [pace for run in runs if (pace := run.seconds_per_iteration)]
+    usual_pace = statistics.median(paces) if paces else 0
+    seconds_left = [run.iterations_left * (run.seconds_per_iteration or usual_pace) for run in runs]
+    table = pd.DataFrame([_row(run, seconds) for run, seconds in zip(runs, seconds_left)])
 
-    ends = [*(job.rung for job in pending), max(entry.run.until for entry in entries)]
+    ends = [*(job.rung for job in pending_rungs), max(entry.run.until for entry in entries)]
     seeds = plan.settings.sweep.seeds or 1
-    later = sum(job.keep * seeds * (end - job.rung) for job, end in zip(pending, ends[1:]))
-    at_once = sum(run.state == "training" for run in runs) or 1
-    total = sum(seconds) + later * usual
-    counts = ", ".join(f"{count} {state}" for state in ORDER if (count := sum(run.state == state for run in runs)))
-    summary = f"{plan.settings.name} is {'running' if is_held(plan.paths.lock) else 'not running'}: {counts}."
-    if total:
-        summary += f" Its steps of training take about {_clock(total / at_once)} more, with {at_once} at a time."
-    return f"{as_text_table([HEADER, *rows])}\n\n{summary}"
+    iterations_after_rungs = sum(job.keep * seeds * (end - job.rung) for job, end in zip(pending_rungs, ends[1:]))
+    total_seconds = sum(seconds_left) + iterations_after_rungs * usual_pace
+    counts = Counter(run.state for run in runs)
+    summary = f"{plan.settings.name} is {'running' if is_held(plan.paths.lock) else 'not running'}: "
+    summary += ", ".join(f"{count} {state}" for state, count in counts.items()) + "."
+    if total_seconds:
+        at_once = counts["training"] or 1
+        summary += (
+            f" Its steps of training take about {_clock(total_seconds / at_once)} more, with {at_once} at a time."
+        )
+    return f"{format_table(table)}\n\n{summary}"
 
 
-def _progress(entry: RankedRun, until: int) -> Progress:
-    folder = entry.folder
+def _progress(entry: RankedRun, until: int) -> RunProgress:
     record = entry.folder.record()
     history = entry.folder.history()
-    iteration = int(history[-1]["iteration"]) if history else 0
-    state = record.get("state", "waiting")
+    iteration = 0 if history.empty else int(history["iteration"].iloc[-1])
+    state: str = record.state
     if entry.state != "unfinished":
         state = entry.state
         until = iteration
-    elif state == "training" and not folder.is_training:
+    elif state == "training" and not entry.folder.is_training:
         state = "interrupted"
-    elif state == "trained" and iteration < until and not record["reason"]:
+    elif state == "trained" and iteration < until and not record.stopped_early:
         state = "waiting"
+    validation = _latest_validation(entry, record, history)
+    return RunProgress(entry.run.name, state, iteration, max(until, iteration), history, validation)
 
-    latest = [f"loss {row['validation_loss']:.4f}" for row in history if "validation_loss" in row]
-    for at, scores in folder.validation_scores().items():
-        if (value := scores.get(ranking := entry.first_ranking or record["ranking"])) is not None:
-            latest.append(f"{ranking} {value:.3f} at {at}")
+
+def _latest_validation(entry: RankedRun, record: RunRecord, history: pd.DataFrame) -> str:
+    """Return the most telling figure that a run has so far: its final score, a score in training, or its loss."""
     if entry.state in WITH_SCORES and entry.score is not None:
-        latest.append(f"{entry.ranking} {entry.score:.3f}")
-    return Progress(entry, state, iteration, max(until, iteration), history[-RECENT:], latest[-1] if latest else "")
+        return f"{entry.ranking} {entry.score:.3f}"
+    ranking = entry.first_ranking or record.ranking
+    for iteration, scores in reversed(record.validation_scores.items()):
+        if scores.get(ranking) is not None:
+            return f"{ranking} {scores[ranking]:.3f} at {iteration}"
+    losses = history["validation_loss"].dropna()
+    return "" if losses.empty else f"loss {losses.iloc[-1]:.4f}"
 
 
-def _row(run: Progress, seconds: float) -> list[str]:
-    loss = f"{statistics.fmean(row['loss'] for row in run.recent[-20:]):.4f}" if run.recent else ""
-    reached = f"{run.iteration} of {run.until}" if run.left else str(run.iteration)
-    return [run.entry.run.name, run.state, reached, loss, run.validation, _clock(seconds) if seconds else ""]
+def _row(run: RunProgress, seconds_left: float) -> dict[str, str]:
+    return {
+        "run": run.name,
+        "state": run.state,
+        "iteration": f"{run.iteration} of {run.until}" if run.iterations_left else str(run.iteration),
+        "loss": "" if run.history.empty else f"{run.history['loss'].tail(ITERATIONS_AVERAGED).mean():.4f}",
+        "validation": run.validation,
+        "left": _clock(seconds_left) if seconds_left else "",
+    }
 
 
 def _clock(seconds: float) -> str:

@@ -1,7 +1,10 @@
 """Whether a run has learnt anything: its validation score against that of a result which ignores the data."""
 
 import logging
-import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
 
 from voxmill.metrics.scorer import cost
 from voxmill.pipeline.context import JobContext
@@ -16,31 +19,42 @@ FEW_ITERATIONS = 300
 log = logging.getLogger(__name__)
 
 
-def check_learning(
-    context: JobContext, score: float | None, trivial: float | None, least_gain: float = LEAST_GAIN
-) -> None:
-    """Record in the run's folder why it learnt nothing, or that it did learn. Both are means over validation data."""
+class ScoringOutcome(NamedTuple):
+    """What scoring has written, and what tells whether the model learnt anything."""
+
+    files: list[Path]
+    validation_score: float | None
+    trivial_score: float | None
+    """The validation score of a result that ignores the data."""
+    least_gain: float = LEAST_GAIN
+    """The share of the gap from that to a perfect score that the model must close."""
+
+
+def check_learning(context: JobContext, outcome: ScoringOutcome) -> None:
+    """Record in the run's folder why it learnt nothing, or that it did learn."""
+    _, score, trivial, least_gain = outcome
     failure = None
-    iterations = len(context.folder.history())
-    if score is not None and trivial is not None and iterations >= LEAST_ITERATIONS_JUDGED:
+    history = context.folder.history()
+    if score is not None and trivial is not None and len(history) >= LEAST_ITERATIONS_JUDGED:
         is_error = cost(context.ranking, 1) > 0
-        gap, gain = (trivial, trivial - score) if is_error else (1 - trivial, score - trivial)
+        gap = trivial if is_error else 1 - trivial
+        gain = trivial - score if is_error else score - trivial
         if gap > (0 if is_error else LEAST_GAP) and gain < least_gain * gap:
             failure = (
-                f"its validation {context.ranking} is {score:.3f}, and a result that ignores the data gets {trivial:.3f}. "
-                f"{_likely_cause(context.folder.history())}"
+                f"its validation {context.ranking} is {score:.3f}, and a result that ignores the data gets "
+                f"{trivial:.3f}. {_likely_cause(history)}"
             )
             log.error("it learnt nothing: %s", failure)
     if failure != context.folder.learnt_nothing:
         context.folder.update_record(learnt_nothing=failure)
 
 
-def _likely_cause(history: list[dict[str, float]]) -> str:
-    """Tell from the loss curves."""
+def _likely_cause(history: pd.DataFrame) -> str:
+    """Return why a run may have learnt nothing, as far as its loss curves tell."""
     span = max(len(history) // 10, 1)
-    first, last = (statistics.fmean(row["loss"] for row in rows) for rows in (history[:span], history[-span:]))
-    validation = [row["validation_loss"] for row in history if "validation_loss" in row]
-    if validation and min(validation) > 2 * abs(last) and last < first:
+    first = history["loss"].head(span).mean()
+    last = history["loss"].tail(span).mean()
+    if history["validation_loss"].min() > 2 * abs(last) and last < first:
         return (
             "Its loss is far higher on validation data than on training data, so the two seem to differ. Check that "
             "they are of one kind and labelled alike, or give more training data."

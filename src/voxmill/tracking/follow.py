@@ -1,4 +1,4 @@
-"""The process that keeps MLflow current while a workflow runs: `python -m voxmill.tracking.follow PLAN`.
+"""The process that keeps MLflow current while a workflow runs: `python -m voxmill.tracking.follow RESULTS NAME`.
 
 It syncs once more and leaves when its standard input closes, so also when the workflow is killed.
 """
@@ -10,20 +10,19 @@ import select
 import sys
 from pathlib import Path
 
-from voxmill.config.experiment import Tracking
-from voxmill.pipeline.plan import Plan
+from voxmill.pipeline.folders import Paths
 from voxmill.tracking.store import Store
 from voxmill.tracking.sync import Mirror, describe
 
 SECONDS_BETWEEN_SYNCS = 5
 
 
-def follow(plan_file: Path) -> None:
+def follow(paths: Paths) -> None:
+    """Sync an experiment every few seconds, until standard input closes."""
     # A failure gets one line here. MLflow would add pages of tracebacks at each try.
     logging.disable()
-    settings = Plan.load(plan_file, with_runs=False).settings
-    # The plan's URI is masked, so the workflow gives it in MLflow's own variable.
-    mirror = Mirror(Store.of(settings.model_copy(update={"tracking": Tracking()})))
+    # The URI may hold a password, so the workflow gives it in MLflow's own variable.
+    mirror = Mirror(Store.at(paths))
     failures = 0
     ending = False
     while True:
@@ -44,5 +43,5 @@ def follow(plan_file: Path) -> None:
 if __name__ == "__main__":
     # The jobs come first, and nothing need be collected on leaving.
     os.nice(10)
-    follow(Path(sys.argv[1]))
+    follow(Paths(Path(sys.argv[1]), sys.argv[2]))
     gc.freeze()

@@ -28,11 +28,16 @@ class Store:
 
     @staticmethod
     def of(settings: Experiment) -> "Store":
-        paths = Paths.of(settings)
+        """Return the store of an experiment."""
+        return Store.at(Paths.of(settings), settings.tracking.uri)
+
+    @staticmethod
+    def at(paths: Paths, uri: str | None = None) -> "Store":
+        """Return the store at that masked URI, or else at MLflow's own variable, or else among the results."""
         # Masking notes the variable's password, so that it is kept out of messages too.
-        named = settings.tracking.uri or masked(os.environ.get(URI_VARIABLE, ""))
+        uri = uri or masked(os.environ.get(URI_VARIABLE, ""))
         with error_prefix(key="tracking.uri"):
-            return Store(revealed(named) or f"sqlite:///{paths.root / 'mlflow.db'}", paths)
+            return Store(revealed(uri) or f"sqlite:///{paths.root / 'mlflow.db'}", paths)
 
     @property
     def is_server(self) -> bool:

@@ -11,6 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import pandas as pd
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag, ViewType
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
@@ -19,7 +20,8 @@ from sqlalchemy.engine import make_url
 from voxmill.credentials import scrubbed
 from voxmill.errors import UserError
 from voxmill.files import atomic_write, flush, locked, read_json, remove_partials, scratch_path_for, write_json
-from voxmill.pipeline.folders import RunFolder
+from voxmill.pipeline.folders import RunFolder, RunRecord
+from voxmill.pipeline.planned_run import HELD_BACK_SUFFIX
 from voxmill.pipeline.sweep import as_text
 from voxmill.settings import flatten, lies_under
 from voxmill.tracking.store import ID_TAG, SWEEP, Store
@@ -102,7 +104,9 @@ class Mirror:
         states = set()
         for folder in folders:
             with suppress(OSError, ValueError, UserError):
-                states |= {record["state"]} if (record := folder.record())["swept"] else set()
+                record = folder.record()
+                if record.swept:
+                    states.add(record.state)
         if not states or not (run := _find_run(client, experiment, SWEEP, f"{self.store.paths.name} (sweep)")):
             return None
         _sync_status(client, run, "training" if "training" in states else "trained")
@@ -110,14 +114,14 @@ class Mirror:
 
     def _sync_run(self, client: MlflowClient, experiment: str, folder: RunFolder, sweep: str | None) -> None:
         record = folder.record()
-        if not (run := _find_run(client, experiment, record["id"], folder.path.name)):
+        if not (run := _find_run(client, experiment, record.id, folder.path.name)):
             return
         folder.remove_credentials()
         _sync_origins(client, run, folder.config(), record, sweep)
         _sync_settings(client, run, folder.config(), record)
         last = _sync_history(client, run, folder.history())
         _sync_scores(client, run, folder, last)
-        _sync_status(client, run, "failed" if folder.learnt_nothing else record["state"])
+        _sync_status(client, run, "failed" if folder.learnt_nothing else record.state)
         self._sync_artifacts(client, run, folder.path, ARTIFACTS + CODE)
 
     def _sync_artifacts(self, client: MlflowClient, run: Run, folder: Path, patterns: tuple[str, ...]) -> None:
@@ -194,20 +198,18 @@ def _sync_status(client: MlflowClient, run: Run, state: str) -> None:
         (client.update_run if status == "RUNNING" else client.set_terminated)(run.info.run_id, status)
 
 
-def _sync_origins(
-    client: MlflowClient, run: Run, config: dict[str, Any], record: dict[str, Any], sweep: str | None
-) -> None:
+def _sync_origins(client: MlflowClient, run: Run, config: dict[str, Any], record: RunRecord, sweep: str | None) -> None:
     """Its sweep, its commit and its datasets."""
-    commit, dirty, _ = (record.get("commit") or "").partition("-dirty")
+    commit, dirty, _ = (record.commit or "").partition("-dirty")
     tags = {"mlflow.source.git.commit": commit, "mlflow.source.git.dirty": dirty and "true"}
-    tags["mlflow.parentRunId"] = (record["swept"] and sweep) or ""
+    tags["mlflow.parentRunId"] = (record.swept and sweep) or ""
     for name, value in tags.items():
         if value and name not in run.data.tags:
             client.set_tag(run.info.run_id, name, value)
     known = {own.dataset.name for own in run.inputs.dataset_inputs} if run.inputs else set()
     inputs = []
-    for name, own in record.get("data", {}).items():
-        section = config["datasets"].get(name) or config["datasets"].get(name.removesuffix("_validation"), {})
+    for name, own in record.data.items():
+        section = config["datasets"].get(name) or config["datasets"].get(name.removesuffix(HELD_BACK_SUFFIX), {})
         source = json.dumps({key: section[key] for key in SOURCES if section.get(key)})[:LONGEST_VALUE]
         dataset = Dataset(name, own["key"], "voxmill", source)
         inputs += [DatasetInput(dataset, [InputTag("mlflow.data.context", own["split"])])] * (name not in known)
@@ -215,19 +217,24 @@ def _sync_origins(
         client.log_inputs(run.info.run_id, inputs)
 
 
-def _sync_settings(client: MlflowClient, run: Run, config: dict[str, Any], record: dict[str, Any]) -> None:
+def _sync_settings(client: MlflowClient, run: Run, config: dict[str, Any], record: RunRecord) -> None:
     """MLflow refuses to change a parameter, so settings that may change during a run's life are tags."""
-    changeable = record["changeable"]
+    changeable = record.changeable
     # The keys within `args` are the user's own, and MLflow refuses most punctuation.
     settings = {
-        re.sub(r"[^\w. -]|\.(?=\.|$)", "_", name): value for name, value in (flatten(config) | record["swept"]).items()
+        re.sub(r"[^\w. -]|\.(?=\.|$)", "_", name): value for name, value in (flatten(config) | record.swept).items()
     }
-    is_tag = {name: lies_under(name, changeable) and name not in record["swept"] for name in settings}
+    is_tag = {name: lies_under(name, changeable) and name not in record.swept for name in settings}
     parameters = {name: value for name, value in settings.items() if not is_tag[name] and name not in run.data.params}
     tags = {name: value for name, value in settings.items() if is_tag[name] and value not in (None, {})}
-    tags |= {f"version.{package}": version for package, version in record["versions"].items()}
-    facts = ("key", "reason", "learnt_nothing", "best_iteration")
-    tags |= {f"voxmill.{name}": record[name] for name in facts if record.get(name)}
+    tags |= {f"version.{package}": version for package, version in record.versions.items()}
+    facts = {
+        "key": record.key,
+        "reason": record.reason,
+        "learnt_nothing": record.learnt_nothing,
+        "best_iteration": record.best_iteration,
+    }
+    tags |= {f"voxmill.{name}": value for name, value in facts.items() if value}
 
     for name in run.data.tags.keys() - tags.keys():
         if lies_under(name, [*changeable, "voxmill.reason", "voxmill.learnt_nothing"]):
@@ -243,19 +250,19 @@ def _text(value: Any) -> str:
     return as_text(value)[:LONGEST_VALUE]
 
 
-def _sync_history(client: MlflowClient, run: Run, rows: list[dict[str, float]]) -> int:
+def _sync_history(client: MlflowClient, run: Run, history: pd.DataFrame) -> int:
     """Send the rows after the last that MLflow holds, and return the last iteration.
 
     The metric `iteration` goes in the same request as its rows, and so says how far they got.
     """
     last = int(run.data.metrics.get("iteration", 0))
-    new = [row for row in rows if row["iteration"] > last]
-    rows_at_once = (MOST_METRICS - 1) // max(map(len, new), default=1)
-    for first in range(0, len(new), rows_at_once):
-        part = new[first : first + rows_at_once]
-        last = int(part[-1]["iteration"])
+    new_rows = history[history["iteration"] > last]
+    rows_at_once = (MOST_METRICS - 1) // len(history.columns)
+    for first in range(0, len(new_rows), rows_at_once):
+        rows = new_rows.iloc[first : first + rows_at_once].set_index("iteration")
+        last = int(rows.index[-1])
         now = _now()
-        points = [Metric(n, v, now, int(row["iteration"])) for row in part for n, v in row.items() if n != "iteration"]
+        points = [Metric(name, value, now, iteration) for (iteration, name), value in rows.stack().dropna().items()]
         client.log_batch(run.info.run_id, [*points, Metric("iteration", last, now, last)])
     return last
 

@@ -13,7 +13,7 @@ import torch
 
 from voxmill.errors import UserError, check_format
 from voxmill.files import atomic_write
-from voxmill.training.callback import Step
+from voxmill.training.callback import Callback, Step
 
 FORMAT = 2
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def latest_valid(newest_first: Iterable[Path]) -> Path | None:
     return None
 
 
-class Checkpointer:
+class Checkpointer(Callback):
     """Regular ones come `every` so many iterations and at the end. An interim one lasts until the next of any kind.
 
     Each lists those of both kinds, so that only what the run itself wrote is ever deleted.
@@ -101,7 +101,12 @@ class Checkpointer:
         self.interim: list[int] = []
         self.saved_at = time.monotonic()
 
-    def __call__(self, step: Step) -> None:
+    def needs_weights(self, step: Step) -> bool:
+        """Tell whether a regular or an interim checkpoint is due."""
+        return step.due(self.every) or time.monotonic() - self.saved_at >= self.seconds
+
+    def on_step_end(self, step: Step) -> None:
+        """Write a checkpoint if one is due."""
         if step.first:
             # Better to learn it now than after days.
             _parsed(_serialised(self._state()), "this run's checkpoints")

@@ -18,9 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from voxmill.errors import UserError
-from voxmill.files import LockBusy, locked, write_json
-from voxmill.pipeline.context import JobContext
-from voxmill.training import timing
+from voxmill.files import LockBusy, locked
 
 SECONDS_BETWEEN_TRIES = 1
 M_TRIM_THRESHOLD = -1
@@ -166,11 +164,7 @@ class _ThinVolumesInFloat32(TorchFunctionMode):
 
 
 @contextmanager
-def prediction_device(context: JobContext) -> Iterator[torch.device]:
-    with claimed_devices(context.run.settings.training.device, 1) as (device,):
-        yield use_device(device, context.threads)
-
-
-def record_timing(context: JobContext, found: timing.Timing) -> None:
-    write_json(context.folder.timing_file(context.job.dataset), {f"prediction/{context.job.dataset}": found})
-    log.info("predicting %s took %s", context.job.dataset, timing.describe(found))
+def prediction_device(wanted: str, threads: int | None) -> Iterator[torch.device]:
+    """Claim one device, as `training.device` names it, and use it with that many threads."""
+    with claimed_devices(wanted, 1) as (device,):
+        yield use_device(device, threads)

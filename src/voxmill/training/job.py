@@ -1,4 +1,7 @@
-"""Bring one run to its iteration, from its newest checkpoint if it has one."""
+"""A train job: bring one run to its iteration, from its newest checkpoint if it has one.
+
+With several devices, each has a process of its own, and that of rank 0 alone writes.
+"""
 
 import logging
 import math
@@ -9,99 +12,121 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from voxmill.config.training import TrainingConfig
 from voxmill.errors import Interrupted, UserError
-from voxmill.pipeline.cluster import Deadline, requeue
+from voxmill.metrics.scorer import Scores
+from voxmill.pipeline import cluster
 from voxmill.pipeline.context import JobContext
-from voxmill.pipeline.folders import by_iteration
-from voxmill.pipeline.runner import run_job
+from voxmill.pipeline.folders import RunFolder, by_iteration
+from voxmill.pipeline.plan import Plan
+from voxmill.pipeline.runner import exit_on_error, log_to
 from voxmill.pipeline.user_code import copy_code
-from voxmill.training import checkpoints, dataloader, run_record
+from voxmill.pipeline.watchdog import stop_with_parent
+from voxmill.training import checkpoints, run_record, torchrun
 from voxmill.training.build import TrainingComponents, build_components
 from voxmill.training.callback import Callback, Diverged, Step
+from voxmill.training.dataloader import load_batches
 from voxmill.training.devices import claimed_devices, prepare_for_training, use_device
-from voxmill.training.distributed import ProcessGroup, SignalHandler, launch
+from voxmill.training.distributed import DistributedGroup, ProcessGroup, SignalHandler
 from voxmill.training.loggers import HistoryLogger, ProgressLogger, TensorBoardLogger
 from voxmill.training.snapshots import Sample
+from voxmill.training.trainer import Trainer
 from voxmill.training.validation import ValidationMetrics
-
-
-def train(context: JobContext) -> list[Path]:
-    folder = context.folder
-    training = context.settings.training
-    with claimed_devices(training.device, training.devices) as devices:
-        if len(devices) > 1:
-            launch(context, devices)
-        else:
-            fit(context, use_device(devices[0], context.threads), ProcessGroup())
-    return [folder.record_file] if folder.diverged else [folder.record_file, folder.model_file]
-
-
-if __name__ == "__main__":
-    plan_file, job, log_file, threads = sys.argv[1:]
-    run_job(plan_file, job, log_file, int(threads))
-
-
-# One process's part in bringing a run to its iteration. Rank 0 alone writes.
-
 
 log = logging.getLogger(__name__)
 
 
-def fit(context: JobContext, device: torch.device, group: ProcessGroup) -> None:
-    prepare_for_training()
-    (_run_rank_zero if group.rank == 0 else _run_other_rank)(context, device, group)
+def train_run(context: JobContext) -> list[Path]:
+    """Train the job's run on the devices that it asks for, and return the files that say how that ended."""
+    folder = context.folder
+    training = context.settings.training
+    # Snakemake empties a job's log whenever it starts the job again, so the run has a log of its own too.
+    log_to([context.plan.paths.log(context.job.id), folder.log_file], context.job.label, training.log_level)
+    with _stop_before_time_limit(context), claimed_devices(training.device, training.devices) as devices:
+        if len(devices) > 1:
+            torchrun.launch(context, devices)
+        else:
+            _run_rank_zero(context, use_device(devices[0], context.threads), ProcessGroup())
+    return [folder.record_file] if folder.diverged else [folder.record_file, folder.model_file]
+
+
+def run_rank(plan: Plan, job_id: str, folder: str, threads: str, *devices: str) -> None:
+    """Do one process's part of a train job that torchrun has started. The processes meet in that folder."""
+    rank = int(os.environ["RANK"])
+    context = JobContext.of(plan, job_id, int(threads))
+    training = context.run.settings.training
+    level = training.other_ranks_log_level if rank else training.log_level
+    log_to([plan.paths.log(job_id), context.folder.log_file], context.run.name, level, rank)
+    with exit_on_error(context.folder.log_file), stop_with_parent():
+        device = use_device(devices[rank], context.threads)
+        group = DistributedGroup(f"{folder}/ranks", rank, len(devices), device)
+        if rank == 0:
+            _run_rank_zero(context, device, group)
+        else:
+            _run_other_rank(context, device, group)
 
 
 def _run_rank_zero(context: JobContext, device: torch.device, group: ProcessGroup) -> None:
     folder = context.folder
     training = context.settings.training
+    prepare_for_training()
     with folder.lock(), ExitStack() as stack:
         copy_code(context.run.code, folder.code)
-        checkpoint = group.broadcast(_newest_checkpoint(context))
-        run = build_components(context, device, group, resumed=checkpoint is not None)
+        checkpoint = group.broadcast(_newest_checkpoint(folder))
+        components = build_components(context, device, group, resumed=checkpoint is not None)
+        trainer = components.trainer
         history = HistoryLogger(folder.history_file)
-        parts: list[checkpoints.Stateful] = [run.trainer, run.validation, history]
-        rhythm = training.checkpoint_every, training.checkpoint_minutes * 60, training.keep_last
-        saver = checkpoints.Checkpointer(folder.checkpoints, parts, *rhythm)
+        checkpointer = checkpoints.Checkpointer(
+            folder.checkpoints,
+            parts=[trainer, components.validation, history],
+            every=training.checkpoint_every,
+            seconds=training.checkpoint_minutes * 60,
+            keep_last=training.keep_last,
+        )
         if checkpoint:
-            saver.load_state_dict(checkpoints.load(checkpoint))
+            checkpointer.load_state_dict(checkpoints.load(checkpoint))
         else:
             history.rewind(0)
-
-        assessor = ValidationMetrics(context, run)
-        if 0 < context.job.rung <= run.trainer.iteration and folder.record().get("state") == "trained":
+        metrics = _validation_metrics(context, components)
+        if 0 < context.job.rung <= trainer.iteration and folder.record().state == "trained":
             # It got past this rung before, and its model and scores stay as they are.
-            assessor.ensure_saved()
+            _ensure_rung_is_scored(context, metrics)
             group.broadcast(True)  # The other ranks wait to hear whether to stop.
             return
 
-        interruptions = stack.enter_context(SignalHandler(group))
-        run_record.record_start(context, run)
+        signals = stack.enter_context(SignalHandler(group))
+        run_record.record_start(context, components)
         # Validation adds to what the others record, and a checkpoint vouches for all before it.
-        scored: list[Callback] = [run.validation, assessor, history]
-        recorders: list[Callback] = [*scored, *_summaries(context, run, stack), run.snapshots, saver]
-        with _recording_the_outcome(context, run, saver):
-            if checkpoint and history.iteration < run.trainer.iteration:
-                _catch_up(run, scored, context.until)
-            _take_steps(context, run, [*recorders, ProgressLogger(context.until), interruptions])
-            assessor.ensure_saved()
+        scoring: list[Callback] = [components.validation, metrics, history]
+        callbacks = list(scoring)
+        if training.tensorboard:
+            intervals = training.tensorboard.model_dump()
+            tensorboard = TensorBoardLogger(folder.summaries, trainer, components.snapshots.samples, **intervals)
+            callbacks.append(stack.enter_context(closing(tensorboard)))
+        callbacks += [components.snapshots, checkpointer, ProgressLogger(context.until), signals]
+        with _recording_the_outcome(context, components, checkpointer):
+            if checkpoint and history.iteration < trainer.iteration:
+                _repeat_callbacks(trainer, scoring, context.until)
+            _fit(context, components, callbacks)
+            _ensure_rung_is_scored(context, metrics)
 
 
 def _run_other_rank(context: JobContext, device: torch.device, group: ProcessGroup) -> None:
+    prepare_for_training()
     checkpoint: Path | None = group.broadcast(None)
-    run = build_components(context, device, group, resumed=checkpoint is not None)
+    components = build_components(context, device, group, resumed=checkpoint is not None)
     if checkpoint:
-        run.trainer.load_state_dict(checkpoints.load(checkpoint))
-    with SignalHandler(group) as interruptions:
+        components.trainer.load_state_dict(checkpoints.load(checkpoint))
+    with SignalHandler(group) as signals:
         try:
-            _take_steps(context, run, [ProgressLogger(context.until), interruptions])
+            _fit(context, components, [ProgressLogger(context.until), signals])
         except Diverged as error:
-            _whole_batch(run, error.step)
+            _gather_samples(components, error.step)
         except Interrupted:
             # Wait until rank 0 is gone. Once one rank has left, torchrun gives the others only half a minute.
             with suppress(UserError):
@@ -109,112 +134,114 @@ def _run_other_rank(context: JobContext, device: torch.device, group: ProcessGro
             raise
 
 
-def _take_steps(context: JobContext, run: TrainingComponents, callbacks: list[Callback]) -> None:
-    trainer = run.trainer
-    until = context.until
-    device = trainer.objective.device
-    group = trainer.group
-    if group.broadcast(run.validation.out_of_patience):
+def _fit(context: JobContext, components: TrainingComponents, callbacks: list[Callback]) -> None:
+    trainer = components.trainer
+    if trainer.group.broadcast(components.validation.out_of_patience):
         return
-    where = f"{device}, threads: {context.threads}" + f", in each of {group.size} processes" * (group.size > 1)
-    log.info("training on %s, from iteration %d to %d", where, trainer.iteration, until)
-    with closing(dataloader.load_batches(run.source, range(trainer.iteration + 1, until + 1), run.workers)) as batches:
-        trainer.fit(batches, until, callbacks, _pauses(context.settings.training))
+    where = f"{trainer.objective.device}, threads: {context.threads}"
+    if trainer.group.size > 1:
+        where += f", in each of {trainer.group.size} processes"
+    log.info("training on %s, from iteration %d to %d", where, trainer.iteration, context.until)
+    iterations = range(trainer.iteration + 1, context.until + 1)
+    with closing(load_batches(components.source, iterations, components.workers)) as batches:
+        trainer.fit(batches, context.until, callbacks)
 
 
-def _pauses(training: TrainingConfig) -> list[int]:
-    """The intervals of the observers that need a step's weights."""
-    histograms = training.tensorboard.histograms_every if training.tensorboard else 0
-    return [training.validate_every, training.score_every or 0, training.checkpoint_every, histograms]
-
-
-def _newest_checkpoint(context: JobContext) -> Path | None:
-    folder = context.folder
-    found = checkpoints.latest_valid(reversed(by_iteration(folder.checkpoints, ".pt").values()))
-    if not found and folder.record().get("iterations"):
+def _newest_checkpoint(folder: RunFolder) -> Path | None:
+    checkpoint = checkpoints.latest_valid(reversed(by_iteration(folder.checkpoints, ".pt").values()))
+    if not checkpoint and folder.record().iterations:
         raise UserError(f"{folder.path} was trained, but has no sound checkpoint. `voxmill set-aside` starts afresh.")
-    return found
+    return checkpoint
 
 
-def _summaries(context: JobContext, run: TrainingComponents, stack: ExitStack) -> list[Callback]:
-    if not (settings := context.settings.training.tensorboard):
-        return []
-    summaries = TensorBoardLogger(context.folder.summaries, run.trainer, run.snapshots.samples, **settings.model_dump())
-    return [stack.enter_context(closing(summaries))]
+def _validation_metrics(context: JobContext, components: TrainingComponents) -> ValidationMetrics:
+    def score(weights: dict[str, Any]) -> Scores:
+        return components.setup.score(run_record.as_saved_model(context, components, weights))
+
+    # A rung of halving is judged by its scores, so it is scored at least at its last step.
+    every = context.settings.training.score_every or (sys.maxsize if context.job.rung else 0)
+    return ValidationMetrics(components.trainer, every, score, partial(run_record.record_scores, context))
 
 
-def _catch_up(run: TrainingComponents, callbacks: list[Callback], until: int) -> None:
-    """The checkpoint's step was taken, and then its validation or its row failed."""
-    step = Step(run.trainer.iteration, last=run.trainer.iteration == until, scalars=run.trainer.scalars)
-    for observe in callbacks:
-        observe(step)
+def _ensure_rung_is_scored(context: JobContext, metrics: ValidationMetrics) -> None:
+    """Score a run that was past its rung from the start, and so took no step at which to be scored."""
+    rung = min(context.job.rung, metrics.trainer.iteration)
+    if rung and not any(iteration >= rung for iteration in context.folder.record().validation_scores):
+        metrics.measure()
 
 
-def _whole_batch(run: TrainingComponents, step: Step) -> list[Sample]:
-    return [sample for own in run.trainer.group.gather(list(run.snapshots.samples(step))) for sample in own]
+def _repeat_callbacks(trainer: Trainer, callbacks: list[Callback], until: int) -> None:
+    """Call them for the checkpoint's own step, which was taken before its validation or its row of history failed."""
+    step = Step(trainer.iteration, last=trainer.iteration == until, scalars=trainer.scalars)
+    for callback in callbacks:
+        callback.on_step_end(step)
+
+
+def _gather_samples(components: TrainingComponents, step: Step) -> list[Sample]:
+    """Return the samples of a step's whole batch, from all ranks."""
+    by_rank = components.trainer.group.gather(list(components.snapshots.samples(step)))
+    return [sample for samples in by_rank for sample in samples]
 
 
 @contextmanager
 def _recording_the_outcome(
-    context: JobContext, run: TrainingComponents, saver: checkpoints.Checkpointer
+    context: JobContext, components: TrainingComponents, checkpointer: checkpoints.Checkpointer
 ) -> Iterator[None]:
+    validation = components.validation
     try:
         yield
         # A run can end on a checkpoint from before its first validation, if `iterations` was lowered to it.
-        validated = bool(run.validation.best_weights) or math.isfinite(run.validation.measure())
-        saver.ensure_saved(run.trainer.iteration, last=True)
-        run_record.record_end(context, run, validated)
+        is_validated = bool(validation.best_weights) or math.isfinite(validation.measure())
+        checkpointer.ensure_saved(components.trainer.iteration, last=True)
+        run_record.record_end(context, components, is_validated)
     except Diverged as error:
-        run_record.record_divergence(context, run, error, _whole_batch(run, error.step))
+        run_record.record_divergence(context, components, error, _gather_samples(components, error.step))
     except Exception as error:
-        _rescue(run, saver)
+        _save_progress(components.trainer, checkpointer)
         with suppress(OSError):
             run_record.record_failure(context, error)
         raise
     finally:
         with suppress(OSError):
-            run_record.record_timing(context, run)
+            run_record.record_timing(context, components)
 
 
-def _rescue(run: TrainingComponents, saver: checkpoints.Checkpointer) -> None:
+def _save_progress(trainer: Trainer, checkpointer: checkpoints.Checkpointer) -> None:
     """Keep the steps since the last checkpoint, unless the weights are in the middle of one."""
-    trainer = run.trainer
-    if not trainer.whole:
+    if not trainer.can_be_saved:
         log.warning("iteration %d was half done, so the newest checkpoint stays as it is", trainer.iteration + 1)
     elif trainer.iteration > trainer.start:
         try:
-            saver.ensure_saved(trainer.iteration)
+            checkpointer.ensure_saved(trainer.iteration)
             log.info("iteration %d has a checkpoint", trainer.iteration)
         except Exception as error:
             log.warning("no checkpoint of iteration %d could be written: %s", trainer.iteration, error)
 
 
-# Training within a cluster's time limit.
-
-
 @contextmanager
-def stop_before_time_limit(context: JobContext, minutes: float | None) -> Iterator[None]:
-    """At the deadline, training is interrupted as by a signal. If it got anywhere, its job is queued again."""
-    if not (deadline := Deadline.find(minutes)):
+def _stop_before_time_limit(context: JobContext) -> Iterator[None]:
+    """Interrupt training ahead of a cluster's time limit, as a signal would. If it got anywhere, queue it again."""
+    deadline = cluster.Deadline.find(context.minutes)
+    if not deadline:
         yield
         return
 
     def stop() -> None:
         log.info("its time limit is near")
+        # This also ends a trainer that is still starting, which has nothing to save.
         os.kill(os.getpid(), signal.SIGUSR1)
 
-    def reached() -> int:
+    def saved_iteration() -> int:
         return max(by_iteration(context.folder.checkpoints, ".pt"), default=0)
 
-    # A signal ends a trainer that is still starting, which has nothing to save.
+    started_from = saved_iteration()
     timer = threading.Timer(deadline.time - time.time(), stop)
-    before = reached()
     timer.start()
     try:
         yield
     except Interrupted:
-        if deadline.has_passed and reached() > before and requeue():
-            log.info("it is queued again, to go on from iteration %d", reached())
+        if deadline.has_passed and saved_iteration() > started_from and cluster.requeue():
+            log.info("it is queued again, to go on from iteration %d", saved_iteration())
         raise
     finally:
         timer.cancel()

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from voxmill.files import write_text
-from voxmill.training.callback import Step
+from voxmill.training.callback import Callback, Step
 from voxmill.training.snapshots import Sample
 from voxmill.training.trainer import Trainer
 from voxmill.volumes.box import Box
 
 
-class HistoryLogger:
+class HistoryLogger(Callback):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.columns: list[str] = []
@@ -31,7 +31,7 @@ class HistoryLogger:
         self.columns, self.iteration = (header.split(","), _number(rows[-1])) if rows else ([], 0)
         write_text(self.path, "".join(f"{line}\n" for line in [header, *rows] if rows))
 
-    def __call__(self, step: Step) -> None:
+    def on_step_end(self, step: Step) -> None:
         cells = {"iteration": str(step.iteration)} | {name: f"{value:.7g}" for name, value in step.scalars.items()}
         self._widen(
             [name for name in cells | {"validation_loss": "", "validation_time": ""} if name not in self.columns]
@@ -71,7 +71,7 @@ SECONDS_BETWEEN_LINES = 15
 log = logging.getLogger(__name__)
 
 
-class ProgressLogger:
+class ProgressLogger(Callback):
     def __init__(self, until: int) -> None:
         self.until = until
         self.started = self.reported = time.monotonic()
@@ -79,7 +79,7 @@ class ProgressLogger:
         self.losses: list[float] = []
         self.validation = ""
 
-    def __call__(self, step: Step) -> None:
+    def on_step_end(self, step: Step) -> None:
         self.steps += 1
         self.losses.append(step.scalars["loss"])
         if "validation_loss" in step.scalars:
@@ -100,7 +100,7 @@ class ProgressLogger:
 PICTURED = ("raw", "target", "weight", "prediction", "gradients")
 
 
-class TensorBoardLogger:
+class TensorBoardLogger(Callback):
     """Each kind has an interval, or 0. TensorBoard drops the iterations that a resumed run takes again."""
 
     def __init__(
@@ -121,7 +121,11 @@ class TensorBoardLogger:
         self.images_every = images_every
         self.histograms_every = histograms_every
 
-    def __call__(self, step: Step) -> None:
+    def needs_weights(self, step: Step) -> bool:
+        """Tell whether histograms of the weights are due."""
+        return step.due(self.histograms_every)
+
+    def on_step_end(self, step: Step) -> None:
         for name, value in step.scalars.items():
             if step.due(self.scalars_every) or (self.scalars_every and name == "validation_loss"):
                 self.writer.add_scalar(name, value, step.iteration)

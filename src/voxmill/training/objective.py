@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from voxmill.config.training import RESERVED_COLUMNS
 from voxmill.errors import UserError
+from voxmill.metrics.scorer import RESERVED_COLUMNS
 from voxmill.models.binding import Binding, BoundModel
 from voxmill.models.receptive_field import Scale, on_data_grid
 from voxmill.sampling.batch import Batch

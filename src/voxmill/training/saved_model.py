@@ -1,11 +1,18 @@
-"""A run's `model.pt`, which is data: any code that it names runs only if the user trusts it."""
+"""`model.pt`: a run's best weights, and all that applying them needs.
+
+The file is data. Any code that it names runs only if the user trusts it.
+"""
 
 import logging
+import math
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from voxmill.errors import UserError
 from voxmill.files import files_in
@@ -14,52 +21,117 @@ from voxmill.pipeline.planned_run import PlannedRun
 from voxmill.training import checkpoints
 
 TRUST_VARIABLE = "VOXMILL_TRUST_CODE"
+
 log = logging.getLogger(__name__)
 
 
-def model_file(run: Path) -> Path:
-    file = RunFolder(run).model_file if run.is_dir() else run
+@dataclass(frozen=True)
+class SavedModel:
+    """The content of a `model.pt`."""
+
+    file: Path
+    """Where it is stored, or is to be. The user's own code lies in the folder `code` beside it."""
+    weights: dict[str, Any]
+    model: dict[str, Any]
+    """The `model` section of the config."""
+    task: dict[str, Any]
+    """The `task` section of the config, with the decoder that tuning chose."""
+    import_path: str | None
+    """For a model of the user's own, "module:name" or the file of an exported model."""
+    needs_code: bool
+    """Whether that is among the run's own files, and not in an installed package."""
+    means: dict[str, np.ndarray]
+    """The mean image to subtract from each input."""
+    details: dict[str, Any]
+    """What its kind of data adds, such as the voxel size of a model for images."""
+    iteration: int = 0
+    validation_loss: float = math.nan
+
+    @property
+    def code(self) -> Path:
+        """The folder of the user's own code."""
+        return RunFolder(self.file.parent).code
+
+    @staticmethod
+    def load(file: Path, trust_code: bool = False) -> "SavedModel":
+        """Read a model. One that names code to run is refused, unless the user trusts that code."""
+        try:
+            stored = checkpoints.load(file)
+        except checkpoints.DamagedCheckpoint:
+            raise UserError(
+                f"{file} is no model of voxmill's, or is damaged. Copy it again, or delete it and call snakemake."
+            ) from None
+        if "task" not in stored:
+            raise UserError(f"{file} is a checkpoint, which lacks the settings. Name the run's model.pt.")
+        del stored["format"]
+        model = SavedModel(
+            file,
+            weights=stored.pop("model_state_dict"),
+            model=stored.pop("model"),
+            task=stored.pop("task"),
+            import_path=stored.pop("import"),
+            needs_code=stored.pop("needs_code"),
+            means={name: mean.numpy() for name, mean in stored.pop("means", {}).items()},
+            iteration=stored.pop("iteration"),
+            validation_loss=stored.pop("validation_loss"),
+            details=stored,
+        )
+        model._check_code(trust_code or os.environ.get(TRUST_VARIABLE) == "1")
+        return model
+
+    @staticmethod
+    def load_in_experiment(file: Path, run: PlannedRun) -> "SavedModel":
+        """Read a run's model within its experiment. There the config says what code is run, and the file has no say."""
+        saved = SavedModel.load(file, trust_code=True)
+        planned = {"kind": run.settings.model.kind, "args": run.settings.model.args}
+        return replace(saved, import_path=run.code.imports.get("model"), model=saved.model | planned)
+
+    def save(self) -> None:
+        """Write the model to its file."""
+        stored = {
+            "model_state_dict": self.weights,
+            "iteration": self.iteration,
+            "validation_loss": self.validation_loss,
+            "model": self.model,
+            "import": self.import_path,
+            "needs_code": self.needs_code,
+            "task": self.task,
+            "means": {name: torch.from_numpy(mean) for name, mean in self.means.items()},
+        }
+        checkpoints.save(self.file, stored | self.details)
+
+    def _check_code(self, is_trusted: bool) -> None:
+        if self.needs_code and not self.code.is_dir():
+            raise UserError(
+                f"{self.file} is of your own model, and needs the run's folder `code` beside it. Copy that too."
+            )
+        if self.import_path is None or is_trusted:
+            return
+        # The file may be a stranger's, so its text is quoted, and cannot steer the terminal.
+        call = f"{self.import_path!a} with the arguments {self.model.get('args', {})!a}"
+        files = [file for file in files_in(self.code) if "__pycache__" not in file.parts]
+        if files:
+            names = [file.relative_to(self.code).as_posix() for file in files]
+            call += f", and what that imports of {names!a} in {self.code}"
+        raise UserError(
+            f"{self.file} would run code: {call}. That can do whatever you can. If you trust it, "
+            f'give --trust-code; in Python, model_config={{"trust_code": True}}; or set {TRUST_VARIABLE}=1.'
+        )
+
+
+def find_model_file(path: Path) -> Path:
+    """Return the `model.pt` that a path stands for: that of a run's folder, or the file itself."""
+    file = RunFolder(path).model_file if path.is_dir() else path
     if not file.is_file():
         raise UserError(f"{file} does not exist. Name the folder of a run that has finished, or its model.pt.")
-    if run.is_dir() and (failure := RunFolder(run).learnt_nothing):
+    if path.is_dir() and (failure := RunFolder(path).learnt_nothing):
         log.warning("this run learnt nothing: %s", failure)
     return file
 
 
-def load_model(file: Path, trust_code: bool = False) -> dict[str, Any]:
-    """Read a model. One that names code to run is refused, unless the user trusts that code."""
-    try:
-        saved = checkpoints.load(file)
-    except checkpoints.DamagedCheckpoint:
-        raise UserError(
-            f"{file} is no model of voxmill's, or is damaged. Copy it again, or delete it and call snakemake."
-        ) from None
-    if "task" not in saved:
-        raise UserError(f"{file} is a checkpoint, which lacks the settings. Name the run's model.pt.")
-    code = RunFolder(file.parent).code
-    if saved["needs_code"] and not code.is_dir():
-        raise UserError(f"{file} is of your own model, and needs the run's folder `code` beside it. Copy that too.")
-    if saved["import"] is not None and not (trust_code or os.environ.get(TRUST_VARIABLE) == "1"):
-        raise UserError(
-            f"{file} would run code: {_what_it_runs(saved, code)}. That can do whatever you can. If you trust it, "
-            f'give --trust-code; in Python, model_config={{"trust_code": True}}; or set {TRUST_VARIABLE}=1.'
-        )
-    return saved
-
-
-def _what_it_runs(saved: dict[str, Any], code: Path) -> str:
-    """Describe the call. The file is a stranger's, so its text is quoted, and cannot steer the terminal."""
-    files = [file.relative_to(code).as_posix() for file in files_in(code) if "__pycache__" not in file.parts]
-    call = f"{saved['import']!a} with the arguments {saved['model'].get('args', {})!a}"
-    return f"{call}, and what that imports of {files!a} in {code}" if files else call
-
-
-def load_planned_model(file: Path, run: PlannedRun) -> dict[str, Any]:
-    """Read a run's model within its experiment. There the config says what code is run, and the file has no say."""
-    saved = load_model(file, trust_code=True)
-    planned = {"kind": run.settings.model.kind, "args": run.settings.model.args}
-    return saved | {"import": run.code.imports.get("model"), "model": saved["model"] | planned}
-
-
-def saved_means(saved: dict[str, Any]) -> dict[str, np.ndarray]:
-    return {name: mean.numpy() for name, mean in saved.get("means", {}).items()}
+def name_arrays(data: np.ndarray | Mapping[str, np.ndarray], names: list[str]) -> dict[str, np.ndarray]:
+    """Return what a model was given in Python as an array for each of its inputs, which have those names."""
+    arrays = data if isinstance(data, Mapping) else {names[0]: data}
+    if arrays.keys() != set(names) or not all(hasattr(array, "__array__") for array in arrays.values()):
+        raise UserError(f"The model takes {' and '.join(names)}. Give one array, or a dict with one for each.")
+    return {name: np.asarray(arrays[name]) for name in names}

@@ -12,7 +12,7 @@ from voxmill.files import atomic_write
 from voxmill.io import store
 from voxmill.models.receptive_field import Scale
 from voxmill.sampling.batch import EventLocation, PatchLocation
-from voxmill.training.callback import Step
+from voxmill.training.callback import Callback, Step
 from voxmill.volumes.volume import Volume
 
 
@@ -20,12 +20,12 @@ from voxmill.volumes.volume import Volume
 class Sample:
     place: PatchLocation | EventLocation
     arrays: dict[str, np.ndarray]
-    sound: bool
+    has_finite_loss: bool
     """Whether the loss of its pass was finite."""
 
 
 @dataclass(frozen=True)
-class SnapshotWriter:
+class SnapshotWriter(Callback):
     """Besides the batch and the prediction, it saves the results named in `activations` and `gradients`."""
 
     path: Path
@@ -36,18 +36,21 @@ class SnapshotWriter:
     scales: Mapping[str, Scale]
     """Of the results that are images."""
 
-    def __call__(self, step: Step) -> None:
+    def on_step_end(self, step: Step) -> None:
         if step.first or step.due(self.every):
             self.save(step.iteration, next(self.samples(step)))
 
     def samples(self, step: Step) -> Iterator[Sample]:
-        for micro_batch in step.passes:
+        for micro_batch in step.micro_batches:
             output = micro_batch.results["output"]
             count = len(micro_batch.batch.places)
-            tensors = {"prediction": self.activate(output.detach().float()), "gradients": _gradient(output) / step.gain}
+            tensors = {
+                "prediction": self.activate(output.detach().float()),
+                "gradients": _gradient(output) / step.gradient_scale,
+            }
             tensors |= {name: micro_batch.results[name] for name in self.activations if name in micro_batch.results}
             tensors |= {
-                f"{n}_gradients": _gradient(micro_batch.results[n]) / step.gain
+                f"{n}_gradients": _gradient(micro_batch.results[n]) / step.gradient_scale
                 for n in self.gradients
                 if n in micro_batch.results
             }

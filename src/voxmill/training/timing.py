@@ -1,16 +1,24 @@
 """Where the time went, and how much memory it took."""
 
+import logging
 import resource
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from voxmill.files import write_json
+
+if TYPE_CHECKING:
+    from voxmill.pipeline.folders import ResultsFolder
+
 Timing = dict[str, float]
+
+log = logging.getLogger(__name__)
 
 
 class Lap(NamedTuple):
@@ -49,10 +57,10 @@ def timing(seconds: float, batches: int, count: int, unit: str, waiting: float |
     return found if waiting is None else found | {"waiting_share": waiting / seconds}
 
 
-def training_timing(history: Sequence[dict[str, float]], per_batch: int, unit: str) -> Timing:
-    """From the history, so that it spans interruptions and counts each iteration once."""
-    waiting, stepping = (sum(row.get(column, 0) for row in history) for column in ("fetch_time", "step_time"))
-    return timing(waiting + stepping, len(history), per_batch * len(history), unit, waiting)
+def record_prediction_timing(output: "ResultsFolder", dataset: str, figures: Timing) -> None:
+    """Write and log how long the prediction of a dataset took."""
+    write_json(output.timing_file(dataset), {f"prediction/{dataset}": figures})
+    log.info("predicting %s took %s", dataset, describe(figures))
 
 
 def peak_memory(device: torch.device) -> Timing:

@@ -1,4 +1,4 @@
-"""The loop. Whatever is not needed to take a step is an observer."""
+"""The training loop. Whatever is not needed to take a step is a callback."""
 
 import math
 import random
@@ -20,19 +20,25 @@ from voxmill.training.distributed import ProcessGroup
 from voxmill.training.objective import MicroBatch, Objective
 from voxmill.training.optimization import OptimizerStep, WeightEMA, copy_state
 
-# The longest that a GPU goes on without a pause, in which a signal can be heeded or a checkpoint written.
+# By type of device: the longest that it is kept a step ahead without a pause, in which a signal can be heeded or a
+# checkpoint written.
 SECONDS_AHEAD = {"cuda": 1.0}
 
 
-class _Taken(NamedTuple):
+class _QueuedStep(NamedTuple):
+    """A step that the device has been given, and whose numbers the host has not read yet."""
+
     step: Step
     numbers: AsyncHostCopy
-    """The norms of the gradient and the weights, and then the terms of each pass."""
+    """The norms of the gradient and of the weights, and then the loss terms of each micro-batch."""
     may_skip: bool
+    """Whether fp16's scaler may skip it for an overflow."""
 
 
 @dataclass
 class Trainer:
+    """Takes steps on a model and its loss, and keeps an average of the weights."""
+
     objective: Objective
     optimizer_step: OptimizerStep
     group: ProcessGroup
@@ -40,12 +46,38 @@ class Trainer:
     accumulate: int = 1
 
     def __post_init__(self) -> None:
-        self.shared = self.group.share(self.objective)
-        self.average = WeightEMA(self.objective.model)
+        self.ddp = self.group.wrap_ddp(self.objective)
+        self.ema = WeightEMA(self.objective.model)
         self.iteration = self.start
         self.scalars: dict[str, float] = {}
-        self._intact = True
-        self._checked = True
+        self._is_between_updates = True
+        self._is_known_finite = True
+
+    def fit(self, batches: Iterable[Batch], until: int, callbacks: Sequence[Callback]) -> None:
+        """Train to that iteration, or until a callback ends the run.
+
+        A GPU is given the next step before the numbers of the last are read, unless a callback needs the weights.
+        """
+        seconds_ahead = SECONDS_AHEAD.get(self.objective.device.type, 0) if self.group.size == 1 else 0
+        batches = iter(batches)
+        unfinished = None
+        last_pause = time.monotonic()
+        while self.iteration < until:
+            try:
+                queued = self._queue_step(batches, until)
+            finally:
+                if unfinished:
+                    unfinished.step.next_step_queued = True
+                    self._finish_step(unfinished, callbacks)
+            unfinished = queued
+            step = queued.step
+            needs_weights = step.first or step.last or any(callback.needs_weights(step) for callback in callbacks)
+            if needs_weights or time.monotonic() - last_pause >= seconds_ahead:
+                self._finish_step(queued, callbacks)
+                unfinished = None
+                last_pause = time.monotonic()
+            if step.last:
+                return
 
     @property
     def start(self) -> int:
@@ -53,146 +85,131 @@ class Trainer:
         return self.optimizer_step.schedule.start
 
     @property
-    def whole(self) -> bool:
-        """False while the weights are those of no iteration, or are not known to be finite."""
-        return self._intact and self._checked
+    def can_be_saved(self) -> bool:
+        """Whether the weights are those of a whole iteration, and are known to be finite."""
+        return self._is_between_updates and self._is_known_finite
 
-    def fit(
-        self, batches: Iterable[Batch], until: int, callbacks: Sequence[Callback], pauses: Sequence[int] = ()
-    ) -> None:
-        """A GPU is given the next step before the last one's numbers are read, but not at multiples of `pauses`."""
-        ahead = SECONDS_AHEAD.get(self.objective.device.type, 0) * (self.group.size == 1)
-        batches = iter(batches)
-        behind = None
-        paused = time.monotonic()
-        while self.iteration < until:
-            try:
-                taken = self._take(batches, until)
-            finally:
-                if behind:
-                    behind.step.next_step_queued = True
-                    self._conclude(behind, callbacks)
-            step = taken.step
-            behind = taken
-            if step.first or step.last or any(map(step.due, pauses)) or time.monotonic() - paused >= ahead:
-                self._conclude(taken, callbacks)
-                behind = None
-                paused = time.monotonic()
-            if step.last:
-                return
-
-    def _take(self, batches: Iterator[Batch], until: int) -> _Taken:
-        """The loop itself does not wait for the device here, though a loss or fp16's scaler may."""
-        asked = time.perf_counter()
+    def _queue_step(self, batches: Iterator[Batch], until: int) -> _QueuedStep:
+        """Take the next step. The loop itself does not wait for the device here, though a loss or fp16's scaler may."""
+        started = time.perf_counter()
         batch = next(batches)
         fetched = time.perf_counter()
         step = Step(self.iteration + 1, first=self.iteration == self.start, last=self.iteration + 1 == until)
         may_skip = self.optimizer_step.may_skip
-        with self._undone_on_failure():
-            gradient = self._differentiate(batch, step)
-        self._intact = self._checked = False
+        with self._restoring_buffers_on_failure():
+            gradient_norm = self._compute_gradients(batch, step)
+
+        self._is_between_updates = False
+        self._is_known_finite = False
         try:
-            step.scalars |= self.optimizer_step.apply(
-                step.iteration, lambda: self._loss_at_present(batch, step.iteration)
-            )
+            step.scalars |= self.optimizer_step.apply(step.iteration, lambda: self._closure(batch, step.iteration))
         except UserError:
-            if not gradient.isfinite():
+            if not gradient_norm.isfinite():
                 raise Diverged(step, "the gradient was not finite") from None
             raise
-        self.average.update(step.iteration - self.start)
+        self.ema.update(step.iteration - self.start)
         self.iteration = step.iteration
-        self._intact = True
-        found = [
-            gradient,
-            self.optimizer_step.norm_of_weights(),
-            *(t for micro_batch in step.passes for t in micro_batch.terms.values()),
-        ]
-        device = self.objective.device
-        numbers = AsyncHostCopy(torch.stack([one.to(device, torch.float32, non_blocking=True) for one in found]))
-        step.scalars |= {"fetch_time": fetched - asked, "step_time": time.perf_counter() - fetched}
-        return _Taken(step, numbers, may_skip)
+        self._is_between_updates = True
 
-    def _differentiate(self, batch: Batch, step: Step) -> Tensor:
-        """Returns the norm of the gradient."""
+        numbers = [gradient_norm, self.optimizer_step.norm_of_weights()]
+        numbers += [term for micro_batch in step.micro_batches for term in micro_batch.terms.values()]
+        stacked = torch.stack(
+            [number.to(self.objective.device, torch.float32, non_blocking=True) for number in numbers]
+        )
+        copy = AsyncHostCopy(stacked)
+        step.scalars |= {"fetch_time": fetched - started, "step_time": time.perf_counter() - fetched}
+        return _QueuedStep(step, copy, may_skip)
+
+    def _compute_gradients(self, batch: Batch, step: Step) -> Tensor:
+        """Accumulate the gradients of a batch, and return their norm."""
         self.group.barrier()
         seed_generators(self.objective.device, self.seed, step.iteration, self.group.rank)
         self.objective.zero_grad()
-        step.passes = list(map(MicroBatch, batch.split(self.accumulate)))
-        step.gain = self.optimizer_step.scaler.get_scale() * self.group.size
-        for micro_batch in step.passes:
-            with nullcontext() if micro_batch is step.passes[-1] else self.group.no_sync(self.shared):
-                loss = self.shared(micro_batch)
+        step.micro_batches = [MicroBatch(part) for part in batch.split(self.accumulate)]
+        step.gradient_scale = self.optimizer_step.scaler.get_scale() * self.group.size
+        for micro_batch in step.micro_batches:
+            is_last = micro_batch is step.micro_batches[-1]
+            with nullcontext() if is_last else self.group.no_sync(self.ddp):
+                loss = self.ddp(micro_batch)
                 self.group.barrier()
                 self.optimizer_step.backward(loss / self.accumulate)
         return self.optimizer_step.unscale_and_clip()
 
-    def _loss_at_present(self, batch: Batch, iteration: int) -> float:
-        """With its gradient, for an optimizer that tries several weights in a step."""
-        self._differentiate(batch, trial := Step(iteration))
-        return self._mean([{"loss": micro_batch.terms["loss"].item()} for micro_batch in trial.passes])["loss"]
+    def _closure(self, batch: Batch, iteration: int) -> float:
+        """Return the loss at the present weights, with its gradients, for an optimizer that tries several in a step."""
+        trial = Step(iteration)
+        self._compute_gradients(batch, trial)
+        losses = [{"loss": micro_batch.terms["loss"].item()} for micro_batch in trial.micro_batches]
+        return self._mean_over_processes(losses)["loss"]
 
-    def _conclude(self, taken: _Taken, callbacks: Sequence[Callback]) -> None:
-        step = taken.step
-        asked = time.perf_counter()
-        gradient, weights, *terms = taken.numbers.wait().tolist()
+    def _finish_step(self, queued: _QueuedStep, callbacks: Sequence[Callback]) -> None:
+        """Wait for a step's numbers, check that they are finite, and call the callbacks."""
+        step = queued.step
+        started = time.perf_counter()
+        gradient_norm, weight_norm, *terms = queued.numbers.wait().tolist()
         values = iter(terms)
-        losses = self._mean([{name: next(values) for name in micro_batch.terms} for micro_batch in step.passes])
-        step.scalars = losses | ({"gradient_norm": gradient} if math.isfinite(gradient) else {}) | step.scalars
-        step.scalars["step_time"] += time.perf_counter() - asked
-        if not math.isfinite(losses["loss"]):
-            raise Diverged(step, f"the loss became {losses['loss']}")
-        if not math.isfinite(gradient) and not taken.may_skip:
+        by_micro_batch = [{name: next(values) for name in micro_batch.terms} for micro_batch in step.micro_batches]
+        scalars = self._mean_over_processes(by_micro_batch)
+        if math.isfinite(gradient_norm):
+            scalars["gradient_norm"] = gradient_norm
+        step.scalars = scalars | step.scalars
+        step.scalars["step_time"] += time.perf_counter() - started
+
+        if not math.isfinite(scalars["loss"]):
+            raise Diverged(step, f"the loss became {scalars['loss']}")
+        if not math.isfinite(gradient_norm) and not queued.may_skip:
             raise Diverged(step, "the gradient was not finite")
-        if not math.isfinite(weights):
+        if not math.isfinite(weight_norm):
             raise Diverged(step, "the optimizer made weights that are not finite")
         self.scalars = step.scalars
-        self._checked = step.iteration == self.iteration
-        for observe in callbacks:
-            observe(step)
+        self._is_known_finite = step.iteration == self.iteration
+        for callback in callbacks:
+            callback.on_step_end(step)
 
-    def _mean(self, own: list[dict[str, float]]) -> dict[str, float]:
-        """Over the passes of all processes."""
-        passes = [terms for theirs in self.group.gather(own) for terms in theirs]
-        names = dict.fromkeys(name for terms in passes for name in terms)
-        return {name: sum(terms.get(name, 0) for terms in passes) / len(passes) for name in names}
+    def _mean_over_processes(self, local_terms: list[dict[str, float]]) -> dict[str, float]:
+        """Return the mean of each loss term over the micro-batches of all processes."""
+        all_terms = [terms for of_process in self.group.gather(local_terms) for terms in of_process]
+        names = dict.fromkeys(name for terms in all_terms for name in terms)
+        return {name: sum(terms.get(name, 0) for terms in all_terms) / len(all_terms) for name in names}
 
     @contextmanager
-    def _undone_on_failure(self) -> Iterator[None]:
-        """Until the optimizer steps, only buffers change, such as the statistics of a batch norm."""
+    def _restoring_buffers_on_failure(self) -> Iterator[None]:
+        """Undo a pass that fails. Until the optimizer steps, only buffers change, such as a batch norm's statistics."""
         before = copy_state(dict(self.objective.named_buffers()))
-        self._intact = False
+        self._is_between_updates = False
         try:
             yield
         except Exception:
             for name in dict(self.objective.named_buffers()):
-                part, _, attribute = name.rpartition(".")
-                setattr(self.objective.get_submodule(part), attribute, before.get(name))
-            self._intact = True
+                module, _, attribute = name.rpartition(".")
+                setattr(self.objective.get_submodule(module), attribute, before.get(name))
+            self._is_between_updates = True
             raise
 
     def state_dict(self) -> dict[str, Any]:
-        """The seed and the iteration are the random state, and the position in the data."""
+        """Return the trainer's part of a checkpoint. Seed and iteration fix the random state and the next batch."""
         return self.optimizer_step.state_dict() | {
             "iteration": self.iteration,
             "seed": self.seed,
             "scalars": self.scalars,
             "model_state_dict": self.objective.model.state_dict(),
             "loss_state_dict": self.objective.loss.state_dict(),
-            "average_state_dict": self.average.values,
+            "average_state_dict": self.ema.values,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resume from a checkpoint."""
         self.optimizer_step.load_state_dict(state)
         self.iteration = state["iteration"]
         self.seed = state["seed"]
         self.scalars = state["scalars"]
         self.objective.model.load_state_dict(state["model_state_dict"])
         self.objective.loss.load_state_dict(state["loss_state_dict"])
-        self.average.load(state["average_state_dict"])
+        self.ema.load(state["average_state_dict"])
 
 
 def seed_generators(device: torch.device, *entropy: int) -> None:
-    """Dropout, and whatever else a model or loss draws, becomes a function of the iteration, as batches are."""
+    """Seed all global generators, so that dropout and the like are a function of the iteration, as batches are."""
     seed = int(np.random.SeedSequence(entropy, spawn_key=[1]).generate_state(1)[0])
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":

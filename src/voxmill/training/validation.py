@@ -1,26 +1,26 @@
-"""Validation: the loss of the averaged weights on fixed patches picks the best weights, and may end the run."""
+"""The callbacks that validate the averaged weights: by their loss, which picks the best, and by the task's scores."""
 
-import logging
 import math
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from voxmill.metrics.scorer import Scores
 from voxmill.models.binding import evaluating
-from voxmill.pipeline.context import JobContext
 from voxmill.sampling.batch import Batch
-from voxmill.training.callback import Step
+from voxmill.training.callback import Callback, Step
 from voxmill.training.objective import MicroBatch
 from voxmill.training.optimization import copy_state
 from voxmill.training.trainer import Trainer, seed_generators
 
 
-class ValidationLoss:
-    """With `patience`, the run ends after that many validations in a row without a lower loss."""
+class ValidationLoss(Callback):
+    """Measures the loss on fixed batches `every` so many iterations, and keeps the best weights.
+
+    With `patience`, it ends the run after that many validations in a row without a lower loss.
+    """
 
     def __init__(self, trainer: Trainer, batches: Sequence[Batch], every: int, patience: int | None = None) -> None:
         self.trainer = trainer
@@ -31,30 +31,39 @@ class ValidationLoss:
         self.best_iteration = trainer.start
         self.best_weights: dict[str, Any] = {}
 
-    def __call__(self, step: Step) -> None:
+    def needs_weights(self, step: Step) -> bool:
+        """Tell whether a validation is due."""
+        return step.due(self.every)
+
+    def on_step_end(self, step: Step) -> None:
+        """Add the validation loss to a step at which it is due, and end the run if patience has run out."""
         if step.due(self.every):
             started = time.perf_counter()
-            step.scalars |= {"validation_loss": self.measure(), "validation_time": time.perf_counter() - started}
+            step.scalars["validation_loss"] = self.measure()
+            step.scalars["validation_time"] = time.perf_counter() - started
             step.last |= self.out_of_patience
 
     @property
     def out_of_patience(self) -> bool:
-        in_vain = self.trainer.iteration // self.every - self.best_iteration // self.every
-        return self.patience is not None and in_vain >= self.patience
+        """Whether the loss has not fallen for `patience` validations."""
+        without_gain = self.trainer.iteration // self.every - self.best_iteration // self.every
+        return self.patience is not None and without_gain >= self.patience
 
     def measure(self) -> float:
+        """Return the loss of the averaged weights, and keep them if it is the lowest so far."""
         trainer = self.trainer
         seed_generators(trainer.objective.device, trainer.seed)
-        with trainer.average.in_place(), evaluating(trainer.objective):
+        with trainer.ema.in_place(), evaluating(trainer.objective):
             losses = [trainer.objective(MicroBatch(batch)).item() for batch in self.batches]
         loss = float(np.average(losses, weights=[len(batch.places) for batch in self.batches]))
         if loss < self.best_loss:
             self.best_loss = loss
             self.best_iteration = trainer.iteration
-            self.best_weights = copy_state(trainer.average.values, "cpu")
+            self.best_weights = copy_state(trainer.ema.values, "cpu")
         return loss
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the best weights so far, for a checkpoint."""
         return {
             "best_loss": self.best_loss,
             "best_iteration": self.best_iteration,
@@ -62,48 +71,43 @@ class ValidationLoss:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resume from a checkpoint."""
         self.best_loss = state["best_loss"]
         self.best_iteration = state["best_iteration"]
         self.best_weights = state["best_state_dict"]
 
 
-# Validation scores during training, of the averaged weights with a decoder that is tuned for them.
+class ValidationMetrics(Callback):
+    """Takes the task's scores on validation data `every` so many iterations and at the end; with 0, never.
 
+    `score` takes weights and returns their scores. `record` stores those of an iteration.
+    """
 
-log = logging.getLogger(__name__)
+    def __init__(
+        self,
+        trainer: Trainer,
+        every: int,
+        score: Callable[[dict[str, Any]], Scores],
+        record: Callable[[int, Scores], None],
+    ) -> None:
+        self.trainer = trainer
+        self.every = every
+        self.score = score
+        self.record = record
 
+    def needs_weights(self, step: Step) -> bool:
+        """Tell whether scores are due."""
+        return step.due(self.every)
 
-class ValidationMetrics:
-    """A rung of halving ends with one, since it is judged by that."""
-
-    def __init__(self, context: JobContext, run: Any) -> None:
-        self.context = context
-        self.run = run
-        self.every = context.settings.training.score_every or sys.maxsize * bool(context.job.rung)
-
-    def __call__(self, step: Step) -> None:
+    def on_step_end(self, step: Step) -> None:
+        """Add the scores to a step at which they are due."""
         if step.due(self.every):
             started = time.perf_counter()
-            step.scalars |= {f"validation_{name}": value for name, value in self._assess().items() if value is not None}
+            step.scalars |= {f"validation_{name}": value for name, value in self.measure().items() if value is not None}
             step.scalars["scoring_time"] = time.perf_counter() - started
 
-    def ensure_saved(self) -> None:
-        """The run may have been past its rung from the start."""
-        rung = min(self.context.job.rung, self.run.trainer.iteration)
-        if rung and not any(iteration >= rung for iteration in self.context.folder.validation_scores()):
-            self._assess()
-
-    def _assess(self) -> Scores:
-        from voxmill.training.run_record import saved_model
-
-        context = self.context
-        trainer = self.run.trainer
-        saved = saved_model(context, self.run) | {"model_state_dict": trainer.average.values}
-        ranking = context.ranking
-        scores = context.part("assessment")(context, saved, trainer.objective.device)
-        context.folder.update_record(
-            ranking=ranking, assessed=context.folder.validation_scores() | {trainer.iteration: scores}
-        )
-        if scores[ranking] is not None:
-            log.info("iteration %d has a validation %s of %.3f", trainer.iteration, ranking, scores[ranking])
+    def measure(self) -> Scores:
+        """Score the averaged weights, record their scores, and return them."""
+        scores = self.score(self.trainer.ema.values)
+        self.record(self.trainer.iteration, scores)
         return scores

@@ -4,8 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from voxmill.config.json_schema import json_schema
-from voxmill.config.validation import EXPERIMENTS
+from voxmill.modalities import MODALITIES, config_schema
 from voxmill.tasks import kinds, task_class
 
 Schema = dict[str, Any]
@@ -36,11 +35,11 @@ class Setting(NamedTuple):
 
 def reference() -> str:
     """A heading for each section of the config, and under it a table for each set of tasks that share settings."""
-    sections = json.loads(json_schema())["$defs"]
+    sections = json.loads(config_schema())["$defs"]
     places = dict[str, dict[Setting, dict[str, list[str]]]]()
     for kind in sorted(kinds(), key=lambda kind: task_class(kind).data == "events"):
         task = task_class(kind)
-        experiment = sections[EXPERIMENTS[task.data].__name__]
+        experiment = sections[MODALITIES[task.data].experiment.__name__]
         experiment["properties"]["task"] = {"$ref": task.__name__}
         for path, setting in _settings(experiment, sections):
             keys = places.setdefault(path[0] if path else "", {}).setdefault(setting, {}).setdefault(kind, [])

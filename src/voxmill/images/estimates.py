@@ -1,0 +1,171 @@
+"""The phases of each stage on images, with the time and memory that they are expected to take."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from voxmill.pipeline.jobs import SCALE_PHASE, Job
+from voxmill.pipeline.stage import BASE_MB, BYTES_PER_VALUE, TORCH_MB, ResourceEstimate, estimate_training
+from voxmill.volumes.box import Point
+from voxmill.volumes.tiling import BLOCK, coarser_scales, count_blocks, decoded_block, scored_block
+
+if TYPE_CHECKING:
+    from voxmill.images.plan import ImageRun, PlannedArray
+
+# On one core. Arrays that are only copied count each channel.
+VOXELS_PER_MINUTE = {
+    "copy": 1000e6,
+    "statistics": 500e6,
+    "targets": 200e6,
+    "predict": 40e6,
+    "fragments": 8e6,
+    "merge": 2000e6,
+    "score": 150e6,
+}
+MINUTES_PER_ITEM = 0.002
+# The memory for each voxel of a block while its targets are made or it is scored, and for each channel of those.
+BYTES_PER_VOXEL = 100
+BYTES_PER_CHANNEL = 16
+DECODING_MB = 2_000
+# About how large a derived patch is, for each MiB of `training.budget_mib`.
+PATCH_VOXELS_PER_MIB = 800
+VOXELS_PREDICTED_AT_ONCE = 2**21
+
+
+class _Workload:
+    """The items that a job works on: those of its dataset, or else of all datasets of some splits."""
+
+    def __init__(self, run: "ImageRun", job: Job, *splits: str) -> None:
+        self.run = run
+        self.axes = run.geometry.axes
+        self.items = run.datasets[job.dataset].items if job.dataset else [item for _, item in run.items(*splits)]
+        self.shapes = Counter(item.region.shape for item in self.items)
+
+    def block(self, shape: Point) -> Point:
+        """Return the shape of the blocks that an image of that shape is usually cut into."""
+        return tuple(map(min, shape, BLOCK[self.axes]))
+
+    def phase(self, name: str, rate: str, block_of: Callable[[Point], Point] | None = None) -> ResourceEstimate:
+        """Return the estimate of a phase that passes once over all items, at that one of `VOXELS_PER_MINUTE`."""
+        block_of = block_of or self.block
+        voxels = sum(math.prod(shape) * count for shape, count in self.shapes.items())
+        blocks = sum(count_blocks(shape, block_of(shape)) * count for shape, count in self.shapes.items())
+        largest_block = max(math.prod(block_of(shape)) for shape in self.shapes)
+        mem_mb = BASE_MB + largest_block * (BYTES_PER_VOXEL + BYTES_PER_CHANNEL * self.run.channels) // 2**20
+        minutes = voxels / VOXELS_PER_MINUTE[rate] + len(self.items) * MINUTES_PER_ITEM
+        return ResourceEstimate(minutes, mem_mb, name, blocks)
+
+    def scales(self, channels: int) -> list[ResourceEstimate]:
+        """Return a phase for each coarser scale of a result with that many channels."""
+        values = Counter[int]()
+        blocks = Counter[int]()
+        for shape, count in self.shapes.items():
+            for level, scale in enumerate(coarser_scales(shape, self.run.geometry), start=1):
+                values[level] += math.prod(scale.shape) * math.prod(scale.factors) * channels * count
+                blocks[level] += count_blocks(scale.shape, BLOCK[self.axes]) * count
+        mem_mb = self.phase("", "copy").mem_mb
+        return [
+            ResourceEstimate(
+                values[level] / VOXELS_PER_MINUTE["copy"], mem_mb, SCALE_PHASE.format(level), blocks[level]
+            )
+            for level in blocks
+        ]
+
+
+def prepare(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
+    """Estimate the copying of one array of a dataset."""
+    workload = _Workload(run, job)
+    arrays = [item.inputs[job.role] for item in workload.items]
+    values = sum(max(array.box.size, math.prod(array.layout.shape)) * array.layout.channels for array in arrays)
+    minutes = values / VOXELS_PER_MINUTE["copy"] + len(arrays) * MINUTES_PER_ITEM
+    at_once = max(
+        math.prod(array.layout.shape if array.is_cleaned else workload.block(array.box.shape)) for array in arrays
+    )
+    mem_mb = BASE_MB + at_once * (BYTES_PER_VOXEL // 2 + BYTES_PER_CHANNEL * arrays[0].layout.channels) // 2**20
+    return [ResourceEstimate(minutes, mem_mb, "copy", sum(_count_readers(array, workload.axes) for array in arrays))]
+
+
+def _count_readers(array: "PlannedArray", axes: str) -> int:
+    """Return how many jobs can copy an array without each decoding what the others do."""
+    if array.decoded_whole or array.is_cleaned:
+        return 1
+    is_stacked = array.origin and array.origin.stacked
+    return count_blocks(array.box.shape[:1] if is_stacked else array.box.shape, BLOCK[axes])
+
+
+def statistics(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
+    """Estimate the counting of one dataset."""
+    return [_Workload(run, job).phase("count", "statistics")]
+
+
+def sums(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
+    """Estimate the adding up of one dataset's images, which is never split."""
+    return [_Workload(run, job).phase("", "statistics")._replace(blocks=1)]
+
+
+def targets(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
+    """Estimate the targets of one dataset."""
+    return [_Workload(run, job).phase("compute", "targets")]
+
+
+def train(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
+    """Estimate a whole training."""
+    training = run.settings.training
+    data_bytes = sum(item.region.size for item in _Workload(run, job, "train").items) * (16 + 2 * run.channels)
+    patch_voxels = math.prod(training.patch) if training.patch else training.budget_mib * PATCH_VOXELS_PER_MIB
+    return [estimate_training(training, patch_voxels, data_bytes)]
+
+
+def predict(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
+    """Estimate the prediction of one dataset, and its coarser scales."""
+    workload = _Workload(run, job)
+    settings = run.settings.prediction
+    estimate = workload.phase("predict", "predict")
+    largest_block = max(math.prod(workload.block(shape)) for shape in workload.shapes)
+    at_once = min(math.prod(settings.block) if settings.block else VOXELS_PREDICTED_AT_ONCE, largest_block)
+    passes = 2 ** len(workload.axes) if settings.mirrors else 1
+    mem_mb = estimate.mem_mb + TORCH_MB + at_once * BYTES_PER_VALUE // 2**20
+    return [estimate._replace(minutes=estimate.minutes * passes, mem_mb=mem_mb), *workload.scales(run.channels)]
+
+
+def tune(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
+    """Estimate the tuning of a decoder, which reads all validation data but decodes only parts of each item."""
+    workload = _Workload(run, job, "validation")
+    minutes = workload.phase("", "statistics").minutes + 2 + len(workload.items) / 4
+    return [ResourceEstimate(minutes, TORCH_MB + DECODING_MB)]
+
+
+def segment(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
+    """Estimate the decoding of one dataset, the joining of its blocks if it has several, and its coarser scales."""
+    workload = _Workload(run, job)
+
+    def block_of(shape: Point) -> Point:
+        return decoded_block(shape, run.decoded_at_once, run.settings.prediction.segment_block)
+
+    decoding = workload.phase("fragments", "fragments", block_of)._replace(mem_mb=BASE_MB + DECODING_MB)
+    if run.settings.task.finds_tracks(run.geometry) or decoding.blocks == len(workload.items):
+        return [decoding._replace(phase="paint", blocks=len(workload.items)), *workload.scales(1)]
+    painting = workload.phase("paint", "statistics")
+    if not run.merged_per_mb:
+        return [painting, *workload.scales(1)]
+    graph_mb = max(map(math.prod, workload.shapes)) // run.merged_per_mb
+    return [
+        decoding,
+        workload.phase("link", "copy", block_of),
+        workload.phase("merge", "merge", lambda shape: shape)._replace(mem_mb=BASE_MB + graph_mb),
+        painting._replace(mem_mb=painting.mem_mb + graph_mb // 20),
+        *workload.scales(1),
+    ]
+
+
+def score(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
+    """Estimate the scoring of all validation and test data."""
+    workload = _Workload(run, job, "validation", "test")
+    return [workload.phase("compare", "score", lambda shape: scored_block(shape, workload.axes))]
+
+
+def export(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
+    """Estimate the export of one dataset's results."""
+    copying = _Workload(run, job).phase("", "copy")
+    return [ResourceEstimate(copying.minutes * 4 * run.channels, copying.mem_mb + TORCH_MB)]

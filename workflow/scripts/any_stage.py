@@ -1,0 +1,4 @@
+from voxmill.job import run_snakemake_job
+
+if __name__ == "__main__":
+    run_snakemake_job(snakemake)

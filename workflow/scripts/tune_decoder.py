@@ -1,0 +1,6 @@
+from voxmill.events.stages import tune as for_events
+from voxmill.images.stages import tune as for_images
+from voxmill.job import run_snakemake_job
+
+if __name__ == "__main__":
+    run_snakemake_job(snakemake, for_images, for_events)
