@@ -16,7 +16,6 @@ from voxmill.project import ROOT, SNAKEFILE
 from voxmill.session import Session
 
 WORKFLOW = "import runpy; runpy.run_module('snakemake', run_name='__main__')"
-JOB = "import sys; from voxmill.pipeline.runner import run_job; run_job(*sys.argv[1:], 1)"
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
@@ -44,7 +43,7 @@ def run_jobs(config, *stages):
     session = Session.begin([Path("config.yaml")], {})
     for job in session.plan.jobs.values():
         if job.stage in stages and job.id not in session.done:
-            yield job, *measure(JOB, session.plan_file, job.id, session.plan.paths.log(job.id))
+            yield job, *measure_command(sys.executable, "-m", "voxmill.job", session.plan_file, job.id)
 
 
 def run_workflow(config, cores=1):

@@ -12,10 +12,10 @@ import torch
 import yaml
 from jobs import example, run_jobs, run_workflow
 
-from voxmill.images.predict import predict
+from voxmill.images.stages import predict
+from voxmill.modalities import load_plan
 from voxmill.pipeline.context import JobContext
 from voxmill.pipeline.folders import RunFolder
-from voxmill.pipeline.plan import Plan
 from voxmill.project import DEFAULT_CONFIG, ROOT
 from voxmill.session import Session
 from voxmill.training import dataloader
@@ -73,7 +73,7 @@ def prediction(*names):
             passes.append((module, inputs[0]))
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
-        ours = _seconds(lambda: predict(work))
+        ours = _seconds(lambda: predict.function(work))
     with torch.inference_mode():
         theirs = sum(_seconds(lambda model=model, raw=raw: model(raw)) for model, raw in passes)
     voxels, seen = sum(item.region.size for item in work.items), sum(raw.numel() for _, raw in passes)
@@ -92,7 +92,7 @@ def _work(config, stage, *before, dataset=""):
     list(run_jobs(config, *PREPARATION, *before))
     session = Session.begin([Path("config.yaml")], {})
     job = next(job for job in session.plan.jobs.values() if job.stage == stage and job.dataset == dataset)
-    return JobContext.of(Plan.load(session.plan_file, job.id), job.id, 1)
+    return JobContext.of(load_plan(session.plan_file, job.id), job.id, 1)
 
 
 def _seconds(work):

@@ -19,16 +19,17 @@ import torch
 from jobs import example, run_workflow
 from PIL import Image
 
+from voxmill.images.apply import ImagePythonModel
 from voxmill.metrics.instances import OBJECTS
 from voxmill.metrics.scorer import Scorer
 from voxmill.pipeline.context import JobContext
 from voxmill.pipeline.folders import by_iteration
 from voxmill.planner import make_plan
-from voxmill.pyfunc import ImageModel
 from voxmill.training import checkpoints
 from voxmill.training.build import build_components
 from voxmill.training.distributed import ProcessGroup
 from voxmill.training.objective import MicroBatch
+from voxmill.training.saved_model import SavedModel
 
 DATA = Path(os.environ.get("VOXMILL_DATA", ""))
 RNG = np.random.default_rng(0)
@@ -69,7 +70,7 @@ def _train(name, datasets, kind):
 def brightness(run, split):
     """Score one model for nuclei on the same images with other intensities, and on empty fields."""
     run = run or _train("nuclei", example("nuclei")["datasets"], "hot_distance")
-    model = ImageModel(run / "model.pt", torch.device("cpu"))
+    model = ImagePythonModel(SavedModel.load(run / "model.pt"), torch.device("cpu"))
     masks = sorted((DATA / "nuclei" / split / "masks").iterdir())
     pairs = [(np.array(Image.open(_image_of(mask)))[..., 0], tifffile.imread(mask)) for mask in masks]
     for name, change in CHANGES.items():
@@ -117,7 +118,7 @@ def batch_norm(configs):
     for iteration, checkpoint in by_iteration(work.folder.checkpoints, ".pt").items():
         trainer.load_state_dict(checkpoints.load(checkpoint))
         averaged = run.validation.measure()
-        with trainer.average.in_place(), torch.no_grad():
+        with trainer.ema.in_place(), torch.no_grad():
             for layer in model.modules():
                 if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
                     layer.reset_running_stats()
@@ -125,7 +126,7 @@ def batch_norm(configs):
             for number in range(1, 25):
                 trainer.objective(MicroBatch(run.source[number]))
             measured = {name: value.clone() for name, value in model.state_dict().items()}
-        trainer.average.values = measured
+        trainer.ema.values = measured
         print(
             f"iteration {iteration}: validation loss {averaged:.4f}, and {run.validation.measure():.4f} measured anew"
         )

@@ -122,8 +122,8 @@ def soak(folder, devices, kills, rng):
     assert killed.start().wait() == 0, killed.said
 
     torch.testing.assert_close(killed.weights(), straight.weights(), rtol=0, atol=0)
-    expected = [(row["iteration"], row["loss"]) for row in straight.run.history()]
-    assert [(row["iteration"], row["loss"]) for row in killed.run.history()] == expected
+    expected = list(straight.run.history().set_index("iteration")["loss"].items())
+    assert list(killed.run.history().set_index("iteration")["loss"].items()) == expected
     client = MlflowClient(f"sqlite:///{killed.folder}/results/mlflow.db")
     (tracked,) = client.search_runs([client.get_experiment_by_name("own_model").experiment_id])
     assert sorted((p.step, p.value) for p in client.get_metric_history(tracked.info.run_id, "loss")) == expected

@@ -41,7 +41,7 @@ def report():
     write_config(25, datasets=datasets, task=task, training=training)
     session = Session.begin([Path("config.yaml")], {})
     for job in (job for job in session.plan.jobs.values() if not job.on_request):
-        run_job(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1)
+        run_job(session.plan_file, job.id)
     print(f"A report of 100 runs has {session.plan.paths.report.stat().st_size / 1e6:.1f} MB.", file=sys.stderr)
 
 

@@ -242,8 +242,14 @@ def assert_same_training(one, other):
 
 
 def rules_run(done):
-    """How many jobs of each rule Snakemake says that it finished."""
-    return Counter(re.findall(r"Finished jobid: \d+ \(Rule: (\w+_\w+)\)", done.stdout))
+    """How many jobs of each rule Snakemake says that it finished. A bundle counts as its members."""
+    counts = Counter(re.findall(r"Finished jobid: \d+ \(Rule: (\w+_\w+)\)", done.stdout))
+    for rule, log in re.findall(
+        r"^(?:local)?rule (\w+):\n(?:    .*\n)*?    log: (.*/bundles/.*)", done.stdout, re.MULTILINE
+    ):
+        folder = Path(done.args[done.args.index("--directory") + 1])
+        counts[rule] += int(re.search(r"bundle of (\d+) jobs", (folder / log).read_text())[1]) - 1
+    return counts
 
 
 def wait_for(condition, seconds=120):

@@ -1,8 +1,9 @@
 import pytest
 from projects import with_what_it_builds_on
 
-from voxmill.config.validation import as_data, validate_experiment, with_values
+from voxmill.config.validation import as_data, with_values
 from voxmill.errors import UserError
+from voxmill.modalities import parse_experiment
 from voxmill.planner import read_settings
 from voxmill.project import ROOT
 
@@ -75,11 +76,11 @@ def test_arguments_for_the_users_code(tmp_path, typed, meant):
         with pytest.raises(UserError, match=r"loss\.args: .* could be read in two ways"):
             read_settings([tmp_path / "a.yaml"])
     else:
-        assert validate_experiment(as_data(read_settings([tmp_path / "a.yaml"]))).loss.args == {"value": meant}
+        assert parse_experiment(as_data(read_settings([tmp_path / "a.yaml"]))).loss.args == {"value": meant}
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("config/**/*.yaml")), ids=lambda file: file.name)
 def test_the_shipped_configs_are_valid_and_read_back_the_same(file):
     settings = read_settings(with_what_it_builds_on(file), {"training": {"seed": "3"}})
     assert settings.training.seed == 3
-    assert validate_experiment(as_data(settings)) == settings
+    assert parse_experiment(as_data(settings)) == settings

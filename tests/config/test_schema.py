@@ -1,12 +1,12 @@
 import json
+import runpy
 
 import jsonschema
 import pytest
 from projects import with_what_it_builds_on
-from voxmill.config.reference import reference
 
-from voxmill.config.json_schema import json_schema
-from voxmill.config.validation import as_data, validate_experiment
+from voxmill.config.validation import as_data
+from voxmill.modalities import config_schema, parse_experiment
 from voxmill.pipeline.hashing import digest
 from voxmill.planner import read_settings
 from voxmill.project import ROOT, SCHEMA
@@ -118,20 +118,20 @@ EVENT_DEFAULTS = {
 
 @pytest.mark.parametrize("kind", sorted({*kinds()} - {"affinities", "events"}))
 def test_no_default_of_a_task_changes_unnoticed(kind):
-    task = validate_experiment(MINIMAL | {"task": {"kind": kind}}).task
+    task = parse_experiment(MINIMAL | {"task": {"kind": kind}}).task
     assert task.model_dump(exclude={"kind", *task.unkeyed()}) == TASK_DEFAULTS[kind]
 
 
 def test_no_default_for_events_changes_unnoticed():
     heads = {"a": {"kind": "regression", "column": "energy"}}
-    settings = validate_experiment(
+    settings = parse_experiment(
         MINIMAL | {"datasets": {"a": {"files": "a.h5"}}, "task": {"kind": "events", "heads": heads}}
     )
     assert flatten(settings.model_dump(exclude={"datasets", "sweep"})).items() >= EVENT_DEFAULTS.items()
 
 
 def test_no_default_changes_unnoticed():
-    settings = validate_experiment(MINIMAL)
+    settings = parse_experiment(MINIMAL)
     left_out = tuple(f"{name}." for name in [*settings.unkeyed(), *flatten(MINIMAL)])
     keyed = {name: value for name, value in flatten(as_data(settings)).items() if not f"{name}.".startswith(left_out)}
     assert keyed == KEYED_DEFAULTS
@@ -146,19 +146,19 @@ def test_keys_stay_as_they_are(project):
 
 def test_the_manual_is_current_and_names_every_setting():
     manual = (ROOT / "docs/settings.md").read_text("utf-8")
-    assert manual == reference(), "run `make docs`"
+    assert manual == runpy.run_path(ROOT / "docs/make_settings.py")["reference"](), "run `make docs`"
     for kind in {*kinds()} - {"events"}:
-        for section, own in as_data(validate_experiment(MINIMAL | {"task": {"kind": kind}})).items():
+        for section, own in as_data(parse_experiment(MINIMAL | {"task": {"kind": kind}})).items():
             names = flatten(own) if isinstance(own, dict) else [section]
             assert not [name for name in names if f"`{name.removeprefix('cells.')}`" not in manual]
 
 
 def test_the_published_json_schema_is_current():
-    assert (ROOT / SCHEMA).read_text("utf-8") == json_schema(), "run `make docs`"
+    assert (ROOT / SCHEMA).read_text("utf-8") == config_schema(), "run `make docs`"
 
 
 def test_the_json_schema_takes_what_voxmill_takes():
-    validator = jsonschema.Draft202012Validator(json.loads(json_schema()))
+    validator = jsonschema.Draft202012Validator(json.loads(config_schema()))
     for file in ROOT.glob("config/**/*.yaml"):
         validator.validate(as_data(read_settings(with_what_it_builds_on(file))))
     short = {
@@ -166,11 +166,11 @@ def test_the_json_schema_takes_what_voxmill_takes():
         "training": {"patch": "auto", "freeze": "down", "tensorboard": True, "schedule": "cosine"},
     }
     short |= {"datasets": {"a": {"raw": "a.tif", "labels": {"path": "b.tif", "ignore": 255}}}, "sweep": None}
-    validate_experiment(MINIMAL | short)
+    parse_experiment(MINIMAL | short)
     validator.validate(MINIMAL | short)
     for wrong in ({"modle": {}}, {"task": {"kind": "affinities", "ofsets": []}}, {"training": {"batch_size": 0}}):
         assert not validator.is_valid(MINIMAL | wrong)
 
 
 def test_an_accent_is_the_same_name_however_it_was_typed():
-    assert validate_experiment(MINIMAL | {"name": "Zoe\N{COMBINING DIAERESIS}"}).name == "Zoë"
+    assert parse_experiment(MINIMAL | {"name": "Zoe\N{COMBINING DIAERESIS}"}).name == "Zoë"

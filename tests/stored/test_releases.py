@@ -1,5 +1,6 @@
 """What each release stored opens whole. If one of these fails, write a migration; never make its archive anew."""
 
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -68,3 +69,16 @@ def test_a_model_predicts_the_events_that_it_did(stored):
     then, now = map(read_table, (stored.run / "predictions/unseen.csv", Path("again.csv")))
     for column in ("particle_p_muon", "energy_high", "heading_predicted_x"):
         np.testing.assert_allclose(now[column].astype(float), then[column].astype(float), rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["images"])
+def test_stages_that_were_interrupted_are_finished(stored, archive):
+    """The archive in `interrupted/` has the drafts that the release left when it was stopped in `predict` and `segment`."""
+    scores = RunFolder(stored.run).scores()
+    for result in ("unseen.zarr", "cells_validation.zarr/segmentation"):
+        shutil.rmtree(stored.run / "predictions" / result)
+    with zipfile.ZipFile(archive.parent / "interrupted" / archive.name) as drafts:
+        drafts.extractall(stored.run)
+    stored.change(training={"normalise": "dataset"} if archive.stem == "0.1.0" else {}).run_stages()
+    assert RunFolder(stored.run).scores() == pytest.approx(scores)
+    assert not list(stored.run.glob(".unfinished-*"))

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 from mlflow import MlflowClient
-from projects import call
+from projects import call, history_rows
 
 from voxmill.cli import main
 from voxmill.pipeline.folders import RunFolder
@@ -31,7 +31,7 @@ def test_mlflow_mirrors_a_run_through_its_life(project):
     assert run.data.params.items() >= {"training.optimizer.lr": "0.001", "model.pooling": "[[2, 2]]"}.items()
     assert run.data.tags.items() >= {"training.iterations": "250", "task.decoder.min_size": "[3]"}.items()
     assert run.data.tags["version.torch"].startswith("2.")
-    history = RunFolder(project.run).history()
+    history = history_rows(project.run)
     for name in ("loss", "learning_rate", "fetch_time", "step_time", "validation_loss"):
         points = sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, name))
         assert points == [(row["iteration"], row[name]) for row in history if name in row]

@@ -19,7 +19,7 @@ from voxmill.models.levels import Levels
 from voxmill.models.unet import UNet
 from voxmill.sampling.batch import Batch
 from voxmill.training import trainer as loop
-from voxmill.training.callback import Diverged
+from voxmill.training.callback import Callback, Diverged
 from voxmill.training.devices import AsyncHostCopy, to_device
 from voxmill.training.distributed import ProcessGroup
 from voxmill.training.objective import Objective
@@ -34,6 +34,18 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.fixture(autouse=True)
 def running_ahead(monkeypatch):
     monkeypatch.setattr(loop, "SECONDS_AHEAD", {"cpu": 600, "cuda": 600})
+
+
+class Recorder(Callback):
+    def __init__(self, steps, every=0):
+        self.steps = steps
+        self.every = every
+
+    def needs_weights(self, step):
+        return step.due(self.every)
+
+    def on_step_end(self, step):
+        self.steps.append(step)
 
 
 def batches(count):
@@ -73,7 +85,7 @@ def test_the_losses_are_those_of_a_plain_loop_on_the_cpu(device, precision, erro
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         expected.append(loss.item())
-    ours.fit(batches(8), 8, [steps.append], pauses=[3])
+    ours.fit(batches(8), 8, [Recorder(steps, every=3)])
     assert [step.scalars["loss"] for step in steps] == pytest.approx(expected, rel=error)
     assert [step.iteration for step in steps if not step.next_step_queued] == [1, 3, 6, 8]
 
@@ -83,8 +95,8 @@ def test_a_divergence_is_told_of_its_own_step_and_leaves_no_weights_to_save(devi
     ours, given, steps = trainer(device), list(batches(8)), []
     given[3].arrays["raw"][:] = np.nan
     with pytest.raises(Diverged, match="iteration 4"):
-        ours.fit(given, 8, [steps.append])
-    assert (len(steps), ours.whole) == (3, False)
+        ours.fit(given, 8, [Recorder(steps)])
+    assert (len(steps), ours.can_be_saved) == (3, False)
 
 
 @on_each_device
@@ -108,7 +120,7 @@ def test_a_step_does_not_wait_for_the_gpu(device, optimizer):
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(23):
-            ours._take(given, 25)
+            ours._queue_step(given, 25)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert ours.iteration == 25
@@ -117,7 +129,18 @@ def test_a_step_does_not_wait_for_the_gpu(device, optimizer):
 @on_each_device
 def test_the_benchmark_needs_only_four_packages(device):
     root = Path(__file__).parents[2]
-    absent = ["cachetools", "h5py", "matplotlib", "psutil", "pydantic", "skimage", "threadpoolctl", "yaml", "zarr"]
+    absent = [
+        "cachetools",
+        "h5py",
+        "matplotlib",
+        "pandas",
+        "psutil",
+        "pydantic",
+        "skimage",
+        "threadpoolctl",
+        "yaml",
+        "zarr",
+    ]
     code = f"import runpy, sys; sys.modules |= dict.fromkeys({absent})\n"
     code += "runpy.run_path(sys.argv.pop(1), {}, '__main__')"
     options = ["--device", device, "--cores=2", "--side=8", "--width=2", "--depth=2", "--steps=1"]

@@ -12,9 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-from projects import assert_same_training, call
+from projects import assert_same_training, call, history_rows
 
-from voxmill.pipeline.folders import RunFolder
 from voxmill.project import ROOT
 
 pytestmark = [
@@ -96,7 +95,7 @@ def test_halving_queues_only_the_runs_that_go_on(project):
     project.run_all_before_training()
     _, submitted = on_slurm(project, "train")
     assert (len(of_rule(submitted, "train_run")), of_rule(submitted, "promote_runs")) == (3 + 2 + 1, [])
-    assert sorted(len(RunFolder(run).history()) for run in project.runs) == [1, 3, 6]
+    assert sorted(len(history_rows(run)) for run in project.runs) == [1, 3, 6]
 
 
 def slowly(project, iterations):

@@ -13,9 +13,8 @@ from collections import Counter
 import h5py
 import pytest
 from mlflow import MlflowClient
-from projects import Project, call, rules_run, wait_for
+from projects import Project, call, history_rows, rules_run, wait_for
 
-from voxmill.pipeline.folders import RunFolder
 from voxmill.project import ROOT
 from voxmill.session import lock_experiment
 from voxmill.tracking.store import TRAININGS
@@ -169,10 +168,10 @@ def test_a_second_call_is_refused_and_a_killed_one_carries_on(project):
     assert f"in use by another call of snakemake (process {first.pid} " in second.stdout
     assert (live.info.status, "loss" in live.data.metrics) == ("RUNNING", True)
 
-    until = len(RunFolder(project.run).history()) + 10
+    until = len(history_rows(project.run)) + 10
     done = project.change(training={"iterations": until}).snakemake("train")
     assert int(re.search(r"from iteration (\d+)", done.stdout)[1]) >= 40
-    assert [row["iteration"] for row in RunFolder(project.run).history()] == list(range(1, until + 1))
+    assert [row["iteration"] for row in history_rows(project.run)] == list(range(1, until + 1))
     steps = sorted(point.step for point in client.get_metric_history(live.info.run_id, "loss"))
     assert steps == list(range(1, until + 1))
 
@@ -229,4 +228,11 @@ def test_configure_says_what_it_derived_each_time(project):
 def test_planning_imports_nothing_heavy(project):
     script = "import sys; from voxmill.session import Session; Session.begin([], {}); print(*sys.modules)"
     loaded = call([sys.executable, "-c", script], project.folder).stdout.split()
-    assert not {"torch", "mlflow", "matplotlib", "scipy"} & set(loaded)
+    assert not {"torch", "mlflow", "matplotlib", "scipy", "numba", "pandas", "zarr"} & set(loaded)
+
+
+def test_a_cluster_job_without_a_network_imports_no_torch(project):
+    modules = ["images.prepare", "images.statistics", "images.configure", "images.dataset", "images.segment"]
+    modules += ["images.score", "images.plots", "events.prepare", "events.table", "events.score", "report.html", "job"]
+    script = f"import sys, {', '.join(f'voxmill.{name}' for name in modules)}; print(*sys.modules)"
+    assert "torch" not in call([sys.executable, "-c", script], project.folder).stdout.split()

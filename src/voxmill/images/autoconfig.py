@@ -9,7 +9,8 @@ from voxmill.errors import UserError, format_shape
 from voxmill.images.auto_augment import Appearance, choose_normalisation, derive_augmentation
 from voxmill.images.checks import LARGEST_WARP
 from voxmill.images.config import ImageExperiment
-from voxmill.images.families import Sizing, SizingInput, unet_pooling
+from voxmill.images.families import unet_pooling
+from voxmill.images.family import Sizing, SizingInput
 from voxmill.images.plan import PlannedItem
 from voxmill.models.levels import Levels
 from voxmill.settings import Derived, lies_under

@@ -18,7 +18,8 @@ from voxmill.config.model import Depth, ModelConfig, Width
 from voxmill.config.training import OptimizerConfig, Precision, TrainingConfig
 from voxmill.errors import UserError, format_value
 from voxmill.images.dataset_config import TAKEN_NAMES, ImageDataset, Unit, VoxelSize
-from voxmill.images.families import FAMILIES, ImageModelFamily
+from voxmill.images.families import FAMILIES
+from voxmill.images.family import ImageModelFamily
 from voxmill.sampling.augment import Augmentation, Intensity, Warping, movable_axes
 from voxmill.settings import (
     Auto,

@@ -5,65 +5,25 @@ torch is imported only where a network is built.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from voxmill.config.model import ModelFamily
 from voxmill.errors import UserError
+from voxmill.images.family import ImageModelFamily, Sizing, SizingInput
 from voxmill.models.levels import RESNET_STAGES, RESNETS, Levels, isotropic_pooling, resnet_step
 from voxmill.settings import Derived, config_error
-from voxmill.tasks._base import Labelled
-from voxmill.volumes.box import Point
 from voxmill.volumes.geometry import Geometry, fine_axes
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from voxmill.images.config import ImageExperiment, ImageModelConfig
+    from voxmill.images.config import ImageModelConfig
 
 # The U-Net's number of levels, by its dimensions.
 DEPTH = {2: 4, 3: 3}
 # A derived stride leaves this many voxels across the narrowest class.
 NARROWEST = 10
 MOST_STRIDE = 8
-
-
-class SizingInput(NamedTuple):
-    """What the size of a network may follow from."""
-
-    settings: "ImageExperiment"
-    geometry: Geometry
-    labels: Sequence[Labelled]
-    """What the labels hold. Planning has not counted them yet, and gives none."""
-    per_section: bool
-    """Whether the network sees each section on its own."""
-
-
-class Sizing(NamedTuple):
-    """The shape of a network, as far as patches must suit it."""
-
-    step: Point
-    """The sides of its input must be multiples of this."""
-    derived: Mapping[str, Derived] = {}
-    """Values for those of its settings that are `auto`, by their names under `model`."""
-    levels: Levels | None = None
-    """Its levels, from which its memory is estimated. Without them, it is taken to need as much as a U-Net."""
-    stride: Sequence[int] | None = None
-    """How many voxels along each axis it takes into one at its top level."""
-
-
-@dataclass(frozen=True)
-class ImageModelFamily(ModelFamily):
-    """A kind of built-in network for images. Its `width` and `per_section` are derived for it, if it takes those."""
-
-    size: Callable[[SizingInput], Sizing]
-    build: Callable[["ImageModelConfig", Geometry, int, int], "nn.Module"]
-    """Takes the settings with their derived values, the grid, and the numbers of input and output channels."""
-    check: Callable[["ImageModelConfig"], None] = lambda settings: None
-    """Raises a `config_error` for settings that it cannot take."""
-    load_pretrained: Callable[[Any, dict[str, Any]], str] | None = None
-    """Loads the weights of `model.pretrained` into a network, and returns the name of the part that has them."""
 
 
 def unet_pooling(given: SizingInput, stride: Sequence[int]) -> list[list[int]]:

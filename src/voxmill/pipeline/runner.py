@@ -27,6 +27,8 @@ def run_planned_job(plan: Plan, job_id: str, stage: Stage, threads: int, minutes
         log_to([paths.log(job_id)], job.label)
         _run_and_mark(stage, JobContext.of(plan, job_id, threads, minutes))
         return
+    log_to([paths.log(job_id)], job.label)
+    log.debug("This is a bundle of %d jobs.", len(job.members))
     has_failed = False
     for member in job.members:
         # Snakemake empties only the bundle's log.

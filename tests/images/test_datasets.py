@@ -25,9 +25,9 @@ def opened(project, dataset):
     """Each item's raw, and its labels with their mask."""
     project.run_stages(until="prepare")
     plan = project.plan()
-    work = JobContext.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "train"), 1)
-    items = work.run.datasets[dataset].items
-    return {item.name: (work.open(item, "raw"), work.open_labels(item)) for item in items}
+    context = JobContext.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "train"), 1)
+    items = context.run.datasets[dataset].items
+    return {item.name: (context.prepared.open(item, "raw"), context.prepared.open_labels(item)) for item in items}
 
 
 def unseen(project, **settings):

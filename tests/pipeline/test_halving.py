@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from projects import rules_run, wait_for
+from projects import history_rows, rules_run, wait_for
 
 from voxmill.cli import main
 from voxmill.images import train
@@ -67,7 +67,7 @@ def test_runs_that_were_trained_before_are_judged_as_they_are_and_keep_their_res
     halved(project, [1e-9, 0.02], 8).change(sweep={"halving": False}).run_stages()
     assert halved(project, [1e-9, 0.02], 8).run_halving()["promote"] == 1
     for run in project.runs:
-        assert (len(RunFolder(run).history()), bool(RunFolder(run).scores())) == (8, True)
+        assert (len(history_rows(run)), bool(RunFolder(run).scores())) == (8, True)
         assert len(torch.load(run / "model.pt")["task"]["decoder"]["short_bias"]) == 1
 
 
@@ -115,7 +115,7 @@ def test_snakemake_halves_a_sweep_through_a_kill(project, tmp_path, capsys):
     alone = halved(project, [1e-9, 0.02, 1e-4], 400).copy(tmp_path / "alone")
     alone.run_halving()
     call = subprocess.Popen(project.command(), start_new_session=True, stderr=subprocess.DEVNULL)
-    wait_for(lambda: any(len(RunFolder(run).history()) > 105 for run in project.results.glob("tiny/runs/*")))
+    wait_for(lambda: any(len(history_rows(run)) > 105 for run in project.results.glob("tiny/runs/*")))
     main(["status", "experiment.yaml"])
     os.killpg(call.pid, signal.SIGKILL)
     call.wait()

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 import zarr
-from projects import write_h5
+from projects import history_rows, write_h5
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from voxmill.images.phantom import tissue
@@ -18,7 +18,7 @@ from voxmill.pipeline.folders import RunFolder
 def test_the_model_has_the_weights_with_the_lowest_validation_loss(project):
     training = {"iterations": 12, "validate_every": 1, "checkpoint_every": 1, "warmup": 12, "optimizer": {"lr": 3}}
     project.change(training=training).run_stages(until="train")
-    best = min(RunFolder(project.run).history(), key=lambda row: row["validation_loss"])["iteration"]
+    best = min(history_rows(project.run), key=lambda row: row["validation_loss"])["iteration"]
     model = torch.load(project.run / "model.pt", weights_only=True)
     assert model["iteration"] == best < 12
     torch.testing.assert_close(model["model_state_dict"], project.checkpoint(int(best))["average_state_dict"])
@@ -86,7 +86,7 @@ def test_asking_for_an_absent_gpu_is_an_error(project, capsys):
 
 def test_narrow_validation_data_are_not_padded_to_a_lower_loss(project):
     project.change(training={"patch": [44, 64], "iterations": 1}).run_stages(until="train")
-    (row,) = RunFolder(project.run).history()
+    (row,) = history_rows(project.run)
     assert row["validation_loss"] == pytest.approx(row["loss"], rel=0.3)
 
 

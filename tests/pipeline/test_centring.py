@@ -9,6 +9,7 @@ from projects import write_h5
 from voxmill.cli import main
 from voxmill.images.phantom import tissue
 from voxmill.images.predict import ImagePredictor
+from voxmill.training.saved_model import SavedModel
 from voxmill.volumes.volume import Volume
 
 
@@ -69,8 +70,8 @@ def test_images_are_centred_in_training_and_wherever_they_are_predicted(shaded):
     )
     assert saved["normalisation"]["std"] == pytest.approx([np.std(residues)], rel=1e-6)
     assert 0.5 < zarr.open_array(shaded.run / "snapshots.zarr/1/volumes/raw")[...].std() < 2
-    predictor, seen = ImagePredictor(shaded.run / "model.pt", torch.device("cpu")), []
-    predictor.network.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numpy()))
+    predictor, seen = ImagePredictor(SavedModel.load(shaded.run / "model.pt"), torch.device("cpu")), []
+    predictor.model.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numpy()))
     raw = Volume.of(mean + 3 * np.std(residues), predictor.geometry)
     predictor.predict(predictor.inputs({"raw": raw}), raw.box, None, mirrors=False)
     np.testing.assert_allclose(seen[0], 3, rtol=1e-4)

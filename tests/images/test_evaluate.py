@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -11,7 +12,15 @@ from projects import write_h5
 from skimage.metrics import variation_of_information
 
 from voxmill.images.phantom import tissue
-from voxmill.images.predict import ImagePredictor
+from voxmill.images.predict import ImagePredictor, predict_dataset
+from voxmill.images.score import score_results
+from voxmill.images.segment import segment_dataset
+from voxmill.images.tune import tune_decoder
+from voxmill.pipeline.blockwise import Phases
+from voxmill.pipeline.context import JobContext
+from voxmill.pipeline.delivery import move_into
+from voxmill.pipeline.folders import ResultsFolder
+from voxmill.training.saved_model import SavedModel
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.volume import Volume
@@ -56,7 +65,9 @@ def test_the_model_file_alone_gives_the_runs_results(project, tmp_path):
         datasets={"new": {"split": "predict", "raw": "test.h5", "voxel_size": [4, 4]}}, prediction={"block": [10, 14]}
     )
     project.run_stages()
-    predictor = ImagePredictor(shutil.copy(project.run / "model.pt", tmp_path / "alone.pt"), torch.device("cpu"))
+    predictor = ImagePredictor(
+        SavedModel.load(shutil.copy(project.run / "model.pt", tmp_path / "alone.pt")), torch.device("cpu")
+    )
     with h5py.File("test.h5") as file:
         raw = Volume.of(file["raw"][:], Geometry("yx", (4, 4), (0, 0)))
     prediction = predictor(predictor.inputs({"raw": raw}), Box((-20, -20), (66, 100)))[:, 20:-21, 20:-20]
@@ -64,3 +75,25 @@ def test_the_model_file_alone_gives_the_runs_results(project, tmp_path):
     segments = decoded(predictor.task, result(project, "new", "prediction"))
     np.testing.assert_array_equal(segments, result(project, "new", "segmentation"))
     assert set(read(project, "metrics.json")) == {"cells_validation", "unseen"}
+
+
+def test_a_saved_model_is_evaluated_into_any_folder_without_its_run(finished, tmp_path):
+    plan = finished.plan()
+    context = JobContext.of(plan, next(job for job in plan.jobs if job.startswith("score")), 1)
+    prepared, task, settings = context.prepared, context.settings.task, context.settings.prediction
+    model, scores = SavedModel.load(Path(shutil.copy(finished.run / "model.pt", tmp_path))), context.folder.scores()
+    shutil.rmtree(finished.results / "tiny")
+    output, datasets = ResultsFolder(tmp_path / "elsewhere"), prepared.of_splits("validation", "test")
+
+    for dataset in datasets:
+        phases = Phases(tmp_path / "predict" / dataset.name)
+        predict_dataset(model, prepared, dataset, output, phases, settings, device="cpu")
+        move_into(phases.draft, output.predictions(dataset.name))
+    assert tune_decoder(model, task, prepared, output).task == model.task
+    for dataset in datasets:
+        drafts = segment_dataset(task, dataset, output, Phases(tmp_path / "segment" / dataset.name), settings)
+        for draft, place in drafts.items():
+            move_into(draft, place)
+    score_results(task, prepared, output, Phases(tmp_path / "score"))
+    assert output.scores() == scores
+    assert not (finished.results / "tiny").exists()

@@ -74,7 +74,7 @@ def test_a_training_stops_at_its_deadline_and_goes_on_to_the_same_weights(projec
         patch.setattr("threading.Timer.run", once_it_trains)
         patch.setenv(SUBMITTED, str(time.time()))
         with pytest.raises(SystemExit):
-            run_job(str(session.plan_file), job.id, str(session.plan.paths.log(job.id)), 1, minutes=60)
+            run_job(session.plan_file, job.id, minutes=60)
     assert "its time limit is near" in (project.run / "train.log").read_text()
     (reached,) = project.checkpoints
     for own in (project, alone):

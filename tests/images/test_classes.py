@@ -287,7 +287,9 @@ def test_targets_and_anchors_are_put_together_from_blocks(project):
     plan = project.plan()
     work = JobContext.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "train"), threads=1)
     dataset, task = work.run.datasets["cells"], work.settings.task
-    item, _, cells = open_targets(work.open_labels(dataset.items[0]), plan.paths.targets(work.run.targets_key(dataset)))
+    item, _, cells = open_targets(
+        work.prepared.open_labels(dataset.items[0]), plan.paths.targets(work.run.targets_key(dataset))
+    )
     assert len(list(store.blocks(item.labels))) == 4
     np.testing.assert_array_equal(cells, count_cells(item, item.labels.box, task.members))
     for name, whole in task.targets(item, item.labels.box).items():

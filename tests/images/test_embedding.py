@@ -24,6 +24,7 @@ from voxmill.images.phantom import tissue
 from voxmill.images.predict import ImagePredictor
 from voxmill.io import store
 from voxmill.pipeline.folders import RunFolder
+from voxmill.training.saved_model import SavedModel
 from voxmill.volumes.box import Box
 from voxmill.volumes.volume import Volume
 
@@ -123,14 +124,17 @@ def test_the_report_has_an_animation(tracked):
 
 @pytest.mark.parametrize("mirrors", [False, True])
 def test_tiles_change_nothing_and_each_clip_is_seen_alone(tracked, mirrors):
-    predictor, stored = ImagePredictor(tracked.run / "model.pt", torch.device("cpu")), result(tracked, "prediction")
+    predictor, stored = (
+        ImagePredictor(SavedModel.load(tracked.run / "model.pt"), torch.device("cpu")),
+        result(tracked, "prediction"),
+    )
     raw = Volume.of(imaged(LABELS[:, :, ::-1], 2), stored.geometry)
     inputs = predictor.inputs({"raw": raw})
     whole, part = predictor.predict(inputs, raw.box, None, mirrors), Box((3, 5, 9), raw.shape)
     tiled = predictor.predict(inputs, part, [3, 24, 32], mirrors)
     np.testing.assert_allclose(tiled, whole[part.index], atol=1e-4)
     for layer, first in enumerate([4, 6]):
-        alone = predictor(inputs, Box((first, -20, -20), (first + 4, 60, 76)), mirrors)[..., 20:-20, 20:-20]
+        alone = predictor._predict_block(inputs, Box((first, -20, -20), (first + 4, 60, 76)), mirrors)[..., 20:-20, 20:-20]
         np.testing.assert_allclose(whole[8 * layer : 8 * layer + 8, first : first + 4], alone, atol=1e-4)
     # Offsets that were averaged without turning back would cancel.
     inside = stored.read()[7] > 0.5

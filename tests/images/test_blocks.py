@@ -40,7 +40,7 @@ def whole_and_joined(folder, task, prediction, block):
     image = store.create_image(folder / "prediction", prediction.shape, np.float32, GEOMETRY)
     image.write(image.box, prediction)
     draft = Draft(Phases(folder / "steps"), Path("segmentation"), image.shape, GEOMETRY)
-    segment_images(draft.steps, task, {folder / "prediction": draft}, block)
+    segment_images(draft.phases, task, {folder / "prediction": draft}, block)
     return next(task.decode(Prediction(image)))[1].volume.read(), store.open_image(draft.path).read()
 
 
@@ -149,7 +149,7 @@ def test_an_interrupted_stage_redoes_only_what_is_missing(tmp_path, small_blocks
     written, write, fatal = Counter(), Draft.write, [Box((0, 128), (64, 150))]
 
     def failing_once(draft, box, *rest):
-        is_of_stage = draft.steps.folder.name.startswith(f".unfinished-{stage.replace('prepare', 'raw')}")
+        is_of_stage = draft.phases.folder.name.startswith(f".unfinished-{stage.replace('prepare', 'raw')}")
         if is_of_stage and box in fatal:
             fatal.clear()
             raise KeyboardInterrupt

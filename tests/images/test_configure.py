@@ -5,7 +5,8 @@ from projects import write_h5
 
 from voxmill.models.levels import Levels
 from voxmill.models.unet import UNet
-from voxmill.pipeline.context import explain, read_versioned
+from voxmill.pipeline.context import read_versioned
+from voxmill.planner import explain_derived_settings
 
 
 def tiles(project, shape, side, voxel_size, task, value=None, **training):
@@ -21,7 +22,7 @@ def tiles(project, shape, side, voxel_size, task, value=None, **training):
     plan = project.plan()
     (run,) = plan.runs.values()
     found = read_versioned(plan.paths.configuration(run.configuration))["derived"]
-    return {name: own["value"] for name, own in found.items()}, explain(plan)
+    return {name: own["value"] for name, own in found.items()}, explain_derived_settings(plan)
 
 
 @pytest.mark.parametrize("side", [16, 32])
@@ -70,7 +71,7 @@ def test_a_step_holds_most_of_its_budget_and_no_more(project, shape, budget):
 
 def test_the_balance_of_events_is_named(events):
     events.run_stages("configure")
-    assert "Of the training events, in particle: muon " in explain(events.plan())
+    assert "Of the training events, in particle: muon " in explain_derived_settings(events.plan())
 
 
 def test_runs_whose_outputs_differ_are_configured_apart(project):

@@ -26,8 +26,8 @@ def prepared(project, split="train"):
     """The planned items of a split, each with its labels and its mask. The checks must let them pass."""
     project.run_stages(until="configure")
     plan = project.plan()
-    work = JobContext.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "configure"), 1)
-    items = [(planned, work.open_labels(planned)) for _, planned in work.run.items(split)]
+    context = JobContext.of(plan, next(job.id for job in plan.jobs.values() if job.stage == "configure"), 1)
+    items = [(planned, context.prepared.open_labels(planned)) for _, planned in context.run.items(split)]
     return [(planned, *item.read_labels(item.labels.box)) for planned, item in items]
 
 

@@ -421,6 +421,6 @@ def test_a_file_that_changes_after_planning_is_not_stored_under_its_old_key(proj
         file["raw"][0, 0] += 1
     os.utime("train.h5", (0, 0))
     with pytest.raises(SystemExit):
-        run_job(str(session.plan_file), job.id, "log", 1)
+        run_job(session.plan_file, job.id)
     assert "changed after" in capsys.readouterr().err
     assert not job.shared.exists()
