@@ -1,4 +1,4 @@
-"""The manual's list of all settings, from the JSON Schema."""
+"""Print the manual's list of all settings, from the config's JSON Schema."""
 
 import json
 from collections.abc import Iterator
@@ -27,6 +27,8 @@ BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiv
 
 
 class Setting(NamedTuple):
+    """A row of the manual's tables."""
+
     name: str
     takes: str
     default: str
@@ -34,80 +36,100 @@ class Setting(NamedTuple):
 
 
 def reference() -> str:
-    """A heading for each section of the config, and under it a table for each set of tasks that share settings."""
+    """Return the page: a heading for each section of the config, with a table for each group of tasks."""
     sections = json.loads(config_schema())["$defs"]
     places = dict[str, dict[Setting, dict[str, list[str]]]]()
-    for kind in sorted(kinds(), key=lambda kind: task_class(kind).data == "events"):
+    for kind in sorted(kinds(), key=lambda kind: list(MODALITIES).index(task_class(kind).data)):
         task = task_class(kind)
         experiment = sections[MODALITIES[task.data].experiment.__name__]
         experiment["properties"]["task"] = {"$ref": task.__name__}
         for path, setting in _settings(experiment, sections):
-            keys = places.setdefault(path[0] if path else "", {}).setdefault(setting, {}).setdefault(kind, [])
+            chapter = places.setdefault(path[0] if path else "", {})
+            keys = chapter.setdefault(setting, {}).setdefault(kind, [])
             keys.append(".".join([*path[1:], setting.name]).removeprefix("*."))
-    return "\n".join([HEADER, *(line for heading, own in places.items() for line in _chapter(heading, own))])
+    lines = [HEADER]
+    for heading, chapter in places.items():
+        lines += _chapter(heading, chapter)
+    return "\n".join(lines)
 
 
 def _chapter(heading: str, settings: dict[Setting, dict[str, list[str]]]) -> Iterator[str]:
+    """Yield the lines for one section of the config. `settings` has each setting's keys, by kind of task."""
     tables: dict[str, list[str]] = {}
     for setting, by_kind in settings.items():
         keys = ", ".join(dict.fromkeys(f"`{key}`" for keys in by_kind.values() for key in keys))
         tables.setdefault(_audience(list(by_kind)), []).append(f"| {keys} | {' | '.join(setting[1:])} |")
     yield from [f"## {heading or 'Top level'}", ""]
     for audience, rows in sorted(tables.items(), key=lambda table: bool(table[0])):
-        yield from [f"For {audience}:", ""] * bool(audience)
+        if audience:
+            yield from [f"For {audience}:", ""]
         yield from ["| key | takes | default | meaning |", "| --- | --- | --- | --- |", *rows, ""]
 
 
-def _audience(own: list[str]) -> str:
-    if set(own) == {kind for kind in kinds() if task_class(kind).data == "images"}:
-        return "images"
-    return "" if set(own) == set(kinds()) else ", ".join(f"`{kind}`" for kind in own)
+def _audience(task_kinds: list[str]) -> str:
+    """Return whom a table is for: nothing for all tasks, a kind of data for all of its tasks, or else the tasks."""
+    if set(task_kinds) == set(kinds()):
+        return ""
+    for data in MODALITIES:
+        if set(task_kinds) == {kind for kind in kinds() if task_class(kind).data == data}:
+            return data
+    return ", ".join(f"`{kind}`" for kind in task_kinds)
 
 
 def _settings(section: Schema, sections: Schema, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple, Setting]]:
+    """Yield each setting in a section and its subsections, with the path of the section that holds it."""
     for name, schema in section["properties"].items():
         inner = list(_inner(schema, sections, (*path, name)))
         if (not inner or ("description" in schema and path)) and (*path, name) != ("task", "kind"):
             yield path, _setting(name, schema, name in section.get("required", ()), sections)
-        for deeper, own in inner:
-            yield from _settings(own, sections, deeper)
+        for deeper, subsection in inner:
+            yield from _settings(subsection, sections, deeper)
 
 
 def _setting(name: str, schema: Schema, required: bool, sections: Schema) -> Setting:
     forms = list(dict.fromkeys(_forms(schema, sections)))
     given = schema.get("default")
-    default = "required" if required else "`auto`" * ("`auto`" in forms)
     if given not in (None, []) and not isinstance(given, dict):
         default = f"`{given if isinstance(given, str) else json.dumps(given)}`"
+    elif required:
+        default = "required"
+    else:
+        default = "`auto`" if "`auto`" in forms else ""
     return Setting(name, "; ".join(forms), default, schema["description"])
 
 
 def _alternatives(schema: Schema) -> Iterator[Schema]:
-    for one in schema.get("anyOf") or schema.get("oneOf") or ():
-        yield from _alternatives(one)
+    """Yield each schema that a value may match, with nested unions flattened."""
+    for alternative in schema.get("anyOf") or schema.get("oneOf") or ():
+        yield from _alternatives(alternative)
     if not schema.keys() & {"anyOf", "oneOf"}:
         yield schema
 
 
 def _inner(schema: Schema, sections: Schema, path: tuple[str, ...]) -> Iterator[tuple[tuple, Schema]]:
-    """The sections that a setting holds."""
-    for one in _alternatives(schema):
-        if "$ref" in one:
-            yield path, sections[one["$ref"].rpartition("/")[2]]
-        elif isinstance(entries := one.get("additionalProperties"), dict):
+    """Yield the sections that a setting holds, with their paths."""
+    for alternative in _alternatives(schema):
+        if "$ref" in alternative:
+            yield path, sections[alternative["$ref"].rpartition("/")[2]]
+        elif isinstance(entries := alternative.get("additionalProperties"), dict):
             yield from _inner(entries, sections, (*path, "*"))
 
 
 def _forms(schema: Schema, sections: Schema) -> Iterator[str]:
-    for one in _alternatives(schema):
-        if "$ref" in one:
-            section = sections[one["$ref"].rpartition("/")[2]]
-            yield from [f"its `{next(iter(section['properties']))}`"] * ("string" in section["type"]) + ["pairs"]
-        elif one.keys() & {"const", "enum"}:
-            yield from (f"`{value}`" for value in one.get("enum", [one.get("const")]))
-        for kind in [one["type"]] if isinstance(one.get("type"), str) else one.get("type", ()):
-            if kind != "null" and not one.keys() & {"const", "enum"}:
-                yield _of_type(kind, one)
+    """Yield each form that a setting takes, in words."""
+    for alternative in _alternatives(schema):
+        if "$ref" in alternative:
+            section = sections[alternative["$ref"].rpartition("/")[2]]
+            if "string" in section["type"]:
+                yield f"its `{next(iter(section['properties']))}`"
+            yield "pairs"
+        elif alternative.keys() & {"const", "enum"}:
+            yield from (f"`{value}`" for value in alternative.get("enum", [alternative.get("const")]))
+        else:
+            types = alternative.get("type", [])
+            for kind in [types] if isinstance(types, str) else types:
+                if kind != "null":
+                    yield _of_type(kind, alternative)
 
 
 def _of_type(kind: str, schema: Schema) -> str:

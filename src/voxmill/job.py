@@ -46,7 +46,8 @@ def run_job(
     with exit_on_error(f"the log of {job_id}"), stop_with_parent():
         plan = load_plan(plan_file, job_id)
         name = plan.job(job_id).stage
-        stage = next(one for one in stages or plan.modality.stages if one.name == name and one in plan.modality.stages)
+        candidates = stages or plan.modality.stages
+        stage = next(stage for stage in candidates if stage.name == name and stage in plan.modality.stages)
         run_planned_job(plan, job_id, stage, threads, minutes)
 
 

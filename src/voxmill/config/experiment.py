@@ -1,4 +1,7 @@
-"""The settings of a sweep. Its runs are all combinations of a variant, a point of the grid, a sample and a seed."""
+"""The settings that every experiment has, including those of its sweep. Each kind of data adds to them.
+
+The runs of a sweep are all combinations of a variant, a point of the grid, a sample and a seed.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -29,17 +32,20 @@ WHOLE_EXPERIMENT = ("name", "results", "tracking", "sweep", "environment", "jobs
 Variant = Annotated[
     dict[str, Any], BeforeValidator(lambda given: {} if given is None else given), SchemaAlternative('{"type": "null"}')
 ]
+SHARED_FOLDERS = ("data", "targets", "downloads", "mlartifacts", "mlflow.db")
 
 
 class Range(BaseConfig):
+    """A range of numbers from which a sweep samples one setting."""
+
     min: float
-    """The lower end."""
+    """The lower end of the range."""
     max: float
-    """The upper end."""
+    """The upper end of the range."""
     log: bool = False
-    """Each factor of ten is as likely as any other."""
+    """Whether to sample on a logarithmic scale, so that each factor of ten is as likely as any other."""
     whole: Auto[bool] = None
-    """Round the values, as is done for a setting that takes only whole numbers."""
+    """Whether to round the sampled values. By default they are rounded if the setting takes only whole numbers."""
 
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:
@@ -51,91 +57,106 @@ class Range(BaseConfig):
 
 
 class Halving(BaseConfig):
-    """`true` in its place takes the defaults."""
+    """The settings of successive halving. `true` in their place takes the defaults."""
 
     factor: Annotated[PositiveInt, Field(ge=2)] = 2
-    """From each rung, one in this many goes on, to this many times the iterations."""
+    """The halving factor: from each rung, one run in this many goes on, to this many times the iterations."""
     finalists: PositiveInt = 2
-    """This many are trained to the end, with all their seeds."""
+    """The number of points of the sweep that are trained to the end, with all their seeds."""
     least: PositiveInt = 100
-    """No run is judged on fewer iterations."""
+    """The fewest iterations that halving judges a run on."""
 
 
 class Sweep(BaseConfig):
+    """The settings that vary between the runs of an experiment."""
+
     variants: dict[Name, Variant] = {}
-    """By name, settings that are changed together."""
+    """Named variants of the experiment, each a group of settings that are changed together."""
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
-    """Values for any settings, by dotted key."""
+    """The values to try for any settings, by dotted key. Every combination is run."""
     ranges: Annotated[dict[str, Range], Field(max_length=16)] = {}
-    """The same for numbers, which are sampled."""
+    """The ranges to sample numeric settings from, by dotted key."""
     samples: Annotated[PositiveInt, Field(le=MOST_RUNS)] = 8
-    """How many are drawn from the ranges. Raising it keeps the earlier ones."""
+    """The number of samples that are drawn from `ranges`. Raising it keeps the earlier ones."""
     sample_seed: NonNegativeInt = 0
-    """Another gives other samples."""
+    """The random seed for sampling from `ranges`. Another seed gives other samples."""
     seeds: Annotated[PositiveInt, Field(le=MOST_RUNS)] | None = None
-    """Train each point this often, with seeds from `training.seed` on."""
+    """How often each point of the sweep is trained, with seeds from `training.seed` on."""
     halving: Switch[Halving] = None
-    """Train all runs a little, and only the best further."""
+    """Whether to use successive halving, which trains all runs a little and only the best further."""
 
     @model_validator(mode="before")
     @classmethod
     def _in_their_forms(cls, given: Any) -> Any:
-        parts = {part: own for part, own in given.items() if isinstance(own, dict)} if isinstance(given, dict) else {}
-        for name, own in parts.get("ranges", {}).items():
-            if not isinstance(own, dict) or not own.keys() & {"min", "max"}:
+        """Refuse a list under `ranges` and a range under `grid`, which are easily confused."""
+        if not isinstance(given, dict):
+            return given
+        sections = {name: section for name, section in given.items() if isinstance(section, dict)}
+        for name, bounds in sections.get("ranges", {}).items():
+            if not isinstance(bounds, dict) or not bounds.keys() & {"min", "max"}:
                 raise config_error(
                     "write DOTTED.KEY: {min: …, max: …}, or a list of values under `grid`.", f"ranges.{name}"
                 )
-        for name in (name for name, own in parts.get("grid", {}).items() if isinstance(own, dict)):
-            raise config_error("write DOTTED.KEY: [VALUE, …], or put {min: …, max: …} under `ranges`.", f"grid.{name}")
+        for name, values in sections.get("grid", {}).items():
+            if isinstance(values, dict):
+                raise config_error(
+                    "write DOTTED.KEY: [VALUE, …], or put {min: …, max: …} under `ranges`.", f"grid.{name}"
+                )
         return given
 
     @model_validator(mode="after")
     def _each_once(self) -> Self:
-        swept = {"grid": list(self.grid), "ranges": list(self.ranges), "seeds": [SEED] * bool(self.seeds)}
-        places = {f"variants.{name}": list(flatten(own)) + list(own) for name, own in self.variants.items()} | swept
-        for place, name in ((place, name) for place, names in places.items() for name in names):
-            if name.split(".")[0] in WHOLE_EXPERIMENT:
-                raise config_error(f"{name} belongs to the experiment, not to a run. Take it out.", place)
-            for other, names in swept.items():
-                if other != place and (name in names or (place not in swept and lies_under(name, names))):
-                    raise config_error(f"{name} is set by sweep.{other} too. Keep one of them.", place)
+        """Refuse a setting that cannot be swept or is swept in two places, and samples without ranges."""
+        swept = {"grid": list(self.grid), "ranges": list(self.ranges), "seeds": [SEED] if self.seeds else []}
+        varied = {f"variants.{name}": [*flatten(changes), *changes] for name, changes in self.variants.items()}
+        for place, names in (varied | swept).items():
+            for name in names:
+                if name.split(".")[0] in WHOLE_EXPERIMENT:
+                    raise config_error(f"{name} belongs to the experiment, not to a run. Take it out.", place)
+                for other, other_names in swept.items():
+                    clashes = name in other_names or (place in varied and lies_under(name, other_names))
+                    if other != place and clashes:
+                        raise config_error(f"{name} is set by sweep.{other} too. Keep one of them.", place)
         for variant, changes in self.variants.items():
-            off = [name for name, value in flatten(changes).items() if parse_switch(value) is None]
-            for name in (name for name in [*self.grid, *self.ranges] if lies_under(name, off)):
-                raise config_error(
-                    f"it switches off what {name} would switch on. Make each value a variant.", f"variants.{variant}"
-                )
-        for name in self.keyed().keys() & {"samples", "sample_seed"} if not self.ranges else ():
-            raise config_error("there are no `ranges` to draw from. Give some, or remove this.", name)
+            switched_off = [name for name, value in flatten(changes).items() if parse_switch(value) is None]
+            for name in [*self.grid, *self.ranges]:
+                if lies_under(name, switched_off):
+                    raise config_error(
+                        f"it switches off what {name} would switch on. Make each value a variant.",
+                        f"variants.{variant}",
+                    )
+        if not self.ranges:
+            for name in ("samples", "sample_seed"):
+                if name in self.keyed():
+                    raise config_error("there are no `ranges` to draw from. Give some, or remove this.", name)
         return self
 
 
-# What every experiment has. Each kind of data adds to it.
-
-
-SHARED_FOLDERS = ("data", "targets", "downloads", "mlartifacts", "mlflow.db")
-
-
 class Tracking(BaseConfig):
+    """The settings of tracking with MLflow."""
+
     uri: str | None = None
-    """Any MLflow tracking URI; by default `MLFLOW_TRACKING_URI`, or else `mlflow.db` among the results."""
+    """The MLflow tracking URI; by default `MLFLOW_TRACKING_URI`, or else `mlflow.db` among the results."""
 
 
 class Jobs(BaseConfig):
+    """The settings that divide the work on large data into jobs."""
+
     minutes: Annotated[float, Field(ge=0)] = 5
-    """Work on blocks is shared out among jobs of about this length. With 0, each block is a job."""
+    """The length, in minutes, that a job on blocks of the data aims at. With 0, each block is a job."""
     most: Annotated[PositiveInt, Field(le=100_000)] = 1000
-    """For one step of one stage. Past this, the jobs get longer."""
+    """The most jobs for one phase of one stage. Past this number, the jobs get longer."""
     longest_minutes: PositiveInt = 240
-    """No job asks a cluster for more."""
+    """The longest time, in minutes, that any job asks a cluster for."""
 
 
 class Experiment(BaseConfig):
+    """The settings of an experiment, whatever its kind of data."""
+
     name: Annotated[Name, Unkeyed]
     """The experiment's folder among the results, and its name in MLflow."""
     datasets: Annotated[Mapping[Name, BaseConfig], Field(min_length=1), Unkeyed]
-    """Keys hold the data themselves, not their names and paths."""
+    """The datasets, by name. The key of a run depends on their content, not on their names and paths."""
     task: SerializeAsAny[Task]
     model: ModelConfig
     loss: LossConfig = LossConfig()
@@ -146,7 +167,7 @@ class Experiment(BaseConfig):
     """The folder for all results. Experiments that use the same one share data and targets."""
     tracking: Annotated[Tracking, Unkeyed] = Tracking()
     environment: Annotated[str, Unkeyed] = "cpu"
-    """With conda deployment: `cpu`, `cuda`, or the path of your own environment file."""
+    """The environment for conda deployment: `cpu`, `cuda`, or the path of your own environment file."""
 
     @field_validator("name")
     @classmethod
@@ -158,8 +179,12 @@ class Experiment(BaseConfig):
     @field_validator("datasets", mode="before")
     @classmethod
     def _without_removed(cls, given: Any) -> Any:
-        """`null` takes out a dataset that an earlier config file gave."""
-        return {name: one for name, one in given.items() if one is not None} if isinstance(given, dict) else given
+        """Drop the datasets that are `null`, which takes out one that an earlier config file gave."""
+        return (
+            {name: dataset for name, dataset in given.items() if dataset is not None}
+            if isinstance(given, dict)
+            else given
+        )
 
     @field_validator("results")
     @classmethod

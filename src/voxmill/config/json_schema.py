@@ -1,4 +1,4 @@
-"""The config's JSON Schema, for completion in editors. `voxmill check` knows more than it can say."""
+"""The config's JSON Schema, for completion in editors. `voxmill check` tests more than a schema can express."""
 
 import json
 from collections.abc import Mapping
@@ -41,13 +41,16 @@ def json_schema(experiments: Mapping[str, type[Experiment]]) -> str:
 
     choice: dict[str, Any] = {}
     for data, experiment in experiments.items():
-        own_tasks = {kind: task for kind, task in tasks.items() if task.data == data}
+        data_tasks = {kind: task for kind, task in tasks.items() if task.data == data}
         task_setting = sections[experiment.__name__]["properties"]["task"]
-        sections[experiment.__name__]["properties"]["task"] = {"anyOf": list(map(_reference, own_tasks.values()))}
+        sections[experiment.__name__]["properties"]["task"] = {"anyOf": list(map(_reference, data_tasks.values()))}
         base_name = task_setting["$ref"].rpartition("/")[2]
         if base_name not in [task.__name__ for task in tasks.values()]:
             del sections[base_name]
-        is_of_data = {"required": ["task"], "properties": {"task": {"properties": {"kind": {"enum": list(own_tasks)}}}}}
+        is_of_data = {
+            "required": ["task"],
+            "properties": {"task": {"properties": {"kind": {"enum": list(data_tasks)}}}},
+        }
         choice = (
             {"if": is_of_data, "then": _reference(experiment), "else": choice} if choice else _reference(experiment)
         )

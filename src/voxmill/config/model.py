@@ -1,4 +1,4 @@
-"""Settings that name the user's own code, and the values that are passed to it."""
+"""The settings of the model and the loss, which may name the user's own code and the values passed to it."""
 
 import math
 import re
@@ -12,14 +12,19 @@ from voxmill.config.reading import UnquotedText
 from voxmill.settings import Auto, BaseConfig, PositiveInt, SchemaAlternative, config_error
 
 SAVED_MODEL = ".pt2"
+# These tensors come from labels, which a prediction must do without.
+FROM_LABELS = ("gt", "target", "weight")
+Width = Annotated[PositiveInt, Field(le=1024)]
+Depth = Auto[Annotated[PositiveInt, Field(le=8)]]
 
 
 def is_import_path(kind: str) -> bool:
+    """Tell whether a `kind` names code or a file, rather than something built in."""
     return "." in kind or ":" in kind
 
 
 def _typed(value: Any) -> Any:
-    """No schema says what these are, so text without quotes is read as YAML 1.2 reads it.
+    """Convert unquoted text in a value as YAML 1.2 reads it, since no schema gives the types of the user's arguments.
 
     >>> _typed({"rate": UnquotedText("1e-4"), "sides": [UnquotedText("010"), UnquotedText("true")], "quoted": "3"})
     {'rate': 0.0001, 'sides': [10, True], 'quoted': '3'}
@@ -42,13 +47,16 @@ def _typed(value: Any) -> Any:
 
 
 def _by_parameter(given: Any) -> Any:
-    wired = _typed(dict(enumerate(given)) if isinstance(given, list) else given)
-    for name, source in wired.items() if isinstance(wired, dict) else ():
+    """Check the `inputs` of a model or loss, and return them by the parameter's name or position."""
+    sources = _typed(dict(enumerate(given)) if isinstance(given, list) else given)
+    if not isinstance(sources, dict):
+        return sources
+    for name, source in sources.items():
         if isinstance(source, dict) and list(source) != ["constant"]:
             raise config_error("give a name, a number, a list of numbers, or {constant: VALUE}.", key=name)
         if isinstance(source, list) and not _is_numeric(source):
             raise config_error("a list here becomes a tensor, so give numbers, or write {constant: [...]}.", key=name)
-    return wired
+    return sources
 
 
 def _is_numeric(values: Any) -> bool:
@@ -66,15 +74,6 @@ Wiring = Annotated[dict[str, Any], BeforeValidator(_by_parameter), SchemaAlterna
 TensorName = Annotated[str, AfterValidator(_tensor_name)]
 
 
-# The settings of the model and the loss.
-
-
-# These come from labels, which a prediction must do without.
-FROM_LABELS = ("gt", "target", "weight")
-Width = Annotated[PositiveInt, Field(le=1024)]
-Depth = Auto[Annotated[PositiveInt, Field(le=8)]]
-
-
 @dataclass(frozen=True)
 class ModelFamily:
     """A kind of built-in network. Each kind of data has a subclass, which says how it is built, and a table of them."""
@@ -84,15 +83,17 @@ class ModelFamily:
 
 
 class ModelConfig(BaseConfig):
+    """The settings of the model, whatever the kind of data."""
+
     kind: str
     args: Arguments = {}
-    """Arguments for your own model."""
+    """The keyword arguments that your own model is built with."""
     inputs: Wiring = {}
-    """What `forward` gets, by name or by position."""
+    """The inputs that the model's `forward` gets, by name or by position."""
     outputs: list[TensorName] = []
-    """Names for what it returns, in order."""
+    """The names for what your own model returns, in order."""
     output: TensorName | None = None
-    """The one that the task reads."""
+    """The name of the model's output that the task reads."""
 
     families: ClassVar[Mapping[str, ModelFamily]]
     """The built-in networks, by `kind`."""
@@ -100,10 +101,12 @@ class ModelConfig(BaseConfig):
 
     @property
     def is_built_in(self) -> bool:
+        """Whether `kind` names a built-in network."""
         return self.kind in self.families
 
     @property
     def is_saved(self) -> bool:
+        """Whether `kind` names a file that torch.export saved."""
         return self.kind.lower().endswith(SAVED_MODEL)
 
     @model_validator(mode="after")
@@ -131,14 +134,14 @@ class ModelConfig(BaseConfig):
 
 
 class LossConfig(BaseConfig):
-    """Plain text in its place is its `kind`."""
+    """The settings of the loss. Plain text in their place is its `kind`."""
 
     kind: str | None = None
-    """The import path of a class or a function. Without one, it is the task's."""
+    """The import path of your own loss, a class or a function. Without one, the task's loss is used."""
     args: Arguments = {}
-    """Arguments for your own loss."""
+    """The keyword arguments for your own loss."""
     inputs: Wiring = {}
-    """What it gets, by name or by position."""
+    """The inputs that the loss gets, by name or by position."""
 
     shorthand = "kind"
 

@@ -1,4 +1,7 @@
-"""Checking settings against their schema, with one message that says what to mend, and changing them by dotted key."""
+"""Validation of settings, with one message that says what to mend, and access to them by dotted key.
+
+A dotted key is a path through the sections of the config, such as `training.optimizer.lr`.
+"""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -23,6 +26,7 @@ _EXPECTED = {
     "tuple": "a list in [brackets]",
     "dict": "`key: value` pairs",
 }
+E = TypeVar("E", bound=Experiment)
 
 
 def task_class_in(settings: Mapping[str, Any]) -> type[Task]:
@@ -62,12 +66,6 @@ def _as_user_error(error: ErrorDetails) -> UserError:
     return UserError(cause, key.removeprefix("."))
 
 
-# Settings by their dotted keys, such as `training.optimizer.lr`.
-
-
-E = TypeVar("E", bound=Experiment)
-
-
 def as_data(experiment: Experiment) -> dict[str, Any]:
     """Return every setting as plain data, in a form that reads back as the same experiment."""
     return experiment.model_dump(mode="json")
@@ -98,9 +96,11 @@ def with_variant(experiment: Experiment, changes: Mapping[str, Any]) -> Experime
     """
     task = experiment.task.model_dump(mode="json", exclude_unset=True)
     changes = flatten(changes, keep_empty=True)
-    if (kind := changes.get("task.kind", task["kind"])) != task["kind"]:
+    kind = changes.get("task.kind", task["kind"])
+    if kind != task["kind"]:
         with error_prefix(key="task.kind"):
-            task = {name: task[name] for name in task.keys() & {"classes"} & task_class(str(kind)).model_fields.keys()}
+            takes_classes = "classes" in task_class(str(kind)).model_fields
+        task = {"classes": task["classes"]} if takes_classes and "classes" in task else {}
     # An empty section changes nothing, unless it switches one on.
     changes = {key: value for key, value in changes.items() if value != {} or get_setting(experiment, key) is None}
     return with_values(experiment, {"task": task} | changes)
@@ -130,5 +130,10 @@ def _locate(section: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
         return section, key
     head = max((name for name in section if key.startswith(f"{name}.")), key=len, default=key.split(".")[0])
     inner = parse_switch(section.get(head))
-    section[head] = dict(inner) if isinstance(inner, dict) else {"kind": inner} if isinstance(inner, str) else {}
+    if isinstance(inner, dict):
+        section[head] = dict(inner)
+    elif isinstance(inner, str):
+        section[head] = {"kind": inner}
+    else:
+        section[head] = {}
     return _locate(section[head], key.removeprefix(f"{head}."))

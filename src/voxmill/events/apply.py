@@ -1,4 +1,4 @@
-"""Applying a saved model to new events outside any experiment: to files by `voxmill predict`, and to arrays in Python."""
+"""Inference with a saved model on new events: on files by `voxmill predict`, and on arrays in Python."""
 
 import argparse
 import logging
@@ -83,7 +83,7 @@ def _plan(predictor: EventPredictor, files: dict[str, list[str]]) -> PlannedEven
 
 
 class EventPythonModel:
-    """What `mlflow.pyfunc.load_model` gives for a model of events."""
+    """The model of events that `mlflow.pyfunc.load_model` gives."""
 
     def __init__(self, model: SavedModel, device: torch.device) -> None:
         self.predictor = EventPredictor(model, device)

@@ -1,4 +1,4 @@
-"""What events add to an experiment, its model and its training."""
+"""The settings of an experiment on detector events: its datasets, model, training and prediction."""
 
 import math
 import re
@@ -33,19 +33,21 @@ ALL_INPUTS = "*"
 
 
 class Toy(BaseConfig):
+    """The settings of a toy detector, which generates tracks and showers."""
+
     events: Annotated[PositiveInt, Field(le=10**6)]
-    """How many."""
+    """The number of events to generate."""
     seed: NonNegativeInt = 0
-    """Another gives other data."""
+    """The random seed of the toy detector. Another seed gives other events."""
 
 
 class Region(BaseConfig):
-    """A part of each file."""
+    """The part of each file that a dataset uses."""
 
     rows: tuple[NonNegativeInt, NonNegativeInt | None] | None = None
-    """From the first up to, but without, the second; `end` is the file's."""
+    """The rows to use of each file, from the first number up to, but without, the second, which may be `end`."""
     share: tuple[Share, Share] | None = None
-    """The same in shares of each file's rows."""
+    """The start and the stop of the part to use, as shares of each file's rows: [0, 0.8]."""
 
     @field_validator("rows", mode="before")
     @classmethod
@@ -54,13 +56,15 @@ class Region(BaseConfig):
 
     @model_validator(mode="after")
     def _one_span(self) -> Self:
-        if not (span := self.rows or self.share) or (self.rows and self.share):
+        span = self.rows or self.share
+        if not span or (self.rows and self.share):
             raise config_error("give either {rows: [START, STOP]} or {share: [0, 0.8]}.")
         if span[1] is not None and span[0] >= span[1]:
             raise config_error(f"{list(span)} holds no row. Give the start, then the stop.")
         return self
 
     def of(self, rows: int) -> tuple[int, int]:
+        """Return the start and the stop of the region in a file of that many rows."""
         if self.share:
             return math.floor(self.share[0] * rows + 0.5), math.floor(self.share[1] * rows + 0.5)
         assert self.rows
@@ -68,14 +72,16 @@ class Region(BaseConfig):
 
 
 class EventDataset(BaseConfig):
+    """The settings of one dataset of events."""
+
     split: Literal["train", "validation", "test", "predict"] = "train"
-    """What it is used for. Without validation data, a fifth of the training data is held back."""
+    """What the dataset is used for. Without validation data, a fifth of the training data is held back."""
     files: Annotated[dict[str, FilePatterns], SchemaAlternative('{"type": ["string", "array"]}')] = {}
-    """Files, folders or patterns, for all inputs or by input; or a TOML list of OrcaNet's."""
+    """The HDF5 files, folders or patterns, for all inputs or by input; or an OrcaNet list file in TOML."""
     toy: Toy | None = None
-    """Generated tracks and showers, in place of files."""
+    """A toy detector that generates tracks and showers, in place of `files`."""
     region: Region | None = None
-    """A part of each file."""
+    """The part of each file to use."""
 
     @field_validator("files", mode="before")
     @classmethod
@@ -115,29 +121,33 @@ FAMILIES = {"cnn": EventModelFamily(settings=("width", "depth", "features", "dro
 
 
 class EventModelConfig(ModelConfig):
+    """The settings of a model for events."""
+
     kind: str = "cnn"
-    """`cnn`, an import path, or a file that torch.export saved."""
+    """The network: `cnn`, an import path, or a file that torch.export saved."""
     width: Width = 16
-    """The feature maps at the first level of each branch; they double with each of the next three."""
+    """The number of feature maps at the first level of each input's branch. It doubles at each of the next three."""
     depth: Depth = None
-    """The levels of each branch."""
+    """The number of levels in each input's branch of the network."""
     features: Annotated[PositiveInt, Field(le=8192)] = 128
-    """The width of the dense layers."""
+    """The number of units in each dense layer."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0
-    """Between them."""
+    """The dropout probability between the dense layers."""
 
     families: ClassVar[Mapping[str, EventModelFamily]] = FAMILIES
 
 
 class EventTrainingConfig(TrainingConfig):
+    """The settings of training on events."""
+
     batch_size: BatchSize = 64
-    """The events of one iteration, over all devices and all that is accumulated."""
+    """The number of events in one iteration, summed over all devices and all accumulated passes."""
     zero_centre: bool = True
-    """Subtract the mean image of the training events."""
+    """Whether to subtract the mean image of the training events from each input."""
     shuffle: bool = True
-    """Mix the events in each pass over them."""
+    """Whether to shuffle the events in each epoch."""
     shuffle_mib: PositiveInt = 1024
-    """This much of the events is mixed at a time; at most half of `memory_mib`."""
+    """The size of the shuffle buffer, in MiB; at most half of `memory_mib`."""
 
     @model_validator(mode="after")
     def _pools_fit(self) -> Self:
@@ -151,13 +161,17 @@ class EventTrainingConfig(TrainingConfig):
 
 
 class EventPredictionConfig(BaseConfig):
+    """The settings of the tables of predictions."""
+
     export: OneOrMore[Literal["hdf5"]] | None = None
-    """Also write the tables in this format."""
+    """The format to write the tables of predictions in besides CSV."""
 
 
 class EventExperiment(Experiment):
+    """The settings of an experiment on detector events."""
+
     datasets: Annotated[dict[Name, EventDataset], Field(min_length=1), Unkeyed]
-    """Keys hold the data themselves, not their names and paths."""
+    """The datasets, by name. The key of a run depends on their content, not on their names and paths."""
     task: Events
     model: EventModelConfig = EventModelConfig()
     training: EventTrainingConfig = EventTrainingConfig()

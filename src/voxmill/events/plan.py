@@ -1,4 +1,4 @@
-"""What a plan says of events."""
+"""The plan of a run on events: its datasets, and the keys of what is made of them."""
 
 from dataclasses import asdict, dataclass
 
@@ -11,54 +11,68 @@ from voxmill.pipeline.planned_run import PlannedRun
 from voxmill.sampling.event_batches import LANES
 from voxmill.tasks.events import Events
 
+# The least number of pieces that each lane's shuffle buffer mixes.
 PIECES_POOLED = 8
 
 
 @dataclass(frozen=True)
 class PlannedEvents:
+    """A dataset of events, as a list of spans of rows in files."""
+
     name: str
     split: str
     items: list[EventItem]
     columns: list[str]
-    """Those of interest that all its tables have."""
+    """The columns of interest that all of the dataset's tables have."""
     toy: Toy | None = None
 
     @property
     def rows(self) -> int:
+        """The number of events."""
         return sum(item.rows for item in self.items)
 
     def key(self) -> str:
-        return digest([[{n: file.identity for n, file in i.files.items()}, i.start, i.stop] for i in self.items])
+        """Return a hash of the files of all inputs, and of the rows that are used."""
+        spans = []
+        for item in self.items:
+            identities = {name: file.identity for name, file in item.files.items()}
+            spans.append([identities, item.start, item.stop])
+        return digest(spans)
 
     def truth_key(self) -> str:
-        """The files of the first input stand for the events, so a run with one more input has the same."""
+        """Return a hash of the events by the files of the first input, so a run with one more input has the same."""
         return digest([[next(iter(item.files.values())).identity, item.start, item.stop] for item in self.items])
 
     def targets_key(self, task: Events) -> str:
+        """Return the key of the dataset's stored truths."""
         return stages.targets.key(task.target_settings(), self.key())
 
 
 @dataclass(frozen=True)
 class EventRun(PlannedRun):
+    """A planned run on events."""
+
     settings: EventExperiment
     datasets: dict[str, PlannedEvents]
     readings: dict[str, Reading]
-    """By the inputs' names, in their order."""
+    """How each input is read, by its name, in the order of the inputs."""
 
     def of_splits(self, *splits: str) -> list[PlannedEvents]:
+        """Return the run's datasets of those splits."""
         return of_splits(self.datasets, self.settings, *splits)
 
 
 def of_splits(datasets: dict[str, PlannedEvents], settings: EventExperiment, *splits: str) -> list[PlannedEvents]:
-    """The config's order counts only where nothing is shuffled."""
-    found = [dataset for dataset in datasets.values() if dataset.split in splits]
-    return sorted(found, key=PlannedEvents.key) if settings.training.shuffle else found
+    """Return the datasets of those splits. They are in the config's order only if nothing is shuffled."""
+    chosen = [dataset for dataset in datasets.values() if dataset.split in splits]
+    return sorted(chosen, key=PlannedEvents.key) if settings.training.shuffle else chosen
 
 
 def sums_key(item: EventItem, name: str, reading: Reading) -> str:
+    """Return the key of an item's sums for the mean image of the input `name`."""
     return stages.sums.key(item.files[name].identity, item.start, item.stop, asdict(reading))
 
 
 def piece_bytes(training: EventTrainingConfig) -> int:
-    """The most that is read at once, so that each lane's pool mixes several pieces."""
+    """Return the most bytes that are read at once, so that each lane's shuffle buffer mixes several pieces."""
     return training.shuffle_mib * 2**20 // (LANES * PIECES_POOLED)

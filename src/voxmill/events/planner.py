@@ -1,4 +1,7 @@
-"""The jobs of a run on events."""
+"""Planning of a run on events: from a point of the sweep to a run, its jobs, and a description of its datasets.
+
+Planning also checks that the datasets agree and share no events, and holds some back for validation.
+"""
 
 import itertools
 import math
@@ -31,6 +34,12 @@ from voxmill.sampling.event_batches import LANES
 
 # The version of the rules that derive settings. Raise it when they give other values for the same data.
 DERIVATION_VERSION = 2
+# The most values in one batch.
+LARGEST_BATCH = 2**30
+# The number of chunks that a batch should mix.
+WELL_MIXED = 32
+# Truths and predictions are held in memory, unlike the images.
+MOST_ROWS = 10**8
 
 
 class EventGraph(JobGraph):
@@ -117,15 +126,8 @@ class EventGraph(JobGraph):
         return self.add_for_run(stages.score, needs, depends_on)
 
 
-# A point of a sweep on events, as a run.
-
-
-LARGEST_BATCH = 2**30
-WELL_MIXED = 32
-
-
 class EventPlanner:
-    """It reads each header once, however many runs there are."""
+    """The planner of runs on events. It reads each header once, however many runs there are."""
 
     def __init__(self, run_factory: RunFactory) -> None:
         self.run_factory = run_factory
@@ -134,10 +136,11 @@ class EventPlanner:
         self.planned: dict[str, tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]] = {}
 
     def plan(self, settings: EventExperiment, point: SweepPoint) -> tuple[EventRun, list[str]]:
-        """With notes on its datasets."""
+        """Return the run for a point of the sweep, and notes on its datasets."""
         task = settings.task
         run_factory = self.run_factory
-        if (data := settings.model_dump_json(include={"datasets", "task"})) not in self.planned:
+        data = settings.model_dump_json(include={"datasets", "task"})
+        if data not in self.planned:
             self.planned[data] = plan_event_datasets(list(self._inspect(settings)))
         datasets, readings, notes = self.planned[data]
         _check_names(settings, readings)
@@ -153,13 +156,13 @@ class EventPlanner:
         uncentred = self.padded[data] if settings.training.zero_centre else []
         sums = {name: keys for name, keys in sums.items() if name not in uncentred}
         notes = notes + [f"{name} holds padded lists of hits, so it is not zero-centred." for name in uncentred]
-        also = {"uncentred": uncentred} if uncentred else {}
+        also_keyed = {"uncentred": uncentred} if uncentred else {}
         run = EventRun(
             **run_factory.common_fields(
-                point, run_factory.key(stages.train, point, also, inputs, DERIVATION_VERSION, task.version, *keys)
+                point, run_factory.key(stages.train, point, also_keyed, inputs, DERIVATION_VERSION, task.version, *keys)
             ),
             configuration=stages.configure.key(
-                sorted(d.targets_key(task) for d in training), task.keyed(), DERIVATION_VERSION
+                sorted(dataset.targets_key(task) for dataset in training), task.keyed(), DERIVATION_VERSION
             ),
             sums=sums if settings.training.zero_centre else {},
             datasets=datasets,
@@ -181,8 +184,12 @@ class EventPlanner:
                 "raise training.shuffle_mib, or save them with fewer events in a chunk.",
             ]
         self.ranked.add(task.heads[task.ranking.partition("/")[2]].model_dump_json(include={"column", "log"}))
-        apart = "The runs are ranked by errors in different units. Compare them by another head, with task.rank_by."
-        return run, notes + [apart] * (len(self.ranked) > 1)
+        if len(self.ranked) > 1:
+            notes = [
+                *notes,
+                "The runs are ranked by errors in different units. Compare them by another head, with task.rank_by.",
+            ]
+        return run, notes
 
     def _inspect(self, settings: EventExperiment) -> Iterator[InspectedEvents]:
         validated = any(section.split == "validation" for section in settings.datasets.values())
@@ -201,24 +208,18 @@ def _check_names(settings: EventExperiment, readings: dict[str, Reading]) -> Non
             user = "an input" if name in readings else "a column of history.csv"
             raise UserError(f"{user} has such a name. Choose another.", key=f"task.heads.{name}")
     provided = [*readings, *FROM_LABELS[1:]]
-    for name in {source for source in settings.model.inputs.values() if isinstance(source, str)} - set(provided):
-        raise UserError(f'no dataset provides "{name}". {suggest(name, provided)}', key="model.inputs")
+    for name in settings.model.inputs.values():
+        if isinstance(name, str) and name not in provided:
+            raise UserError(f'no dataset provides "{name}". {suggest(name, provided)}', key="model.inputs")
 
 
 def _check_batch(settings: EventExperiment, readings: dict[str, Reading]) -> None:
     batch_size = settings.training.batch
-    values = sum(math.prod(own.shape) for own in readings.values())
+    values = sum(math.prod(reading.shape) for reading in readings.values())
     if batch_size * values > LARGEST_BATCH:
         raise UserError(
             f"{batch_size} events of {values:,} values exceed {LARGEST_BATCH:,}. Give fewer.", key="training.batch_size"
         )
-
-
-# Datasets of events: that they agree, that they are apart, and what is held back for validation.
-
-
-# Truths and predictions are held in memory, unlike the images.
-MOST_ROWS = 10**8
 
 
 def plan_event_datasets(
@@ -244,31 +245,37 @@ def plan_event_datasets(
     return datasets, first.readings, notes + split_notes
 
 
-def _check_like(ours: InspectedEvents, first: InspectedEvents) -> None:
-    if ours.readings.keys() != first.readings.keys():
+def _check_like(events: InspectedEvents, first: InspectedEvents) -> None:
+    """Refuse a dataset whose inputs differ in name or shape from those of the first training dataset."""
+    if events.readings.keys() != first.readings.keys():
         raise UserError(
-            f"its inputs are {', '.join(ours.readings)}, and those of {first.dataset.name} are "
+            f"its inputs are {', '.join(events.readings)}, and those of {first.dataset.name} are "
             f"{', '.join(first.readings)}. Give all datasets the same."
         )
-    for name in ours.readings:
-        check_same_shape(*((one.dataset.items[0].files[name], one.readings[name]) for one in (first, ours)))
+    for name in events.readings:
+        check_same_shape(
+            *((inspected.dataset.items[0].files[name], inspected.readings[name]) for inspected in (first, events))
+        )
 
 
 def _check_apart(datasets: list[PlannedEvents]) -> None:
-    """A copy of a file is that file."""
+    """Refuse rows that are used twice, except by two test datasets. A copy of a file counts as that file."""
     users = defaultdict(list)
     for dataset in datasets:
-        for item in dataset.items if dataset.split != "predict" else ():
+        if dataset.split == "predict":
+            continue
+        for item in dataset.items:
             for identity, file in {file.identity: file for file in item.files.values()}.items():
                 users[identity].append((dataset, item, file))
     pairs = (pair for sharing in users.values() for pair in itertools.combinations(sharing, 2))
-    for (one, ours, file), (other, theirs, twin) in pairs:
-        shared = range(max(ours.start, theirs.start), min(ours.stop, theirs.stop))
-        if shared and (one is other or not one.split == other.split == "test"):
-            copy = f", as {file.path}, which is a copy of it" * (file.path.resolve() != twin.path.resolve())
-            where = "in it twice" if one is other else f"also in {one.name} (split: {one.split})"
-            way_out = "List it once." if one is other else "Take it out of one, or give each a `region` of its own."
-            if one.toy:
+    for (dataset, item, file), (other, other_item, twin) in pairs:
+        shared = range(max(item.start, other_item.start), min(item.stop, other_item.stop))
+        if shared and (dataset is other or not dataset.split == other.split == "test"):
+            is_copy = file.path.resolve() != twin.path.resolve()
+            copy = f", as {file.path}, which is a copy of it" if is_copy else ""
+            where = "in it twice" if dataset is other else f"also in {dataset.name} (split: {dataset.split})"
+            way_out = "List it once." if dataset is other else "Take it out of one, or give each a `region` of its own."
+            if dataset.toy:
                 way_out = "Give each toy a `seed` of its own."
             rows = f"rows {shared.start} to {shared.stop} of {twin.path}"
             raise UserError(f"{rows} are {where}{copy}. {way_out}", key=f"datasets.{other.name}")
@@ -285,21 +292,22 @@ def _hold_back(dataset: PlannedEvents, name: str) -> tuple[PlannedEvents, Planne
     return training, validation, f"each file of {dataset.name} ({validation.rows:,} of {dataset.rows:,} events)"
 
 
-# Datasets of events in words.
-
-
 def describe_events(run: EventRun) -> list[str]:
+    """Return a description of each of a run's datasets, and the length of an epoch, for the user."""
     epoch = sum(dataset.rows for dataset in run.of_splits("train")) / run.settings.training.batch
     return [*(_describe(run, dataset) for dataset in run.datasets.values()), f"  An epoch is {epoch:,.1f} iterations."]
 
 
 def _describe(run: EventRun, dataset: PlannedEvents) -> str:
     count = len(dataset.items)
-    lines = [f"  {dataset.name} ({dataset.split}): {dataset.rows:,} events in {count} file{'s' * (count > 1)}"]
+    files = "files" if count > 1 else "file"
+    and_others = ", …" if count > 1 else ""
+    lines = [f"  {dataset.name} ({dataset.split}): {dataset.rows:,} events in {count} {files}"]
     for name, reading in run.readings.items():
         channels, *space = reading.shape
-        facts = [format_shape(space), f"{channels} channel{'s' * (channels > 1)}"]
-        facts += [f"hits binned by {' and '.join(column for column, _ in reading.bins)}"] * bool(reading.bins)
+        facts = [format_shape(space), f"{channels} {'channels' if channels > 1 else 'channel'}"]
+        if reading.bins:
+            facts.append(f"hits binned by {' and '.join(column for column, _ in reading.bins)}")
         source = "toy" if dataset.toy else dataset.items[0].files[name].path
-        lines.append(f"    {name}: {source}/{reading.array} ({', '.join(facts)}){', …' * (count > 1)}")
+        lines.append(f"    {name}: {source}/{reading.array} ({', '.join(facts)}){and_others}")
     return "\n".join(lines)

@@ -16,6 +16,7 @@ from voxmill.report.verdict import LEAST_GAIN, ScoringOutcome
 from voxmill.tasks.events import Events
 
 WORST_SHOWN = 10
+# The largest share of the gap to a perfect score that is put down to chance.
 MOST_BY_CHANCE = 0.25
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def score_results(
     read_truth: Callable[[PlannedEvents], np.ndarray],
     output: ResultsFolder,
 ) -> ScoringOutcome:
-    """Score the predictions in `output` for those datasets, and write scores and figures there. This needs no weights."""
+    """Score the predictions in `output` for those datasets, and write scores and figures there, without any weights."""
     spreads = read_spreads(output)
     metrics = {}
     confusions = {}
@@ -63,7 +64,7 @@ def score_results(
 
 
 def _place(dataset: PlannedEvents, number: int) -> tuple[str, int]:
-    """An event's file, and its row there."""
+    """Return the file of the dataset's event with that number, and its row there."""
     for item in dataset.items:
         if number < item.rows:
             break
@@ -72,7 +73,10 @@ def _place(dataset: PlannedEvents, number: int) -> tuple[str, int]:
 
 
 def _energies(task: Events, dataset: PlannedEvents) -> Energies | None:
-    if not (name := task.energy_column(dataset.columns)):
+    """Return the energy of each event, if the dataset has a numeric column for it."""
+    name = task.energy_column(dataset.columns)
+    if not name:
         return None
-    values = np.concatenate([own[name] for item in dataset.items for _, own in item.columns(task.table, [name], [])])
+    pieces = [columns[name] for item in dataset.items for _, columns in item.columns(task.table, [name], [])]
+    values = np.concatenate(pieces)
     return Energies(name, values.astype(np.float64)) if values.dtype.kind in "buif" else None

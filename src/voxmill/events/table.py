@@ -1,4 +1,4 @@
-"""The table of predictions, beside the events' ids and truths."""
+"""The table of a dataset's predictions, with calibrated uncertainties, beside the events' ids and truths."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,11 +23,11 @@ HDF5_TABLE = "predictions"
 def table_pieces(
     task: Events, dataset: PlannedEvents, predictions: Iterable[np.ndarray], spreads: Spreads
 ) -> Iterator[Piece]:
-    """The predictions come in the pieces in which the files' tables are read."""
+    """Yield the table piece by piece. `predictions` must come in the pieces in which the files' tables are read."""
     read = (
-        (item, *own)
+        (item, *stored)
         for item in dataset.items
-        for own in item.columns(task.table, dataset.columns, task.matching_columns)
+        for stored in item.columns(task.table, dataset.columns, task.matching_columns)
     )
     for (item, rows, columns), prediction in zip(read, predictions, strict=True):
         piece = {"file": np.full(len(rows), path_as_cell(item.name), object), "row": np.array(rows)}
@@ -37,7 +37,7 @@ def table_pieces(
 
 
 def write_table(path: Path, pieces: Iterator[Piece]) -> None:
-    """As CSV or HDF5, by its ending."""
+    """Write the pieces of a table as CSV or HDF5, by the ending of the path."""
     first = next(pieces)
     pieces = itertools.chain([first], pieces)
     if path.suffix.lower() == ".csv":
@@ -64,16 +64,13 @@ def is_written_table(table: h5py.Dataset) -> bool:
 
 
 def _cells(values: np.ndarray) -> Iterable:
-    """NumPy's own numbers print with no more digits than their type has."""
+    """Return a column's values for CSV. Float32 stays NumPy's, which prints no more digits than the type has."""
     return values if values.dtype == np.float32 else values.tolist()
 
 
 def _stored_kind(values: np.ndarray) -> np.dtype:
-    """Wide enough for a file that has more bits than the first."""
+    """Return a column's type in HDF5, wide enough for a later file that has more bits than the first."""
     return h5py.string_dtype() if values.dtype.kind in "UO" else np.dtype(values.dtype.kind.replace("b", "u") + "8")
-
-
-# One dataset's predictions as a table, with calibrated uncertainties.
 
 
 def tabulate_dataset(

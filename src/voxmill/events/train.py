@@ -1,4 +1,4 @@
-"""What events bring to training."""
+"""The part of training that is particular to events: their batches, a trial pass of the model, and validation."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -24,8 +24,14 @@ from voxmill.training.build import TrainingSetup, check_inputs, check_names
 from voxmill.training.devices import to_device
 from voxmill.training.saved_model import SavedModel
 
+# Validation during training uses at most this many events, and at most this many bytes of them.
+VALIDATION_EVENTS = 2048
+VALIDATION_BYTES = 2**30
+
 
 class EventTrainingSetup(TrainingSetup):
+    """The model, the loss and the batches of a run on events."""
+
     unit = "events"
 
     def __init__(self, context: EventContext, device: torch.device) -> None:
@@ -41,10 +47,11 @@ class EventTrainingSetup(TrainingSetup):
         self.scales = {}
 
     def workers(self, wanted: int) -> int:
-        """So that each keeps to lanes of its own."""
+        """Return the most data workers, up to `wanted`, that divide the lanes evenly, so each keeps to its own."""
         return max(count for count in range(wanted + 1) if not count or LANES % count == 0)
 
     def open_batches(self, positions: range, readers: int) -> BatchSource:
+        """Return those samples of each batch, once a trial pass has shown that the model fits them."""
         training = self.context.settings.training
         rows = open_rows(self.context, positions, readers)
         tensors = to_device(rows[1].split(training.accumulate)[0].arrays, self.device)
@@ -58,7 +65,9 @@ class EventTrainingSetup(TrainingSetup):
         return rows
 
     def cautions(self, loss: Binding, tensors: Mapping[str, Tensor]) -> Iterator[str]:
-        if not self.context.settings.loss.kind and any(is_activated(self.model, tensors, n) for n in self.returned):
+        """Yield a warning for each thing in the model or the loss that is allowed, but rarely meant."""
+        uses_task_loss = not self.context.settings.loss.kind
+        if uses_task_loss and any(is_activated(self.model, tensors, name) for name in self.returned):
             yield "The model ends in a sigmoid or softmax, but its output is taken for logits. Remove the model's."
         for name in sorted(self.context.run.readings.keys() - self.model.binding.names):
             yield f"The model does not take the input {name}. Give its `forward` a parameter of that name."
@@ -66,15 +75,19 @@ class EventTrainingSetup(TrainingSetup):
             yield "The loss does not take `weight`, so task.weight has no effect."
 
     def load_pretrained(self) -> str | None:
+        """Return `None`, since no model for events has a pretrained part."""
         return None
 
     def validation_batches(self) -> list[Batch]:
+        """Return the fixed batches that the validation loss is measured on."""
         return validation_batches(self.context)
 
     def size(self, batch: Batch) -> int:
+        """Return the number of events in a batch."""
         return len(batch.places)
 
     def model_details(self) -> dict[str, Any]:
+        """Return what `model.pt` needs besides weights and settings."""
         readings = {name: asdict(reading) for name, reading in self.context.run.readings.items()}
         return {"inputs": readings, "batch_size": self.context.settings.training.samples_at_once}
 
@@ -104,15 +117,11 @@ class EventTrainingSetup(TrainingSetup):
             )
 
 
-# A run's events and truths, as batches for training and validation.
-
-
-VALIDATION_EVENTS = 2048
-VALIDATION_BYTES = 2**30
-
-
 def open_rows(context: EventContext, positions: range, readers: int = 1, split: str = "train") -> EventBatches:
-    """Those samples of each batch. `readers` processes will draw them: they share what fits in memory, or the cache."""
+    """Return a source of the samples at those positions in each batch of a split.
+
+    `readers` processes will draw from it. They share the events if these fit in memory, and else divide the cache.
+    """
     training = context.settings.training
     datasets = context.run.of_splits(split)
     items = [item for dataset in datasets for item in dataset.items]
@@ -134,18 +143,19 @@ def open_rows(context: EventContext, positions: range, readers: int = 1, split: 
 
 
 def validation_batches(context: EventContext) -> list[Batch]:
+    """Return the fixed batches of validation events."""
     rows = open_rows(context, range(0), split="validation")
     return list(map(rows.batch, held_back(context, rows)))
 
 
 def held_back(context: EventContext, rows: EventBatches) -> list[np.ndarray]:
-    """Each batch's numbers: of all events, or of as many as are allowed at even steps through all files."""
+    """Return the numbers of the events in each validation batch.
+
+    These are all events, or as many as are allowed, at about even intervals through all files.
+    """
     at_once = context.settings.training.samples_at_once
     event_bytes = 4 * sum(math.prod(reading.shape) for reading in context.run.readings.values())
     count = max(min(rows.order.rows, VALIDATION_EVENTS, VALIDATION_BYTES // event_bytes), 1)
-    # Steps that are exactly even could fall in with a rhythm of the classes.
-    steps = np.arange(count + 1) * rows.order.rows // count
-    return np.split(np.random.default_rng(0).integers(steps[:-1], steps[1:]), range(at_once, count, at_once))
-
-
-# The scores of weights that are still being trained, on the events that validate them.
+    # Intervals that are exactly even could fall in with a rhythm of the classes.
+    bounds = np.arange(count + 1) * rows.order.rows // count
+    return np.split(np.random.default_rng(0).integers(bounds[:-1], bounds[1:]), range(at_once, count, at_once))

@@ -1,4 +1,4 @@
-"""Applying a saved model to new images outside any experiment: to files by `voxmill predict`, and to arrays in Python."""
+"""Inference with a saved model on new images: on files by `voxmill predict`, and on arrays in Python."""
 
 import argparse
 import logging
@@ -51,11 +51,17 @@ FORMATS = {
     **dict.fromkeys([".h5", ".hdf5", ".hdf"], "hdf5"),
     **dict.fromkeys([".nii", ".nii.gz"], "nifti"),
 }
+# The endings of a folder in the format of the Cell Tracking Challenge.
 CHALLENGE = (".ctc", "_res")
+# The name of the new data as a dataset, which is that of the command's argument.
+NAME = "INPUT"
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `voxmill predict` that do not describe the input."""
+
     block: list[int] | None = None
     mirrors: bool = False
     zarr_format: int = 3
@@ -64,29 +70,30 @@ class Options:
 
 
 def apply(predictor: ImagePredictor, dataset: ImageDataset, output: Path, options: Options) -> list[Path]:
-    """Returns what it wrote. The results are on the input's own grid, whatever the model's."""
+    """Predict and segment a dataset, and return the paths written. The results are on the input's own grid."""
     ending = extension(output)
     kind = "ctc" if output.name.lower().endswith(CHALLENGE) else FORMATS.get(ending)
     of_tracks = predictor.task.finds_tracks(predictor.geometry)
     if kind is None:
-        challenge = ", or _RES for the Cell Tracking Challenge's" * of_tracks
+        challenge = ", or _RES for the Cell Tracking Challenge's" if of_tracks else ""
         raise UserError(f"{output}: its ending says no format. Use .zarr, .tif, .nii.gz or .h5{challenge}.")
     if kind == "ctc" and not of_tracks:
         raise UserError(f"{output}: that ending is for tracks, and this model finds none. Use .zarr, .tif or .h5.")
     if options.block and len(options.block) != predictor.geometry.ndim:
         raise UserError(f"--block: give one number each for {', '.join(predictor.geometry.axes)}.")
     items = plan_new_data(predictor, dataset)
-    for found, _ in items:
+    for inspected, _ in items:
         with error_prefix(output):
-            check_export(kind, found.arrays["raw"].layout.shape, found.geometry)
+            check_export(kind, inspected.arrays["raw"].layout.shape, inspected.geometry)
     stem = output.name[: -len(ending)] if ending in (*FORMATS, *CHALLENGE) else output.name
     table = table_suffix(predictor.task, predictor.geometry)
     written = [output, output.with_name(stem + table)] if table else [output]
-    headers = [array.header for found, _ in items for array in found.arrays.values()]
-    inputs = {file for h in headers for file in (*h.stored.content, *(h.origin.files if h.origin else ()))}
+    headers = [array.header for inspected, _ in items for array in inspected.arrays.values()]
+    inputs = {file for header in headers for file in header.stored.content}
+    inputs |= {file for header in headers if header.origin for file in header.origin.files}
     for file in written:
         check_output(file, [dataset.sources()["raw"].path or ""], inputs, options.overwrite)
-    images = export.image_names(found.name for found, _ in items)
+    images = export.image_names(inspected.name for inspected, _ in items)
     is_collection = bool(items[0][0].name)
     check_form(output, is_folder=kind in ("zarr", "ctc") or (is_collection and kind != "hdf5"))
     if kind == "zarr":
@@ -103,19 +110,25 @@ def apply(predictor: ImagePredictor, dataset: ImageDataset, output: Path, option
         phases = Phases(Path(scratch, "results"))
         measured = {}
         drafts = []
-        for found, planned in items:
-            layout = found.arrays["raw"].layout
+        for inspected, planned in items:
+            layout = inspected.arrays["raw"].layout
             ratio = planned.inputs["raw"].resampling.ratio
             for name, image in _segment(predictor, planned, Path(scratch, "inputs"), options, bar).items():
-                drafts.append(Draft(phases, Path(found.name, name), layout.shape, found.geometry, options.zarr_format))
-                measured[found.name] = _resample(predictor, image, drafts[-1], Resampling.by([1 / n for n in ratio]))
+                drafts.append(
+                    Draft(phases, Path(inspected.name, name), layout.shape, inspected.geometry, options.zarr_format)
+                )
+                measured[inspected.name] = _resample(
+                    predictor, image, drafts[-1], Resampling.by([1 / factor for factor in ratio])
+                )
             remove(Path(scratch, "inputs"))
         fill_scales(phases, drafts)
         results = phases.draft
         bar.set_description("writing")
-        placements = {found.name: _placement(planned) for found, planned in items}
+        placements = {inspected.name: _placement(planned) for inspected, planned in items}
         if table:
-            write_table(scratch / "table", predictor.task, results, [own for _, own in items], [*measured.values()])
+            write_table(
+                scratch / "table", predictor.task, results, [planned for _, planned in items], [*measured.values()]
+            )
         if kind == "zarr":
             deliver_zarr(results, output, images)
         elif kind == "hdf5":
@@ -141,7 +154,7 @@ def _placement(planned: PlannedItem) -> export.Placement | None:
 def _segment(
     predictor: ImagePredictor, planned: PlannedItem, scratch: Path, options: Options, bar: tqdm
 ) -> dict[str, Path]:
-    """The prediction and the segmentation, on the model's grid."""
+    """Predict and segment an item on the model's grid, and return the paths of both results by name."""
     bar.set_description(f"reading {planned.name}".strip())
     for role, source in planned.inputs.items():
         write_inputs(Phases(scratch / "read" / role), {"": source})
@@ -165,7 +178,7 @@ def _segment(
 
 
 def _resample(predictor: ImagePredictor, image: Path, draft: Draft, back: Resampling) -> list[Objects]:
-    """Returns the objects in each block of a segmentation."""
+    """Resample a result into a draft on the input's grid. Return the objects in each block, if it is a segmentation."""
     volume = store.open_image(image)
     task = predictor.task
     objects = []
@@ -180,69 +193,68 @@ def _resample(predictor: ImagePredictor, image: Path, draft: Draft, back: Resamp
     return objects
 
 
-# New data on a trained model's grid, with messages in the words of the command line.
-
-
-NAME = "INPUT"
-log = logging.getLogger(__name__)
-
-
 def plan_new_data(predictor: ImagePredictor, dataset: ImageDataset) -> list[tuple[InspectedItem, PlannedItem]]:
     """Return each item of new data as its results are to be written, and as the model is to see it."""
     geometry = predictor.geometry
-    for name in predictor.arrays.keys() ^ dataset.arrays.keys():
-        takes = name in predictor.arrays
-        raise UserError(
-            f'the model takes "{name}". Give --array {name} FILE.' if takes else f'the model takes no "{name}".'
-        )
+    if mismatched := predictor.arrays.keys() ^ dataset.arrays.keys():
+        name = min(mismatched)
+        if name in predictor.arrays:
+            raise UserError(f'the model takes "{name}". Give --array {name} FILE.')
+        raise UserError(f'the model takes no "{name}".')
     calibrated = bool(geometry.unit) or set(geometry.voxel_size) != {1}
     grid = Grid(geometry, len(predictor.normalisation.mean), calibrated, "the model")
-    found, notes = inspect_dataset(NAME, dataset, Path(), HashCache(None), geometry.axes)
+    inspected, notes = inspect_dataset(NAME, dataset, Path(), HashCache(None), geometry.axes)
     notes = [note for note in notes if NO_VOXEL_SIZE not in note]
     items = []
-    for item in found:
+    for item in inspected:
         comparable, note = _comparable(item, grid, told=bool(dataset.voxel_size))
         planned = plan_item(NAME, dataset, comparable, grid)
         for name, channels in predictor.arrays.items():
-            if (given := planned.inputs[name].layout.channels) != channels:
+            given = planned.inputs[name].layout.channels
+            if given != channels:
                 raise UserError(f"--array {name}: it has {given} channels, and the model takes {channels}.")
         if planned.is_resampled:
-            note = f"Its voxels of {format_shape(item.geometry.voxel_size)} {item.geometry.unit or '(no unit)'} are resampled "
-            note += f"to the model's {grid}, and the results back."
-        if predictor.mean is not None and (shape := predictor.mean.shape[-geometry.ndim :]) != planned.region.shape:
-            raise UserError(
-                f"{planned.inputs['raw']} has {format_shape(planned.region.shape)} voxels, and the model subtracts a mean image "
-                f"of {format_shape(shape)}. Give images of that size."
-            )
+            voxel_size = f"{format_shape(item.geometry.voxel_size)} {item.geometry.unit or '(no unit)'}"
+            note = f"Its voxels of {voxel_size} are resampled to the model's {grid}, and the results back."
+        if predictor.mean is not None:
+            mean_shape = predictor.mean.shape[-geometry.ndim :]
+            if mean_shape != planned.region.shape:
+                raise UserError(
+                    f"{planned.inputs['raw']} has {format_shape(planned.region.shape)} voxels, and the model "
+                    f"subtracts a mean image of {format_shape(mean_shape)}. Give images of that size."
+                )
         if predictor.clips:
             with error_prefix(planned.inputs["raw"]):
                 check_clips(planned.region.shape, predictor.clips.length)
         items.append((item if item.calibrated else comparable, planned))
-        notes += filter(None, [note])
+        if note:
+            notes.append(note)
     for line in dict.fromkeys(notes):
         log.info("%s", line.removeprefix(f"{NAME}: "))
     return items
 
 
 def _comparable(item: InspectedItem, grid: Grid, told: bool) -> tuple[InspectedItem, str | None]:
-    """The item with a voxel size that can be set against the model's, and what was assumed for that."""
-    own = item.geometry
+    """Return the item with a voxel size that can be compared with the model's, and a note on what was assumed."""
+    geometry = item.geometry
     model = grid.geometry
-    if own.axes != model.axes:
+    if geometry.axes != model.axes:
         return item, None
     if not item.calibrated or not grid.calibrated:
         assumed = replace(
-            item, geometry=replace(own, voxel_size=model.voxel_size, unit=model.unit), calibrated=grid.calibrated
+            item, geometry=replace(geometry, voxel_size=model.voxel_size, unit=model.unit), calibrated=grid.calibrated
         )
         if item.calibrated:
             return assumed, "The model was trained without a voxel size, so nothing is resampled."
-        return assumed, f"No voxel size was found, so it is taken to be the model's {grid}." * grid.calibrated
-    if own.unit and not model.unit and not told and not np.allclose(own.voxel_size, model.voxel_size):
+        if grid.calibrated:
+            return assumed, f"No voxel size was found, so it is taken to be the model's {grid}."
+        return assumed, None
+    if geometry.unit and not model.unit and not told and not np.allclose(geometry.voxel_size, model.voxel_size):
         raise UserError(
-            f"its voxel size is {format_shape(own.voxel_size)} {own.unit}, and the model's is {grid}. "
+            f"its voxel size is {format_shape(geometry.voxel_size)} {geometry.unit}, and the model's is {grid}. "
             f"Give {mention('voxel_size')} in the unit that the model was trained with."
         )
-    return (item if own.unit and model.unit else replace(item, geometry=replace(own, unit=model.unit))), None
+    return (item if geometry.unit and model.unit else replace(item, geometry=replace(geometry, unit=model.unit))), None
 
 
 def predict_files(model: SavedModel, device: torch.device, arguments: argparse.Namespace) -> list[Path]:
@@ -256,7 +268,7 @@ def predict_files(model: SavedModel, device: torch.device, arguments: argparse.N
 
 
 class PythonCall(Interface):
-    """Spells settings as the `params` of `predict`, and the temporary files as the arrays that they hold."""
+    """The interface of a Python call, with settings as `params` and temporary files as the arrays that they hold."""
 
     has_config = False
 
@@ -275,7 +287,7 @@ class PythonCall(Interface):
 
 
 class ImagePythonModel:
-    """What `mlflow.pyfunc.load_model` gives for a model of images. It goes the command's way, by temporary files."""
+    """The model of images that `mlflow.pyfunc.load_model` gives. It runs the command's code on temporary files."""
 
     OUTPUTS = ("segmentation", "prediction")
 

@@ -21,17 +21,32 @@ from voxmill.volumes.geometry import Geometry, fine_axes
 # The width of a built-in network by its dimensions. It doubles from each of those budgets on, in MiB.
 WIDTH = {2: 16, 3: 8}
 DOUBLED_FROM = {2: [1024], 3: [1024, 8192]}
-# For a model that states none. It suits up to four poolings.
+# The size multiple of a model that states none. It suits up to four poolings.
 ANY_STEP = 16
+# Sections that are this many voxels apart are seen one by one.
 APART_FROM = 4
-# What a step holds: of a U-Net's feature maps at each level, and of the output, the target and the like.
+# How many copies a training step holds of a U-Net's feature maps at each level, and of the output's channels.
 MAPS_HELD = 13
 CHANNELS_HELD = 6
 INPUT_BYTES = 16
+# These two are by the network's dimensions. The longest side is in voxels of its top level.
+LEAST_BATCH = {2: 4, 3: 2}
+LONGEST_SIDE = {2: 256, 3: 128}
+THICK_SIDE = 8
+MOST_SAMPLES = 64
+LARGEST_BATCH = 2**28
+# A larger batch would see little but the same data again.
+SHARE_IN_A_BATCH = 0.05
+# Where some class has less than that share of the voxels, that share of the patches is drawn by class.
+FAVOURED_BELOW = {0.05: 0.67, 0.2: 0.33}
+FAST_RATE = 1e-2
+USUAL_RATE = 3e-3
+WIDEST_FOR_FAST_RATE = 16
+SIDES = ("step", "context", "output_voxel_size", "stride")
 
 
 class PatchConstraints(NamedTuple):
-    """What a patch must suit."""
+    """The properties of a network that the shape of a patch must suit."""
 
     ndim: int
     step: Point
@@ -78,32 +93,13 @@ def _per_section(settings: ImageExperiment, geometry: Geometry) -> Derived:
     return Derived(is_apart, f"sections are {'at least' if is_apart else 'less than'} {APART_FROM} voxels apart")
 
 
-# Values for the settings that a config leaves `auto`. They follow from the data, never from the machine.
-
-
-# By the network's dimensions. The longest side is in voxels of its top level.
-LEAST_BATCH = {2: 4, 3: 2}
-LONGEST_SIDE = {2: 256, 3: 128}
-THICK_SIDE = 8
-MOST_SAMPLES = 64
-LARGEST_BATCH = 2**28
-# A larger batch would see little but the same data again.
-SHARE_IN_A_BATCH = 0.05
-# Where some class has less than that share of the voxels, that share of the patches is drawn by class.
-FAVOURED_BELOW = {0.05: 0.67, 0.2: 0.33}
-FAST_RATE = 1e-2
-USUAL_RATE = 3e-3
-WIDEST_FOR_FAST_RATE = 16
-SIDES = ("step", "context", "output_voxel_size", "stride")
-
-
 def derive_settings(
     settings: ImageExperiment,
     training: list[PlannedItem],
     labels: Sequence[Labelled] = (),
     appearance: Appearance | None = None,
 ) -> dict[str, Derived]:
-    """The values by dotted key. Raises a `UserError` for settings that do not fit the data or each other."""
+    """Return the derived values by dotted key. Raise a `UserError` if settings do not fit the data or each other."""
     geometry = training[0].geometry
     task = settings.task
     given = settings.training
@@ -111,24 +107,28 @@ def derive_settings(
     _check_axes(settings, geometry)
     given.augment.on(geometry, [])
     offered = {f"task.{name}": value for name, value in task.derive(geometry, labels).items()}
-    filled_task = with_derived(settings, {name: found.value for name, found in offered.items()}).task
-    network, of_model = derive_model_settings(settings, geometry, labels, len(filled_task.channel_names(geometry)))
+    filled_task = with_derived(settings, {name: derivation.value for name, derivation in offered.items()}).task
+    constraints, of_model = derive_model_settings(settings, geometry, labels, len(filled_task.channel_names(geometry)))
     offered |= {f"model.{name}": value for name, value in of_model.items()}
 
-    voxels = given.budget_mib * 2**20 / network.bytes_per_voxel
+    voxels = given.budget_mib * 2**20 / constraints.bytes_per_voxel
     stride = max(given.augment.frame_stride)
     shortest = min(training, key=lambda item: item.region.shape[0])
     in_clips = task.finds_tracks(geometry)
-    if not (patch := given.patch):
+    patch = given.patch
+    if not patch:
         largest = [max(sides) for sides in zip(*(item.region.shape for item in training))]
         reason = f"whole steps of the network's pooling, up to the data's size or {given.budget_mib} MiB for a batch"
-        if in_clips and (frames := max(math.ceil(shortest.region.shape[0] / stride), 2)) < THICK_SIDE:
+        frames = max(math.ceil(shortest.region.shape[0] / stride), 2)
+        if in_clips and frames < THICK_SIDE:
             largest[0] = frames
             reason = f"{reason}; {shortest.inputs['raw']} is too short for longer clips"
-        patch = _grow_patch(geometry, network, largest, voxels / (given.batch_size or LEAST_BATCH[network.ndim]))
+        patch = _grow_patch(
+            geometry, constraints, largest, voxels / (given.batch_size or LEAST_BATCH[constraints.ndim])
+        )
         offered["training.patch"] = Derived(patch, reason)
     at_most = min(voxels, SHARE_IN_A_BATCH * sum(item.region.size for item in training)) / math.prod(patch)
-    least = given.batch if given.patch else LEAST_BATCH[network.ndim]
+    least = given.batch if given.patch else LEAST_BATCH[constraints.ndim]
     offered["training.batch_size"] = Derived(
         2 ** int(math.log2(min(max(at_most, least), MOST_SAMPLES))),
         f"at least {least}, and as many as fit {given.budget_mib} MiB and a twentieth of the data",
@@ -146,7 +146,7 @@ def derive_settings(
     if in_clips:
         _check_clip(patch[0], stride, shortest)
     if settings.model.is_built_in:
-        _check_patch(patch, network.step, given.samples_at_once)
+        _check_patch(patch, constraints.step, given.samples_at_once)
     if given.batch * math.prod(patch) > LARGEST_BATCH:
         raise UserError(
             f"{given.batch} of {patch} exceed {LARGEST_BATCH:,} voxels. Give fewer or smaller.", key="training.patch"
@@ -154,7 +154,9 @@ def derive_settings(
     # A setting outside the run's key may be taken out of the config later, so its value is kept at hand.
     unkeyed = list(settings.unkeyed())
     return {
-        name: own for name, own in offered.items() if get_setting(settings, name) is None or lies_under(name, unkeyed)
+        name: derivation
+        for name, derivation in offered.items()
+        if get_setting(settings, name) is None or lies_under(name, unkeyed)
     }
 
 
@@ -167,23 +169,31 @@ def _learning_rate(settings: ImageExperiment, of_model: dict[str, Derived]) -> D
     return Derived(USUAL_RATE, "a cautious rate, for a large or unknown network, other weights or another optimizer")
 
 
-def _grow_patch(geometry: Geometry, network: PatchConstraints, largest: list[int], voxels: float) -> list[int]:
-    """Step by step, along the axes where it is shortest in the world. Time stays as it starts."""
+def _grow_patch(geometry: Geometry, constraints: PatchConstraints, largest: list[int], voxels: float) -> list[int]:
+    """Return a patch of up to that many voxels, grown along the axes where it is shortest in world units.
+
+    It grows by the network's size multiple. Its length in time stays as it starts.
+    """
     most = round_up(
-        [min(side, LONGEST_SIDE[network.ndim] * n) for side, n in zip(largest, network.stride)], network.step
+        [min(side, LONGEST_SIDE[constraints.ndim] * stride) for side, stride in zip(largest, constraints.stride)],
+        constraints.step,
     )
-    least = [step if fine else THICK_SIDE for step, fine in zip(network.step, fine_axes(geometry.spacing))]
-    patch = list(round_up(list(map(min, least, most)), network.step))
+    least = [step if fine else THICK_SIDE for step, fine in zip(constraints.step, fine_axes(geometry.spacing))]
+    patch = list(round_up(list(map(min, least, most)), constraints.step))
     axes = range(geometry.ndim)
-    if network.ndim < geometry.ndim:
+    if constraints.ndim < geometry.ndim:
         patch[0] = 1
         axes = axes[1:]
-    while lengths := {
-        n: patch[n] * geometry.spacing[n] for n in axes if patch[n] < most[n] and geometry.axes[n] != "t"
-    }:
+    while True:
+        growing = [axis for axis in axes if patch[axis] < most[axis] and geometry.axes[axis] != "t"]
+        if not growing:
+            break
+        lengths = {axis: patch[axis] * geometry.spacing[axis] for axis in growing}
         shortest = [axis for axis, length in lengths.items() if length == min(lengths.values())]
-        grown = [side + step * (axis in shortest) for axis, (side, step) in enumerate(zip(patch, network.step))]
-        if math.prod(grown) > voxels and tuple(patch) != network.step:
+        grown = [
+            side + step if axis in shortest else side for axis, (side, step) in enumerate(zip(patch, constraints.step))
+        ]
+        if math.prod(grown) > voxels and tuple(patch) != constraints.step:
             break
         patch = grown
     return patch
@@ -201,8 +211,12 @@ def _check_axes(settings: ImageExperiment, geometry: Geometry) -> None:
 
 
 def _check_clip(frames: int, stride: int, shortest: PlannedItem) -> None:
-    if (span := (frames - 1) * stride + 1) > (length := shortest.region.shape[0]):
-        clip = f"a clip of {frames} frames" + f", which spans {span} with a frame_stride of {stride}," * (stride > 1)
+    span = (frames - 1) * stride + 1
+    length = shortest.region.shape[0]
+    if span > length:
+        clip = f"a clip of {frames} frames"
+        if stride > 1:
+            clip += f", which spans {span} with a frame_stride of {stride},"
         raise UserError(
             f"{clip} is longer than the {length} that {shortest.inputs['raw']} has for training. "
             f"Give at most {math.ceil(length / stride)} as its first number, or leave out that video.",

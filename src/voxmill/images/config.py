@@ -1,4 +1,7 @@
-"""The settings of augmentation. Any of them can be combined. Lengths are in world units."""
+"""The settings of an experiment on images: its augmentation, model, training and prediction.
+
+Any augmentations can be combined. Lengths are in world units.
+"""
 
 import math
 from collections.abc import Mapping
@@ -43,7 +46,7 @@ from voxmill.tasks import ImageTask
 from voxmill.volumes.flip_transpose import AxisGroups
 from voxmill.volumes.geometry import Geometry
 
-# In the finest voxels: the least, the default and the most.
+# Each of these lengths is in the finest voxels: the least, the default and the most.
 SPACING = (4, 32, 4096)
 MISALIGNMENT = (1, 8, 256)
 BLUR = (0.3, 1, 16)
@@ -60,43 +63,43 @@ def _all_or_some_axes(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
 
 
 class Elastic(BaseConfig):
-    """`true` in its place takes the defaults."""
+    """The settings of elastic deformation. `true` in their place takes the defaults."""
 
     spacing: Auto[PositiveFloat] = None
-    """Between the control points of a smooth random warp; by default 32 voxels."""
+    """The distance between the control points of the elastic deformation, in world units; by default 32 voxels."""
     jitter: Auto[PositiveFloat] = None
-    """The standard deviation of their movement; by default an eighth of the spacing."""
+    """The standard deviation of the control points' movement, in world units; by default an eighth of `spacing`."""
 
 
 class Augment(BaseConfig):
-    """`false` in its place turns all off."""
+    """The settings of data augmentation. `false` in their place turns all of it off."""
 
     mirror: Auto[Annotated[bool | list[Literal["t", "z", "y", "x"]], WrapValidator(_all_or_some_axes)]] = None
-    """Mirror all axes, or those in a list, each half of the time. By default, the labels decide which."""
+    """Whether to flip each axis half of the time, or the list of axes to flip. By default, the labels decide."""
     swap: Auto[bool] = None
-    """Swap axes of equal voxel size."""
+    """Whether to transpose, at random, axes of equal voxel size."""
     rotate: Annotated[float, Field(ge=0, le=180)] = 0
-    """By up to this many degrees, either way; 180 gives any angle."""
+    """The largest angle of a random rotation, in degrees either way; 180 gives any angle."""
     scale: Auto[Share] = None
-    """Magnify or reduce by up to 1 + this."""
+    """The strength of random zooming: a patch is magnified or reduced by a factor of up to 1 + this."""
     elastic: Switch[Elastic] = None
-    """Bend the patch smoothly."""
+    """Whether to bend patches smoothly by elastic deformation, or its settings."""
     warp_share: Share = 0.5
     """The share of the patches that `rotate`, `scale` and `elastic` act on."""
     intensity_scale: Auto[Share] = None
-    """Contrast changes by up to this share."""
+    """The largest random change of contrast, as a share of the contrast."""
     intensity_shift: Auto[Annotated[float, Field(ge=0)]] = None
-    """Brightness changes by up to this many standard deviations."""
+    """The largest random change of brightness, in standard deviations."""
     intensity_per_section: bool = False
-    """Draw those two for each section."""
+    """Whether `intensity_scale` and `intensity_shift` are drawn anew for each section."""
     gamma: Auto[Share] = None
-    """The exponent, or its inverse, is up to 1 + this."""
+    """The strength of random gamma correction: the exponent, or its inverse, is up to 1 + this."""
     noise: Auto[Annotated[float, Field(ge=0, le=3)]] = None
-    """Gaussian, of up to this many standard deviations."""
+    """The largest amount of added Gaussian noise, in standard deviations of the intensities."""
     blur: Auto[Annotated[float, Field(ge=0)]] = None
-    """Gaussian, with a standard deviation of up to this length."""
+    """The largest standard deviation of a random Gaussian blur, in world units."""
     colour: Auto[Share] = None
-    """Each channel gains or loses up to this share of each other channel."""
+    """The strength of colour mixing: each channel gains or loses up to this share of each other channel."""
     intensity_share: Auto[Share] = None
     """The chance for a patch to get each of `gamma`, `noise`, `blur` and `colour`."""
     hot_pixels: Auto[Share] = None
@@ -104,13 +107,13 @@ class Augment(BaseConfig):
     missing_sections: Share = 0
     """The chance for each section to be blank."""
     faint_sections: Share = 0
-    """The chance for each to have a tenth of its contrast."""
+    """The chance for each section to have a tenth of its contrast."""
     misaligned_sections: Share = 0
-    """The chance for each to slip sideways, alone or with all that follow."""
+    """The chance for each section to slip sideways, alone or with all that follow."""
     misalignment: Auto[PositiveFloat] = None
-    """The longest slip; by default 8 voxels."""
+    """The longest slip of a misaligned section, in world units; by default 8 voxels."""
     frame_stride: OneOrMore[Annotated[PositiveInt, Field(le=64)]] = [1]
-    """A clip takes every frame, every second, and so on. With several values, each clip draws one."""
+    """The stride between a clip's frames: 2 takes every second frame. With several values, each clip draws one."""
 
     @model_validator(mode="before")
     @classmethod
@@ -120,10 +123,12 @@ class Augment(BaseConfig):
 
     @property
     def warps(self) -> bool:
+        """Whether any augmentation needs the patch to be resampled."""
         bends = self.warp_share and (self.rotate or self.scale or self.elastic)
         return bool(self.misaligned_sections or bends or max(self.frame_stride) > 1)
 
     def mirrored_axes(self, geometry: Geometry) -> list[str]:
+        """Return the names of the axes that are flipped in data of that geometry."""
         if not isinstance(self.mirror, list):
             return list(geometry.axes) if self.mirror else []
         for axis in self.mirror:
@@ -161,20 +166,29 @@ class Augment(BaseConfig):
             hot_pixels=self.hot_pixels or 0,
             share=1 if self.intensity_share is None else self.intensity_share,
         )
-        slips = (
+        longest_slip = world_length("training.augment.misalignment", self.misalignment, voxel, MISALIGNMENT)
+        spacing, jitter = self._bending(voxel)
+        warping = Warping(
+            geometry,
+            self.warp_share,
+            self.rotate,
+            self.scale or 0,
+            spacing,
+            jitter,
             self.misaligned_sections,
-            world_length("training.augment.misalignment", self.misalignment, voxel, MISALIGNMENT),
+            longest_slip,
         )
-        warping = Warping(geometry, self.warp_share, self.rotate, self.scale or 0, *self._bending(voxel), *slips)
         mirrored = [axis in self.mirrored_axes(geometry) for axis in geometry.axes]
-        turns = mirrored, swappable if self.swap else []
-        return Augmentation(*turns, intensity, warping if self.warps else None, self.frame_stride)
+        transposed = swappable if self.swap else []
+        return Augmentation(mirrored, transposed, intensity, warping if self.warps else None, self.frame_stride)
 
     def _bending(self, voxel: float) -> tuple[float, float]:
+        """Return the spacing and the jitter of the elastic deformation, in world units."""
         if not self.elastic:
             return math.inf, 0
         spacing = world_length("training.augment.elastic.spacing", self.elastic.spacing, voxel, SPACING)
-        if (jitter := self.elastic.jitter or spacing / 8) > spacing / 2:
+        jitter = self.elastic.jitter or spacing / 8
+        if jitter > spacing / 2:
             raise UserError(
                 f"{jitter:g} would fold the image, at a spacing of {spacing:g}. Give at most half of that.",
                 key="training.augment.elastic.jitter",
@@ -182,32 +196,31 @@ class Augment(BaseConfig):
         return spacing, jitter
 
 
-# What images add to an experiment, its model and its training.
-
-
 class ImageModelConfig(ModelConfig):
+    """The settings of a model for images."""
+
     kind: str = "unet"
-    """`unet`, `resnet18`, `resnet34`, `resnet50`, `resnet101`, an import path, or a file that torch.export saved."""
+    """The network: `unet`, `resnet18`, `resnet34`, `resnet50`, `resnet101`, an import path, or a torch.export file."""
     width: Auto[Width] = None
-    """The feature maps at the top level of the U-Net, or of a ResNet's decoder; they double with each level."""
+    """The number of feature maps at the top level of the U-Net or of a ResNet's decoder. It doubles at each level."""
     depth: Depth = None
     """The U-Net's number of levels, or how many of a ResNet's four stages are used."""
     pooling: Auto[Annotated[list[Sides], Field(max_length=7)]] = None
-    """The U-Net's factor along each axis from each level to the next."""
+    """The U-Net's downsampling factor along each axis, from each level to the next."""
     stride: Auto[Sides] = None
-    """The U-Net takes this many voxels along each axis into one at its top level, and still predicts each."""
+    """The number of voxels along each axis that the U-Net merges into one at its top level. It still predicts each."""
     per_section: Auto[bool] = None
-    """The network sees each section or frame on its own."""
+    """Whether the network is 2D and sees each section or frame on its own."""
     pretrained: Annotated[str | None, Unkeyed] = None
-    """A ResNet's encoder starts from this file, or this model on the Hugging Face hub. Keys hold its content."""
+    """The first weights of a ResNet's encoder: a file or a Hugging Face model. A run's key depends on their content."""
     activated: bool = False
-    """That output is the prediction itself: the model ends in its own sigmoid."""
+    """Whether your model's output is the prediction itself, because the model ends in its own sigmoid."""
     output_voxel_size: Auto[list[PositiveFloat]] = None
-    """Of your model's output, in world units, if a trial cannot show it."""
+    """The voxel size of your model's output, in world units, if a trial pass cannot show it."""
     step: Sides | None = None
-    """Inputs may grow by multiples of this."""
+    """The size multiple of your model: along each axis, its input may grow by multiples of this many voxels."""
     context: list[NonNegativeInt] | None = None
-    """How far an output can be from an input that it depends on."""
+    """How far, in voxels along each axis, an output of your model can be from an input that it depends on."""
 
     families: ClassVar[Mapping[str, ImageModelFamily]] = FAMILIES
     for_any_kind = ("kind", "inputs")
@@ -241,12 +254,12 @@ class ImageModelConfig(ModelConfig):
 
 
 class Normalise(BaseConfig):
-    """The network gets (raw - mean) / std."""
+    """A fixed normalisation: the network gets (raw − mean) / std."""
 
     mean: float
-    """The network gets (raw − mean) / std."""
+    """The mean to subtract, in the units of raw: the network gets (raw − mean) / std."""
     std: PositiveFloat
-    """In the units of raw."""
+    """The standard deviation to divide by, in the units of raw."""
 
 
 def _mode_or_values(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
@@ -259,47 +272,53 @@ def _mode_or_values(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
 
 
 class ImageOptimizerConfig(OptimizerConfig):
-    """Plain text in its place is its `kind`."""
+    """The settings of the optimizer for images. Plain text in their place is its `kind`."""
 
     lr: Auto[PositiveFloat] = None  # type: ignore[assignment]
     """The learning rate: by default 0.01 for a small built-in network with SOAP, and otherwise 0.003."""
 
 
 class ImageTrainingConfig(TrainingConfig):
+    """The settings of training on images."""
+
     optimizer: ImageOptimizerConfig = ImageOptimizerConfig()
     patch: Auto[Sides] = None
-    """The input, in voxels along (z,) y, x, and for a video first a clip's frames."""
+    """The shape of a training patch, in voxels along (z,) y, x. For a video, a clip's frames come first."""
     budget_mib: Annotated[PositiveInt, Field(le=2**20)] = 80
-    """The memory for a step's activations, which an `auto` width, patch and batch size are fitted to."""
+    """The memory for one step's activations, in MiB, which an `auto` width, patch and batch size are fitted to."""
     normalise: Auto[Annotated[Literal["image", "dataset"] | Normalise, WrapValidator(_mode_or_values)]] = None
-    """`image` scales each image by its own range. `dataset`, or a mean and std, treat all alike, as CT needs."""
+    """How raw is normalised: `image` by each image's own range; `dataset`, or a mean and std, all alike, as for CT."""
     favour_rare: Auto[Share] = None
-    """This share of the patches is drawn around a voxel of some class, each class as often as any other."""
+    """The share of the patches that is drawn around a voxel of some class, each class as often as any other."""
     augment: Annotated[Augment, SchemaAlternative('{"type": "boolean"}')] = Augment()
-    """Random changes to each patch; `false` turns all off. Lengths are in world units."""
+    """The data augmentation: random changes to each patch. `false` turns all off. Lengths are in world units."""
 
 
 class PredictionConfig(BaseConfig):
+    """The settings of prediction on images, and of the files that it writes."""
+
     block: Annotated[Auto[Sides], Unkeyed] = None
-    """Voxels predicted at once, by default about 1024² or 128³. It changes memory and speed, not the result."""
+    """The voxels along each axis predicted at once, by default about 1024² or 128³. It does not change the result."""
     segment_block: Auto[Sides] = None
-    """Voxels segmented at once. The blocks' objects are joined, nearly as one block would have them."""
+    """The voxels along each axis segmented at once. Objects are joined across blocks, nearly as in a single one."""
     mirrors: bool = False
-    """Average the predictions on the mirror images that training used."""
+    """Whether to average the predictions over the flips that training used (test-time augmentation)."""
     precision: Precision = "fp32"
-    """As in training."""
+    """The precision that the network predicts in. `auto` is bf16 where the device supports it natively, else fp32."""
     zarr_format: Annotated[Int, Field(ge=2, le=3)] = 3
-    """2 gives OME-Zarr 0.4, for older viewers."""
+    """The Zarr version of the results. 2 gives OME-Zarr 0.4, for older viewers."""
     export: OneOrMore[Literal["tiff", "hdf5", "nifti", "ctc"]] | None = None
-    """Also write the results in these formats. By default, NIfTI inputs get NIfTI results."""
+    """The formats to write the results in besides Zarr. By default, NIfTI inputs get NIfTI results."""
 
 
 class ImageExperiment(Experiment):
+    """The settings of an experiment on images, volumes or videos."""
+
     datasets: Annotated[dict[Name, ImageDataset], Field(min_length=1), Unkeyed]
     voxel_size: Annotated[Auto[VoxelSize], Unkeyed] = None
-    """Along (z,) y, x. All datasets are resampled to it; by default it is that of most training data."""
+    """The voxel size along (z,) y, x that all datasets are resampled to; by default that of most training data."""
     unit: Annotated[Unit | None, Unkeyed] = None
-    """Of that voxel size, and of all lengths in the config."""
+    """The unit of `voxel_size` and of all other lengths in the config, such as nm."""
     task: SerializeAsAny[ImageTask]
     model: ImageModelConfig = ImageModelConfig()
     training: ImageTrainingConfig = ImageTrainingConfig()
@@ -308,5 +327,9 @@ class ImageExperiment(Experiment):
     @property
     def stated_directional(self) -> dict[str, bool]:
         """For each further array of which a dataset says so, whether it is directional. One `true` suffices."""
-        stated = [(name, own.directional) for dataset in self.datasets.values() for name, own in dataset.arrays.items()]
-        return {name: (name, True) in stated for name, directional in stated if directional is not None}
+        stated: dict[str, bool] = {}
+        for dataset in self.datasets.values():
+            for name, array in dataset.arrays.items():
+                if array.directional is not None:
+                    stated[name] = stated.get(name, False) or array.directional
+        return stated

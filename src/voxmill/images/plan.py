@@ -1,4 +1,4 @@
-"""What a plan says of images."""
+"""The plan of a run on images: its arrays, items and datasets, and the keys of what is made of them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -33,13 +33,15 @@ ROLES = ("raw", *LABELLING)
 
 
 def kind_of(role: str) -> str:
-    """The files of single classes stand for labels."""
+    """Return the kind of an array's role, which is `labels` for the file of a single class and else the role itself."""
     return "labels" if role.startswith(CLASS_ROLE) else role
 
 
 def setting_of(role: str) -> str:
-    """Its key within a dataset."""
-    return "labels" if role in MADE_OF_LABELS else role if kind_of(role) in ROLES else f"arrays.{role}"
+    """Return the config key, within a dataset, of the array with that role."""
+    if role in MADE_OF_LABELS:
+        return "labels"
+    return role if kind_of(role) in ROLES else f"arrays.{role}"
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class PlannedArray:
     layout: Layout
     geometry: Geometry
     box: Box
-    """What it covers of raw, on that grid."""
+    """The box of raw that the array covers, on the experiment's grid."""
     resampling: Resampling
     options: dict[str, Any]
     origin: ArrayLocation | None
@@ -64,11 +66,11 @@ class PlannedArray:
     """The key of the store that it shares with the other items of its dataset, if it does."""
     decoded_whole: bool = False
     content: tuple[Path, ...] = ()
-    """What `stamp` is of."""
+    """The files and folders that `stamp` was taken of."""
 
     @property
     def is_cleaned(self) -> bool:
-        """That takes all of it at once."""
+        """Whether labels are split into connected pieces or given gaps, which takes the whole array at once."""
         return bool(self.options.get("connected") or self.options.get("gap"))
 
     @property
@@ -78,11 +80,15 @@ class PlannedArray:
 
     @property
     def store_key(self) -> str:
+        """The key of the store that holds the prepared array."""
         return self.collection or self.key
 
     def __str__(self) -> str:
+        """Return the name of the array for messages."""
         origin = self.origin
-        return "phantom" if not origin else str(origin) if origin.stacked else str(origin.files[0] / origin.array)
+        if not origin:
+            return "phantom"
+        return str(origin) if origin.stacked else str(origin.files[0] / origin.array)
 
 
 class Span(NamedTuple):
@@ -112,7 +118,7 @@ class PlannedItem:
     name: str = ""
     annotation: Annotation = BY_VALUE
     lineage: dict[int, Span] = field(default_factory=dict)
-    """By the id in its labels. Only tuning and scores depend on it."""
+    """The span of each track, by its id in the labels. Only tuning and scores depend on it."""
     annotated: str | None = None
     """What the config says that its labels cover."""
 
@@ -137,37 +143,42 @@ class PlannedItem:
 
     @property
     def has_only_single_sections(self) -> bool:
+        """Whether only some sections are annotated, and no two of them are adjacent."""
         sections = self.inputs["kept"].options.get("sections") if "kept" in self.inputs else None
         return bool(sections) and 1 not in np.diff(sections or [])
 
     @property
     def parents(self) -> dict[int, int]:
+        """The parent of each track that has one."""
         return {track: span.parent for track, span in self.lineage.items() if span.parent}
 
     @property
     def geometry(self) -> Geometry:
+        """The geometry of the item's region."""
         return self.inputs["raw"].geometry.moved(self.region.start)
 
     @property
     def is_resampled(self) -> bool:
+        """Whether raw is resampled to reach the experiment's grid."""
         return set(self.inputs["raw"].resampling.ratio) != {1}
 
     @property
     def further(self) -> list[str]:
+        """The names of the further arrays: those besides raw, labels and masks."""
         return sorted(role for role in self.inputs if kind_of(role) not in ROLES)
 
     @property
     def labels(self) -> PlannedArray | None:
-        """Or the first class's file."""
-        return next((found for role, found in self.inputs.items() if kind_of(role) == "labels"), None)
+        """The array of labels, or that of the first class, or `None` if the item has neither."""
+        return next((array for role, array in self.inputs.items() if kind_of(role) == "labels"), None)
 
     def of_kinds(self, *roles: str) -> dict[str, PlannedArray]:
-        """Or all."""
-        return {role: found for role, found in self.inputs.items() if kind_of(role) in roles or not roles}
+        """Return the inputs of these kinds by role, or all inputs if no kind is given."""
+        return {role: array for role, array in self.inputs.items() if kind_of(role) in roles or not roles}
 
     def key(self, *roles: str) -> str:
-        """Of the region of those arrays, or of all that training sees."""
-        keys: dict[str, Any] = {role: [found.key, found.box.start] for role, found in self.of_kinds(*roles).items()}
+        """Return a hash of the region of those arrays, or of all that training sees if no role is given."""
+        keys: dict[str, Any] = {role: [array.key, array.box.start] for role, array in self.of_kinds(*roles).items()}
         if self.annotation.only and ("labels" in roles or not roles):
             keys[CLASS_ROLE] = self.annotation.only
         boxes = [self.region] if roles else [self.region, self.context]
@@ -186,6 +197,8 @@ class SharedPart(NamedTuple):
 
 @dataclass(frozen=True)
 class PlannedDataset:
+    """A dataset as a list of items on the experiment's grid."""
+
     name: str
     split: str
     items: list[PlannedItem]
@@ -195,7 +208,7 @@ class PlannedDataset:
 
     @property
     def section(self) -> str:
-        """Its name in the config."""
+        """The dataset's name in the config. Held-back data have that of the dataset they were taken from."""
         return self.held_back_from or self.name
 
     def labelled(self, label_statistics: LabelStatistics, sizes: Mapping[str, Sequence[int]] | None = None) -> Labelled:
@@ -208,20 +221,26 @@ class PlannedDataset:
         )
 
     def key(self, *roles: str) -> str:
+        """Return a hash of those arrays in all items, or of all that training sees if no role is given."""
         return digest({item.name: item.key(*roles) for item in self.items})
 
     def truth_key(self) -> str:
+        """Return a hash of all that results on the dataset are scored against."""
         return digest(self.key(*LABELLING), self.lineages())
 
     def lineages(self) -> list[dict[int, int]]:
+        """Return the parents of the tracks in each item."""
         return [item.parents for item in self.items]
 
     def sums_key(self) -> str:
+        """Return the key of the dataset's sums for the mean image."""
         return stages.sums.key(self.key("raw"))
 
 
 @dataclass(frozen=True)
 class ImageRun(PlannedRun):
+    """A planned run on images."""
+
     settings: ImageExperiment
     datasets: dict[str, PlannedDataset]
     targets: str
@@ -230,28 +249,35 @@ class ImageRun(PlannedRun):
     """Whether voxmill 0.1 began it. It is then spared the newer checks, whose ways out would start a new run."""
     pretrained: InitialWeights | None
     channels: int
+    """The number of channels that the task predicts. Like the next two, it uses the settings that planning derives."""
     decoded_at_once: int
+    """The number of voxels that the task decodes at once."""
     merged_per_mb: int
-    """These three are the task's, with such derived settings as planning knows. With 0, no blocks are joined."""
+    """The voxels that add a megabyte to the graph that joins blocks. With 0, no blocks are joined."""
 
     def items(self, *splits: str) -> list[tuple[str, PlannedItem]]:
-        """With their datasets' names, in an order that depends on neither those nor the config's order."""
-        found = [(d.name, item) for d in self.datasets.values() if d.split in splits for item in d.items]
-        return sorted(found, key=lambda pair: pair[1].key())
+        """Return the items of those splits with their datasets' names.
+
+        Their order depends on neither those names nor the order of the config.
+        """
+        datasets = [dataset for dataset in self.datasets.values() if dataset.split in splits]
+        named_items = [(dataset.name, item) for dataset in datasets for item in dataset.items]
+        return sorted(named_items, key=lambda pair: pair[1].key())
 
     @property
     def geometry(self) -> Geometry:
-        """The grid's. Its offset means nothing."""
+        """The geometry of the experiment's grid. Its offset means nothing."""
         geometry = self.first_item.geometry
         return replace(geometry, offset=(0.0,) * geometry.ndim)
 
     @property
     def first_item(self) -> PlannedItem:
+        """The first item of the first training dataset."""
         return next(dataset.items[0] for dataset in self.datasets.values() if dataset.split == "train")
 
     @property
     def predicts_from(self) -> list[str]:
-        """The arrays that its model may take. Only a job can ask the user's own."""
+        """The arrays that the model may take. Only a job can find out which ones the user's own model does take."""
         model = self.settings.model
         return ["raw", *model.further_inputs] if model.is_built_in else ["raw", "mask", *self.first_item.further]
 
@@ -262,10 +288,11 @@ class ImageRun(PlannedRun):
         return ["nifti"] if all(item.inputs["raw"].is_nifti for item in dataset.items) else []
 
     def statistics_key(self, dataset: PlannedDataset) -> str:
-        """Its labels are checked with its statistics, so these depend on how the task reads labels."""
+        """Return the key of a dataset's statistics, which check its labels and so depend on how the task reads them."""
         others = sorted({self.datasets[shared.other_dataset].key(*LABELLING) for shared in dataset.shared_parts})
         reading = self.settings.task.label_reading(self.geometry), dataset.items[0].annotated, self.is_former
         return stages.statistics.key(dataset.key(*ROLES), dataset.split == "train", reading, others)
 
     def targets_key(self, dataset: PlannedDataset) -> str:
+        """Return the key of a dataset's targets."""
         return stages.targets.key(self.targets, dataset.key(*LABELLING))

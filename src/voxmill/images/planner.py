@@ -1,4 +1,7 @@
-"""The jobs of a run on images."""
+"""Planning of a run on images: from a point of the sweep to a run, its jobs, and a description of its datasets.
+
+Runs that voxmill 0.1 stored are found by the key that they had, and train on as they began.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -26,6 +29,26 @@ from voxmill.settings import lies_under
 
 # The version of the rules that derive settings. Raise it when they give other values for the same data.
 DERIVATION_VERSION = 3
+# The settings under `training` that the derived settings depend on.
+CONFIGURE_READS = ("patch", "batch_size", "budget_mib", "normalise", "zero_centre")
+# In voxmill 0.1 these were fixed defaults, and so no part of a key. Now they are derived.
+FORMER_DEFAULTS = {
+    "training.normalise": "dataset",
+    "training.optimizer.lr": 3e-3,
+    "training.augment.mirror": True,
+    "training.augment.swap": True,
+    "training.augment.scale": 0,
+    "training.augment.intensity_scale": 0.2,
+    "training.augment.intensity_shift": 0.2,
+    "training.augment.intensity_share": 1,
+    "training.augment.gamma": 0,
+    "training.augment.noise": 0,
+    "training.augment.blur": 0,
+    "training.augment.colour": 0,
+    "training.augment.hot_pixels": 0,
+}
+# The version of the rules that derived settings in voxmill 0.1.
+FORMER_RULES = 2
 
 
 class ImageGraph(JobGraph):
@@ -137,14 +160,8 @@ class ImageGraph(JobGraph):
         return {name: value for name, value in self.run.settings.prediction.keyed().items() if name not in left_out}
 
 
-# A point of a sweep on images, as a run.
-
-
-CONFIGURE_READS = ("patch", "batch_size", "budget_mib", "normalise", "zero_centre")
-
-
 class ImagePlanner:
-    """It reads each header once, however many runs there are."""
+    """The planner of runs on images. It reads each header once, however many runs there are."""
 
     def __init__(self, run_factory: RunFactory) -> None:
         self.run_factory = run_factory
@@ -152,7 +169,7 @@ class ImagePlanner:
         self.planned: dict[str, tuple[dict[str, PlannedDataset], list[str]]] = {}
 
     def plan(self, settings: ImageExperiment, point: SweepPoint) -> tuple[ImageRun, list[str]]:
-        """With notes on its datasets."""
+        """Return the run for a point of the sweep, and notes on its datasets."""
         data = settings.model_dump_json(include={"datasets", "voxel_size", "unit"}) + settings.task.kind
         if data not in self.planned:
             self.planned[data] = plan_datasets(settings, self._inspect)
@@ -161,13 +178,16 @@ class ImagePlanner:
         return self._run(settings, point, datasets), notes
 
     def _inspect(self, name: str, dataset: ImageDataset) -> inspection.InspectedDataset:
-        if (section := name + dataset.model_dump_json()) not in self.inspected:
+        section = name + dataset.model_dump_json()
+        if section not in self.inspected:
             self.inspected[section] = inspection.inspect_dataset(
                 name, dataset, self.run_factory.paths.downloads, self.run_factory.hashes
             )
         return self.inspected[section]
 
     def _run(self, settings: ImageExperiment, point: SweepPoint, datasets: dict[str, PlannedDataset]) -> ImageRun:
+        """Check the settings against the data, and return the run with its keys."""
+
         def items(split: str) -> list:
             return [item for dataset in datasets.values() if dataset.split == split for item in dataset.items]
 
@@ -177,31 +197,32 @@ class ImagePlanner:
         check_model_inputs(settings, datasets)
         check_centring(settings, datasets)
         for dataset in datasets.values():
-            if labels := (first := dataset.items[0]).labels:
-                task.check_annotation(dataset.name, first.annotation, labels.options)
+            first = dataset.items[0]
+            if first.labels:
+                task.check_annotation(dataset.name, first.annotation, first.labels.options)
         derived = derive_settings(settings, items("train"))
         check_exports(settings, geometry)
-        filled = with_derived(settings, {name: found.value for name, found in derived.items()})
+        filled = with_derived(settings, {name: derivation.value for name, derivation in derived.items()})
         check_sizes(filled, datasets, geometry)
         unkeyed = list(settings.unkeyed())
         auto = {name: DERIVATION_VERSION for name in derived if not lies_under(name, unkeyed)}
         data = [sorted(item.key() for item in items(split)) for split in ("train", "validation")]
         trained_on = [dataset for dataset in datasets.values() if dataset.split == "train"]
 
-        also: dict[str, Any] = {}
+        also_keyed: dict[str, Any] = {}
         if any(dataset.weight for dataset in trained_on):
-            also["datasets"] = sorted([dataset.key(), dataset.weight or 1] for dataset in trained_on)
+            also_keyed["datasets"] = sorted([dataset.key(), dataset.weight or 1] for dataset in trained_on)
         if settings.stated_directional:
-            also["directional"] = settings.stated_directional
+            also_keyed["directional"] = settings.stated_directional
         pretrained = None
         if settings.model.pretrained:
             with error_prefix(key="model.pretrained"):
                 pretrained = find_pretrained(settings.model.pretrained, self.run_factory.hashes)
-            also["pretrained"] = pretrained.identity
+            also_keyed["pretrained"] = pretrained.identity
 
         def stored_key(as_keyed: ImageExperiment, versions: Mapping[str, int]) -> str | None:
             run_key = self.run_factory.key(
-                stages.train, point._replace(settings=as_keyed), also, versions, task.version, *data
+                stages.train, point._replace(settings=as_keyed), also_keyed, versions, task.version, *data
             )
             return run_key if self.run_factory.has_folder(run_key) else None
 
@@ -211,7 +232,7 @@ class ImagePlanner:
             auto = former.auto
         else:
             check_arrays(settings, items("train")[0])
-            run_key = self.run_factory.key(stages.train, point, also, auto, task.version, *data)
+            run_key = self.run_factory.key(stages.train, point, also_keyed, auto, task.version, *data)
 
         of_task: dict[str, Any] = {name: version for name, version in auto.items() if name.startswith("task.")}
         # Lengths that are derived follow the training labels, and so do the targets of all datasets.
@@ -219,7 +240,9 @@ class ImagePlanner:
             of_task["labels"] = sorted(item.key(*LABELLING) for item in items("train"))
         targets = digest(task.target_settings(), task.version, of_task)
         fixed = {name: value for name, value in training.keyed().items() if name in CONFIGURE_READS}
-        fixed |= {"stride": stride} if (stride := max(training.augment.frame_stride)) > 1 else {}
+        stride = max(training.augment.frame_stride)
+        if stride > 1:
+            fixed["stride"] = stride
         channels = len(filled.task.channel_names(geometry))
         fixed |= {
             "channels": channels,
@@ -228,50 +251,32 @@ class ImagePlanner:
         }
         fixed |= {"optimizer": training.optimizer.kind, "from weights": bool(training.init_from or pretrained)}
         fixed |= {"directional": settings.stated_directional, "mirror": training.augment.mirror}
+        joining = filled.task.joining(geometry)
         return ImageRun(
             **self.run_factory.common_fields(point, run_key),
             configuration=stages.configure.key(*data, targets, settings.model.keyed(), fixed, auto),
-            sums={"raw": sorted(d.sums_key() for d in trained_on)} if training.zero_centre else {},
+            sums={"raw": sorted(dataset.sums_key() for dataset in trained_on)} if training.zero_centre else {},
             datasets=datasets,
             is_former=bool(former),
             targets=targets,
             pretrained=pretrained,
             channels=channels,
             decoded_at_once=filled.task.decoded_at_once(),
-            merged_per_mb=joining.voxels_per_mb if (joining := filled.task.joining(geometry)) else 0,
+            merged_per_mb=joining.voxels_per_mb if joining else 0,
         )
 
 
 def _check_inputs_stay(datasets: dict[str, PlannedDataset], results: Path) -> None:
+    """Refuse a results folder that lies inside an input, which writing results would change."""
     for dataset in datasets.values():
-        for found in dataset.items[0].inputs.values():
-            if found.origin and results.resolve().is_relative_to(found.origin.files[0].resolve()):
-                raise UserError(f"{results} lies in the input {found.origin}. Name another folder.", key="results")
-
-
-# Runs on images that voxmill 0.1 stored. They are found by the key that they had, and train on as they began.
-
-
-# These were fixed defaults, and so no part of a key. Now they are derived.
-FORMER_DEFAULTS = {
-    "training.normalise": "dataset",
-    "training.optimizer.lr": 3e-3,
-    "training.augment.mirror": True,
-    "training.augment.swap": True,
-    "training.augment.scale": 0,
-    "training.augment.intensity_scale": 0.2,
-    "training.augment.intensity_shift": 0.2,
-    "training.augment.intensity_share": 1,
-    "training.augment.gamma": 0,
-    "training.augment.noise": 0,
-    "training.augment.blur": 0,
-    "training.augment.colour": 0,
-    "training.augment.hot_pixels": 0,
-}
-FORMER_RULES = 2
+        for array in dataset.items[0].inputs.values():
+            if array.origin and results.resolve().is_relative_to(array.origin.files[0].resolve()):
+                raise UserError(f"{results} lies in the input {array.origin}. Name another folder.", key="results")
 
 
 class FormerRun(NamedTuple):
+    """A run that voxmill 0.1 stored, with the settings and the key that it had."""
+
     settings: ImageExperiment
     key: str
     auto: dict[str, int]
@@ -299,28 +304,32 @@ def find_former_run(
     return FormerRun(with_derived(settings, FORMER_DEFAULTS), run_key, former_auto) if run_key else None
 
 
-# A dataset of images in words.
-
-
 def describe_images(run: ImageRun) -> list[str]:
+    """Return a description of each of a run's datasets, for the user."""
     return list(map(_describe_dataset, run.datasets.values()))
 
 
 def _describe_dataset(dataset: PlannedDataset) -> str:
-    item, shapes = dataset.items[0], sorted({item.region.shape for item in dataset.items}, key=math.prod)
-    geometry = item.geometry
-    channels = item.inputs["raw"].layout.channels
-    extent = format_shape(shapes[0]) + f" to {format_shape(shapes[-1])}" * (len(shapes) > 1)
-    several = f"{len(dataset.items)} {'videos' if 't' in geometry.axes else 'images'} of "
+    first = dataset.items[0]
+    geometry = first.geometry
+    channels = first.inputs["raw"].layout.channels
+    shapes = sorted({item.region.shape for item in dataset.items}, key=math.prod)
+    extent = format_shape(shapes[0])
+    if len(shapes) > 1:
+        extent += f" to {format_shape(shapes[-1])}"
+    if first.name:
+        extent = f"{len(dataset.items)} {'videos' if 't' in geometry.axes else 'images'} of {extent}"
     lines = [
-        f"  {dataset.name} ({dataset.split}): {several * bool(item.name)}{extent} voxels "
-        f"({geometry.axes}) of {describe_voxels(geometry)}, "
-        f"{channels} channel{'s' * (channels > 1)}"
+        f"  {dataset.name} ({dataset.split}): {extent} voxels ({geometry.axes}) of {describe_voxels(geometry)}, "
+        f"{channels} {'channels' if channels > 1 else 'channel'}"
     ]
-    for role, found in item.inputs.items():
-        if found.origin and role not in MADE_OF_LABELS:
-            facts = [format_shape(found.layout.stored_shape), f"read as {found.layout.stored_axes}"]
-            facts += ["grey"] * (set(found.layout.picked or ()) == {0})
-            facts += [f"from voxel {list(found.box.start)}"] * (found.box != item.inputs["raw"].box)
-            lines.append(f"    {role}: {found} ({', '.join(facts)}){', …' * (len(dataset.items) > 1)}")
+    and_others = ", …" if len(dataset.items) > 1 else ""
+    for role, array in first.inputs.items():
+        if array.origin and role not in MADE_OF_LABELS:
+            facts = [format_shape(array.layout.stored_shape), f"read as {array.layout.stored_axes}"]
+            if set(array.layout.picked or ()) == {0}:
+                facts.append("grey")
+            if array.box != first.inputs["raw"].box:
+                facts.append(f"from voxel {list(array.box.start)}")
+            lines.append(f"    {role}: {array} ({', '.join(facts)}){and_others}")
     return "\n".join(lines)

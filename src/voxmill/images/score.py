@@ -1,4 +1,7 @@
-"""The sections where a result is worst. A few of each block are looked at."""
+"""Scoring of a run on every labelled dataset that it did not train on, with pictures of each result.
+
+The pictures include the sections where a result is worst, among a few that are looked at in each block.
+"""
 
 import itertools
 import logging
@@ -25,13 +28,18 @@ from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.tiling import scored_block
 
+# The most sections of a block that are rated.
 LOOKED_AT = 12
+# The number of worst sections that are drawn.
 SHOWN = 3
+log = logging.getLogger(__name__)
 
 
 class RatedSection(NamedTuple):
+    """A section of an item, and how wrong the result is there."""
+
     share: float
-    """Of its voxels that are in an object on either side, those that are wrong."""
+    """The share of wrong voxels, among those that are in a true or a predicted object."""
     item: str
     box: Box
 
@@ -43,18 +51,21 @@ def worst_sections(
     core: Box,
     seen: Box,
     truth: Layers,
-    found: Layers,
+    predicted: Layers,
     known: np.ndarray,
 ) -> list[RatedSection]:
-    """In a block whose arrays cover `seen`."""
+    """Return the worst of a few sections of the block `core`. The arrays cover the box `seen`."""
     sections = list(core.blocks([1, LARGEST_SIDE, LARGEST_SIDE][-len(core.shape) :]))
     rated = []
     for box in sections[:: math.ceil(len(sections) / LOOKED_AT)]:
         index = box.relative_to(seen).index
-        true, own = ({name: layers[name][index] for name in truth} for layers in (truth, found))
-        wrong = np.count_nonzero(wrong_voxels(task, true, own, known[index], geometry))
-        involved = np.count_nonzero(np.any([layer != 0 for layer in (*true.values(), *own.values())], 0) & known[index])
-        rated += [RatedSection(float(wrong / involved), item, box)] if wrong else []
+        true_section = {name: truth[name][index] for name in truth}
+        predicted_section = {name: predicted[name][index] for name in truth}
+        wrong = np.count_nonzero(wrong_voxels(task, true_section, predicted_section, known[index], geometry))
+        in_object = np.any([layer != 0 for layer in (*true_section.values(), *predicted_section.values())], 0)
+        involved = np.count_nonzero(in_object & known[index])
+        if wrong:
+            rated.append(RatedSection(float(wrong / involved), item, box))
     return _worst(rated)
 
 
@@ -65,16 +76,19 @@ def draw_worst(
     dataset: PlannedDataset,
     sections: list[RatedSection],
 ) -> list[Path]:
+    """Draw the worst of a dataset's rated sections, and return the picture's path in a list, if one is drawn."""
     items = {item.name: item for item in dataset.items}
     picture = output.worst(dataset.name)
     cases = []
     for share, name, box in _worst(sections):
         planned = items[name]
-        found = open_segmentation(output.result(dataset.name, name, "segmentation"))
+        segmentation = open_segmentation(output.result(dataset.name, name, "segmentation"))
         corner = zip(planned.geometry.axes, box.shift(planned.region.start).start, box.shape, planned.region.shape)
         place = [name[-20:], *(f"{axis} {start}" for axis, start, side, whole in corner if side < whole)]
         title = f"{', '.join(filter(None, place))}: {share:.1%} wrong".removeprefix(": ")
-        cases.append(Case(title, box, prepared.open(planned, "raw"), found.volume, prepared.open_labels(planned)))
+        cases.append(
+            Case(title, box, prepared.open(planned, "raw"), segmentation.volume, prepared.open_labels(planned))
+        )
     picture.unlink(missing_ok=True)
     # One whole image is in the overlay already.
     if not cases or cases[0].box.size == sum(item.region.size for item in dataset.items):
@@ -85,12 +99,6 @@ def draw_worst(
 
 def _worst(sections: list[RatedSection]) -> list[RatedSection]:
     return sorted(sections, key=lambda section: -section.share)[:SHOWN]
-
-
-# A run's scores on every labelled dataset that it did not train on, and a picture of each result.
-
-
-log = logging.getLogger(__name__)
 
 
 class _Block(NamedTuple):
@@ -105,24 +113,31 @@ def score_results(task: ImageTask, prepared: PreparedImages, output: ResultsFold
     ranking = task.ranking(prepared.geometry)
     geometry = prepared.geometry
     evaluated = [dataset for dataset in prepared.datasets.values() if dataset.split != "train"]
-    scorers = {d.name: Scorer(task.measures(geometry), task.class_names, geometry.spacing) for d in evaluated}
-    # In an order that the job's key fixes.
+    scorers = {
+        dataset.name: Scorer(task.measures(geometry), task.class_names, geometry.spacing) for dataset in evaluated
+    }
+    # The blocks are in an order that the job's key fixes.
     blocks = [
         _Block(name, item, box, number)
         for name, dataset in sorted(prepared.datasets.items())
-        for item in (dataset.items if dataset.split in ("validation", "test") else ())
+        if dataset.split in ("validation", "test")
+        for item in dataset.items
         for number, box in enumerate(Box.of(item.region.shape).blocks(scored_block(item.region.shape, geometry.axes)))
     ]
     ranks = [measure for measure in task.measures(geometry) if ranking in measure.names]
-    trivial = {d.name: Scorer(ranks, task.class_names, geometry.spacing) for d in evaluated if d.split == "validation"}
+    trivial = {
+        dataset.name: Scorer(ranks, task.class_names, geometry.spacing)
+        for dataset in evaluated
+        if dataset.split == "validation"
+    }
     compared = phases.each(
         "compare",
         blocks,
         lambda block: _compare(task, prepared, output, scorers[block.dataset], trivial.get(block.dataset), block),
     )
     worst: dict[str, list[RatedSection]] = {dataset.name: [] for dataset in evaluated}
-    for (name, _), own in itertools.groupby(zip(blocks, compared), key=lambda pair: pair[0][:2]):
-        parts, trivial_parts, sections = zip(*(outcome for _, outcome in own))
+    for (name, _), of_item in itertools.groupby(zip(blocks, compared), key=lambda pair: pair[0][:2]):
+        parts, trivial_parts, sections = zip(*(outcome for _, outcome in of_item))
         worst[name] += itertools.chain(*sections)
         scorers[name].add_blocks(parts)
         if name in trivial:
@@ -153,18 +168,18 @@ def _compare(
     dataset, planned, core, _ = block
     spacing = prepared.geometry.spacing
     item = prepared.open_labels(planned)
-    found = open_segmentation(output.result(dataset, planned.name, "segmentation"))
+    segmentation = open_segmentation(output.result(dataset, planned.name, "segmentation"))
     reach = math.inf if core == item.labels.box else max(measure.reach for measure in scorer.measures)
     seen = core.grow([1 + int(reach / size) for size in spacing]) & item.labels.box if reach < math.inf else core
-    layers = task.layers(found.volume.read(seen))
+    layers = task.layers(segmentation.volume.read(seen))
     known = item.mask.read(seen)
     pairs = {}
     truths = task.truth(item, seen)
-    parents = comparable_lineages(planned, found.parents)
-    true_layers, found_layers = comparable(task, planned, seen, truths, layers, known)
+    parents = comparable_lineages(planned, segmentation.parents)
+    true_layers, predicted_layers = comparable(task, planned, seen, truths, layers, known)
     for name, truth in true_layers.items():
         inner = core.relative_to(seen).index
-        pairs[name] = Pair(truth, found_layers[name], known, spacing, parents, inner, reach)
+        pairs[name] = Pair(truth, predicted_layers[name], known, spacing, parents, inner, reach)
         if task.numbers_its_truth and seen != core:
             truth = (truth.astype(np.int64) + (block.number << 32)) * (truth != 0)
             pairs[name] = replace(pairs[name], truth=truth, seams=seams(truth, seen, core, item.labels.shape))
@@ -175,26 +190,33 @@ def _compare(
 
 
 def _compare_lineage(block: _Block, frames: np.ndarray) -> None:
-    """One of another video would else pass for a video without divisions."""
+    """Warn if the lineage lacks a labelled track. That of another video would else pass for one without divisions."""
     dataset, planned, box, _ = block
-    for frame, labels in enumerate(frames if planned.lineage else (), planned.region.start[0] + box.start[0]):
+    if not planned.lineage:
+        return
+    for frame, labels in enumerate(frames, planned.region.start[0] + box.start[0]):
         for track in np.unique(labels[labels != 0]).tolist():
-            if not (span := planned.lineage.get(track)) or not span.first <= frame <= span.last:
+            span = planned.lineage.get(track)
+            if not span or not span.first <= frame <= span.last:
                 log.warning(
                     "the lineage of %s lacks track %d in frame %d of %s. Is it that of another video?",
-                    *(dataset, track, frame, planned.labels),
+                    dataset,
+                    track,
+                    frame,
+                    planned.labels,
                 )
                 return
 
 
 def _draw(task: ImageTask, prepared: PreparedImages, output: ResultsFolder, dataset: PlannedDataset) -> list[Path]:
+    """Draw the overlay of a dataset's first item, and for tracks an animation. Return their paths."""
     planned = dataset.items[0]
     prediction = store.open_image(output.result(dataset.name, planned.name, "prediction"))
-    found = open_segmentation(output.result(dataset.name, planned.name, "segmentation"))
+    segmentation = open_segmentation(output.result(dataset.name, planned.name, "segmentation"))
     raw = prepared.open(planned, "raw")
     truth = prepared.open_labels(planned) if planned.labels else None
-    draw_overlay(output.overlay(dataset.name), task, raw, prediction, found.volume, truth)
+    draw_overlay(output.overlay(dataset.name), task, raw, prediction, segmentation.volume, truth)
     if not task.finds_tracks(raw.geometry):
         return [output.overlay(dataset.name)]
-    draw_animation(output.animation(dataset.name), task, raw, prediction, found)
+    draw_animation(output.animation(dataset.name), task, raw, prediction, segmentation)
     return [output.overlay(dataset.name), output.animation(dataset.name)]

@@ -1,4 +1,7 @@
-"""One dataset's prediction, decoded with the tuned settings."""
+"""Decoding of predictions of any size into segmentations.
+
+A large prediction is decoded in blocks, whose fragments are then joined.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -54,28 +57,28 @@ def segment_dataset(
     return places
 
 
-# Predictions of any size, to segmentations. A large one is decoded in blocks, whose fragments are then joined.
-
-
 @dataclass(frozen=True, eq=False)
 class _DecodedImage:
+    """A prediction, and the draft of its segmentation."""
+
     prediction: Path
     draft: Draft
     block: Point
-    """What is decoded at once."""
+    """The shape of a block that is decoded at once."""
 
     @property
     def is_cut(self) -> bool:
         return self.block != self.draft.shape
 
     def touching(self, box: Box) -> Iterator[tuple[int, Box]]:
-        """Those blocks, with their numbers."""
+        """Yield the number and the box of each block that overlaps a box."""
         whole = Box.of(self.draft.shape)
-        grid = [-(-side // n) for side, n in zip(self.draft.shape, self.block)]
+        grid = [-(-side // length) for side, length in zip(self.draft.shape, self.block)]
         box &= whole
-        for place in itertools.product(
-            *(range(a // n, -(-b // n)) for a, b, n in zip(box.start, box.stop, self.block))
-        ):
+        spans = [
+            range(start // length, -(-stop // length)) for start, stop, length in zip(box.start, box.stop, self.block)
+        ]
+        for place in itertools.product(*spans):
             corner = np.multiply(place, self.block).tolist()
             yield int(np.ravel_multi_index(place, grid)), Box.of(self.block).shift(corner) & whole
 
@@ -87,7 +90,7 @@ class _DecodedImage:
 def segment_images(
     phases: Phases, task: ImageTask, drafts: dict[Path, Draft], wanted: Sequence[int] | None = None
 ) -> list[list[Objects]]:
-    """Write each prediction's draft. Returns the objects in each of its blocks."""
+    """Write the segmentation of each prediction into its draft, and return the objects in each of its blocks."""
     geometry = next(iter(drafts.values())).geometry
     at_once = 2**62 if task.finds_tracks(geometry) else task.decoded_at_once()
     images = [_DecodedImage(path, draft, decoded_block(draft.shape, at_once, wanted)) for path, draft in drafts.items()]
@@ -99,25 +102,28 @@ def segment_images(
     def paint(block: tuple[_DecodedImage, Box]) -> list[Objects]:
         image, box = block
         if joined and image.is_cut:
-            found = Segmentation(Volume.of(joined(image, box), geometry))
+            segmentation = Segmentation(Volume.of(joined(image, box), geometry))
         else:
-            _, found = next(task.decode(image.read(box)))
+            _, segmentation = next(task.decode(image.read(box)))
         objects = []
         for part in box.blocks(BLOCK[geometry.axes]):
-            values = found.volume.read(part.relative_to(box))
-            image.draft.write(part, values, lambda path: describe_segmentation(path, task, found.parents))
+            values = segmentation.volume.read(part.relative_to(box))
+            image.draft.write(part, values, lambda path: describe_segmentation(path, task, segmentation.parents))
             objects.append(measure(task, values, part, geometry))
         return objects
 
-    blocks = [(own, box) for own in images for box in (own.draft.blocks if own.is_cut else [Box.of(own.draft.shape)])]
+    blocks = []
+    for image in images:
+        boxes = image.draft.blocks if image.is_cut else [Box.of(image.draft.shape)]
+        blocks += [(image, box) for box in boxes]
     painted = itertools.groupby(zip(blocks, phases.each("paint", blocks, paint)), key=lambda pair: pair[0][0])
-    return [[objects for _, parts in own for objects in parts] for _, own in painted]
+    return [[objects for _, parts in of_image for objects in parts] for _, of_image in painted]
 
 
 def _join(
     phases: Phases, task: ImageTask, joining: Joining, images: list[_DecodedImage]
 ) -> Callable[[_DecodedImage, Box], np.ndarray]:
-    """Returns what gives any box of their segmentations."""
+    """Decode the images in blocks and join their fragments. Return a function that reads any box of the result."""
     blocks = [(image, *block) for image in images for block in image.touching(Box.of(image.draft.shape))]
     counts = {image: count_blocks(image.draft.shape, image.block) for image in images}
     firsts = dict(zip(images, itertools.accumulate(counts.values(), initial=0)))
@@ -134,16 +140,18 @@ def _join(
         image, number, core = block
         piece = pieces[firsts[image] + number]
         graphs = {number: piece.inner}
-        for axis, step in enumerate(np.diag(image.block).tolist()):
-            for other, _ in image.touching(core.shift(step)) if core.stop[axis] < image.draft.shape[axis] else ():
+        for axis, offset in enumerate(np.diag(image.block).tolist()):
+            if core.stop[axis] >= image.draft.shape[axis]:
+                continue
+            for other, _ in image.touching(core.shift(offset)):
                 graphs[other] = piece.across(pieces[firsts[image] + other], axis)
         return Links(piece.sizes, piece.layers, graphs)
 
     links = phases.each("link", blocks, link)
 
     def merge(image: _DecodedImage) -> Ids:
-        own = [links[firsts[image] + number] for number in range(counts[image])]
-        return merge_blocks(own, joining.threshold, joining.min_sizes, joining.absorb)
+        image_links = [links[firsts[image] + number] for number in range(counts[image])]
+        return merge_blocks(image_links, joining.threshold, joining.min_sizes, joining.absorb)
 
     ids_of = lru_cache(1)(phases.each("merge", images, merge).__getitem__)
     places = dict(zip(images, itertools.count()))

@@ -1,4 +1,4 @@
-"""Datasets as lists of items on one grid, their keeping apart, and what is held back for validation."""
+"""Planning of the datasets: their items on one grid, a check for leaks into test data, and the validation split."""
 
 import itertools
 from collections import defaultdict
@@ -24,16 +24,16 @@ from voxmill.volumes.box import Box, Point
 def plan_datasets(
     settings: ImageExperiment, inspect: Callable[[str, ImageDataset], InspectedDataset]
 ) -> tuple[dict[str, PlannedDataset], list[str]]:
-    """The datasets, and notes on what the config left open."""
+    """Return the datasets by name, and notes on what the config left open."""
     sections = settings.datasets
     check_training_data(section.split for section in sections.values())
-    found = {name: inspect(name, section) for name, section in sections.items()}
-    training = {name: found[name].items for name in sections if sections[name].split == "train"}
+    inspected = {name: inspect(name, section) for name, section in sections.items()}
+    training = {name: inspected[name].items for name in sections if sections[name].split == "train"}
     grid = choose_grid(training, settings.voxel_size, settings.unit)
 
     datasets = {}
     notes = []
-    for name, (items, assumed) in found.items():
+    for name, (items, assumed) in inspected.items():
         planned = [plan_item(name, sections[name], item, grid) for item in items]
         if settings.task.finds_tracks(grid.geometry):
             with error_prefix(key=f"datasets.{name}.lineage"):
@@ -48,7 +48,7 @@ def plan_datasets(
     _check_apart(datasets)
 
     def split(dataset: PlannedDataset, name: str) -> tuple[PlannedDataset, PlannedDataset, str] | None:
-        parts = _hold_back(dataset, found[dataset.name].items[0].coverage)
+        parts = _hold_back(dataset, inspected[dataset.name].items[0].coverage)
         if not parts:
             return None
         kept, held_back, in_words = parts
@@ -63,17 +63,17 @@ def plan_datasets(
 
 
 def _check_apart(datasets: dict[str, PlannedDataset]) -> None:
-    """Test data choose nothing, so they are neither trained nor validated on."""
+    """Refuse test data that are also trained or validated on, since test data must choose nothing."""
     for name, shared in _shared_parts(datasets):
         other = datasets[shared.other_dataset]
-        ours = datasets[name].items[shared.item]
-        theirs = other.items[shared.other_item]
+        test_item = datasets[name].items[shared.item]
+        other_item = other.items[shared.other_item]
         # Two masks may part one volume between them. No header shows that, so a job compares them.
-        if len({item.inputs["mask"].key for item in (ours, theirs) if "mask" in item.inputs}) < 2:
-            way_out = "Take it out of one." if ours.name else "Give each a `region`, or sections, of its own."
+        if len({item.inputs["mask"].key for item in (test_item, other_item) if "mask" in item.inputs}) < 2:
+            way_out = "Take it out of one." if test_item.name else "Give each a `region`, or sections, of its own."
             raise UserError(
                 f"it shares voxels with {other.name} (split: {other.split}), so its scores "
-                f"would flatter: {format_shape(shared.box.shape)} of {ours.inputs['raw']}. {way_out}",
+                f"would flatter: {format_shape(shared.box.shape)} of {test_item.inputs['raw']}. {way_out}",
                 key=f"datasets.{name}",
             )
 
@@ -82,21 +82,23 @@ def _shared_parts(datasets: dict[str, PlannedDataset]) -> Iterator[tuple[str, Sh
     """Yield what each test dataset, by name, shares of its raw with a dataset for training or validation."""
     users = defaultdict(list)
     for dataset in datasets.values():
-        for number, item in enumerate(dataset.items if dataset.split != "predict" else ()):
+        if dataset.split == "predict":
+            continue
+        for number, item in enumerate(dataset.items):
             for source, origin, box in _sources(item):
                 users[source].append((dataset, number, origin, box.relative_to(Box(origin, origin))))
     compared_whole = set()
     for source, sharing in users.items():
-        for ours, theirs in itertools.permutations(sharing, 2):
-            test, number, origin, box = ours
-            other, other_number, other_origin, other_box = theirs
+        for use, other_use in itertools.permutations(sharing, 2):
+            test, number, origin, box = use
+            other, other_number, other_origin, other_box = other_use
             pair = (test.name, number, other.name, other_number)
             shared = box & other_box
             if test.split != "test" or other.split == "test" or not shared.size or pair in compared_whole:
                 continue
-            in_ours = shared.shift(origin)
-            in_theirs = shared.shift(other_origin)
-            yield test.name, SharedPart(number, in_ours, other.name, other_number, in_theirs)
+            in_test = shared.shift(origin)
+            in_other = shared.shift(other_origin)
+            yield test.name, SharedPart(number, in_test, other.name, other_number, in_other)
             if not isinstance(source, tuple):
                 compared_whole.add(pair)
 
@@ -126,7 +128,8 @@ def _hold_back(
     dataset: PlannedDataset, coverage: Coverage | None
 ) -> tuple[list[PlannedItem], list[PlannedItem], str] | None:
     """Return the items that are kept, those that are held back, and the latter in words; `None` if it is too small."""
-    if len(items := dataset.items) > 1:
+    items = dataset.items
+    if len(items) > 1:
         count = max(round(HELD_BACK * len(items)), 1)
         return items[:-count], items[-count:], f"{count} of {len(items)}, from {items[-count].name} on"
     (item,) = items
@@ -164,13 +167,13 @@ def _cut_through_labels(item: PlannedItem, coverage: Coverage, axis: int) -> tup
 
 
 def _stored_together(dataset: PlannedDataset) -> PlannedDataset:
-    """A collection is prepared by one job for each role, into one store."""
+    """Return the dataset with one store for each role if it is a collection, so that one job prepares each role."""
     if not dataset.items[0].name:
         return dataset
     roles = dataset.items[0].inputs
     stores = {role: digest({item.name: item.inputs[role].key for item in dataset.items}) for role in roles}
     items = [
-        replace(item, inputs={role: replace(found, collection=stores[role]) for role, found in item.inputs.items()})
+        replace(item, inputs={role: replace(array, collection=stores[role]) for role, array in item.inputs.items()})
         for item in dataset.items
     ]
     return replace(dataset, items=items)

@@ -1,4 +1,4 @@
-"""What images bring to training."""
+"""The part of training that is particular to images: patches, a trial pass of the model, and validation scores."""
 
 import logging
 import math
@@ -32,9 +32,13 @@ from voxmill.volumes.tiling import blocks
 from voxmill.volumes.volume import Volume
 
 log = logging.getLogger(__name__)
+# For scores during training, a collection's images are taken at even intervals, to come to about this many voxels.
+VOXELS = 2**21
 
 
 class ImageTrainingSetup(TrainingSetup):
+    """The model, the loss and the batches of a run on images."""
+
     unit = "voxels"
 
     def __init__(self, context: ImageContext, device: torch.device) -> None:
@@ -52,6 +56,7 @@ class ImageTrainingSetup(TrainingSetup):
         self.activate = activation(model, task)
 
     def open_batches(self, positions: range, readers: int) -> BatchSource:
+        """Return those samples of each batch, once a trial pass has shown how the model's output lies on its input."""
         source = open_patches(self.context, positions, readers)
         tensors = to_device(source[1].split(self.context.settings.training.accumulate)[0].arrays, self.device)
         self.receptive_field, self.scales = probe_model(self.context, self.model, tensors)
@@ -59,6 +64,7 @@ class ImageTrainingSetup(TrainingSetup):
         return replace(source, patches=self.patches)
 
     def cautions(self, loss: Binding, tensors: Mapping[str, Tensor]) -> Iterator[str]:
+        """Refuse further arrays that nothing takes, and return warnings about the model's last activation."""
         if not self.context.run.is_former:
             taken = self.model.binding.names | loss.names
             check_arrays_are_taken(self.context.settings, self.context.run.first_item.further, taken)
@@ -80,9 +86,11 @@ class ImageTrainingSetup(TrainingSetup):
         return part
 
     def validation_batches(self) -> list[Batch]:
+        """Return the fixed batches that the validation loss is measured on."""
         return validation_batches(self.context, self.patches, self.receptive_field)
 
     def size(self, batch: Batch) -> int:
+        """Return the number of labelled voxels in a batch."""
         return batch.arrays["gt"].size
 
     def model_details(self) -> dict[str, Any]:
@@ -109,13 +117,14 @@ class ImageTrainingSetup(TrainingSetup):
         return {name: value for name, value in scores.items() if "/" not in name}
 
 
-# One batch through the model before training: it shows how the output lies on the input, and what does not fit.
-
-
 def probe_model(
     context: ImageContext, network: BoundModel, tensors: dict[str, Tensor]
 ) -> tuple[ReceptiveField, dict[str, Scale]]:
-    """Its footprint, and the voxel lengths of those results that are images and go into snapshots."""
+    """Pass one batch through the model before training, to see how its output lies on its input and what does not fit.
+
+    Returns:
+        The receptive field, and the voxel lengths of those results that are images and go into snapshots.
+    """
     settings = context.settings.model
     training = context.settings.training
     geometry = context.run.geometry
@@ -133,8 +142,10 @@ def probe_model(
 
     def shapes(sides: Point) -> dict[str, Point]:
         with evaluating(network.model):
-            found = network({name: t.new_zeros(*t.shape[:-ndim], *sides) for name, t in tensors.items()})
-        return {name: spatial_shape(found[name], ndim) for name in wanted}
+            outputs = network(
+                {name: tensor.new_zeros(*tensor.shape[:-ndim], *sides) for name, tensor in tensors.items()}
+            )
+        return {name: spatial_shape(outputs[name], ndim) for name in wanted}
 
     scales = measure_scales(shapes, patch)
     output = spatial_shape(results["output"], ndim)
@@ -153,7 +164,10 @@ def probe_model(
 
 
 def _stated(network: BoundModel, name: str, least: int, ndim: int) -> Point | None:
-    """An attribute of that name may be something else, such as a counter. So it must have a number for each axis."""
+    """Return the model's attribute of that name, if it has a whole number for each axis.
+
+    Any other value may mean something else, such as a counter.
+    """
     value = getattr(network.model, name, None)
     sides = tuple(value) if isinstance(value, tuple | list) else ()
     return sides if len(sides) == ndim and all(isinstance(side, int) and side >= least for side in sides) else None
@@ -165,18 +179,11 @@ def _check_results(context: ImageContext, results: dict[str, Tensor], tensors: d
     channels = context.settings.task.channel_names(context.run.geometry)
     if output.ndim != target.ndim or output.shape[:2] != (len(target), len(channels)) or not output.is_floating_point():
         raise UserError(
-            f"its output is {format_shape(output.shape)} of {output.dtype}, and the task needs {len(channels)} channels "
-            f"of floats: {', '.join(channels)}. Return them as one tensor, and name that in model.output.",
+            f"its output is {format_shape(output.shape)} of {output.dtype}, and the task needs {len(channels)} "
+            f"channels of floats: {', '.join(channels)}. Return them as one tensor, and name that in model.output.",
             key="model",
         )
     check_names(context.settings.training, results, tensors)
-
-
-# The scores of weights that are still being trained, on a bounded part of the validation data.
-
-
-# Of a collection, every so many images are taken, to come to about this many.
-VOXELS = 2**21
 
 
 def _parts(context: ImageContext, dataset: PlannedDataset, predictor: ImagePredictor) -> Iterator[Part]:
@@ -194,7 +201,7 @@ def _parts(context: ImageContext, dataset: PlannedDataset, predictor: ImagePredi
 
 
 def _chosen(context: ImageContext, items: list[PlannedItem]) -> list[PlannedItem]:
-    """Those at even steps, and for a class that they lack, the first that has it."""
+    """Return items at even intervals and, for each class that these lack, the first item that has it."""
 
     def holds(planned: PlannedItem) -> np.ndarray:
         item = context.prepared.open_labels(planned)
@@ -207,7 +214,10 @@ def _chosen(context: ImageContext, items: list[PlannedItem]) -> list[PlannedItem
     if len(chosen) < len(items):
         held = np.any([*map(holds, chosen)], axis=0)
         for planned in items:
-            if not held.all() and ((own := holds(planned)) & ~held).any():
+            if held.all():
+                break
+            classes = holds(planned)
+            if (classes & ~held).any():
                 chosen = [*chosen, planned]
-                held = held | own
+                held = held | classes
     return chosen

@@ -1,4 +1,7 @@
-"""A result and its truth, without what partial labels cannot judge."""
+"""Tuning of the decoder: its candidate settings are tried on parts of the validation data.
+
+This module also makes a result comparable with its truth, by leaving out what partial labels cannot judge.
+"""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,28 +28,33 @@ from voxmill.volumes.ids import ranked
 if TYPE_CHECKING:
     from voxmill.training.saved_model import SavedModel
 
+Trials = list[tuple[Candidate, Scores]]
+log = logging.getLogger(__name__)
+
 
 def comparable(
-    task: ImageTask, planned: PlannedItem, box: Box, truth: Layers, found: Layers, known: np.ndarray
+    task: ImageTask, planned: PlannedItem, box: Box, truth: Layers, predicted: Layers, known: np.ndarray
 ) -> tuple[Layers, Layers]:
     """Return the truth and the result in that box of an item, as they are to be scored."""
     if not task.finds_objects:
-        return truth, found
+        return truth, predicted
     if planned.annotated == "objects":
-        found = {name: _without_unannotated(found[name], layer, known) for name, layer in truth.items()}
+        predicted = {name: _without_unannotated(predicted[name], layer, known) for name, layer in truth.items()}
     if task.finds_tracks(planned.geometry):
-        return truth, found
+        return truth, predicted
     return (
         {name: apart_by_slab(planned, box, layer) for name, layer in truth.items()},
-        {name: apart_by_slab(planned, box, layer) for name, layer in found.items()},
+        {name: apart_by_slab(planned, box, layer) for name, layer in predicted.items()},
     )
 
 
-def _without_unannotated(found: np.ndarray, truth: np.ndarray, known: np.ndarray) -> np.ndarray:
+def _without_unannotated(predicted: np.ndarray, truth: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Leave out the objects that touch no annotated one and lie mostly where nothing is known: they may be real."""
-    ids = ranked(found)
-    voxels, known_voxels, true_voxels = (np.bincount(ids.ravel(), own.ravel()) for own in (ids > 0, known, truth != 0))
-    return found * ((true_voxels > 0) | (2 * known_voxels > voxels))[ids]
+    ids = ranked(predicted)
+    voxels, known_voxels, true_voxels = (
+        np.bincount(ids.ravel(), mask.ravel()) for mask in (ids > 0, known, truth != 0)
+    )
+    return predicted * ((true_voxels > 0) | (2 * known_voxels > voxels))[ids]
 
 
 def apart_by_slab(planned: PlannedItem, box: Box, ids: np.ndarray) -> np.ndarray:
@@ -58,23 +66,19 @@ def apart_by_slab(planned: PlannedItem, box: Box, ids: np.ndarray) -> np.ndarray
     return (ids.astype(np.uint64) * (numbers.max() + np.uint64(1)) + in_box) * (ids != 0)
 
 
-def comparable_lineages(planned: PlannedItem, found: Mapping[int, int]) -> Lineages:
+def comparable_lineages(planned: PlannedItem, predicted: Mapping[int, int]) -> Lineages:
     """Return the true and the predicted parents. Without a lineage, a predicted one is neither right nor wrong."""
-    return planned.parents, found if planned.lineage else {}
-
-
-# A decoder's candidates, tried on parts of the validation data.
-
-
-Trials = list[tuple[Candidate, Scores]]
+    return planned.parents, predicted if planned.lineage else {}
 
 
 class Part(NamedTuple):
+    """A box of a validation item, with its prediction."""
+
     item: Item
     planned: PlannedItem
     box: Box
     prediction: Prediction
-    """Of that box."""
+    """The prediction within the box."""
 
 
 def try_candidates(
@@ -103,25 +107,23 @@ def score_candidates(
         for item, planned, box, prediction in parts:
             truth = task.truth(item, box)
             known = item.mask.read(box)
-            for number, (tried, found) in enumerate(task.decode(prediction)):
+            for number, (tried, segmentation) in enumerate(task.decode(prediction)):
                 _, scorer = trials.setdefault(number, (tried, Scorer(measures, task.class_names, geometry.spacing)))
-                layers = comparable(task, planned, box, truth, task.layers(found.volume.read()), known)
-                scorer.add(*layers, known, comparable_lineages(planned, found.parents))
+                layers = comparable(task, planned, box, truth, task.layers(segmentation.volume.read()), known)
+                scorer.add(*layers, known, comparable_lineages(planned, segmentation.parents))
         by_dataset.append(trials.values())
-    return [(own[0][0], mean_scores([scorer.scores() for _, scorer in own])) for own in zip(*by_dataset)]
+    results = []
+    for of_candidate in zip(*by_dataset):
+        candidate = of_candidate[0][0]
+        results.append((candidate, mean_scores([scorer.scores() for _, scorer in of_candidate])))
+    return results
 
 
 def best_labelled_parts(task: ImageTask, item: Item, shape: Point) -> list[Box]:
-    """For each class, the part that has most of it."""
+    """Return, for each class, the box of that shape that holds most of it."""
     parts = list(item.labels.box.blocks(shape))
     counts = [[np.count_nonzero(inside) for inside in task.members(item, box)] for box in parts]
     return [parts[number] for number in np.unique(np.argmax(counts, axis=0))]
-
-
-# Choose the decoder's settings on the validation data.
-
-
-log = logging.getLogger(__name__)
 
 
 def tune_decoder(model: "SavedModel", task: ImageTask, prepared: PreparedImages, output: ResultsFolder) -> "SavedModel":

@@ -1,7 +1,10 @@
-"""A stage as steps over blocks. Each block's outcome is kept until the stage ends, so none is worked on twice.
+"""Blockwise processing: a stage as phases over blocks, whose results are kept so that no block is worked on twice.
 
-All jobs of a stage run the same code. One that has a share of a step finds the earlier steps done, works on its blocks,
-and leaves. The last finds nearly everything done, and delivers the result.
+All jobs of a stage run the same code. A shard, which does part of one phase, finds the earlier phases done, works on
+its blocks, and leaves. The last job finds nearly everything done, and delivers the result.
+
+Each block's outcome is kept until the stage ends, as JSON and NumPy arrays in a ZIP archive. Others may write to a
+shared results folder, so reading an outcome must run no code from it, as unpickling would.
 """
 
 import dataclasses
@@ -25,14 +28,38 @@ from voxmill.pipeline.jobs import JobShard
 
 Block = TypeVar("Block")
 Outcome = TypeVar("Outcome")
+# The named tuples and data classes that an outcome may hold. A file can name no others.
+RECORDS = {
+    "voxmill.decoding.agglomeration:RegionGraph",
+    "voxmill.decoding.agglomeration:Ids",
+    "voxmill.decoding.agglomeration:Links",
+    "voxmill.decoding.agglomeration:Piece",
+    "voxmill.decoding.measurements:Moments",
+    "voxmill.metrics.classes:SurfaceDistance",
+    "voxmill.sampling.normalisation:Normalisation",
+    "voxmill.images.statistics:BlockStatistics",
+    "voxmill.images.dataset:TargetCounts",
+    "voxmill.images.score:RatedSection",
+    "voxmill.targets.partial_labels:Samples",
+    "voxmill.targets.labels:LabelStatistics",
+    "voxmill.training.timing:Lap",
+    "voxmill.volumes.box:Box",
+    "voxmill.volumes.ids:Overlaps",
+}
+COLLECTIONS: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
+MAPPINGS: dict[str, type] = {"dict": dict, "Counter": Counter}
+TREE = "outcome.json"
 
 
 class ShardDone(Exception):
-    """The rest of the stage is for other jobs."""
+    """The signal that a shard has done its blocks, and that the rest of the stage is for other jobs."""
 
 
 def in_threads(work: Callable[[Block], object], blocks: Sequence[Block], threads: int) -> None:
-    """The caller's own thread does the first, and so loads what all need. After a failure, no further one is begun."""
+    """Call `work` on each block, in that many threads.
+
+    The caller's own thread does the first block, and so loads what all need. After a failure, no further one is begun.
+    """
     alone = 1 if threads > 1 else len(blocks)
     for block in blocks[:alone]:
         work(block)
@@ -42,49 +69,59 @@ def in_threads(work: Callable[[Block], object], blocks: Sequence[Block], threads
 
 @dataclass(frozen=True)
 class BlockResults(Generic[Outcome]):
-    """Those of a step, by the blocks' numbers. They are read when they are asked for."""
+    """The outcomes of one phase, by the blocks' numbers. Each is read when it is asked for."""
 
     folder: Path
     count: int
 
     def __getitem__(self, number: int) -> Outcome:
+        """Read the outcome of a block."""
         return read_block_result(self.folder / str(number))
 
     def __iter__(self) -> Iterator[Outcome]:
+        """Read the outcomes of all blocks in turn."""
         return map(self.__getitem__, range(self.count))
 
     def keep(self, number: int, outcome: Outcome) -> None:
+        """Store the outcome of a block."""
         with atomic_write(self.folder / str(number)) as partial:
             write_block_result(partial, outcome)
 
     def missing(self, numbers: range) -> list[int]:
+        """Return those of the blocks' numbers that have no outcome yet."""
         present = {file.name for file in self.folder.iterdir()}
         return [number for number in numbers if str(number) not in present]
 
 
 @dataclass(frozen=True)
 class Phases:
+    """The working folder of a stage, as one of its jobs sees it: a shard, or else the job that finishes the stage."""
+
     folder: Path
     shard: JobShard | None = None
 
     @property
     def draft(self) -> Path:
-        """Where the result grows."""
+        """The path where the stage's result is put together."""
         return self.folder / "draft"
 
     def resume(self) -> None:
-        """Without outcomes, whatever lies there is what a killed job left."""
+        """Empty the folder unless it holds outcomes. Without them, whatever lies there is what a killed job left."""
         with locked(self.folder / "create.lock"):
             # A listing is up to date on NFS, and the answer to whether a path exists may not be.
             entries = [path for path in self.folder.iterdir() if path.suffix != ".lock"]
             if self._outcomes not in entries:
-                for left in entries:
-                    remove(left)
+                for leftover in entries:
+                    remove(leftover)
 
     def each(
         self, phase: str, blocks: Sequence[Block], work: Callable[[Block], Outcome], at_once: int = 1
     ) -> BlockResults[Outcome]:
-        """Whatever the work writes must be that block's alone, and may be written again."""
+        """Run a phase: call `work` on each block that has no outcome yet, and return the outcomes of all.
+
+        A shard of this phase does only its own blocks, and then raises `ShardDone`. Whatever `work` writes must be
+        that block's alone, and may be written again.
+        """
         outcomes: BlockResults[Outcome] = BlockResults(self._outcomes / phase, len(blocks))
         outcomes.folder.mkdir(parents=True, exist_ok=True)
 
@@ -94,7 +131,8 @@ class Phases:
         if self.shard and self.shard.phase == phase:
             complete(self.shard.of(len(blocks)))
             raise ShardDone
-        if outcomes.missing(everything := range(len(blocks))):
+        everything = range(len(blocks))
+        if outcomes.missing(everything):
             with locked(self.folder / "step.lock"):
                 complete(everything)
         return outcomes
@@ -126,11 +164,12 @@ class Phases:
             remove(left)
 
     def discard(self) -> None:
+        """Delete the folder, with all outcomes and drafts."""
         self._forget()
         remove(self.folder)
 
     def _forget(self) -> None:
-        """At once, so that no outcome vouches for a draft that has gone."""
+        """Set all outcomes aside at once, so that none vouches for a draft that has gone."""
         if self._outcomes.exists():
             self._outcomes.rename(self.folder / "spent")
 
@@ -139,35 +178,8 @@ class Phases:
         return self.folder / "block-outcomes"
 
 
-# A block's outcome as a file: JSON and NumPy arrays in a ZIP archive.
-#
-# Others may write to a shared results folder, so reading one must run no code from it, as unpickling would.
-
-
-# The named tuples and data classes that an outcome may hold. A file can name no others.
-RECORDS = {
-    "voxmill.decoding.agglomeration:RegionGraph",
-    "voxmill.decoding.agglomeration:Ids",
-    "voxmill.decoding.agglomeration:Links",
-    "voxmill.decoding.agglomeration:Piece",
-    "voxmill.decoding.measurements:Moments",
-    "voxmill.metrics.classes:SurfaceDistance",
-    "voxmill.sampling.normalisation:Normalisation",
-    "voxmill.images.statistics:BlockStatistics",
-    "voxmill.images.dataset:TargetCounts",
-    "voxmill.images.score:RatedSection",
-    "voxmill.targets.partial_labels:Samples",
-    "voxmill.targets.labels:LabelStatistics",
-    "voxmill.training.timing:Lap",
-    "voxmill.volumes.box:Box",
-    "voxmill.volumes.ids:Overlaps",
-}
-COLLECTIONS: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
-MAPPINGS: dict[str, type] = {"dict": dict, "Counter": Counter}
-TREE = "outcome.json"
-
-
 def write_block_result(path: Path, value: Any) -> None:
+    """Write a block's outcome, which may hold plain values, collections, NumPy arrays and `RECORDS`."""
     arrays: list[np.ndarray] = []
     tree = _encoded(value, arrays)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
@@ -178,6 +190,7 @@ def write_block_result(path: Path, value: Any) -> None:
 
 
 def read_block_result(path: Path) -> Any:
+    """Read a block's outcome, or raise `DamagedResult` if its file is missing or damaged."""
     try:
         with zipfile.ZipFile(path) as archive:
             return _decoded(json.loads(archive.read(TREE)), archive)
@@ -202,7 +215,7 @@ def _encoded(value: Any, arrays: list[np.ndarray]) -> Any:
     name = f"{kind.__module__}:{kind.__name__}"
     if name not in RECORDS:
         raise TypeError(f"A block's outcome holds a {name}. Add it to RECORDS in {__name__}.")
-    members = value if isinstance(value, tuple) else [getattr(value, own.name) for own in dataclasses.fields(value)]
+    members = value if isinstance(value, tuple) else [getattr(value, field.name) for field in dataclasses.fields(value)]
     return [name, [_encoded(member, arrays) for member in members]]
 
 

@@ -18,15 +18,7 @@ from voxmill.files import read_json, write_json
 from voxmill.io.stored import StoredArray
 from voxmill.volumes.box import Box, halve_to_fit
 
-
-def digest(*parts: Any) -> str:
-    """Return a short hash of any values that JSON can hold."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
-
-
-# What an input holds, as a hash that is the same wherever and whenever it was copied.
-
-
+# The largest input, in bytes, that is hashed whole, and the same for one file among many.
 LARGEST_HASHED = 4 * 2**30
 LARGEST_AMONG_MANY = 64 * 2**20
 # A larger input is sampled in this many pieces, evenly spread from its first byte to its last.
@@ -36,11 +28,16 @@ PIECE_BYTES = 2**16
 VALUES_AT_ONCE = 2**24
 
 
+def digest(*parts: Any) -> str:
+    """Return a short hash of any values that JSON can hold."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
 class HashCache:
-    """Hashes of content, remembered by path, size and time."""
+    """A cache of the hashes of inputs, which it remembers by path, size and time."""
 
     def __init__(self, memory: Path | None) -> None:
-        """Without a `memory`, nothing is stored under them, so names, sizes and times will do."""
+        """Load the cache from the file `memory`. Without one, no result is stored, so names, sizes and times do."""
         self.memory = memory
         self.known: dict[str, list] = {}
         with suppress(OSError, ValueError):
@@ -49,12 +46,13 @@ class HashCache:
         self.learned = False
 
     def of(self, stored: StoredArray) -> str:
+        """Return the identity of a stored array: a hash that is the same wherever and whenever it was copied."""
         if not self.memory:
             return file_stamp(stored.content)
         files = list(_files(stored.content))
         data = stored.data
         if stored.shares_file and math.prod(data.shape) * data.dtype.itemsize <= LARGEST_HASHED:
-            # By its values, so that a change to the array beside it is none to this one.
+            # It is hashed by its values, so that a change to the array beside it is none to this one.
             return self._remembered([file for _, file in files], stored.name, lambda: _hash_values(data))
         # A Zarr array has files of its own; within a file, its name tells it from the others.
         part = stored.name if stored.content[0].is_file() else ""
@@ -65,7 +63,10 @@ class HashCache:
         return digest(part, [(name, self.sha256(file)) for name, file in files])
 
     def of_one_among_many(self, file: Path) -> str:
-        """Thousands of large files cannot all be read to plan, so such a one is known by its size, time and samples."""
+        """Return the identity of one file of a collection.
+
+        Thousands of large files cannot all be read to plan, so a large one is known by its size, time and samples.
+        """
         if self.memory and file.stat().st_size <= LARGEST_AMONG_MANY:
             return self.sha256(file)
         former = self._remembered([file], "ends", lambda: digest(_size_and_time(file), _hash_ends(file)))
@@ -83,14 +84,14 @@ class HashCache:
             self.learned = True
         return former if self.known.get(heir) == [identity] else identity
 
-    def _check_same(self, ours: list[Path], theirs: list[Path]) -> None:
-        """Two inputs that agree in size, time and samples are copies, or must be told apart."""
-        pairs = [(one, other) for one, other in zip(ours, theirs) if not one.samefile(other)]
+    def _check_same(self, known_files: list[Path], new_files: list[Path]) -> None:
+        """Refuse two inputs that agree in size, time and samples, unless they are copies."""
+        pairs = [(file, other) for file, other in zip(known_files, new_files) if not file.samefile(other)]
 
         def first_difference() -> str:
-            return next((f"{one} and {other}" for one, other in pairs if not filecmp.cmp(one, other, False)), "")
+            return next((f"{file} and {other}" for file, other in pairs if not filecmp.cmp(file, other, False)), "")
 
-        if pairs and (different := self._remembered([*theirs, *ours], "twin", first_difference)):
+        if pairs and (different := self._remembered([*new_files, *known_files], "twin", first_difference)):
             raise UserError(
                 f"{different} differ, but have the same size and time, and agree wherever they were sampled. "
                 "Give one of them a new time with `touch`, so that they are not taken for one."
@@ -99,6 +100,8 @@ class HashCache:
     @cached_property
     def _planned_sources(self) -> dict[str, int]:
         """For each identity in the experiments' stored plans, from how many different files it was taken."""
+        if not self.memory:
+            return {}
         sources: dict[str, set[str]] = {}
 
         def note(entry: dict[str, Any]) -> dict[str, Any]:
@@ -107,23 +110,25 @@ class HashCache:
                 sources.setdefault(identity, set()).add(json.dumps(source))
             return entry
 
-        for plan in self.memory.parents[1].glob("*/.state/plans/[!.]*.json") if self.memory else ():
+        for plan in self.memory.parents[1].glob("*/.state/plans/[!.]*.json"):
             with suppress(OSError, ValueError):
                 for line in plan.read_bytes().splitlines():
                     json.loads(line, object_hook=note)
         return {identity: len(files) for identity, files in sources.items()}
 
     def fact(self, stored: StoredArray, question: str, compute: Callable[[], str]) -> str:
-        """Anything else that takes reading all of an input."""
+        """Return the remembered answer to any other question that takes reading all of an input, or compute it."""
         return self._remembered([stored.content[0]], digest(question), compute)
 
     def sha256(self, file: Path) -> str:
+        """Return the SHA-256 checksum of a file, which is read only if it has changed."""
         return self._remembered([file], "", lambda: hash_file(file))
 
     def _remembered(self, files: list[Path], part: str, compute: Callable[[], str]) -> str:
+        """Return what was remembered for that part of those files, or compute it anew if they have changed."""
         # The time of the last change of any kind also moves when a tool puts the old modification time back.
         name = str(files[0].resolve() / part)
-        seen = [[*_size_and_time(f), f.stat().st_ctime_ns] for f in files]
+        seen = [[*_size_and_time(file), file.stat().st_ctime_ns] for file in files]
         if self.known.get(name, [])[:-1] != seen:
             self.known[name] = [*seen, compute()]
             self.learned = True
@@ -137,11 +142,12 @@ class HashCache:
 
 
 def file_stamp(content: Iterable[Path]) -> str:
-    """Cheap to take again, to see whether an input changed after it was hashed."""
+    """Return a hash of the files' names, sizes and times, which cheaply shows whether an input has changed."""
     return digest([(name, *_size_and_time(file)) for name, file in _files(content)])
 
 
 def hash_file(file: Path) -> str:
+    """Return the SHA-256 checksum of a file."""
     with file.open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").hexdigest()
 

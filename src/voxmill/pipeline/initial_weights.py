@@ -25,7 +25,7 @@ class InitialWeights:
     stamp: str = ""
 
     def checked_file(self) -> Path:
-        """Return the file, unless it has changed since the plan was made."""
+        """Return the file, or raise a `UserError` if it is gone or has changed since the plan was made."""
         if self.file is None or not self.file.exists() or _stamp(self.file) != self.stamp:
             raise UserError(f"{self.file or 'the file'} is gone, or changed after planning. Call snakemake again.")
         return self.file

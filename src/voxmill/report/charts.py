@@ -1,4 +1,4 @@
-"""Curves of the loss and of the validation score."""
+"""The report's charts: curves of the loss and the validation score, and each swept setting against that score."""
 
 import io
 import statistics
@@ -14,7 +14,11 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 from voxmill.pipeline.sweep import apart_from_seed, as_text
 from voxmill.report.ranking import RankedRun
 
+# The most points in a curve.
 POINTS = 150
+COLUMNS = 3
+MOST_VALUES = 6
+LONGEST_LABEL = 18
 
 
 def draw_curves(histories: dict[str, pd.DataFrame], ranking: str) -> bytes:
@@ -45,43 +49,41 @@ def draw_curves(histories: dict[str, pd.DataFrame], ranking: str) -> bytes:
     return picture.getvalue()
 
 
-# Each swept setting against the validation score.
-
-
-COLUMNS = 3
-MOST_VALUES = 6
-LONGEST_LABEL = 18
-
-
 class Effect(NamedTuple):
+    """The value of one swept setting in each run, and the runs' validation scores."""
+
     setting: str
     values: list[Any]
     scores: list[float]
 
     @property
     def means(self) -> dict[str, float]:
-        """By value, in the sweep's order, over all that else was swept. Nothing for many numbers."""
-        found: dict[str, list[float]] = {}
+        """The mean score for each value, in the sweep's order. It is empty if the values are many different numbers."""
+        by_value: dict[str, list[float]] = {}
         for value, score in zip(self.values, self.scores):
-            found.setdefault(as_text(value), []).append(score)
-        is_continuous = len(found) > MOST_VALUES or len(found) == len(self.values) > 3
+            by_value.setdefault(as_text(value), []).append(score)
+        is_continuous = len(by_value) > MOST_VALUES or len(by_value) == len(self.values) > 3
         if is_continuous and all(type(value) in (int, float) for value in self.values):
             return {}
-        return {text: statistics.fmean(scores) for text, scores in found.items()}
+        return {text: statistics.fmean(scores) for text, scores in by_value.items()}
 
 
 def find_effects(entries: list[RankedRun]) -> list[Effect]:
-    """In halving they are of the first rung, which alone has all runs."""
+    """Return the effect of each setting that varies. With halving, it is at the first rung, which has all runs."""
     scores = [entry.rungs[min(entry.rungs)] if entry.rungs else entry.score for entry in entries]
     known = [(apart_from_seed(entry.run.swept), score) for entry, score in zip(entries, scores) if score is not None]
-    effects = (
-        Effect(name, [swept[name] for swept, _ in known], [score for _, score in known])
-        for name in (known[0][0] if known else ())
-    )
-    return [effect for effect in effects if len(set(map(as_text, effect.values))) > 1]
+    if not known:
+        return []
+    effects = []
+    for name in known[0][0]:
+        values = [swept[name] for swept, _ in known]
+        if len(set(map(as_text, values))) > 1:
+            effects.append(Effect(name, values, [score for _, score in known]))
+    return effects
 
 
 def draw_effects(effects: list[Effect], label: str) -> bytes:
+    """Return a PNG with a panel for each effect. `label` names the score."""
     columns = min(len(effects), COLUMNS)
     rows = -(-len(effects) // COLUMNS)
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
@@ -93,14 +95,16 @@ def draw_effects(effects: list[Effect], label: str) -> bytes:
             axes.set_visible(axes.has_data())
         for axes in panels[:, 0]:
             axes.set_ylabel(label)
-        figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png", dpi=110)
     return picture.getvalue()
 
 
 def _draw(axes: Axes, effect: Effect) -> None:
     axes.set_xlabel(effect.setting)
     axes.grid(alpha=0.3)
-    if not (means := effect.means):
+    means = effect.means
+    if not means:
         axes.plot(effect.values, effect.scores, "o", alpha=0.6)
         if 0 < 8 * min(effect.values) < max(effect.values):
             axes.set_xscale("log")

@@ -148,7 +148,9 @@ def _details(entry: RankedRun) -> dict[str, Any]:
         "reason": record.reason,
         "decoder": flatten(read_json(folder.decoder_file)["chosen"]),
         "scores": _score_tables(read_json(folder.metrics_file)),
-        "results": [{"name": one.name, "split": one.split} | _pictures(folder, one.name) for one in evaluated],
+        "results": [
+            {"name": dataset.name, "split": dataset.split} | _pictures(folder, dataset.name) for dataset in evaluated
+        ],
         "snapshots": {snapshots[number][0]: _embed(snapshots[number][1]) for number in spread},
         "derived": record.derived,
         "config": folder.config_file.read_text(encoding="utf-8"),

@@ -1,4 +1,4 @@
-"""The runs of a plan, best first, with the seeds of a point together."""
+"""The ranking of a plan's runs, best first, with the seeds of a point together."""
 
 import math
 import statistics
@@ -22,27 +22,29 @@ TRAINING = ("training", "validation", "scoring")
 
 @dataclass(frozen=True)
 class RankedRun:
-    """`scores` are by "<dataset>/<metric>", and `rungs` has the score at each rung of halving that it reached."""
+    """A run with its state and its scores."""
 
     run: PlannedRun
     folder: RunFolder
     state: str
     scores: Scores
+    """The scores, by "<dataset>/<metric>"."""
     ranking: str
     rungs: dict[int, float | None]
+    """The score at each rung of halving that the run reached, by the rung's iteration."""
     first_ranking: str
-    """That of the first rung."""
+    """The metric that ranked the first rung."""
     validation: int = 0
     """The number of its validation data, in the order of the sweep. Only runs with the same are compared."""
 
     @property
     def contest(self) -> tuple[int, str]:
-        """The same for all runs whose scores can be compared."""
+        """A value that is the same for all runs whose scores can be compared."""
         return self.validation, self.ranking
 
     @cached_property
     def score(self) -> float | None:
-        """On the validation data; for a run that was dropped, at its last rung."""
+        """The mean score on the validation data, or for a run that was dropped, the score at its last rung."""
         if self.state == "dropped":
             return self.rungs[max(self.rungs)]
         values = [value for value in self.headline("validation").values() if value is not None]
@@ -50,10 +52,11 @@ class RankedRun:
 
     @cached_property
     def minutes(self) -> float:
-        return sum(found["seconds"] for work, found in self.folder.timing().items() if work in TRAINING) / 60
+        """The minutes spent on training, with its validation and scoring."""
+        return sum(figures["seconds"] for work, figures in self.folder.timing().items() if work in TRAINING) / 60
 
     def headline(self, *splits: str) -> Scores:
-        """The score that ranks runs, on each dataset of those splits."""
+        """Return the score that ranks runs, on each dataset of those splits."""
         datasets = [dataset for split in splits for dataset in self.run.datasets.values() if dataset.split == split]
         names = [f"{dataset.name}/{self.ranking}" for dataset in datasets]
         return {name: self.scores[name] for name in names if name in self.scores}
@@ -67,35 +70,40 @@ class SeedGroup:
 
     @property
     def best(self) -> RankedRun:
+        """The best run of the group."""
         return self.entries[0]
 
     @property
     def name(self) -> str:
+        """The group's swept values, or the name of its run if it has only one."""
         point = apart_from_seed(self.best.run.swept)
         named = ", ".join(f"{name} {as_text(value)}" for name, value in point.items())
         return named if self.entries[1:] else self.best.run.name
 
     @property
     def has_diverged(self) -> bool:
+        """Whether any of the runs has diverged."""
         return any(entry.state == "diverged" for entry in self.entries)
 
     @property
     def counted(self) -> list[RankedRun]:
-        """Those that got as far as the best. A seed that learnt nothing counts too, or the mean would flatter."""
+        """The runs that got as far as the best. A seed that learnt nothing counts too, or the mean would flatter."""
         states = WITH_SCORES if self.best.state in WITH_SCORES else (self.best.state,)
         return [entry for entry in self.entries if entry.state in states and entry.score is not None]
 
     @property
     def values(self) -> list[float]:
+        """The validation scores of the runs that count."""
         return [entry.score for entry in self.counted if entry.score is not None]
 
     @property
     def mean(self) -> float | None:
+        """The mean validation score of the runs that count, if there are any."""
         return statistics.fmean(self.values) if self.values else None
 
 
 def rank(plan: Plan) -> list[SeedGroup]:
-    """By the mean validation score; test data choose nothing."""
+    """Return the plan's runs in groups of seeds, ranked by the mean validation score. Test data choose nothing."""
     points: dict[str, list[RankedRun]] = {}
     for entry in sorted(_by_one_score(_entries(plan)), key=lambda entry: _place(entry, entry.score)):
         points.setdefault(point_of(entry.run.swept), []).append(entry)
@@ -103,10 +111,12 @@ def rank(plan: Plan) -> list[SeedGroup]:
 
 
 def in_order(groups: list[SeedGroup]) -> list[RankedRun]:
+    """Return the runs of all groups as one list."""
     return [entry for group in groups for entry in group.entries]
 
 
 def _place(entry: RankedRun, score: float | None, has_diverged: bool = False) -> tuple:
+    """Return the key by which a run or its group is sorted, the best first."""
     reached = max(entry.rungs) if entry.state == "dropped" else 0
     worth = math.inf if score is None else cost(entry.ranking, score)
     return STATES.index(entry.state), has_diverged, -reached, entry.contest, worth
@@ -121,7 +131,7 @@ def _entries(plan: Plan) -> list[RankedRun]:
     for name, run in plan.runs.items():
         folder = plan.paths.run(name)
         reached = [outcome for outcome in outcomes if name in outcome["scores"]]
-        rungs = {own["iteration"]: own["scores"][name] for own in reached}
+        rungs = {outcome["iteration"]: outcome["scores"][name] for outcome in reached}
         entry = RankedRun(run, folder, "unfinished", {}, "", rungs, reached[0]["ranking"] if reached else "")
         entry = replace(entry, validation=validations.index(run.validation_key))
         if folder.diverged:
@@ -136,6 +146,10 @@ def _entries(plan: Plan) -> list[RankedRun]:
 
 
 def _by_one_score(entries: list[RankedRun]) -> list[RankedRun]:
-    by_name = [{name.partition("/")[2]: own for name, own in entry.scores.items()} for entry in entries if entry.scores]
-    ranking = common_ranking({entry.ranking for entry in entries} - {""}, by_name)
+    """Return the runs with one metric to rank them by, if the scored ones have one in common."""
+    by_metric = []
+    for entry in entries:
+        if entry.scores:
+            by_metric.append({name.partition("/")[2]: score for name, score in entry.scores.items()})
+    ranking = common_ranking({entry.ranking for entry in entries} - {""}, by_metric)
     return [replace(entry, ranking=ranking) if ranking and entry.scores else entry for entry in entries]

@@ -1,4 +1,4 @@
-"""Where MLflow keeps an experiment."""
+"""The MLflow store that keeps an experiment, and MLflow's UI for it, which is served on this machine alone."""
 
 import os
 import socket
@@ -18,12 +18,15 @@ ID_TAG = "voxmill.id"
 SWEEP = "sweep"
 TRAININGS = f"tags.`{ID_TAG}` != '{SWEEP}'"
 """A filter for all runs but a sweep's parent."""
+HOST = "127.0.0.1"
 
 
 @dataclass(frozen=True)
 class Store:
+    """An MLflow tracking store, with the results folder that it mirrors."""
+
     uri: str = field(repr=False)
-    """It may hold a password. Other processes get it in their environment, and never on a command line."""
+    """The tracking URI. It may hold a password, so other processes get it in their environment, not as an argument."""
     paths: Paths
 
     @staticmethod
@@ -41,22 +44,17 @@ class Store:
 
     @property
     def is_server(self) -> bool:
+        """Whether the store is a tracking server, rather than a database or a folder."""
         return self.uri.startswith(("http://", "https://", "databricks"))
 
     @property
     def artifacts(self) -> Path:
-        """What `mlflow-artifacts:/` means without a server. No path is stored, so the results can move."""
+        """The folder that `mlflow-artifacts:/` means without a server. No path is stored, so the results can move."""
         return self.paths.root / "mlartifacts"
 
 
-# MLflow's UI, on this machine alone.
-
-
-HOST = "127.0.0.1"
-
-
 def serve(store: Store, experiment: str, port: int) -> NoReturn:
-    """Become the server. Left to its defaults, it would start 16 processes and take 2 GB."""
+    """Replace this process by MLflow's server. Left to its defaults, that would start 16 processes and take 2 GB."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:

@@ -45,6 +45,12 @@ LONGEST_VALUE = 5000
 TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 SLOWEST_UPLOAD = 2**20
 """In bytes a second, at which a server may pass an artifact on to its storage."""
+# Each query counts what somebody has put into a store. MLflow itself adds the experiment 0.
+CONTENT = {
+    "experiments": "select count(*) from experiments where experiment_id != 0",
+    "runs": "select count(*) from runs",
+    "registered_models": "select count(*) from registered_models",
+}
 
 
 class ExperimentDeleted(UserError):
@@ -56,8 +62,10 @@ class ExperimentDeleted(UserError):
 
 
 class Mirror:
+    """The copy of an experiment's runs in MLflow."""
+
     def __init__(self, store: Store, restore: bool = False) -> None:
-        """`restore` undoes the experiment's deletion in MLflow."""
+        """Mirror into that store. `restore` undoes the experiment's deletion in MLflow."""
         self.store = store
         self.restore = restore
         self.mirrored: dict[Path, Any] = {}
@@ -88,13 +96,14 @@ class Mirror:
         return experiment, problems
 
     def _experiment(self, client: MlflowClient) -> str:
+        """Return the id of the experiment in MLflow, which is created if it is new."""
         name = self.store.paths.name
-        if found := client.get_experiment_by_name(name):
-            if found.lifecycle_stage != "active":
+        if experiment := client.get_experiment_by_name(name):
+            if experiment.lifecycle_stage != "active":
                 if not self.restore:
-                    raise ExperimentDeleted(name, found.experiment_id)
-                client.restore_experiment(found.experiment_id)
-            return found.experiment_id
+                    raise ExperimentDeleted(name, experiment.experiment_id)
+                client.restore_experiment(experiment.experiment_id)
+            return experiment.experiment_id
         location = None if self.store.is_server else f"{PROXIED}runs"
         # Without a kind, the UI takes an experiment for one with language models.
         return client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
@@ -132,7 +141,7 @@ class Mirror:
         uri = run.info.artifact_uri
         links = self.store.artifacts / uri.removeprefix(PROXIED) if uri.startswith(PROXIED) else None
         links = None if self.store.is_server else links
-        # Else checkpoints that the run has replaced would go on taking up the disk.
+        # Otherwise checkpoints that the run has replaced would go on taking up the disk.
         gone = [name for name in sent if name.startswith(("checkpoints/", "model/")) and name not in present]
         failures = []
         for name in [*gone, *(name for name, stamp in present.items() if sent.get(name) != stamp)]:
@@ -175,50 +184,62 @@ def _waiting_longer(seconds: int) -> Iterator[None]:
 
 
 def describe(error: Exception) -> str:
+    """Return an error as one short line, without credentials."""
     # SQLAlchemy's own words hide the database's, such as that the disk is full.
     cause = re.search(r"\(sqlite3\.\w+\) (.*)", str(error))
     return scrubbed(cause[1] if cause else str(error)).partition("\n")[0][:200].rstrip(".") or type(error).__name__
 
 
 def _stamps(folder: Path, patterns: tuple[str, ...]) -> dict[str, list[int]]:
-    found = (file for pattern in patterns for file in folder.glob(pattern))
-    files = [file for file in found if not file.name.startswith(".") and file.is_file()]
-    return {file.relative_to(folder).as_posix(): [(s := file.stat()).st_size, s.st_mtime_ns] for file in files}
+    """Return the size and the time of each file that matches a pattern, by its path within the folder."""
+    stamps = {}
+    for pattern in patterns:
+        for file in folder.glob(pattern):
+            if not file.name.startswith(".") and file.is_file():
+                status = file.stat()
+                stamps[file.relative_to(folder).as_posix()] = [status.st_size, status.st_mtime_ns]
+    return stamps
 
 
 def _find_run(client: MlflowClient, experiment: str, id_: str, name: str) -> Run | None:
-    """It is made if it is new. One that the user has deleted stays so."""
-    found = client.search_runs([experiment], f"tags.`{ID_TAG}` = '{id_}'", ViewType.ALL)
-    run = found[0] if found else client.create_run(experiment, tags={ID_TAG: id_}, run_name=name)
+    """Return the MLflow run with that id, which is created if it is new, or `None` if the user has deleted it."""
+    matches = client.search_runs([experiment], f"tags.`{ID_TAG}` = '{id_}'", ViewType.ALL)
+    run = matches[0] if matches else client.create_run(experiment, tags={ID_TAG: id_}, run_name=name)
     return run if run.info.lifecycle_stage == "active" else None
 
 
 def _sync_status(client: MlflowClient, run: Run, state: str) -> None:
-    if (status := STATUS[state]) != run.info.status:
-        (client.update_run if status == "RUNNING" else client.set_terminated)(run.info.run_id, status)
+    status = STATUS[state]
+    if status == run.info.status:
+        return
+    if status == "RUNNING":
+        client.update_run(run.info.run_id, status)
+    else:
+        client.set_terminated(run.info.run_id, status)
 
 
 def _sync_origins(client: MlflowClient, run: Run, config: dict[str, Any], record: RunRecord, sweep: str | None) -> None:
-    """Its sweep, its commit and its datasets."""
+    """Send a run's sweep, commit and datasets."""
     commit, dirty, _ = (record.commit or "").partition("-dirty")
     tags = {"mlflow.source.git.commit": commit, "mlflow.source.git.dirty": dirty and "true"}
     tags["mlflow.parentRunId"] = (record.swept and sweep) or ""
     for name, value in tags.items():
         if value and name not in run.data.tags:
             client.set_tag(run.info.run_id, name, value)
-    known = {own.dataset.name for own in run.inputs.dataset_inputs} if run.inputs else set()
+    known = {logged.dataset.name for logged in run.inputs.dataset_inputs} if run.inputs else set()
     inputs = []
-    for name, own in record.data.items():
+    for name, recorded in record.data.items():
         section = config["datasets"].get(name) or config["datasets"].get(name.removesuffix(HELD_BACK_SUFFIX), {})
         source = json.dumps({key: section[key] for key in SOURCES if section.get(key)})[:LONGEST_VALUE]
-        dataset = Dataset(name, own["key"], "voxmill", source)
-        inputs += [DatasetInput(dataset, [InputTag("mlflow.data.context", own["split"])])] * (name not in known)
+        dataset = Dataset(name, recorded["key"], "voxmill", source)
+        if name not in known:
+            inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", recorded["split"])]))
     if inputs:
         client.log_inputs(run.info.run_id, inputs)
 
 
 def _sync_settings(client: MlflowClient, run: Run, config: dict[str, Any], record: RunRecord) -> None:
-    """MLflow refuses to change a parameter, so settings that may change during a run's life are tags."""
+    """Send a run's settings. Those that may change are tags, since MLflow refuses to change a parameter."""
     changeable = record.changeable
     # The keys within `args` are the user's own, and MLflow refuses most punctuation.
     settings = {
@@ -268,13 +289,12 @@ def _sync_history(client: MlflowClient, run: Run, history: pd.DataFrame) -> int:
 
 
 def _sync_scores(client: MlflowClient, run: Run, folder: RunFolder, step: int) -> None:
-    timing = {
-        f"timing/{part}/{name}": value for part, found in folder.timing().items() for name, value in found.items()
-    }
-    scores = {name: value for name, value in folder.scores().items() if value is not None} | timing
-    if new := [
-        Metric(name, value, _now(), step) for name, value in scores.items() if run.data.metrics.get(name) != value
-    ]:
+    """Send the scores and timings that are new or have changed."""
+    scores = {name: value for name, value in folder.scores().items() if value is not None}
+    for part, figures in folder.timing().items():
+        scores |= {f"timing/{part}/{name}": value for name, value in figures.items()}
+    new = [Metric(name, value, _now(), step) for name, value in scores.items() if run.data.metrics.get(name) != value]
+    if new:
         client.log_batch(run.info.run_id, new)
 
 
@@ -290,19 +310,11 @@ def _link(file: Path, link: Path) -> None:
             shutil.copyfile(file, partial)
 
 
-# MLflow's SQLite store. Creating one takes seconds, and MLflow cannot carry on from one that is half created.
-
-
-# Each counts what somebody has put into a store. MLflow itself adds the experiment 0.
-CONTENT = {
-    "experiments": "select count(*) from experiments where experiment_id != 0",
-    "runs": "select count(*) from runs",
-    "registered_models": "select count(*) from registered_models",
-}
-
-
 def ensure_database(uri: str) -> None:
-    """See to it that a SQLite store is there and whole. Other stores are left to MLflow. Hold the store's lock."""
+    """Make sure that a SQLite store is there and whole. Other stores are left to MLflow. The caller holds the lock.
+
+    Creating a store takes seconds, and MLflow cannot carry on from one that is half created.
+    """
     name = make_url(uri).database if uri.startswith("sqlite:") else None
     if not name or name == ":memory:":
         return
@@ -327,7 +339,10 @@ def _has_content(file: Path) -> bool:
 
 
 def _opens(file: Path) -> bool:
-    """MLflow keeps a connection for each URI. So this asks by another, which nothing uses once the file is replaced."""
+    """Tell whether MLflow can open a SQLite store.
+
+    MLflow keeps a connection for each URI. So this asks by another, which nothing uses once the file is replaced.
+    """
     if not file.stat().st_size:
         return False
     try:

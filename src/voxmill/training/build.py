@@ -1,4 +1,4 @@
-"""From a run's settings to a trainer that is ready for its first step: the model, the loss, the optimizer, the batches."""
+"""Building of a trainer from a run's settings: the model, the loss, the optimizer and the batches."""
 
 import inspect
 import logging

@@ -1,4 +1,4 @@
-"""Checkpoints: whole or absent, and loaded without running any code from them."""
+"""Checkpoints, which are written atomically and loaded without running any code from them."""
 
 import io
 import logging
@@ -20,16 +20,21 @@ log = logging.getLogger(__name__)
 
 
 class DamagedCheckpoint(UserError):
-    pass
+    """A checkpoint's file cannot be parsed, or fails its checksums."""
 
 
 class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
+    """A part of training whose state goes into checkpoints."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def state_dict(self) -> dict[str, Any]:
+        """Return this part's entries for a checkpoint."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore this part from a whole checkpoint."""
 
 
 def save(path: Path, state: dict[str, Any]) -> None:
+    """Write a checkpoint atomically."""
     # torch's own writer would hide the cause, such as a full disk, in a RuntimeError.
     content = _serialised(state)
     with atomic_write(path) as partial:
@@ -37,7 +42,10 @@ def save(path: Path, state: dict[str, Any]) -> None:
 
 
 def load(path: Path) -> dict[str, Any]:
-    """A disk that fails raises `OSError`, which says nothing about the file; a damaged file raises `DamagedCheckpoint`."""
+    """Read a checkpoint onto the CPU.
+
+    A damaged file raises `DamagedCheckpoint`. A disk that fails raises `OSError`, which says nothing about the file.
+    """
     state = _parsed(path.read_bytes(), str(path))
     if not isinstance(state, dict) or "format" not in state:
         raise UserError(f"{path} was not written by voxmill. Other weights go in training.init_from.")
@@ -46,7 +54,7 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def passes_checksums(content: bytes) -> bool:
-    """torch writes them, but does not read them."""
+    """Tell whether the content of a checkpoint passes its checksums, which torch writes but does not read."""
     return zipfile.ZipFile(io.BytesIO(content)).testzip() is None
 
 
@@ -73,7 +81,7 @@ def _parsed(content: bytes, name: str) -> dict[str, Any]:
 
 
 def latest_valid(newest_first: Iterable[Path]) -> Path | None:
-    """A damaged one is set aside, so that no plan counts on it."""
+    """Return the first checkpoint that loads. A damaged one is set aside, so that no plan counts on it."""
     for path in newest_first:
         try:
             load(path)
@@ -84,9 +92,11 @@ def latest_valid(newest_first: Iterable[Path]) -> Path | None:
 
 
 class Checkpointer(Callback):
-    """Regular ones come `every` so many iterations and at the end. An interim one lasts until the next of any kind.
+    """The callback that writes checkpoints and deletes outdated ones.
 
-    Each lists those of both kinds, so that only what the run itself wrote is ever deleted.
+    Regular checkpoints come `every` so many iterations and at the end. An interim one comes after `seconds` without
+    any, and lasts until the next of either kind. Each lists those of both kinds, so that only what the run itself
+    wrote is ever deleted.
     """
 
     def __init__(
@@ -108,7 +118,7 @@ class Checkpointer(Callback):
     def on_step_end(self, step: Step) -> None:
         """Write a checkpoint if one is due."""
         if step.first:
-            # Better to learn it now than after days.
+            # A state that cannot be loaded again should fail now, and not after days.
             _parsed(_serialised(self._state()), "this run's checkpoints")
         if step.due(self.every):
             self._save(step.iteration, regular=True)
@@ -123,6 +133,7 @@ class Checkpointer(Callback):
         self._prune(iteration)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore all parts, and the lists of checkpoints, from a checkpoint."""
         self.regular = state["checkpoints"]["regular"]
         self.interim = state["checkpoints"]["interim"]
         for part in self.parts:
@@ -133,7 +144,7 @@ class Checkpointer(Callback):
 
     def _save(self, iteration: int, regular: bool) -> None:
         listed = {
-            kind: [n for n in numbers if n != iteration and self._path(n).exists()]
+            kind: [number for number in numbers if number != iteration and self._path(number).exists()]
             for kind, numbers in (("regular", self.regular), ("interim", self.interim))
         }
         listed["regular" if regular else "interim"].append(iteration)

@@ -1,4 +1,8 @@
-"""Which devices a job runs on. Jobs on one machine take turns at its GPUs."""
+"""The devices that a job runs on, copies to and from them, and mixed precision.
+
+Jobs on one machine take turns at its GPUs. Copies are asynchronous: the host does not wait for a GPU, nor the GPU's
+work for a copy.
+"""
 
 import ctypes
 import logging
@@ -21,14 +25,20 @@ from voxmill.errors import UserError
 from voxmill.files import LockBusy, locked
 
 SECONDS_BETWEEN_TRIES = 1
+# The numbers of two parameters of glibc's `mallopt`.
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 log = logging.getLogger(__name__)
+# In prediction, one block is read, one is on the GPU, and one is written.
+BLOCKS_IN_FLIGHT = 3
 
 
 @contextmanager
 def claimed_devices(wanted: str, count: int, present: int | None = None) -> Iterator[list[str]]:
-    """GPUs that no other job holds, after waiting for them if need be. One that is named by number may be shared."""
+    """Claim GPUs that no other job holds, waiting if need be, and yield their names, or else the CPU's.
+
+    A GPU that is named by its number may be shared.
+    """
     present = torch.cuda.device_count() if present is None else present
     first = int(wanted.partition(":")[2] or 0)
     if wanted == "cpu" or (wanted == "auto" and not present):
@@ -48,17 +58,18 @@ def claimed_devices(wanted: str, count: int, present: int | None = None) -> Iter
         )
 
     named = ":" in wanted
+    candidates = range(first, first + count) if named else range(present)
     told = False
     while True:
         with ExitStack() as held:
             taken: list[int] = []
-            for index in range(first, first + count) if named else range(present):
+            for index in candidates:
                 with suppress(LockBusy):
                     if len(taken) < count:
                         held.enter_context(locked(_lock_of(index), "This GPU is taken"))
                         taken.append(index)
             if named or len(taken) == count:
-                yield [f"cuda:{index}" for index in (range(first, first + count) if named else taken)]
+                yield [f"cuda:{index}" for index in (candidates if named else taken)]
                 return
         if not told:
             log.info("waiting for a free GPU. To share one, name it, as in `device: cuda:0`.")
@@ -67,6 +78,7 @@ def claimed_devices(wanted: str, count: int, present: int | None = None) -> Iter
 
 
 def use_device(name: str, threads: int | None) -> torch.device:
+    """Make a device the current one, set the number of CPU threads if it is given, and return the device."""
     torch.set_num_threads(threads or torch.get_num_threads())
     device = torch.device(name)
     if device.type == "cuda":
@@ -75,7 +87,7 @@ def use_device(name: str, threads: int | None) -> torch.device:
 
 
 def prepare_for_training() -> None:
-    """Each step asks for the same memory and the same convolutions as the last."""
+    """Tune cuDNN and the allocator for steps that each need the same memory and convolutions as the last."""
     torch.backends.cudnn.benchmark = True
     # glibc would give a step's activations back to the system, and fault them in again, page by page.
     if tune := getattr(ctypes.CDLL(None), "mallopt", None):
@@ -84,22 +96,21 @@ def prepare_for_training() -> None:
 
 
 def _lock_of(index: int) -> Path:
-    """Slurm numbers each job's GPUs from 0."""
+    """Return the lock file of a GPU. Its name has the Slurm job in it, since Slurm numbers each job's GPUs from 0."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     name = f"{os.environ.get('SLURM_JOB_ID', 'local')}-{visible[index].strip() if any(visible) else index}"
     return Path(tempfile.gettempdir(), f"voxmill-gpus-{os.getuid()}", re.sub(r"[^\w-]", "_", name))
 
 
-# To a device and back, without the host waiting for a GPU or the GPU's work for a copy.
-
-
-# In prediction, one is read, one is on the GPU, and one is written.
-BLOCKS_IN_FLIGHT = 3
-
-
 def to_device(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
-    """Copies, since a model or loss may work in place. Ids keep their bits as int64, which torch can work with."""
-    tensors = {name: torch.from_numpy(a.view(np.int64) if a.dtype == np.uint64 else a) for name, a in arrays.items()}
+    """Return the arrays as tensors on a device. They are copies, since a model or loss may work in place.
+
+    Ids of type uint64 keep their bits as int64, which torch can work with.
+    """
+    tensors = {
+        name: torch.from_numpy(array.view(np.int64) if array.dtype == np.uint64 else array)
+        for name, array in arrays.items()
+    }
     if device.type != "cuda":
         return {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
     computing = torch.cuda.current_stream(device)
@@ -113,13 +124,14 @@ def to_device(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[st
 
 
 class AsyncHostCopy:
-    """A tensor on its way to the host. Only `arrived` waits, and only for the work that was asked for before."""
+    """A tensor on its way to the host. Only `wait` blocks, and only for the work that was queued before."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.copy = tensor.detach().to("cpu", non_blocking=tensor.is_cuda)
         self.event = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
 
     def wait(self) -> Tensor:
+        """Return the copy, once it has arrived."""
         if self.event:
             self.event.synchronize()
         return self.copy
@@ -130,11 +142,11 @@ def _copying_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-# Mixed precision.
-
-
 def autocast_dtype(name: str, device: torch.device) -> torch.dtype | None:
-    """`auto` is bf16 only where the device has instructions for it: emulated, it is slower than float32."""
+    """Return the type that a precision computes in, or `None` for float32.
+
+    `auto` is bf16 only where the device has instructions for it: emulated, it is slower than float32.
+    """
     if name == "auto":
         is_native = (
             torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
@@ -145,22 +157,23 @@ def autocast_dtype(name: str, device: torch.device) -> torch.dtype | None:
 
 @contextmanager
 def autocast(device: torch.device, precision: torch.dtype | None) -> Iterator[None]:
+    """Compute in mixed precision within the context, unless `precision` is `None`."""
     guard = _ThinVolumesInFloat32() if precision and device.type == "cpu" else nullcontext()
     with torch.autocast(device.type, precision, enabled=precision is not None), guard:
         yield
 
 
 class _ThinVolumesInFloat32(TorchFunctionMode):
-    """With AVX-512 BF16, oneDNN gives wrong gradients for a kernel that is deeper than its input."""
+    """A mode that convolves in float32 where a kernel is deeper than its input.
+
+    With AVX-512 BF16, oneDNN gives wrong gradients there.
+    """
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if func is torch.conv3d and len(args) > 1 and args[0].shape[-3] < args[1].shape[-3]:
             with torch.autocast("cpu", enabled=False):
                 return func(args[0].float(), *args[1:], **kwargs or {})
         return func(*args, **kwargs or {})
-
-
-# What the jobs that predict share: their device and their timing.
 
 
 @contextmanager

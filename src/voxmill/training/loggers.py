@@ -1,4 +1,4 @@
-"""`history.csv`: one row an iteration."""
+"""The callbacks that log training: to `history.csv`, to the terminal, and to TensorBoard."""
 
 import logging
 import os
@@ -17,21 +17,29 @@ from voxmill.training.snapshots import Sample
 from voxmill.training.trainer import Trainer
 from voxmill.volumes.box import Box
 
+SECONDS_BETWEEN_LINES = 15
+log = logging.getLogger(__name__)
+PICTURED = ("raw", "target", "weight", "prediction", "gradients")
+
 
 class HistoryLogger(Callback):
+    """The callback that writes `history.csv`, with one row for each iteration."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.columns: list[str] = []
         self.iteration = 0
 
     def rewind(self, iteration: int) -> None:
-        """Drop any later rows: the steps since the checkpoint are taken again."""
+        """Drop the rows after an iteration, since the steps after its checkpoint are taken again."""
         header, *rows = (self.path.read_text(encoding="utf-8") if self.path.exists() else "").split("\n")
         rows = [row for row in rows[:-1] if row.partition(",")[0].isdecimal() and _number(row) <= iteration]
-        self.columns, self.iteration = (header.split(","), _number(rows[-1])) if rows else ([], 0)
+        self.columns = header.split(",") if rows else []
+        self.iteration = _number(rows[-1]) if rows else 0
         write_text(self.path, "".join(f"{line}\n" for line in [header, *rows] if rows))
 
     def on_step_end(self, step: Step) -> None:
+        """Append the step's row."""
         cells = {"iteration": str(step.iteration)} | {name: f"{value:.7g}" for name, value in step.scalars.items()}
         self._widen(
             [name for name in cells | {"validation_loss": "", "validation_time": ""} if name not in self.columns]
@@ -44,16 +52,18 @@ class HistoryLogger(Callback):
         self.iteration = step.iteration
 
     def state_dict(self) -> dict[str, Any]:
+        """Flush the file to disk, and return the last iteration that it holds."""
         # No checkpoint may reach the disk ahead of its rows.
         with self.path.open("a") as file:
             os.fsync(file.fileno())
         return {"history_until": self.iteration}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Rewind the file to a checkpoint."""
         self.rewind(state["history_until"])
 
     def _widen(self, new: list[str]) -> None:
-        """A loss may return some of its terms only now and then."""
+        """Add columns to the file, since a loss may return some of its terms only now and then."""
         if new:
             rows = [row + "," * len(new) for row in self.path.read_text(encoding="utf-8").splitlines()[1:]]
             write_text(self.path, "".join(f"{line}\n" for line in [",".join(self.columns + new), *rows]))
@@ -64,14 +74,12 @@ def _number(row: str) -> int:
     return int(row.partition(",")[0])
 
 
-# A line of progress now and then. Lines, not a bar: runs share a terminal, and cluster jobs have none.
-
-
-SECONDS_BETWEEN_LINES = 15
-log = logging.getLogger(__name__)
-
-
 class ProgressLogger(Callback):
+    """The callback that logs a line of progress now and then.
+
+    It draws no bar, because runs share a terminal, and cluster jobs have none.
+    """
+
     def __init__(self, until: int) -> None:
         self.until = until
         self.started = self.reported = time.monotonic()
@@ -80,6 +88,7 @@ class ProgressLogger(Callback):
         self.validation = ""
 
     def on_step_end(self, step: Step) -> None:
+        """Note the step's loss, and log a line if one is due."""
         self.steps += 1
         self.losses.append(step.scalars["loss"])
         if "validation_loss" in step.scalars:
@@ -94,14 +103,11 @@ class ProgressLogger(Callback):
             self.losses = []
 
 
-# TensorBoard's event files.
-
-
-PICTURED = ("raw", "target", "weight", "prediction", "gradients")
-
-
 class TensorBoardLogger(Callback):
-    """Each kind has an interval, or 0. TensorBoard drops the iterations that a resumed run takes again."""
+    """The callback that writes TensorBoard's event files.
+
+    Each kind of summary has an interval, or 0 for none. TensorBoard drops the iterations that a resumed run repeats.
+    """
 
     def __init__(
         self,
@@ -126,16 +132,18 @@ class TensorBoardLogger(Callback):
         return step.due(self.histograms_every)
 
     def on_step_end(self, step: Step) -> None:
+        """Write the scalars, images and histograms that are due."""
         for name, value in step.scalars.items():
             if step.due(self.scalars_every) or (self.scalars_every and name == "validation_loss"):
                 self.writer.add_scalar(name, value, step.iteration)
         if step.due(self.images_every):
             arrays = next(self.samples(step)).arrays
-            for name in PICTURED if "gt" in arrays else ():
-                image = _middle_section(arrays[name], arrays["gt"].shape)
-                if name not in ("target", "prediction"):
-                    image = (image - image.min()) / (np.ptp(image) or 1)
-                self.writer.add_image(name, np.nan_to_num(image).clip(0, 1), step.iteration, dataformats="HW")
+            if "gt" in arrays:
+                for name in PICTURED:
+                    image = _middle_section(arrays[name], arrays["gt"].shape)
+                    if name not in ("target", "prediction"):
+                        image = (image - image.min()) / (np.ptp(image) or 1)
+                    self.writer.add_image(name, np.nan_to_num(image).clip(0, 1), step.iteration, dataformats="HW")
         if step.due(self.histograms_every):
             for name, parameter in self.model.named_parameters():
                 for kind, values in (("weights", parameter), ("gradients", parameter.grad)):
@@ -143,10 +151,11 @@ class TensorBoardLogger(Callback):
                         self.writer.add_histogram(f"{kind}/{name}", values.detach().float(), step.iteration)
 
     def close(self) -> None:
+        """Flush and close the event file."""
         self.writer.close()
 
 
 def _middle_section(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """The first channel, in the middle of the part of that shape."""
+    """Return the middle section of an array's first channel, cropped to the last two sides of `shape`."""
     section = Box.of(array.shape[-len(shape) :]).centre([1] * (len(shape) - 2) + list(shape[-2:]))
     return array[section.index].reshape(-1, *shape[-2:])[0]

@@ -1,4 +1,4 @@
-"""Snapshots: what the network saw, said and was told."""
+"""Snapshots of training: a sample's input, prediction, target and gradients, saved as Zarr."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ from voxmill.volumes.volume import Volume
 
 @dataclass(frozen=True)
 class Sample:
+    """One sample of a batch, with all that the network got and gave for it."""
+
     place: PatchLocation | EventLocation
     arrays: dict[str, np.ndarray]
     has_finite_loss: bool
@@ -26,7 +28,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class SnapshotWriter(Callback):
-    """Besides the batch and the prediction, it saves the results named in `activations` and `gradients`."""
+    """The callback that saves snapshots: the batch, the prediction, and the named `activations` and `gradients`."""
 
     path: Path
     activate: Callable[[Tensor], Tensor]
@@ -34,13 +36,15 @@ class SnapshotWriter(Callback):
     activations: Sequence[str]
     gradients: Sequence[str]
     scales: Mapping[str, Scale]
-    """Of the results that are images."""
+    """The voxel lengths of those results that are images."""
 
     def on_step_end(self, step: Step) -> None:
+        """Save the step's first sample if a snapshot is due."""
         if step.first or step.due(self.every):
             self.save(step.iteration, next(self.samples(step)))
 
     def samples(self, step: Step) -> Iterator[Sample]:
+        """Yield each sample of a step, with its arrays on the host."""
         for micro_batch in step.micro_batches:
             output = micro_batch.results["output"]
             count = len(micro_batch.batch.places)
@@ -50,18 +54,20 @@ class SnapshotWriter(Callback):
             }
             tensors |= {name: micro_batch.results[name] for name in self.activations if name in micro_batch.results}
             tensors |= {
-                f"{n}_gradients": _gradient(micro_batch.results[n]) / step.gradient_scale
-                for n in self.gradients
-                if n in micro_batch.results
+                f"{name}_gradients": _gradient(micro_batch.results[name]) / step.gradient_scale
+                for name in self.gradients
+                if name in micro_batch.results
             }
-            arrays = {
-                name: tensor.detach().float().cpu().numpy() for name, tensor in tensors.items()
-            } | micro_batch.batch.arrays
+            arrays = {name: tensor.detach().float().cpu().numpy() for name, tensor in tensors.items()}
+            arrays |= micro_batch.batch.arrays
             for row, place in enumerate(micro_batch.batch.places):
-                own = {name: array[row] if array.shape[:1] == (count,) else array for name, array in arrays.items()}
-                yield Sample(place, own, bool(micro_batch.terms["loss"].isfinite()))
+                of_sample = {
+                    name: array[row] if array.shape[:1] == (count,) else array for name, array in arrays.items()
+                }
+                yield Sample(place, of_sample, bool(micro_batch.terms["loss"].isfinite()))
 
     def save(self, iteration: int, shown: Sample, batch: Sequence[Sample] = ()) -> None:
+        """Write the snapshot of an iteration: the sample to show and, if they are given, all samples of its batch."""
         store.create_group(self.path)
         with atomic_write(self.path / str(iteration)) as partial:
             self._write(partial, shown)
@@ -94,5 +100,5 @@ class SnapshotWriter(Callback):
 
 
 def _gradient(result: Tensor) -> Tensor:
-    """0 where the loss does not depend on it."""
+    """Return the gradient of a result, which is 0 if the loss does not depend on it."""
     return (torch.zeros_like(result) if result.grad is None else result.grad).float()

@@ -1,4 +1,4 @@
-"""Where the time went, and how much memory it took."""
+"""Measurements of a job's time, throughput and peak memory."""
 
 import logging
 import resource
@@ -22,13 +22,18 @@ log = logging.getLogger(__name__)
 
 
 class Lap(NamedTuple):
+    """A stretch of time: its seconds, the network's passes in it, and the seconds in which the network was idle."""
+
     seconds: float
     passes: int
     idle: float
 
 
 class Usage:
-    """How busy a network is. Laps do not overlap, whichever threads take them, so they add up to the time gone by."""
+    """A stopwatch for how busy a network is.
+
+    Laps do not overlap, whichever threads take them, so they add up to the time gone by.
+    """
 
     def __init__(self) -> None:
         self.since = time.perf_counter()
@@ -37,12 +42,14 @@ class Usage:
 
     @contextmanager
     def busy(self) -> Iterator[None]:
+        """Time one pass of the network."""
         started = time.perf_counter()
         yield
         with self.lock:
             self.passes.append(time.perf_counter() - started)
 
     def lap(self) -> Lap:
+        """Return the lap since the last one, and start the next."""
         with self.lock:
             seconds = time.perf_counter() - self.since
             passes = self.passes
@@ -52,9 +59,9 @@ class Usage:
 
 
 def timing(seconds: float, batches: int, count: int, unit: str, waiting: float | None = None) -> Timing:
-    """`waiting` is the part of `seconds` that was spent on data."""
-    found = {"seconds": seconds, "seconds_per_batch": seconds / batches, f"{unit}_per_second": count / seconds}
-    return found if waiting is None else found | {"waiting_share": waiting / seconds}
+    """Return the throughput of `count` units in that many batches. `waiting` is the part of `seconds` spent on data."""
+    figures = {"seconds": seconds, "seconds_per_batch": seconds / batches, f"{unit}_per_second": count / seconds}
+    return figures if waiting is None else figures | {"waiting_share": waiting / seconds}
 
 
 def record_prediction_timing(output: "ResultsFolder", dataset: str, figures: Timing) -> None:
@@ -64,16 +71,17 @@ def record_prediction_timing(output: "ResultsFolder", dataset: str, figures: Tim
 
 
 def peak_memory(device: torch.device) -> Timing:
-    """Of this process."""
+    """Return the peak memory of this process in MiB, also on the GPU if the device is one."""
     unit = 1 if sys.platform == "darwin" else 1024
-    found = {"peak_memory_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20}
+    figures = {"peak_memory_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20}
     if device.type == "cuda":
-        found["peak_gpu_memory_mib"] = torch.cuda.max_memory_allocated(device) / 2**20
-    return found
+        figures["peak_gpu_memory_mib"] = torch.cuda.max_memory_allocated(device) / 2**20
+    return figures
 
 
-def describe(found: Timing) -> str:
-    """
+def describe(figures: Timing) -> str:
+    """Return the figures of a timing in words.
+
     >>> describe(timing(30, batches=200, count=10**7, unit="voxels", waiting=3) | {"peak_memory_mib": 512})
     '30.0 s, 0.15 s a batch, 333,333 voxels a second, 10% waiting for data, at most 512 MiB'
     """
@@ -86,4 +94,4 @@ def describe(found: Timing) -> str:
         "peak_memory_mib": "at most {:,.0f} MiB",
         "peak_gpu_memory_mib": "{:,.0f} MiB on the GPU",
     }
-    return ", ".join(form.format(found[name]) for name, form in words.items() if name in found)
+    return ", ".join(form.format(figures[name]) for name, form in words.items() if name in figures)
