@@ -2,7 +2,8 @@
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint envs/constraints.txt
 CORES ?= 2
-PYTEST := $(BIN)/python -m pytest --numprocesses $(CORES) --dist loadfile
+# Tests run side by side, and the idle threads of one would spin on the other's core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(CORES) --dist loadfile
 
 .PHONY: install demo test test-all peers benchmark docs lint format
 

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,12 +9,19 @@ from hypothesis import settings
 from projects import Project
 
 import voxmill.tracking  # noqa: F401  (turns MLflow's telemetry off before any test imports it)
+from voxmill.job import OBJECTS_BETWEEN_COLLECTIONS
 
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 # Tests run side by side, and threads that wait for one another would slow them all.
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """All is imported by now, and need not be searched for garbage again and again."""
+    gc.freeze()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 
 
 @pytest.fixture

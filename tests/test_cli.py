@@ -16,7 +16,7 @@ def test_check_lists_datasets_and_runs_and_writes_nothing(project, capsys):
     assert "cells (train): 45×64 voxels (yx) of 4×4 (no unit), 1 channel" in said
     assert "labels: train-labels.h5/labels" in said
     assert "(to train): 6 iterations, model.width: 2" in said
-    assert "2 targets, 2 train" in said
+    assert "2 configure, 1 targets, 2 train" in said
     assert not project.results.exists()
 
 

@@ -91,14 +91,14 @@ def test_results_that_cannot_be_written_can_be_looked_at(finished, monkeypatch, 
 FULL_DISK = """
 import resource, signal, sys
 from pathlib import Path
-from voxmill.session import messages
-from voxmill.volumes.export import write
+from voxmill.session import exit_with_message
+from voxmill.io.export import write
 
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 for kib in range(1, 30, 4):
     resource.setrlimit(resource.RLIMIT_FSIZE, (kib * 1024, -1))
     try:
-        with messages():
+        with exit_with_message():
             write(Path(sys.argv[1]), {"": None}, Path("out.h5"), "hdf5")
     except SystemExit as left:
         print(left)

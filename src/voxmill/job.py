@@ -16,12 +16,15 @@ from voxmill.pipeline.stage import Stage
 from voxmill.pipeline.watchdog import ignore_closed_pipes, stop_with_parent
 
 PLAN_VARIABLE = "VOXMILL_PLAN"
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def run_snakemake_job(snakemake: Any, *stages: Stage) -> None:
     """Run the job that a rule's script was started for, with the one of those stages that is for its kind of data."""
     # With torch, Python's last search for garbage would take longer than many a job.
     atexit.register(gc.freeze)
+    # Imports make many objects and no garbage. Looking for some as often as usual would take a fifth of their time.
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     ignore_closed_pipes()
     job_id = Paths.job_of_marker(Path(snakemake.output[0]), snakemake.wildcards.job)
     minutes = snakemake.resources.get("runtime")

@@ -11,7 +11,7 @@ from projects import assert_same_training, rules_run
 from sklearn import metrics
 
 from voxmill.cli import main
-from voxmill.events.train import open_rows
+from voxmill.events.dataset import open_rows
 from voxmill.pipeline.context import JobContext
 
 OWN_MODEL = """

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-import h5py
 import numpy as np
 import pytest
 from hypothesis import given
@@ -31,7 +30,7 @@ def test_twenty_crops_are_as_many_jobs_as_one(project):
         project.change(datasets={f"crop{seed}": crop})
     assert len(project.plan().jobs) > 160
     assert scheduled(project) == with_one
-    assert set(with_one.values()) == {1}
+    assert with_one.total() < 20
 
 
 def test_small_files_of_events_are_summed_together(project):
@@ -47,19 +46,19 @@ def test_small_files_of_events_are_summed_together(project):
 
 
 def test_a_member_that_fails_costs_the_others_nothing(project, capsys):
-    with h5py.File("test-labels.h5", "w") as file:
-        file["labels"] = np.full((45, 80), 0.5)
-    project.change(datasets={"unseen": None, "a": {"split": "test", "raw": "test.h5", "labels": "test-labels.h5"}})
-    session = Session.begin([project.change(datasets={"a": {"voxel_size": [4, 4]}}).config], {})
-    (bundle,) = (bundle for bundle in session.plan.bundles.values() if bundle.stage == "prepare")
+    write_h5("halves.h5", labels=np.full((45, 80), 0.5))
+    project.change(datasets={"a": {"split": "test", "raw": "test.h5", "labels": "halves.h5", "voxel_size": [4, 4]}})
+    session = Session.begin([project.config], {})
+    plan = session.plan
+    (bad,) = (job.id for job in plan.jobs.values() if (job.dataset, job.role) == ("a", "labels"))
+    bundle = plan.bundles[plan.scheduled_as(bad)]
+    assert bundle.members[0] == bad
     with pytest.raises(SystemExit):
         run_job(session.plan_file, bundle.id)
     assert "datasets.a.labels" in capsys.readouterr().err
-    paths = session.plan.paths
-    (failed,) = (member for member in bundle.members if not paths.marker(member).exists())
-    assert "which is no id" in paths.logged_error(failed)
-    assert not paths.marker(bundle.id).exists()
-    assert len(project.plan().done) == 3
+    assert "which is no id" in plan.paths.logged_error(bad)
+    assert not plan.paths.marker(bundle.id).exists()
+    assert project.plan().done == bundle.members[1:] != []
 
 
 @given(st.data())

@@ -73,7 +73,7 @@ def test_a_model_predicts_the_events_that_it_did(stored):
 
 @pytest.mark.parametrize("kind", ["images"])
 def test_stages_that_were_interrupted_are_finished(stored, archive):
-    """The archive in `interrupted/` has the drafts that the release left when it was stopped in `predict` and `segment`."""
+    """`interrupted/` has the drafts that the release left when it was stopped in `predict` and `segment`."""
     scores = RunFolder(stored.run).scores()
     for result in ("unseen.zarr", "cells_validation.zarr/segmentation"):
         shutil.rmtree(stored.run / "predictions" / result)

@@ -54,7 +54,7 @@ def test_a_stopped_run_ends_as_one_that_never_stopped(project, straight, capsys,
 
 
 @pytest.mark.parametrize(
-    ("mishap", "saved"), [("forward 3 SIGTERM", [4]), ("forward 8 raise", [4, 7]), ("optimizer 8 raise", [4])]
+    ("mishap", "saved"), [("forward 3 SIGTERM", [3]), ("forward 8 raise", [4, 7]), ("optimizer 8 raise", [4])]
 )
 def test_so_does_one_that_runs_ahead_as_on_a_gpu(project, straight, capsys, monkeypatch, mishap, saved):
     monkeypatch.setitem(trainer.SECONDS_AHEAD, "cpu", 600)

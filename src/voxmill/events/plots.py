@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
 from voxmill.events.context import EventContext
-from voxmill.events.train import open_rows
+from voxmill.events.dataset import open_rows
 from voxmill.files import atomic_write
 from voxmill.io import store
 from voxmill.metrics.events import (
@@ -91,8 +91,9 @@ def draw_events(path: Path, events: Sequence[Event], title: str = "") -> None:
     widths = [1] * len(rows[0]) + [TEXT]
     height = max(INCHES, 0.2 * len(events[0].lines) + 0.6)
     title_height = 0.3 if title else 0
-    figure = Figure(figsize=(INCHES * sum(widths), height * len(rows) + title_height), layout="constrained")
-    grid = figure.subplots(len(rows), len(widths), squeeze=False, width_ratios=widths)
+    figure = Figure(figsize=(INCHES * sum(widths), height * len(rows) + title_height))
+    spacing = _spacing(figure, left=0.35, top=0.25 + title_height, bottom=0.3, wspace=0.25, hspace=0.4)
+    grid = figure.subplots(len(rows), len(widths), squeeze=False, width_ratios=widths, gridspec_kw=spacing)
     for event, views, (*panels, words) in zip(events, rows, grid):
         for axes, (name, view) in zip(panels, views):
             if view.ndim == 1:
@@ -113,8 +114,10 @@ def draw_outcomes(path: Path, outcomes: Mapping[str, HeadResult], energies: Ener
     """Draw how well each head did on a dataset, in a row of up to three figures."""
     # Names of columns and classes stay text, whatever dollar signs they have.
     with rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
-        figure = Figure(figsize=(12, 3.5 * len(outcomes)), layout="constrained")
-        for (name, outcome), row in zip(outcomes.items(), figure.subplots(len(outcomes), 3, squeeze=False)):
+        figure = Figure(figsize=(12, 3.5 * len(outcomes)))
+        spacing = _spacing(figure, left=1.2, top=0.3, bottom=0.8, wspace=0.3, hspace=0.45)
+        grid = figure.subplots(len(outcomes), 3, squeeze=False, gridspec_kw=spacing)
+        for (name, outcome), row in zip(outcomes.items(), grid):
             if isinstance(outcome, ClassificationResult):
                 _confusion(row[0], outcome)
                 _roc(row[1], outcome)
@@ -236,3 +239,9 @@ def _against(axes: Axes, energies: Energies | None, values: np.ndarray, label: s
     kind = "accuracy" if values.dtype == bool else "resolution"
     axes.set(title=f"{kind} against {energies.name}", xlabel=f"true {energies.name}", ylabel=label)
     axes.grid(alpha=0.3)
+
+
+def _spacing(figure: Figure, left: float, top: float, bottom: float, **gaps: float) -> dict[str, float]:
+    """Return a grid's spacing with those margins in inches. Letting matplotlib find them would draw it all twice."""
+    width, height = figure.get_size_inches()
+    return {"left": left / width, "right": 1 - 0.15 / width, "top": 1 - top / height, "bottom": bottom / height} | gaps

@@ -1,6 +1,5 @@
 """The part of training that is particular to events: their batches, a trial pass of the model, and validation."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -11,22 +10,17 @@ from torch import Tensor
 
 from voxmill.errors import UserError, error_prefix, format_shape
 from voxmill.events.context import EventContext
-from voxmill.events.plan import piece_bytes
+from voxmill.events.dataset import held_back, open_rows, validation_batches
 from voxmill.events.predict import EventPredictor, build_event_model
-from voxmill.events.reader import Reader
 from voxmill.metrics.events import all_scores
 from voxmill.metrics.scorer import Scores
 from voxmill.models.binding import Binding, evaluating
 from voxmill.models.sanity_checks import is_activated
 from voxmill.sampling.batch import Batch, BatchSource
-from voxmill.sampling.event_batches import LANES, EventBatches, Order
+from voxmill.sampling.event_batches import LANES
 from voxmill.training.build import TrainingSetup, check_inputs, check_names
 from voxmill.training.devices import to_device
 from voxmill.training.saved_model import SavedModel
-
-# Validation during training uses at most this many events, and at most this many bytes of them.
-VALIDATION_EVENTS = 2048
-VALIDATION_BYTES = 2**30
 
 
 class EventTrainingSetup(TrainingSetup):
@@ -115,47 +109,3 @@ class EventTrainingSetup(TrainingSetup):
                 "one tensor, or in a dict by the heads' names.",
                 key="model",
             )
-
-
-def open_rows(context: EventContext, positions: range, readers: int = 1, split: str = "train") -> EventBatches:
-    """Return a source of the samples at those positions in each batch of a split.
-
-    `readers` processes will draw from it. They share the events if these fit in memory, and else divide the cache.
-    """
-    training = context.settings.training
-    datasets = context.run.of_splits(split)
-    items = [item for dataset in datasets for item in dataset.items]
-    size = sum(item.rows * item.row_bytes for item in items)
-    limit = training.memory_mib * 2**20
-    reader = Reader(items, context.run.readings, piece_bytes(training), limit if size <= limit else limit // readers)
-    if size <= limit and readers > 1:
-        reader.load()
-    pooled = max(training.shuffle_mib * 2**20 * len(reader) // size, 1) if training.shuffle else 0
-    return EventBatches(
-        reader,
-        [(dataset.name, item.name) for dataset in datasets for item in dataset.items],
-        {name: mean.astype(np.float32) for name, mean in context.means.items()},
-        context.settings.task.targets(context.stored("truth", *datasets)),
-        (context.stored("weight", *datasets) / context.configuration["mean_weight"]).astype(np.float32),
-        Order(reader.lengths, training.batch, training.seed, pooled),
-        positions,
-    )
-
-
-def validation_batches(context: EventContext) -> list[Batch]:
-    """Return the fixed batches of validation events."""
-    rows = open_rows(context, range(0), split="validation")
-    return list(map(rows.batch, held_back(context, rows)))
-
-
-def held_back(context: EventContext, rows: EventBatches) -> list[np.ndarray]:
-    """Return the numbers of the events in each validation batch.
-
-    These are all events, or as many as are allowed, at about even intervals through all files.
-    """
-    at_once = context.settings.training.samples_at_once
-    event_bytes = 4 * sum(math.prod(reading.shape) for reading in context.run.readings.values())
-    count = max(min(rows.order.rows, VALIDATION_EVENTS, VALIDATION_BYTES // event_bytes), 1)
-    # Intervals that are exactly even could fall in with a rhythm of the classes.
-    bounds = np.arange(count + 1) * rows.order.rows // count
-    return np.split(np.random.default_rng(0).integers(bounds[:-1], bounds[1:]), range(at_once, count, at_once))

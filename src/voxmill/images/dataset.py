@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -22,7 +22,6 @@ from voxmill.images.plan import PlannedItem
 from voxmill.images.results import Draft
 from voxmill.io import store
 from voxmill.io.completeness import check_complete
-from voxmill.models.receptive_field import ReceptiveField
 from voxmill.sampling.batch import Batch
 from voxmill.sampling.centring import centred
 from voxmill.sampling.item import Item
@@ -31,6 +30,9 @@ from voxmill.sampling.random_location import CELL, Anchors, RandomPatches, count
 from voxmill.volumes.box import Box, Point, round_up
 from voxmill.volumes.tiling import CHUNK
 from voxmill.volumes.volume import ChunkCache, Volume
+
+if TYPE_CHECKING:
+    from voxmill.models.receptive_field import ReceptiveField
 
 VALIDATION_PATCHES = 32
 
@@ -119,7 +121,7 @@ def open_patches(context: ImageContext, positions: range, readers: int = 1) -> R
     return RandomPatches(patches, anchors, augmentation, positions, training.seed, _one_blas_thread)
 
 
-def validation_batches(context: ImageContext, patches: Patches, receptive_field: ReceptiveField) -> list[Batch]:
+def validation_batches(context: ImageContext, patches: Patches, receptive_field: "ReceptiveField") -> list[Batch]:
     """Return the fixed batches of validation patches on which the validation loss is measured."""
     training = context.settings.training
     shape = np.array(patches.shape)

@@ -5,15 +5,18 @@ values from 0 to 1. The stages `preview` and `drawing` are here too.
 """
 
 import logging
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from matplotlib.image import BboxImage
+from matplotlib.patches import Patch, Rectangle
+from matplotlib.transforms import Bbox, TransformedBbox
 from PIL import Image, ImageDraw
 
 from voxmill.decoding.measurements import measure_objects
@@ -37,6 +40,11 @@ Legend = dict[str, Any]
 """Colours by name."""
 # The most voxels that are shown along a side of a section.
 LARGEST_SIDE = 768
+# The layout of a grid of panels, in inches.
+GAP = 0.08
+LINE_HEIGHT = 0.17
+LEAST_CELL_WIDTH = 1.6
+LEGEND_COLUMNS = 8
 # The colours of the kinds of mistake: blue, vermilion, yellow and pink.
 MARKS = ((0, 0.45, 0.9), (0.9, 0.3, 0), (0.95, 0.9, 0.25), (0.85, 0.45, 0.75))
 SNAPSHOT_ARRAYS = ("raw", "gt", "mask", "target", "prediction", "weight", "gradients")
@@ -125,28 +133,49 @@ def save_panels(
     title: str = "",
     legend: Legend | None = None,
 ) -> None:
-    """Save a grid of panels as a PNG, with a caption beside each row. `inches` is the longer side of a panel."""
-    height, width = rows[0][0][1].shape[:2]
-    heading = 0.3 if rows[-1][0][0] else 0.1
-    panel = np.array([max(inches * width / max(height, width), 1.6), inches * height / max(height, width) + heading])
-    columns = max(map(len, rows))
-    extra_width = 0.5 if any(captions) else 0
-    extra_height = (0.3 if title else 0) + (0.3 if legend else 0)
-    size = panel * (columns, len(rows)) + (extra_width, extra_height)
-    figure = Figure(figsize=tuple(size), layout="constrained")
-    for row, (panels, caption) in enumerate(zip(rows, captions)):
-        for column, (name, image) in enumerate(panels):
-            axes = figure.add_subplot(len(rows), columns, row * columns + column + 1, xticks=[], yticks=[])
-            axes.imshow(image, interpolation="nearest")
-            axes.set_title(name, fontsize=9, parse_math=False)
-            axes.set_ylabel(caption if column == 0 else "", fontsize=8)
+    """Save a grid of panels as a PNG, with a caption beside each row. `inches` is the longer side of a panel.
+
+    The images are placed directly, since making and laying out axes for them takes several times as long.
+    """
+    shape = np.array(rows[0][0][1].shape[1::-1])
+    panel = inches * shape / shape.max()
+    cell_width = max(panel[0], LEAST_CELL_WIDTH) + GAP
+    row_heights = [panel[1] + GAP + LINE_HEIGHT * _count_lines(name for name, _ in panels) for panels in rows]
+    left = LINE_HEIGHT * _count_lines(captions) + GAP
+    width = left + cell_width * max(map(len, rows))
+    legend_rows = math.ceil(len(legend or {}) / LEGEND_COLUMNS)
+    top = 1.5 * LINE_HEIGHT * legend_rows + GAP + sum(row_heights)
+    figure = Figure(figsize=(width, top + (2 * LINE_HEIGHT if title else 0)))
+    text_style: dict[str, Any] = {"transform": figure.dpi_scale_trans, "ha": "center", "parse_math": False}
     if title:
-        figure.suptitle(title, fontsize=10)
+        figure.text(width / 2, top + LINE_HEIGHT, title, fontsize=10, va="center", **text_style)
+    for panels, caption, row_height in zip(rows, captions, row_heights):
+        top -= row_height
+        figure.text(left / 2, top + panel[1] / 2, caption, fontsize=8, va="center", rotation=90, **text_style)
+        for column, (name, image) in enumerate(panels):
+            middle = left + (column + 0.5) * cell_width - GAP / 2
+            _place_image(figure, image, np.array([middle, top + panel[1] / 2]), panel)
+            figure.text(middle, top + panel[1] + 0.02, name, fontsize=9, va="bottom", **text_style)
     if legend:
         keys = [Patch(color=swatch) for swatch in legend.values()]
-        figure.legend(keys, legend, loc="outside lower right", ncols=min(len(keys), 8), fontsize=9, frameon=False)
+        columns = min(len(keys), LEGEND_COLUMNS)
+        figure.legend(keys, legend, loc="lower right", ncols=columns, fontsize=9, frameon=False, borderaxespad=0)
     with atomic_write(path) as partial:
         figure.savefig(partial, format="png", dpi=100)
+
+
+def _count_lines(texts: Iterable[str]) -> int:
+    return max(len(text.splitlines()) for text in texts)
+
+
+def _place_image(figure: Figure, image: np.ndarray, centre: np.ndarray, room: np.ndarray) -> None:
+    """Draw an image with a frame, as large as fits in that width and height around a centre. All are in inches."""
+    shape = np.array(image.shape[1::-1])
+    size = shape * (room / shape).min()
+    corner = centre - size / 2
+    box = TransformedBbox(Bbox([corner, corner + size]), figure.dpi_scale_trans)
+    figure.add_artist(BboxImage(box, data=image, interpolation="nearest"))
+    figure.add_artist(Rectangle(tuple(corner), *size, fill=False, linewidth=0.8, transform=figure.dpi_scale_trans))
 
 
 def draw_snapshot(path: Path, volumes: dict[str, Volume], task: ImageTask, title: str) -> None:

@@ -190,15 +190,20 @@ def _shard(job: Job, estimate: ResourceEstimate, shard: JobShard, needs: list[st
 def bundle_jobs(jobs: dict[str, Job], pending: Collection[str], settings: Jobs) -> dict[str, Job]:
     """Return bundles of the short jobs among the pending ones, so that the number of jobs follows the work.
 
-    The members of a bundle are of one stage, and of one run unless their results are shared. They also lie equally
-    deep in the graph, so none needs another, and no cycle can arise.
+    The members of a bundle are of one stage, and of one run unless their results are shared. They lie equally deep in
+    the graph, so none needs another, and no cycle can arise. And the same stages wait for them, so none waits for
+    work, or is stopped by a failure, that it has no part in.
     """
+    waiting_stages: dict[str, frozenset[str]] = defaultdict(frozenset)
+    for job in reversed(jobs.values()):
+        for need in job.needs:
+            waiting_stages[need] |= waiting_stages[job.id] | {job.stage}
     depths: dict[str, int] = {}
     alike = defaultdict(list)
     for job in jobs.values():
         depths[job.id] = max((depths[need] + 1 for need in job.needs), default=0)
         if job.id in pending and not job.shard and not job.after:
-            alike[job.stage, "" if job.shared else job.run, depths[job.id]].append(job)
+            alike[job.stage, "" if job.shared else job.run, depths[job.id], waiting_stages[job.id]].append(job)
     groups = (group for similar in alike.values() for group in _pack(similar, BUNDLE_SHARE * settings.minutes))
     bundles = [_bundle(group) for group in groups if len(group) > 1]
     return {bundle.id: bundle for bundle in bundles}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -77,6 +77,10 @@ class _Outline:
     commit: str | None
 
 
+# Making an adapter takes far longer than using it.
+_adapter: Callable[[Any], TypeAdapter] = cache(TypeAdapter)
+
+
 @dataclass(frozen=True)
 class Plan:
     """An experiment's runs and jobs, frozen before any job starts."""
@@ -124,8 +128,8 @@ class Plan:
     def to_json(self) -> str:
         """Return the text of the plan's file: a line for its jobs, one for its settings, and one for each run."""
         outline = _Outline(self.modality.name, self.jobs, self.bundles, self.notes, self.done, self.commit)
-        run_adapter = TypeAdapter(self.modality.run)
-        lines = [TypeAdapter(_Outline).dump_json(outline), self.settings.model_dump_json().encode()]
+        run_adapter = _adapter(self.modality.run)
+        lines = [_adapter(_Outline).dump_json(outline), self.settings.model_dump_json().encode()]
         lines += [run_adapter.dump_json(run) for run in self.runs.values()]
         return b"\n".join(lines).decode()
 
@@ -135,7 +139,7 @@ class Plan:
     ) -> "Plan":
         """Read a plan. For one job, only the runs that it is of are read, since each may list thousands of files."""
         outline_line, settings_line, *run_lines = file.read_bytes().split(b"\n")
-        outline = TypeAdapter(_Outline).validate_json(outline_line)
+        outline = _adapter(_Outline).validate_json(outline_line)
         modality = modalities[outline.modality]
         if job_id:
             members = outline.bundles[job_id].members if job_id in outline.bundles else [job_id]
@@ -143,7 +147,7 @@ class Plan:
             if all(names):
                 starts = tuple(b'{"name":%b,' % to_json(name) for name in names)
                 run_lines = [line for line in run_lines if line.startswith(starts)]
-        runs = map(TypeAdapter(modality.run).validate_json, run_lines if with_runs else [])
+        runs = map(_adapter(modality.run).validate_json, run_lines if with_runs else [])
         return Plan(
             modality,
             modality.experiment.model_validate_json(settings_line),

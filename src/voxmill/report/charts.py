@@ -1,6 +1,7 @@
 """The report's charts: curves of the loss and the validation score, and each swept setting against that score."""
 
 import io
+import math
 import statistics
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from voxmill.report.ranking import RankedRun
 
 # The most points in a curve.
 POINTS = 150
+LEGEND_COLUMNS = 3
 COLUMNS = 3
 MOST_VALUES = 6
 LONGEST_LABEL = 18
@@ -26,8 +28,11 @@ def draw_curves(histories: dict[str, pd.DataFrame], ranking: str) -> bytes:
     titles = {"loss": "training loss", "validation_loss": "validation loss"}
     if any(f"validation_{ranking}" in history for history in histories.values()):
         titles[f"validation_{ranking}"] = f"validation {ranking}"
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    panels = figure.subplots(1, len(titles), sharex=True)
+    figure = Figure(figsize=(11, 4.2))
+    # Fixed margins, since finding them would draw the figure twice.
+    bottom = 0.13 + 0.045 * math.ceil(len(histories) / LEGEND_COLUMNS)
+    margins = {"left": 0.06, "right": 0.985, "top": 0.93, "bottom": bottom, "wspace": 0.2}
+    panels = figure.subplots(1, len(titles), sharex=True, gridspec_kw=margins)
     panels[1].sharey(panels[0])
     for axes, (column, title) in zip(panels, titles.items()):
         for history in histories.values():
@@ -43,7 +48,7 @@ def draw_curves(histories: dict[str, pd.DataFrame], ranking: str) -> bytes:
     has_negative_loss = any(history["loss"].min() < 0 for history in histories.values())
     low, high = panels[0].get_ylim()
     panels[0].set_ylim(low if has_negative_loss else 0, min(high, ceiling) if ceiling > 0 else high)
-    figure.legend(panels[0].lines, histories, loc="outside lower center", ncols=3, fontsize=8, frameon=False)
+    figure.legend(panels[0].lines, histories, loc="lower center", ncols=LEGEND_COLUMNS, fontsize=8, frameon=False)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=110)
     return picture.getvalue()

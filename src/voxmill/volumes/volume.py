@@ -7,7 +7,6 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from cachetools import LRUCache
 
 from voxmill.volumes.box import Box, Point
 from voxmill.volumes.geometry import Geometry
@@ -101,6 +100,9 @@ class ChunkCache:
     def __init__(self, limit: int, chunk: Point) -> None:
         self.chunk = chunk
         self.arrays = 0
+        # The benchmark for GPUs uses volumes, and runs without this package.
+        from cachetools import LRUCache
+
         self.held: LRUCache[tuple[int, Point], np.ndarray] = LRUCache(limit, attrgetter("nbytes"))
 
     def through(self, volume: Volume) -> Volume:
