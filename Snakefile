@@ -19,8 +19,7 @@ rule all:
 
 
 onstart:
-    session.start(on_cluster=workflow.non_local_exec)
-    start_local_jobs_warm()
+    start_session()
 
 
 onsuccess:

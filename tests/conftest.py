@@ -24,6 +24,14 @@ def pytest_collection_finish():
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def without_waiting_for_the_disk():
+    """No power is cut here. The tests of durability watch these calls, and the processes that tests start make them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """A tiny experiment on files, in the working directory."""

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
@@ -110,8 +110,14 @@ class Session:
             needs = [need for need in needs if not plan.jobs[need].shared]
         return [str(plan.paths.marker(need)) for need in dict.fromkeys(map(plan.scheduled_as, needs))]
 
-    def start(self, on_cluster: bool = False) -> None:
-        """Lock the experiment, and start the process that keeps MLflow current."""
+    def jobs_of_markers(self, files: Iterable[str]) -> list[Job]:
+        """Return the jobs whose markers, or whose bundles' markers, are among the outputs that Snakemake will make."""
+        wanted = set(map(Path, files))
+        plan = self.plan
+        return [job for job in plan.jobs.values() if plan.paths.marker(plan.scheduled_as(job.id)) in wanted]
+
+    def start(self, jobs: Sequence[Job], on_cluster: bool = False) -> None:
+        """Lock the experiment for those jobs. If they will change any run, start the process that updates MLflow."""
         paths = self.plan.paths
         with exit_with_message():
             self.held.enter_context(lock_experiment(paths))
@@ -124,16 +130,16 @@ class Session:
             self._stop_jobs_on(number)
         for note in self.plan.notes:
             print(note, file=sys.stderr)
-        if self.store and self.plan.report.id not in self.done:
+        if self.store and any(not job.shared and not job.on_request for job in jobs):
             command = [PYTHON, "-m", "voxmill.tracking.follow", str(paths.root), paths.name]
             variables = os.environ | {URI_VARIABLE: self.store.uri}
             # In a session of its own, Ctrl-C does not reach it, and it ends with a last sync instead.
             follower = subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, start_new_session=True)
             self.held.enter_context(follower)
 
-    def warm_python(self, jobs: int) -> str:
-        """Return the shell command that stands for Python while that many jobs run on this machine."""
-        if jobs < FEWEST_JOBS_STARTED_WARM:
+    def warm_python(self, jobs: Sequence[Job]) -> str:
+        """Return the shell command that stands for Python while those jobs run on this machine."""
+        if len({self.plan.scheduled_as(job.id) for job in jobs}) < FEWEST_JOBS_STARTED_WARM:
             return shlex.quote(PYTHON)
         return self.held.enter_context(warm_start.serving(PYTHON))
 

@@ -52,13 +52,13 @@ def test_a_member_that_fails_costs_the_others_nothing(project, capsys):
     plan = session.plan
     (bad,) = (job.id for job in plan.jobs.values() if (job.dataset, job.role) == ("a", "labels"))
     bundle = plan.bundles[plan.scheduled_as(bad)]
-    assert bundle.members[0] == bad
+    assert bundle.members[-1] != bad
     with pytest.raises(SystemExit):
         run_job(session.plan_file, bundle.id)
     assert "datasets.a.labels" in capsys.readouterr().err
     assert "which is no id" in plan.paths.logged_error(bad)
     assert not plan.paths.marker(bundle.id).exists()
-    assert project.plan().done == bundle.members[1:] != []
+    assert project.plan().done == [member for member in bundle.members if member != bad]
 
 
 @given(st.data())

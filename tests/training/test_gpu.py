@@ -126,6 +126,7 @@ def test_a_step_does_not_wait_for_the_gpu(device, optimizer):
     assert ours.iteration == 25
 
 
+@pytest.mark.slow
 @on_each_device
 def test_the_benchmark_needs_only_four_packages(device):
     root = Path(__file__).parents[2]

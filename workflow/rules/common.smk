@@ -52,10 +52,12 @@ envvars:
     watchdog.PARENT_VARIABLE,
 
 
-def start_local_jobs_warm():
-    """Let Snakemake call a stand-in for Python, which hands each script to a process that has the libraries loaded."""
+def start_session():
+    jobs = session.jobs_of_markers(output for job in workflow.dag.needrun_jobs() for output in job.output)
+    session.start(jobs, on_cluster=workflow.non_local_exec)
     if not workflow.non_local_exec and not workflow.deployment_settings.deployment_method:
-        sys.executable = session.warm_python(jobs=sum(bool(job.output) for job in workflow.dag.needrun_jobs()))
+        # Snakemake calls this in place of Python. It hands each script to a process that has the libraries loaded.
+        sys.executable = session.warm_python(jobs)
 
 
 stages_with_rules = set()

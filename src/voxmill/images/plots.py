@@ -161,7 +161,7 @@ def save_panels(
         columns = min(len(keys), LEGEND_COLUMNS)
         figure.legend(keys, legend, loc="lower right", ncols=columns, fontsize=9, frameon=False, borderaxespad=0)
     with atomic_write(path) as partial:
-        figure.savefig(partial, format="png", dpi=100)
+        figure.savefig(partial, format="png", dpi=100, pil_kwargs={"compress_level": 3})
 
 
 def _count_lines(texts: Iterable[str]) -> int:

@@ -29,6 +29,8 @@ RUNS_IN_DETAIL = 10
 MOST_BYTES = 15_000_000
 MOST_SNAPSHOTS = 12
 WEBP_QUALITY = 85
+# From 0 to 6. The default of 4 takes three times as long, for pictures that are a few per cent smaller.
+WEBP_EFFORT = 2
 LONGEST_SIDE = 8000
 # For each figure of a timing, its column's title and its format.
 TIMING_COLUMNS = {
@@ -196,5 +198,5 @@ def _embed(picture: Path | bytes) -> str:
         image = Image.open(content).convert("RGB")
         image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
         content = io.BytesIO()
-        image.save(content, "webp", quality=WEBP_QUALITY)
+        image.save(content, "webp", quality=WEBP_QUALITY, method=WEBP_EFFORT)
     return f"data:image/webp;base64,{base64.b64encode(content.getvalue()).decode()}"
