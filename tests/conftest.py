@@ -9,8 +9,9 @@ from hypothesis import settings
 from projects import Project
 
 import voxmill.tracking  # noqa: F401  (turns MLflow's telemetry off before any test imports it)
-from voxmill.job import OBJECTS_BETWEEN_COLLECTIONS
+from voxmill.pipeline.watchdog import collect_garbage_rarely
 
+collect_garbage_rarely()
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 # Tests run side by side, and threads that wait for one another would slow them all.
 torch.set_num_threads(1)
@@ -21,7 +22,6 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     """All is imported by now, and need not be searched for garbage again and again."""
     gc.freeze()
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -18,6 +18,7 @@ def fail(key):
         (CommandLine(), "datasets.INPUT.raw", "`axes`: a --file.tif: it is unclear. Give --axes zyx."),
         (CommandLine(), "voxel_size[0]", "--voxel-size: `axes`: a --file.tif: it is unclear. Give --axes zyx."),
         (CommandLine(), "datasets.INPUT.arrays.b", "--array b: `axes`: a --file.tif: it is unclear. Give --axes zyx."),
+        (CommandLine(), "model.output", "model.output: `axes`: a --file.tif: it is unclear. Give --axes zyx."),
         (PythonCall(), "datasets.INPUT.raw", '`axes`: a --file.tif: it is unclear. Give params={"axes": "zyx"}.'),
     ],
 )

@@ -24,8 +24,11 @@ def add_to(package, new_file, code, table_file, table_start, addition):
 @pytest.fixture(scope="module")
 def extended(tmp_path_factory):
     clone = tmp_path_factory.mktemp("clone")
-    for name in ("src", "workflow", "profiles", "envs"):
-        shutil.copytree(ROOT / name, clone / name)
+    # All other packages are linked, so that their compiled loops need not be compiled again.
+    shutil.copytree(ROOT / "src/voxmill/images", clone / "src/voxmill/images")
+    for entry in (ROOT / "src/voxmill").iterdir():
+        if entry.name != "images":
+            (clone / "src/voxmill" / entry.name).symlink_to(entry)
     manual = (ROOT / "docs/extending.md").read_text()
     stage, family = re.findall(r"```python\n(.*?)```", manual, re.S)
     stage_line, family_line = re.findall(r"```text\n(.*?)```", manual, re.S)
@@ -35,8 +38,7 @@ def extended(tmp_path_factory):
 
     project = Project.create(clone / "project").change(model=None).change(model={"kind": "dilated"})
     project.change(training={"iterations": 60, "validate_every": 30}, prediction={"block": [16, 16]})
-    command = project.command(snakefile=shutil.copy(ROOT / "Snakefile", clone))
-    return project, call(command, clone, PYTHONPATH=str(clone / "src"))
+    return project, call(project.command(), clone, PYTHONPATH=str(clone / "src"))
 
 
 def test_the_stage_runs_for_each_dataset(extended):

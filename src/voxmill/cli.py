@@ -25,6 +25,8 @@ from voxmill.tracking.store import Store, serve
 class CommandLine(Interface):
     """Spells the settings of `voxmill predict` as its flags."""
 
+    FLAGS = ("axes", "voxel_size", "unit", "block", "precision", "device")
+
     has_config = False
 
     def format_key(self, key: str) -> str | None:
@@ -36,7 +38,10 @@ class CommandLine(Interface):
                 return None
         if parts[0] == "arrays":
             return " ".join(["--array", *parts[1:2]])
-        return "INPUT" if parts[0] == "raw" else self.format_setting(parts[-1])
+        if parts[0] == "raw":
+            return "INPUT"
+        # Any other key is one of the model's own settings, which no flag gives.
+        return self.format_setting(parts[-1]) if parts[-1] in self.FLAGS else key
 
     def format_setting(self, name: str, value: str = "") -> str:
         """Return a setting's flag, with its value if one is given."""

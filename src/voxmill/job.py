@@ -1,7 +1,5 @@
 """How a job starts: from a rule's script, or by hand with `python -m voxmill.job PLAN JOB [THREADS]`."""
 
-import atexit
-import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -13,18 +11,14 @@ from voxmill.pipeline.cluster import allowed_threads
 from voxmill.pipeline.folders import Paths
 from voxmill.pipeline.runner import exit_on_error, run_planned_job
 from voxmill.pipeline.stage import Stage
-from voxmill.pipeline.watchdog import ignore_closed_pipes, stop_with_parent
+from voxmill.pipeline.watchdog import collect_garbage_rarely, ignore_closed_pipes, stop_with_parent
 
 PLAN_VARIABLE = "VOXMILL_PLAN"
-OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def run_snakemake_job(snakemake: Any, *stages: Stage) -> None:
     """Run the job that a rule's script was started for, with the one of those stages that is for its kind of data."""
-    # With torch, Python's last search for garbage would take longer than many a job.
-    atexit.register(gc.freeze)
-    # Imports make many objects and no garbage. Looking for some as often as usual would take a fifth of their time.
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    collect_garbage_rarely()
     ignore_closed_pipes()
     job_id = Paths.job_of_marker(Path(snakemake.output[0]), snakemake.wildcards.job)
     minutes = snakemake.resources.get("runtime")
@@ -55,6 +49,7 @@ def run_job(
 
 
 if __name__ == "__main__":
+    collect_garbage_rarely()
     plan_file, job_id, *others = sys.argv[1:]
     if others[:1] == ["--rank-of"]:
         # torchrun starts each process of a train job in this way.

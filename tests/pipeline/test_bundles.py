@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from projects import write_h5
 
 from voxmill.config.experiment import Jobs
+from voxmill.images import prepare as images_prepare
 from voxmill.images.phantom import tissue
 from voxmill.job import run_job
 from voxmill.pipeline.jobs import BUNDLE_SHARE, Job, bundle_jobs
@@ -59,6 +60,34 @@ def test_a_member_that_fails_costs_the_others_nothing(project, capsys):
     assert "which is no id" in plan.paths.logged_error(bad)
     assert not plan.paths.marker(bundle.id).exists()
     assert project.plan().done == [member for member in bundle.members if member != bad]
+
+
+def test_a_second_attempt_does_only_the_members_that_crashed(project, monkeypatch):
+    session = Session.begin([project.config], {})
+    bundle = next(iter(session.plan.bundles.values()))
+    calls, prepare = [], images_prepare.prepare
+
+    def crashing_at_first(context, result):
+        calls.append(context.job.id)
+        if len(calls) == 1:
+            raise RuntimeError
+        prepare(context, result)
+
+    monkeypatch.setattr(images_prepare, "prepare", crashing_at_first)
+    with pytest.raises(SystemExit):
+        run_job(session.plan_file, bundle.id)
+    logs = [session.plan.paths.log(member).read_text() for member in bundle.members[1:]]
+    run_job(session.plan_file, bundle.id)
+    assert calls == [*bundle.members, bundle.members[0]]
+    assert logs == [session.plan.paths.log(member).read_text() for member in bundle.members[1:]]
+
+
+def test_no_run_waits_for_the_jobs_of_another(project):
+    plan = project.change(sweep={"grid": {"task.lsds.sigma": [8, 12]}}).plan()
+    for bundle in plan.bundles.values():
+        if bundle.stage in ("configure", "targets"):
+            assert len({plan.jobs[member].run for member in bundle.members}) == 1
+    assert scheduled(project)["targets"] == 2
 
 
 @given(st.data())

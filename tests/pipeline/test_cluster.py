@@ -37,7 +37,7 @@ def test_results_that_other_nodes_cannot_share_are_refused(project, monkeypatch,
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
     session = Session.begin([project.config], {})
     with session.held, pytest.raises(SystemExit, match=cause):
-        session.start(on_cluster=True)
+        session.start([], on_cluster=True)
 
 
 def test_a_workflow_without_a_shared_file_system_is_refused(project):

@@ -13,7 +13,7 @@ from voxmill.pipeline import warm_client, warm_start
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="jobs start warm only on Linux")
 
-JOB = f"import os, sys, time\nwarm = 'torch' in sys.modules\n{warm_client.JOB_SIGN.decode()}\n"
+JOB = f"import os, sys, tempfile, time\nwarm = 'torch' in sys.modules\n{warm_client.JOB_SIGN.decode()}\n"
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +33,8 @@ def start(python, tmp_path):
 
 
 def test_a_job_has_the_clients_streams_folder_and_environment(start, tmp_path):
-    job = start(JOB + "print(warm, os.getcwd(), os.environ['WORD']); sys.exit('why')", WORD="é")
-    assert (job.communicate(), job.returncode) == ((f"True {tmp_path} é\n", "why\n"), 1)
+    job = start(JOB + "print(warm, os.getcwd(), tempfile.gettempdir()); sys.exit('why')", TMPDIR=str(tmp_path))
+    assert (job.communicate(), job.returncode) == ((f"True {tmp_path} {tmp_path}\n", "why\n"), 1)
 
 
 @pytest.mark.parametrize(("code", "status"), [("pass", 0), ("sys.exit(143)", 143), ("1 / 0", 1), ("os.abort()", 137)])
@@ -48,6 +48,13 @@ def test_nothing_of_one_job_reaches_the_next(start):
     start(JOB + "sys.left_behind = os.environ['LEFT_BEHIND'] = '1'").communicate()
     said, _ = start(JOB + "print(hasattr(sys, 'left_behind'), 'LEFT_BEHIND' in os.environ)").communicate()
     assert said == "False False\n"
+
+
+def test_a_jobs_threads_and_exit_handlers_get_to_finish(start):
+    code = (
+        "import atexit, threading; atexit.register(print, 'handler'); threading.Timer(0.2, print, ['thread']).start()"
+    )
+    assert start(JOB + code).communicate()[0] == "thread\nhandler\n"
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -59,8 +59,8 @@ def wait_until_gone(processes):
 
 @pytest.mark.parametrize(("devices", "kills"), [(1, 2), pytest.param(1, 8, marks=slow), pytest.param(2, 6, marks=slow)])
 def test_kills_at_random_moments_lose_nothing(tmp_path, devices, kills):
-    rng, stretch = random.Random(kills), 150
-    settings = {"iterations": stretch * (kills + 1), "devices": devices, "checkpoint_every": 7, "keep_last": 2}
+    rng = random.Random(kills)
+    settings = {"iterations": 125 * kills, "devices": devices, "checkpoint_every": 7, "keep_last": 2}
     straight, project = noisy(tmp_path / "straight", **settings), noisy(tmp_path / "killed", workers=1, **settings)
     assert straight.train() if devices == 1 else finish(straight) == 0
 

@@ -13,6 +13,7 @@ import zarr
 from projects import Project, assert_same_training
 
 from voxmill.cli import main
+from voxmill.pipeline.folders import RunFolder
 from voxmill.sampling.random_location import RandomPatches
 from voxmill.training import trainer
 
@@ -63,6 +64,14 @@ def test_so_does_one_that_runs_ahead_as_on_a_gpu(project, straight, capsys, monk
     assert project.checkpoints == saved
     monkeypatch.delenv("MISHAP")
     assert_same_training(project.train(), straight)
+
+
+def test_a_run_keeps_the_derived_settings_that_it_began_with(finished):
+    folder = RunFolder(finished.run)
+    began_with = folder.record().derived | {"training.augment.noise": {"value": 0.05, "reason": "an earlier rule"}}
+    folder.update_record(derived=began_with)
+    finished.change(training={"iterations": 8}).train()
+    assert folder.record().derived == began_with
 
 
 @pytest.mark.parametrize("mishap", ["none", "killed", "cut short", "one bit flipped"])

@@ -191,19 +191,19 @@ def bundle_jobs(jobs: dict[str, Job], pending: Collection[str], settings: Jobs) 
     """Return bundles of the short jobs among the pending ones, so that the number of jobs follows the work.
 
     The members of a bundle are of one stage, and of one run unless their results are shared. They lie equally deep in
-    the graph, so none needs another, and no cycle can arise. And the same stages wait for them, so none waits for
-    work, or is stopped by a failure, that it has no part in.
+    the graph, so none needs another, and no cycle can arise. And the same stages of the same runs wait for them, so
+    no stage or run waits for work, or is stopped by a failure, that it has no part in.
     """
-    waiting_stages: dict[str, frozenset[str]] = defaultdict(frozenset)
+    waiting: dict[str, set[tuple[str, str]]] = defaultdict(set)
     for job in reversed(jobs.values()):
         for need in job.needs:
-            waiting_stages[need] |= waiting_stages[job.id] | {job.stage}
+            waiting[need].update(waiting[job.id], [(job.stage, "" if job.shared else job.run)])
     depths: dict[str, int] = {}
     alike = defaultdict(list)
     for job in jobs.values():
         depths[job.id] = max((depths[need] + 1 for need in job.needs), default=0)
         if job.id in pending and not job.shard and not job.after:
-            alike[job.stage, "" if job.shared else job.run, depths[job.id], waiting_stages[job.id]].append(job)
+            alike[job.stage, "" if job.shared else job.run, depths[job.id], frozenset(waiting[job.id])].append(job)
     groups = (group for similar in alike.values() for group in _pack(similar, BUNDLE_SHARE * settings.minutes))
     bundles = [_bundle(group) for group in groups if len(group) > 1]
     return {bundle.id: bundle for bundle in bundles}

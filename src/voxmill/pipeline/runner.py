@@ -31,13 +31,18 @@ def run_planned_job(plan: Plan, job_id: str, stage: Stage, threads: int, minutes
     log.debug("This is a bundle of %d jobs.", len(job.members))
     has_failed = False
     for member in job.members:
+        if markers.is_marked(plan.jobs[member], paths):
+            # An earlier attempt at this bundle has done it.
+            continue
         # Snakemake empties only the bundle's log.
         paths.log(member).unlink(missing_ok=True)
         log_to([paths.log(member), paths.log(job_id)], plan.jobs[member].label)
         try:
             _run_and_mark(stage, JobContext.of(plan, member, threads, minutes))
-        except (UserError, OSError) as error:
-            _log_error(error)
+        except Interrupted:
+            raise
+        except Exception as error:
+            _log_error(error, paths.log(member))
             has_failed = True
     if has_failed:
         sys.exit(1)
@@ -127,21 +132,22 @@ def describe_error(error: BaseException) -> str:
 
 @contextmanager
 def exit_on_error(log_file: Path | str) -> Iterator[None]:
-    """Log any error from within, and end the process. Only a fault of voxmill's own shows a traceback."""
+    """Log any error from within, and end the process."""
     try:
         yield
-    except (UserError, OSError) as error:
-        _log_error(error)
-        sys.exit(1)
     except (Interrupted, KeyboardInterrupt) as error:
         stop = error if isinstance(error, Interrupted) else Interrupted(signal.SIGINT)
         log.info("%s. The same snakemake command carries on.", describe_error(stop))
         sys.exit(128 + stop.number)
-    except Exception:
-        log.exception("This is a fault in voxmill. Please report it, with %s.", log_file)
+    except Exception as error:
+        _log_error(error, log_file)
         sys.exit(1)
 
 
-def _log_error(error: Exception) -> None:
-    log.error("%s", describe_error(error))
-    log.debug("It was raised here:", exc_info=True)
+def _log_error(error: Exception, log_file: Path | str) -> None:
+    """Log the error that is being handled. Only a fault of voxmill's own shows a traceback on the terminal."""
+    if isinstance(error, UserError | OSError):
+        log.error("%s", describe_error(error))
+        log.debug("It was raised here:", exc_info=True)
+    else:
+        log.exception("This is a fault in voxmill. Please report it, with %s.", log_file)

@@ -52,7 +52,7 @@ def _run_warm(address: str, script: str) -> int | None:
         connection.sendall(marshal.dumps((script, os.getcwd(), dict(os.environ))))  # noqa: PTH109
         status = _receive_number(connection)
     if status is None:
-        print(f"The job's process ({job}) was killed, as when memory runs out or the job is stopped.", file=sys.stderr)
+        print(f"The job's process ({job}) was stopped, ran out of memory, or crashed.", file=sys.stderr)
         return 128 + signal.SIGKILL
     return status
 

@@ -135,6 +135,9 @@ def _become_job(connection: socket.socket) -> NoReturn:
         os.chdir(folder)
         os.environ.clear()
         os.environ.update(environment)
+        # The server has remembered its own temporary folder, and its libraries' exit handlers are its own to run.
+        tempfile.tempdir = None
+        atexit._clear()
         _use_threads(int(environment.get("OMP_NUM_THREADS", 1)))
         threading.Thread(target=_end_with_client, args=[connection], daemon=True).start()
         status = _run_script(script)
@@ -174,7 +177,8 @@ def _run_script(script: str) -> int:
     except BaseException:
         traceback.print_exc()
         status = 1
-    # The user's own code may count on these, as to close its files.
+    # The user's own code may count on these, as to finish writing its files.
+    threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     sys.stdout.flush()
     sys.stderr.flush()

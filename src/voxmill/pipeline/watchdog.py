@@ -7,6 +7,8 @@ nodes, and jobs that are only just starting.
 told to stop.
 """
 
+import atexit
+import gc
 import json
 import logging
 import os
@@ -104,6 +106,16 @@ def ignore_closed_pipes() -> None:
             # Loggers hold these very objects already, so it would not do to replace them.
             stream.write = _discarding_if_closed(stream.write, stream.fileno())  # type: ignore[method-assign]
             stream.flush = _discarding_if_closed(stream.flush, stream.fileno())  # type: ignore[method-assign]
+
+
+def collect_garbage_rarely() -> None:
+    """Spare a short-lived process most searches for garbage.
+
+    Importing torch or MLflow makes many objects and no garbage, and searching would take a fifth of that time. The
+    last search, when Python ends, would take longer than many a job.
+    """
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def _discarding_if_closed(method: Callable[..., Any], descriptor: int) -> Callable[..., Any]:

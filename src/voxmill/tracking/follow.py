@@ -3,7 +3,6 @@
 It syncs once more and leaves when its standard input closes, so also when the workflow is killed.
 """
 
-import gc
 import logging
 import os
 import select
@@ -11,14 +10,16 @@ import sys
 from pathlib import Path
 
 from voxmill.pipeline.folders import Paths
+from voxmill.pipeline.watchdog import collect_garbage_rarely
 from voxmill.tracking.store import Store
-from voxmill.tracking.sync import Mirror, describe
 
 SECONDS_BETWEEN_SYNCS = 5
 
 
 def follow(paths: Paths) -> None:
     """Sync an experiment every few seconds, until standard input closes."""
+    from voxmill.tracking.sync import Mirror, describe
+
     # A failure gets one line here. MLflow would add pages of tracebacks at each try.
     logging.disable()
     # The URI may hold a password, so the workflow gives it in MLflow's own variable.
@@ -41,7 +42,7 @@ def follow(paths: Paths) -> None:
 
 
 if __name__ == "__main__":
-    # The jobs come first, and nothing need be collected on leaving.
+    # The jobs come first, also while MLflow is being imported.
     os.nice(10)
+    collect_garbage_rarely()
     follow(Paths(Path(sys.argv[1]), sys.argv[2]))
-    gc.freeze()

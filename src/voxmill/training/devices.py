@@ -69,6 +69,8 @@ def claimed_devices(wanted: str, count: int, present: int | None = None) -> Iter
                         held.enter_context(locked(_lock_of(index), "This GPU is taken"))
                         taken.append(index)
             if named or len(taken) == count:
+                # The process may go on to other work, and must leave the memory to whoever takes the GPU next.
+                held.callback(torch.cuda.empty_cache)
                 yield [f"cuda:{index}" for index in (candidates if named else taken)]
                 return
         if not told:

@@ -47,7 +47,8 @@ def record_start(context: JobContext, components: TrainingComponents) -> None:
         learnt_nothing=None,
         swept=run.swept,
         changeable=[name for name in context.settings.unkeyed() if name not in run.swept],
-        derived=context.configuration["derived"],
+        # A run keeps the values that it began with, even if they would now be derived otherwise.
+        derived=context.configuration["derived"] | earlier.derived,
         init_from={"path": init_from.path, "identity": run.initial.identity} if init_from and run.initial else None,
         data={name: {"split": dataset.split, "key": dataset.key()} for name, dataset in run.datasets.items()},
         commit=context.plan.commit,
