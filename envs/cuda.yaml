@@ -12,6 +12,7 @@ dependencies:
   - nibabel >=5.2
   - numba >=0.61
   - numpy >=2
+  - pandas >=2.2
   - pillow >=10.1
   - psutil >=5.9
   - pydantic >=2.11,<3

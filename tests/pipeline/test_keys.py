@@ -7,7 +7,6 @@ from collections import Counter
 import h5py
 import pytest
 import zarr
-from projects import Project
 
 from voxmill.errors import UserError
 from voxmill.images.phantom import tissue
@@ -15,20 +14,6 @@ from voxmill.pipeline import hashing
 
 DECODING = Counter(tune=1, segment=2, score=1, report=1)
 TRAINING = DECODING + Counter(train=1, snapshots=1, predict=2)
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    project = Project.create(tmp_path_factory.mktemp("original"))
-    project.run_stages()
-    return project
-
-
-@pytest.fixture
-def finished(original, tmp_path, monkeypatch):
-    copy = original.copy(tmp_path / "copy")
-    monkeypatch.chdir(copy.folder)
-    return copy
 
 
 def pending(project):

@@ -1,8 +1,10 @@
 """voxmill outside its checkout, and the install itself."""
 
 import os
+import re
 import shutil
 import sys
+import tomllib
 import zipfile
 
 import pytest
@@ -47,3 +49,16 @@ def test_jobs_run_in_the_conda_environment(project):
     done = project.snakemake("--software-deployment-method", "conda", "--conda-prefix", str(prefix))
     assert "Activating conda environment" in done.stdout
     assert (project.results / "tiny/report.html").exists()
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda"])
+def test_the_conda_environments_have_all_that_jobs_import(name):
+    only_outside_jobs = {"huggingface-hub", "mlflow", "pooch", "snakemake", "tqdm"}
+    on_conda_forge = {"torch": "pytorch", "matplotlib": "matplotlib-base"}
+    environment = (ROOT / f"envs/{name}.yaml").read_text()
+    for requirement in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
+        package, bounds = requirement.split(">=")
+        if package not in only_outside_jobs:
+            assert re.search(rf"- {on_conda_forge.get(package, package)}(-cpu|-gpu)? >={bounds}\n", environment), (
+                package
+            )
