@@ -35,4 +35,15 @@ training:
   patch: [1, 128, 128]
   optimizer: {lr: 1e-2}
   favour_rare: 0.5
-  augment: {rotate: 180, elastic: true, warp_share: 0.2}
+  augment:
+    rotate: 180
+    elastic: true
+    warp_share: 0.2
+    # All sections are from one microscope. The defaults prepare a model for others, which costs about 0.01 of Dice here.
+    scale: 0
+    intensity_scale: 0.2
+    intensity_shift: 0.2
+    gamma: 0
+    noise: 0
+    blur: 0
+    hot_pixels: 0
