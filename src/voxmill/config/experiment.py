@@ -143,7 +143,7 @@ class Jobs(BaseConfig):
     """The settings that divide the work on large data into jobs."""
 
     minutes: Annotated[float, Field(ge=0)] = 5
-    """The length, in minutes, that a job on blocks of the data aims at. With 0, each block is a job."""
+    """The minutes of work in a job. Short jobs are bundled up to a fifth of that. With 0, each block is a job."""
     most: Annotated[PositiveInt, Field(le=100_000)] = 1000
     """The most jobs for one phase of one stage. Past this number, the jobs get longer."""
     longest_minutes: PositiveInt = 240

@@ -372,7 +372,7 @@ def _merged(layers: Layers, task: ImageTask, box: Box) -> np.ndarray:
 
 def _section(volume: Volume) -> Box:
     """Return the box of a volume's middle section, cut to the largest size that is shown."""
-    return volume.box.centre([1] * (len(volume.shape) - 2) + [min(side, LARGEST_SIDE) for side in volume.shape[-2:]])
+    return volume.box.middle_section([min(side, LARGEST_SIDE) for side in volume.shape[-2:]])
 
 
 def _flat(values: np.ndarray, box: Box) -> np.ndarray:

@@ -26,7 +26,7 @@ from voxmill.pipeline.hashing import file_stamp
 from voxmill.sampling.normalisation import with_channels
 from voxmill.targets.labels import connected_pieces, is_among, open_gaps
 from voxmill.targets.partial_labels import CONTEXT, Samples, find_contrast, known_voxels, sample_intensities
-from voxmill.volumes.box import Box
+from voxmill.volumes.box import Box, along_axis
 from voxmill.volumes.geometry import fine_axes
 
 Read = Callable[[Box], np.ndarray]
@@ -180,7 +180,7 @@ def _kept(options: dict[str, Any], read: Read, box: Box) -> np.ndarray:
     if "sections" in options:
         axis = options["section_axis"]
         is_annotated = np.isin(range(box.start[axis], box.stop[axis]), options["sections"])
-        kept &= is_annotated.reshape(-1, *[1] * (kept.ndim - 1 - axis))
+        kept &= along_axis(is_annotated, axis, kept.ndim)
     return kept
 
 

@@ -21,7 +21,7 @@ from voxmill.pipeline.folders import ResultsFolder
 from voxmill.sampling.item import Item
 from voxmill.settings import flatten
 from voxmill.tasks import Candidate, ImageTask, Prediction
-from voxmill.volumes.box import Box, Point
+from voxmill.volumes.box import Box, Point, along_axis
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.ids import ranked
 
@@ -62,7 +62,7 @@ def apart_by_slab(planned: PlannedItem, box: Box, ids: np.ndarray) -> np.ndarray
     if not planned.slabs:
         return ids
     axis, numbers = planned.slabs
-    in_box = numbers[box.start[axis] : box.stop[axis]].reshape(-1, *[1] * (ids.ndim - 1 - axis))
+    in_box = along_axis(numbers[box.start[axis] : box.stop[axis]], axis, ids.ndim)
     return (ids.astype(np.uint64) * (numbers.max() + np.uint64(1)) + in_box) * (ids != 0)
 
 

@@ -67,7 +67,10 @@ def convolutions(inputs: int, outputs: int, kernel: Point, stride: Point | None 
     padding = tuple(side // 2 for side in kernel)
     dense = (1,) * len(kernel)
     layers = nn.Sequential()
-    for width, strides in [(inputs, stride or dense)] + [(outputs, dense)] * (CONVOLUTIONS_PER_LEVEL - 1):
+    for number in range(CONVOLUTIONS_PER_LEVEL):
+        # Only the first convolution changes the number of channels, or has a stride.
+        width = inputs if number == 0 else outputs
+        strides = stride if stride and number == 0 else dense
         sides = tuple(side + length - 1 for side, length in zip(kernel, strides))
         layers.append(convolution(width, outputs, sides, strides, padding, bias=False))
         layers.append(norm(outputs))

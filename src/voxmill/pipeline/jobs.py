@@ -56,9 +56,9 @@ class Job:
     gpus: int = 0
     on_request: bool = False
     shard: JobShard | None = None
-    """The blocks that it does, if it works ahead for the job of its name. That job does all that is left."""
+    """The blocks that a shard does ahead of the job of the same name, which then does all that is left."""
     members: list[str] = field(default_factory=list)
-    """If it is a bundle, the ids of the short jobs that it does one after another."""
+    """The ids of the short jobs that a bundle does one after another. Any other job has none."""
     rung: int = 0
     """In halving, the iteration that it trains to or judges at."""
     keep: int = 0

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from voxmill.volumes.box import Box, Point
+from voxmill.volumes.box import Box, Point, along_axis
 from voxmill.volumes.volume import Volume
 
 TILE = {2: (512, 512), 3: (64, 64, 64)}
@@ -283,7 +283,8 @@ class Normalisation:
 
     def apply(self, raw: np.ndarray, ndim: int) -> np.ndarray:
         """Return float32 with a channel axis. `raw` must be scaled already. A constant channel becomes 0."""
-        mean, std = (np.array(values, np.float32).reshape(-1, *[1] * ndim) for values in (self.mean, self.std))
+        mean = along_axis(np.array(self.mean, np.float32), axis=0, ndim=1 + ndim)
+        std = along_axis(np.array(self.std, np.float32), axis=0, ndim=1 + ndim)
         return (with_channels(raw, ndim).astype(np.float32) - mean) / np.where(std > 0, std, 1)
 
 

@@ -47,7 +47,7 @@ from voxmill.tasks._base import (
     Segmentation,
     best,
 )
-from voxmill.volumes.box import Box
+from voxmill.volumes.box import Box, along_axis
 from voxmill.volumes.geometry import Geometry
 
 # The most label values that a message lists.
@@ -204,7 +204,8 @@ class ClassTask(ImageTask):
 
     def annotated(self, item: Item) -> np.ndarray:
         """Return whether the item annotates each class, in a shape that broadcasts over space."""
-        return np.reshape([item.annotation.covers(name) for name in self.class_names], (-1, *[1] * item.geometry.ndim))
+        is_covered = np.array([item.annotation.covers(name) for name in self.class_names])
+        return along_axis(is_covered, axis=0, ndim=1 + item.geometry.ndim)
 
     def decoded_at_once(self) -> int:
         """Return the most voxels that are decoded in one piece."""

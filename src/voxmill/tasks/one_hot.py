@@ -12,7 +12,7 @@ from voxmill.settings import Auto, Derived
 from voxmill.targets.weights import Balance, class_weights
 from voxmill.tasks._base import Labelled
 from voxmill.tasks._classes import RegionTask
-from voxmill.volumes.box import Box
+from voxmill.volumes.box import Box, along_axis
 from voxmill.volumes.flip_transpose import FlipTranspose
 from voxmill.volumes.geometry import Geometry
 
@@ -92,7 +92,7 @@ class OneHot(RegionTask):
         if self.balance == "none":
             return known.astype(np.float32)
         counts = counts[self._first :] if self.balance == "dataset" else self.count({"allowed": target.swapaxes(0, 1)})
-        by_class = class_weights(counts).astype(np.float32).reshape(-1, *[1] * geometry.ndim)
+        by_class = along_axis(class_weights(counts).astype(np.float32), axis=0, ndim=1 + geometry.ndim)
         # A voxel that may be of several classes weighs like the commonest of them.
         return known * np.where(target > 0, by_class, by_class.max()).min(axis=1, keepdims=True)
 

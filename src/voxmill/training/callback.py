@@ -14,7 +14,7 @@ class Step:
     last: bool = False
     scalars: dict[str, float] = field(default_factory=dict)
     micro_batches: list[MicroBatch] = field(default_factory=list)
-    """Those of this process. Their results keep their gradients, which are too large by `gradient_scale`."""
+    """This process's micro-batches. Their results keep gradients, which are too large by `gradient_scale`."""
     gradient_scale: float = 1.0
     next_step_queued: bool = False
     """Whether a GPU has been given the next step already, so that the weights are no longer those of this one."""

@@ -157,5 +157,5 @@ class TensorBoardLogger(Callback):
 
 def _middle_section(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Return the middle section of an array's first channel, cropped to the last two sides of `shape`."""
-    section = Box.of(array.shape[-len(shape) :]).centre([1] * (len(shape) - 2) + list(shape[-2:]))
+    section = Box.of(array.shape[-len(shape) :]).middle_section(shape[-2:])
     return array[section.index].reshape(-1, *shape[-2:])[0]

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 Point = tuple[int, ...]
 
 
@@ -58,6 +60,11 @@ class Box:
             [start + (outer - inner) // 2 for start, outer, inner in zip(self.start, self.shape, shape)]
         )
 
+    def middle_section(self, sides: Sequence[int]) -> "Box":
+        """Return the box at its centre that has those two sides along y and x, and is one voxel thick otherwise."""
+        thickness = [1 for _ in self.shape[:-2]]
+        return self.centre([*thickness, *sides])
+
     def __and__(self, other: "Box") -> "Box":
         """Return the intersection of two boxes."""
         return Box(tuple(map(max, self.start, other.start)), tuple(map(min, self.stop, other.stop)))
@@ -88,6 +95,17 @@ def halve_to_fit(shape: Sequence[int], voxels: int) -> Point:
 def round_up(sides: Sequence[int], multiples: Sequence[int]) -> Point:
     """Round each side up to a multiple of the corresponding number."""
     return tuple(math.ceil(side / multiple) * multiple for side, multiple in zip(sides, multiples))
+
+
+def along_axis(values: np.ndarray, axis: int, ndim: int) -> np.ndarray:
+    """Return a vector in a shape that broadcasts along that axis of an array with `ndim` axes.
+
+    >>> along_axis(np.arange(4), axis=1, ndim=3).shape
+    (1, 4, 1)
+    """
+    shape = [1] * ndim
+    shape[axis] = len(values)
+    return values.reshape(shape)
 
 
 def edge_ends(shape: Sequence[int], offset: Sequence[int]) -> tuple[tuple[slice, ...], tuple[slice, ...]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from voxmill.volumes.box import Box, Point
+from voxmill.volumes.box import Box, Point, along_axis
 
 # The most old voxels that are read at once. A box that needs more is resampled in halves.
 READ_AT_ONCE = 2**24
@@ -55,7 +55,7 @@ class Resampling:
             if len(places) == 1:
                 values = next(parts)
             else:
-                terms = (part * row.reshape(-1, *[1] * (-1 - axis)) for part, row in zip(parts, weights))
+                terms = (part * along_axis(row, axis, part.ndim) for part, row in zip(parts, weights))
                 values = sum(terms)  # type: ignore[assignment]
         return (np.rint(values) if dtype.kind != "f" and values.dtype != dtype else values).astype(dtype, copy=False)
 
