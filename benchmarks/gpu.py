@@ -31,11 +31,13 @@ from voxmill.sampling.patches import Example, Patches
 from voxmill.sampling.random_location import Anchors, RandomPatches, count_cells
 from voxmill.targets.affinity_graph import affinities, known_edges, reach
 from voxmill.targets.weights import balanced, class_counts
+from voxmill.training.copies import AsyncHostCopy, to_device
 from voxmill.training.dataloader import load_batches
-from voxmill.training.devices import BLOCKS_IN_FLIGHT, AsyncHostCopy, autocast, to_device
+from voxmill.training.devices import BLOCKS_IN_FLIGHT
 from voxmill.training.distributed import ProcessGroup
 from voxmill.training.objective import Objective
 from voxmill.training.optimization import LRSchedule, OptimizerStep
+from voxmill.training.precision import autocast
 from voxmill.training.soap import Soap
 from voxmill.training.trainer import Trainer
 from voxmill.volumes.geometry import Geometry

@@ -20,7 +20,8 @@ from voxmill.project import DEFAULT_CONFIG, ROOT
 from voxmill.session import Session
 from voxmill.training import dataloader
 from voxmill.training.build import build_components
-from voxmill.training.devices import prepare_for_training, to_device
+from voxmill.training.copies import to_device
+from voxmill.training.devices import prepare_for_training
 from voxmill.training.distributed import ProcessGroup, SignalHandler
 from voxmill.training.loggers import HistoryLogger
 

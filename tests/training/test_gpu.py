@@ -20,7 +20,7 @@ from voxmill.models.unet import UNet
 from voxmill.sampling.batch import Batch
 from voxmill.training import trainer as loop
 from voxmill.training.callback import Callback, Diverged
-from voxmill.training.devices import AsyncHostCopy, to_device
+from voxmill.training.copies import AsyncHostCopy, to_device
 from voxmill.training.distributed import ProcessGroup
 from voxmill.training.objective import Objective
 from voxmill.training.optimization import LRSchedule, OptimizerStep

@@ -8,7 +8,8 @@ from voxmill.errors import UserError
 from voxmill.images import predict
 from voxmill.io.store import open_image
 from voxmill.training import devices
-from voxmill.training.devices import autocast, claimed_devices
+from voxmill.training.devices import claimed_devices
+from voxmill.training.precision import autocast
 from voxmill.volumes.tiling import BLOCK, CHUNK
 
 

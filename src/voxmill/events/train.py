@@ -19,7 +19,7 @@ from voxmill.models.sanity_checks import is_activated
 from voxmill.sampling.batch import Batch, BatchSource
 from voxmill.sampling.event_batches import LANES
 from voxmill.training.build import TrainingSetup, check_inputs, check_names
-from voxmill.training.devices import to_device
+from voxmill.training.copies import to_device
 from voxmill.training.saved_model import SavedModel
 
 

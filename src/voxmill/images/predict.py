@@ -30,14 +30,9 @@ from voxmill.tasks import task_class
 from voxmill.tasks._base import ImageTask
 from voxmill.training import timing
 from voxmill.training.build import build_user_model
-from voxmill.training.devices import (
-    BLOCKS_IN_FLIGHT,
-    AsyncHostCopy,
-    autocast,
-    autocast_dtype,
-    prediction_device,
-    to_device,
-)
+from voxmill.training.copies import AsyncHostCopy, to_device
+from voxmill.training.devices import BLOCKS_IN_FLIGHT, prediction_device
+from voxmill.training.precision import autocast, autocast_dtype
 from voxmill.training.saved_model import SavedModel
 from voxmill.volumes.box import Box, Point, halve_to_fit, round_up
 from voxmill.volumes.flip_transpose import FlipTranspose

@@ -24,7 +24,7 @@ from voxmill.models.sanity_checks import check_activations
 from voxmill.sampling.batch import Batch, BatchSource
 from voxmill.tasks import Prediction
 from voxmill.training.build import TrainingSetup, check_inputs, check_names
-from voxmill.training.devices import to_device
+from voxmill.training.copies import to_device
 from voxmill.training.saved_model import SavedModel
 from voxmill.training.transfer import read_weights, without_wrappers
 from voxmill.volumes.box import Point

@@ -21,10 +21,11 @@ from voxmill.models.sanity_checks import check_train_mode
 from voxmill.pipeline.context import JobContext
 from voxmill.pipeline.user_code import import_code
 from voxmill.sampling.batch import Batch, BatchSource
-from voxmill.training.devices import autocast_dtype, to_device
+from voxmill.training.copies import to_device
 from voxmill.training.distributed import ProcessGroup
 from voxmill.training.objective import MicroBatch, Objective
 from voxmill.training.optimization import LRSchedule, OptimizerStep, build_optimizer, named_optimizer
+from voxmill.training.precision import autocast_dtype
 from voxmill.training.saved_model import SavedModel
 from voxmill.training.snapshots import SnapshotWriter
 from voxmill.training.trainer import Trainer, seed_generators

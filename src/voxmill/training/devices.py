@@ -1,8 +1,4 @@
-"""The devices that a job runs on, copies to and from them, and mixed precision.
-
-Jobs on one machine take turns at its GPUs. Copies are asynchronous: the host does not wait for a GPU, nor the GPU's
-work for a copy.
-"""
+"""The devices that a job runs on. Jobs on one machine take turns at its GPUs."""
 
 import ctypes
 import logging
@@ -10,16 +6,11 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import cache
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from voxmill.errors import UserError
 from voxmill.files import LockBusy, locked
@@ -102,80 +93,6 @@ def _lock_of(index: int) -> Path:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     name = f"{os.environ.get('SLURM_JOB_ID', 'local')}-{visible[index].strip() if any(visible) else index}"
     return Path(tempfile.gettempdir(), f"voxmill-gpus-{os.getuid()}", re.sub(r"[^\w-]", "_", name))
-
-
-def to_device(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
-    """Return the arrays as tensors on a device. They are copies, since a model or loss may work in place.
-
-    Ids of type uint64 keep their bits as int64, which torch can work with.
-    """
-    tensors = {
-        name: torch.from_numpy(array.view(np.int64) if array.dtype == np.uint64 else array)
-        for name, array in arrays.items()
-    }
-    if device.type != "cuda":
-        return {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
-    computing = torch.cuda.current_stream(device)
-    copying = _copying_stream(device)
-    with torch.cuda.stream(copying):
-        tensors = {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in tensors.items()}
-    computing.wait_stream(copying)
-    for tensor in tensors.values():
-        tensor.record_stream(computing)
-    return tensors
-
-
-class AsyncHostCopy:
-    """A tensor on its way to the host. Only `wait` blocks, and only for the work that was queued before."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.copy = tensor.detach().to("cpu", non_blocking=tensor.is_cuda)
-        self.event = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
-
-    def wait(self) -> Tensor:
-        """Return the copy, once it has arrived."""
-        if self.event:
-            self.event.synchronize()
-        return self.copy
-
-
-@cache
-def _copying_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def autocast_dtype(name: str, device: torch.device) -> torch.dtype | None:
-    """Return the type that a precision computes in, or `None` for float32.
-
-    `auto` is bf16 only where the device has instructions for it: emulated, it is slower than float32.
-    """
-    if name == "auto":
-        is_native = (
-            torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
-        )
-        name = "bf16" if is_native else "fp32"
-    return {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}[name]
-
-
-@contextmanager
-def autocast(device: torch.device, precision: torch.dtype | None) -> Iterator[None]:
-    """Compute in mixed precision within the context, unless `precision` is `None`."""
-    guard = _ThinVolumesInFloat32() if precision and device.type == "cpu" else nullcontext()
-    with torch.autocast(device.type, precision, enabled=precision is not None), guard:
-        yield
-
-
-class _ThinVolumesInFloat32(TorchFunctionMode):
-    """A mode that convolves in float32 where a kernel is deeper than its input.
-
-    With AVX-512 BF16, oneDNN gives wrong gradients there.
-    """
-
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if func is torch.conv3d and len(args) > 1 and args[0].shape[-3] < args[1].shape[-3]:
-            with torch.autocast("cpu", enabled=False):
-                return func(args[0].float(), *args[1:], **kwargs or {})
-        return func(*args, **kwargs or {})
 
 
 @contextmanager

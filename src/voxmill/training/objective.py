@@ -14,7 +14,8 @@ from voxmill.metrics.scorer import RESERVED_COLUMNS
 from voxmill.models.binding import Binding, BoundModel
 from voxmill.models.receptive_field import Scale, on_data_grid
 from voxmill.sampling.batch import Batch
-from voxmill.training.devices import autocast, to_device
+from voxmill.training.copies import to_device
+from voxmill.training.precision import autocast
 from voxmill.volumes.box import Box
 
 

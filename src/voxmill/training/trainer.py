@@ -15,7 +15,7 @@ from torch import Tensor
 from voxmill.errors import UserError
 from voxmill.sampling.batch import Batch
 from voxmill.training.callback import Callback, Diverged, Step
-from voxmill.training.devices import AsyncHostCopy
+from voxmill.training.copies import AsyncHostCopy
 from voxmill.training.distributed import ProcessGroup
 from voxmill.training.objective import MicroBatch, Objective
 from voxmill.training.optimization import OptimizerStep, WeightEMA, copy_state
