@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from voxmill.images.config import Augment
 from voxmill.sampling.item import BY_VALUE, Item
 from voxmill.sampling.normalisation import Normalisation
 from voxmill.sampling.patches import Example, Patches
 from voxmill.sampling.random_location import Anchors, RandomPatches, count_cells
 from voxmill.tasks import Prediction, task_class
+from voxmill.training.expansion import batch_on_host
 from voxmill.volumes.box import Box
 from voxmill.volumes.flip_transpose import FlipTranspose
 from voxmill.volumes.geometry import Geometry
@@ -38,7 +41,17 @@ def counts_of(task, item):
 
 def target_and_weight(task, item, box=None, turn=None):
     target, known = task.patch(item, box or item.labels.box, turn or FlipTranspose.identity(item.geometry.ndim))
-    return target, task.weights(target[None], known[None], counts_of(task, item), item.geometry)[0]
+    return expanded(task, target[None], known[None], counts_of(task, item), item.geometry)[:, 0]
+
+
+def expanded(task, targets, known, counts, geometry):
+    """The targets and the weights of a batch, as a loss gets them."""
+    image = Volume.of(np.zeros((1,) * geometry.ndim), geometry)
+    patches = Patches([Example("", image, Item.of(image), ())], (), (), None, task, counts)
+    arrays = batch_on_host(
+        patches.stack([({"target": one, "weight": other}, None) for one, other in zip(targets, known)])
+    )
+    return np.stack([arrays["target"], arrays["weight"]])
 
 
 def source_of(task, item, raw, shape, margin=None, batch_size=3, favour_rare=0, **augment):

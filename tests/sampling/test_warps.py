@@ -6,6 +6,7 @@ from references import blobs, generators, shapes
 from scipy.ndimage import map_coordinates
 
 from voxmill.sampling.interpolation import Places
+from voxmill.training.expansion import batch_on_host
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 
@@ -49,8 +50,10 @@ def test_a_warp_that_moves_nothing_gives_the_stored_targets(task, voxel_size):
     setup = task, with_targets(task, labels, mask, geometry), rng.random(labels.shape), (4, 6, 8), (1, 2, 3), 20
     plain, warped = (source_of(*setup, **augment)[1] for augment in ({}, {"rotate": 1e-9, "warp_share": 1}))
     assert plain.places == warped.places
-    for name, array in plain.arrays.items():
-        np.testing.assert_allclose(warped.arrays[name], array, atol=4e-3 if name == "target" else 1e-4, err_msg=name)
+    for name, array in batch_on_host(plain).items():
+        np.testing.assert_allclose(
+            batch_on_host(warped)[name], array, atol=4e-3 if name == "target" else 1e-4, err_msg=name
+        )
 
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task.kind)
@@ -59,7 +62,7 @@ def test_warped_targets_are_those_of_the_warped_labels(task):
     labels = np.kron(blobs((12, 15, 15), rng), np.ones((1, 2, 2), np.uint64))
     raw = np.searchsorted(np.unique(labels), labels)
     item = with_targets(task, labels, rng.random(labels.shape) < 0.99, geometry)
-    batch = source_of(task, item, raw, (8, 20, 20), misaligned_sections=0.2, **ALL)[1].arrays
+    batch = batch_on_host(source_of(task, item, raw, (8, 20, 20), misaligned_sections=0.2, **ALL)[1])
     inner = Box.of((8, 20, 20)).grow([-side for side in task.context(geometry)]).index
     for gt, mask, again, *found in zip(*(batch[name] for name in ("gt", "mask", "again", "target", "weight"))):
         expected = target_and_weight(task, with_targets(task, gt, mask, geometry))

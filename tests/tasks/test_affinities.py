@@ -3,7 +3,7 @@ import pytest
 import references
 from hypothesis import given
 from hypothesis import strategies as st
-from items import target_and_weight, with_targets
+from items import expanded, target_and_weight, with_targets
 from references import blobs, generators, offset_lists, shapes, voxel_sizes
 
 from voxmill.sampling.augment import Augmentation
@@ -60,7 +60,7 @@ def test_balanced_weights_obey_the_law_too(rng):
 def test_weights_by_hand(balance, apart, together):
     task = Affinities(kind="affinities", offsets=[[0, 1]], balance=balance)
     target, known = np.array([[[[1, 1, 1, 0, 0]]], [[[1, 1, 1, 1, 0]]]], np.float32)[:, None]
-    found = task.weights(target, known, np.array([[1, 99]]), Geometry("yx", (1, 1), (0, 0)))
+    found = expanded(task, target, known, np.array([[1, 99]]), Geometry("yx", (1, 1), (0, 0)))[1]
     np.testing.assert_allclose(found.ravel(), [together] * 3 + [apart, 0], rtol=1e-6)
 
 

@@ -10,7 +10,6 @@ from voxmill.sampling.augment import Augmentation
 from voxmill.tasks import kinds, task_class
 from voxmill.tasks.affinities import LSD_LEVELS
 from voxmill.volumes.box import Box
-from voxmill.volumes.flip_transpose import FlipTranspose
 from voxmill.volumes.geometry import Geometry
 
 ON_IMAGES = [kind for kind in kinds() if task_class(kind).data == "images"]
@@ -58,7 +57,7 @@ def test_the_augmentation_law(case):
         for axis, flip in zip(turn.order, turn.mirrored)
     ]
     turned = with_targets(task, turn.apply(labels), turn.apply(mask), geometry)
-    expected, known = task.patch(turned, Box(*zip(*spans)), FlipTranspose.identity(labels.ndim))
+    expected, known = target_and_weight(task, turned, Box(*zip(*spans)))
     assert target.shape == weight.shape == (len(task.target_names(geometry)), *turn.apply(np.empty(box.shape)).shape)
     np.testing.assert_allclose(target, expected, atol=1.01 / LSD_LEVELS if getattr(task, "lsds", None) else 1e-4)
     np.testing.assert_array_equal(weight > 0, known > 0)

@@ -111,7 +111,8 @@ def open_patches(context: ImageContext, positions: range, readers: int = 1) -> R
     limit = training.memory_mib * 2**20
     fits = sum(example.nbytes for example in examples) <= limit
     hold = Volume.in_memory if fits else ChunkCache(limit // readers, CHUNK[geometry.axes]).through
-    examples = [_normalised(context, example, hold) for example in examples]
+    held = (_normalised(context, example, hold) for example in examples)
+    examples = [replace(example, item=example.item.narrowed()) if fits else example for example in held]
 
     counts = np.sum([item_targets.counts for item_targets in stored], axis=0)
     cells = [item_targets.cells for item_targets in stored]

@@ -215,11 +215,14 @@ def draw_snapshot(path: Path, volumes: dict[str, Volume], task: ImageTask, title
 
 def draw_samples(path: Path, samples: Sequence[tuple[Batch, Annotation]], task: ImageTask, geometry: Geometry) -> None:
     """Draw a column for each sample, through the section where most of its labels are. All have the same scales."""
+    # The report's job draws pictures too, and need not wait for torch.
+    from voxmill.training.expansion import batch_on_host
+
     channels = task.target_names(geometry)
     columns = []
-    heaviest = max(float(sample.arrays["weight"].max()) for sample, _ in samples)
+    heaviest = max(float(batch_on_host(sample)["weight"].max()) for sample, _ in samples)
     for sample, annotation in samples:
-        arrays = {name: array[0] for name, array in sample.arrays.items()}
+        arrays = {name: array[0] for name, array in batch_on_host(sample).items()}
         item = Item.of(*(Volume.of(arrays[name], geometry) for name in ("gt", "mask")), annotation=annotation)
         box = _fullest_section(item, task)
         raw, mask, target, weight = (

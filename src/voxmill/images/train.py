@@ -24,7 +24,7 @@ from voxmill.models.sanity_checks import check_activations
 from voxmill.sampling.batch import Batch, BatchSource
 from voxmill.tasks import Prediction
 from voxmill.training.build import TrainingSetup, check_inputs, check_names
-from voxmill.training.copies import to_device
+from voxmill.training.expansion import batch_on_device
 from voxmill.training.saved_model import SavedModel
 from voxmill.training.transfer import read_weights, without_wrappers
 from voxmill.volumes.box import Point
@@ -58,7 +58,7 @@ class ImageTrainingSetup(TrainingSetup):
     def open_batches(self, positions: range, readers: int) -> BatchSource:
         """Return those samples of each batch, once a trial pass has shown how the model's output lies on its input."""
         source = open_patches(self.context, positions, readers)
-        tensors = to_device(source[1].split(self.context.settings.training.accumulate)[0].arrays, self.device)
+        tensors = batch_on_device(source[1].split(self.context.settings.training.accumulate)[0], self.device)
         self.receptive_field, self.scales = probe_model(self.context, self.model, tensors)
         self.patches = replace(source.patches, shape=self.receptive_field.covered, margin=self.receptive_field.margin)
         return replace(source, patches=self.patches)

@@ -1,4 +1,9 @@
-"""The batches that a source of samples gives the trainer."""
+"""The batches that a source of samples gives the trainer.
+
+A batch of patches is compact, since it travels from a worker to the trainer and on to the device: labels, targets and
+masks keep the few bits that they are stored in. Two small arrays say how to make floats of them, which
+`training/expansion.py` does on the device.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +12,12 @@ from typing import Protocol
 import numpy as np
 
 from voxmill.volumes.geometry import Geometry
+
+TARGET_LEVELS = "target/levels"
+"""The name of the array that holds, by sample and channel, the stored value that stands for a target of 1."""
+CLASS_WEIGHTS = "weight/by class"
+"""The name of the array that holds, by sample and channel, the factors on `weight` where the target is up to 0, and
+where it is above."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,11 @@ class Batch:
 
     arrays: dict[str, np.ndarray]
     places: Sequence[PatchLocation | EventLocation]
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the arrays that a model or a loss may take."""
+        return [name for name in self.arrays if name not in (TARGET_LEVELS, CLASS_WEIGHTS)]
 
     def split(self, parts: int) -> list["Batch"]:
         """Split the batch into that many micro-batches of equal size."""

@@ -1,7 +1,7 @@
 """One labelled volume or image."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -82,6 +82,11 @@ class Item:
         targets = {name: change(volume) for name, volume in self.targets.items()}
         classes = change(self.classes) if self.classes else None
         return Item(change(self.labels), change(self.mask), targets, self.annotation, classes)
+
+    def narrowed(self) -> "Item":
+        """Return the item with its labels, which must be in memory, in the smallest type that holds them."""
+        ids = self.labels.data
+        return replace(self, labels=replace(self.labels, data=ids.astype(np.min_scalar_type(ids.max()), copy=False)))
 
     def read_labels(self, box: Box) -> tuple[np.ndarray, np.ndarray]:
         """Return the labels and the mask in a box. Outside the mask and the region, both are 0."""

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from voxmill.sampling.batch import Batch, PatchLocation
+from voxmill.sampling.batch import CLASS_WEIGHTS, TARGET_LEVELS, Batch, PatchLocation
 from voxmill.sampling.interpolation import Places
 from voxmill.sampling.item import Item
 from voxmill.sampling.normalisation import Normalisation, with_channels
@@ -31,8 +31,13 @@ class Targets(Protocol):
     def patch(self, item: Item, box: Box, flip_transpose: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
         """Return the target of a flipped and transposed box, and where it is known."""
 
-    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
-        """Return the loss weights for a batch of patches."""
+    def target_levels(self, geometry: Geometry) -> list[int]:
+        """Return for each target channel the value in a patch that stands for 1."""
+
+    def weights(
+        self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the loss weights for a batch of patches: those of its voxels, and any factors by class."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,7 @@ class Patches:
         arrays = {name: with_channels(volume.read_mirrored(in_raw), ndim) for name, volume in example.further.items()}
         arrays["raw"] = self.normalisation.apply(example.raw.read_mirrored(in_raw), ndim)
         arrays |= {"gt": example.item.read_labels(box)[0], "mask": example.item.mask.read(seen)}
-        arrays = {name: flip_transpose.apply(array) for name, array in arrays.items()}
+        arrays = {name: flip_transpose.copy(array) for name, array in arrays.items()}
         arrays["target"], arrays["weight"] = self.task.patch(example.item, box, flip_transpose)
         return arrays, example.place(seen)
 
@@ -127,9 +132,12 @@ class Patches:
         return arrays
 
     def stack(self, samples: Sequence[Sample]) -> Batch:
-        """Stack samples into a batch, and turn their masks of known targets into loss weights."""
+        """Stack samples into a compact batch, and add the factors that make loss weights of their masks."""
         arrays = {name: np.array([sample[name] for sample, _ in samples]) for name in samples[0][0]}
-        arrays["weight"] = self.task.weights(arrays["target"], arrays["weight"], self.counts, self.geometry)
+        arrays["weight"], by_class = self.task.weights(arrays["target"], arrays["weight"], self.counts, self.geometry)
+        channels = arrays["target"].shape[:2]
+        arrays[TARGET_LEVELS] = np.full(channels, self.task.target_levels(self.geometry), np.float32)
+        arrays[CLASS_WEIGHTS] = np.full((*channels, 2), 1 if by_class is None else by_class, np.float32)
         return Batch(arrays, [place for _, place in samples])
 
     def tiling(self, batch_size: int, most: int) -> list[Batch]:

@@ -83,7 +83,8 @@ def turn_channels(descriptors: np.ndarray, flip_transpose: FlipTranspose, levels
     """Write to `out` the descriptors that flipped and transposed labels would have.
 
     `descriptors` are `levels` times those of the original labels, already flipped and transposed like an image. What
-    is left to do is to exchange their channels, and to negate those whose direction is reversed.
+    is left to do is to exchange their channels, and to negate those whose direction is reversed. `out` gets the same
+    levels.
     """
     order = flip_transpose.order
     mirrored = flip_transpose.mirrored
@@ -93,11 +94,9 @@ def turn_channels(descriptors: np.ndarray, flip_transpose: FlipTranspose, levels
     # Both lists are of the means, the variances, the correlations and the mass.
     sources = [*order, *(ndim + axis for axis in order), *(2 * ndim + pair for pair in source_pairs), -1]
     negated = [*mirrored, *[False] * ndim, *(mirrored[first] != mirrored[second] for first, second in pairs), False]
-    foreground = (descriptors[-1] > 0).astype(out.dtype)
+    full = (descriptors[-1] > 0) * out.dtype.type(levels)
     for channel, source, negate in zip(out, sources, negated):
-        np.divide(descriptors[source], out.dtype.type(levels), out=channel)
-        if negate:
-            np.subtract(foreground, channel, out=channel)
+        channel[...] = full - descriptors[source] if negate else descriptors[source]
 
 
 def _pairs(ndim: int) -> list[tuple[int, ...]]:

@@ -1,11 +1,21 @@
 """Weights that give rare and common classes the same say in the loss."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 SHARE_LIMITS = (0.05, 0.95)
 Balance = Literal["dataset", "batch", "none"]
+
+
+class Weights(NamedTuple):
+    """The loss weights of a batch, as two factors that take much less memory than their product."""
+
+    voxels: np.ndarray
+    """A weight for each voxel, with all channels or one for all. Usually it is only a mask of the known targets."""
+    by_class: np.ndarray | None = None
+    """The factors where the target is up to 0 and where it is above, in a shape that broadcasts to
+    `(batch, channels, 2)`."""
 
 
 def class_counts(target: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -14,19 +24,19 @@ def class_counts(target: np.ndarray, known: np.ndarray) -> np.ndarray:
     return np.array([[np.count_nonzero(valid) - count, count] for count, valid in zip(ones, known)], np.int64)
 
 
-def balanced(ones: np.ndarray, known: np.ndarray, counts: np.ndarray, balance: Balance) -> np.ndarray:
-    """Return the weights of a batch of binary targets, balancing each channel on its own.
+def balanced(target: np.ndarray, known: np.ndarray, counts: np.ndarray, balance: Balance) -> Weights:
+    """Return the weights of a batch, which balance the targets above 0 against the others in each channel.
 
-    `ones` says where the target is 1, and `counts` are the training set's. Any further channels of `known` weigh 1.
+    `counts` are the training set's. Any further channels of `target` and `known` weigh 1.
     """
-    weights = known.astype(np.float32)
     if balance == "none":
-        return weights
+        return Weights(known)
+    channels = len(counts)
     if balance == "batch":
-        counts = class_counts(ones.swapaxes(0, 1), known.swapaxes(0, 1)[: ones.shape[1]])
-    for channel, (weight_of_0, weight_of_1) in enumerate(class_weights(counts).astype(np.float32)):
-        weights[:, channel] *= weight_of_0 + (weight_of_1 - weight_of_0) * ones[:, channel]
-    return weights
+        counts = class_counts(target[:, :channels].swapaxes(0, 1) > 0, known[:, :channels].swapaxes(0, 1))
+    by_class = np.ones((known.shape[1], 2), np.float32)
+    by_class[:channels] = class_weights(counts)
+    return Weights(known, by_class)
 
 
 def class_weights(counts: np.ndarray) -> np.ndarray:

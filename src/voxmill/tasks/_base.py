@@ -11,6 +11,7 @@ from voxmill.metrics.scorer import Layers, Measure, Scores, cost
 from voxmill.sampling.item import Annotation, Item
 from voxmill.settings import BaseConfig, Derived
 from voxmill.targets.labels import LabelStatistics
+from voxmill.targets.weights import Weights
 from voxmill.volumes.box import Box, Point, halve_to_fit
 from voxmill.volumes.flip_transpose import AxisGroups, FlipTranspose, swappable_axes
 from voxmill.volumes.geometry import Geometry
@@ -236,12 +237,17 @@ class ImageTask(Task):
     def patch(self, item: Item, box: Box, flip_transpose: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
         """Return the target of one patch, and a mask of where it is known, each of shape `(channels, ...)`.
 
-        The target is what the labels would give if they were flipped and transposed first, along with the box.
+        The target is what the labels would give if they were flipped and transposed first, along with the box. It
+        should keep the type that it is stored in. The device makes floats of it, and divides them by `target_levels`.
         """
 
-    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
+    def target_levels(self, geometry: Geometry) -> list[int]:
+        """Return for each target channel the value in a patch that stands for 1."""
+        return [1] * len(self.target_names(geometry))
+
+    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> Weights:
         """Return the loss weights for a batch of patches, of shape `(batch, channels, ...)`."""
-        return known.astype(np.float32)
+        return Weights(known)
 
     @abstractmethod
     def loss(self, geometry: Geometry) -> "nn.Module":

@@ -34,7 +34,7 @@ from voxmill.settings import (
 from voxmill.targets import lsds as descriptors
 from voxmill.targets.affinity_graph import affinities, known_edges, reach
 from voxmill.targets.labels import REAL_BACKGROUND, LabelStatistics, connected_pieces, interior
-from voxmill.targets.weights import Balance, balanced, class_counts
+from voxmill.targets.weights import Balance, Weights, balanced, class_counts
 from voxmill.tasks._base import Candidate, Fragments, ImageTask, Joining, Labelled, Prediction, Segmentation
 from voxmill.volumes.box import Box, Point, edge_ends
 from voxmill.volumes.flip_transpose import AxisGroups, FlipTranspose
@@ -316,27 +316,30 @@ class Affinities(ImageTask):
 
     def patch(self, item: Item, box: Box, flip_transpose: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
         """Return the affinities and any descriptors of one augmented patch, and where they are known."""
-        # Arrays are flipped and transposed while they have 8 bits, and made contiguous. What follows is much faster so.
         values, known = self._augmented_edges(item, box, flip_transpose)
         edges = len(self.edges)
         if not self.lsds:
-            return values.astype(np.float32), known
+            return values, known
         leading_axes = item.geometry.ndim - self._lsd_ndim(item.geometry)
         within = FlipTranspose(
             tuple(axis - leading_axes for axis in flip_transpose.order[leading_axes:]),
             flip_transpose.mirrored[leading_axes:],
         )
-        lsds, mask = (
-            np.ascontiguousarray(flip_transpose.apply(volume.peek(box))) for volume in (item.targets["lsds"], item.mask)
-        )
-        target = np.empty((edges + len(lsds), *mask.shape), np.float32)
+        lsds = flip_transpose.copy(item.targets["lsds"].peek(box))
+        mask = flip_transpose.copy(item.mask.peek(box))
+        target = np.empty((edges + len(lsds), *mask.shape), np.uint8)
         target[:edges] = values
         descriptors.turn_channels(lsds, within, LSD_LEVELS, out=target[edges:])
         return target, np.concatenate([known, np.broadcast_to(mask.view(np.uint8), lsds.shape)])
 
-    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
+    def target_levels(self, geometry: Geometry) -> list[int]:
+        """Return 1 for the affinities, and the number of levels that any descriptors are stored with."""
+        edges = len(self.edges)
+        return [1] * edges + [LSD_LEVELS] * (len(self.target_names(geometry)) - edges)
+
+    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> Weights:
         """Return the loss weights, which even out affinities of 0 and 1 as `balance` asks."""
-        return balanced(target[:, : len(self.edges)], known, self._exchanged(geometry) @ counts, self.balance)
+        return balanced(target, known, self._exchanged(geometry) @ counts, self.balance)
 
     def loss(self, geometry: Geometry) -> "nn.Module":
         """Return the loss on the affinities and any descriptors."""
@@ -406,16 +409,20 @@ class Affinities(ImageTask):
         edges = self.edges
         around = box.grow(reach(self.edges))
         stored = [item.targets[name].peek(around) for name in ("affinities", "known")]
-        result = np.empty((2, len(edges), *(box.shape[axis] for axis in flip_transpose.order)), np.uint8)
-        for channel, offset in enumerate(map(flip_transpose.source_vector, edges)):
+        pairs = []
+        for offset in map(flip_transpose.source_vector, edges):
             reverse = tuple(-length for length in offset)
             if offset in edges:
-                both = [array[edges.index(offset)][box.relative_to(around).index] for array in stored]
+                pairs.append([array[edges.index(offset)][box.relative_to(around).index] for array in stored])
             elif reverse in edges:
-                both = [array[edges.index(reverse)][box.shift(offset).relative_to(around).index] for array in stored]
+                place = box.shift(offset).relative_to(around)
+                pairs.append([array[edges.index(reverse)][place.index] for array in stored])
             else:
-                both = list(self._compute_edges(item, box, [offset])[:, 0])
-            result[0, channel], result[1, channel] = map(flip_transpose.apply, both)
+                pairs.append(list(self._compute_edges(item, box, [offset])[:, 0]))
+        values, known = zip(*pairs)
+        shape = [box.shape[axis] for axis in flip_transpose.order]
+        result = np.empty((2, len(edges), *shape), np.uint8)
+        flip_transpose.copy_binary([*values, *known], out=result.reshape(-1, *shape))
         return result
 
     def _exchanged(self, geometry: Geometry) -> np.ndarray:
@@ -440,7 +447,9 @@ class Affinities(ImageTask):
         labels = item.read_labels(around)[0]
         inner = box.relative_to(around)
         sigmas = [self.lsds.sigma / size for size in item.geometry.voxel_size[-self._lsd_ndim(item.geometry) :]]
-        stored = np.rint(descriptors.compute_lsds(labels, sigmas, inner) * LSD_LEVELS).astype(np.uint8)
+        values = descriptors.compute_lsds(labels, sigmas, inner)
+        values *= LSD_LEVELS
+        stored = np.rint(values, out=values).astype(np.uint8)
         # A flip tells the foreground by its mass, which must not round to nothing.
         stored[-1] = np.maximum(stored[-1], labels[inner.index] != 0)
         return stored

@@ -10,7 +10,7 @@ from voxmill.errors import UserError
 from voxmill.sampling.item import Item
 from voxmill.settings import Auto, Derived, PositiveFloat, fitted_length, world_length
 from voxmill.targets.distances import CLIP, boundary_distance, trustworthy
-from voxmill.targets.weights import Balance, balanced, class_counts
+from voxmill.targets.weights import Balance, Weights, balanced, class_counts
 from voxmill.tasks._base import Labelled
 from voxmill.tasks._classes import RegionTask
 from voxmill.volumes.box import Box, Point
@@ -105,13 +105,17 @@ class Distance(RegionTask):
             )
 
     def patch(self, item: Item, box: Box, flip_transpose: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
-        """Return the stored distances, scaled to between −1 and 1, and where they are known."""
-        distances, known = (flip_transpose.apply(item.targets[name].read(box)) for name in ("distances", "known"))
-        return distances / np.float32(LEVELS), known
+        """Return the stored distances, and where they are known."""
+        distances, known = (flip_transpose.copy(item.targets[name].peek(box)) for name in ("distances", "known"))
+        return distances, known
 
-    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
+    def target_levels(self, geometry: Geometry) -> list[int]:
+        """Return for each class the integer that a distance of 1 is stored as."""
+        return [LEVELS] * len(self.class_names)
+
+    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> Weights:
         """Return the loss weights, which even out inside and outside as `balance` asks."""
-        return balanced(target > 0, known, counts, self.balance)
+        return balanced(target, known, counts, self.balance)
 
     def loss(self, geometry: Geometry) -> "nn.Module":
         """Return the squared error."""

@@ -32,6 +32,7 @@ from voxmill.settings import (
     fitted_length,
     world_length,
 )
+from voxmill.targets.weights import Weights
 from voxmill.tasks._base import (
     VALUES_DECODED_AT_ONCE,
     Candidate,
@@ -266,13 +267,13 @@ class Embedding(ImageTask):
         classes = self.members(item, box)[: len(self.classes or ())]
         target = np.stack([labels != 0, *classes])
         known = np.stack([mask, *[classes.any(axis=0)] * len(classes)])
-        return flip_transpose.apply(target).astype(np.float32), flip_transpose.apply(known)
+        return flip_transpose.copy(target), flip_transpose.copy(known)
 
-    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
+    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> Weights:
         """Return weights by which a sample's classes weigh as much as its foreground, though only objects have one."""
-        weights = known.astype(np.float32)
-        weights[:, 1:] /= weights[:, 1:].mean(axis=tuple(range(2, known.ndim)), keepdims=True).clip(min=LEAST_SHARE)
-        return weights
+        factors = np.ones((*known.shape[:2], 1), np.float32)
+        factors[:, 1:, 0] /= known[:, 1:].mean(axis=tuple(range(2, known.ndim))).clip(min=LEAST_SHARE)
+        return Weights(known, factors)
 
     def loss(self, geometry: Geometry) -> "nn.Module":
         """Return the spatial embedding loss, with the cross-entropies of the foreground and the classes."""

@@ -40,6 +40,10 @@ class HotDistance(Distance):
         distances, known = super().patch(item, box, flip_transpose)
         return np.concatenate([distances > 0, distances]), known
 
+    def target_levels(self, geometry: Geometry) -> list[int]:
+        """Return 1 for the binary channels, followed by the levels of the distances."""
+        return [1] * len(self.class_names) + super().target_levels(geometry)
+
     def loss(self, geometry: Geometry) -> "nn.Module":
         """Return the loss that combines a term on the binary channels with one on the distances."""
         from voxmill.losses import HotDistanceLoss

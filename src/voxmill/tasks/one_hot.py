@@ -9,7 +9,7 @@ import numpy as np
 from voxmill.errors import UserError
 from voxmill.sampling.item import Item
 from voxmill.settings import Auto, Derived
-from voxmill.targets.weights import Balance, class_weights
+from voxmill.targets.weights import Balance, Weights, class_weights
 from voxmill.tasks._base import Labelled
 from voxmill.tasks._classes import RegionTask
 from voxmill.volumes.box import Box, along_axis
@@ -83,18 +83,18 @@ class OneHot(RegionTask):
         return np.array([np.count_nonzero(channel[certain]) for channel in stored["allowed"]])
 
     def patch(self, item: Item, box: Box, flip_transpose: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
-        """Return the classes that each voxel may be of. A voxel is known if it may be of any."""
-        allowed = flip_transpose.apply(item.targets["allowed"].read(box)[self._first :])
-        return allowed.astype(np.float32), np.broadcast_to(allowed.any(axis=0), allowed.shape)
+        """Return the classes that each voxel may be of, and one channel that says whether it may be of any."""
+        allowed = flip_transpose.copy(item.targets["allowed"].peek(box)[self._first :])
+        return allowed, allowed.max(axis=0, keepdims=True)
 
-    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> np.ndarray:
+    def weights(self, target: np.ndarray, known: np.ndarray, counts: np.ndarray, geometry: Geometry) -> Weights:
         """Return the loss weights, which even out the shares of the classes as `balance` asks."""
         if self.balance == "none":
-            return known.astype(np.float32)
+            return Weights(known)
         counts = counts[self._first :] if self.balance == "dataset" else self.count({"allowed": target.swapaxes(0, 1)})
         by_class = along_axis(class_weights(counts).astype(np.float32), axis=0, ndim=1 + geometry.ndim)
         # A voxel that may be of several classes weighs like the commonest of them.
-        return known * np.where(target > 0, by_class, by_class.max()).min(axis=1, keepdims=True)
+        return Weights(known * np.where(target > 0, by_class, by_class.max()).min(axis=1, keepdims=True))
 
     def loss(self, geometry: Geometry) -> "nn.Module":
         """Return the cross-entropy of a softmax."""

@@ -57,7 +57,7 @@ class Zeros(ImageTask):
     def patch(self, item: Item, box: Box, flip_transpose: FlipTranspose) -> tuple[np.ndarray, np.ndarray]:
         """Return a target of zeros, which is known within the item's mask."""
         known = np.stack([flip_transpose.apply(item.mask.read(box))] * self.channels)
-        return np.zeros(known.shape, np.float32), known
+        return np.zeros_like(known), known
 
     def loss(self, geometry: Geometry) -> "nn.Module":
         """Return the squared error."""

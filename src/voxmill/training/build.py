@@ -21,8 +21,8 @@ from voxmill.models.sanity_checks import check_train_mode
 from voxmill.pipeline.context import JobContext
 from voxmill.pipeline.user_code import import_code
 from voxmill.sampling.batch import Batch, BatchSource
-from voxmill.training.copies import to_device
 from voxmill.training.distributed import ProcessGroup
+from voxmill.training.expansion import batch_on_device
 from voxmill.training.objective import MicroBatch, Objective
 from voxmill.training.optimization import LRSchedule, OptimizerStep, build_optimizer, named_optimizer
 from voxmill.training.precision import autocast_dtype
@@ -110,7 +110,7 @@ def build_components(
     objective = Objective(setup.model, loss, setup.activate, scale, device, autocast_dtype(training.precision, device))
     with evaluating(objective):
         objective(MicroBatch(first_batch))
-    cautions = [*setup.cautions(loss, to_device(first_batch.arrays, device)), *check_train_mode(objective.model)]
+    cautions = [*setup.cautions(loss, batch_on_device(first_batch, device)), *check_train_mode(objective.model)]
 
     pretrained_part = None if resumed else setup.load_pretrained()
     with error_prefix(key="training.freeze"):

@@ -29,6 +29,12 @@ def to_device(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[st
     return tensors
 
 
+def host_memory(size: int, device: torch.device) -> np.ndarray:
+    """Return an array of that many bytes, which is pinned for a GPU, so that `to_device` need not copy it first."""
+    memory = torch.empty(size, dtype=torch.uint8)
+    return (memory.pin_memory() if device.type == "cuda" else memory).numpy()
+
+
 class AsyncHostCopy:
     """A tensor on its way to the host. Only `wait` blocks, and only for the work that was queued before."""
 

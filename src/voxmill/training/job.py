@@ -30,6 +30,7 @@ from voxmill.pipeline.watchdog import stop_with_parent
 from voxmill.training import checkpoints, run_record, torchrun
 from voxmill.training.build import TrainingComponents, build_components
 from voxmill.training.callback import Callback, Diverged, Step
+from voxmill.training.copies import host_memory
 from voxmill.training.dataloader import load_batches
 from voxmill.training.devices import claimed_devices, prepare_for_training, use_device
 from voxmill.training.distributed import DistributedGroup, ProcessGroup, SignalHandler
@@ -143,7 +144,8 @@ def _fit(context: JobContext, components: TrainingComponents, callbacks: list[Ca
         where += f", in each of {trainer.group.size} processes"
     log.info("training on %s, from iteration %d to %d", where, trainer.iteration, context.until)
     iterations = range(trainer.iteration + 1, context.until + 1)
-    with closing(load_batches(components.source, iterations, components.workers)) as batches:
+    allocate = partial(host_memory, device=trainer.objective.device)
+    with closing(load_batches(components.source, iterations, components.workers, allocate)) as batches:
         trainer.fit(batches, context.until, callbacks)
 
 

@@ -14,7 +14,7 @@ from voxmill.metrics.scorer import RESERVED_COLUMNS
 from voxmill.models.binding import Binding, BoundModel
 from voxmill.models.receptive_field import Scale, on_data_grid
 from voxmill.sampling.batch import Batch
-from voxmill.training.copies import to_device
+from voxmill.training.expansion import batch_on_device
 from voxmill.training.precision import autocast
 from voxmill.volumes.box import Box
 
@@ -55,7 +55,8 @@ class Objective(nn.Module):
 
     def forward(self, micro_batch: MicroBatch) -> Tensor:
         """Return the total loss of a micro-batch, and record the network's results and the loss's terms in it."""
-        arrays = to_device(micro_batch.batch.arrays, self.device)
+        wanted = self.network.binding.names | self.binding.names
+        arrays = batch_on_device(micro_batch.batch, self.device, wanted)
         with autocast(self.device, self.precision):
             results = self.network(arrays)
         output = results["output"] = on_data_grid(results["output"], self.scale)
@@ -73,7 +74,7 @@ class Objective(nn.Module):
         tensors = {name: value.float() if value.is_floating_point() else value for name, value in tensors.items()}
         if "prediction" in self.binding.names:
             tensors.setdefault("prediction", self.activate(tensors["output"]))
-        self.binding.check({*tensors, "prediction"})
+        self.binding.check({*tensors, *micro_batch.batch.names, "prediction"})
         terms = _as_terms(self.binding(tensors))
         micro_batch.results = results
         micro_batch.terms = {name: term.detach() for name, term in terms.items()}

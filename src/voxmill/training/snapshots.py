@@ -13,6 +13,7 @@ from voxmill.io import store
 from voxmill.models.receptive_field import Scale
 from voxmill.sampling.batch import EventLocation, PatchLocation
 from voxmill.training.callback import Callback, Step
+from voxmill.training.expansion import batch_on_host
 from voxmill.volumes.volume import Volume
 
 
@@ -59,7 +60,7 @@ class SnapshotWriter(Callback):
                 if name in micro_batch.results
             }
             arrays = {name: tensor.detach().float().cpu().numpy() for name, tensor in tensors.items()}
-            arrays |= micro_batch.batch.arrays
+            arrays |= batch_on_host(micro_batch.batch)
             for row, place in enumerate(micro_batch.batch.places):
                 of_sample = {
                     name: array[row] if array.shape[:1] == (count,) else array for name, array in arrays.items()
