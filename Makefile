@@ -5,7 +5,7 @@ CORES ?= 2
 # Tests run side by side, and the idle threads of one would spin on the other's core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(CORES) --dist loadfile
 
-.PHONY: install demo test test-all peers benchmark docs lint format
+.PHONY: install demo test test-all gpu-check peers benchmark docs lint format
 
 install: .venv/installed
 
@@ -34,6 +34,10 @@ test: install
 test-all: .venv/installed-all
 	$(PYTEST) --ignore tests/workflow/test_examples.py
 	$(BIN)/python -m pytest tests/workflow/test_examples.py
+
+# This installs nothing, so that it also runs where there is only a Python with torch.
+gpu-check:
+	$(or $(PYTHON),$(wildcard $(BIN)/python),python3) benchmarks/gpu_check.py
 
 peers: .peers/installed
 

@@ -20,9 +20,9 @@ from voxmill.project import DEFAULT_CONFIG, ROOT
 from voxmill.session import Session
 from voxmill.training import dataloader
 from voxmill.training.build import build_components
-from voxmill.training.copies import to_device
 from voxmill.training.devices import prepare_for_training
 from voxmill.training.distributed import ProcessGroup, SignalHandler
+from voxmill.training.expansion import batch_on_device
 from voxmill.training.loggers import HistoryLogger
 
 CPU = torch.device("cpu")
@@ -41,7 +41,7 @@ def step(name, workers):
     work = _work(config, "train")
     prepare_for_training()
     run, bare = (build_components(work, CPU, ProcessGroup(), resumed=False) for _ in range(2))
-    trainer, arrays = run.trainer, to_device(bare.source[1].arrays, CPU)
+    trainer, arrays = run.trainer, batch_on_device(bare.source[1], CPU)
     model, loss, optimizer = bare.trainer.objective.model, bare.setup.loss, bare.trainer.optimizer_step.optimizer
     batches = dataloader.load_batches(run.source, range(1, ROUNDS * STEPS + 1), workers or 0)
     given = itertools.repeat(run.source[1]) if workers is None else batches

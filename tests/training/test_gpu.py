@@ -7,6 +7,7 @@ import copy
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +18,13 @@ from voxmill.losses import AffinityLoss
 from voxmill.models.binding import Binding, BoundModel
 from voxmill.models.levels import Levels
 from voxmill.models.unet import UNet
-from voxmill.sampling.batch import Batch
+from voxmill.sampling.batch import CLASS_WEIGHTS, TARGET_LEVELS, Batch
 from voxmill.training import trainer as loop
 from voxmill.training.callback import Callback, Diverged
-from voxmill.training.copies import AsyncHostCopy, to_device
+from voxmill.training.copies import AsyncHostCopy, host_memory, to_device
+from voxmill.training.dataloader import load_batches
 from voxmill.training.distributed import ProcessGroup
+from voxmill.training.expansion import batch_on_device
 from voxmill.training.objective import Objective
 from voxmill.training.optimization import LRSchedule, OptimizerStep
 from voxmill.training.soap import Soap
@@ -126,25 +129,41 @@ def test_a_step_does_not_wait_for_the_gpu(device, optimizer):
     assert ours.iteration == 25
 
 
-@pytest.mark.slow
+class CompactBatches:
+    def __getitem__(self, iteration):
+        rng = np.random.default_rng(iteration)
+        arrays = {
+            "gt": rng.integers(0, 2**16, (2, 64, 64), np.uint16),
+            "target": rng.integers(-100, 100, (2, 3, 64, 64), np.int16),
+            "weight": rng.random((2, 1, 64, 64)) < 0.8,
+            TARGET_LEVELS: rng.uniform(1, 100, (2, 3)).astype(np.float32),
+            CLASS_WEIGHTS: rng.random((2, 3, 2), np.float32),
+        }
+        return Batch(arrays, [None] * 2)
+
+
 @on_each_device
-def test_the_benchmark_needs_only_four_packages(device):
-    root = Path(__file__).parents[2]
-    absent = [
-        "cachetools",
-        "h5py",
-        "matplotlib",
-        "pandas",
-        "psutil",
-        "pydantic",
-        "skimage",
-        "threadpoolctl",
-        "yaml",
-        "zarr",
-    ]
-    code = f"import runpy, sys; sys.modules |= dict.fromkeys({absent})\n"
-    code += "runpy.run_path(sys.argv.pop(1), {}, '__main__')"
-    options = ["--device", device, "--cores=2", "--side=8", "--width=2", "--depth=2", "--steps=1"]
-    command = [sys.executable, "-c", code, root / "benchmarks/gpu.py", *options]
-    said = subprocess.check_output(command, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
-    assert (said.count("waiting for data"), said.count("halo")) == (8, 2)
+def test_batches_from_workers_are_expanded_on_the_device(device):
+    device = torch.device(device)
+    allocate = partial(host_memory, device=device)
+    for iteration, batch in enumerate(load_batches(CompactBatches(), range(12), 2, allocate)):
+        tensors = {name: tensor.cpu().numpy() for name, tensor in batch_on_device(batch, device).items()}
+        gt, target, known, levels, by_class = CompactBatches()[iteration].arrays.values()
+        weight = known * np.where(target > 0, by_class[..., 1, None, None], by_class[..., 0, None, None])
+        assert tensors.keys() == {"gt", "target", "weight"}
+        np.testing.assert_array_equal(tensors["gt"], gt.astype(np.int64), strict=True)
+        np.testing.assert_allclose(tensors["target"], target / levels[..., None, None], rtol=1e-6, strict=True)
+        np.testing.assert_allclose(tensors["weight"], weight, rtol=1e-6, strict=True)
+        if iteration and device.type == "cuda":
+            assert torch.from_numpy(batch.arrays["target"]).is_pinned()
+
+
+@pytest.mark.slow
+def test_the_check_of_a_gpu_runs_as_far_as_it_can_with_only_four_packages(tmp_path):
+    absent = "cachetools matplotlib mlflow pandas psutil pydantic pytest skimage snakemake threadpoolctl tqdm yaml zarr"
+    # Python reads this as it starts, also in the parts' own processes.
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules |= dict.fromkeys({absent.split()})")
+    command = [sys.executable, Path(__file__).parents[2] / "benchmarks/gpu_check.py", "--cpu"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)
+    said = (tmp_path / "gpu-check.md").read_text()
+    assert (said.count("waiting for data"), said.count("halo"), said.count("not run, for want of")) == (4, 2, 2)
