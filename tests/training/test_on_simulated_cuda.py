@@ -1,5 +1,8 @@
 """The real stages of training and prediction, for every task, on the simulated CUDA device."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -122,3 +125,9 @@ def test_a_tensor_that_is_left_on_the_cpu_is_caught(project, monkeypatch, capsys
     project.change(training={"iterations": 1}).train()
     with simulated_cuda():
         assert "same device" in project.change(training={"iterations": 2, "device": "cuda"}).failure(capsys)
+
+
+def test_a_step_launches_at_most_200_operators_outside_the_default_network():
+    benchmark = runpy.run_path(Path(__file__).parents[2] / "benchmarks/operators.py")
+    counts = benchmark["count"](benchmark["unet"](width=8, depth=3), patch=(8, 8, 8))
+    assert 0 < counts["of which SOAP"] < counts["outside them"] <= 200

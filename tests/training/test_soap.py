@@ -1,4 +1,5 @@
 import copy
+import io
 from functools import reduce
 
 import numpy as np
@@ -47,6 +48,63 @@ def test_it_is_adam_in_the_eigenbasis(shape, sides, longest):
     moved(Soap([weight], **SETTINGS, every=4, longest=longest), weight, gradients)
     expected = reference(start.numpy(), np.array(gradients), sides, longest, 4, **SETTINGS)
     np.testing.assert_allclose(weight.numpy().ravel(), expected, atol=1e-8)
+
+
+def mixed_weights(dtype):
+    """Some can be stacked. The others differ from those in their shape, or only in their layout."""
+    shapes = [(3, 5, 2, 2)] * 4 + [(4, 3, 2, 1, 2)] * 2 + [(4, 4)] * 3 + [(7, 3, 2, 2)] * 2
+    weights = [torch.from_numpy(np.random.default_rng(n).standard_normal(s, dtype)) for n, s in enumerate(shapes)]
+    for number in (0, 1, 4, 5, 9, 10):
+        weights[number] = weights[number].movedim(1, -1).contiguous().movedim(-1, 1)
+    weights[8] = weights[8].T
+    return weights
+
+
+def train(optimizer, steps):
+    """Return the gradients that each weight got. The second and the seventh weight get none in some steps."""
+    weights = optimizer.param_groups[0]["params"]
+    given = [[] for _ in weights]
+    for step in steps:
+        for number, weight in enumerate(weights):
+            gradient = np.random.default_rng([step, number]).standard_normal(weight.shape, weight.numpy().dtype)
+            is_unused = (number, step) in {(1, 5), (1, 6), (6, 0), (6, 9)}
+            weight.grad = None if is_unused else torch.from_numpy(gradient)
+            if not is_unused:
+                given[number].append(gradient)
+        optimizer.step()
+    return given
+
+
+def test_each_of_many_weights_moves_as_it_would_alone():
+    weights = mixed_weights(np.float64)
+    given = train(Soap(weights, **SETTINGS, every=4, longest=6), range(13))
+    for weight, start, gradients in zip(weights, mixed_weights(np.float64), given):
+        sides = (4, 4) if weight.ndim == 2 else (*weight.shape[:2], 4)
+        expected = reference(start.numpy(), gradients, sides, 6, 4, **SETTINGS)
+        np.testing.assert_allclose(weight.numpy().ravel(), expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("stop", [3, 6, 8, 11])
+@pytest.mark.parametrize("flat_moments", [False, True], ids=["this version", "version 0.1"])
+def test_stacked_weights_resume_bit_for_bit(stop, flat_moments):
+    weights = mixed_weights(np.float32)
+    first = Soap(weights, every=4, longest=6)
+    train(first, range(stop))
+    torch.save(first.state_dict(), file := io.BytesIO())
+    stored = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    if flat_moments:
+        for state in stored["state"].values():
+            state |= {name: state[name].flatten() for name in ("mean", "square")}
+
+    # This one has stacks of its own already, which the loaded state must replace.
+    others = mixed_weights(np.float32)
+    second = Soap(others, every=4, longest=6)
+    train(second, range(2))
+    torch._foreach_copy_(others, weights)
+    second.load_state_dict(stored)
+    for optimizer in (first, second):
+        train(optimizer, range(stop, 14))
+    torch.testing.assert_close(others, weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (1, 5, 1), (200, 130)])

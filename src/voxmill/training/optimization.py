@@ -3,10 +3,11 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
@@ -195,15 +196,23 @@ class WeightEMA:
     def update(self, steps: int) -> None:
         """Move the average towards the model's present state, after that many training steps."""
         share = AVERAGING / (steps - 1 + AVERAGING)
-        for name, current in self.model.state_dict().items():
-            average = self.values.get(name)
-            if not (isinstance(current, Tensor) and current.is_floating_point()) or not _alike(average, current):
-                self.values |= copy_state({name: current})
+        state = self.model.state_dict(keep_vars=True)
+        # Each list is updated by a few operators in all, since a GPU is slow to launch one for each tensor.
+        weights = []
+        statistics = []
+        copied = {}
+        for name, current in state.items():
+            if not (_is_dense(current) and current.is_floating_point() and _alike(self.values.get(name), current)):
+                copied[name] = current
             elif name in self.parameters:
-                average.lerp_(current, share)
+                weights.append(name)
             else:
-                # Buffers such as attention masks may hold infinities.
-                self.values[name] = torch.where(current.isfinite(), average.lerp(current, share), current)
+                statistics.append(name)
+        for names in _by_type_and_device(state, weights):
+            torch._foreach_lerp_([self.values[name] for name in names], [state[name] for name in names], share)
+        for names in _by_type_and_device(state, statistics):
+            _lerp_where_finite([self.values[name] for name in names], [state[name] for name in names], share)
+        self.values |= copy_state(copied)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -227,13 +236,45 @@ class WeightEMA:
         }
 
 
+@torch.no_grad()
 def copy_state(state: dict[str, Any], device: str | None = None) -> dict[str, Any]:
-    """Return a deep copy of a state dict, with its tensors on `device` if one is given."""
-    return {
-        name: value.to(device, copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-        for name, value in state.items()
-    }
+    """Return a deep copy of a state dict, with its tensors on `device` if one is given.
+
+    Tensors of one type that stay on their device are copied by one operator.
+    """
+    copies = {}
+    to_fill = []
+    for name, value in state.items():
+        if device is None and _is_dense(value):
+            copies[name] = torch.empty_like(value)
+            to_fill.append(name)
+        else:
+            copies[name] = value.to(device, copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+    for names in _by_type_and_device(state, to_fill):
+        torch._foreach_copy_([copies[name] for name in names], [state[name] for name in names])
+    return copies
 
 
-def _alike(average: Any, current: Tensor) -> TypeGuard[Tensor]:
-    return isinstance(average, Tensor) and average.shape == current.shape
+def _lerp_where_finite(averages: list[Tensor], buffers: list[Tensor], share: float) -> None:
+    """Move the averages towards the buffers, and take infinities, as in attention masks, as they are."""
+    average = torch.cat([tensor.flatten() for tensor in averages])
+    current = torch.cat([tensor.flatten() for tensor in buffers])
+    moved = torch.where(current.isfinite(), average.lerp_(current, share), current)
+    parts = moved.split([tensor.numel() for tensor in averages])
+    torch._foreach_copy_(averages, [part.view_as(tensor) for part, tensor in zip(parts, averages)])
+
+
+def _by_type_and_device(state: dict[str, Any], names: list[str]) -> Iterable[list[str]]:
+    """Split the names of tensors into the lists that one foreach operator can take."""
+    lists = defaultdict(list)
+    for name in names:
+        lists[state[name].dtype, state[name].device].append(name)
+    return lists.values()
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
+
+
+def _alike(average: Any, current: Tensor) -> bool:
+    return isinstance(average, Tensor) and average.shape == current.shape and average.dtype == current.dtype
