@@ -124,7 +124,8 @@ def test_ids_never_wrap_in_a_tiff(tmp_path, largest):
 @pytest.mark.parametrize("mirrored", [(False, True), (True, False), (True, True)])
 def test_affinities_of_a_mirror_image_are_turned_back(mirrored):
     task, turn = Affinities(kind="affinities", offsets=[[1, 0], [0, -4], [2, 3]]), FlipTranspose((0, 1), mirrored)
-    found = task.unmirror(turn.apply(affinities(turn.apply(LABELS), task.edges)).astype(float), mirrored)
+    flipped_back = turn.apply(affinities(turn.apply(LABELS), task.edges)).astype(float)
+    found = task.unmirror(torch.from_numpy(flipped_back), mirrored).numpy()
     known = ~np.isnan(found)
     assert known[:, 4:-4, 4:-4].all((1, 2)).tolist() == [True, True, all(mirrored)]
     np.testing.assert_array_equal(found[known], affinities(LABELS, task.edges)[known])

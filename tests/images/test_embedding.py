@@ -134,9 +134,8 @@ def test_tiles_change_nothing_and_each_clip_is_seen_alone(tracked, mirrors):
     tiled = predictor.predict(inputs, part, [3, 24, 32], mirrors)
     np.testing.assert_allclose(tiled, whole[part.index], atol=1e-4)
     for layer, first in enumerate([4, 6]):
-        alone = predictor._predict_block(inputs, Box((first, -20, -20), (first + 4, 60, 76)), mirrors)[
-            ..., 20:-20, 20:-20
-        ]
+        clip = Box((first, -20, -20), (first + 4, 60, 76))
+        alone = predictor._predict_block(inputs, clip, clip.grow((0, -20, -20)), mirrors)
         np.testing.assert_allclose(whole[8 * layer : 8 * layer + 8, first : first + 4], alone, atol=1e-4)
     # Offsets that were averaged without turning back would cancel.
     inside = stored.read()[7] > 0.5

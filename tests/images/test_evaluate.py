@@ -70,7 +70,7 @@ def test_the_model_file_alone_gives_the_runs_results(project, tmp_path):
     )
     with h5py.File("test.h5") as file:
         raw = Volume.of(file["raw"][:], Geometry("yx", (4, 4), (0, 0)))
-    prediction = predictor._predict_block(predictor.inputs({"raw": raw}), Box((-20, -20), (66, 100)))[:, 20:-21, 20:-20]
+    prediction = predictor._predict_block(predictor.inputs({"raw": raw}), Box((-20, -20), (66, 100)), raw.box)
     np.testing.assert_allclose(prediction, result(project, "new", "prediction"), atol=1e-5)
     segments = decoded(predictor.task, result(project, "new", "prediction"))
     np.testing.assert_array_equal(segments, result(project, "new", "segmentation"))

@@ -51,8 +51,9 @@ def test_blocks_leave_no_seams(levels):
 
     receptive_field = ReceptiveField(unet.step, (0,) * ndim, (1,) * ndim, unet.step, unet.context)
 
-    def forward(box):
-        return unet(torch.from_numpy(volume.read_with_context(box))[None, None])[0].detach().numpy()
+    def forward(box, kept):
+        output = unet(torch.from_numpy(volume.read_with_context(box))[None, None])[0]
+        return output[kept.relative_to(box).index].detach().numpy()
 
     def predict(block):
         result = np.full((2, *raw.shape), np.nan)

@@ -1,6 +1,7 @@
 """The real stages of training and prediction, for every task, on the simulated CUDA device."""
 
 import runpy
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from voxmill.images.phantom import tissue
 from voxmill.io import store
 from voxmill.losses import AffinityLoss
 from voxmill.tasks import kinds
+from voxmill.volumes.tiling import BLOCK, CHUNK
 
 CLASSES = {"even": [1], "odd": [2]}
 IMAGE_TASKS = {
@@ -131,3 +133,16 @@ def test_a_step_launches_at_most_200_operators_outside_the_default_network():
     benchmark = runpy.run_path(Path(__file__).parents[2] / "benchmarks/operators.py")
     counts = benchmark["count"](benchmark["unet"](width=8, depth=3), patch=(8, 8, 8))
     assert 0 < counts["of which SOAP"] < counts["outside them"] <= 200
+
+
+def test_blocks_in_flight_shrink_until_they_fit_and_leave_no_seams(project, monkeypatch, capsys):
+    monkeypatch.setitem(BLOCK, "yx", (48, 32))
+    monkeypatch.setitem(CHUNK, "yx", (16, 16))
+    project.change(training=BRIEFLY).run_stages(until="predict")
+    expected = prediction(project)
+    project.change(training={"device": "cuda"}, prediction={"block": [48, 32]})
+    shutil.rmtree(project.run / "predictions")
+    with simulated_cuda(largest_tensor=100_000):
+        project.run_stages(until="predict")
+    assert "ran out of memory, so blocks are now" in capsys.readouterr().err
+    np.testing.assert_allclose(prediction(project), expected, atol=1e-5)

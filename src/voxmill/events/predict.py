@@ -25,6 +25,7 @@ from voxmill.sampling.event_batches import centre
 from voxmill.tasks.events import Events
 from voxmill.training import timing
 from voxmill.training.build import build_user_model
+from voxmill.training.copies import AsyncHostCopy, to_device
 from voxmill.training.saved_model import SavedModel
 
 PIECE_BYTES = 2**29
@@ -78,10 +79,7 @@ class EventPredictor:
 
     def predict(self, images: dict[str, np.ndarray]) -> np.ndarray:
         """Return the prediction for one batch of images by input, as they were read."""
-        centred = centre(images, self.means)
-        tensors = {name: torch.from_numpy(values).to(self.device) for name, values in centred.items()}
-        with evaluating(self.model.model):
-            return self.task.activate(self.model(tensors)["output"].float()).cpu().numpy()
+        return self._queue(images).wait().numpy()
 
     def pieces(self, item: EventItem) -> Iterator[np.ndarray]:
         """Yield the prediction for an item's events, in the pieces in which its table is read."""
@@ -90,12 +88,24 @@ class EventPredictor:
         for rows in item.pieces(ROWS_AT_ONCE):
             numbers = np.arange(rows.start, rows.stop) - item.start
             batches = np.split(numbers, range(self.batch_size, len(numbers), self.batch_size))
-            piece = np.concatenate([self.predict(self._read(reader, batch, totals)) for batch in batches])
+            predictions: list[AsyncHostCopy] = []
+            for batch in batches:
+                predictions.append(self._queue(self._read(reader, batch, totals)))
+                if len(predictions) > 1:
+                    # A GPU works on this batch while the next is read, and the host gets no further ahead than that.
+                    predictions[-2].wait()
+            piece = np.concatenate([prediction.wait().numpy() for prediction in predictions])
             if not np.isfinite(piece).all():
                 row = rows[np.isfinite(piece).all(axis=1).argmin()]
                 raise UserError(f"the model's output for row {row} of {item.name} is not finite. Look at that event.")
             yield piece
         self._compare_with_training(item, totals)
+
+    def _queue(self, images: dict[str, np.ndarray]) -> AsyncHostCopy:
+        """Give the device one batch, and return its prediction without waiting for it."""
+        tensors = to_device(centre(images, self.means), self.device)
+        with evaluating(self.model.model):
+            return AsyncHostCopy(self.task.activate(self.model(tensors)["output"].float()))
 
     def _read(self, reader: Reader, numbers: np.ndarray, totals: dict[str, float]) -> dict[str, np.ndarray]:
         """Read a batch, and add its brightness to the `totals` of each input."""

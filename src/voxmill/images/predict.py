@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -14,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from voxmill.errors import UserError, format_shape
+from voxmill.errors import format_shape
 from voxmill.images.config import ImageModelConfig, PredictionConfig
 from voxmill.images.context import PreparedImages
 from voxmill.images.plan import PlannedDataset, PlannedItem
 from voxmill.images.results import Draft, describe_prediction, fill_scales
-from voxmill.models.binding import BoundModel, evaluating
-from voxmill.models.receptive_field import ReceptiveField, TooLarge, on_data_grid, predict_blocks
+from voxmill.models.binding import BoundModel
+from voxmill.models.receptive_field import ReceptiveField, predict_blocks
 from voxmill.models.unet import WithFurtherInputs
 from voxmill.pipeline.blockwise import Phases
 from voxmill.pipeline.folders import ResultsFolder
@@ -30,12 +29,11 @@ from voxmill.tasks import task_class
 from voxmill.tasks._base import ImageTask
 from voxmill.training import timing
 from voxmill.training.build import build_user_model
-from voxmill.training.copies import AsyncHostCopy, to_device
 from voxmill.training.devices import BLOCKS_IN_FLIGHT, prediction_device
-from voxmill.training.precision import autocast, autocast_dtype
+from voxmill.training.inference import BlockInference, Mirrors
+from voxmill.training.precision import autocast_dtype
 from voxmill.training.saved_model import SavedModel
 from voxmill.volumes.box import Box, Point, halve_to_fit, round_up
-from voxmill.volumes.flip_transpose import FlipTranspose
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.tiling import CHUNK, Clips
 from voxmill.volumes.volume import Volume
@@ -124,7 +122,7 @@ def blocks_in_flight(device: str) -> int:
 
 
 class ImagePredictor:
-    """A saved model, ready to be applied. Threads may use it together, and then take turns at the network."""
+    """A saved model, ready to be applied. Threads may use it together."""
 
     def __init__(self, saved: SavedModel, device: torch.device, precision: str = "fp32") -> None:
         settings = ImageModelConfig(**saved.model)
@@ -136,9 +134,9 @@ class ImagePredictor:
         self.mean = saved.means.get("raw")
         self.normalisation = details.normalisation
         self.geometry = details.geometry
-        self.mirrored_axes = details.mirrored_axes
+        choices = [(False, True) if axis in details.mirrored_axes else (False,) for axis in self.geometry.axes]
+        self.mirrors = Mirrors(list(itertools.product(*choices))[1:], task.unmirror)
         self.arrays = details.arrays
-        self.activate = activation(settings, task)
         self.receptive_field = replace(details.receptive_field, in_clips=task.finds_tracks(self.geometry))
         self.clips = Clips(self.receptive_field.covered[0]) if self.receptive_field.in_clips else None
         outputs = len(task.channel_names(self.geometry))
@@ -146,10 +144,15 @@ class ImagePredictor:
         inputs = {"raw": len(self.normalisation.mean)} | self.arrays
         self.model = build_image_model(settings, saved.import_path, saved.code, self.geometry, inputs, outputs, device)
         self.model.model.load_state_dict(saved.weights)
-        self.model.model.eval()
-        self.precision = autocast_dtype(precision, device)
-        self.network_lock = threading.Lock()
-        self.usage = timing.Usage()
+        self.inference = BlockInference(
+            self.model,
+            activation(settings, task),
+            self.receptive_field.scale,
+            self.normalisation.mean,
+            self.normalisation.std,
+            device,
+            autocast_dtype(precision, device),
+        )
 
     def open_inputs(self, prepared: PreparedImages, item: PlannedItem) -> Inputs:
         """Return a prepared item's arrays as the model takes them."""
@@ -185,33 +188,22 @@ class ImagePredictor:
             prediction[part.relative_to(box).index] = values
         return prediction
 
-    def _predict_block(self, volumes: dict[str, Volume], box: Box, mirrors: bool = False) -> np.ndarray:
+    def _predict_block(self, volumes: dict[str, Volume], box: Box, kept: Box, mirrors: bool = False) -> np.ndarray:
+        """Return the prediction in the box `kept`, from the input in `box`."""
         arrays = {name: self._read(name, volume, box) for name, volume in volumes.items()}
-        total = self._forward(arrays)
-        if not mirrors:
-            return total
-        count = np.ones_like(total)
-        choices = [(False, True) if axis in self.mirrored_axes else (False,) for axis in self.geometry.axes]
-        for mirrored in list(itertools.product(*choices))[1:]:
-            flip = FlipTranspose(tuple(range(self.geometry.ndim)), mirrored)
-            flipped_back = flip.apply(self._forward({name: flip.apply(array) for name, array in arrays.items()}))
-            values = self.task.unmirror(flipped_back, mirrored)
-            total = total + np.nan_to_num(values)
-            count = count + ~np.isnan(values)
-        return total / count
+        output = box.grow([-side for side in self.receptive_field.margin])
+        return self.inference.predict(arrays, kept.relative_to(output), self.mirrors if mirrors else None)
 
-    def _predict_clips(self, volumes: dict[str, Volume], box: Box, mirrors: bool) -> np.ndarray:
+    def _predict_clips(self, volumes: dict[str, Volume], box: Box, kept: Box, mirrors: bool) -> np.ndarray:
         """Return a block of a video's prediction, with the channels of one layer of clips after those of the other."""
         assert self.clips
-        margin = self.receptive_field.margin
-        output = box.grow([-side for side in margin])
-        layers = np.empty((self.clips.layers, self.channels // self.clips.layers, *output.shape), np.float32)
-        for layer, frames in self.clips.touching(range(output.start[0], output.stop[0])):
-            clip = Box((frames.start, *output.start[1:]), (frames.stop, *output.stop[1:]))
-            values = self._predict_block(volumes, clip.grow(margin), mirrors)
-            wanted = clip & output
-            layers[layer][wanted.relative_to(output).index] = values[wanted.relative_to(clip).index]
-        return layers.reshape(self.channels, *output.shape)
+        margin = self.receptive_field.margin[0]
+        layers = np.empty((self.clips.layers, self.channels // self.clips.layers, *kept.shape), np.float32)
+        for layer, frames in self.clips.touching(range(kept.start[0], kept.stop[0])):
+            clip = Box((frames.start - margin, *box.start[1:]), (frames.stop + margin, *box.stop[1:]))
+            wanted = Box((frames.start, *kept.start[1:]), (frames.stop, *kept.stop[1:])) & kept
+            layers[layer][wanted.relative_to(kept).index] = self._predict_block(volumes, clip, wanted, mirrors)
+        return layers.reshape(self.channels, *kept.shape)
 
     def _default_block(self, shape: Point) -> Point:
         """Return a block of whole chunks, wider where the data are thin: a small one spends its time on its context."""
@@ -221,23 +213,6 @@ class ImagePredictor:
             return round_up(halve_to_fit(shape, voxels), chunk)
         plane = min(voxels // self.clips.length, VALUES_AT_ONCE // (FRAMES_AT_ONCE * self.channels))
         return round_up((min(FRAMES_AT_ONCE, shape[0]), *halve_to_fit(shape[1:], plane)), chunk)
-
-    def _forward(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device.index or 0)  # Each thread has its own choice.
-        try:
-            with self.network_lock, self.usage.busy(), evaluating(self.model.model):
-                tensors = to_device({name: array[None].copy() for name, array in arrays.items()}, self.device)
-                with autocast(self.device, self.precision):
-                    output = self.model(tensors)["output"]
-                prediction = self.activate(on_data_grid(output.float(), self.receptive_field.scale))
-                return AsyncHostCopy(prediction[0].float()).wait().numpy()
-        except (torch.OutOfMemoryError, UserError) as error:
-            if not isinstance(error.__cause__ or error, torch.OutOfMemoryError):
-                raise
-        # Out here, the failed pass no longer holds its memory.
-        torch.cuda.empty_cache()
-        raise TooLarge
 
     def _compare_intensities(self, raw: Volume, name: object) -> None:
         """Warn of values on another scale, which a model that normalises all images alike cannot make up for."""
@@ -256,9 +231,7 @@ class ImagePredictor:
     def _read(self, name: str, volume: Volume, box: Box) -> np.ndarray:
         if name == "mask":
             return volume.read(box)
-        values = volume.read_with_context(box)
-        ndim = self.geometry.ndim
-        return self.normalisation.apply(values, ndim) if name == "raw" else with_channels(values, ndim)
+        return with_channels(volume.read_with_context(box), self.geometry.ndim)
 
 
 def _note_shrinking(block: Point) -> None:
@@ -300,7 +273,7 @@ def predict_dataset(
         predictor = get_predictor()
         values = predictor.predict(get_inputs(item.name), box, settings.block, settings.mirrors)
         drafts[item.name].write(box, values, lambda path: describe_prediction(path, predictor.task, predictor.clips))
-        return predictor.usage.lap(), timing.peak_memory(predictor.device)
+        return predictor.inference.usage.lap(), timing.peak_memory(predictor.device)
 
     with ExitStack() as claims:
         laps, memories = zip(*phases.each("predict", prepared.blocks(dataset), predict_block, blocks_in_flight(device)))

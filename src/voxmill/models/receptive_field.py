@@ -105,13 +105,15 @@ def spatial_shape(tensor: Tensor, ndim: int) -> Point:
 
 
 def predict_blocks(
-    forward: Callable[[Box], np.ndarray],
+    forward: Callable[[Box, Box], np.ndarray],
     wanted: Box,
     block: Point,
     receptive_field: ReceptiveField,
     on_shrinking: Callable[[Point], None] = lambda block: None,
 ) -> Iterator[tuple[Box, np.ndarray]]:
-    """Yield each block and its prediction. `forward` predicts from the input in a box, or finds it `TooLarge`.
+    """Yield each block and its prediction.
+
+    `forward` gets the box of an input, and the box within it to return the prediction of. It may find it `TooLarge`.
 
     Each input holds all the context of its block and starts on the grid of the network's step, so that its
     padding reaches no kept voxel and its pooling falls alike everywhere. A network that does not state both
@@ -136,13 +138,13 @@ def predict_blocks(
         shape = covered + round_up(kept.shape + 2 * halo - covered, step)
         output = Box.of(shape.tolist()).shift(kept.start - halo)
         try:
-            values = forward(output.grow(margin.tolist()))
+            values = forward(output.grow(margin.tolist()), kept & wanted)
         except TooLarge:
             block = _halved(kept.shape, block, step)
             on_shrinking(block)
             pending.append(kept)
         else:
-            yield kept & wanted, values[(kept & wanted).relative_to(output).index]
+            yield kept & wanted, values
 
 
 def _halved(shape: Point, block: Point, step: Point) -> Point:

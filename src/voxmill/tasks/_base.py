@@ -51,7 +51,7 @@ class Task(BaseConfig):
     """The version of the task. Raise it when the same settings give other targets, or a default changes."""
 
     def activate(self, output: "Tensor") -> "Tensor":
-        """Turn the network's output, of shape `(batch, channels, ...)`, into a prediction."""
+        """Turn the network's output, of shape `(batch, channels, ...)`, into a prediction, voxel by voxel."""
         return output
 
 
@@ -253,7 +253,7 @@ class ImageTask(Task):
         """Return by how many voxels `unmirror` moves a value at most."""
         return 0
 
-    def unmirror(self, prediction: np.ndarray, mirrored: Sequence[bool]) -> np.ndarray:
+    def unmirror(self, prediction: "Tensor", mirrored: Sequence[bool]) -> "Tensor":
         """Return what a prediction on flipped data says of the original data, with NaN where it says nothing.
 
         The prediction has already been flipped back like an image. `mirrored` says which axes were flipped.

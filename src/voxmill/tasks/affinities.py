@@ -352,9 +352,9 @@ class Affinities(ImageTask):
         """Return how far the longest edge reaches along each axis."""
         return reach(self.edges)
 
-    def unmirror(self, prediction: np.ndarray, mirrored: Sequence[bool]) -> np.ndarray:
+    def unmirror(self, prediction: "Tensor", mirrored: Sequence[bool]) -> "Tensor":
         """Return the affinities of the edges that a flip keeps or reverses, and NaN for all other channels."""
-        result = np.full_like(prediction, np.nan)
+        result = prediction.new_full(prediction.shape, np.nan)
         for channel, offset in enumerate(self.edges):
             reversed_ = {flip for flip, length in zip(mirrored, offset) if length}
             if reversed_ == {False}:

@@ -298,10 +298,12 @@ class Embedding(ImageTask):
         unchanged, binary, exclusive = output.split([output.shape[1] - 2 - classes, 2, classes], dim=1)
         return torch.cat([unchanged, binary.sigmoid(), exclusive.softmax(1)], dim=1)
 
-    def unmirror(self, prediction: np.ndarray, mirrored: Sequence[bool]) -> np.ndarray:
+    def unmirror(self, prediction: "Tensor", mirrored: Sequence[bool]) -> "Tensor":
         """Negate the offsets along the flipped axes, and set the free dimensions to NaN."""
-        result = prediction.copy()
-        result[np.flatnonzero(mirrored)] *= -1
+        result = prediction.clone()
+        for axis, is_flipped in enumerate(mirrored):
+            if is_flipped:
+                result[axis].neg_()
         # Nothing ties an object's free dimensions to those of its mirror image.
         result[len(mirrored) : len(mirrored) + len(self.free_stds)] = np.nan
         return result

@@ -30,17 +30,35 @@ def to_device(arrays: Mapping[str, np.ndarray], device: torch.device) -> dict[st
 
 
 class AsyncHostCopy:
-    """A tensor on its way to the host. Only `wait` blocks, and only for the work that was queued before."""
+    """A tensor on its way to the host. Only `wait` blocks, and only for the work that was queued before.
+
+    From a GPU, it travels on a stream of its own, so the work that is queued after it does not wait for the copy.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
-        self.copy = tensor.detach().to("cpu", non_blocking=tensor.is_cuda)
-        self.event = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+        tensor = tensor.detach()
+        self.event = None
+        if not tensor.is_cuda:
+            self.copy = tensor.cpu()
+            return
+        downloading = _download_stream(tensor.device)
+        downloading.wait_stream(torch.cuda.current_stream(tensor.device))
+        with torch.cuda.stream(downloading):
+            self.copy = tensor.to("cpu", non_blocking=True)
+        # Otherwise the allocator could give the tensor's memory to the next operator while it is still being read.
+        tensor.record_stream(downloading)
+        self.event = downloading.record_event()
 
     def wait(self) -> Tensor:
         """Return the copy, once it has arrived."""
         if self.event:
             self.event.synchronize()
         return self.copy
+
+
+@cache
+def _download_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 @cache

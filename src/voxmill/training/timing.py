@@ -32,30 +32,45 @@ class Lap(NamedTuple):
 class Usage:
     """A stopwatch for how busy a network is.
 
-    Laps do not overlap, whichever threads take them, so they add up to the time gone by.
+    Laps do not overlap, whichever threads take them, so they add up to the time gone by. The network is idle while no
+    thread has a pass under way.
     """
 
     def __init__(self) -> None:
-        self.since = time.perf_counter()
-        self.passes = list[float]()
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
+        self._busy_threads = 0
+        self._counted_until = time.perf_counter()
+        self._lap = Lap(seconds=0.0, passes=0, idle=0.0)
 
     @contextmanager
-    def busy(self) -> Iterator[None]:
-        """Time one pass of the network."""
-        started = time.perf_counter()
-        yield
-        with self.lock:
-            self.passes.append(time.perf_counter() - started)
+    def busy(self, passes: int = 1) -> Iterator[None]:
+        """Time that many passes of the network. Those that fail are not counted."""
+        with self._lock:
+            self._count_time()
+            self._busy_threads += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._count_time()
+                self._busy_threads -= 1
+        with self._lock:
+            self._lap = self._lap._replace(passes=self._lap.passes + passes)
 
     def lap(self) -> Lap:
         """Return the lap since the last one, and start the next."""
-        with self.lock:
-            seconds = time.perf_counter() - self.since
-            passes = self.passes
-            self.since = self.since + seconds
-            self.passes = []
-        return Lap(seconds, len(passes), seconds - sum(passes))
+        with self._lock:
+            self._count_time()
+            lap = self._lap
+            self._lap = Lap(seconds=0.0, passes=0, idle=0.0)
+        return lap
+
+    def _count_time(self) -> None:
+        now = time.perf_counter()
+        seconds = now - self._counted_until
+        idle = 0.0 if self._busy_threads else seconds
+        self._lap = Lap(self._lap.seconds + seconds, self._lap.passes, self._lap.idle + idle)
+        self._counted_until = now
 
 
 def timing(seconds: float, batches: int, count: int, unit: str, waiting: float | None = None) -> Timing:
