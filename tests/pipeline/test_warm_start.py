@@ -74,6 +74,22 @@ def test_stopping_the_client_stops_the_job(start, tmp_path, number):
     assert job.returncode == (3 if number == signal.SIGTERM else -number)
 
 
+def test_the_server_asks_nothing_of_cuda_before_it_forks():
+    """A build of torch without CUDA could not show that it was started, so the calls that would start it are noted."""
+    code = """
+import torch
+calls = []
+for name in ("_lazy_init", "init", "get_device_properties", "current_device"):
+    setattr(torch.cuda, name, lambda *_, name=name: calls.append(name))
+torch.cuda.is_available = lambda: True
+torch.cuda.device_count = lambda: 1
+from voxmill.pipeline import warm_start
+warm_start._import_everything()
+print(calls)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
 def test_a_users_own_script_gets_a_fresh_python(start):
     assert start("import sys; print('numpy' in sys.modules, sys.prefix)").communicate()[0] == f"False {sys.prefix}\n"
 

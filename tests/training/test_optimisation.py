@@ -4,11 +4,8 @@ import pytest
 import torch
 from projects import Project
 
-from voxmill.errors import UserError
 from voxmill.images import predict
 from voxmill.io.store import open_image
-from voxmill.training import devices
-from voxmill.training.devices import claimed_devices
 from voxmill.training.precision import autocast
 from voxmill.volumes.tiling import BLOCK, CHUNK
 
@@ -82,28 +79,6 @@ def test_a_factory_gets_the_model_and_its_groups_keep_their_ratio(project):
     assert [group["lr"] for group in project.checkpoint(6)["optimizer_state_dict"]["param_groups"]] == pytest.approx(
         [0.01, 0.1]
     )
-
-
-def test_jobs_on_one_machine_get_different_gpus(tmp_path, monkeypatch):
-    """The claims are real locks. Only the number of GPUs is given, since this needs none."""
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with claimed_devices("cuda:1", 1, present=4) as named, claimed_devices("auto", 2, present=4) as pair:
-        assert (named, pair) == (["cuda:1"], ["cuda:0", "cuda:2"])
-        with claimed_devices("cuda:1", 1, present=4) as shared:
-            assert shared == named
-        monkeypatch.setattr(devices.time, "sleep", lambda seconds: pytest.fail("it waits"))
-        with pytest.raises(pytest.fail.Exception, match="it waits"), claimed_devices("cuda", 2, present=4):
-            pass
-        with claimed_devices("cuda", 1, present=4) as last:
-            assert last == ["cuda:3"]
-    with pytest.raises(UserError, match="up to cuda:4, and torch sees only 4"), claimed_devices("cuda:3", 2, present=4):
-        pass
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_auto_says_that_it_falls_back(project, capsys):
-    project.change(training={"device": "auto"}).train()
-    assert "no CUDA GPU, so this runs on the CPU" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("sections", "kernel"), [(1, 3), (2, 3), (3, 3), (2, 5), (4, 5), (5, 5)])

@@ -15,7 +15,12 @@ ip address add 127.0.0.2/8 dev lo
 
 mkdir -p "$home/etc" "$home/state" "$home/spool/one" "$home/spool/two"
 echo CgroupPlugin=cgroup/v1 >"$home/etc/cgroup.conf"
-# Slurm schedules a GPU if it is given any device file for it. Training then finds none and takes the CPU.
+# Slurm schedules a GPU if it is given any device file for it. A job that knows of one which torch cannot use stops.
+# So, unless TELL_OF_GPUS is set, jobs are not told, and take the CPU.
+printf '#!/bin/sh\n' >"$home/prolog"
+[ -n "${TELL_OF_GPUS:-}" ] || printf 'echo unset %s\n' SLURM_JOB_GPUS SLURM_STEP_GPUS >>"$home/prolog"
+echo 'echo export CUDA_VISIBLE_DEVICES=-1' >>"$home/prolog"
+chmod +x "$home/prolog"
 echo "Name=gpu File=/dev/zero
 Name=gpu File=/dev/full" >"$home/etc/gres.conf"
 cat >"$home/etc/slurm.conf" <<END
@@ -30,6 +35,7 @@ SlurmctldLogFile=$home/slurmctld.log
 SlurmdLogFile=$home/slurmd-%n.log
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
+TaskProlog=$home/prolog
 JobAcctGatherType=jobacct_gather/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core

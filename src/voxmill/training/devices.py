@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from voxmill import gpus
 from voxmill.errors import UserError
 from voxmill.files import LockBusy, locked
 
@@ -25,31 +26,61 @@ BLOCKS_IN_FLIGHT = 3
 
 
 @contextmanager
-def claimed_devices(wanted: str, count: int, present: int | None = None) -> Iterator[list[str]]:
-    """Claim GPUs that no other job holds, waiting if need be, and yield their names, or else the CPU's.
+def claimed_devices(wanted: str, count: int) -> Iterator[list[str]]:
+    """Claim GPUs that torch can run on and no other job holds, waiting if need be. Yield their names, or the CPU's.
 
     A GPU that is named by its number may be shared.
     """
-    present = torch.cuda.device_count() if present is None else present
-    first = int(wanted.partition(":")[2] or 0)
-    if wanted == "cpu" or (wanted == "auto" and not present):
-        if wanted == "auto":
-            log.info("torch sees no CUDA GPU, so this runs on the CPU.")
-        yield ["cpu"] * count
-        return
+    candidates, problem = _find_candidates(wanted, count)
+    while len(candidates) >= count:
+        with _locked_gpus(candidates, count, may_share=":" in wanted) as taken:
+            # A GPU is tried only once it is claimed, since trying takes some of its memory.
+            probe = _try_gpus(taken)
+            if all(index in probe.usable for index in taken):
+                try:
+                    yield [f"cuda:{index}" for index in taken]
+                finally:
+                    # The process may go on to other work, and must leave the memory to whoever takes the GPU next.
+                    torch.cuda.empty_cache()
+                return
+        candidates = [index for index in candidates if index in probe.usable or index not in taken]
+        problem = probe.problem
+    if wanted != "cpu":
+        _allow_cpu(wanted, problem, has_some_gpus=bool(candidates))
+    yield ["cpu"] * count
+
+
+def unclaimed_device() -> torch.device:
+    """Return the first GPU that torch can run on, or else the CPU, for a model that may stay loaded for long."""
+    candidates, problem = _find_candidates("auto", 1)
+    for index in candidates:
+        problem = gpus.find_gpu_problem(index)
+        if not problem:
+            return torch.device("cuda", index)
+    _log_fallback(problem)
+    return torch.device("cpu")
+
+
+def _find_candidates(wanted: str, count: int) -> tuple[list[int], str]:
+    """Return the indices of the GPUs that a job may take, and the reason if there are none."""
+    if wanted == "cpu":
+        return [], ""
+    present, problem = gpus.count_gpus()
     if not present:
-        raise UserError(
-            "torch sees no CUDA GPU here. Write `auto` or `cpu`, or run where one is.", key="training.device"
-        )
+        return [], problem
+    first = int(wanted.partition(":")[2] or 0)
     if first + count > present:
         raise UserError(
             f"{wanted} with devices: {count} needs GPUs up to cuda:{first + count - 1}, "
             f"and torch sees only {present} here. Ask for fewer, or run where there are more.",
             key="training.device",
         )
+    return list(range(first, first + count) if ":" in wanted else range(present)), ""
 
-    named = ":" in wanted
-    candidates = range(first, first + count) if named else range(present)
+
+@contextmanager
+def _locked_gpus(candidates: list[int], count: int, may_share: bool) -> Iterator[list[int]]:
+    """Lock that many of the candidates, and yield their indices. With `may_share`, none is waited for."""
     told = False
     while True:
         with ExitStack() as held:
@@ -59,15 +90,50 @@ def claimed_devices(wanted: str, count: int, present: int | None = None) -> Iter
                     if len(taken) < count:
                         held.enter_context(locked(_lock_of(index), "This GPU is taken"))
                         taken.append(index)
-            if named or len(taken) == count:
-                # The process may go on to other work, and must leave the memory to whoever takes the GPU next.
-                held.callback(torch.cuda.empty_cache)
-                yield [f"cuda:{index}" for index in (candidates if named else taken)]
+            if may_share or len(taken) == count:
+                yield candidates if may_share else taken
                 return
         if not told:
             log.info("waiting for a free GPU. To share one, name it, as in `device: cuda:0`.")
             told = True
         time.sleep(SECONDS_BETWEEN_TRIES)
+
+
+def _try_gpus(indices: list[int]) -> gpus.GpuProbe:
+    if len(indices) > 1:
+        # This process only starts one for each GPU, and should hold memory on none.
+        return gpus.probe_in_subprocess(indices)
+    return gpus.probe(indices)
+
+
+def _allow_cpu(wanted: str, problem: str, has_some_gpus: bool) -> None:
+    """Say why a job runs on the CPU, or raise a `UserError` if it must not."""
+    if has_some_gpus:
+        raise UserError(f"{problem}, and the other GPUs are too few. Ask for fewer.", key="training.devices")
+    if _holds_cluster_gpu():
+        raise UserError(
+            f"the cluster gave this job a GPU, but {problem}. Install a torch that suits the GPU and its driver; "
+            "with conda, write `environment: cuda`. To do without a GPU, write `cpu` here.",
+            key="training.device",
+        )
+    if wanted != "auto":
+        raise UserError(
+            f"{problem}. Write `auto` or `cpu`, or run where there is a GPU with a driver and a torch that suit it.",
+            key="training.device",
+        )
+    _log_fallback(problem)
+
+
+def _holds_cluster_gpu() -> bool:
+    """Tell whether Slurm or LSF has set a GPU aside for this process."""
+    by_slurm = os.environ.get("SLURM_JOB_GPUS") or os.environ.get("SLURM_STEP_GPUS")
+    by_lsf = os.environ.get("LSB_JOBID") and os.environ.get("CUDA_VISIBLE_DEVICES")
+    return bool(by_slurm or by_lsf)
+
+
+def _log_fallback(problem: str) -> None:
+    level = logging.WARNING if gpus.has_signs_of_gpu() else logging.INFO
+    log.log(level, "%s, so this runs on the CPU.", problem)
 
 
 def use_device(name: str, threads: int | None) -> torch.device:
@@ -90,9 +156,19 @@ def prepare_for_training() -> None:
 
 def _lock_of(index: int) -> Path:
     """Return the lock file of a GPU. Its name has the Slurm job in it, since Slurm numbers each job's GPUs from 0."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    name = f"{os.environ.get('SLURM_JOB_ID', 'local')}-{visible[index].strip() if any(visible) else index}"
+    name = f"{os.environ.get('SLURM_JOB_ID', 'local')}-{_name_gpu(index)}"
     return Path(tempfile.gettempdir(), f"voxmill-gpus-{os.getuid()}", re.sub(r"[^\w-]", "_", name))
+
+
+def _name_gpu(index: int) -> str:
+    """Return a GPU's UUID, which is the same however `CUDA_VISIBLE_DEVICES` names it; failing that, its name there."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    name = visible[index].strip() if any(visible) else str(index)
+    # The slices of a divided card may all report that card's UUID.
+    if not name.startswith("MIG-"):
+        with suppress(Exception):
+            return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+    return name
 
 
 @contextmanager
