@@ -43,7 +43,7 @@ def generate(name, shape):
 def config(decoder, **datasets):
     small = {"split": "validation", "phantom": {"shape": [48] * 3, "seed": 1}}
     task = {"kind": "affinities", "decoder": {"kind": decoder, "min_size": 100, **DECODERS[decoder]}}
-    training = {"iterations": 400, "patch": [24] * 3, "log_level": "error"}
+    training = {"preset": "cpu", "iterations": 400, "patch": [24] * 3, "log_level": "error"}
     training["optimizer"] = {"kind": "AdamW", "lr": 0.01}
     model, datasets = {"width": 4, "depth": 2}, {"small": small, **datasets}
     return {"name": "sizes", "datasets": datasets, "task": task, "model": model, "training": training}

@@ -25,6 +25,7 @@ task:
 model: {kind: unet, width: 8}
 
 training:
+  preset: cpu # so that the demo is quick; for your own data on a GPU, remove `model` and `training`
   iterations: 300
   patch: [24, 24, 24]
   threads: 1 # so that the runs train side by side; for one run, or beside a GPU, remove this

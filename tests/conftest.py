@@ -9,6 +9,7 @@ from hypothesis import settings
 from projects import Project
 
 import voxmill.tracking  # noqa: F401  (turns MLflow's telemetry off before any test imports it)
+from voxmill.pipeline import presets
 from voxmill.pipeline.watchdog import collect_garbage_rarely
 
 collect_garbage_rarely()
@@ -30,6 +31,12 @@ def without_waiting_for_the_disk():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)
         yield
+
+
+@pytest.fixture(autouse=True)
+def planning_sees_no_gpu(monkeypatch):
+    """A config that leaves its preset `auto` is planned alike on all machines. Tests of that choice undo this."""
+    monkeypatch.setattr(presets, "has_signs_of_gpu", lambda: False)
 
 
 @pytest.fixture

@@ -22,7 +22,14 @@ TINY = {
     },
     "task": {"kind": "events", "heads": HEADS},
     "model": {"width": 2, "features": 8},
-    "training": {"iterations": 6, "batch_size": 8, "validate_every": 2, "checkpoint_every": 4, "threads": 1},
+    "training": {
+        "preset": "cpu",
+        "iterations": 6,
+        "batch_size": 8,
+        "validate_every": 2,
+        "checkpoint_every": 4,
+        "threads": 1,
+    },
 }
 
 

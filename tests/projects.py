@@ -38,6 +38,7 @@ TINY = {
     "task": {"kind": "affinities", "decoder": {"short_bias": [0.4, 0.6], "long_bias": 0.5, "min_size": 10}},
     "model": {"width": 4, "depth": 2},
     "training": {
+        "preset": "cpu",
         "iterations": 6,
         "patch": [16, 16],
         "validate_every": 2,

@@ -28,3 +28,6 @@ datasets:
     unit: um
 
 task: {kind: hot_distance}
+
+training:
+  preset: cpu # as it was scored; without this, a GPU gets a larger network and trains for longer

@@ -17,5 +17,6 @@ task:
     direction: {kind: direction, columns: [dir_x, dir_y, dir_z]}
 
 training:
+  preset: cpu # as it was tuned and scored, also where there is a GPU
   iterations: 2000
   validate_every: 250

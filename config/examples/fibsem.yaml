@@ -35,6 +35,7 @@ task:
 model: {width: 8}
 
 training:
+  preset: cpu # as it was tuned and scored, also where there is a GPU
   iterations: 3000
   batch_size: 2
   patch: [32, 32, 32]

@@ -15,6 +15,7 @@ task: {kind: affinities} # four channels in place of eight, so the head starts a
 model: {kind: unet, width: 8, depth: 3}
 
 training:
+  preset: cpu # as it was tuned and scored, also where there is a GPU
   init_from: pretrain # that experiment's best run
   freeze: [down] # the encoder, with its statistics
   iterations: 150

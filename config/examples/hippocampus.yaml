@@ -11,3 +11,6 @@ datasets:
 task:
   kind: one_hot
   classes: {anterior: [1], posterior: [2]}
+
+training:
+  preset: cpu # as it was scored; without this, a GPU gets a larger network and trains for longer

@@ -22,6 +22,7 @@ task:
 model: {width: 8, features: 32, dropout: 0.2}
 
 training:
+  preset: cpu # as it was tuned and scored, also where there is a GPU
   iterations: 150
   batch_size: 16
   validate_every: 10

@@ -27,6 +27,7 @@ task:
 model: {width: 16, per_section: true}
 
 training:
+  preset: cpu # as it was tuned and scored, also where there is a GPU
   iterations: 2000
   batch_size: 4
   patch: [1, 128, 128]

@@ -16,6 +16,7 @@ task:
 model: {width: 16}
 
 training:
+  preset: cpu # as it was tuned and scored, also where there is a GPU
   iterations: 3000
   batch_size: 16
   patch: [64, 64]

@@ -15,6 +15,7 @@ task:
 model: {width: 16}
 
 training:
+  preset: cpu # as it was tuned and scored, also where there is a GPU
   iterations: 1200
   batch_size: 8
   patch: [96, 96]

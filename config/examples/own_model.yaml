@@ -22,6 +22,7 @@ loss:
   args: {share: 0.1}
 
 training:
+  preset: cpu # as it was tuned and scored, also where there is a GPU
   iterations: 400
   patch: [64, 64] # the input; the output is 48×48
   batch_size: 4

@@ -17,5 +17,6 @@ task:
 model: {kind: unet, width: 8, depth: 3}
 
 training:
+  preset: cpu # as it was tuned and scored, also where there is a GPU
   iterations: 400
   patch: [64, 64]

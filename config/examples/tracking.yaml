@@ -27,6 +27,7 @@ task:
 model: {kind: resnet18, depth: 2, width: 16}
 
 training:
+  preset: cpu # as it was tuned and scored, also where there is a GPU
   iterations: 1000
   batch_size: 3
   patch: [2, 128, 128]

@@ -10,6 +10,7 @@ from typing import Any
 
 from voxmill.config.experiment import Experiment
 from voxmill.config.reading import read_config
+from voxmill.config.validation import with_values
 from voxmill.errors import UserError, error_prefix
 from voxmill.files import display_path
 from voxmill.modalities import modality_of, parse_experiment
@@ -20,6 +21,7 @@ from voxmill.pipeline.hashing import HashCache
 from voxmill.pipeline.jobs import Job, bundle_jobs, shard_jobs
 from voxmill.pipeline.plan import Modality, Plan
 from voxmill.pipeline.planned_run import PlannedRun, RunFactory
+from voxmill.pipeline.presets import LOCAL, Execution, apply_gpu_preset, choose_environment, choose_preset
 from voxmill.pipeline.stage import ResourceEstimate
 from voxmill.project import commit, conda_environment
 from voxmill.report import stages as report_stages
@@ -40,26 +42,35 @@ def read_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = N
         return parse_experiment(content)
 
 
-def make_plan(files: Sequence[Path], overrides: Mapping[str, Any] | None = None, to_run: bool = False) -> Plan:
+def make_plan(
+    files: Sequence[Path],
+    overrides: Mapping[str, Any] | None = None,
+    to_run: bool = False,
+    execution: Execution = LOCAL,
+) -> Plan:
     """Plan the experiment of those config files.
 
     This writes nothing but downloads and, once there are results or the plan is `to_run`, the hashes of inputs.
     """
-    experiment = read_settings(files, overrides)
-    modality = modality_of(experiment.task.kind)
-    paths = Paths.of(experiment)
+    as_read = read_settings(files, overrides)
+    modality = modality_of(as_read.task.kind)
+    paths = Paths.of(as_read)
     hashes = HashCache(paths.shared_state / "identities.json")
     with error_prefix(_name_sources(files, overrides)):
-        conda_environment(experiment.environment)
+        environment = choose_environment(as_read, execution)
+        conda_environment(environment)
         _check_results(paths.root)
-        runs, jobs, notes = _plan_runs(experiment, modality, RunFactory(paths, hashes, bool(experiment.sweep.halving)))
+        choice = choose_preset(as_read, paths, execution)
+        experiment = with_values(as_read, {"environment": environment, "training.preset": choice.preset})
+        run_factory = RunFactory(paths, hashes, bool(experiment.sweep.halving))
+        runs, jobs, notes = _plan_runs(experiment, as_read, modality, run_factory)
     if to_run or paths.root.exists():
         hashes.save()
     done = markers.find_done(jobs, paths)
     jobs = shard_jobs(jobs, set(done), experiment.jobs)
     done += markers.find_shards_done(jobs, set(done), paths)
     bundles = bundle_jobs(jobs, _needed_jobs(jobs, set(done)), experiment.jobs)
-    return Plan(modality, experiment, runs, jobs, bundles, notes, done, commit())
+    return Plan(modality, experiment, runs, jobs, bundles, notes, done, commit(), choice.describe())
 
 
 def _name_sources(files: Sequence[Path], overrides: Mapping[str, Any] | None) -> str:
@@ -76,11 +87,13 @@ def _check_results(root: Path) -> None:
 
 
 def _plan_runs(
-    experiment: Experiment, modality: Modality, run_factory: RunFactory
+    experiment: Experiment, as_read: Experiment, modality: Modality, run_factory: RunFactory
 ) -> tuple[dict[str, PlannedRun], dict[str, Job], list[str]]:
-    """Return the runs by name, all jobs by id, and the notes for the user."""
+    """Return the runs by name, all jobs by id, and the notes for the user. `as_read` knows what the config gave."""
     planner = modality.planner(run_factory)
     points = list(sweep.expand_sweep(experiment))
+    if experiment.training.preset == "gpu":
+        points = apply_gpu_preset(as_read, points, planner.gpu_defaults)
     rungs, notes = halving.find_rungs(experiment, points)
     for name, ends in experiment.sweep.ranges.items():
         if not ends.log and 0 < WIDE_RANGE * ends.min < ends.max:
@@ -163,7 +176,7 @@ def summarise(plan: Plan) -> str:
     jobs = ", ".join(f"{count} {rule}" for rule, count in counts.items()) or "none"
     if any(job.id not in plan.done for job in plan.promotions):
         jobs += ", and then those of the runs that go on"
-    return "\n".join([*lines, "", *plan.notes, f"Jobs to run: {jobs}."])
+    return "\n".join([*lines, "", plan.preset_note, *plan.notes, f"Jobs to run: {jobs}."])
 
 
 def _training_state(record: RunRecord, until: int) -> str:

@@ -45,7 +45,7 @@ def conda_environment(name: str) -> str:
     """Return the path of the conda environment file for `cpu` or `cuda`, or of the user's own."""
     file = ROOT / "envs" / f"{name}.yaml" if name in ("cpu", "cuda") else Path(name).resolve()
     if not file.is_file():
-        raise UserError(f"{name} does not exist. Give `cpu`, `cuda` or a conda environment file.", key="environment")
+        raise UserError(f"{name} does not exist. Give `auto`, `cpu`, `cuda` or a conda file.", key="environment")
     return str(file)
 
 

@@ -24,6 +24,7 @@ from voxmill.pipeline.halving import decided_needs
 from voxmill.pipeline.hashing import digest
 from voxmill.pipeline.jobs import Job
 from voxmill.pipeline.plan import Plan
+from voxmill.pipeline.presets import LOCAL, Execution
 from voxmill.pipeline.stage import ResourceRequest
 from voxmill.pipeline.watchdog import ParentProcess
 from voxmill.planner import make_plan
@@ -51,11 +52,11 @@ class Session:
         self.store: Store | None = None
 
     @staticmethod
-    def begin(config_files: Sequence[Path], overrides: Mapping[str, Any]) -> "Session":
+    def begin(config_files: Sequence[Path], overrides: Mapping[str, Any], execution: Execution = LOCAL) -> "Session":
         """Plan the experiment, or leave with a message. Jobs find the plan through their environment."""
         default = project.DEFAULT_CONFIG if project.DEFAULT_CONFIG.exists() else project.ROOT / project.DEFAULT_CONFIG
         with exit_with_message():
-            plan = make_plan(config_files or [default], overrides, to_run=True)
+            plan = make_plan(config_files or [default], overrides, to_run=True, execution=execution)
             store = Store.of(plan.settings)
             # The markers of an experiment that is running are its own business.
             with suppress(LockBusy), lock_experiment(plan.paths):

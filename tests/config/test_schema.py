@@ -40,6 +40,7 @@ KEYED_DEFAULTS = {
     "model.step": None,
     "model.context": None,
     "loss.kind": None,
+    "training.preset": None,
     "training.batch_size": None,
     "training.budget_mib": 80,
     "training.patch": None,

@@ -41,7 +41,7 @@ wait $snakemake
 HAS_TRAINED = "[ $(cat results/tiny/runs/*/history.csv 2>/dev/null | wc -l) -gt 5 ]"
 
 
-def on_slurm(project, *arguments, first="", condition="true", action="", **variables):
+def on_slurm(project, *arguments, first="", condition="true", action="", may_fail=False, **variables):
     """Returns Slurm's account of each job, and the arguments of each sbatch."""
     profile = project.folder / "profile"
     profile.mkdir()
@@ -53,6 +53,8 @@ def on_slurm(project, *arguments, first="", condition="true", action="", **varia
     )
     command += ["--slurm-init-seconds-before-status-checks", "2", "--seconds-between-status-checks", "2"]
     script = first + BESIDE.format(condition=condition, action=action)
+    if may_fail:
+        script += "true\n"
     # A socket's path must be short.
     with tempfile.TemporaryDirectory() as home:
         cluster = ["sh", Path(__file__).with_name("slurm.sh"), home]
@@ -88,6 +90,17 @@ def test_a_sweep_runs_in_blocks_on_slurm_while_its_config_is_broken(project):
     assert "NumTasks=1 " in next(job for job in jobs if "gres:gpu:2" in job)
     with closing(sqlite3.connect(project.folder / "server.db")) as store:
         assert store.execute("select count(*) from metrics where key = 'loss'").fetchall() == [(12,)]
+
+
+def test_a_job_with_a_gpu_that_torch_cannot_use_stops_and_has_asked_for_the_hosts_memory(project):
+    project.change(training={"preset": None, "device": "auto", "budget_mib": 40_000})
+    _, submitted = on_slurm(project, "train", "--retries", "0", may_fail=True, TELL_OF_GPUS="1")
+    (training,) = of_rule(submitted, "train_run")
+    assert "--gpus=1" in training
+    assert int(re.search(r"--mem (\d+)", training)[1]) < 8000
+    (log,) = (project.results / "tiny/logs/train").rglob("*.log")
+    assert "the cluster gave this job a GPU, but torch sees no CUDA GPU" in log.read_text()
+    assert not project.history
 
 
 def test_halving_queues_only_the_runs_that_go_on(project):

@@ -5,14 +5,16 @@
 
 import shlex
 import sys
+import traceback
 from pathlib import Path
 
-from snakemake_interface_executor_plugins.settings import SharedFSUsage
+from snakemake_interface_executor_plugins.settings import DeploymentMethod, SharedFSUsage
 
 from voxmill import project
 from voxmill.job import PLAN_VARIABLE
 from voxmill.pipeline import cluster, watchdog
 from voxmill.credentials import masked_settings, scrubbed
+from voxmill.pipeline.presets import Execution
 from voxmill.session import PYTHON, Session
 from voxmill.pipeline.watchdog import ignore_closed_pipes
 
@@ -30,12 +32,23 @@ def keep_credentials_from_snakemake():
     sys.argv[:] = map(scrubbed, sys.argv)
 
 
+def find_execution():
+    """Snakemake tells a workflow its executor only after it has read the Snakefile, and in a dry run not at all."""
+    uses_conda = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "args_to_api" and "executor_plugin" in frame.f_locals:
+            return Execution(not frame.f_locals["executor_plugin"].common_settings.local_exec, uses_conda)
+    # Without its command line, the sign is a limit on the number of jobs, which all cluster executors need.
+    return Execution(workflow.resource_settings.nodes is not None, uses_conda)
+
+
 if workflow.is_main_process:
     ignore_closed_pipes()
     is_shared = SharedFSUsage.INPUT_OUTPUT in workflow.storage_settings.shared_fs_usage
     if not is_shared or workflow.storage_settings.default_storage_provider:
         sys.exit(cluster.NOT_SHARED)
-    session = Session.begin(workflow.overwrite_configfiles, workflow.config_settings.config)
+    session = Session.begin(workflow.overwrite_configfiles, workflow.config_settings.config, find_execution())
+    print(session.plan.preset_note, file=sys.stderr)
     # Each cluster job would open the config again, and fail on one that is being edited. They need only the plan.
     workflow.config_settings.configfiles = []
     keep_credentials_from_snakemake()

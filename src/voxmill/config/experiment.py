@@ -28,7 +28,7 @@ from voxmill.tasks import Task, task_class
 
 MOST_RUNS = 1000
 SEED = "training.seed"
-WHOLE_EXPERIMENT = ("name", "results", "tracking", "sweep", "environment", "jobs")
+WHOLE_EXPERIMENT = ("name", "results", "tracking", "sweep", "environment", "jobs", "training.preset")
 Variant = Annotated[
     dict[str, Any], BeforeValidator(lambda given: {} if given is None else given), SchemaAlternative('{"type": "null"}')
 ]
@@ -111,7 +111,7 @@ class Sweep(BaseConfig):
         varied = {f"variants.{name}": [*flatten(changes), *changes] for name, changes in self.variants.items()}
         for place, names in (varied | swept).items():
             for name in names:
-                if name.split(".")[0] in WHOLE_EXPERIMENT:
+                if lies_under(name, WHOLE_EXPERIMENT):
                     raise config_error(f"{name} belongs to the experiment, not to a run. Take it out.", place)
                 for other, other_names in swept.items():
                     clashes = name in other_names or (place in varied and lies_under(name, other_names))
@@ -166,8 +166,8 @@ class Experiment(BaseConfig):
     results: Annotated[str, Unkeyed] = "results"
     """The folder for all results. Experiments that use the same one share data and targets."""
     tracking: Annotated[Tracking, Unkeyed] = Tracking()
-    environment: Annotated[str, Unkeyed] = "cpu"
-    """The environment for conda deployment: `cpu`, `cuda`, or the path of your own environment file."""
+    environment: Annotated[str, Unkeyed] = "auto"
+    """The environment for conda deployment: `cpu`, `cuda`, or your own file. `auto` is `cuda` if jobs may get a GPU."""
 
     @field_validator("name")
     @classmethod

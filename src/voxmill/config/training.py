@@ -1,7 +1,7 @@
 """The `training` section of a config: the settings that training on images and on events have in common."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -20,6 +20,7 @@ from voxmill.settings import (
 
 LogLevel = Literal["debug", "info", "warning", "error"]
 Precision = Literal["fp32", "bf16", "fp16", "auto"]
+Preset = Literal["cpu", "gpu"]
 LEAST_BATCH = 2
 BatchSize = Annotated[PositiveInt, Field(le=65536)]
 
@@ -99,6 +100,8 @@ class TensorBoard(BaseConfig):
 class TrainingConfig(BaseConfig):
     """How the network is trained: for how long, with which optimizer, on which devices, and what is saved."""
 
+    preset: Auto[Preset] = None
+    """The defaults for a CPU, as listed here, or [for a GPU](devices.md#presets). `auto` is `gpu` if jobs get one."""
     iterations: Annotated[PositiveInt, Unkeyed] = 2000
     """The number of training iterations. Raising it continues a run."""
     batch_size: Auto[BatchSize] = None
@@ -134,7 +137,7 @@ class TrainingConfig(BaseConfig):
     checkpoint_minutes: Annotated[PositiveFloat, Unkeyed] = 10
     """The longest time without a checkpoint, in minutes."""
     keep_last: Annotated[PositiveInt | None, Unkeyed] = None
-    """How many of the regular checkpoints are kept. By default, all are."""
+    """How many of the regular checkpoints are kept. By default all are, and 3 with the `gpu` preset."""
     snapshot_every: Annotated[PositiveInt, Unkeyed] = 500
     """The iterations between snapshots."""
     snapshot_activations: Annotated[list[TensorName], Unkeyed] = []
@@ -164,9 +167,18 @@ class TrainingConfig(BaseConfig):
         return self.batch_size or LEAST_BATCH
 
     @property
+    def asks_for_gpu(self) -> bool:
+        """Whether the jobs that train and predict ask a cluster for GPUs."""
+        return self.device != "cpu"
+
+    @property
     def samples_at_once(self) -> int:
         """The number of samples in one pass on one device."""
         return self.batch // self.devices // self.accumulate
+
+    def keyed(self) -> dict[str, Any]:
+        """Return the settings that go into a key. The `cpu` preset stands for the defaults, and so stays out."""
+        return {name: value for name, value in super().keyed().items() if (name, value) != ("preset", "cpu")}
 
     @field_validator("device")
     @classmethod

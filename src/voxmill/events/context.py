@@ -7,8 +7,10 @@ import numpy as np
 
 from voxmill.events.config import EventExperiment
 from voxmill.events.plan import EventRun, PlannedEvents
+from voxmill.events.sizing import event_mib
 from voxmill.pipeline.context import JobContext, read_versioned
 from voxmill.pipeline.folders import ResultsFolder
+from voxmill.pipeline.out_of_memory import fitting_accumulation, memory_to_aim_for
 from voxmill.tasks.events import Spreads
 
 
@@ -27,6 +29,13 @@ class EventContext(JobContext):
     def ranking(self) -> str:
         """The name of the score that ranks the run."""
         return self.settings.task.ranking
+
+    def suggest_smaller_step(self, available_mib: float, activation_bytes: int) -> dict[str, object]:
+        """Return the settings for the same batch in more passes."""
+        training = self.settings.training
+        sample_mib = event_mib(self.run.readings, self.settings.model.width, activation_bytes)
+        aim_mib = memory_to_aim_for(training.samples_at_once * sample_mib, available_mib)
+        return fitting_accumulation(training, sample_mib, aim_mib)
 
     def stored(self, name: str, *datasets: PlannedEvents) -> np.ndarray:
         """Read the `truth` or the `weight` of all events of those datasets."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from voxmill.config.model import FROM_LABELS
 from voxmill.errors import UserError, error_prefix, format_shape, suggest
@@ -19,6 +20,7 @@ from voxmill.events.discovery import listed_for_validation
 from voxmill.events.hdf5 import Reading
 from voxmill.events.headers import InspectedEvents, check_same_shape, identical_inputs, inspect_events, padded_inputs
 from voxmill.events.plan import EventRun, PlannedEvents, of_splits, piece_bytes, sums_key
+from voxmill.events.sizing import gpu_defaults
 from voxmill.metrics.scorer import RESERVED_COLUMNS
 from voxmill.pipeline.context import centre, mean_file
 from voxmill.pipeline.jobs import JobGraph
@@ -139,10 +141,8 @@ class EventPlanner:
         """Return the run for a point of the sweep, and notes on its datasets."""
         task = settings.task
         run_factory = self.run_factory
-        data = settings.model_dump_json(include={"datasets", "task"})
-        if data not in self.planned:
-            self.planned[data] = plan_event_datasets(list(self._inspect(settings)))
-        datasets, readings, notes = self.planned[data]
+        data = _describe_data(settings)
+        datasets, readings, notes = self._plan_datasets(settings)
         _check_names(settings, readings)
         _check_batch(settings, readings)
 
@@ -191,6 +191,20 @@ class EventPlanner:
             ]
         return run, notes
 
+    def gpu_defaults(self, settings: EventExperiment) -> dict[str, Any]:
+        """Return the `gpu` preset's values for those settings and their data, by dotted key."""
+        datasets, readings, _ = self._plan_datasets(settings)
+        events = sum(dataset.rows for dataset in datasets.values() if dataset.split == "train")
+        return gpu_defaults(settings, readings, events)
+
+    def _plan_datasets(
+        self, settings: EventExperiment
+    ) -> tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]:
+        data = _describe_data(settings)
+        if data not in self.planned:
+            self.planned[data] = plan_event_datasets(list(self._inspect(settings)))
+        return self.planned[data]
+
     def _inspect(self, settings: EventExperiment) -> Iterator[InspectedEvents]:
         validated = any(section.split == "validation" for section in settings.datasets.values())
         known = settings.task, self.run_factory.paths, self.run_factory.hashes
@@ -200,6 +214,11 @@ class EventPlanner:
             is_free = held_back not in settings.datasets
             if not validated and is_free and (listed := listed_for_validation(section)):
                 yield inspect_events(held_back, listed, *known)
+
+
+def _describe_data(settings: EventExperiment) -> str:
+    """Return a text that is the same for all runs that read the same events in the same way."""
+    return settings.model_dump_json(include={"datasets", "task"})
 
 
 def _check_names(settings: EventExperiment, readings: dict[str, Reading]) -> None:

@@ -12,10 +12,13 @@ from voxmill.pipeline.context import centre
 from voxmill.pipeline.jobs import Job
 from voxmill.pipeline.stage import (
     BASE_MB,
+    BATCHES_IN_TRAINER,
+    CUDA_MB,
     TORCH_MB,
     VALUES_PER_MINUTE,
     ResourceEstimate,
     Stage,
+    estimate_gpu_training,
     estimate_training,
     stage,
 )
@@ -53,13 +56,24 @@ def _estimate_sums(run: "EventRun", job: Job) -> list[ResourceEstimate]:
 
 def _estimate_training(run: "EventRun", job: Job) -> list[ResourceEstimate]:
     values = _values_per_event(run)
-    return [estimate_training(run.settings.training, values, _count_rows(run, job) * (4 * values + BYTES_PER_ROW))]
+    training = run.settings.training
+    row_bytes = 4 * values + BYTES_PER_ROW
+    data_bytes = _count_rows(run, job) * row_bytes
+    if not training.asks_for_gpu:
+        return [estimate_training(training, values, data_bytes)]
+    return [estimate_gpu_training(training, training.batch * values, training.batch * row_bytes, row_bytes, data_bytes)]
 
 
 def _estimate_prediction(run: "EventRun", job: Job) -> list[ResourceEstimate]:
     values = _values_per_event(run)
-    mem_mb = estimate_training(run.settings.training, values, data_bytes=0).mem_mb + BASE_MB
-    return [ResourceEstimate(_count_rows(run, job) * values / VALUES_PER_MINUTE, mem_mb)]
+    training = run.settings.training
+    all_values = _count_rows(run, job) * values
+    if not training.asks_for_gpu:
+        mem_mb = estimate_training(training, values, data_bytes=0).mem_mb + BASE_MB
+        return [ResourceEstimate(all_values / VALUES_PER_MINUTE, mem_mb)]
+    batches_mb = BATCHES_IN_TRAINER * training.samples_at_once * 4 * values // 2**20
+    # Reading the events takes longer than a GPU does.
+    return [ResourceEstimate(4 * all_values / BYTES_PER_MINUTE, BASE_MB + TORCH_MB + CUDA_MB + batches_mb)]
 
 
 @stage(version=1, estimate=_estimate_tables)

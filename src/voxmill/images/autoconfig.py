@@ -1,26 +1,30 @@
-"""Values for the settings that a config leaves `auto`. They follow from the data, and never from the machine."""
+"""Values for the settings that a config leaves `auto`. They follow from the data and the preset, not the machine."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from voxmill.config.validation import get_setting, with_derived
 from voxmill.errors import UserError, format_shape
 from voxmill.images.auto_augment import Appearance, choose_normalisation, derive_augmentation
+from voxmill.images.batch_limits import GPU_VOXELS_PER_MIB, LEAST_BATCH, MOST_SAMPLES
 from voxmill.images.checks import LARGEST_WARP
 from voxmill.images.config import ImageExperiment
 from voxmill.images.families import unet_pooling
 from voxmill.images.family import Sizing, SizingInput
 from voxmill.images.plan import PlannedItem
 from voxmill.models.levels import Levels
+from voxmill.pipeline.presets import GPU_BUDGET_MIB
 from voxmill.settings import Derived, lies_under
 from voxmill.tasks import Labelled
 from voxmill.volumes.box import Box, Point, round_up
 from voxmill.volumes.geometry import Geometry, fine_axes
 
-# The width of a built-in network by its dimensions. It doubles from each of those budgets on, in MiB.
+# The width of a built-in network by its dimensions. It doubles from each of its preset's budgets on, in MiB.
 WIDTH = {2: 16, 3: 8}
-DOUBLED_FROM = {2: [1024], 3: [1024, 8192]}
+DOUBLED_FROM = {"cpu": {2: [1024], 3: [1024, 8192]}, "gpu": {2: [1024], 3: [1024, 4096]}}
+# The gpu preset's iterations, by the number of training voxels from which they apply.
+GPU_ITERATIONS = {0: 2000, 10**5: 5000, 10**6: 10_000, 10**7: 25_000, 10**8: 50_000}
 # The size multiple of a model that states none. It suits up to four poolings.
 ANY_STEP = 16
 # Sections that are this many voxels apart are seen one by one.
@@ -29,11 +33,9 @@ APART_FROM = 4
 MAPS_HELD = 13
 CHANNELS_HELD = 6
 INPUT_BYTES = 16
-# These two are by the network's dimensions. The longest side is in voxels of its top level.
-LEAST_BATCH = {2: 4, 3: 2}
+# By the network's dimensions, and in voxels of its top level.
 LONGEST_SIDE = {2: 256, 3: 128}
 THICK_SIDE = 8
-MOST_SAMPLES = 64
 LARGEST_BATCH = 2**28
 # A larger batch would see little but the same data again.
 SHARE_IN_A_BATCH = 0.05
@@ -54,8 +56,25 @@ class PatchConstraints(NamedTuple):
     bytes_per_voxel: float
 
 
+def gpu_defaults(settings: ImageExperiment, training: list[PlannedItem]) -> dict[str, Any]:
+    """Return the `gpu` preset's values by dotted key. Width, depth, patch and batch are derived later, to suit them."""
+    voxels = sum(item.region.size for item in training)
+    iterations = max(count for least, count in GPU_ITERATIONS.items() if voxels >= least)
+    defaults = {"training.budget_mib": GPU_BUDGET_MIB, "training.iterations": iterations}
+    if not settings.model.is_built_in:
+        # Not every model can run under autocast.
+        return defaults
+    return defaults | {"training.precision": "auto", "prediction.precision": "auto"}
+
+
+def planned_activation_bytes(settings: ImageExperiment) -> int:
+    """Return the size of an activation that the budget reckons with. Only the `gpu` preset counts on 16 bits."""
+    training = settings.training
+    return 2 if training.preset == "gpu" and training.precision != "fp32" else 4
+
+
 def derive_model_settings(
-    settings: ImageExperiment, geometry: Geometry, labels: Sequence[Labelled], channels: int
+    settings: ImageExperiment, geometry: Geometry, labels: Sequence[Labelled], channels: int, activation_bytes: int
 ) -> tuple[PatchConstraints, dict[str, Derived]]:
     """Return what a patch must suit for the model, and the values of its `auto` settings by their names."""
     model = settings.model
@@ -71,7 +90,8 @@ def derive_model_settings(
         if model.per_section is None:
             per_section = derived["per_section"].value
     ndim = 2 if per_section else geometry.ndim
-    width = model.width or WIDTH[ndim] * 2 ** sum(budget >= mib for mib in DOUBLED_FROM[ndim])
+    doubled_from = DOUBLED_FROM[settings.training.preset or "cpu"][ndim]
+    width = model.width or WIDTH[ndim] * 2 ** sum(budget >= mib for mib in doubled_from)
     if "width" in takes:
         derived["width"] = Derived(width, f"for a {ndim}D network in {budget} MiB")
 
@@ -80,7 +100,7 @@ def derive_model_settings(
     sizing = family.size(given) if family else Sizing(tuple(model.step or any_step))
     stride = tuple(sizing.stride or [1] * geometry.ndim)
     levels = sizing.levels or Levels.of(geometry.spacing, unet_pooling(given, stride), stride=stride)
-    bytes_per_voxel = 4 * (MAPS_HELD * levels.features(width) + CHANNELS_HELD * channels) + INPUT_BYTES
+    bytes_per_voxel = activation_bytes * MAPS_HELD * levels.features(width) + 4 * CHANNELS_HELD * channels + INPUT_BYTES
     return PatchConstraints(ndim, sizing.step, stride, bytes_per_voxel), derived | dict(sizing.derived)
 
 
@@ -108,10 +128,15 @@ def derive_settings(
     given.augment.on(geometry, [])
     offered = {f"task.{name}": value for name, value in task.derive(geometry, labels).items()}
     filled_task = with_derived(settings, {name: derivation.value for name, derivation in offered.items()}).task
-    constraints, of_model = derive_model_settings(settings, geometry, labels, len(filled_task.channel_names(geometry)))
+    channels = len(filled_task.channel_names(geometry))
+    constraints, of_model = derive_model_settings(
+        settings, geometry, labels, channels, planned_activation_bytes(settings)
+    )
     offered |= {f"model.{name}": value for name, value in of_model.items()}
 
     voxels = given.budget_mib * 2**20 / constraints.bytes_per_voxel
+    if given.preset == "gpu":
+        voxels = min(voxels, given.budget_mib * GPU_VOXELS_PER_MIB)
     stride = max(given.augment.frame_stride)
     shortest = min(training, key=lambda item: item.region.shape[0])
     in_clips = task.finds_tracks(geometry)

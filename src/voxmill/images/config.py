@@ -285,7 +285,7 @@ class ImageTrainingConfig(TrainingConfig):
     patch: Auto[Sides] = None
     """The shape of a training patch, in voxels along (z,) y, x. For a video, a clip's frames come first."""
     budget_mib: Annotated[PositiveInt, Field(le=2**20)] = 80
-    """The memory for one step's activations, in MiB, which an `auto` width, patch and batch size are fitted to."""
+    """The MiB for one step's activations, which an `auto` width, patch and batch fit; 6000 with the `gpu` preset."""
     normalise: Auto[Annotated[Literal["image", "dataset"] | Normalise, WrapValidator(_mode_or_values)]] = None
     """How raw is normalised: `image` by each image's own range; `dataset`, or a mean and std, all alike, as for CT."""
     favour_rare: Auto[Share] = None

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from voxmill.images.config import ImageExperiment
 from voxmill.images.dataset_config import CLASS_ROLE
+from voxmill.images.out_of_memory import suggest_smaller_step
 from voxmill.images.plan import MASKS, ImageRun, PlannedDataset, PlannedItem
 from voxmill.pipeline.context import JobContext
 from voxmill.pipeline.folders import Paths
@@ -78,6 +79,10 @@ class ImageContext(JobContext):
     def blocks(self) -> list[tuple[PlannedItem, Box]]:
         """The blocks of the job's dataset."""
         return self.prepared.blocks(self.dataset)
+
+    def suggest_smaller_step(self, available_mib: float, activation_bytes: int) -> dict[str, object]:
+        """Return a lower budget or, if the config gives the patch, more passes or a smaller patch."""
+        return suggest_smaller_step(self.run, self.settings, available_mib, activation_bytes)
 
     @property
     def ranking(self) -> str:

@@ -5,12 +5,22 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from voxmill.images.batch_limits import GPU_VOXELS_PER_MIB, LEAST_BATCH, MOST_SAMPLES
 from voxmill.pipeline.jobs import SCALE_PHASE, Job
-from voxmill.pipeline.stage import BASE_MB, BYTES_PER_VALUE, TORCH_MB, ResourceEstimate, estimate_training
+from voxmill.pipeline.stage import (
+    BASE_MB,
+    BYTES_PER_VALUE,
+    CUDA_MB,
+    TORCH_MB,
+    ResourceEstimate,
+    estimate_gpu_training,
+    estimate_training,
+)
 from voxmill.volumes.box import Point
 from voxmill.volumes.tiling import BLOCK, coarser_scales, count_blocks, decoded_block, scored_block
 
 if TYPE_CHECKING:
+    from voxmill.images.config import ImageTrainingConfig
     from voxmill.images.plan import ImageRun, PlannedArray
 
 # On one core. Arrays that are only copied count each channel.
@@ -19,6 +29,7 @@ VOXELS_PER_MINUTE = {
     "statistics": 500e6,
     "targets": 200e6,
     "predict": 40e6,
+    "predict on a GPU": 200e6,
     "fragments": 8e6,
     "merge": 2000e6,
     "score": 150e6,
@@ -30,7 +41,10 @@ BYTES_PER_CHANNEL = 16
 DECODING_MB = 2_000
 # About how large a derived patch is, for each MiB of `training.budget_mib`.
 PATCH_VOXELS_PER_MIB = 800
+LARGEST_DERIVED_PATCH = 128**3
 VOXELS_PREDICTED_AT_ONCE = 2**21
+# Beside a GPU, one block is read, one is on the GPU, and one is written.
+BLOCKS_BESIDE_GPU = 3
 
 
 class _Workload:
@@ -112,20 +126,45 @@ def targets(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
 def train(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
     """Estimate a whole training."""
     training = run.settings.training
-    data_bytes = sum(item.region.size for item in _Workload(run, job, "train").items) * (16 + 2 * run.channels)
-    patch_voxels = math.prod(training.patch) if training.patch else training.budget_mib * PATCH_VOXELS_PER_MIB
-    return [estimate_training(training, patch_voxels, data_bytes)]
+    data_voxels = sum(item.region.size for item in _Workload(run, job, "train").items)
+    stored_bytes = 16 + 2 * run.channels
+    if not training.asks_for_gpu:
+        patch_voxels = math.prod(training.patch) if training.patch else training.budget_mib * PATCH_VOXELS_PER_MIB
+        return [estimate_training(training, patch_voxels, data_voxels * stored_bytes)]
+    batch_voxels = _bound_batch(training, data_voxels)
+    patch_voxels = math.prod(training.patch) if training.patch else min(batch_voxels, LARGEST_DERIVED_PATCH)
+    worker_bytes = patch_voxels * (BYTES_PER_VOXEL + BYTES_PER_CHANNEL * run.channels)
+    batch_bytes = batch_voxels * stored_bytes
+    return [estimate_gpu_training(training, batch_voxels, batch_bytes, worker_bytes, data_voxels * stored_bytes)]
+
+
+def _bound_batch(training: "ImageTrainingConfig", data_voxels: int) -> int:
+    """Return about the most voxels that a batch will have. What is derived of it is not known until labels are read."""
+    voxels_per_mib = GPU_VOXELS_PER_MIB if training.preset == "gpu" else 2 * PATCH_VOXELS_PER_MIB
+    in_budget = training.budget_mib * voxels_per_mib
+    if not training.patch:
+        return min(in_budget, (training.batch_size or max(LEAST_BATCH.values())) * data_voxels)
+    patch_voxels = math.prod(training.patch)
+    if training.batch_size:
+        return training.batch_size * patch_voxels
+    return max(training.batch * patch_voxels, min(in_budget, MOST_SAMPLES * patch_voxels))
 
 
 def predict(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
     """Estimate the prediction of one dataset, and its coarser scales."""
     workload = _Workload(run, job)
     settings = run.settings.prediction
-    estimate = workload.phase("predict", "predict")
+    training = run.settings.training
+    # With the cpu preset, `device: auto` may well come to mean the CPU.
+    is_fast = training.asks_for_gpu and training.preset == "gpu"
+    estimate = workload.phase("predict", "predict on a GPU" if is_fast else "predict")
     largest_block = max(math.prod(workload.block(shape)) for shape in workload.shapes)
     at_once = min(math.prod(settings.block) if settings.block else VOXELS_PREDICTED_AT_ONCE, largest_block)
     passes = 2 ** len(workload.axes) if settings.mirrors else 1
-    mem_mb = estimate.mem_mb + TORCH_MB + at_once * BYTES_PER_VALUE // 2**20
+    if training.asks_for_gpu:
+        mem_mb = BASE_MB + BLOCKS_BESIDE_GPU * (estimate.mem_mb - BASE_MB) + TORCH_MB + CUDA_MB
+    else:
+        mem_mb = estimate.mem_mb + TORCH_MB + at_once * BYTES_PER_VALUE // 2**20
     return [estimate._replace(minutes=estimate.minutes * passes, mem_mb=mem_mb), *workload.scales(run.channels)]
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from voxmill.images.config import ImageModelConfig
 
-# The U-Net's number of levels, by its dimensions.
+# The U-Net's number of levels, by its dimensions. The gpu preset adds one, where the patch allows.
 DEPTH = {2: 4, 3: 3}
 # A derived stride leaves this many voxels across the narrowest class.
 NARROWEST = 10
@@ -34,7 +34,11 @@ def unet_pooling(given: SizingInput, stride: Sequence[int]) -> list[list[int]]:
     spacing = [size * factor for size, factor in zip(given.geometry.spacing, stride)][flat:]
     pooling = model.pooling
     if pooling is None:
-        pooling = [[1] * flat + factors for factors in isotropic_pooling(spacing, model.depth or DEPTH[len(spacing)])]
+        depth = model.depth or DEPTH[len(spacing)]
+        deeper = [[1] * flat + factors for factors in isotropic_pooling(spacing, depth + 1)]
+        pooling = (
+            deeper if _may_deepen(given, Levels.of(given.geometry.spacing, deeper, stride=stride)) else deeper[:-1]
+        )
     elif model.depth not in (None, len(pooling) + 1):
         raise UserError(f"{len(pooling)} poolings make {len(pooling) + 1} levels. Leave it out.", key="model.depth")
     for name, all_factors in {"pooling": pooling, "stride": [model.stride or [1]]}.items():
@@ -45,6 +49,17 @@ def unet_pooling(given: SizingInput, stride: Sequence[int]) -> list[list[int]]:
     return pooling
 
 
+def _may_deepen(given: SizingInput, deeper: Levels) -> bool:
+    """Tell whether the preset asks for one more level, and a patch that the config gives is large and even enough."""
+    training = given.settings.training
+    if training.preset != "gpu" or given.settings.model.depth:
+        return False
+    if not training.patch:
+        return True
+    is_multiple = all(side % step == 0 for side, step in zip(training.patch, deeper.step))
+    return is_multiple and tuple(training.patch) != deeper.step
+
+
 def _size_unet(given: SizingInput) -> Sizing:
     model = given.settings.model
     derived = {"stride": _derive_stride(given)}
@@ -52,6 +67,8 @@ def _size_unet(given: SizingInput) -> Sizing:
     pooling = unet_pooling(given, stride)
     ndim = given.geometry.ndim - int(given.per_section)
     depth_reason = f"the default in {ndim}D" if model.pooling is None else "one more than the poolings"
+    if model.pooling is None and len(pooling) == DEPTH[ndim]:
+        depth_reason += ", with the gpu preset"
     derived["pooling"] = Derived(pooling, "each level halves the axes whose voxels are finest")
     derived["depth"] = Derived(len(pooling) + 1, depth_reason)
     levels = Levels.of(given.geometry.spacing, pooling, stride=stride)

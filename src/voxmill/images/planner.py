@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from voxmill.config.validation import get_setting, with_derived, with_values
 from voxmill.errors import UserError, error_prefix, format_shape
 from voxmill.images import inspection, stages
-from voxmill.images.autoconfig import derive_settings
+from voxmill.images.autoconfig import derive_settings, gpu_defaults
 from voxmill.images.checks import check_arrays, check_centring, check_exports, check_model_inputs, check_sizes
 from voxmill.images.config import ImageExperiment
 from voxmill.images.dataset_config import ImageDataset
@@ -170,12 +170,21 @@ class ImagePlanner:
 
     def plan(self, settings: ImageExperiment, point: SweepPoint) -> tuple[ImageRun, list[str]]:
         """Return the run for a point of the sweep, and notes on its datasets."""
+        datasets, notes = self._plan_datasets(settings)
+        return self._run(settings, point, datasets), notes
+
+    def gpu_defaults(self, settings: ImageExperiment) -> dict[str, Any]:
+        """Return the `gpu` preset's values for those settings and their data, by dotted key."""
+        datasets, _ = self._plan_datasets(settings)
+        training = [item for dataset in datasets.values() if dataset.split == "train" for item in dataset.items]
+        return gpu_defaults(settings, training)
+
+    def _plan_datasets(self, settings: ImageExperiment) -> tuple[dict[str, PlannedDataset], list[str]]:
         data = settings.model_dump_json(include={"datasets", "voxel_size", "unit"}) + settings.task.kind
         if data not in self.planned:
             self.planned[data] = plan_datasets(settings, self._inspect)
             _check_inputs_stay(self.planned[data][0], self.run_factory.paths.root)
-        datasets, notes = self.planned[data]
-        return self._run(settings, point, datasets), notes
+        return self.planned[data]
 
     def _inspect(self, name: str, dataset: ImageDataset) -> inspection.InspectedDataset:
         section = name + dataset.model_dump_json()
@@ -240,6 +249,8 @@ class ImagePlanner:
             of_task["labels"] = sorted(item.key(*LABELLING) for item in items("train"))
         targets = digest(task.target_settings(), task.version, of_task)
         fixed = {name: value for name, value in training.keyed().items() if name in CONFIGURE_READS}
+        if training.preset == "gpu":
+            fixed |= {"preset": training.preset, "precision": training.precision}
         stride = max(training.augment.frame_stride)
         if stride > 1:
             fixed["stride"] = stride

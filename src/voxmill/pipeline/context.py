@@ -67,6 +67,10 @@ class JobContext:
         """The name of the score that ranks the run."""
         raise NotImplementedError
 
+    def suggest_smaller_step(self, available_mib: float, activation_bytes: int) -> dict[str, object]:
+        """Return settings under `training` for a step that fits a GPU with that memory, or none if there are none."""
+        raise NotImplementedError
+
     @cached_property
     def configuration(self) -> dict[str, Any]:
         """What the `configure` stage has found for the run."""

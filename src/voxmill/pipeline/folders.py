@@ -330,6 +330,11 @@ class Paths:
         """Return the folder of a run."""
         return RunFolder(self.runs / name)
 
+    @property
+    def preset_file(self) -> Path:
+        """The file that names the preset of the experiment's latest training."""
+        return self.experiment / "preset.txt"
+
     def preview(self, run: str) -> Path:
         """Return the picture of a run's first samples."""
         return self.experiment / "previews" / f"{run}.png"

@@ -45,7 +45,7 @@ def find_pretrained(given: str, hashes: HashCache) -> InitialWeights:
 def find_weights(given: str, paths: Paths, hashes: HashCache) -> InitialWeights:
     """Find the weights of `training.init_from`: a file, a run's folder, or the best run of an experiment."""
     try:
-        file = _locate(Path(given).expanduser(), paths)
+        file = locate_weights(Path(given).expanduser(), paths)
     except UserError:
         # A run that has started has its own checkpoint, and so does not need them again.
         records = sorted(paths.runs.glob("*/run.json"), key=lambda record: record.stat().st_mtime_ns, reverse=True)
@@ -70,7 +70,8 @@ def _stamp(file: Path) -> str:
     return _identity_in_run(file) or file_stamp([file])
 
 
-def _locate(path: Path, paths: Paths) -> Path:
+def locate_weights(path: Path, paths: Paths) -> Path:
+    """Return the file of weights that a path stands for, here or among the results."""
     place = next((candidate for candidate in (path, paths.root / path) if candidate.exists()), None)
     if place is None:
         raise UserError(

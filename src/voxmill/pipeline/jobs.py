@@ -145,7 +145,7 @@ class JobGraph:
             self.jobs[job.id] = replace(
                 job,
                 threads=max(devices * training.threads, 1),
-                gpus=0 if training.device == "cpu" else devices,
+                gpus=devices if training.asks_for_gpu else 0,
                 estimates=stage.estimate(self.run, job),
                 on_request=stage.on_request,
             )

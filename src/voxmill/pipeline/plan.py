@@ -32,6 +32,9 @@ class RunPlanner(Protocol):
     def plan(self, settings: Any, point: SweepPoint) -> tuple[PlannedRun, list[str]]:
         """Return the run of a point with those settings, and notes on what its config left open."""
 
+    def gpu_defaults(self, settings: Any) -> dict[str, Any]:
+        """Return the `gpu` preset's values for those settings and their data, by dotted key, with the iterations."""
+
 
 @dataclass(frozen=True)
 class Modality:
@@ -97,6 +100,8 @@ class Plan:
     """The jobs that were done when the plan was made."""
     commit: str | None = None
     """The git commit of the working directory."""
+    preset_note: str = ""
+    """Which preset it has, and why. Unlike `notes`, this depends on the machine, and is neither keyed nor stored."""
 
     @cached_property
     def paths(self) -> Paths:

@@ -26,6 +26,15 @@ TORCH_MB = 3_000
 # The memory that training holds for each value of its input, and how many values it takes a minute on a few cores.
 BYTES_PER_VALUE = 2_000
 VALUES_PER_MINUTE = 30e6
+# Beside a GPU, the host holds CUDA's libraries and the batches, and no activations.
+CUDA_MB = 2_000
+WORKER_MB = 200
+# Each worker has one batch in the making and two in shared memory. The trainer has some on their way to the GPU.
+BATCHES_PER_WORKER = 3
+BATCHES_IN_TRAINER = 4
+# A slow GPU takes 3e7 values a second. On any GPU, launching a step's kernels takes some time, however small they are.
+GPU_VALUES_PER_MINUTE = 60 * 3e7
+GPU_MINUTES_PER_STEP = 0.05 / 60
 
 
 class ResourceEstimate(NamedTuple):
@@ -72,11 +81,32 @@ def estimate_small_job(run: object, job: "Job") -> list[ResourceEstimate]:
 
 
 def estimate_training(training: TrainingConfig, sample_values: int, data_bytes: int) -> ResourceEstimate:
-    """Return the estimate of training on samples of that many values, out of that many bytes of data."""
+    """Return the estimate of training on the CPU, on samples of that many values out of that many bytes of data."""
     data_mb = min(data_bytes // 2**20, training.memory_mib)
     step_mb = training.samples_at_once * sample_values * BYTES_PER_VALUE // 2**20
     minutes = training.iterations * training.batch * sample_values / VALUES_PER_MINUTE / training.devices
     return ResourceEstimate(minutes, training.devices * (TORCH_MB + data_mb + step_mb))
+
+
+def estimate_gpu_training(
+    training: TrainingConfig, batch_values: int, batch_bytes: int, worker_bytes: int, data_bytes: int
+) -> ResourceEstimate:
+    """Return the time of training on GPUs, and the memory that their host needs.
+
+    Args:
+        training: The run's settings.
+        batch_values: The input values in one batch, over all devices.
+        batch_bytes: The size of that batch on the host.
+        worker_bytes: What a data worker needs while it makes one sample.
+        data_bytes: The size of the training data.
+    """
+    workers = training.threads - 1 if training.workers is None else training.workers
+    batches_mb = (workers * BATCHES_PER_WORKER + BATCHES_IN_TRAINER) * batch_bytes // 2**20
+    workers_mb = max(workers, 1) * (WORKER_MB + worker_bytes // 2**20)
+    data_mb = min(data_bytes // 2**20, training.memory_mib)
+    step_minutes = max(batch_values / training.devices / GPU_VALUES_PER_MINUTE, GPU_MINUTES_PER_STEP)
+    mem_mb = training.devices * (TORCH_MB + CUDA_MB + data_mb + workers_mb) + batches_mb
+    return ResourceEstimate(training.iterations * step_minutes, mem_mb)
 
 
 @dataclass(frozen=True)

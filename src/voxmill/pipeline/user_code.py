@@ -148,7 +148,7 @@ def _existing(file: Path) -> Path:
 
 def _is_installed(package: str, settings: Experiment) -> bool:
     """Return whether jobs can import a package. An environment of the user's own may have what this one lacks."""
-    return settings.environment not in ("cpu", "cuda") or importlib.util.find_spec(package) is not None
+    return settings.environment not in ("auto", "cpu", "cuda") or importlib.util.find_spec(package) is not None
 
 
 def _project_roots() -> list[Path]:

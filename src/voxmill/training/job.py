@@ -34,6 +34,7 @@ from voxmill.training.dataloader import load_batches
 from voxmill.training.devices import claimed_devices, prepare_for_training, use_device
 from voxmill.training.distributed import DistributedGroup, ProcessGroup, SignalHandler
 from voxmill.training.loggers import HistoryLogger, ProgressLogger, TensorBoardLogger
+from voxmill.training.out_of_memory import explaining_out_of_memory
 from voxmill.training.snapshots import Sample
 from voxmill.training.trainer import Trainer
 from voxmill.training.validation import ValidationMetrics
@@ -78,7 +79,8 @@ def _run_rank_zero(context: JobContext, device: torch.device, group: ProcessGrou
     with folder.lock(), ExitStack() as stack:
         copy_code(context.run.code, folder.code)
         checkpoint = group.broadcast(_newest_checkpoint(folder))
-        components = build_components(context, device, group, resumed=checkpoint is not None)
+        with explaining_out_of_memory(context, device):
+            components = build_components(context, device, group, resumed=checkpoint is not None)
         trainer = components.trainer
         history = HistoryLogger(folder.history_file)
         checkpointer = checkpoints.Checkpointer(
@@ -119,7 +121,8 @@ def _run_rank_zero(context: JobContext, device: torch.device, group: ProcessGrou
 def _run_other_rank(context: JobContext, device: torch.device, group: ProcessGroup) -> None:
     prepare_for_training()
     checkpoint: Path | None = group.broadcast(None)
-    components = build_components(context, device, group, resumed=checkpoint is not None)
+    with explaining_out_of_memory(context, device):
+        components = build_components(context, device, group, resumed=checkpoint is not None)
     if checkpoint:
         components.trainer.load_state_dict(checkpoints.load(checkpoint))
     with SignalHandler(group) as signals:
@@ -138,12 +141,16 @@ def _fit(context: JobContext, components: TrainingComponents, callbacks: list[Ca
     trainer = components.trainer
     if trainer.group.broadcast(components.validation.out_of_patience):
         return
-    where = f"{trainer.objective.device}, threads: {context.threads}"
+    device = trainer.objective.device
+    if device.type == "cpu" and context.settings.training.preset == "gpu":
+        log.warning("this run has the gpu preset, and will be slow on the CPU. `training: {preset: cpu}` is for that.")
+    where = f"{device}, threads: {context.threads}"
     if trainer.group.size > 1:
         where += f", in each of {trainer.group.size} processes"
     log.info("training on %s, from iteration %d to %d", where, trainer.iteration, context.until)
     iterations = range(trainer.iteration + 1, context.until + 1)
-    with closing(load_batches(components.source, iterations, components.workers)) as batches:
+    explaining = explaining_out_of_memory(context, device, has_stepped=lambda: trainer.iteration >= iterations.start)
+    with explaining, closing(load_batches(components.source, iterations, components.workers)) as batches:
         trainer.fit(batches, context.until, callbacks)
 
 

@@ -12,6 +12,7 @@ from voxmill.errors import Interrupted
 from voxmill.files import remove_partials, write_json
 from voxmill.metrics.scorer import Scores
 from voxmill.pipeline.context import JobContext
+from voxmill.pipeline.presets import remember_preset
 from voxmill.pipeline.runner import describe_error
 from voxmill.training import timing
 from voxmill.training.build import TrainingComponents
@@ -35,6 +36,7 @@ def record_start(context: JobContext, components: TrainingComponents) -> None:
         remove_partials(place)
     # Scores are of the weights that they were taken with.
     folder.metrics_file.unlink(missing_ok=True)
+    remember_preset(context.settings, context.plan.paths)
     folder.write_config(as_data(context.settings))
     init_from = context.settings.training.init_from
     earlier = folder.record()
