@@ -93,9 +93,11 @@ def test_a_sweep_runs_in_blocks_on_slurm_while_its_config_is_broken(project):
 
 
 def test_a_job_with_a_gpu_that_torch_cannot_use_stops_and_has_asked_for_the_hosts_memory(project):
-    project.change(training={"preset": None, "device": "auto", "budget_mib": 40_000})
+    project.change(training={"preset": "gpu", "device": "auto", "budget_mib": 40_000}).run_all_before_training()
+    project.change(training={"preset": None})
     _, submitted = on_slurm(project, "train", "--retries", "0", may_fail=True, TELL_OF_GPUS="1")
-    (training,) = of_rule(submitted, "train_run")
+    # Any other preset would have needed its own `configure` job.
+    (training,) = submitted
     assert "--gpus=1" in training
     assert int(re.search(r"--mem (\d+)", training)[1]) < 8000
     (log,) = (project.results / "tiny/logs/train").rglob("*.log")

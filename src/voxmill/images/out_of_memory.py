@@ -81,7 +81,7 @@ def _smaller_patch(constraints: PatchConstraints, settings: ImageExperiment, aim
 
 
 def _round_down(mib: float) -> int:
-    """Return a whole number with two digits that are not 0 at most.
+    """Round down to a whole number with at most two significant digits.
 
     >>> _round_down(2560.5), _round_down(37.5), _round_down(0.7)
     (2500, 37, 0)
