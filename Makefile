@@ -1,6 +1,6 @@
 # Paths here are relative, so that the checkout's own may hold spaces.
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --constraint envs/constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint envs/constraints.txt
 CORES ?= 2
 # Tests run side by side, and the idle threads of one would spin on the other's core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(CORES) --dist loadfile
@@ -13,8 +13,9 @@ install: .venv/installed
 .venv/installed: pyproject.toml envs/constraints.txt
 	@python=$$(PYTHON="$(PYTHON)" sh envs/find-python.sh) || exit 1; \
 	if [ -f $@ ]; then rm $@; else echo "Making .venv with $$python"; "$$python" -m venv --clear .venv; fi
-	$(PIP) --editable ".[dev,slurm]"
-	$(BIN)/python -m compileall -q src
+	@echo "Installing voxmill and what it needs. The first time, this takes a few minutes."
+	@$(PIP) --editable ".[dev,slurm]"
+	@$(BIN)/python -m compileall -q src
 	@touch $@
 
 .venv/installed-all: .venv/installed

@@ -20,7 +20,6 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from voxmill.training.inference import BlockInference
 
 from voxmill.images.phantom import tissue
 from voxmill.losses import AffinityLoss
@@ -40,6 +39,7 @@ from voxmill.training.dataloader import load_batches
 from voxmill.training.devices import BLOCKS_IN_FLIGHT, prepare_for_training
 from voxmill.training.distributed import ProcessGroup
 from voxmill.training.expansion import batch_on_device
+from voxmill.training.inference import BlockInference
 from voxmill.training.objective import Objective
 from voxmill.training.optimization import LRSchedule, OptimizerStep
 from voxmill.training.precision import autocast
@@ -189,7 +189,9 @@ def predict(raw, precision, options):
     block = (options.side,) * 3
     volume = Volume.of(raw[None], GEOMETRY)
     receptive_field = ReceptiveField(block, (0, 0, 0), SCALE, model.step, model.context)
-    inference = BlockInference(BoundModel(model, {}, [], None), torch.sigmoid, SCALE, [128], [40], device, precision)
+    network = BoundModel(model, {}, [], None)
+    dtype = torch.float16 if precision else torch.float32
+    inference = BlockInference(network, torch.sigmoid, SCALE, [128], [40], device, precision, dtype)
     shapes = []
 
     def forward(box, kept):

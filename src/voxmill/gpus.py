@@ -19,8 +19,15 @@ PYTHON = sys.executable
 DRIVER_FILE = Path("/dev/nvidiactl")
 # Importing torch from a network file system can take a minute or two.
 SECONDS_FOR_PROBE = 300
-# The words by which CUDA and its libraries report a failed allocation that did not go through torch's allocator.
-ALLOCATION_FAILURES = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED", "_DEVICE_ALLOCATION_FAILED")
+NO_CONVOLUTION = ("unable to find an engine to execute this computation", "Unable to find a valid cuDNN algorithm")
+# cuDNN, cuBLAS and the driver allocate memory of their own, and torch reports their failures as a plain RuntimeError.
+# cuDNN also finds no way to convolve if there is no room for a workspace.
+ALLOCATION_FAILURES = (
+    "_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",
+    "CUDA error: out of memory",
+    *NO_CONVOLUTION,
+)
 
 
 class GpuProbe(NamedTuple):
@@ -64,7 +71,8 @@ def find_gpu_problem(index: int) -> str:
         image = torch.ones(1, 1, 4, 4, device=torch.device("cuda", index))
         torch.nn.functional.conv2d(image, image).sum().item()
     except RuntimeError as error:
-        if not is_out_of_memory(error):
+        # This needs no workspace, so if cuDNN finds no way to convolve, it does not know the card.
+        if not is_out_of_memory(error) or any(words in str(error) for words in NO_CONVOLUTION):
             return f"torch {torch.__version__} cannot run on cuda:{index} ({_first_line(error)})"
     return ""
 

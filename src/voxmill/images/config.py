@@ -305,6 +305,8 @@ class PredictionConfig(BaseConfig):
     """Whether to average the predictions over the flips that training used (test-time augmentation)."""
     precision: Precision = "fp32"
     """The precision that the network predicts in. `auto` is bf16 where the device supports it natively, else fp32."""
+    dtype: Literal["float32", "float16"] = "float32"
+    """The type that predictions are stored in as Zarr. float16 halves what a GPU sends and what the disk holds."""
     zarr_format: Annotated[Int, Field(ge=2, le=3)] = 3
     """The Zarr version of the results. 2 gives OME-Zarr 0.4, for older viewers."""
     export: OneOrMore[Literal["tiff", "hdf5", "nifti", "ctc"]] | None = None

@@ -124,13 +124,16 @@ def blocks_in_flight(device: str) -> int:
 class ImagePredictor:
     """A saved model, ready to be applied. Threads may use it together."""
 
-    def __init__(self, saved: SavedModel, device: torch.device, precision: str = "fp32") -> None:
+    def __init__(
+        self, saved: SavedModel, device: torch.device, precision: str = "fp32", dtype: str = "float32"
+    ) -> None:
         settings = ImageModelConfig(**saved.model)
         task = task_class(saved.task["kind"]).model_validate(saved.task)
         assert isinstance(task, ImageTask)
         details = ImageModelDetails.from_stored(saved.details)
         self.task = task
         self.device = device
+        self.dtype = dtype
         self.mean = saved.means.get("raw")
         self.normalisation = details.normalisation
         self.geometry = details.geometry
@@ -152,6 +155,7 @@ class ImagePredictor:
             self.normalisation.std,
             device,
             autocast_dtype(precision, device),
+            {"float32": torch.float32, "float16": torch.float16}[dtype],
         )
 
     def open_inputs(self, prepared: PreparedImages, item: PlannedItem) -> Inputs:
@@ -183,7 +187,7 @@ class ImagePredictor:
             receptive_field = replace(receptive_field, context=tuple(context.tolist()))
         forward = partial(self._predict_clips if self.clips else self._predict_block, volumes, mirrors=mirrors)
         at_once = tuple(block or self._default_block(box.shape))
-        prediction = np.empty((self.channels, *box.shape), np.float32)
+        prediction = np.empty((self.channels, *box.shape), self.dtype)
         for part, values in predict_blocks(forward, box, at_once, receptive_field, on_shrinking=_note_shrinking):
             prediction[part.relative_to(box).index] = values
         return prediction
@@ -198,7 +202,7 @@ class ImagePredictor:
         """Return a block of a video's prediction, with the channels of one layer of clips after those of the other."""
         assert self.clips
         margin = self.receptive_field.margin[0]
-        layers = np.empty((self.clips.layers, self.channels // self.clips.layers, *kept.shape), np.float32)
+        layers = np.empty((self.clips.layers, self.channels // self.clips.layers, *kept.shape), self.dtype)
         for layer, frames in self.clips.touching(range(kept.start[0], kept.stop[0])):
             clip = Box((frames.start - margin, *box.start[1:]), (frames.stop + margin, *box.stop[1:]))
             wanted = Box((frames.start, *kept.start[1:]), (frames.stop, *kept.stop[1:])) & kept
@@ -261,7 +265,8 @@ def predict_dataset(
     @cache
     def get_predictor() -> ImagePredictor:
         """Claim a device only now, so that a job which finds all blocks done claims none."""
-        return ImagePredictor(model, claims.enter_context(prediction_device(device, threads)), settings.precision)
+        claimed = claims.enter_context(prediction_device(device, threads))
+        return ImagePredictor(model, claimed, settings.precision, settings.dtype)
 
     @lru_cache(maxsize=2)
     def get_inputs(item_name: str) -> Inputs:

@@ -115,8 +115,9 @@ def create_scales(path: Path, are_ids: bool) -> None:
     group = zarr.open_group(path, mode="r+")
     image = open_image(path)
     scales = [image]
+    dtype = zarr.open_array(path / "0", mode="r").dtype
     for shape, geometry, _ in coarser_scales(image.shape, image.geometry):
-        scales.append(_create_scale(group, str(len(scales)), image.channel_shape + shape, image.data.dtype, geometry))
+        scales.append(_create_scale(group, str(len(scales)), image.channel_shape + shape, dtype, geometry))
     _describe(group, scales, are_ids)
 
 
@@ -257,17 +258,20 @@ class StrictStore(LocalStore):
 
 
 class StrictArray:
-    """An array in a `StrictStore`. A chunk that cannot be decoded raises `DamagedResult` too."""
+    """An array in a `StrictStore`. A chunk that cannot be decoded raises `DamagedResult` too.
+
+    What is stored as float16 is read as float32, since decoders and other programs do not compute with it.
+    """
 
     def __init__(self, array: zarr.Array, path: Path) -> None:
         self.array = array if array.read_only else array.with_config(ALL_CHUNKS)
         self.path = path
         self.shape = array.shape
-        self.dtype = array.dtype
+        self.dtype = np.dtype(np.float32) if array.dtype == np.float16 else array.dtype
 
     def __getitem__(self, index: Any) -> np.ndarray:
         try:
-            return np.asarray(self.array[index])
+            return np.asarray(self.array[index], self.dtype)
         except (ValueError, RuntimeError) as error:
             # The compressors have no error of their own, and a lack of threads is a RuntimeError too.
             if isinstance(error, RuntimeError) and "compress" not in str(error):

@@ -12,22 +12,13 @@ import torch
 from torch import Tensor
 
 from voxmill.errors import UserError
+from voxmill.gpus import is_out_of_memory
 from voxmill.models.binding import BoundModel
 from voxmill.models.receptive_field import Scale, TooLarge, on_data_grid
 from voxmill.training.copies import AsyncHostCopy, to_device
 from voxmill.training.precision import autocast
 from voxmill.training.timing import Usage
 from voxmill.volumes.box import Box
-
-# cuDNN, cuBLAS and the driver allocate memory of their own, and torch reports their failures as a plain RuntimeError.
-# cuDNN also finds no way to convolve if there is no room for a workspace.
-OUT_OF_MEMORY_MESSAGES = (
-    "_ALLOC_FAILED",
-    "_ALLOCATION_FAILED",
-    "CUDA error: out of memory",
-    "unable to find an engine to execute this computation",
-    "Unable to find a valid cuDNN algorithm",
-)
 
 
 @dataclass(frozen=True)
@@ -47,7 +38,8 @@ class BlockInference:
     while the network works on a third.
 
     `network` is on `device` already. `activate` turns its output into a prediction, voxel by voxel, and `scale` is the
-    length of its output's voxels. `mean` and `std` normalise each channel of `raw`.
+    length of its output's voxels. `mean` and `std` normalise each channel of `raw`. The prediction is converted to
+    `dtype` before it leaves the device.
     """
 
     def __init__(
@@ -59,12 +51,14 @@ class BlockInference:
         std: Sequence[float],
         device: torch.device,
         precision: torch.dtype | None = None,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         self.network = network
         self.activate = activate
         self.scale = scale
         self.device = device
         self.precision = precision
+        self.dtype = dtype
         by_channel = (-1, *[1] * len(scale))
         self.mean = torch.tensor(mean, dtype=torch.float32, device=device).view(by_channel)
         self.std = torch.tensor([value or 1 for value in std], dtype=torch.float32, device=device).view(by_channel)
@@ -73,7 +67,7 @@ class BlockInference:
         network.model.eval()
 
     def predict(self, arrays: Mapping[str, np.ndarray], kept: Box, mirrors: Mirrors | None = None) -> np.ndarray:
-        """Return the prediction in the box `kept` of the network's output, as float32 `(channels, *space)`.
+        """Return the prediction in the box `kept` of the network's output, in the shape `(channels, *space)`.
 
         The arrays are the network's inputs, without a batch axis. `raw` has a channel axis, and may be of any type. If
         the device has no memory for them, this raises `TooLarge`.
@@ -83,7 +77,7 @@ class BlockInference:
         try:
             return self._predict(arrays, kept, mirrors)
         except (RuntimeError, UserError) as error:
-            if not is_out_of_memory(error.__cause__ or error):
+            if not is_out_of_memory(error):
                 raise
         # Out here, the failed pass no longer holds its memory.
         torch.cuda.empty_cache()
@@ -100,6 +94,7 @@ class BlockInference:
                     prediction = self._average(tensors, kept, mirrors)
                 else:
                     prediction = self.activate(self._output(tensors)[kept.index])[0]
+                prediction = prediction.to(self.dtype)
                 # A GPU undoes a channels-last layout at once. On the CPU, the caller's own copy does so for nothing.
                 download = AsyncHostCopy(prediction.contiguous() if prediction.is_cuda else prediction)
             return download.wait().numpy()
@@ -124,12 +119,3 @@ class BlockInference:
             total += values.nan_to_num()
             count += ~values.isnan()
         return total / count
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Return whether an error says that the device ran out of memory.
-
-    >>> is_out_of_memory(RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"))
-    True
-    """
-    return isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in OUT_OF_MEMORY_MESSAGES)
