@@ -10,11 +10,11 @@ from pathlib import Path
 from voxmill import project
 from voxmill.config.training import TrainingConfig
 from voxmill.config.validation import validate_config
+from voxmill.cpu_tuning import tune_for_cpu
 from voxmill.credentials import masked
 from voxmill.errors import Interface, UserError, reported_through, suggest
 from voxmill.files import is_held
 from voxmill.modalities import config_schema, load_plan, modality_of
-from voxmill.openmp import limit_spinning
 from voxmill.pipeline.cleanup import experiments, find_unused, remove_unused, size_of
 from voxmill.pipeline.folders import Paths
 from voxmill.pipeline.runner import log_to
@@ -226,7 +226,7 @@ def _add_predict_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command with those arguments, or with those of the process."""
-    limit_spinning()
+    tune_for_cpu()
     parser = _make_parser()
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:

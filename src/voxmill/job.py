@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from voxmill.cpu_tuning import tune_for_cpu
 from voxmill.modalities import load_plan
-from voxmill.openmp import limit_spinning
 from voxmill.pipeline.cluster import allowed_threads
 from voxmill.pipeline.folders import Paths
 from voxmill.pipeline.runner import exit_on_error, run_planned_job
@@ -39,7 +39,7 @@ def run_job(
         stages: The stages that it may be of. By default, those of the plan's kind of data.
     """
     threads = allowed_threads(threads)
-    limit_spinning()
+    tune_for_cpu()
     # Zarr would take a thread for each core of the node. It reads this when it is imported.
     os.environ.setdefault("ZARR_THREADING__MAX_WORKERS", str(threads + 1))
     with exit_on_error(f"the log of {job_id}"), stop_with_parent():

@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import voxmill
-from voxmill.openmp import limit_spinning
+from voxmill.cpu_tuning import tune_for_cpu
 from voxmill.pipeline import warm_client
 
 # Jobs import these only as they go. torch's optimizers import its compiler.
@@ -83,7 +83,7 @@ def _serve(listener: socket.socket) -> None:
     """Fork a job for each client, until standard input closes, as it also does when Snakemake is killed."""
     # Ctrl-C reaches the whole process group, and is for the jobs to handle.
     usual_handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    limit_spinning()
+    tune_for_cpu()
     _import_everything()
     if sys.modules["torch"].cuda.is_initialized():
         # No forked job could use a GPU. Without the server, all start cold.

@@ -8,7 +8,7 @@ import sys
 import pytest
 from projects import call
 
-from voxmill import openmp
+from voxmill import cpu_tuning
 from voxmill.pipeline import warm_client, warm_start
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torch has GNU's OpenMP only on Linux")
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torch has GNU's
 
 @pytest.fixture(autouse=True)
 def fresh_environment(monkeypatch):
-    for name in openmp.WAIT_VARIABLES:
+    for name in cpu_tuning.WAIT_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("OMP_DISPLAY_ENV", "verbose")
 
@@ -29,7 +29,7 @@ def spin_counts(text):
 def test_in_a_job_and_the_ranks_that_it_starts(project, devices):
     project.change(training={"devices": devices}).run_all_before_training()
     # Jobs in this process have set the variables, which the trainer would inherit.
-    for name in openmp.WAIT_VARIABLES:
+    for name in cpu_tuning.WAIT_VARIABLES:
         os.environ.pop(name, None)
     assert project.trainer().wait() == 0
     counts = spin_counts(project.said)
@@ -53,5 +53,19 @@ def test_in_the_predict_command(tmp_path):
 def test_a_users_own_setting_stands(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     before = dict(os.environ)
-    openmp.limit_spinning()
-    assert os.environ == before
+    cpu_tuning.tune_for_cpu()
+    assert [os.environ.get(name) for name in cpu_tuning.WAIT_VARIABLES] == list(
+        map(before.get, cpu_tuning.WAIT_VARIABLES)
+    )
+
+
+@pytest.mark.parametrize(
+    ("mode", "asked"), [("always [madvise] never", "1"), ("always madvise [never]", None), (None, None)]
+)
+def test_huge_pages_are_asked_for_only_where_they_are_given_on_request(monkeypatch, tmp_path, mode, asked):
+    monkeypatch.setattr(cpu_tuning, "HUGE_PAGES_MODE", tmp_path / "enabled")
+    monkeypatch.setattr(os, "environ", {})
+    if mode:
+        cpu_tuning.HUGE_PAGES_MODE.write_text(mode)
+    cpu_tuning.tune_for_cpu()
+    assert os.environ.get("THP_MEM_ALLOC_ENABLE") == asked
