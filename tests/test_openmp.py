@@ -33,7 +33,7 @@ def test_in_a_job_and_the_ranks_that_it_starts(project, devices):
         os.environ.pop(name, None)
     assert project.trainer().wait() == 0
     counts = spin_counts(project.said)
-    assert set(counts) == {300}
+    assert set(counts) == {1000}
     assert len(counts) >= (3 if devices == 2 else 1)
 
 
@@ -41,12 +41,12 @@ def test_in_a_warm_start(tmp_path, capfd):
     (tmp_path / "job.py").write_text(warm_client.JOB_SIGN.decode())
     with warm_start.serving(sys.executable) as python:
         call([*shlex.split(python), "job.py"], tmp_path)
-    assert set(spin_counts(capfd.readouterr().err)) == {300}
+    assert set(spin_counts(capfd.readouterr().err)) == {1000}
 
 
 def test_in_the_predict_command(tmp_path):
     code = "from voxmill.cli import main; main(['predict', 'absent', 'in.h5', 'out.zarr'])"
-    assert set(spin_counts(call([sys.executable, "-c", code], tmp_path, check=False).stdout)) == {300}
+    assert set(spin_counts(call([sys.executable, "-c", code], tmp_path, check=False).stdout)) == {1000}
 
 
 @pytest.mark.parametrize(("name", "value"), [("OMP_WAIT_POLICY", "active"), ("GOMP_SPINCOUNT", "77")])

@@ -7,7 +7,8 @@ keeps a core from the very thread that it waits for, at each of the hundreds of 
 import os
 
 # GNU's OpenMP counts rounds of spinning, and has 300,000 by default. LLVM's and Intel's count milliseconds.
-BRIEF_SPINNING = {"GOMP_SPINCOUNT": "300", "KMP_BLOCKTIME": "0"}
+# Fewer rounds suit a busy machine a little better, but slow an idle one down. `benchmarks/busy_cpu.py` shows both.
+BRIEF_SPINNING = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "0"}
 WAIT_VARIABLES = ("OMP_WAIT_POLICY", "KMP_LIBRARY", *BRIEF_SPINNING)
 
 
