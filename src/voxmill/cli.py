@@ -1,6 +1,7 @@
 """The `voxmill` command, for what Snakemake cannot do. Each subcommand's docstring is its help."""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -48,10 +49,35 @@ class CommandLine(Interface):
         return f"--{name.replace('_', '-')} {value}".strip()
 
 
+class InitCommandLine(CommandLine):
+    """Spells the settings of a dataset as the flags of `voxmill init`."""
+
+    def format_key(self, key: str) -> str | None:
+        """Return the flag that gives a setting of the dataset."""
+        parts = key.partition("[")[0].split(".")
+        setting = parts[2:3] if parts[0] == "datasets" else parts[:1]
+        return self.format_setting("images" if setting == ["raw"] else setting[0]) if setting else None
+
+
 def init(arguments: argparse.Namespace) -> None:
-    """Write a new project: a config, the profiles and a Snakefile."""
-    print(*project.create(arguments.folder), sep="\n")
-    print(f"\nIn {arguments.folder}, run `snakemake --cores 2`. Then name your own data in {project.DEFAULT_CONFIG}.")
+    """Write a new project: a config, the profiles and a Snakefile. With your images and labels, the config suits them."""
+    folder = arguments.folder
+    project.check_is_free(folder)
+    stated = {name: value for name in ("axes", "voxel_size", "unit") if (value := getattr(arguments, name))}
+    if arguments.images and arguments.labels:
+        from voxmill.images.first_config import draft_config
+
+        with reported_through(InitCommandLine()):
+            config = draft_config(folder, arguments.images, arguments.labels, stated)
+        project.create(folder, config.text)
+        print(*config.findings, sep="\n")
+        print(f"\nWrote {folder / project.DEFAULT_CONFIG}, whose comments say what else you can choose. To train:")
+    elif arguments.images or arguments.labels or stated:
+        raise UserError("Give both --images and --labels, or neither for a project with generated data.")
+    else:
+        project.create(folder)
+        print(f"Wrote {folder / project.DEFAULT_CONFIG}, which trains on generated data. To try it:")
+    print(f"\n  cd {shlex.quote(str(folder))}\n  snakemake --cores all")
 
 
 def check(arguments: argparse.Namespace) -> None:
@@ -189,7 +215,7 @@ def _make_parser() -> argparse.ArgumentParser:
             subparser.add_argument("files", type=Path, nargs="*", metavar="FILE", help=default)
         return subparser
 
-    add(init, takes_config=False).add_argument("folder", type=Path, metavar="DIR")
+    _add_init_arguments(add(init, takes_config=False))
     add(check)
     add(status)
     add(leaderboard)
@@ -202,6 +228,16 @@ def _make_parser() -> argparse.ArgumentParser:
     add(ui).add_argument("--port", type=int, default=5000)
     add(schema, takes_config=False)
     return parser
+
+
+def _add_init_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=Path, metavar="DIR")
+    add("--images", metavar="PATH", help="a file, FILE/ARRAY, a folder, or a pattern in quotes")
+    add("--labels", metavar="PATH", help="their masks, in the same forms")
+    add("--axes", help="yx for separate images, zyx for sections, tyx for frames; only if the files leave it open")
+    add("--voxel-size", nargs="+", type=float, metavar="LENGTH", help="in the stored order, if the files do not say")
+    add("--unit", help="such as nm or um")
 
 
 def _add_predict_arguments(parser: argparse.ArgumentParser) -> None:
@@ -229,7 +265,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         message = f"unrecognized arguments: {' '.join(unknown)}."
-        if arguments.command is predict:
+        if arguments.command in (init, predict):
             message += " For several files, give a pattern in quotes."
         parser.error(message)
     with exit_with_message():

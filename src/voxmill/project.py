@@ -27,18 +27,26 @@ rule project:
 """
 
 
-def create(folder: Path) -> list[Path]:
-    """Write a config, the profiles and a Snakefile that includes the installed workflow, and return their paths."""
-    copied = [DEFAULT_CONFIG, SCHEMA, *(file.relative_to(ROOT) for file in sorted(ROOT.glob("profiles/*/*.yaml")))]
-    written = [folder / "Snakefile", *(folder / file for file in copied)]
-    for file in written:
-        if file.exists():
-            raise UserError(f"{file} exists, and nothing was written. Move it, or name another folder.")
-    for file in copied:
+def check_is_free(folder: Path) -> None:
+    """Refuse a folder in which a new project would replace a file."""
+    for file in (Path("Snakefile"), *_copied_files()):
+        if (folder / file).exists():
+            raise UserError(f"{folder / file} exists, and nothing was written. Move it, or name another folder.")
+
+
+def create(folder: Path, config: str | None = None) -> None:
+    """Write a config, by default the demo's, the profiles, and a Snakefile that includes the installed workflow."""
+    check_is_free(folder)
+    for file in _copied_files():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(ROOT / file, folder / file)
+    if config:
+        (folder / DEFAULT_CONFIG).write_text(config, encoding="utf-8")
     (folder / "Snakefile").write_text(_INCLUDING_SNAKEFILE)
-    return written
+
+
+def _copied_files() -> list[Path]:
+    return [DEFAULT_CONFIG, SCHEMA, *(file.relative_to(ROOT) for file in sorted(ROOT.glob("profiles/*/*.yaml")))]
 
 
 def conda_environment(name: str) -> str:
