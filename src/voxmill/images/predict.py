@@ -40,6 +40,9 @@ from voxmill.volumes.volume import Volume
 
 # How many voxels are predicted at once by default, by the data's dimensions.
 BLOCK_VOXELS = {2: 1024**2, 3: 128**3}
+# A GPU takes that many voxels once for each so many GiB of its memory, since a small block is mostly context.
+GIB_PER_BLOCK = 8
+MOST_BLOCKS_AT_ONCE = 4
 # A clip that reaches over the end of a block is predicted twice, so a block of a video has this many frames.
 FRAMES_AT_ONCE = 16
 VALUES_AT_ONCE = 2**27
@@ -213,6 +216,9 @@ class ImagePredictor:
         """Return a block of whole chunks, wider where the data are thin: a small one spends its time on its context."""
         chunk = CHUNK[self.geometry.axes]
         voxels = BLOCK_VOXELS[len(shape)]
+        if self.device.type == "cuda":
+            _, memory = torch.cuda.mem_get_info(self.device)
+            voxels *= min(max(memory // (GIB_PER_BLOCK * 2**30), 1), MOST_BLOCKS_AT_ONCE)
         if not self.clips:
             return round_up(halve_to_fit(shape, voxels), chunk)
         plane = min(voxels // self.clips.length, VALUES_AT_ONCE // (FRAMES_AT_ONCE * self.channels))
