@@ -243,7 +243,7 @@ def _add_init_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_predict_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="a run's folder, or its model.pt")
+    add("run", type=Path, metavar="MODEL", help="results/NAME/model, a run's folder, or a model.pt")
     add("input", metavar="INPUT", help="FILE, FILE/ARRAY, a folder, or a pattern in quotes")
     endings = "ending in .zarr, .tif, .nii.gz, .h5, for tracks _RES; for events, .csv or .h5"
     add("output", type=Path, metavar="OUTPUT", help=endings)

@@ -120,10 +120,15 @@ class SavedModel:
 
 
 def find_model_file(path: Path) -> Path:
-    """Return the `model.pt` that a path stands for: that of a run's folder, or the file itself."""
+    """Return the `model.pt` that a path stands for: that of a run or of an experiment's model, or the file itself."""
+    if (path / "MLmodel").is_file():
+        path = RunFolder(path / "data").model_file
     file = RunFolder(path).model_file if path.is_dir() else path
     if not file.is_file():
-        raise UserError(f"{file} does not exist. Name the folder of a run that has finished, or its model.pt.")
+        raise UserError(
+            f"{file} does not exist. Name an experiment's `model` folder, the folder of a run that has finished, "
+            "or a model.pt."
+        )
     if path.is_dir() and (failure := RunFolder(path).learnt_nothing):
         log.warning("this run learnt nothing: %s", failure)
     return file
