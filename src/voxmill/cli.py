@@ -78,7 +78,9 @@ def init(arguments: argparse.Namespace) -> None:
     else:
         project.create(folder)
         print(f"Wrote {folder / project.DEFAULT_CONFIG}, which trains on generated data. To try it:")
-    print(f"\n  cd {shlex.quote(str(folder))}\n  snakemake --cores all")
+    if not folder.samefile("."):
+        print(f"  cd {shlex.quote(str(folder))}")
+    print("  snakemake --cores all")
 
 
 def check(arguments: argparse.Namespace) -> None:

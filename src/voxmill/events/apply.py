@@ -47,7 +47,7 @@ def predict_files(model: SavedModel, device: torch.device, arguments: argparse.N
         check_replaceable(output, [HDF5_TABLE], is_written_table)
 
     def pieces() -> Iterator[np.ndarray]:
-        with tqdm(total=dataset.rows, unit=" events", unit_scale=dataset.rows > 10_000) as bar:
+        with tqdm(total=dataset.rows, unit=" events", unit_scale=dataset.rows > 10_000, disable=None) as bar:
             for item in dataset.items:
                 for piece in predictor.pieces(item):
                     bar.update(len(piece))

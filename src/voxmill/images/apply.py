@@ -105,7 +105,7 @@ def apply(predictor: ImagePredictor, dataset: ImageDataset, output: Path, option
     # Beside the output there is room for it, which the system's temporary folder may lack.
     with (
         scratch_path_for(output) as scratch,
-        tqdm(total=voxels, unit=" voxels", unit_scale=True, disable=options.quiet) as bar,
+        tqdm(total=voxels, unit=" voxels", unit_scale=True, disable=options.quiet or None) as bar,
     ):
         phases = Phases(Path(scratch, "results"))
         measured = {}
