@@ -1,4 +1,4 @@
-"""voxmill beside a plain torch script and DaCapo. It rewrites the first tables of docs/benchmarks.md.
+"""voxmill beside a plain torch script and DaCapo. It rewrites three tables of the manual's benchmarks.
 
 VOXMILL_DATA=… make benchmark
 
@@ -25,6 +25,7 @@ from jobs import ONE_THREAD, example, measure_command, run_workflow
 from skimage.metrics import variation_of_information
 
 from voxmill.config.reading import deep_merge
+from voxmill.cpu_tuning import tune_for_cpu
 from voxmill.files import read_json, write_json
 from voxmill.project import ROOT
 
@@ -78,14 +79,13 @@ ALONE = {
     "step-worker": partial(overheads.step, "fibsem", workers=1),
     "prediction": partial(overheads.prediction, "fibsem"),
     "prediction-brief": partial(overheads.prediction, "fibsem", "brief"),
-    "demo": overheads.quick_start,
 }
 
 
 def launch(name):
     if not (FIGURES / f"{name}.json").exists():
         with (FIGURES / f"{name}.log").open("w") as log:
-            variables = os.environ | ({} if name == "demo" else ONE_THREAD)
+            variables = os.environ | ONE_THREAD
             done = subprocess.run([sys.executable, __file__, name], env=variables, stdout=log, stderr=log)
         if done.returncode:
             sys.exit(f"{name} failed: see {log.name}.")
@@ -106,6 +106,8 @@ if __name__ == "__main__":
     parser.add_argument("--cores", type=int, default=2, help="trials side by side")
     options = parser.parse_args()
     check_needs()
+    # The trials inherit this, so that torch alone gets what a job does.
+    tune_for_cpu()
     os.environ["VOXMILL_DATA"] = str(Path(os.environ["VOXMILL_DATA"]).resolve())
     FIGURES.mkdir(parents=True, exist_ok=True)
     if options.trial:

@@ -96,7 +96,9 @@ def stop(process):
 
 
 def describe_machine(on_gpu):
-    card = "No GPU, so the figures mean nothing"
+    card = (
+        "torch sees no GPU, so none was tested. The parts ran on the CPU at a tiny size, and the figures mean nothing"
+    )
     if on_gpu:
         properties = torch.cuda.get_device_properties(0)
         card = f"{properties.name} with {properties.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
@@ -112,13 +114,11 @@ def timing_of_example(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, default="gpu-check.md")
-    parser.add_argument("--cpu", action="store_true", help="only show that the parts run, at a tiny size")
     options = parser.parse_args()
-    on_gpu = not options.cpu
-    if on_gpu and not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} sees no GPU here. `--cpu` only shows that this script runs.")
+    on_gpu = torch.cuda.is_available()
 
     deadline = time.monotonic() + TOTAL_SECONDS
+    print(describe_machine(on_gpu), flush=True)
     sections = [f"# voxmill on a GPU\n\n{describe_machine(on_gpu)}"]
     has_failed = False
     with tempfile.TemporaryDirectory() as name:
@@ -131,7 +131,7 @@ def main():
             sections.append(f"## {part.name}: {outcome}" + (f"\n\n```text\n{output}\n```" if output else ""))
             print(sections[-1], flush=True)
             options.output.write_text("\n\n".join(sections) + "\n")
-    print(f"\nThis is also in {options.output}.")
+    print(f"\n{describe_machine(on_gpu)}\nAll this is in {options.output}.")
     sys.exit(has_failed)
 
 

@@ -1,4 +1,4 @@
-"""What voxmill adds to torch's own work: in a step, in prediction, and around both in the quick start.
+"""What voxmill adds to torch's own work: in a training step and in prediction.
 
 Each function works in the current folder, and returns its figures.
 """
@@ -9,14 +9,11 @@ from pathlib import Path
 from statistics import median
 
 import torch
-import yaml
-from jobs import example, run_jobs, run_workflow
+from jobs import example, run_jobs
 
 from voxmill.images.stages import predict
 from voxmill.modalities import load_plan
 from voxmill.pipeline.context import JobContext
-from voxmill.pipeline.folders import RunFolder
-from voxmill.project import DEFAULT_CONFIG, ROOT
 from voxmill.session import Session
 from voxmill.training import dataloader
 from voxmill.training.build import build_components
@@ -79,14 +76,6 @@ def prediction(*names):
         theirs = sum(_seconds(lambda model=model, raw=raw: model(raw)) for model, raw in passes)
     voxels, seen = sum(item.region.size for item in work.items), sum(raw.numel() for _, raw in passes)
     return {"rate": theirs / ours, "halo": 1 - voxels / seen, "voxels_per_second": voxels / ours}
-
-
-def quick_start():
-    """Its runs are side by side. Only the busier one's time is taken off, so `outside` is an upper bound."""
-    spent, rows = run_workflow(yaml.safe_load((ROOT / DEFAULT_CONFIG).read_text()), cores=2)
-    timings = [RunFolder(folder).timing() for folder in Path("results").glob("*/runs/*")]
-    working = max(sum(part["seconds"] for part in timing.values()) for timing in timings)
-    return {"seconds": spent.seconds, "outside": spent.seconds - working, "voi": float(rows[0]["unseen/voi"])}
 
 
 def _work(config, stage, *before, dataset=""):

@@ -1,14 +1,12 @@
 """The figures of compare.py, as the manual shows them."""
 
-import re
 from statistics import mean
 
-BETWEEN = re.compile(r"(<!-- compare.py -->\n).*?(<!-- /compare.py -->)", re.S)
 ON_FIBSEM = {
-    "fibsem": "voxmill, [`fibsem.yaml`](../config/examples/fibsem.yaml)",
-    "brief": "voxmill, with [`brief.yaml`](../benchmarks/brief.yaml)",
-    "plain": "a [plain torch script](../benchmarks/peers/plain.py)",
-    "dacapo": "[DaCapo 0.3.5](../benchmarks/peers/with_dacapo.py)",
+    "fibsem": "voxmill, [`fibsem.yaml`](../../config/examples/fibsem.yaml)",
+    "brief": "voxmill, with [`brief.yaml`](../../benchmarks/brief.yaml)",
+    "plain": "a [plain torch script](../../benchmarks/peers/plain.py)",
+    "dacapo": "[DaCapo 0.3.5](../../benchmarks/peers/with_dacapo.py)",
 }
 SCORES = {
     "fibsem": ["voi"],
@@ -26,9 +24,15 @@ MINIMAL = ("fibsem", "nuclei", "mitochondria")
 
 
 def rewrite(page, figures):
-    text = "".join(f"\n{table(rows(figures))}\n" for rows in (peers, goals, examples)) + "\n"
-    page.write_text(BETWEEN.sub(lambda found: found[1] + text + found[2], page.read_text("utf-8")), "utf-8")
-    print(text)
+    """Replace each table in the page, between the comments that name it."""
+    text = page.read_text("utf-8")
+    for rows in (examples, peers, overheads):
+        name = rows.__name__
+        before, _, rest = text.partition(f"<!-- {name} -->")
+        _, _, after = rest.partition(f"<!-- /{name} -->")
+        text = f"{before}<!-- {name} -->\n\n{table(rows(figures))}\n\n<!-- /{name} -->{after}"
+        print(table(rows(figures)))
+    page.write_text(text, "utf-8")
 
 
 def table(rows):
@@ -47,36 +51,16 @@ def peers(figures):
         yield label, ", ".join(f"{score:.3f}" for score in scores), f"{mean(scores):.3f}", f"{minutes:.1f}"
 
 
-def goals(figures):
-    def average(name, figure):
-        return mean(seeds(figures, name, figure) or [figures[name][figure]])
+def overheads(figures):
+    def rate(name):
+        return f"{figures[name]['rate']:.0%}"
 
-    def row(figure, goal, measured, is_met):
-        return figure, goal, measured, "met" if is_met else "**missed**"
-
-    def accuracy(figure, name, sign, bound, most):
-        score, minutes = average(name, "score"), average(name, "cpu_seconds") / 60
-        is_met = (score <= bound if sign == "≤" else score >= bound) and minutes <= most
-        return row(figure, f"{sign} {bound:.2f} in {most} minutes", f"{score:.3f} in {minutes:.1f}", is_met)
-
-    def rate(figure, name, least, more=""):
-        return row(figure, f"≥ {least:.0%}", f"{figures[name]['rate']:.1%}{more}", figures[name]["rate"] >= least)
-
-    yield "figure", "goal", "measured", ""
-    yield accuracy("`fibsem`, test `voi`", "fibsem", "≤", 0.3, 15)
-    share, voi = average("brief", "cpu_seconds") / average("plain", "cpu_seconds"), average("brief", "score")
-    figure = "CPU time to a `voi` of 0.36, as a share of the plain script's"
-    yield row(figure, "≤ 50%", f"{share:.0%}, for {voi:.3f}", share <= 0.5 and voi <= 0.36)
-    yield accuracy("`nuclei`, test `ap50`", "nuclei", "≥", 0.84, 20)
-    yield accuracy("`mitochondria`, test `dice`", "mitochondria", "≥", 0.92, 20)
-    yield rate("a training step, against a bare loop", "step", 0.95, f", at {figures['step']['ms']:.0f} ms")
-    yield rate("the same, with patches from a worker on the other core", "step-worker", 0.95)
-    yield rate("the same, drawing and warping its patches on its one core", "step-drawing", 0.95)
-    halo = f"; {figures['prediction']['halo']:.0%} of their input is halo"
-    yield rate("prediction, against bare passes over its blocks", "prediction", 0.85, halo)
-    yield rate("the same, with the far cheaper network of `brief.yaml`", "prediction-brief", 0.85)
-    outside, whole = figures["demo"]["outside"], figures["demo"]["seconds"]
-    yield row("`make demo` outside training and prediction", "< 45 s", f"{outside:.0f} s of {whole:.0f}", outside < 45)
+    yield "on one CPU thread", "rate, against torch alone"
+    yield "a training step, with its batch at hand", rate("step")
+    yield "the same, with patches from a worker on another core", rate("step-worker")
+    yield "the same, drawing and augmenting its own patches", rate("step-drawing")
+    yield "prediction", rate("prediction")
+    yield "prediction with the far cheaper network of `brief.yaml`", rate("prediction-brief")
 
 
 def examples(figures):

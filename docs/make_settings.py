@@ -11,7 +11,9 @@ Schema = dict[str, Any]
 HEADER = """\
 # Settings
 
-`make docs` writes this page from the config's schema. [Configuration](configuration.md) says how a config is read.
+This page lists every key of a config, and `make docs` writes it from the code. Most keys have defaults that you can
+leave alone. [Configuration](configuration.md) says how a config is read.
+
 `*` stands for a name of your choice, and *pairs* for `key: value`. `task.kind` is one of those under [task](#task).
 A decoder's setting is one value, or candidates for validation data to choose from.
 """

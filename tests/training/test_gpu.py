@@ -163,7 +163,9 @@ def test_the_check_of_a_gpu_runs_as_far_as_it_can_with_only_four_packages(tmp_pa
     absent = "cachetools matplotlib mlflow pandas psutil pydantic pytest skimage snakemake threadpoolctl tqdm yaml zarr"
     # Python reads this as it starts, also in the parts' own processes.
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules |= dict.fromkeys({absent.split()})")
-    command = [sys.executable, Path(__file__).parents[2] / "benchmarks/gpu_check.py", "--cpu"]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)
+    command = [sys.executable, Path(__file__).parents[2] / "benchmarks/gpu_check.py"]
+    subprocess.run(
+        command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}, check=True
+    )
     said = (tmp_path / "gpu-check.md").read_text()
     assert (said.count("waiting for data"), said.count("halo"), said.count("not run, for want of")) == (4, 2, 2)
