@@ -22,11 +22,8 @@ install: .venv/installed
 	$(PIP) --editable ".[test-all]"
 	@touch $@
 
-# Snakemake prints the leaderboard on its standard output, but not when it has nothing to do.
 demo: install
-	@$(BIN)/snakemake --cores $(CORES) --quiet rules host reason >/dev/null
-	@echo
-	@$(BIN)/voxmill leaderboard
+	@$(BIN)/snakemake --cores $(CORES)
 
 test: install
 	$(PYTEST) -m "not slow"

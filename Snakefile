@@ -7,6 +7,7 @@
 
 
 include: "workflow/rules/common.smk"
+include: "workflow/rules/terminal.smk"
 include: "workflow/rules/prepare.smk"
 include: "workflow/rules/train.smk"
 include: "workflow/rules/evaluate.smk"
@@ -27,4 +28,4 @@ onsuccess:
 
 
 onerror:
-    session.fail()
+    session.fail(snakemake_logs=log)

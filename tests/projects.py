@@ -224,11 +224,14 @@ class Project:
 
 
 def call(command, cwd, check=True, **variables):
-    """Standard output and error together are the result's `stdout`."""
+    """Standard output and error together are the result's `stdout`. Its `account` is Snakemake's log of this call."""
+    folder = Path(command[command.index("--directory") + 1] if "--directory" in command else cwd)
+    earlier_logs = set(folder.glob(".snakemake/log/*"))
     environment = os.environ | variables
     done = subprocess.run(
         command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=1800
     )
+    done.account = "".join(log.read_text() for log in set(folder.glob(".snakemake/log/*")) - earlier_logs)
     assert done.returncode == 0 or not check, done.stdout[-6000:]
     return done
 
@@ -244,9 +247,9 @@ def assert_same_training(one, other):
 
 def rules_run(done):
     """How many jobs of each rule Snakemake says that it finished. A bundle counts as its members."""
-    counts = Counter(re.findall(r"Finished jobid: \d+ \(Rule: (\w+_\w+)\)", done.stdout))
+    counts = Counter(re.findall(r"Finished jobid: \d+ \(Rule: (\w+_\w+)\)", done.account))
     for rule, log in re.findall(
-        r"^(?:local)?rule (\w+):\n(?:    .*\n)*?    log: (.*/bundles/.*)", done.stdout, re.MULTILINE
+        r"^(?:local)?rule (\w+):\n(?:    .*\n)*?    log: (.*/bundles/.*)", done.account, re.MULTILINE
     ):
         folder = Path(done.args[done.args.index("--directory") + 1])
         counts[rule] += int(re.search(r"bundle of (\d+) jobs", (folder / log).read_text())[1]) - 1

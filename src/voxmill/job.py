@@ -8,6 +8,7 @@ from typing import Any
 
 from voxmill.cpu_tuning import tune_for_cpu
 from voxmill.modalities import load_plan
+from voxmill.pipeline import relay
 from voxmill.pipeline.cluster import allowed_threads
 from voxmill.pipeline.folders import Paths
 from voxmill.pipeline.runner import exit_on_error, run_planned_job
@@ -23,7 +24,9 @@ def run_snakemake_job(snakemake: Any, *stages: Stage) -> None:
     ignore_closed_pipes()
     job_id = Paths.job_of_marker(Path(snakemake.output[0]), snakemake.wildcards.job)
     minutes = snakemake.resources.get("runtime")
-    run_job(Path(os.environ[PLAN_VARIABLE]), job_id, snakemake.threads, minutes, stages)
+    plan_file = Path(os.environ[PLAN_VARIABLE])
+    relay.connect(Paths.of_stored_plan(plan_file).relay(job_id))
+    run_job(plan_file, job_id, snakemake.threads, minutes, stages)
 
 
 def run_job(

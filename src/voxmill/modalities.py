@@ -69,7 +69,8 @@ IMAGES = Modality(
         {"name": "mirrors", "type": "boolean", "default": False, "shape": None},
     ),
     what_is_tuned="decoder",
-    overlay_caption="Raw data, prediction and segmentation",
+    what_is_predicted="segmentations",
+    dataset_keys="raw: IMAGES, labels: LABELS",
 )
 
 
@@ -105,7 +106,8 @@ EVENTS = Modality(
     python_model=_event_python_model,
     python_parameters=(),
     what_is_tuned="calibration",
-    overlay_caption="Confusion, ROC, resolution and calibration",
+    what_is_predicted="predictions",
+    dataset_keys="files: FILES",
 )
 
 MODALITIES = {modality.name: modality for modality in (IMAGES, EVENTS)}

@@ -1,5 +1,6 @@
 """One call of the workflow: its plan as the rules see it, and what happens before and after its jobs."""
 
+import atexit
 import os
 import shlex
 import signal
@@ -9,27 +10,30 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from voxmill import project
 from voxmill.errors import UserError
-from voxmill.files import LockBusy, display_path, locked, refresh_nfs_cache, write_text
+from voxmill.files import LockBusy, display_path, locked, refresh_nfs_cache, remove, write_text
 from voxmill.job import PLAN_VARIABLE
 from voxmill.modalities import load_plan
 from voxmill.pipeline import cluster, markers, warm_start
 from voxmill.pipeline.folders import Paths
 from voxmill.pipeline.halving import decided_needs
 from voxmill.pipeline.hashing import digest
+from voxmill.pipeline.job_warnings import collect_warnings
 from voxmill.pipeline.jobs import Job
 from voxmill.pipeline.plan import Plan
 from voxmill.pipeline.presets import LOCAL, Execution
 from voxmill.pipeline.stage import ResourceRequest
 from voxmill.pipeline.watchdog import ParentProcess
 from voxmill.planner import make_plan
-from voxmill.report.ranking import in_order, rank
 from voxmill.report.stages import save_best_model
+from voxmill.terminal.progress import ProgressDisplay
+from voxmill.terminal.screen import open_screen, printable
 from voxmill.tracking.store import URI_VARIABLE, Store
 
 PYTHON = sys.executable
@@ -50,6 +54,7 @@ class Session:
         self.held = ExitStack()
         self.parent: ParentProcess | None = None
         self.store: Store | None = None
+        self.display: ProgressDisplay | None = None
 
     @staticmethod
     def begin(config_files: Sequence[Path], overrides: Mapping[str, Any], execution: Execution = LOCAL) -> "Session":
@@ -117,8 +122,26 @@ class Session:
         plan = self.plan
         return [job for job in plan.jobs.values() if plan.paths.marker(plan.scheduled_as(job.id)) in wanted]
 
-    def start(self, jobs: Sequence[Job], on_cluster: bool = False) -> None:
-        """Lock the experiment for those jobs. If they will change any run, start the process that updates MLflow."""
+    def job_of_outputs(self, files: Iterable[str]) -> Job | None:
+        """Return the job or bundle that makes those files, or `None` for one of the user's own rules."""
+        return next(filter(None, (self._jobs_by_marker.get(Path(file)) for file in files)), None)
+
+    @cached_property
+    def _jobs_by_marker(self) -> dict[Path, Job]:
+        return {self.plan.paths.marker(job.id): job for job in (self.plan.jobs | self.plan.bundles).values()}
+
+    def say(self, text: str) -> None:
+        """Show a message on the terminal, above any bars."""
+        if self.display:
+            self.display.say(text)
+        else:
+            print(printable(text), file=sys.stderr)
+
+    def start(self, jobs: Sequence[Job], on_cluster: bool = False, shows_progress: bool = False) -> None:
+        """Lock the experiment for those jobs. If they will change any run, start the process that updates MLflow.
+
+        Unless this process `shows_progress`, each job writes its own messages to its standard error.
+        """
         paths = self.plan.paths
         with exit_with_message():
             self.held.enter_context(lock_experiment(paths))
@@ -127,10 +150,15 @@ class Session:
         for earlier in [*paths.plans.glob("*.json"), *paths.state.glob("stop-*")]:
             if earlier != self.plan_file:
                 earlier.unlink(missing_ok=True)
+        remove(paths.relays)
+        if shows_progress:
+            self.display = ProgressDisplay(paths, open_screen(sys.stderr))
+            # After an error of its own, Snakemake calls neither `finish` nor `fail`.
+            atexit.register(self.display.close)
         for number in (signal.SIGTERM, signal.SIGINT):
             self._stop_jobs_on(number)
         for note in self.plan.notes:
-            print(note, file=sys.stderr)
+            self.say(note)
         if self.store and any(not job.shared and not job.on_request for job in jobs):
             command = [PYTHON, "-m", "voxmill.tracking.follow", str(paths.root), paths.name]
             variables = os.environ | {URI_VARIABLE: self.store.uri}
@@ -159,15 +187,21 @@ class Session:
         signal.signal(number, stop)
 
     def finish(self) -> None:
-        """End a call in which all jobs succeeded, and print the leaderboard if the report is done."""
+        """End a call in which all jobs succeeded. Print the outcome if the report is done, and any warnings."""
+        if self.display:
+            self.display.close()
         self.held.close()
         if markers.is_marked(self.plan.report, self.plan.paths):
-            print(f"\n{format_outcome(self.plan, self.config_files)}\n")
+            print(f"\n{format_outcome(self.plan, self.config_files)}", flush=True)
+        else:
+            self._print_warnings()
 
-    def fail(self) -> None:
+    def fail(self, snakemake_logs: Sequence[str] = ()) -> None:
         """End a call in which a job failed. Report whatever there is, since Snakemake runs no rule after a failure."""
         from voxmill.report.html import write_report
 
+        if self.display:
+            self.display.close()
         with self.held, exit_with_message():
             paths = self.plan.paths
             for name in self.plan.runs:
@@ -175,14 +209,22 @@ class Session:
             if any(paths.run(name).record().has_started for name in self.plan.runs):
                 markers.unmark_versions(self.plan.report, paths)
                 save_best_model(self.plan, write_report(self.plan))
-                print(f"\n{format_outcome(self.plan, self.config_files)}\n")
-            errors = dict.fromkeys(self._errors())
-            print(*errors, sep="\n")
+                print(f"\n{format_outcome(self.plan, self.config_files)}")
+            else:
+                self._print_warnings()
+            errors = dict.fromkeys(map(printable, self._errors()))
+            print("", *errors, sep="\n")
             advice = "Once that is mended, the" if errors else "The"
             print(f"Nothing is lost. {advice} same command carries on. Each job's messages are in {paths.logs}.")
+            for file in snakemake_logs:
+                print(f"Snakemake's own account is in {display_path(Path(file))}.")
+
+    def _print_warnings(self) -> None:
+        for warning in collect_warnings(self.plan):
+            print(printable(f"Warning: {warning}"))
 
     def _errors(self) -> Iterator[str]:
-        """Yield the first error of each job that failed in this call. Snakemake's own account has buried them."""
+        """Yield the first error of each job that failed in this call. Other jobs' lines may have buried them."""
         paths = self.plan.paths
         for job in self.plan.jobs.values():
             if job.id in self.done or paths.marker(job.id).exists():
@@ -198,29 +240,13 @@ def lock_experiment(paths: Paths) -> AbstractContextManager[None]:
 
 
 def format_outcome(plan: Plan, config_files: Sequence[Path]) -> str:
-    """Return the leaderboard as text, and where to look next."""
+    """Return the leaderboard as text, the outcome in plain words, any warnings, and where to look next."""
     # Cluster jobs read this module too, and need not wait for pandas.
-    from voxmill.report import leaderboard
+    from voxmill.terminal.summary import format_summary
 
-    groups = rank(plan)
-    best = groups[0].best
-    lines = [leaderboard.format_table(leaderboard.short_table(groups))]
-    failed = [entry for entry in in_order(groups) if entry.state == "failed"]
-    for entry in failed[: leaderboard.MOST_NAMED]:
-        lines.append(f"\n{entry.run.name} learnt nothing: {entry.folder.learnt_nothing}")
-    if not leaderboard.are_comparable(groups):
-        lines.append("\nNot all runs can be compared: each is ranked among those with its validation data and score.")
-    verdict = leaderboard.verdict(groups)
-    lines.append(f"\n{groups[0].name} leads. {verdict}\n" if verdict else "")
-    lines.append(f"Report:   {plan.paths.report}")
-    lines.append(f"Best run: {best.folder.path if best.state == 'scored' else 'none yet'}")
-    if best.state == "scored" and plan.paths.model.exists():
-        lines.append(f"Model:    {plan.paths.model}")
-    lines += [f"Kept:     {folder}, with files that may be your work" for folder in plan.paths.kept_folders()]
     is_on_path = Path(PYTHON).parent in map(Path, os.get_exec_path())
     command = "voxmill" if is_on_path else display_path(Path(PYTHON).with_name("voxmill"))
-    lines.append(f"MLflow:   {shlex.join([command, 'ui', *map(display_path, config_files)])}")
-    return "\n".join(lines)
+    return format_summary(plan, mlflow_command=[command, "ui", *map(display_path, config_files)])
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from collections import Counter
 
 import h5py
 import numpy as np
@@ -82,7 +83,14 @@ def test_classes_are_learnt_and_scored_inside_the_mask(project, kind, ndim):
     np.testing.assert_array_equal(tifffile.imread(project.run / "predictions/unseen.tif"), found)
     with tifffile.TiffFile(project.run / "predictions/unseen.tif") as file:
         assert "1: bright, 2: dark" in file.ome_metadata
-    assert "Higher is better" in (project.results / "tiny/report.html").read_text()
+    page = (project.results / "tiny/report.html").read_text()
+    assert "Its Dice score (dice) is 0." in page
+    labelled = np.isin(truth, CLASSES["dark"]) & mask
+    assert f"dark: Of the labelled {'voxels' if ndim == 3 else 'pixels'}, " in page
+    counts = json.loads((project.run / "findings.json").read_text())["datasets"]["unseen"]["findings"][1]["counts"]
+    assert Counter(counts) == Counter(
+        found=(own & labelled).sum(), missed=(~own & labelled).sum(), false=(own & mask & ~labelled).sum()
+    )
 
 
 def test_objects_come_with_a_table_also_from_the_command(project):

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from voxmill.images import score as worst
 from voxmill.images.phantom import tissue
 from voxmill.pipeline.folders import RunFolder
 from voxmill.pipeline.markers import mark
@@ -33,7 +32,7 @@ def test_the_report_needs_no_other_file_and_keeps_text_as_text(project):
     project.change(sweep={"grid": {"datasets.cells.raw": [name]}}).run_stages()
     page = (project.results / "tiny/report.html").read_text()
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert len(sources) == 5
+    assert len(sources) > 5
     assert all(source.startswith("data:image/") for source in sources)
     assert "<b>" not in page
     assert "=&lt;b&gt;&amp;1.h5" in page
@@ -79,19 +78,18 @@ def test_the_chance_of_a_gap_is_that_of_welchs_test(one, other):
     assert welch_p_value(one, other) == pytest.approx(stats.ttest_ind(one, other, equal_var=False).pvalue)
 
 
-def test_the_worst_cases_are_the_images_whose_labels_are_wrong(project, monkeypatch):
+def test_the_worst_cases_are_the_images_whose_labels_are_wrong(project):
     for name in ("raw", "labels"):
         (project.folder / name).mkdir()
     for number in range(4):
         raw, labels = tissue((40, 40), number)
         np.save(f"raw/{number}.npy", raw)
         np.save(f"labels/{number}.npy", labels if number != 2 else np.arange(1600).reshape(40, 40) % 7 + 1)
-    drawn = []
-    monkeypatch.setattr(worst, "draw_cases", lambda path, task, cases: drawn.append([case.name for case in cases]))
     project.change(datasets={"unseen": {"raw": "raw", "labels": "labels", "axes": "yx"}})
     project.change(training={"iterations": 100, "validate_every": 50, "optimizer": {"lr": 0.02}}).run_stages()
-    ((first, *_),) = drawn
-    assert first.startswith("2: ")
+    page = (project.results / "tiny/report.html").read_text()
+    assert "Look at the worst cases of unseen below: 2; " in page
+    assert re.search(r'<p class="row">(.*?): \d+% of the pixels wrong', page)[1] == "2"
 
 
 def test_runs_are_shown_only_while_there_is_room(project, monkeypatch):

@@ -52,7 +52,10 @@ def test_a_run_that_learnt_nothing_has_failed_and_is_no_model(tmp_path, capsys):
     assert project.leaderboard[0]["state"] == "failed"
     assert not (project.results / "tiny/model").exists()
     assert "failed. It learnt nothing: its validation ap50 is 0.0" in (project.results / "tiny/report.html").read_text()
-    assert "Best run: none yet" in format_outcome(project.plan(), [])
+    said = format_outcome(project.plan(), [])
+    assert "Best run: none yet" in said
+    assert "On the validation data (cells_validation), the result is of no use." in said
+    assert "There are no test data." in said
 
 
 def test_the_rest_of_a_sweep_is_reported_beside_it(tmp_path):

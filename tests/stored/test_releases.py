@@ -35,6 +35,7 @@ def test_a_run_is_reported_and_trains_on_from_its_stored_data(stored, archive, k
         redone |= {"statistics", "configure"}
     assert stored.run_stages().keys() <= redone
     assert RunFolder(stored.run).scores() == pytest.approx(scores)
+    assert "On the test data (unseen), the result is" in (stored.results / "tiny/report.html").read_text()
     done = stored.change(training={"iterations": len(history) + 2}).run_stages()
     assert not done.keys() & {"prepare", "statistics", "targets", "sums", "centre"}
     assert stored.history[:-2] == history

@@ -105,7 +105,7 @@ def test_the_log_and_the_folder_have_the_timing(project):
     assert timing["training"]["peak_memory_mib"] >= psutil.Process().memory_info().rss / 2**20 / 2
     assert timing["prediction/unseen"]["voxels_per_second"] == 45 * 80 / timing["prediction/unseen"]["seconds"]
     assert "waiting for data" in (project.run / "train.log").read_text()
-    assert "<td>prediction/unseen</td>" in (project.results / "tiny/report.html").read_text()
+    assert ">prediction/unseen</td>" in (project.results / "tiny/report.html").read_text()
 
 
 def test_a_run_stops_early_and_stays_stopped(project):

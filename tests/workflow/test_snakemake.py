@@ -64,8 +64,26 @@ def test_a_sweep_leaves_what_users_rely_on(original):
         metrics = json.loads((run / "metrics.json").read_text())
         assert set(metrics["unseen"]) == {"voi_split", "voi_merge", "voi", "adapted_rand_error"}
     assert all(log.stat().st_size for log in project.results.glob("tiny/logs/train/**/*.log"))
-    assert re.search(r"iteration 150 of 150, .* 0:00:00 left", done.stdout)
-    assert "Report:   results/tiny/report.html" in done.stdout
+
+
+def test_the_terminal_has_a_line_for_each_stage_and_ends_with_the_outcome(original):
+    project, done = original
+    lines = done.stdout.splitlines()
+    stages = [line.partition(":")[0] for line in lines if ": done in " in line]
+    assert len(stages) == len(set(stages)) == len(DATA + RUN + REPORT)
+    assert not re.search(r"jobid|localrule|Job stats|steps \(|Building DAG|\x1b|\r", done.stdout)
+    assert "training.preset is cpu" in done.stdout
+    assert "is held back as cells_validation" in done.stdout
+    for run in project.runs:
+        assert f"  {run.name}: iteration 150 of 150, loss " in done.stdout
+
+    headline = next(number for number, line in enumerate(lines) if line.startswith("On the test data (unseen), "))
+    page = (project.results / "tiny/report.html").read_text()
+    assert lines[headline] in page
+    assert lines[headline + 1].strip() in page
+    places = dict(line.split(":") for line in lines[-5:])
+    assert list(places) == ["Report", "Segmentations", "Model", "Best run", "MLflow"]
+    assert all((project.folder / place.strip()).exists() for place in list(places.values())[:-1])
 
 
 def test_training_beats_an_untrained_network(original):
@@ -84,7 +102,9 @@ def test_mlflow_has_each_run_once(original):
 
 
 def test_a_second_call_does_nothing(original):
-    assert NOTHING in original[0].snakemake().stdout
+    said = original[0].snakemake().stdout
+    assert NOTHING in said
+    assert "On the test data (unseen)" in said
 
 
 def test_a_copy_with_changed_scripts_does_nothing(finished, tmp_path):
@@ -141,7 +161,8 @@ def test_a_failed_job_still_leaves_a_report(finished):
     done = finished.snakemake(check=False)
     assert done.returncode != 0
     assert re.search("datasets.unseen.labels.*separate pieces.*\nNothing is lost. Once that is mended", done.stdout)
-    assert "Traceback" not in done.stdout
+    assert not re.search("Traceback|CalledProcessError|Error in rule|WorkflowError", done.stdout)
+    assert "Error in rule measure_dataset" in done.account
     assert [row["state"] for row in finished.leaderboard] == ["unfinished"] * 2
 
 

@@ -67,7 +67,7 @@ envvars:
 
 def start_session():
     jobs = session.jobs_of_markers(output for job in workflow.dag.needrun_jobs() for output in job.output)
-    session.start(jobs, on_cluster=workflow.non_local_exec)
+    session.start(jobs, on_cluster=workflow.non_local_exec, shows_progress=shows_progress())
     if not workflow.non_local_exec and not workflow.deployment_settings.deployment_method:
         # Snakemake calls this in place of Python. It hands each script to a process that has the libraries loaded.
         sys.executable = session.warm_python(jobs)

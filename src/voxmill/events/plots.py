@@ -19,7 +19,6 @@ from matplotlib.ticker import NullFormatter
 
 from voxmill.events.context import EventContext
 from voxmill.events.dataset import open_rows
-from voxmill.files import atomic_write
 from voxmill.io import store
 from voxmill.metrics.events import (
     HIGH,
@@ -30,12 +29,16 @@ from voxmill.metrics.events import (
     HeadResult,
     RegressionResult,
 )
+from voxmill.report.panels import PanelPlace, PanelRow, PictureLayout, save_figure
 from voxmill.sampling.batch import EventLocation
 
 # The side of one view of an event.
 INCHES = 1.9
 # The width of the text beside the views, as a multiple of that side.
 TEXT = 2.2
+# The width and height of one figure of a head, and the shares of those at which its axes lie.
+CELL_INCHES = (4, 3.5)
+CELL_MARGINS = {"left": 0.22, "right": 0.92, "bottom": 0.21, "top": 0.91}
 # The most bins of energy in a figure, and the fewest events in each.
 MOST_BINS = 12
 LEAST_IN_A_BIN = 8
@@ -44,6 +47,14 @@ MOST_LABELLED = 10
 CURVE_POINTS = 2000
 # The number of events in a preview.
 EVENTS = 8
+# What the figures of each kind of head show.
+CAPTIONS = {
+    ClassificationResult: "In the confusion matrix, right answers lie on the diagonal. The nearer a ROC curve comes to "
+    "the top left corner, the better that class is told from the rest.",
+    RegressionResult: "Exact predictions lie on the grey diagonal. If the head predicts its uncertainty, that is "
+    "honest where the calibration curve follows the diagonal too.",
+    DirectionResult: "The angle is that between the predicted and the true direction, so smaller is better.",
+}
 log = logging.getLogger(__name__)
 
 
@@ -106,18 +117,19 @@ def draw_events(path: Path, events: Sequence[Event], title: str = "") -> None:
         words.text(0, 0.5, "\n".join(lines), fontsize=9, va="center", parse_math=False, in_layout=False)
         words.set_axis_off()
     figure.suptitle(title, fontsize=10)
-    with atomic_write(path) as partial:
-        figure.savefig(partial, format="png", dpi=100)
+    explanation = "One training event as the network gets it, beside its truth and what the network predicted for it."
+    save_figure(path, figure, PictureLayout(explanation, []))
 
 
 def draw_outcomes(path: Path, outcomes: Mapping[str, HeadResult], energies: Energies | None) -> None:
     """Draw how well each head did on a dataset, in a row of up to three figures."""
     # Names of columns and classes stay text, whatever dollar signs they have.
     with rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
-        figure = Figure(figsize=(12, 3.5 * len(outcomes)))
-        spacing = _spacing(figure, left=1.2, top=0.3, bottom=0.8, wspace=0.3, hspace=0.45)
-        grid = figure.subplots(len(outcomes), 3, squeeze=False, gridspec_kw=spacing)
-        for (name, outcome), row in zip(outcomes.items(), grid):
+        figure = Figure(figsize=(3 * CELL_INCHES[0], len(outcomes) * CELL_INCHES[1]), dpi=120)
+        layout = PictureLayout("How well each head did.", [])
+        cells = figure.subfigures(len(outcomes), 3, squeeze=False, wspace=0, hspace=0)
+        for (name, outcome), row_cells in zip(outcomes.items(), cells):
+            row = [cell.subplots(gridspec_kw=CELL_MARGINS) for cell in row_cells]
             if isinstance(outcome, ClassificationResult):
                 _confusion(row[0], outcome)
                 _roc(row[1], outcome)
@@ -129,11 +141,14 @@ def draw_outcomes(path: Path, outcomes: Mapping[str, HeadResult], energies: Ener
             else:
                 _angles(row[0], outcome)
                 _against(row[1], energies, outcome.angles, "angular error in degrees")
-            for axes in row:
+            places = []
+            for cell, axes in zip(row_cells, row):
                 axes.set_visible(axes.has_data())
                 axes.set_title(f"{name}: {axes.get_title()}")
-        with atomic_write(path) as partial:
-            figure.savefig(partial, format="png", dpi=100)
+                if axes.has_data():
+                    places.append(PanelPlace.of("", cell.bbox, figure))
+            layout.rows.append(PanelRow(f"{name}: {CAPTIONS[type(outcome)]}", places))
+        save_figure(path, figure, layout)
 
 
 def _views(name: str, image: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:

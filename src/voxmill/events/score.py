@@ -2,20 +2,24 @@
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
 from voxmill.events.context import open_prediction, read_spreads
+from voxmill.events.findings import describe_heads
 from voxmill.events.plan import PlannedEvents
 from voxmill.events.plots import Energies, draw_outcomes
 from voxmill.files import write_json
 from voxmill.metrics.events import ClassificationResult, all_scores
 from voxmill.metrics.scorer import mean_scores
 from voxmill.pipeline.folders import ResultsFolder
+from voxmill.report.findings import Findings, write_findings
 from voxmill.report.verdict import LEAST_GAIN, ScoringOutcome
 from voxmill.tasks.events import Events
 
 WORST_SHOWN = 10
+WORST_NAMED = 3
 # The largest share of the gap to a perfect score that is put down to chance.
 MOST_BY_CHANCE = 0.25
 log = logging.getLogger(__name__)
@@ -32,6 +36,7 @@ def score_results(
     metrics = {}
     confusions = {}
     trivial = {}
+    findings = Findings("event", {})
     for dataset in datasets:
         prediction = open_prediction(output, dataset)[...]
         truth = read_truth(dataset)
@@ -43,8 +48,12 @@ def score_results(
         metrics[dataset.name] = all_scores(heads)
         if metrics[dataset.name][task.ranking] is None:
             log.warning("the events of %s are of one class, so it has no %s", dataset.name, task.ranking)
+        trivial_scores = all_scores({name: head.trivial() for name, head in heads.items()})
         if dataset.split == "validation":
-            trivial[dataset.name] = all_scores({name: head.trivial() for name, head in heads.items()})
+            trivial[dataset.name] = trivial_scores
+        places = [_place(dataset, number) for number in worst[:WORST_NAMED].tolist()]
+        names = [f"row {row} of {Path(file).name}" for file, row in places]
+        findings.datasets[dataset.name] = describe_heads(task, heads, trivial_scores, names)
         confusions[dataset.name] = {
             name: {"classes": head.names, "counts": head.confusion().tolist()}
             for name, head in heads.items()
@@ -52,10 +61,12 @@ def score_results(
         }
         draw_outcomes(output.overlay(dataset.name), heads, _energies(task, dataset))
     write_json(output.confusion_file, confusions)
+    write_findings(output, findings)
     write_json(output.metrics_file, metrics)
     validation_events = sum(dataset.rows for dataset in datasets if dataset.name in trivial)
+    figures = [output.overlay(dataset.name) for dataset in datasets]
     return ScoringOutcome(
-        files=[output.metrics_file, output.confusion_file, *(output.overlay(dataset.name) for dataset in datasets)],
+        files=[output.metrics_file, output.findings_file, output.confusion_file, *figures],
         validation_score=mean_scores([metrics[name] for name in trivial])[task.ranking],
         trivial_score=mean_scores(list(trivial.values()))[task.ranking],
         # Among few events, chance alone closes some of the gap.

@@ -171,7 +171,7 @@ def tabulate(context: "EventContext") -> list[Path]:
     )
 
 
-@stage(version=1, estimate=_estimate_tables)
+@stage(version=2, estimate=_estimate_tables)
 def score(context: "EventContext") -> list[Path]:
     """Score a run on every dataset with truths that it did not train on, and draw how each head did."""
     from voxmill.events.score import score_results

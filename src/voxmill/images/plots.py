@@ -1,4 +1,4 @@
-"""Pictures of image data: training samples, snapshots, results beside the truth, and the tracks of a video.
+"""Pictures of image data: training samples, snapshots, and the tracks of a video. Results are in `comparison.py`.
 
 A volume is shown by one section. A section has the shape (channels, y, x), and an RGB image the shape (y, x, 3) with
 values from 0 to 1. The stages `preview` and `drawing` are here too.
@@ -9,14 +9,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from matplotlib.colors import hsv_to_rgb
+from matplotlib.colors import hsv_to_rgb, to_hex
 from matplotlib.figure import Figure
 from matplotlib.image import BboxImage
 from matplotlib.patches import Patch, Rectangle
-from matplotlib.transforms import Bbox, TransformedBbox
+from matplotlib.transforms import Bbox, BboxBase, TransformedBbox
 from PIL import Image, ImageDraw
 
 from voxmill.decoding.measurements import measure_objects
@@ -24,8 +24,8 @@ from voxmill.files import atomic_write
 from voxmill.images.context import ImageContext
 from voxmill.images.dataset import open_patches
 from voxmill.io import store
-from voxmill.metrics.instances import DENSE, KINDS, mistakes
 from voxmill.metrics.scorer import Layers
+from voxmill.report.panels import PanelPlace, PanelRow, PictureLayout, save_figure
 from voxmill.sampling.batch import Batch
 from voxmill.sampling.item import Annotation, Item
 from voxmill.tasks import ImageTask, Segmentation
@@ -45,8 +45,12 @@ GAP = 0.08
 LINE_HEIGHT = 0.17
 LEAST_CELL_WIDTH = 1.6
 LEGEND_COLUMNS = 8
-# The colours of the kinds of mistake: blue, vermilion, yellow and pink.
-MARKS = ((0, 0.45, 0.9), (0.9, 0.3, 0), (0.95, 0.9, 0.25), (0.85, 0.45, 0.75))
+SNAPSHOT_CAPTION = (
+    "One patch of the training data, with its labels (gt) and the mask of where they are known. Each further row shows "
+    "up to three channels: what the network should give (target), what it gave (prediction), how much each place "
+    "counts (weight), and where the loss pushes it (gradients). Over training, the prediction should come to look "
+    "like the target."
+)
 SNAPSHOT_ARRAYS = ("raw", "gt", "mask", "target", "prediction", "weight", "gradients")
 # An animation's frames at most, the frames in a track's tail, and the time for which each frame is shown.
 MOST_FRAMES = 48
@@ -61,17 +65,6 @@ Trails = Mapping[int, list[tuple[int, float, float]]]
 # The number of samples in a preview.
 SAMPLES = 8
 log = logging.getLogger(__name__)
-
-
-class Case(NamedTuple):
-    """One section of a result, to be drawn beside the truth."""
-
-    name: str
-    box: Box
-    raw: Volume
-    found: Volume
-    """The segmentation."""
-    truth: Item
 
 
 def preview(context: ImageContext) -> list[Path]:
@@ -132,10 +125,13 @@ def save_panels(
     inches: float,
     title: str = "",
     legend: Legend | None = None,
+    explanation: str = "",
+    dpi: int = 100,
 ) -> None:
     """Save a grid of panels as a PNG, with a caption beside each row. `inches` is the longer side of a panel.
 
-    The images are placed directly, since making and laying out axes for them takes several times as long.
+    The `explanation` is not drawn, but stored for the report. The images are placed directly, since making and laying
+    out axes for them takes several times as long.
     """
     shape = np.array(rows[0][0][1].shape[1::-1])
     panel = inches * shape / shape.max()
@@ -145,37 +141,44 @@ def save_panels(
     width = left + cell_width * max(map(len, rows))
     legend_rows = math.ceil(len(legend or {}) / LEGEND_COLUMNS)
     top = 1.5 * LINE_HEIGHT * legend_rows + GAP + sum(row_heights)
-    figure = Figure(figsize=(width, top + (2 * LINE_HEIGHT if title else 0)))
+    figure = Figure(figsize=(width, top + (2 * LINE_HEIGHT if title else 0)), dpi=dpi)
     text_style: dict[str, Any] = {"transform": figure.dpi_scale_trans, "ha": "center", "parse_math": False}
     if title:
         figure.text(width / 2, top + LINE_HEIGHT, title, fontsize=10, va="center", **text_style)
+    layout = PictureLayout(explanation, [], {name: to_hex(swatch) for name, swatch in (legend or {}).items()})
     for panels, caption, row_height in zip(rows, captions, row_heights):
         top -= row_height
         figure.text(left / 2, top + panel[1] / 2, caption, fontsize=8, va="center", rotation=90, **text_style)
+        places = []
         for column, (name, image) in enumerate(panels):
             middle = left + (column + 0.5) * cell_width - GAP / 2
-            _place_image(figure, image, np.array([middle, top + panel[1] / 2]), panel)
+            box = _place_image(figure, image, np.array([middle, top + panel[1] / 2]), panel)
             figure.text(middle, top + panel[1] + 0.02, name, fontsize=9, va="bottom", **text_style)
+            places.append(PanelPlace.of(name, box, figure))
+        layout.rows.append(PanelRow(caption.replace(":\n", ": ").replace("\n", "; "), places))
     if legend:
         keys = [Patch(color=swatch) for swatch in legend.values()]
         columns = min(len(keys), LEGEND_COLUMNS)
         figure.legend(keys, legend, loc="lower right", ncols=columns, fontsize=9, frameon=False, borderaxespad=0)
-    with atomic_write(path) as partial:
-        figure.savefig(partial, format="png", dpi=100, pil_kwargs={"compress_level": 3})
+    save_figure(path, figure, layout)
 
 
 def _count_lines(texts: Iterable[str]) -> int:
     return max(len(text.splitlines()) for text in texts)
 
 
-def _place_image(figure: Figure, image: np.ndarray, centre: np.ndarray, room: np.ndarray) -> None:
-    """Draw an image with a frame, as large as fits in that width and height around a centre. All are in inches."""
+def _place_image(figure: Figure, image: np.ndarray, centre: np.ndarray, room: np.ndarray) -> BboxBase:
+    """Draw an image with a frame, as large as fits in that width and height around a centre, and return its box.
+
+    The arguments are in inches, and the box is in pixels.
+    """
     shape = np.array(image.shape[1::-1])
     size = shape * (room / shape).min()
     corner = centre - size / 2
     box = TransformedBbox(Bbox([corner, corner + size]), figure.dpi_scale_trans)
     figure.add_artist(BboxImage(box, data=image, interpolation="nearest"))
     figure.add_artist(Rectangle(tuple(corner), *size, fill=False, linewidth=0.8, transform=figure.dpi_scale_trans))
+    return box
 
 
 def draw_snapshot(path: Path, volumes: dict[str, Volume], task: ImageTask, title: str) -> None:
@@ -183,9 +186,11 @@ def draw_snapshot(path: Path, volumes: dict[str, Volume], task: ImageTask, title
 
     Below the inputs is a row for each three channels of the target, shown as red, green and blue.
     """
-    box = _section(volumes["prediction"])
+    box = shown_section(volumes["prediction"])
     # Where the network's output is smaller than its input, show what it covers.
-    sections = {name: _flat(volumes[name].read(volumes[name].box.centre(box.shape)), box) for name in SNAPSHOT_ARRAYS}
+    sections = {
+        name: flat_section(volumes[name].read(volumes[name].box.centre(box.shape)), box) for name in SNAPSHOT_ARRAYS
+    }
     geometry = volumes["prediction"].geometry
     grey = stretched(sections["raw"])
     channels = task.target_names(geometry)
@@ -210,7 +215,7 @@ def draw_snapshot(path: Path, volumes: dict[str, Volume], task: ImageTask, title
             }
         )
         captions.append(colour_key(channels[first : first + 3]))
-    save_panels(path, [list(row.items()) for row in rows], captions, 2.0, title)
+    save_panels(path, [list(row.items()) for row in rows], captions, 2.0, title, explanation=SNAPSHOT_CAPTION)
 
 
 def draw_samples(path: Path, samples: Sequence[tuple[Batch, Annotation]], task: ImageTask, geometry: Geometry) -> None:
@@ -226,11 +231,14 @@ def draw_samples(path: Path, samples: Sequence[tuple[Batch, Annotation]], task: 
         item = Item.of(*(Volume.of(arrays[name], geometry) for name in ("gt", "mask")), annotation=annotation)
         box = _fullest_section(item, task)
         raw, mask, target, weight = (
-            _flat(arrays[name][box.index], box) for name in ("raw", "mask", "target", "weight")
+            flat_section(arrays[name][box.index], box) for name in ("raw", "mask", "target", "weight")
         )
         grey = colour(0.5 + raw / 6)
         target = _from_zero(target, task, geometry) * (weight > 0)
-        column = [("raw", grey), ("labels", paint(grey, _merged(task.truth(item, box), task, box)) * colour(mask))]
+        column = [
+            ("raw", grey),
+            ("labels", paint(grey, merge_classes(task.truth(item, box), task, box)) * colour(mask)),
+        ]
         if len(arrays["mask"]) > 1 and geometry.ndim == 3:
             side = arrays["raw"][:, :, len(grey) // 2]
             heights = np.linspace(0, side.shape[1], len(grey), endpoint=False).astype(int)
@@ -244,36 +252,7 @@ def draw_samples(path: Path, samples: Sequence[tuple[Batch, Annotation]], task: 
     rows = []
     for number, row in enumerate(zip(*columns)):
         rows.append([(title if number == 0 else "", image) for title, (_, image) in zip(titles, row)])
-    save_panels(path, rows, [name for name, _ in columns[0]], 1.6, legend=_legend(task))
-
-
-def draw_overlay(
-    path: Path, task: ImageTask, raw: Volume, prediction: Volume, segmentation: Volume, truth: Item | None
-) -> None:
-    """Draw the middle section of a result, beside the truth if there is one."""
-    box = _section(raw)
-    grey = stretched(_flat(raw.read(box), box))
-    if len(box.start) != 3:
-        section = ""
-    elif "t" in raw.geometry.axes:
-        section = f", frame {box.start[0] + round(raw.geometry.offset[0])}"
-    else:
-        section = f", section {box.start[0]}"
-    views = views_of(task, _flat(prediction.read(box), box), raw.geometry)
-    panels = [(f"raw{section}", grey), *((name, colour(view)) for name, view in views.items())]
-    panels += _comparison(task, grey, segmentation, truth, box)
-    key = colour_key(task.channel_names(raw.geometry)[:3]).replace("\n", "; ")
-    title = f"In the prediction, {key}" if len(views.get("prediction", ())) > 1 else ""
-    save_panels(path, [panels], [""], 3.2, title, _legend(task) | (_marks(task) if truth else {}))
-
-
-def draw_cases(path: Path, task: ImageTask, cases: Sequence[Case]) -> None:
-    """Draw a row for each case: raw, the segmentation, the truth and the mistakes."""
-    rows = []
-    for name, box, raw, segmentation, truth in cases:
-        grey = stretched(_flat(raw.read(box), box))
-        rows.append([(name, grey), *_comparison(task, grey, segmentation, truth, box)])
-    save_panels(path, rows, [""] * len(rows), 3.0, legend=_legend(task) | _marks(task))
+    save_panels(path, rows, [name for name, _ in columns[0]], 1.6, legend=class_legend(task))
 
 
 def draw_animation(path: Path, task: ImageTask, raw: Volume, prediction: Volume, segmentation: Segmentation) -> None:
@@ -308,43 +287,13 @@ def draw_animation(path: Path, task: ImageTask, raw: Volume, prediction: Volume,
         pictures[0].save(partial, "WEBP", save_all=True, append_images=pictures[1:], duration=MILLISECONDS, quality=75)
 
 
-def wrong_voxels(
-    task: ImageTask, truth: Layers, segmented: Layers, known: np.ndarray, geometry: Geometry
-) -> np.ndarray:
-    """Return the kind of mistake at each voxel, or 0 for none, over all classes that are annotated."""
-    is_dense = task.ranking(geometry) in DENSE.names
-    return np.max([mistakes(layer * known, segmented[name] * known, is_dense) for name, layer in truth.items()], axis=0)
-
-
 def views_of(task: ImageTask, section: np.ndarray, geometry: Geometry) -> dict[str, np.ndarray]:
     """Return the task's views of a section of a prediction, by name. Of several layers of clips, the first is shown."""
     first = section[: len(task.channel_names(geometry))]
     return task.views(first, geometry) or {"prediction": _from_zero(first, task, geometry)}
 
 
-def _comparison(task: ImageTask, grey: np.ndarray, segmentation: Volume, truth: Item | None, box: Box) -> list[Panel]:
-    """Return the panel of the segmentation and, if there is a truth, those of the truth and the mistakes."""
-    layers = task.layers(segmentation.read(box))
-    panels = [("segmentation", paint(grey, _merged(layers, task, box)))]
-    if not truth:
-        return panels
-    true_layers = task.truth(truth, box)
-    (kinds,) = _flat(wrong_voxels(task, true_layers, layers, truth.mask.read(box), segmentation.geometry), box).astype(
-        int
-    )
-    marked = np.where(kinds[..., None], 0.2 * grey + 0.8 * np.array(MARKS)[kinds - 1], 0.25 + grey / 2)
-    return [*panels, ("truth", paint(grey, _merged(true_layers, task, box))), ("mistakes", marked)]
-
-
-def _marks(task: ImageTask) -> Legend:
-    """Return the colours of the kinds of mistake. The first two kinds occur only among objects."""
-    marks = list(zip(KINDS, MARKS))
-    if not task.finds_objects:
-        marks = marks[2:]
-    return {f"{kind} voxels": mark for kind, mark in marks}
-
-
-def _legend(task: ImageTask) -> Legend:
+def class_legend(task: ImageTask) -> Legend:
     """Return the colours of the classes, for a task that finds regions."""
     names = [] if task.finds_objects else list(filter(None, task.class_names))
     return dict(zip(names, 0.3 + 0.4 * tint(np.arange(1, len(names) + 1, dtype=np.uint64))))
@@ -363,22 +312,22 @@ def _from_zero(channels: np.ndarray, task: ImageTask, geometry: Geometry) -> np.
     return np.where(np.reshape(task.signed(geometry), (-1, 1, 1)), (channels + 1) / 2, channels)
 
 
-def _merged(layers: Layers, task: ImageTask, box: Box) -> np.ndarray:
+def merge_classes(layers: Layers, task: ImageTask, box: Box) -> np.ndarray:
     """Return the ids of all classes in one section. A region gets its class's number, from 1."""
     result = np.zeros(box.shape[-2:], np.uint64)
     names = task.class_names
     for name, layer in layers.items():
-        ids = _flat(layer, box)[0].astype(np.uint64)
+        ids = flat_section(layer, box)[0].astype(np.uint64)
         result = np.where(ids != 0, (ids - 1) * len(names) + names.index(name) + 1, result)
     return result
 
 
-def _section(volume: Volume) -> Box:
+def shown_section(volume: Volume) -> Box:
     """Return the box of a volume's middle section, cut to the largest size that is shown."""
     return volume.box.middle_section([min(side, LARGEST_SIDE) for side in volume.shape[-2:]])
 
 
-def _flat(values: np.ndarray, box: Box) -> np.ndarray:
+def flat_section(values: np.ndarray, box: Box) -> np.ndarray:
     """Return the values of a box that is one section thick, in the shape (channels, y, x)."""
     return values.reshape(-1, *box.shape[-2:])
 

@@ -13,15 +13,18 @@ from typing import NamedTuple
 import numpy as np
 
 from voxmill.files import write_json
+from voxmill.images.comparison import Case, compare_section, draw_cases, draw_overlay, rate_section
 from voxmill.images.context import PreparedImages
+from voxmill.images.findings import counting_measure, describe_dataset, element_name
 from voxmill.images.plan import PlannedDataset, PlannedItem
-from voxmill.images.plots import LARGEST_SIDE, Case, draw_animation, draw_cases, draw_overlay, wrong_voxels
+from voxmill.images.plots import LARGEST_SIDE, draw_animation, shown_section
 from voxmill.images.results import open_segmentation
 from voxmill.images.tune import comparable, comparable_lineages
 from voxmill.io import store
 from voxmill.metrics.scorer import Block, Layers, Pair, Scorer, mean_scores, seams
 from voxmill.pipeline.blockwise import Phases
 from voxmill.pipeline.folders import ResultsFolder
+from voxmill.report.findings import Findings, write_findings
 from voxmill.report.verdict import ScoringOutcome
 from voxmill.tasks._base import ImageTask
 from voxmill.volumes.box import Box
@@ -38,8 +41,9 @@ log = logging.getLogger(__name__)
 class RatedSection(NamedTuple):
     """A section of an item, and how wrong the result is there."""
 
-    share: float
-    """The share of wrong voxels, among those that are in a true or a predicted object."""
+    severity: float
+    mistakes: str
+    """The same in words."""
     item: str
     box: Box
 
@@ -61,44 +65,47 @@ def worst_sections(
         index = box.relative_to(seen).index
         true_section = {name: truth[name][index] for name in truth}
         predicted_section = {name: predicted[name][index] for name in truth}
-        wrong = np.count_nonzero(wrong_voxels(task, true_section, predicted_section, known[index], geometry))
-        in_object = np.any([layer != 0 for layer in (*true_section.values(), *predicted_section.values())], 0)
-        involved = np.count_nonzero(in_object & known[index])
-        if wrong:
-            rated.append(RatedSection(float(wrong / involved), item, box))
+        severity, mistakes = rate_section(task, geometry, true_section, predicted_section, known[index])
+        if severity:
+            rated.append(RatedSection(severity, mistakes, item, box))
     return _worst(rated)
 
 
-def draw_worst(
+def _worst(sections: list[RatedSection]) -> list[RatedSection]:
+    return sorted(sections, key=lambda section: -section.severity)[:SHOWN]
+
+
+def _worst_cases(
     task: ImageTask,
     prepared: PreparedImages,
     output: ResultsFolder,
     dataset: PlannedDataset,
     sections: list[RatedSection],
-) -> list[Path]:
-    """Draw the worst of a dataset's rated sections, and return the picture's path in a list, if one is drawn."""
+) -> list[Case]:
+    """Return the worst of a dataset's rated sections. A dataset of one whole image has only its overlay."""
     items = {item.name: item for item in dataset.items}
-    picture = output.worst(dataset.name)
-    cases = []
-    for share, name, box in _worst(sections):
-        planned = items[name]
-        segmentation = open_segmentation(output.result(dataset.name, name, "segmentation"))
-        corner = zip(planned.geometry.axes, box.shift(planned.region.start).start, box.shape, planned.region.shape)
-        place = [name[-20:], *(f"{axis} {start}" for axis, start, side, whole in corner if side < whole)]
-        title = f"{', '.join(filter(None, place))}: {share:.1%} wrong".removeprefix(": ")
-        cases.append(
-            Case(title, box, prepared.open(planned, "raw"), segmentation.volume, prepared.open_labels(planned))
-        )
-    picture.unlink(missing_ok=True)
-    # One whole image is in the overlay already.
-    if not cases or cases[0].box.size == sum(item.region.size for item in dataset.items):
-        return []
-    draw_cases(picture, task, cases)
-    return [picture]
+    return [
+        _case(task, prepared, output, dataset, items[section.item], section.box)._replace(mistakes=section.mistakes)
+        for section in _worst(sections)
+        if section.box.size < sum(item.region.size for item in dataset.items)
+    ]
 
 
-def _worst(sections: list[RatedSection]) -> list[RatedSection]:
-    return sorted(sections, key=lambda section: -section.share)[:SHOWN]
+def _case(
+    task: ImageTask,
+    prepared: PreparedImages,
+    output: ResultsFolder,
+    dataset: PlannedDataset,
+    planned: PlannedItem,
+    box: Box,
+) -> Case:
+    """Read a section of an item with its result and any truth, and name it as the user would find it in the file."""
+    corner = zip(planned.geometry.axes, box.shift(planned.region.start).start, box.shape, planned.region.shape)
+    place = [f"{axis} {start}" for axis, start, side, whole in corner if side < whole]
+    name = ", ".join(filter(None, [planned.name, *place]))
+    segmentation = open_segmentation(output.result(dataset.name, planned.name, "segmentation"))
+    truth = prepared.open_labels(planned) if planned.labels else None
+    return Case(name, compare_section(task, planned, box, prepared.open(planned, "raw"), segmentation.volume, truth))
 
 
 class _Block(NamedTuple):
@@ -113,9 +120,11 @@ def score_results(task: ImageTask, prepared: PreparedImages, output: ResultsFold
     ranking = task.ranking(prepared.geometry)
     geometry = prepared.geometry
     evaluated = [dataset for dataset in prepared.datasets.values() if dataset.split != "train"]
-    scorers = {
-        dataset.name: Scorer(task.measures(geometry), task.class_names, geometry.spacing) for dataset in evaluated
-    }
+    scored = prepared.of_splits("validation", "test")
+    measures = task.measures(geometry)
+    counting = counting_measure(task, geometry)
+    all_measures = measures if counting in measures else [*measures, counting]
+    scorers = {dataset.name: Scorer(all_measures, task.class_names, geometry.spacing) for dataset in scored}
     # The blocks are in an order that the job's key fixes.
     blocks = [
         _Block(name, item, box, number)
@@ -124,35 +133,41 @@ def score_results(task: ImageTask, prepared: PreparedImages, output: ResultsFold
         for item in dataset.items
         for number, box in enumerate(Box.of(item.region.shape).blocks(scored_block(item.region.shape, geometry.axes)))
     ]
-    ranks = [measure for measure in task.measures(geometry) if ranking in measure.names]
-    trivial = {
-        dataset.name: Scorer(ranks, task.class_names, geometry.spacing)
-        for dataset in evaluated
-        if dataset.split == "validation"
-    }
+    ranks = [measure for measure in measures if ranking in measure.names]
+    trivial = {dataset.name: Scorer(ranks, task.class_names, geometry.spacing) for dataset in scored}
     compared = phases.each(
         "compare",
         blocks,
-        lambda block: _compare(task, prepared, output, scorers[block.dataset], trivial.get(block.dataset), block),
+        lambda block: _compare(task, prepared, output, scorers[block.dataset], trivial[block.dataset], block),
     )
-    worst: dict[str, list[RatedSection]] = {dataset.name: [] for dataset in evaluated}
+    rated: dict[str, list[RatedSection]] = {dataset.name: [] for dataset in scored}
     for (name, _), of_item in itertools.groupby(zip(blocks, compared), key=lambda pair: pair[0][:2]):
         parts, trivial_parts, sections = zip(*(outcome for _, outcome in of_item))
-        worst[name] += itertools.chain(*sections)
+        rated[name] += itertools.chain(*sections)
         scorers[name].add_blocks(parts)
-        if name in trivial:
-            trivial[name].add_blocks(trivial_parts)
+        trivial[name].add_blocks(trivial_parts)
 
-    metrics = {name: scorer.scores() for name, scorer in scorers.items() if prepared.datasets[name].split != "predict"}
+    metrics = {name: scorer.scores() for name, scorer in scorers.items()}
+    trivial_metrics = {name: scorer.scores() for name, scorer in trivial.items()}
     pictures = [picture for dataset in evaluated for picture in _draw(task, prepared, output, dataset)]
-    pictures += [
-        picture for dataset in evaluated for picture in draw_worst(task, prepared, output, dataset, worst[dataset.name])
-    ]
+    findings = Findings(element_name(geometry), {})
+    for dataset in scored:
+        name = dataset.name
+        cases = _worst_cases(task, prepared, output, dataset, rated[name])
+        output.worst(name).unlink(missing_ok=True)
+        if cases:
+            draw_cases(output.worst(name), task, geometry, cases)
+            pictures.append(output.worst(name))
+        counts = scorers[name].totals(counting)
+        worst = [case.name for case in cases]
+        findings.datasets[name] = describe_dataset(task, geometry, counts, trivial_metrics[name], worst)
+    write_findings(output, findings)
     write_json(output.metrics_file, metrics)
+    validation = [dataset.name for dataset in prepared.of_splits("validation")]
     return ScoringOutcome(
-        files=[output.metrics_file, *pictures],
-        validation_score=mean_scores([metrics[name] for name in trivial])[ranking],
-        trivial_score=mean_scores([scorer.scores() for scorer in trivial.values()])[ranking],
+        files=[output.metrics_file, output.findings_file, *pictures],
+        validation_score=mean_scores([metrics[name] for name in validation])[ranking],
+        trivial_score=mean_scores([trivial_metrics[name] for name in validation])[ranking],
     )
 
 
@@ -161,7 +176,7 @@ def _compare(
     prepared: PreparedImages,
     output: ResultsFolder,
     scorer: Scorer,
-    trivial: Scorer | None,
+    trivial: Scorer,
     block: _Block,
 ) -> tuple[Block, Block, list[RatedSection]]:
     """Return a block's parts of the scores, its parts of those of one object that fills it, and its worst sections."""
@@ -184,9 +199,9 @@ def _compare(
             truth = (truth.astype(np.int64) + (block.number << 32)) * (truth != 0)
             pairs[name] = replace(pairs[name], truth=truth, seams=seams(truth, seen, core, item.labels.shape))
     _compare_lineage(block, item.read_labels(core)[0])
-    worst = worst_sections(task, prepared.geometry, planned.name, core, seen, truths, layers, known)
-    filled = {name: replace(pair, found=np.ones_like(pair.found)) for name, pair in pairs.items() if trivial}
-    return scorer.take(pairs), trivial.take(filled) if trivial else {}, worst
+    worst = worst_sections(task, prepared.geometry, planned.name, core, seen, true_layers, predicted_layers, known)
+    filled = {name: replace(pair, found=np.ones_like(pair.found)) for name, pair in pairs.items()}
+    return scorer.take(pairs), trivial.take(filled), worst
 
 
 def _compare_lineage(block: _Block, frames: np.ndarray) -> None:
@@ -214,8 +229,9 @@ def _draw(task: ImageTask, prepared: PreparedImages, output: ResultsFolder, data
     prediction = store.open_image(output.result(dataset.name, planned.name, "prediction"))
     segmentation = open_segmentation(output.result(dataset.name, planned.name, "segmentation"))
     raw = prepared.open(planned, "raw")
-    truth = prepared.open_labels(planned) if planned.labels else None
-    draw_overlay(output.overlay(dataset.name), task, raw, prediction, segmentation.volume, truth)
+    box = shown_section(raw)
+    case = _case(task, prepared, output, dataset, planned, box)
+    draw_overlay(output.overlay(dataset.name), task, raw.geometry, case, prediction.read(box))
     if not task.finds_tracks(raw.geometry):
         return [output.overlay(dataset.name)]
     draw_animation(output.animation(dataset.name), task, raw, prediction, segmentation)

@@ -125,7 +125,7 @@ def segment(context: "ImageContext") -> list[Path]:
     return context.deliver(drafts)
 
 
-@stage(version=1, estimate=estimates.score)
+@stage(version=2, estimate=estimates.score)
 def score(context: "ImageContext") -> list[Path]:
     """Score a run on every labelled dataset that it did not train on, and draw each of its results."""
     from voxmill.images.score import score_results

@@ -4,7 +4,7 @@ This module also makes a result comparable with its truth, by leaving out what p
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,6 +18,7 @@ from voxmill.metrics.instances import OBJECTS, TRUE_OBJECTS
 from voxmill.metrics.scorer import Layers, Lineages, Measure, Scorer, Scores, mean_scores
 from voxmill.pipeline.context import FORMAT
 from voxmill.pipeline.folders import ResultsFolder
+from voxmill.pipeline.relay import ProgressMeter
 from voxmill.sampling.item import Item
 from voxmill.settings import flatten
 from voxmill.tasks import Candidate, ImageTask, Prediction
@@ -81,8 +82,34 @@ class Part(NamedTuple):
     """The prediction within the box."""
 
 
+class TuningProgress:
+    """Tells the terminal how far tuning is. How many candidates there are is known once the first part has had all."""
+
+    def __init__(self, parts: int) -> None:
+        self.parts = parts
+        self.meter = ProgressMeter(parts)
+        self.part = 0
+        self.candidates = 0
+
+    def __call__(self, candidate: int) -> None:
+        """Note that the candidate of that number, from 0, has been tried on a part."""
+        if candidate == 0:
+            self.part += 1
+        self.candidates = max(self.candidates, candidate + 1)
+        text = f"decoder setting {candidate + 1}"
+        done = 0.0
+        if self.part > 1:
+            text += f" of {self.candidates}"
+            done = self.part - 1 + (candidate + 1) / self.candidates
+        self.meter.update(done, f"validation part {self.part} of {self.parts}, {text}")
+
+
 def try_candidates(
-    task: ImageTask, geometry: Geometry, datasets: Iterable[Iterable[Part]], items: Sequence[PlannedItem]
+    task: ImageTask,
+    geometry: Geometry,
+    datasets: Iterable[Iterable[Part]],
+    items: Sequence[PlannedItem],
+    on_trial: Callable[[int], None] | None = None,
 ) -> Trials:
     """Return the candidates that those validation items may choose, with the score that ranks, also by class."""
     ranking = task.ranking(geometry)
@@ -92,15 +119,22 @@ def try_candidates(
     lineages = [item.parents if item.lineage else None for item in items]
     return [
         (tried, {name: value for name, value in scores.items() if name.partition("/")[0] in (ranking, "true_objects")})
-        for tried, scores in score_candidates(task, geometry, datasets, ranks)
+        for tried, scores in score_candidates(task, geometry, datasets, ranks, on_trial)
         if task.may_choose(tried, lineages)
     ]
 
 
 def score_candidates(
-    task: ImageTask, geometry: Geometry, datasets: Iterable[Iterable[Part]], measures: Sequence[Measure]
+    task: ImageTask,
+    geometry: Geometry,
+    datasets: Iterable[Iterable[Part]],
+    measures: Sequence[Measure],
+    on_trial: Callable[[int], None] | None = None,
 ) -> Trials:
-    """Return each candidate with its scores, which are means over the datasets that have the class."""
+    """Return each candidate with its scores, which are means over the datasets that have the class.
+
+    `on_trial` is called with a candidate's number whenever it has been tried on a part.
+    """
     by_dataset = []
     for parts in datasets:
         trials: dict[int, tuple[Candidate, Scorer]] = {}
@@ -111,6 +145,8 @@ def score_candidates(
                 _, scorer = trials.setdefault(number, (tried, Scorer(measures, task.class_names, geometry.spacing)))
                 layers = comparable(task, planned, box, truth, task.layers(segmentation.volume.read()), known)
                 scorer.add(*layers, known, comparable_lineages(planned, segmentation.parents))
+                if on_trial:
+                    on_trial(number)
         by_dataset.append(trials.values())
     results = []
     for of_candidate in zip(*by_dataset):
@@ -133,8 +169,9 @@ def tune_decoder(model: "SavedModel", task: ImageTask, prepared: PreparedImages,
     """
     ranking = task.ranking(prepared.geometry)
     datasets = prepared.of_splits("validation")
-    parts = (_validation_parts(task, prepared, dataset, output) for dataset in datasets)
-    trials = try_candidates(task, prepared.geometry, parts, [item for dataset in datasets for item in dataset.items])
+    parts = [list(_validation_parts(task, prepared, dataset, output)) for dataset in datasets]
+    items = [item for dataset in datasets for item in dataset.items]
+    trials = try_candidates(task, prepared.geometry, parts, items, TuningProgress(sum(map(len, parts))))
     chosen = task.choose(trials, ranking)
     if chosen:
         log.info("validation data chose %s", ", ".join(f"{name} {value}" for name, value in flatten(chosen).items()))

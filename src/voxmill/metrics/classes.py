@@ -8,14 +8,41 @@ from typing import NamedTuple
 
 import numpy as np
 
+from voxmill.metrics.definition import ERROR, Definition
 from voxmill.metrics.scorer import Measure, Pair, safe_ratio
 from voxmill.volumes.box import edge_ends
 
 # Where an image is scored in blocks, a distance of more than this many of the finest voxels counts as this.
 FURTHEST = 32
+DEFINITIONS = {
+    "dice": Definition(
+        "Dice score", "The voxels that are both labelled and predicted, divided by the mean size of the two regions."
+    ),
+    "jaccard": Definition(
+        "Jaccard index", "The voxels that are both labelled and predicted, divided by those that are either."
+    ),
+    "voxel_precision": Definition("voxel precision", "The share of the predicted voxels that are labelled."),
+    "voxel_recall": Definition("voxel recall", "The share of the labelled voxels that were predicted."),
+    "tolerant_precision": Definition(
+        "tolerant precision", "The share of the predicted voxels that lie within task.tolerance of a labelled one."
+    ),
+    "tolerant_recall": Definition(
+        "tolerant recall", "The share of the labelled voxels that lie within task.tolerance of a predicted one."
+    ),
+    "tolerant_f1": Definition("tolerant F1 score", "The harmonic mean of tolerant precision and tolerant recall."),
+    "surface_distance": Definition(
+        "mean surface distance",
+        "How far the predicted and the labelled outlines lie apart on average, in the unit of the voxel size.",
+        ERROR,
+    ),
+    "surface_distance_95": Definition(
+        "95% surface distance", "The distance between the outlines that 95% of their voxels stay within.", ERROR
+    ),
+    "zero_share": Definition("share of zeros", "The share of the voxels whose prediction is near 0 in all channels."),
+}
 
 
-def _count(pair: Pair) -> list[int]:
+def count_voxels(pair: Pair) -> list[int]:
     """Count the known voxels that are both true and predicted, that are true, and that are predicted."""
     true = (pair.truth != 0) & pair.known
     predicted = (pair.found != 0) & pair.known
@@ -33,7 +60,7 @@ def _pool_counts(parts: list[list[int]]) -> list[float]:
 
 
 VOXELS = Measure(
-    ("dice", "jaccard", "voxel_precision", "voxel_recall"), _count, lambda parts: np.sum(parts, 0), _pool_counts
+    ("dice", "jaccard", "voxel_precision", "voxel_recall"), count_voxels, lambda parts: np.sum(parts, 0), _pool_counts
 )
 
 

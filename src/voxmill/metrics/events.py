@@ -6,12 +6,44 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from voxmill.metrics.definition import ERROR, Definition
 from voxmill.metrics.scorer import Scores
 
 # The share of a Gaussian that lies within one standard deviation, and the quantiles at the ends of that interval.
 ONE_SIGMA = math.erf(0.5**0.5)
 LOW = (1 - ONE_SIGMA) / 2
 HIGH = (1 + ONE_SIGMA) / 2
+DEFINITIONS = {
+    "accuracy": Definition("accuracy", "The share of the events whose likeliest class is the true one."),
+    "roc_auc": Definition(
+        "area under the ROC curve",
+        "The chance that an event of a class is rated higher for it than an event of another. Guessing gives 0.5.",
+    ),
+    "median_error": Definition(
+        "bias",
+        "The median of predicted minus true. For a head with log, all errors are those of log₁₀.",
+        "Of either sign; nearer to 0 is better.",
+    ),
+    "median_absolute_error": Definition(
+        "median absolute error", "Half of the predictions are nearer to the truth than this.", ERROR
+    ),
+    "interval_68": Definition("resolution", "Half the width of the interval that holds 68% of the errors.", ERROR),
+    "coverage_68": Definition(
+        "coverage",
+        "The share of the events whose truth lies within their own predicted 68% interval.",
+        "From 0 to 1; nearer to 0.68 is better.",
+    ),
+    "angular_error": Definition(
+        "median angular error",
+        "Half of the predicted directions are nearer to the true one than this angle.",
+        "From 0 to 180 degrees; lower is better.",
+    ),
+    "angular_error_68": Definition(
+        "68% angular error",
+        "68% of the predicted directions are nearer to the true one than this angle.",
+        "From 0 to 180 degrees; lower is better.",
+    ),
+}
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from voxmill.metrics.definition import ERROR, Definition
 from voxmill.metrics.scorer import of_overlaps, safe_ratio
 from voxmill.volumes.ids import Overlaps, ranked
 
@@ -15,6 +16,37 @@ from voxmill.volumes.ids import Overlaps, ranked
 THRESHOLDS = np.arange(10, 20) / 20
 # The kinds of mistake at a voxel.
 KINDS = ("split", "merged", "missed", "false")
+DEFINITIONS = {
+    "voi": Definition(
+        "variation of information",
+        "How much the segments and the labelled objects disagree, in bits: the sum of voi_split and voi_merge. "
+        "Cutting every object in half would give 1.",
+        ERROR,
+        limits=(0.5, 1.5),
+    ),
+    "voi_split": Definition("split error", "The part of voi that comes from objects that were cut into pieces.", ERROR),
+    "voi_merge": Definition("merge error", "The part of voi that comes from objects that were joined.", ERROR),
+    "adapted_rand_error": Definition(
+        "adapted Rand error",
+        "How often two voxels are wrongly put in one object, or wrongly kept apart. Large objects count most.",
+        "From 0 to 1; lower is better.",
+    ),
+    "precision": Definition("object precision", "The share of the predicted objects that match a labelled one."),
+    "recall": Definition("object recall", "The share of the labelled objects that were found."),
+    "f1": Definition("object F1 score", "The harmonic mean of precision and recall."),
+    "ap50": Definition(
+        "average precision at an IoU of 0.5",
+        "The matches, divided by the matches plus all labelled and predicted objects without one. Two objects match "
+        "if they share at least half of the voxels that they cover together: their intersection over union, or IoU.",
+    ),
+    "ap50_by_image": Definition(
+        "average precision by image", "The mean of each image's own ap50, which papers usually quote."
+    ),
+    "map": Definition(
+        "mean average precision", "The mean of ap50's ratio at IoUs from 0.5 to 0.95. It rewards exact outlines."
+    ),
+    "panoptic_quality": Definition("panoptic quality", "The F1 score times the mean IoU of the matches."),
+}
 
 
 def dense_scores(overlaps: Overlaps) -> tuple[float, ...]:
@@ -52,16 +84,22 @@ class Matches(NamedTuple):
     found: int
 
 
-def match(overlaps: Overlaps) -> Matches:
-    """Match true and predicted objects one to one, where their IoU is at least one half.
+def matched_rows(overlaps: Overlaps, ious: np.ndarray) -> np.ndarray:
+    """Return the rows that match true and predicted objects one to one, where their IoU is at least one half.
 
     Above one half, an object can have only one partner. At one half exactly it may have two, and keeps one.
     """
-    ious = overlaps.ious()
     rows = np.flatnonzero((overlaps.truth != 0) & (overlaps.found != 0) & (ious >= THRESHOLDS[0]))
     for ids in (overlaps.truth, overlaps.found):
         rows = rows[np.unique(ids[rows], return_index=True)[1]]
-    return Matches(ious[rows], *(int(np.count_nonzero(np.unique(ids))) for ids in (overlaps.truth, overlaps.found)))
+    return rows
+
+
+def match(overlaps: Overlaps) -> Matches:
+    """Match the true and the predicted objects of an image."""
+    true, predicted = (int(np.count_nonzero(np.unique(ids))) for ids in (overlaps.truth, overlaps.found))
+    ious = overlaps.ious()
+    return Matches(ious[matched_rows(overlaps, ious)], true, predicted)
 
 
 def _pool(images: list[Matches]) -> list[float]:

@@ -7,6 +7,7 @@ Where true objects are connected pieces that were numbered block by block, `seam
 import math
 import re
 import statistics
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -198,6 +199,12 @@ class Scorer:
             result[score] = statistics.fmean(defined) if defined and defined == values else None
             result |= {f"{score}/{name}": pooled.get(score) for name, pooled in by_class.items() if name}
         return result
+
+    def totals(self, measure: Measure) -> dict[str, Counter[str]]:
+        """Return for each annotated class the sum of what a measure has counted in the images."""
+        position = self.measures.index(measure)
+        annotated = {name: images for name, images in self.parts.items() if images}
+        return {name: sum((parts[position] for parts in images), Counter()) for name, images in annotated.items()}
 
     def _pool(self, name: str) -> Scores:
         if name not in self.present:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from voxmill.metrics.definition import ERROR, Definition
 from voxmill.metrics.scorer import Lineages, Measure, Pair, safe_ratio
 from voxmill.volumes.ids import Overlaps
 
@@ -17,6 +18,33 @@ Vertex = tuple[int, int]
 # What it costs to mend each fault.
 OF_VERTICES = {"merged": 5, "missed": 10, "spurious": 1}
 OF_EDGES = {"redundant": 1, "absent": 1.5, "misnamed": 1}
+DEFINITIONS = {
+    "op_ctb": Definition(
+        "overall tracking score", "The mean of seg and tra, by which the Cell Tracking Challenge ranks."
+    ),
+    "seg": Definition(
+        "segmentation accuracy",
+        "How well the outlines agree: the mean intersection over union of the labelled objects, with 0 for a miss.",
+    ),
+    "det": Definition(
+        "detection accuracy", "The share of the work of marking all objects by hand that the result saves."
+    ),
+    "tra": Definition(
+        "tracking accuracy", "The share of the work of marking and linking all objects by hand that the result saves."
+    ),
+    "identity_switches": Definition(
+        "identity switches", "How often a labelled object passes from one predicted track to another.", ERROR
+    ),
+    "division_f1": Definition(
+        "division F1 score", "The harmonic mean of precision and recall for divisions, which must be in the very frame."
+    ),
+    "tracks": Definition(
+        "predicted tracks", "The number of tracks in the result.", "From 0 upwards; nearer to true_tracks is better."
+    ),
+    "true_tracks": Definition(
+        "labelled tracks", "The number of tracks in the labels.", "From 0 upwards; it does not depend on the result."
+    ),
+}
 
 
 class TrackGraph(NamedTuple):
@@ -104,6 +132,7 @@ def count_faults(clips: list[tuple[list[Overlaps], Lineages]]) -> Counter[str]:
         "true tracks": len({id_ for _, id_ in true.vertices}),
         "tracks": len({id_ for _, id_ in predicted.vertices}),
         "divisions": len(true.divisions()) + len(predicted.divisions()),
+        "true divisions": len(true.divisions()),
         "divisions found": len(divisions & true.divisions().items()),
     }
     return Counter(counts)

@@ -9,6 +9,7 @@ shared results folder, so reading an outcome must run no code from it, as unpick
 
 import dataclasses
 import errno
+import itertools
 import json
 import pkgutil
 import zipfile
@@ -25,6 +26,7 @@ import numpy as np
 from voxmill.errors import DamagedResult
 from voxmill.files import atomic_write, flush, flush_all, locked, refresh_nfs_cache, remove, scratch_path_for
 from voxmill.pipeline.jobs import JobShard
+from voxmill.pipeline.relay import ProgressMeter
 
 Block = TypeVar("Block")
 Outcome = TypeVar("Outcome")
@@ -126,7 +128,17 @@ class Phases:
         outcomes.folder.mkdir(parents=True, exist_ok=True)
 
         def complete(numbers: range) -> None:
-            in_threads(lambda number: outcomes.keep(number, work(blocks[number])), outcomes.missing(numbers), at_once)
+            missing = outcomes.missing(numbers)
+            meter = ProgressMeter(len(numbers))
+            counter = itertools.count(len(numbers) - len(missing) + 1)
+
+            def complete_block(number: int) -> None:
+                outcomes.keep(number, work(blocks[number]))
+                done = next(counter)
+                if len(numbers) > 1:
+                    meter.update(done, f"block {done} of {len(numbers)} in the phase '{phase}'")
+
+            in_threads(complete_block, missing, at_once)
 
         if self.shard and self.shard.phase == phase:
             complete(self.shard.of(len(blocks)))

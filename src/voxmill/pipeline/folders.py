@@ -85,6 +85,11 @@ class ResultsFolder:
         return self.path / "metrics.json"
 
     @property
+    def findings_file(self) -> Path:
+        """What scoring found on each dataset, in counts and in plain words."""
+        return self.path / "findings.json"
+
+    @property
     def confusion_file(self) -> Path:
         """The confusion matrices of a model for events."""
         return self.path / "confusion.json"
@@ -94,9 +99,14 @@ class ResultsFolder:
         """What tuning chose, and the candidates that it tried."""
         return self.path / "decoder.json"
 
+    @property
+    def predictions_folder(self) -> Path:
+        """The folder with the results for all datasets."""
+        return self.path / "predictions"
+
     def predictions(self, dataset: str) -> Path:
         """Return the Zarr with a dataset's results. Tables and exports lie beside it, with other suffixes."""
-        return self.path / "predictions" / f"{dataset}.zarr"
+        return self.predictions_folder / f"{dataset}.zarr"
 
     def result(self, dataset: str, item: str, kind: str) -> Path:
         """Return the image that is an item's `prediction` or `segmentation`."""
@@ -278,6 +288,12 @@ class Paths:
         """Return the paths of an experiment."""
         return Paths(Path(settings.results).expanduser(), settings.name)
 
+    @staticmethod
+    def of_stored_plan(file: Path) -> "Paths":
+        """Return the paths of the experiment whose folder of `plans` holds that file."""
+        experiment = file.parents[2]
+        return Paths(experiment.parent, experiment.name)
+
     def prepared(self, role: str, key: str) -> Path:
         """Return the Zarr of a prepared array, such as `raw` or `labels`."""
         return self.root / "data" / f"{role}-{key}.zarr"
@@ -387,6 +403,15 @@ class Paths:
     def plans(self) -> Path:
         """The folder of stored plans."""
         return self.state / "plans"
+
+    @property
+    def relays(self) -> Path:
+        """The folder of the files through which running jobs speak to the terminal."""
+        return self.state / "relays"
+
+    def relay(self, job_id: str) -> Path:
+        """Return the file through which a job or a bundle speaks to the terminal."""
+        return self.relays / f"{job_id}.jsonl"
 
     def stored_plans(self) -> list[Path]:
         """Return the files of the stored plans, oldest first."""

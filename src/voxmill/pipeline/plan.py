@@ -60,8 +60,10 @@ class Modality:
     """The parameters of that `predict`, as an MLflow signature lists them."""
     what_is_tuned: str
     """The report's name for what the `tune` stage chooses."""
-    overlay_caption: str
-    """The report's words for what a dataset's picture shows."""
+    what_is_predicted: str
+    """The user's name for what lies in a run's `predictions/`."""
+    dataset_keys: str
+    """The keys that name the files of a labelled dataset, with placeholders, for advice."""
 
     def stage(self, name: str) -> Stage:
         """Return the stage of that name."""

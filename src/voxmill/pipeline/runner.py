@@ -1,6 +1,7 @@
 """What all jobs have in common: the log, the lock, the marker, and how an error reaches the user."""
 
 import logging
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -9,11 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from voxmill.errors import DamagedResult, Interrupted, UserError
-from voxmill.files import locked, refresh_nfs_cache
-from voxmill.pipeline import markers
+from voxmill.files import locked, refresh_nfs_cache, remove
+from voxmill.pipeline import cluster, markers
 from voxmill.pipeline.blockwise import ShardDone
 from voxmill.pipeline.context import JobContext
+from voxmill.pipeline.job_warnings import recording_warnings, warnings_folder
 from voxmill.pipeline.plan import Plan
+from voxmill.pipeline.relay import RELAY_VARIABLE, RelayHandler, progress_log
 from voxmill.pipeline.stage import Stage
 
 log = logging.getLogger("voxmill")
@@ -51,7 +54,8 @@ def run_planned_job(plan: Plan, job_id: str, stage: Stage, threads: int, minutes
 
 def _run_and_mark(stage: Stage, context: JobContext) -> None:
     try:
-        results = _make_shared(stage, context) if context.job.shared else _replace_result(stage, context)
+        with recording_warnings(context.job, context.plan.paths):
+            results = _make_shared(stage, context) if context.job.shared else _replace_result(stage, context)
     except ShardDone:
         results = [context.phases.folder]
     markers.mark(context.job, context.plan.paths, results)
@@ -85,12 +89,16 @@ def _replace_result(stage: Stage, context: JobContext) -> list[Path]:
 
 def _afresh_if_damaged(stage: Stage, context: JobContext) -> list[Path]:
     """Run a stage, and once more from nothing if blocks that it had finished earlier have been lost since."""
+    job = context.job
+    goes_on_from_earlier_work = job.stage == "train" or job.shard or context.unfinished.exists()
+    if not goes_on_from_earlier_work:
+        remove(warnings_folder(job, context.plan.paths))
     try:
         return stage.function(context)
     except DamagedResult as error:
         if not error.path.is_relative_to(context.unfinished):
             raise
-        if context.job.shard:
+        if job.shard:
             # Other shards may be at work. The stage's last job finds the same damage.
             raise ShardDone from None
         log.warning("%s is missing or damaged, so this job starts again.", error.path)
@@ -104,12 +112,15 @@ def log_to(files: list[Path], label: str, level: str = "info", rank: int = 0) ->
     The files get all messages of rank 0, and those of other ranks from `level` up.
     """
     rank_mark = f"[rank {rank}] " if rank else ""
-    terminal = logging.StreamHandler()
-    terminal.setFormatter(logging.Formatter(f"%(label)s: {rank_mark}%(message)s", defaults={"label": label}))
-    terminal.setLevel(level.upper())
-    for handler in log.handlers:
-        handler.close()
-    log.handlers = [terminal]
+    for handler in list(log.handlers):
+        if isinstance(handler, logging.StreamHandler | RelayHandler):
+            log.removeHandler(handler)
+            handler.close()
+    terminal_handlers = _terminal_handlers(label, rank_mark)
+    for handler in terminal_handlers:
+        handler.setLevel(level.upper())
+        log.addHandler(handler)
+    progress_log.handlers = [handler for handler in terminal_handlers if isinstance(handler, RelayHandler) and not rank]
     log.propagate = False
     log.setLevel(level.upper() if rank else logging.DEBUG)
     for file in files:
@@ -119,6 +130,17 @@ def log_to(files: list[Path], label: str, level: str = "info", rank: int = 0) ->
         log.addHandler(file_handler)
     # On a full disk, each line would otherwise print a traceback.
     logging.raiseExceptions = False
+
+
+def _terminal_handlers(label: str, rank_mark: str) -> list[logging.Handler]:
+    """Return the relay if somebody listens to it, and else standard error. A cluster keeps that, so it gets both."""
+    standard_error = logging.StreamHandler()
+    standard_error.setFormatter(logging.Formatter(f"%(label)s: {rank_mark}%(message)s", defaults={"label": label}))
+    if RELAY_VARIABLE not in os.environ:
+        return [standard_error]
+    relay = RelayHandler(Path(os.environ[RELAY_VARIABLE]), label)
+    relay.setFormatter(logging.Formatter(f"{rank_mark}%(message)s"))
+    return [relay, standard_error] if cluster.SUBMITTED in os.environ else [relay]
 
 
 def describe_error(error: BaseException) -> str:
@@ -137,7 +159,7 @@ def exit_on_error(log_file: Path | str) -> Iterator[None]:
         yield
     except (Interrupted, KeyboardInterrupt) as error:
         stop = error if isinstance(error, Interrupted) else Interrupted(signal.SIGINT)
-        log.info("%s. The same snakemake command carries on.", describe_error(stop))
+        log.info("%s. The same snakemake command carries on.", describe_error(stop), extra={"explains_failure": True})
         sys.exit(128 + stop.number)
     except Exception as error:
         _log_error(error, log_file)

@@ -1,7 +1,6 @@
 """The report's charts: curves of the loss and the validation score, and each swept setting against that score."""
 
 import io
-import math
 import statistics
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib import rc_context
 from matplotlib.axes import Axes
+from matplotlib.colors import TABLEAU_COLORS, to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
@@ -17,40 +17,51 @@ from voxmill.report.ranking import RankedRun
 
 # The most points in a curve.
 POINTS = 150
-LEGEND_COLUMNS = 3
-COLUMNS = 3
+# Each chart is a picture of its own, so that the page can put them side by side or below one another.
+INCHES = (4, 3.2)
+DPI = 150
+COLOURS = [to_hex(colour) for colour in TABLEAU_COLORS]
 MOST_VALUES = 6
 LONGEST_LABEL = 18
 
 
-def draw_curves(histories: dict[str, pd.DataFrame], ranking: str) -> bytes:
-    """Return a PNG of each run's training loss, averaged over stretches of iterations, and of its validation."""
+def draw_curves(histories: dict[str, pd.DataFrame], ranking: str) -> dict[str, bytes]:
+    """Return by title the PNGs of the runs' training loss, averaged over stretches of iterations, and validation."""
     titles = {"loss": "training loss", "validation_loss": "validation loss"}
     if any(f"validation_{ranking}" in history for history in histories.values()):
         titles[f"validation_{ranking}"] = f"validation {ranking}"
-    figure = Figure(figsize=(11, 4.2))
-    # Fixed margins, since finding them would draw the figure twice.
-    bottom = 0.13 + 0.045 * math.ceil(len(histories) / LEGEND_COLUMNS)
-    margins = {"left": 0.06, "right": 0.985, "top": 0.93, "bottom": bottom, "wspace": 0.2}
-    panels = figure.subplots(1, len(titles), sharex=True, gridspec_kw=margins)
-    panels[1].sharey(panels[0])
-    for axes, (column, title) in zip(panels, titles.items()):
-        for history in histories.values():
+    charts = {}
+    for column, title in titles.items():
+        figure = Figure(figsize=INCHES)
+        # Fixed margins, since finding them would draw the figure twice.
+        axes = figure.subplots(gridspec_kw={"left": 0.16, "right": 0.95, "top": 0.97, "bottom": 0.15})
+        for history, colour in zip(histories.values(), COLOURS):
             points = history.reindex(columns=["iteration", column]).dropna()
             means = points.groupby(np.arange(len(points)) * POINTS // max(len(points), 1)).mean()
-            axes.plot(means["iteration"], means[column], linewidth=1.2, marker="." if len(means) < 40 else None)
-        axes.set(title=title, xlabel="iteration")
-        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+            marker = "." if len(means) < 40 else None
+            axes.plot(means["iteration"], means[column], color=colour, linewidth=1.2, marker=marker)
+        axes.set_xlabel("iteration")
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
-    # One wild run must not flatten the others.
-    ceiling = 1.2 * float(np.median([history["loss"].iloc[0] for history in histories.values()]))
-    has_negative_loss = any(history["loss"].min() < 0 for history in histories.values())
-    low, high = panels[0].get_ylim()
-    panels[0].set_ylim(low if has_negative_loss else 0, min(high, ceiling) if ceiling > 0 else high)
-    figure.legend(panels[0].lines, histories, loc="lower center", ncols=LEGEND_COLUMNS, fontsize=8, frameon=False)
+        if column in ("loss", "validation_loss"):
+            _limit_loss(axes, list(histories.values()))
+        charts[title] = _as_png(figure)
+    return charts
+
+
+def _limit_loss(axes: Axes, histories: list[pd.DataFrame]) -> None:
+    """Start the axis at 0, and end it so that one wild run does not flatten the others."""
+    ceiling = 1.2 * float(np.median([history["loss"].iloc[0] for history in histories]))
+    has_negative_loss = any(history["loss"].min() < 0 for history in histories)
+    low, high = axes.get_ylim()
+    axes.set_ylim(low if has_negative_loss else 0, min(high, ceiling) if ceiling > max(low, 0) else high)
+
+
+def _as_png(figure: Figure) -> bytes:
     picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=110)
+    figure.savefig(picture, format="png", dpi=DPI)
     return picture.getvalue()
 
 
@@ -87,26 +98,20 @@ def find_effects(entries: list[RankedRun]) -> list[Effect]:
     return effects
 
 
-def draw_effects(effects: list[Effect], label: str) -> bytes:
-    """Return a PNG with a panel for each effect. `label` names the score."""
-    columns = min(len(effects), COLUMNS)
-    rows = -(-len(effects) // COLUMNS)
+def draw_effects(effects: list[Effect], label: str) -> dict[str, bytes]:
+    """Return a PNG for each effect, by its setting. `label` names the score."""
+    charts = {}
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        figure = Figure(figsize=(0.5 + 3.5 * columns, 3.2 * rows), layout="constrained")
-        panels = figure.subplots(rows, columns, sharey=True, squeeze=False)
-        for axes, effect in zip(panels.flat, effects):
+        for effect in effects:
+            figure = Figure(figsize=INCHES, layout="constrained")
+            axes = figure.subplots()
             _draw(axes, effect)
-        for axes in panels.flat:
-            axes.set_visible(axes.has_data())
-        for axes in panels[:, 0]:
             axes.set_ylabel(label)
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png", dpi=110)
-    return picture.getvalue()
+            charts[effect.setting] = _as_png(figure)
+    return charts
 
 
 def _draw(axes: Axes, effect: Effect) -> None:
-    axes.set_xlabel(effect.setting)
     axes.grid(alpha=0.3)
     means = effect.means
     if not means:

@@ -1,26 +1,29 @@
 """`report.html`, which is one file with all its pictures inside, and `leaderboard.csv` beside it."""
 
-import base64
-import io
 import itertools
-from importlib import resources
-from pathlib import Path
+import re
 from typing import Any
 
 import jinja2
 import numpy as np
 import pandas as pd
-from PIL import Image
 
 from voxmill.files import read_json, scratch_path_for, write_text
-from voxmill.metrics.scorer import Scores, cost
+from voxmill.metrics.glossary import define, explain_grades
+from voxmill.metrics.scorer import cost
 from voxmill.pipeline.delivery import Delivery
 from voxmill.pipeline.folders import RunFolder, by_iteration
+from voxmill.pipeline.job_warnings import collect_warnings
 from voxmill.pipeline.plan import Plan
 from voxmill.pipeline.sweep import as_text
 from voxmill.report import leaderboard
-from voxmill.report.charts import draw_curves, draw_effects, find_effects
+from voxmill.report.advice import next_steps
+from voxmill.report.charts import COLOURS, Effect, draw_curves, draw_effects, find_effects
+from voxmill.report.figures import EmbeddedFigure, embed_animation, embed_charts, embed_picture
+from voxmill.report.findings import read_findings
+from voxmill.report.outcome import describe_outcome
 from voxmill.report.ranking import WITH_SCORES, RankedRun, SeedGroup, in_order, rank
+from voxmill.report.score_tables import score_tables
 from voxmill.settings import flatten
 
 # As many as the curves have colours. The leaderboard has all runs, and each run's folder its pictures.
@@ -28,10 +31,15 @@ RUNS_IN_DETAIL = 10
 # These limits let the report go by mail.
 MOST_BYTES = 15_000_000
 MOST_SNAPSHOTS = 12
-WEBP_QUALITY = 85
-# From 0 to 6. The default of 4 takes three times as long, for pictures that are a few per cent smaller.
-WEBP_EFFORT = 2
-LONGEST_SIDE = 8000
+# Further warnings are folded away.
+WARNINGS_SHOWN = 5
+# The order in which a run's datasets are shown.
+SPLITS = ("test", "validation", "predict")
+SNAPSHOT_CAPTION = "One training sample, with what the network should give for it and what it gave."
+CURVES_CAPTION = (
+    "The loss is the error that training reduces, so lower is better. If the validation loss is still falling at the "
+    "end, more iterations will help. If it rises while the training loss falls, the network needs more labelled data."
+)
 # For each figure of a timing, its column's title and its format.
 TIMING_COLUMNS = {
     "seconds": ("seconds", "{:,.1f}"),
@@ -60,42 +68,78 @@ def _render(plan: Plan, groups: list[SeedGroup]) -> str:
     # Each point comes before any second seed.
     by_seed = itertools.zip_longest(*(group.entries for group in groups))
     detailed = [entry for same_rank in by_seed for entry in same_rank if entry][:RUNS_IN_DETAIL]
-    histories = {entry.run.name: entry.folder.history() for entry in detailed}
-    histories = {name: history for name, history in histories.items() if not history.empty}
+    details = _details_within_limit([entry for entry in detailed if entry.state in WITH_SCORES])
+    element = read_findings(best.folder).element
 
     comparable = leaderboard.are_comparable(groups)
     by_name = {entry.run.name: entry for entry in entries}
     effects = find_effects([by_name[name] for name in plan.runs]) if comparable else []
-    effect_score = best.first_ranking or best.ranking
-    effect_label = f"validation {effect_score}"
-    if rungs := [rung for entry in entries for rung in entry.rungs]:
-        effect_label += f" at iteration {min(rungs)}"
-
-    template = resources.files("voxmill.report").joinpath("report.html.jinja").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"shown": leaderboard.format_cell, "as_text": as_text}
-    return environment.from_string(template).render(
+    template = _environment().get_template("report.html.jinja")
+    return template.render(
         name=plan.settings.name,
         modality=plan.modality,
-        notes=plan.notes,
-        cautions=list(dict.fromkeys(line for entry in entries for line in entry.folder.record().cautions)),
+        outcomes=describe_outcome(best),
+        grading=explain_grades(best.ranking),
+        causes={entry.run.name: _cause(plan, entry) for entry in entries if entry.state not in ("scored", "dropped")},
+        warnings=collect_warnings(plan),
+        warnings_shown=WARNINGS_SHOWN,
+        steps=next_steps(plan, best),
         leader=groups[0],
         interval=leaderboard.confidence_interval(groups[0].values),
         verdict=leaderboard.verdict(groups),
         entries=entries,
-        causes={entry.run.name: _cause(plan, entry) for entry in entries if entry.state not in ("scored", "dropped")},
-        lower_is_better=cost(best.ranking, 1) > 0,
         comparable=comparable,
         has_seeds=leaderboard.has_seeds(groups),
         table=leaderboard.short_table(groups),
+        rankings={entry.ranking: define(entry.ranking, element) for entry in entries if entry.ranking},
         effects=effects,
-        effect_of=effect_label,
-        effects_are_errors=cost(effect_score, 1) > 0,
-        effect_picture=_embed(draw_effects(effects, effect_label)) if effects else None,
-        timing=_timing_table(detailed),
-        curves=_embed(draw_curves(histories, best.ranking)) if histories else None,
-        details=_details_within_limit([entry for entry in detailed if entry.state in WITH_SCORES]),
+        effects_are_errors=cost(best.first_ranking or best.ranking, 1) > 0,
+        effect_figure=_effect_figure(effects, entries),
+        curves=_curves_figure(detailed, best.ranking),
+        details=details,
+        notes=plan.notes,
+        timing=_timing_table(detailed, element),
     )
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("voxmill.report", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters |= {"shown": leaderboard.format_cell, "as_text": as_text, "words": _words}
+    return environment
+
+
+def _words(name: str) -> list[str]:
+    """Split a name after each mark between its words, where a line may break.
+
+    >>> _words("cells_validation/voi")
+    ['cells_', 'validation/', 'voi']
+    """
+    return re.split(r"(?<=[_/.])", name)
+
+
+def _curves_figure(entries: list[RankedRun], ranking: str) -> EmbeddedFigure | None:
+    histories = {entry.run.name: entry.folder.history() for entry in entries}
+    histories = {name: history for name, history in histories.items() if not history.empty}
+    if not histories:
+        return None
+    return embed_charts(draw_curves(histories, ranking), CURVES_CAPTION, legend=dict(zip(histories, COLOURS)))
+
+
+def _effect_figure(effects: list[Effect], entries: list[RankedRun]) -> EmbeddedFigure:
+    score = entries[0].first_ranking or entries[0].ranking
+    label = f"validation {score}"
+    if rungs := [rung for entry in entries for rung in entry.rungs]:
+        label += f" at iteration {min(rungs)}"
+    caption = (
+        f"Each dot is a run's {label}, where {'lower' if cost(score, 1) > 0 else 'higher'} is better. "
+        "A bar is the mean over all else that was swept."
+    )
+    return embed_charts(draw_effects(effects, label), caption, legend={})
 
 
 def _cause(plan: Plan, entry: RankedRun) -> str | None:
@@ -112,7 +156,7 @@ def _cause(plan: Plan, entry: RankedRun) -> str | None:
     return None
 
 
-def _timing_table(entries: list[RankedRun]) -> pd.DataFrame:
+def _timing_table(entries: list[RankedRun], element: str) -> pd.DataFrame:
     rows = [
         {"run": entry.run.name, "work": work, **figures}
         for entry in entries
@@ -122,7 +166,7 @@ def _timing_table(entries: list[RankedRun]) -> pd.DataFrame:
     table = figures.filter(["run", "work"])
     for name, (title, form) in TIMING_COLUMNS.items():
         if name in figures:
-            table[title] = figures[name].map(form.format, na_action="ignore")
+            table[title.replace("voxel", element)] = figures[name].map(form.format, na_action="ignore")
     return table.fillna("")
 
 
@@ -144,16 +188,25 @@ def _details(entry: RankedRun) -> dict[str, Any]:
     folder.remove_credentials()
     snapshots = list(by_iteration(folder.pictures, ".png").items())
     spread = np.linspace(0, len(snapshots) - 1, min(len(snapshots), MOST_SNAPSHOTS)).round().astype(int)
-    evaluated = [dataset for dataset in entry.run.datasets.values() if dataset.split != "train"]
+    datasets = [dataset for split in SPLITS for dataset in entry.run.datasets.values() if dataset.split == split]
+    outcomes = describe_outcome(entry)
+    in_outcome = [outcome.dataset for outcome in outcomes]
+    # Of the datasets that the outcome is about, the worst comes first.
+    datasets.sort(key=lambda dataset: [*in_outcome, dataset.name].index(dataset.name))
+    metrics = read_json(folder.metrics_file)
+    metrics = {dataset.name: metrics[dataset.name] for dataset in datasets if dataset.name in metrics}
     return {
         "name": entry.run.name,
+        "outcomes": outcomes,
         "reason": record.reason,
         "decoder": flatten(read_json(folder.decoder_file)["chosen"]),
-        "scores": _score_tables(read_json(folder.metrics_file)),
+        "scores": score_tables(metrics, entry.ranking, read_findings(folder).element),
         "results": [
-            {"name": dataset.name, "split": dataset.split} | _pictures(folder, dataset.name) for dataset in evaluated
+            {"name": dataset.name, "split": dataset.split, "is_open": dataset.name in in_outcome}
+            | _pictures(folder, dataset.name)
+            for dataset in datasets
         ],
-        "snapshots": {snapshots[number][0]: _embed(snapshots[number][1]) for number in spread},
+        "snapshots": {snapshots[number][0]: embed_picture(snapshots[number][1], SNAPSHOT_CAPTION) for number in spread},
         "derived": record.derived,
         "config": folder.config_file.read_text(encoding="utf-8"),
     }
@@ -161,42 +214,11 @@ def _details(entry: RankedRun) -> dict[str, Any]:
 
 def _pictures(folder: RunFolder, dataset: str) -> dict[str, Any]:
     """Return the pictures of a dataset's results, and the table of its worst cases if it has one."""
-    files = {"overlay": folder.overlay(dataset), "animation": folder.animation(dataset), "worst": folder.worst(dataset)}
-    pictures = {kind: _embed(file) if file.exists() else None for kind, file in files.items()}
     rows_file = folder.worst(dataset).with_suffix(".json")
     rows = read_json(rows_file) if rows_file.exists() else []
-    return pictures | {"worst_rows": pd.DataFrame(rows, columns=["file", "row", "truth and prediction"])}
-
-
-def _score_tables(metrics: dict[str, Scores]) -> list[pd.DataFrame]:
-    """Return a table with a row for each score and a column for each dataset; with several classes, one a dataset."""
-    cells = pd.DataFrame(metrics, dtype=object).map(
-        lambda cell: leaderboard.format_cell(None if pd.isna(cell) else cell)
-    )
-    names = [name.partition("/") for name in cells.index]
-    scores = list(dict.fromkeys(score for score, _, _ in names))
-    classes = list(dict.fromkeys(class_name for _, _, class_name in names if class_name))
-    if not set(scores) <= set(cells.index):
-        # Heads have scores of different kinds, and no mean.
-        return [cells.reset_index(names=" ")]
-    if len(classes) < 2:
-        return [cells.loc[scores].reset_index(names=" ")]
-    suffixes = ["", *(f"/{name}" for name in classes)]
-    tables = []
-    for dataset, column in cells.items():
-        rows = [[score, *(column[score + suffix] for suffix in suffixes)] for score in scores]
-        tables.append(pd.DataFrame(rows, columns=[dataset, "mean", *classes]))
-    return tables
-
-
-def _embed(picture: Path | bytes) -> str:
-    """Return a picture as a data URL. Animations and charts stay as they are; micrographs are far smaller as WebP."""
-    if isinstance(picture, bytes):
-        return f"data:image/png;base64,{base64.b64encode(picture).decode()}"
-    content = io.BytesIO(picture.read_bytes())
-    if picture.suffix == ".png":
-        image = Image.open(content).convert("RGB")
-        image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-        content = io.BytesIO()
-        image.save(content, "webp", quality=WEBP_QUALITY, method=WEBP_EFFORT)
-    return f"data:image/webp;base64,{base64.b64encode(content.getvalue()).decode()}"
+    return {
+        "overlay": embed_picture(folder.overlay(dataset)),
+        "animation": embed_animation(folder.animation(dataset)),
+        "worst": embed_picture(folder.worst(dataset)),
+        "worst_rows": pd.DataFrame(rows, columns=["file", "row", "truth and prediction"]),
+    }

@@ -64,7 +64,7 @@ def _scores_at_rung(folder: RunFolder, rung: int) -> Scores:
     return scores[next((iteration for iteration in scores if iteration >= rung), max(scores))]
 
 
-@stage(version=1)
+@stage(version=2)
 def report(context: JobContext) -> list[Path]:
     """Rank the runs, and write the leaderboard, the report and the best model."""
     from voxmill.report.html import write_report

@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from voxmill.metrics.glossary import LEAST_GAP
 from voxmill.metrics.scorer import cost
 from voxmill.pipeline.context import JobContext
 
 # A run must close this share of the gap between the trivial score and a perfect one.
 LEAST_GAIN = 0.05
-# A trivial result can be so nearly perfect, as on a crop of one object, that nothing can be told.
-LEAST_GAP = 0.1
 # A shorter run is a trial of the workflow, of which nobody expects a model.
 LEAST_ITERATIONS_JUDGED = 20
 FEW_ITERATIONS = 300

@@ -23,6 +23,7 @@ from voxmill.metrics.scorer import Scores
 from voxmill.pipeline import cluster
 from voxmill.pipeline.context import JobContext
 from voxmill.pipeline.folders import RunFolder, by_iteration
+from voxmill.pipeline.job_warnings import recording_warnings
 from voxmill.pipeline.plan import Plan
 from voxmill.pipeline.runner import exit_on_error, log_to
 from voxmill.pipeline.user_code import copy_code
@@ -64,7 +65,7 @@ def run_rank(plan: Plan, job_id: str, folder: str, threads: str, *devices: str) 
     training = context.run.settings.training
     level = training.other_ranks_log_level if rank else training.log_level
     log_to([plan.paths.log(job_id), context.folder.log_file], context.run.name, level, rank)
-    with exit_on_error(context.folder.log_file), stop_with_parent():
+    with exit_on_error(context.folder.log_file), stop_with_parent(), recording_warnings(context.job, plan.paths):
         device = use_device(devices[rank], context.threads)
         group = DistributedGroup(f"{folder}/ranks", rank, len(devices), device)
         if rank == 0:
@@ -111,7 +112,7 @@ def _run_rank_zero(context: JobContext, device: torch.device, group: ProcessGrou
             intervals = training.tensorboard.model_dump()
             tensorboard = TensorBoardLogger(folder.summaries, trainer, components.snapshots.samples, **intervals)
             callbacks.append(stack.enter_context(closing(tensorboard)))
-        callbacks += [components.snapshots, checkpointer, ProgressLogger(context.until), signals]
+        callbacks += [components.snapshots, checkpointer, ProgressLogger(context.until, context.ranking), signals]
         with _recording_the_outcome(context, components, checkpointer):
             if checkpoint and history.iteration < trainer.iteration:
                 _repeat_callbacks(trainer, scoring, context.until)

@@ -4,6 +4,7 @@ import logging
 import os
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -12,12 +13,14 @@ from typing import Any
 import numpy as np
 
 from voxmill.files import write_text
+from voxmill.pipeline.relay import ProgressMeter
 from voxmill.training.callback import Callback, Step
 from voxmill.training.snapshots import Sample
 from voxmill.training.trainer import Trainer
 from voxmill.volumes.box import Box
 
 SECONDS_BETWEEN_LINES = 15
+LOSSES_AVERAGED = 20
 log = logging.getLogger(__name__)
 PICTURED = ("raw", "target", "weight", "prediction", "gradients")
 
@@ -75,17 +78,20 @@ def _number(row: str) -> int:
 
 
 class ProgressLogger(Callback):
-    """The callback that logs a line of progress now and then.
+    """The callback that tells the terminal how far training is, and logs a line of progress now and then.
 
-    It draws no bar, because runs share a terminal, and cluster jobs have none.
+    It draws no bar itself, because runs share a terminal, and cluster jobs have none.
     """
 
-    def __init__(self, until: int) -> None:
+    def __init__(self, until: int, ranking: str = "") -> None:
         self.until = until
+        self.score_column = f"validation_{ranking}"
+        self.meter = ProgressMeter(until)
         self.started = self.reported = time.monotonic()
         self.steps = 0
-        self.losses: list[float] = []
+        self.losses: deque[float] = deque(maxlen=LOSSES_AVERAGED)
         self.validation = ""
+        self.score = ""
 
     def on_step_end(self, step: Step) -> None:
         """Note the step's loss, and log a line if one is due."""
@@ -93,14 +99,18 @@ class ProgressLogger(Callback):
         self.losses.append(step.scalars["loss"])
         if "validation_loss" in step.scalars:
             self.validation = f", validation {step.scalars['validation_loss']:.4f}"
+        if self.score_column in step.scalars:
+            self.score = f", {self.score_column.removeprefix('validation_')} {step.scalars[self.score_column]:.3f}"
+        losses = f"loss {statistics.fmean(self.losses):.4f}{self.validation}{self.score}"
+        self.meter.update(step.iteration, f"iteration {step.iteration} of {self.until}, {losses}")
         now = time.monotonic()
         if step.last or now - self.reported >= SECONDS_BETWEEN_LINES:
             rate = self.steps / (now - self.started)
-            left = timedelta(seconds=round((self.until - step.iteration) / rate))
-            losses = f"loss {statistics.fmean(self.losses):.4f}{self.validation}"
-            log.info("iteration %d of %d, %s, %.1f a second, %s left", step.iteration, self.until, losses, rate, left)
+            line = f"iteration {step.iteration} of {self.until}, {losses}, {rate:.1f} a second"
+            if not step.last:
+                line += f", {timedelta(seconds=round((self.until - step.iteration) / rate))} left"
+            log.info("%s", line, extra={"repeats_progress": not step.last})
             self.reported = now
-            self.losses = []
 
 
 class TensorBoardLogger(Callback):

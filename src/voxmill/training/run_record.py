@@ -81,7 +81,7 @@ def record_scores(context: JobContext, iteration: int, scores: Scores) -> None:
     assessed = context.folder.record().assessed | {str(iteration): scores}
     context.folder.update_record(ranking=ranking, assessed=assessed)
     if scores[ranking] is not None:
-        log.info("iteration %d has a validation %s of %.3f", iteration, ranking, scores[ranking])
+        log.debug("iteration %d has a validation %s of %.3f", iteration, ranking, scores[ranking])
 
 
 def record_end(context: JobContext, components: TrainingComponents, is_validated: bool) -> None:
@@ -144,7 +144,7 @@ def record_timing(context: JobContext, components: TrainingComponents) -> None:
         timings["scoring"] = {"seconds": seconds["scoring_time"]}
     write_json(context.folder.timing_file(), timings)
     for name, figures in timings.items():
-        log.info("%s took %s", name, timing.describe(figures))
+        log.debug("%s took %s", name, timing.describe(figures))
 
 
 def _mark_diverged(context: JobContext, reason: str) -> None:

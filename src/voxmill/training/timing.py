@@ -82,7 +82,7 @@ def timing(seconds: float, batches: int, count: int, unit: str, waiting: float |
 def record_prediction_timing(output: "ResultsFolder", dataset: str, figures: Timing) -> None:
     """Write and log how long the prediction of a dataset took."""
     write_json(output.timing_file(dataset), {f"prediction/{dataset}": figures})
-    log.info("predicting %s took %s", dataset, describe(figures))
+    log.debug("predicting %s took %s", dataset, describe(figures))
 
 
 def peak_memory(device: torch.device) -> Timing:

@@ -1,0 +1,86 @@
+"""A run's outcome in plain words, with a grade. The report opens with it, and the terminal ends with it."""
+
+from typing import NamedTuple
+
+from voxmill.metrics.glossary import GRADES, Grade, define, grade
+from voxmill.report.findings import DatasetFindings, read_findings
+from voxmill.report.ranking import WITH_SCORES, RankedRun
+
+VERDICTS: dict[Grade, str] = {
+    "good": "the result is good",
+    "fair": "the result is fair, with many mistakes",
+    "poor": "the result is poor",
+    "useless": "the result is of no use",
+}
+NO_TEST_DATA = "There are no test data. The validation data also chose the weights, so these figures flatter a little."
+
+
+class Outcome(NamedTuple):
+    """How a run did on one dataset."""
+
+    dataset: str
+    grade: Grade | None
+    """It has none if the dataset has no value for the score that ranks."""
+    headline: str
+    findings: list[str]
+    score: str
+    """The score that ranks, with its full name, its value and its range."""
+    definition: str
+    """What that score and the words of the findings mean."""
+    caveat: str
+    worst: list[str]
+
+
+def describe_outcome(entry: RankedRun) -> list[Outcome]:
+    """Return a run's outcome on each test dataset, or without any, on each validation dataset. The worst is first."""
+    return outcomes_on(entry, "test") or outcomes_on(entry, "validation", NO_TEST_DATA)
+
+
+def outcomes_on(entry: RankedRun, split: str, caveat: str = "") -> list[Outcome]:
+    """Return a run's outcome on each dataset of a split, the worst first. A run that is not scored has none."""
+    if entry.state not in WITH_SCORES:
+        return []
+    stored = read_findings(entry.folder)
+    outcomes = [
+        _outcome(entry, name, findings, stored.element, caveat)
+        for name, findings in stored.datasets.items()
+        if name in entry.run.datasets and entry.run.datasets[name].split == split
+    ]
+    return sorted(outcomes, key=lambda outcome: -GRADES.index(outcome.grade) if outcome.grade else 1)
+
+
+def _outcome(entry: RankedRun, dataset: str, stored: DatasetFindings, element: str, caveat: str) -> Outcome:
+    def grade_by(score: str) -> Grade | None:
+        value = entry.scores.get(f"{dataset}/{score}")
+        return None if value is None else grade(score, value, stored.trivial.get(score))
+
+    overall = grade_by(entry.ranking)
+    if entry.state == "failed":
+        overall = "useless"
+    weak = [finding.subject for finding in stored.findings if grade_by(finding.score) in ("poor", "useless")]
+    verdict = VERDICTS[overall] if overall else "the result cannot be graded"
+    if overall in ("good", "fair") and any(weak):
+        # A mean over classes must not hide one that has failed.
+        overall = "fair"
+        verdict = f"the result is mixed: it is poor or worse for {', '.join(weak)}"
+    data = f"the {entry.run.datasets[dataset].split} data ({dataset})"
+    findings = [f"{finding.subject}: {finding.text}".removeprefix(": ") for finding in stored.findings]
+    score, meaning = _describe_score(entry, dataset, stored, element)
+    definition = f"{meaning} {stored.explanation}".strip()
+    headline = f"On {data}, {verdict}."
+    return Outcome(dataset, overall, headline, findings, score, definition, caveat, stored.worst)
+
+
+def _describe_score(entry: RankedRun, dataset: str, stored: DatasetFindings, element: str) -> tuple[str, str]:
+    """Return a sentence with the value of the score that ranks, and the meaning of that score."""
+    value = entry.scores.get(f"{dataset}/{entry.ranking}")
+    if value is None:
+        return f"These data give no {entry.ranking}.", ""
+    definition = define(entry.ranking, element)
+    name = f"{definition.title} ({entry.ranking})" if definition else entry.ranking
+    sentence = f"Its {name} is {value:.3f}"
+    if (trivial := stored.trivial.get(entry.ranking)) is not None:
+        sentence += f", where a result that ignores the data gets {trivial:.3f}"
+    if not definition:
+        return f"{sentence}.", ""
+    return f"{sentence}. {definition.scale}", f"{entry.ranking}: {definition.meaning}"

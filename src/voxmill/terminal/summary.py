@@ -1,0 +1,78 @@
+"""The last lines of a call: the leaderboard, the outcome in the report's words, the warnings, and where results are."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from voxmill.pipeline.job_warnings import collect_warnings
+from voxmill.pipeline.plan import Plan
+from voxmill.report import leaderboard
+from voxmill.report.advice import next_steps
+from voxmill.report.outcome import Outcome, describe_outcome
+from voxmill.report.ranking import SeedGroup, in_order, rank
+from voxmill.terminal.screen import printable
+
+# The report has all of each.
+MOST_DATASETS = 5
+MOST_FINDINGS = 8
+MOST_WARNINGS = 10
+
+
+def format_summary(plan: Plan, mlflow_command: Sequence[str]) -> str:
+    """Return the lines on an experiment's runs as they are now."""
+    groups = rank(plan)
+    best = groups[0].best
+    paragraphs = [
+        [leaderboard.format_table(leaderboard.short_table(groups))],
+        list(_comparison(groups)),
+        list(_outcome(describe_outcome(best))),
+        [f"{step.text} `{step.line}`." for step in next_steps(plan, best) if step.is_remedy],
+        _warnings(plan),
+        _places(plan, groups, mlflow_command),
+    ]
+    return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
+
+
+def _warnings(plan: Plan) -> list[str]:
+    """Return a line for each warning about a result that is in use."""
+    warnings = collect_warnings(plan)
+    lines = [printable(f"Warning: {warning}") for warning in warnings[:MOST_WARNINGS]]
+    if len(warnings) > MOST_WARNINGS:
+        lines.append(f"The report has {len(warnings) - MOST_WARNINGS} more.")
+    return lines
+
+
+def _comparison(groups: list[SeedGroup]) -> Iterator[str]:
+    failed = [entry for entry in in_order(groups) if entry.state == "failed"]
+    for entry in failed[: leaderboard.MOST_NAMED]:
+        yield f"{entry.run.name} learnt nothing: {entry.folder.learnt_nothing}"
+    if not leaderboard.are_comparable(groups):
+        yield "Not all runs can be compared: each is ranked among those with its validation data and score."
+    if verdict := leaderboard.verdict(groups):
+        yield f"{groups[0].name} leads. {verdict}"
+
+
+def _outcome(outcomes: list[Outcome]) -> Iterator[str]:
+    for outcome in outcomes[:MOST_DATASETS]:
+        yield outcome.headline
+        yield from (f"  {finding}" for finding in outcome.findings[:MOST_FINDINGS])
+        if len(outcome.findings) > MOST_FINDINGS:
+            yield f"  The report has {len(outcome.findings) - MOST_FINDINGS} more."
+        if outcome.caveat:
+            yield f"  {outcome.caveat}"
+    if len(outcomes) > MOST_DATASETS:
+        yield f"The report has {len(outcomes) - MOST_DATASETS} more datasets."
+
+
+def _places(plan: Plan, groups: list[SeedGroup], mlflow_command: Sequence[str]) -> list[str]:
+    paths = plan.paths
+    best = groups[0].best
+    places: list[tuple[str, object]] = [("Report", paths.report)]
+    if best.state == "scored":
+        places.append((plan.modality.what_is_predicted.capitalize(), best.folder.predictions_folder))
+        if paths.model.exists():
+            places.append(("Model", paths.model))
+    places.append(("Best run", best.folder.path if best.state == "scored" else "none yet"))
+    places += [("Kept", f"{folder}, with files that may be your work") for folder in paths.kept_folders()]
+    places.append(("MLflow", shlex.join(mlflow_command)))
+    width = max(len(name) for name, _ in places) + 1
+    return [f"{name + ':':{width}} {place}" for name, place in places]
