@@ -38,6 +38,13 @@ class Terminal(logging.Handler):
         self.failures_shown = set()
 
     def emit(self, record):
+        try:
+            self.show(record)
+        except Exception:
+            # This runs within Snakemake's scheduler, which must go on.
+            self.handleError(record)
+
+    def show(self, record):
         event = getattr(record, "event", None)
         if event == LogEvent.WORKFLOW_STARTED:
             # Only now is it known what kind of call this is.

@@ -81,7 +81,7 @@ def _describe_dense_tissue(counts: Counter[str], element: str) -> str:
     if not counts["true voxels"]:
         return "No object is labelled."
     share = percent(counts["found voxels"], counts["true voxels"])
-    return f"{_found_objects(counts)}, with {share} of the labelled {element}s. {_other_fates(counts)}."
+    return f"{_found_objects(counts)}; weighted by size, that is {share}. {_other_fates(counts)}."
 
 
 def _found_objects(counts: Counter[str]) -> str:
@@ -91,6 +91,8 @@ def _found_objects(counts: Counter[str]) -> str:
 
 
 def _other_fates(counts: Counter[str]) -> str:
+    if not (counts["missed"] or counts["split"] or counts["merged"]):
+        return "None was missed, split or merged"
     missed = counted(counts["missed"], "was", "were")
     return f"{missed} missed, {counts['split']:,} split and {counts['merged']:,} merged"
 

@@ -101,7 +101,7 @@ def _case(
 ) -> Case:
     """Read a section of an item with its result and any truth, and name it as the user would find it in the file."""
     corner = zip(planned.geometry.axes, box.shift(planned.region.start).start, box.shape, planned.region.shape)
-    place = [f"{axis} {start}" for axis, start, side, whole in corner if side < whole]
+    place = [f"{axis}={start}" for axis, start, side, whole in corner if side < whole]
     name = ", ".join(filter(None, [planned.name, *place]))
     segmentation = open_segmentation(output.result(dataset.name, planned.name, "segmentation"))
     truth = prepared.open_labels(planned) if planned.labels else None

@@ -43,19 +43,27 @@ def explain_grades(score: str) -> str:
     return f"{GRADING} Besides, a good {score} is at most {good:g}, and a fair one at most {fair:g}."
 
 
+def gain(score: str, value: float, trivial: float | None) -> float:
+    """Return the share of the gap from a result that ignores the data to a perfect one that a value closes.
+
+    >>> gain("roc_auc/particle", 0.75, 0.5), gain("voi", 1.0, 4.0)
+    (0.5, 0.75)
+    """
+    is_error = cost(score, 1) > 0
+    if is_error:
+        return 1 - value / trivial if trivial else float(value == 0)
+    baseline = trivial if trivial is not None and trivial < 1 - LEAST_GAP else 0
+    return (value - baseline) / (1 - baseline)
+
+
 def grade(score: str, value: float, trivial: float | None) -> Grade:
     """Return how good the value of a score that ranks runs is, beside that of a result which ignores the data.
 
     >>> grade("dice", 0.9, 0.2), grade("dice", 0.55, 0.5), grade("dice", 0.0, 0.2), grade("voi", 0.9, 6.0)
     ('good', 'poor', 'useless', 'fair')
     """
-    if cost(score, 1) < 0:
-        baseline = trivial if trivial is not None and trivial < 1 - LEAST_GAP else 0
-        gain = (value - baseline) / (1 - baseline)
-    else:
-        gain = 1 - value / trivial if trivial else float(value == 0)
-    shortfalls = [sum(gain < least for least in LEAST_GAINS)]
+    shortfall = sum(gain(score, value, trivial) < least for least in LEAST_GAINS)
     definition = define(score)
     if definition and definition.limits:
-        shortfalls.append(sum(value > most for most in definition.limits))
-    return GRADES[max(shortfalls)]
+        shortfall = max(shortfall, sum(value > most for most in definition.limits))
+    return GRADES[shortfall]

@@ -36,9 +36,13 @@ def next_steps(plan: Plan, entry: RankedRun) -> list[NextStep]:
     """Return what to try after a run, the most promising first. One that is not scored gives no evidence."""
     if entry.state not in WITH_SCORES:
         return []
-    is_good = all(outcome.grade == "good" for outcome in outcomes_on(entry, "validation"))
+    on_validation = outcomes_on(entry, "validation")
+    is_good = all(outcome.grade == "good" for outcome in on_validation)
     outcomes = describe_outcome(entry)
-    steps = [*_on_training(plan, entry, is_good), *_on_data(plan, entry, outcomes, is_good)]
+    steps: list[NextStep] = []
+    if not all(outcome.is_nearly_perfect for outcome in on_validation):
+        steps += _on_training(plan, entry, is_good)
+    steps += _on_data(plan, entry, outcomes, is_good)
     if outcomes and all(outcome.grade in ("good", "fair") for outcome in outcomes):
         command = f"voxmill predict {shlex.quote(display_path(entry.folder.path))} INPUT OUTPUT"
         steps.append(NextStep("If this is good enough, apply the model to new data:", command))

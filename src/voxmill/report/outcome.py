@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from voxmill.metrics.glossary import GRADES, Grade, define, grade
+from voxmill.metrics.glossary import GRADES, Grade, define, gain, grade
 from voxmill.report.findings import DatasetFindings, read_findings
 from voxmill.report.ranking import WITH_SCORES, RankedRun
 
@@ -12,6 +12,8 @@ VERDICTS: dict[Grade, str] = {
     "poor": "the result is poor",
     "useless": "the result is of no use",
 }
+# A result is nearly perfect if it closes this share of the gap from a trivial one, for each class or head.
+NEARLY_PERFECT = 0.98
 NO_TEST_DATA = "There are no test data. The validation data also chose the weights, so these figures flatter a little."
 
 
@@ -29,6 +31,7 @@ class Outcome(NamedTuple):
     """What that score and the words of the findings mean."""
     caveat: str
     worst: list[str]
+    is_nearly_perfect: bool
 
 
 def describe_outcome(entry: RankedRun) -> list[Outcome]:
@@ -50,14 +53,16 @@ def outcomes_on(entry: RankedRun, split: str, caveat: str = "") -> list[Outcome]
 
 
 def _outcome(entry: RankedRun, dataset: str, stored: DatasetFindings, element: str, caveat: str) -> Outcome:
-    def grade_by(score: str) -> Grade | None:
-        value = entry.scores.get(f"{dataset}/{score}")
-        return None if value is None else grade(score, value, stored.trivial.get(score))
-
-    overall = grade_by(entry.ranking)
+    grades = {}
+    gains = []
+    for score in (entry.ranking, *(finding.score for finding in stored.findings)):
+        if (value := entry.scores.get(f"{dataset}/{score}")) is not None:
+            grades[score] = grade(score, value, stored.trivial.get(score))
+            gains.append(gain(score, value, stored.trivial.get(score)))
+    overall = grades.get(entry.ranking)
     if entry.state == "failed":
         overall = "useless"
-    weak = [finding.subject for finding in stored.findings if grade_by(finding.score) in ("poor", "useless")]
+    weak = [finding.subject for finding in stored.findings if grades.get(finding.score) in ("poor", "useless")]
     verdict = VERDICTS[overall] if overall else "the result cannot be graded"
     if overall in ("good", "fair") and any(weak):
         # A mean over classes must not hide one that has failed.
@@ -68,7 +73,8 @@ def _outcome(entry: RankedRun, dataset: str, stored: DatasetFindings, element: s
     score, meaning = _describe_score(entry, dataset, stored, element)
     definition = f"{meaning} {stored.explanation}".strip()
     headline = f"On {data}, {verdict}."
-    return Outcome(dataset, overall, headline, findings, score, definition, caveat, stored.worst)
+    is_nearly_perfect = min(gains, default=0) >= NEARLY_PERFECT
+    return Outcome(dataset, overall, headline, findings, score, definition, caveat, stored.worst, is_nearly_perfect)
 
 
 def _describe_score(entry: RankedRun, dataset: str, stored: DatasetFindings, element: str) -> tuple[str, str]:

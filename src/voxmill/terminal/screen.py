@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple, Protocol, TextIO
 
 from tqdm import tqdm
@@ -96,7 +97,9 @@ class LineScreen:
 
     def say(self, text: str) -> None:
         """Write a line."""
-        print(printable(text), file=self.stream, flush=True)
+        # A log file on a full disk must not keep the jobs' results from being reported.
+        with suppress(OSError):
+            print(printable(text), file=self.stream, flush=True)
 
     def show(self, activities: Mapping[str, Activity]) -> None:
         """Write a line for each activity that is due for one."""

@@ -1,6 +1,9 @@
 """The last lines of a call: the leaderboard, the outcome in the report's words, the warnings, and where results are."""
 
 import shlex
+import shutil
+import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from voxmill.pipeline.job_warnings import collect_warnings
@@ -21,21 +24,32 @@ def format_summary(plan: Plan, mlflow_command: Sequence[str]) -> str:
     """Return the lines on an experiment's runs as they are now."""
     groups = rank(plan)
     best = groups[0].best
-    paragraphs = [
-        [leaderboard.format_table(leaderboard.short_table(groups))],
+    prose = [
         list(_comparison(groups)),
         list(_outcome(describe_outcome(best))),
         [f"{step.text} `{step.line}`." for step in next_steps(plan, best) if step.is_remedy],
         _warnings(plan),
+    ]
+    paragraphs = [
+        [leaderboard.format_table(leaderboard.short_table(groups))],
+        *(list(map(_fit_to_terminal, lines)) for lines in prose),
         _places(plan, groups, mlflow_command),
     ]
     return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 
 
+def _fit_to_terminal(line: str) -> str:
+    """Break a line between words. In a pipe it stays whole, so that a search finds it."""
+    if not sys.stdout.isatty():
+        return line
+    width = shutil.get_terminal_size().columns - 1
+    return textwrap.fill(line, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+
+
 def _warnings(plan: Plan) -> list[str]:
     """Return a line for each warning about a result that is in use."""
     warnings = collect_warnings(plan)
-    lines = [printable(f"Warning: {warning}") for warning in warnings[:MOST_WARNINGS]]
+    lines = [f"Warning: {warning}" for warning in warnings[:MOST_WARNINGS]]
     if len(warnings) > MOST_WARNINGS:
         lines.append(f"The report has {len(warnings) - MOST_WARNINGS} more.")
     return lines
