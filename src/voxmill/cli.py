@@ -20,7 +20,7 @@ from voxmill.pipeline.folders import Paths
 from voxmill.pipeline.runner import log_to
 from voxmill.planner import make_plan, read_settings, summarise
 from voxmill.session import exit_with_message, format_outcome, lock_experiment
-from voxmill.tracking.store import Store, serve
+from voxmill.tracking.store import VIEW_KEY, Store, bind_port, runs_route
 
 
 class CommandLine(Interface):
@@ -145,11 +145,17 @@ def sync(arguments: argparse.Namespace) -> None:
 def ui(arguments: argparse.Namespace) -> None:
     """Bring MLflow up to date and serve its UI on this machine."""
     store = Store.of(read_settings(_config_files(arguments)))
-    experiment, _ = _sync(store)
     if store.is_server:
-        print(f"This experiment is on a server, which has its own UI at {masked(store.uri)}.")
-    else:
-        serve(store, experiment, arguments.port)
+        experiment, _ = _sync(store)
+        link = f"{masked(store.uri).rstrip('/')}/{runs_route(experiment)}&viewStateShareKey={VIEW_KEY}"
+        print(f"This experiment is on a server, which has its own UI at {link}")
+        return
+    with bind_port(arguments.port) as listener:
+        print("Bringing MLflow up to date and starting its server.", file=sys.stderr)
+        experiment, _ = _sync(store)
+        from voxmill.tracking.ui import serve
+
+        serve(store, experiment, listener)
 
 
 def _config_files(arguments: argparse.Namespace) -> list[Path]:
@@ -160,7 +166,8 @@ def _sync(store: Store, restore: bool = False) -> tuple[str, bool]:
     """Copy the runs to MLflow. Return the experiment's id there, and whether all its runs have arrived."""
     if not store.paths.root.is_dir():
         raise UserError(f"There are no results in {store.paths.root}. Run the experiment, or go to where it ran.")
-    from voxmill.tracking.sync import ExperimentDeleted, Mirror, describe
+    from voxmill.tracking.sync import ExperimentDeleted, Mirror
+    from voxmill.tracking.text import describe
 
     try:
         experiment, problems = Mirror(store, restore).sync()
@@ -199,8 +206,8 @@ def _make_parser() -> argparse.ArgumentParser:
     which_runs.add_argument("--run", action="append", default=[], metavar="NAME", help="may be given several times")
     which_runs.add_argument("--all", action="store_true")
     add(clean).add_argument("--remove", action="store_true", help="delete them")
-    add(sync).add_argument("--restore", action="store_true", help="undo the experiment's deletion in MLflow")
-    add(ui).add_argument("--port", type=int, default=5000)
+    add(sync).add_argument("--restore", action="store_true", help="undo the experiment's deletion, and `mlflow gc`")
+    add(ui).add_argument("--port", type=int, default=5000, help="default: 5000; 0 takes any free port")
     add(schema, takes_config=False)
     return parser
 

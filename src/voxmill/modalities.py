@@ -68,6 +68,7 @@ IMAGES = Modality(
         {"name": "voxel_size", "type": "double", "default": [], "shape": [-1]},
         {"name": "mirrors", "type": "boolean", "default": False, "shape": None},
     ),
+    python_inputs=lambda stored: ["raw", *stored["arrays"]],
     what_is_tuned="decoder",
     overlay_caption="Raw data, prediction and segmentation",
 )
@@ -104,6 +105,7 @@ EVENTS = Modality(
     predict_files=_predict_event_files,
     python_model=_event_python_model,
     python_parameters=(),
+    python_inputs=lambda stored: list(stored["inputs"]),
     what_is_tuned="calibration",
     overlay_caption="Confusion, ROC, resolution and calibration",
 )

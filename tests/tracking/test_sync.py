@@ -50,7 +50,8 @@ def test_mlflow_mirrors_a_run_through_its_life(project):
     assert "test-labels.h5" in inputs["unseen"][1]
     sweep = client.get_parent_run(run.info.run_id).info
     assert (sweep.run_name, sweep.status) == ("tiny (sweep)", "FINISHED")
-    assert (artifacts.parents[1] / sweep.run_id / "artifacts/model/MLmodel").exists()
+    assert (artifacts.parents[1] / sweep.run_id / "artifacts/report.html").exists()
+    assert sweep.end_time == run.info.end_time == round(1000 * project.record["ended_at"])
 
     client.delete_run(run.info.run_id)
     assert not sync(project)[1]

@@ -154,6 +154,8 @@ def tune(context: "EventContext") -> list[Path]:
 
     model = SavedModel.load(context.folder.model_file, trust_code=True)
     datasets = context.run.of_splits("validation")
+    # Scores are of the model that they were taken with.
+    context.folder.metrics_file.unlink(missing_ok=True)
     calibrate(model, context.settings.task, datasets, context.stored("truth", *datasets), context.folder).save()
     context.folder.update_config(context.settings, "task")
     return [context.folder.decoder_file]

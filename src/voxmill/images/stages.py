@@ -110,6 +110,8 @@ def tune(context: "ImageContext") -> list[Path]:
     from voxmill.training.saved_model import SavedModel
 
     model = SavedModel.load(context.folder.model_file, trust_code=True)
+    # Scores are of the model that they were taken with.
+    context.folder.metrics_file.unlink(missing_ok=True)
     tune_decoder(model, context.settings.task, context.prepared, context.folder).save()
     context.folder.update_config(context.settings, "task")
     return [context.folder.decoder_file]

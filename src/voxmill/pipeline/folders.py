@@ -49,6 +49,10 @@ class RunRecord:
     cautions: list[str] = field(default_factory=list)
     """Warnings about its model and loss."""
     versions: dict[str, str] = field(default_factory=dict)
+    started_at: float | None = None
+    """When its first train job began, in seconds since 1970."""
+    ended_at: float | None = None
+    """When its last train job ended, unless that is running or was killed."""
     iterations: int = 0
     """The iteration at which its training last ended in order."""
     best_iteration: int | None = None

@@ -58,6 +58,8 @@ class Modality:
     """Returns the object whose `predict` MLflow calls."""
     python_parameters: Sequence[Mapping[str, Any]]
     """The parameters of that `predict`, as an MLflow signature lists them."""
+    python_inputs: Callable[[Mapping[str, Any]], list[str]]
+    """Returns the names of the arrays that this `predict` takes, given the content of a `model.pt`."""
     what_is_tuned: str
     """The report's name for what the `tune` stage chooses."""
     overlay_caption: str

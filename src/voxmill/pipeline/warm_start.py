@@ -40,8 +40,8 @@ LIBRARIES = (
     "snakemake.logging",
     "torch._dynamo",
 )
-# No job imports these.
-NOT_FOR_JOBS = ("voxmill.tracking.follow", "voxmill.tracking.sync", "voxmill.pyfunc", "voxmill.cli")
+# No job imports the modules whose names start with these.
+NOT_FOR_JOBS = ("voxmill.tracking.", "voxmill.pyfunc", "voxmill.cli")
 # A process that has started threads or CUDA cannot be forked safely. With these, importing starts neither.
 WHILE_IMPORTING = {
     "OMP_NUM_THREADS": "1",
@@ -105,7 +105,7 @@ def _import_everything() -> None:
     gc.disable()
     modules = [module.name for module in pkgutil.walk_packages(voxmill.__path__, "voxmill.")]
     for name in [*modules, *LIBRARIES]:
-        if name not in NOT_FOR_JOBS and name != __spec__.name:
+        if not name.startswith(NOT_FOR_JOBS) and name != __spec__.name:
             importlib.import_module(name)
     _prepare_numba()
     gc.freeze()

@@ -1,16 +1,11 @@
 """The stages that compare runs, for any kind of data: the rungs of halving, and the report with the best model."""
 
-import json
 import logging
 import math
-import platform
-import shutil
 import statistics
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
-
-import yaml
+from typing import TypeVar
 
 from voxmill.errors import UserError
 from voxmill.files import remove_partials, scratch_path_for, write_json
@@ -21,6 +16,7 @@ from voxmill.pipeline.folders import RunFolder, by_iteration
 from voxmill.pipeline.plan import Plan
 from voxmill.pipeline.stage import stage
 from voxmill.pipeline.sweep import point_of
+from voxmill.report.mlflow_model import DATA, write_mlflow_model
 from voxmill.report.ranking import SeedGroup
 
 log = logging.getLogger(__name__)
@@ -91,37 +87,16 @@ def report(context: JobContext) -> list[Path]:
 
 
 def save_best_model(plan: Plan, groups: list[SeedGroup]) -> list[Path]:
-    """Save the best run as an MLflow model, and return its folder. Until a run is scored, any earlier one stays.
-
-    Such a model is a folder with a description, so writing it needs no MLflow.
-    """
+    """Save the best run as an MLflow model, and return its folder. Until a run is scored, any earlier one stays."""
     paths = plan.paths
     best = groups[0].best
     if best.state != "scored" or not best.folder.model_file.exists():
         return []
-    # It names no requirements, or MLflow would look for voxmill on a registry.
-    flavour = {
-        "loader_module": "voxmill.pyfunc",
-        "data": "data",
-        "python_version": platform.python_version(),
-        # MLflow passes on only those keys of `model_config` that are listed here.
-        "config": {"trust_code": False},
-    }
-    description: dict[str, Any] = {
-        "flavors": {"python_function": flavour},
-        "metadata": {"run": best.run.name, "scores": best.scores},
-    }
-    if parameters := plan.modality.python_parameters:
-        description["signature"] = {"inputs": None, "outputs": None, "params": json.dumps(parameters)}
     remove_partials(paths.model)
     with scratch_path_for(paths.model) as draft:
-        data = RunFolder(draft / "data")
-        data.path.mkdir(parents=True)
-        shutil.copyfile(best.folder.model_file, data.model_file)
-        if best.folder.code.is_dir():
-            shutil.copytree(best.folder.code, data.code, ignore=shutil.ignore_patterns("__pycache__"))
-        (draft / "MLmodel").write_text(yaml.safe_dump(description, allow_unicode=True), encoding="utf-8")
-        paths.model_delivery.deliver({draft: paths.model}, is_unit=lambda folder: folder == data.code)
+        write_mlflow_model(best.folder, draft, plan.modality.python_parameters)
+        code = RunFolder(draft / DATA).code
+        paths.model_delivery.deliver({draft: paths.model}, is_unit=lambda folder: folder == code)
     return [paths.model]
 
 

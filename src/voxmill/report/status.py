@@ -1,5 +1,6 @@
 """What `voxmill status` prints: how far each run of a sweep is, from the runs' folders alone."""
 
+import itertools
 import statistics
 from collections import Counter
 from datetime import timedelta
@@ -9,6 +10,7 @@ import pandas as pd
 
 from voxmill.files import is_held
 from voxmill.pipeline.folders import RunRecord
+from voxmill.pipeline.history import Row, rows_from_the_end
 from voxmill.pipeline.plan import Plan
 from voxmill.report.leaderboard import format_table
 from voxmill.report.ranking import WITH_SCORES, RankedRun, in_order, rank
@@ -18,6 +20,7 @@ STATES_WITH_WORK_LEFT = ("training", "waiting", "failed", "interrupted")
 # The pace is taken over this many of the last iterations, and the loss over that many.
 ITERATIONS_TIMED = 200
 ITERATIONS_AVERAGED = 20
+DURATIONS = ("fetch_time", "step_time", "validation_time", "scoring_time")
 
 
 class RunProgress(NamedTuple):
@@ -28,16 +31,17 @@ class RunProgress(NamedTuple):
     iteration: int
     until: int
     """Its next rung, or its end."""
-    history: pd.DataFrame
+    recent_rows: list[Row]
+    """The last rows of its history, the newest first."""
     validation: str
     """Its latest validation score or loss, in words."""
 
     @property
     def seconds_per_iteration(self) -> float | None:
         """Its recent pace, if it has begun."""
-        if self.history.empty:
+        if not self.recent_rows:
             return None
-        return float(self.history.tail(ITERATIONS_TIMED).filter(regex="_time$").sum(axis=1).mean())
+        return statistics.fmean(sum(row.get(name, 0) for name in DURATIONS) for row in self.recent_rows)
 
     @property
     def iterations_left(self) -> int:
@@ -73,8 +77,8 @@ def status(plan: Plan) -> str:
 
 def _progress(entry: RankedRun, until: int) -> RunProgress:
     record = entry.folder.record()
-    history = entry.folder.history()
-    iteration = 0 if history.empty else int(history["iteration"].iloc[-1])
+    recent_rows = list(itertools.islice(rows_from_the_end(entry.folder.history_file), ITERATIONS_TIMED))
+    iteration = int(recent_rows[0]["iteration"]) if recent_rows else 0
     state: str = record.state
     if entry.state != "unfinished":
         state = entry.state
@@ -83,11 +87,11 @@ def _progress(entry: RankedRun, until: int) -> RunProgress:
         state = "interrupted"
     elif state == "trained" and iteration < until and not record.stopped_early:
         state = "waiting"
-    validation = _latest_validation(entry, record, history)
-    return RunProgress(entry.run.name, state, iteration, max(until, iteration), history, validation)
+    validation = _latest_validation(entry, record)
+    return RunProgress(entry.run.name, state, iteration, max(until, iteration), recent_rows, validation)
 
 
-def _latest_validation(entry: RankedRun, record: RunRecord, history: pd.DataFrame) -> str:
+def _latest_validation(entry: RankedRun, record: RunRecord) -> str:
     """Return the most telling figure that a run has so far: its final score, a score in training, or its loss."""
     if entry.state in WITH_SCORES and entry.score is not None:
         return f"{entry.ranking} {entry.score:.3f}"
@@ -95,16 +99,17 @@ def _latest_validation(entry: RankedRun, record: RunRecord, history: pd.DataFram
     for iteration, scores in reversed(record.validation_scores.items()):
         if scores.get(ranking) is not None:
             return f"{ranking} {scores[ranking]:.3f} at {iteration}"
-    losses = history["validation_loss"].dropna()
-    return "" if losses.empty else f"loss {losses.iloc[-1]:.4f}"
+    rows = itertools.islice(rows_from_the_end(entry.folder.history_file), entry.run.settings.training.validate_every)
+    return next((f"loss {row['validation_loss']:.4f}" for row in rows if "validation_loss" in row), "")
 
 
 def _row(run: RunProgress, seconds_left: float) -> dict[str, str]:
+    losses = [row["loss"] for row in run.recent_rows[:ITERATIONS_AVERAGED] if "loss" in row]
     return {
         "run": run.name,
         "state": run.state,
         "iteration": f"{run.iteration} of {run.until}" if run.iterations_left else str(run.iteration),
-        "loss": "" if run.history.empty else f"{run.history['loss'].tail(ITERATIONS_AVERAGED).mean():.4f}",
+        "loss": f"{statistics.fmean(losses):.4f}" if losses else "",
         "validation": run.validation,
         "left": _clock(seconds_left) if seconds_left else "",
     }

@@ -18,7 +18,8 @@ SECONDS_BETWEEN_SYNCS = 5
 
 def follow(paths: Paths) -> None:
     """Sync an experiment every few seconds, until standard input closes."""
-    from voxmill.tracking.sync import Mirror, describe
+    from voxmill.tracking.sync import Mirror
+    from voxmill.tracking.text import describe
 
     # A failure gets one line here. MLflow would add pages of tracebacks at each try.
     logging.disable()

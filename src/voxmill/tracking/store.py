@@ -1,12 +1,11 @@
-"""The MLflow store that keeps an experiment, and MLflow's UI for it, which is served on this machine alone."""
+"""The MLflow store that keeps an experiment, and the address of its UI. This module does not import MLflow."""
 
+import errno
 import os
 import socket
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
-from urllib.parse import quote, urlencode
+from urllib.parse import quote
 
 from voxmill.config.experiment import Experiment
 from voxmill.credentials import masked, revealed
@@ -18,7 +17,10 @@ ID_TAG = "voxmill.id"
 SWEEP = "sweep"
 TRAININGS = f"tags.`{ID_TAG}` != '{SWEEP}'"
 """A filter for all runs but a sweep's parent."""
+PROXIED = "mlflow-artifacts:/"
+VIEW_KEY = "voxmill"
 HOST = "127.0.0.1"
+HIGHEST_PORT = 65535
 
 
 @dataclass(frozen=True)
@@ -52,22 +54,36 @@ class Store:
         """The folder that `mlflow-artifacts:/` means without a server. No path is stored, so the results can move."""
         return self.paths.root / "mlartifacts"
 
+    @property
+    def sent(self) -> Path:
+        """The hidden folder that remembers what has been sent to MLflow."""
+        return self.artifacts / ".sent"
 
-def serve(store: Store, experiment: str, port: int) -> NoReturn:
-    """Replace this process by MLflow's server. Left to its defaults, that would start 16 processes and take 2 GB."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((HOST, port))
-        except (OSError, OverflowError):
-            raise UserError(f"Port {port} is not free. Choose another with --port.") from None
-    # Sorted by date, a sweep's runs are folded away under their parent.
-    order = {"orderByKey": "tags.`mlflow.runName`", "orderByAsc": "true"}
-    view = urlencode({"workflowType": "machine_learning", "searchFilter": TRAININGS, **order}, quote_via=quote)
-    link = f"http://{HOST}:{port}/#/experiments/{experiment}/runs?{view}"
-    print(f"In a few seconds, the runs will be at {link}\nCtrl-C stops the server.", flush=True)
-    command = [sys.executable, "-m", "mlflow", "server", "--host", HOST, "--port", str(port), "--workers", "1"]
-    command += ["--artifacts-destination", str(store.artifacts.resolve())]
-    command += ["--uvicorn-opts", "--log-level warning"]
-    settings = {"MLFLOW_BACKEND_STORE_URI": store.uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    os.execve(sys.executable, command, os.environ | settings)
+    def local_folder(self, artifact_uri: str) -> Path | None:
+        """Return the folder among the results that holds the artifacts at a URI, unless MLflow keeps them elsewhere."""
+        if self.is_server or not artifact_uri.startswith(PROXIED):
+            return None
+        return self.artifacts / artifact_uri.removeprefix(PROXIED)
+
+
+def runs_route(experiment: str) -> str:
+    """Return the end of the address at which MLflow's UI shows an experiment's runs."""
+    return f"#/experiments/{quote(experiment, safe='')}/runs?workflowType=machine_learning"
+
+
+def bind_port(port: int) -> socket.socket:
+    """Return a socket that holds a port on loopback for the UI."""
+    if not 0 <= port <= HIGHEST_PORT:
+        raise UserError(f"There is no port {port}. Give --port a number from 1024 to {HIGHEST_PORT}.")
+    listener = socket.socket()
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((HOST, port))
+        listener.listen()
+    except OSError as error:
+        listener.close()
+        cause = f"cannot be used ({error.strerror})"
+        if error.errno == errno.EADDRINUSE:
+            cause = "is taken, perhaps by another `voxmill ui`"
+        raise UserError(f"Port {port} {cause}. Choose another with --port, or let `--port 0` find one.") from None
+    return listener

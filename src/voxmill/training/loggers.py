@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from voxmill.files import write_text
+from voxmill.pipeline.history import CLOCK_COLUMN
 from voxmill.training.callback import Callback, Step
 from voxmill.training.snapshots import Sample
 from voxmill.training.trainer import Trainer
@@ -41,6 +42,7 @@ class HistoryLogger(Callback):
     def on_step_end(self, step: Step) -> None:
         """Append the step's row."""
         cells = {"iteration": str(step.iteration)} | {name: f"{value:.7g}" for name, value in step.scalars.items()}
+        cells[CLOCK_COLUMN] = f"{time.time():.3f}"
         self._widen(
             [name for name in cells | {"validation_loss": "", "validation_time": ""} if name not in self.columns]
         )

@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import time
 import uuid
 from dataclasses import replace
 from importlib import metadata
@@ -45,6 +46,8 @@ def record_start(context: JobContext, components: TrainingComponents) -> None:
         id=earlier.id or uuid.uuid4().hex,
         key=run.key,
         state="training",
+        started_at=earlier.started_at if earlier.has_started else time.time(),
+        ended_at=None,
         reason=None,
         learnt_nothing=None,
         swept=run.swept,
@@ -98,7 +101,11 @@ def record_end(context: JobContext, components: TrainingComponents, is_validated
         reason = f"stopped early at iteration {iteration}: validation was best at {validation.best_iteration}"
         log.info("%s", reason)
     context.folder.update_record(
-        state="trained", reason=reason, iterations=iteration, best_iteration=validation.best_iteration
+        state="trained",
+        reason=reason,
+        ended_at=time.time(),
+        iterations=iteration,
+        best_iteration=validation.best_iteration,
     )
 
 
@@ -117,7 +124,7 @@ def record_divergence(
 def record_failure(context: JobContext, error: Exception) -> None:
     """Record that an error or a signal has ended the training."""
     state = "interrupted" if isinstance(error, Interrupted) else "failed"
-    context.folder.update_record(state=state, reason=describe_error(error).rstrip("."))
+    context.folder.update_record(state=state, reason=describe_error(error).rstrip("."), ended_at=time.time())
 
 
 def record_timing(context: JobContext, components: TrainingComponents) -> None:
@@ -150,7 +157,7 @@ def record_timing(context: JobContext, components: TrainingComponents) -> None:
 def _mark_diverged(context: JobContext, reason: str) -> None:
     """Record divergence as an outcome, and not as a fault: the job succeeds, so the rest of the sweep is reported."""
     log.error("diverged: %s. Try a lower training.optimizer.lr, or training.clip.", reason)
-    context.folder.update_record(state="diverged", reason=reason)
+    context.folder.update_record(state="diverged", reason=reason, ended_at=time.time())
 
 
 def _version(package: str) -> str:

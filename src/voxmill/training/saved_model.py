@@ -134,4 +134,9 @@ def name_arrays(data: np.ndarray | Mapping[str, np.ndarray], names: list[str]) -
     arrays = data if isinstance(data, Mapping) else {names[0]: data}
     if arrays.keys() != set(names) or not all(hasattr(array, "__array__") for array in arrays.values()):
         raise UserError(f"The model takes {' and '.join(names)}. Give one array, or a dict with one for each.")
-    return {name: np.asarray(arrays[name]) for name in names}
+    return {name: _as_numbers(np.asarray(arrays[name])) for name in names}
+
+
+def _as_numbers(array: np.ndarray) -> np.ndarray:
+    """Return an array with a numeric type. `mlflow models serve` passes the numbers of a request as objects."""
+    return np.array(array.tolist()) if array.dtype == object else array
