@@ -51,7 +51,7 @@ benchmark: install peers
 
 docs: install
 	$(BIN)/voxmill schema > config/schema.json
-	$(BIN)/python docs/make_settings.py > docs/settings.md
+	$(BIN)/python docs/make_settings.py > docs/reference/settings.md
 
 lint: install
 	$(BIN)/ruff check .

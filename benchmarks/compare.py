@@ -116,4 +116,4 @@ if __name__ == "__main__":
     else:
         with ThreadPoolExecutor(options.cores) as pool:
             found = dict(pool.map(launch, TRIALS))
-        tables.rewrite(ROOT / "docs/benchmarks.md", found | dict(map(launch, ALONE)))
+        tables.rewrite(ROOT / "docs/reference/benchmarks.md", found | dict(map(launch, ALONE)))

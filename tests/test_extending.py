@@ -29,7 +29,7 @@ def extended(tmp_path_factory):
     for entry in (ROOT / "src/voxmill").iterdir():
         if entry.name != "images":
             (clone / "src/voxmill" / entry.name).symlink_to(entry)
-    manual = (ROOT / "docs/extending.md").read_text()
+    manual = (ROOT / "docs/how-to/extending.md").read_text()
     stage, family = re.findall(r"```python\n(.*?)```", manual, re.S)
     stage_line, family_line = re.findall(r"```text\n(.*?)```", manual, re.S)
     images = clone / "src/voxmill/images"

@@ -146,7 +146,7 @@ def test_keys_stay_as_they_are(project):
 
 
 def test_the_manual_is_current_and_names_every_setting():
-    manual = (ROOT / "docs/settings.md").read_text("utf-8")
+    manual = (ROOT / "docs/reference/settings.md").read_text("utf-8")
     assert manual == runpy.run_path(ROOT / "docs/make_settings.py")["reference"](), "run `make docs`"
     for kind in {*kinds()} - {"events"}:
         for section, own in as_data(parse_experiment(MINIMAL | {"task": {"kind": kind}})).items():

@@ -106,7 +106,7 @@ def test_the_table_follows_the_stack(perfect):
 @pytest.mark.slow
 def test_napari_takes_the_table_as_the_manual_says(perfect):
     pytest.importorskip("napari")
-    manual = (Path(__file__).parents[2] / "docs/embeddings.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/explanation/embeddings.md").read_text()
     recipe = manual.split("```python\n")[-1].partition("```")[0]
     code = recipe.replace("napari.Viewer()", "napari.components.ViewerModel()").replace("napari.run()", "")
     shown = "print([type(layer).__name__ for layer in viewer.layers], len(viewer.layers[-1].graph))"

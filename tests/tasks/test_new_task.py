@@ -15,7 +15,7 @@ from voxmill.project import ROOT
 def cores(tmp_path, monkeypatch):
     (folder := tmp_path / "tasks").mkdir()
     (folder / "cores.py").write_text(
-        re.findall(r"```python\n(.*?)```", (ROOT / "docs/new-task.md").read_text(), re.S)[0]
+        re.findall(r"```python\n(.*?)```", (ROOT / "docs/how-to/new-task.md").read_text(), re.S)[0]
     )
     monkeypatch.setattr(voxmill.tasks, "__path__", [*voxmill.tasks.__path__, str(folder)])
     yield
