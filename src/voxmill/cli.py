@@ -61,7 +61,7 @@ class InitCommandLine(CommandLine):
 
 
 def init(arguments: argparse.Namespace) -> None:
-    """Write a new project: a config, the profiles and a Snakefile. With your images and labels, the config suits them."""
+    """Write a new project: the profiles, a Snakefile, and a config that suits any images and labels you give."""
     folder = arguments.folder
     project.check_is_free(folder)
     stated = {name: value for name in ("axes", "voxel_size", "unit") if (value := getattr(arguments, name))}

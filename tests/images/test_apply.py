@@ -62,7 +62,7 @@ def test_a_run_alone_segments_a_tiff(elsewhere, capsys):
         assert (stored.voxel_size, stored.unit, stored.data.dtype) == ((4, 4), "nm", np.uint16)
     said = capsys.readouterr().err
     assert "taken to be the model's 4×4 nm" in said
-    assert "100%" in said
+    assert "%|" not in said, "a progress bar is only for a terminal"
     assert {file.name for file in Path("out").iterdir()} == {"segments.TIF", "segments.objects.csv"}
 
 
@@ -178,7 +178,7 @@ def test_an_own_model_goes_with_its_code_and_its_arrays(project, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["nowhere", "new.tif", "a.zarr"], "nowhere does not exist. Name the folder of a run"),
+        (["nowhere", "new.tif", "a.zarr"], "nowhere does not exist. Name an experiment's `model` folder"),
         (["my run/checkpoints/150.pt", "new.tif", "a.zarr"], "is a checkpoint"),
         (["new.tif", "new.tif", "a.zarr"], "new.tif is no model"),
         (["my run", "neww.tif", "a.zarr"], '^neww.tif does not exist. Did you mean "new.tif"'),

@@ -70,7 +70,7 @@ def test_an_edited_segmentation_is_kept_whole_and_its_place_is_told(finished, ca
     assert read(finished.run / image / "0").max() < 1000
     assert f"{image} may hold work of yours, so it was moved to results/tiny/runs/" in capsys.readouterr().err
     main(["leaderboard", str(finished.config)])
-    assert f"Kept:     results/tiny/runs/{finished.run.name}/kept" in capsys.readouterr().out
+    assert f"Kept:          results/tiny/runs/{finished.run.name}/kept" in capsys.readouterr().out
 
 
 def test_an_edit_that_changes_no_size_is_kept_too(finished):

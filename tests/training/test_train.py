@@ -16,7 +16,13 @@ from voxmill.pipeline.folders import RunFolder
 
 
 def test_the_model_has_the_weights_with_the_lowest_validation_loss(project):
-    training = {"iterations": 12, "validate_every": 1, "checkpoint_every": 1, "warmup": 12, "optimizer": {"lr": 3}}
+    # The validation labels are the opposite of what is learnt, so their loss rises.
+    raw, labels = tissue((45, 80), seed=2)
+    np.save("raw.npy", raw)
+    np.save("opposite.npy", labels == 0)
+    project.change(datasets={"held": {"split": "validation", "raw": "raw.npy", "voxel_size": [4, 4]}})
+    project.change(datasets={"held": {"labels": {"path": "opposite.npy", "connected": False, "annotated": "all"}}})
+    training = {"iterations": 12, "validate_every": 1, "checkpoint_every": 1, "warmup": 1, "optimizer": {"lr": 0.03}}
     project.change(training=training).run_stages(until="train")
     best = min(history_rows(project.run), key=lambda row: row["validation_loss"])["iteration"]
     model = torch.load(project.run / "model.pt", weights_only=True)

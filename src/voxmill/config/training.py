@@ -101,7 +101,7 @@ class TrainingConfig(BaseConfig):
     """How the network is trained: for how long, with which optimizer, on which devices, and what is saved."""
 
     preset: Auto[Preset] = None
-    """The defaults for a CPU, as listed here, or [for a GPU](../how-to/devices.md#presets). `auto` is `gpu` if jobs get one."""
+    """Whose [defaults](../how-to/devices.md#presets) apply: a CPU's, as listed here, or a GPU's, if jobs get one."""
     iterations: Annotated[PositiveInt, Unkeyed] = 2000
     """The number of training iterations. Raising it continues a run."""
     batch_size: Auto[BatchSize] = None

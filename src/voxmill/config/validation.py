@@ -75,6 +75,8 @@ def with_values(experiment: E, values: Mapping[str, Any]) -> E:
     """Return the experiment with other values at those dotted keys."""
     # The task's kind may change, and another has other defaults.
     settings = as_data(experiment) | {"task": experiment.task.model_dump(mode="json", exclude_unset=True)}
+    # As JSON, a sweep's values would forget that they stood without quotes.
+    settings["sweep"] = experiment.sweep.model_dump()
     # A section comes before the settings in it, whatever their order.
     for key, value in sorted(values.items(), key=lambda pair: pair[0].count(".")):
         for outer, outer_value in values.items():

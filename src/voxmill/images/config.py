@@ -298,7 +298,7 @@ class PredictionConfig(BaseConfig):
     """The settings of prediction on images, and of the files that it writes."""
 
     block: Annotated[Auto[Sides], Unkeyed] = None
-    """The voxels along each axis predicted at once: about 1024² or 128³, or more on a large GPU. It changes no result."""
+    """The voxels along each axis predicted at once: 1024² or 128³, or more on a large GPU. It changes no result."""
     segment_block: Auto[Sides] = None
     """The voxels along each axis segmented at once. Objects are joined across blocks, nearly as in a single one."""
     mirrors: bool = False

@@ -209,7 +209,7 @@ def _for_objects(samples: Sequence[np.ndarray], axes: Sequence[bool], is_partial
         )
     return TaskChoice(
         {"kind": "affinities"},
-        "The labels have an id for each object, and the objects fill the image, as neurons or the cells of a tissue do.",
+        "The labels have an id for each object, and the objects fill the image, as neurons or a tissue's cells do.",
         "`affinities` learns which neighbours belong together, and so suits objects of any shape.",
         {},
     )

@@ -3,6 +3,7 @@
 Each kind of data words its own findings. The report and the terminal only grade and show them.
 """
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from pydantic import TypeAdapter
@@ -24,7 +25,7 @@ class Finding:
     text: str
     score: str
     """The name of the score that says how good this is."""
-    counts: dict[str, int]
+    counts: Mapping[str, int | float]
 
 
 @dataclass(frozen=True)
