@@ -25,5 +25,10 @@ dependencies:
   - zarr >=3.1,<4
   - pip
   - pip:
+      - czifile >=2019.7.2.3,<2020
+      - liffile >=2026.2.16
       - mrcfile >=1.5
       - mwatershed >=0.6
+      - nd2 >=0.10
+      - roifile >=2025.12.12
+      - tensorstore >=0.1.70

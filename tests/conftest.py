@@ -74,3 +74,8 @@ def real_data():
     if not (folder / "fibsem").is_dir():
         pytest.skip("needs the folder fibsem in VOXMILL_DATA")
     return folder
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

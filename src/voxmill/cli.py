@@ -27,7 +27,7 @@ from voxmill.tracking.store import VIEW_KEY, Store, bind_port, runs_route
 class CommandLine(Interface):
     """Spells the settings of `voxmill predict` as its flags."""
 
-    FLAGS = ("axes", "voxel_size", "unit", "block", "precision", "device")
+    FLAGS = ("axes", "voxel_size", "unit", "block", "precision", "device", "orientation", "join_sections")
 
     has_config = False
 
@@ -41,7 +41,7 @@ class CommandLine(Interface):
         if parts[0] == "arrays":
             return " ".join(["--array", *parts[1:2]])
         if parts[0] == "raw":
-            return "INPUT"
+            return "--channels" if parts[-1] == "channels" else "INPUT"
         # Any other key is one of the model's own settings, which no flag gives.
         return self.format_setting(parts[-1]) if parts[-1] in self.FLAGS else key
 
@@ -64,12 +64,16 @@ def init(arguments: argparse.Namespace) -> None:
     """Write a new project: the profiles, a Snakefile, and a config that suits any images and labels you give."""
     folder = arguments.folder
     project.check_is_free(folder)
-    stated = {name: value for name in ("axes", "voxel_size", "unit") if (value := getattr(arguments, name))}
+    stated = {
+        name: value for name in ("axes", "voxel_size", "unit", "orientation") if (value := getattr(arguments, name))
+    }
     if arguments.images and arguments.labels:
         from voxmill.images.first_config import draft_config
 
         with reported_through(InitCommandLine()):
-            config = draft_config(folder, arguments.images, arguments.labels, stated)
+            config = draft_config(
+                folder, [arguments.images, *arguments.add_channel], arguments.channels, arguments.labels, stated
+            )
         project.create(folder, config.text)
         print(*config.findings, sep="\n")
         print(f"\nWrote {folder / project.DEFAULT_CONFIG}, whose comments say what else you can choose. To train:")
@@ -248,6 +252,14 @@ def _add_init_arguments(parser: argparse.ArgumentParser) -> None:
     add("--axes", help="yx for separate images, zyx for sections, tyx for frames; only if the files leave it open")
     add("--voxel-size", nargs="+", type=float, metavar="LENGTH", help="in the stored order, if the files do not say")
     add("--unit", help="such as nm or um")
+    _add_reading_arguments(parser)
+
+
+def _add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--channels", nargs="+", metavar="CHANNEL", help="those to use, each by its name or by its index from 0")
+    add("--add-channel", action="append", default=[], metavar="PATH", help="files with a further channel")
+    add("--orientation", choices=("stored", "shown"), help="for pictures that ask viewers to turn or mirror them")
 
 
 def _add_predict_arguments(parser: argparse.ArgumentParser) -> None:
@@ -259,6 +271,8 @@ def _add_predict_arguments(parser: argparse.ArgumentParser) -> None:
     add("--axes", help="as stored, such as zyx or yxc")
     add("--voxel-size", nargs="+", metavar="LENGTH", help="in the stored order")
     add("--unit", help="such as nm")
+    _add_reading_arguments(parser)
+    add("--join-sections", nargs="?", const="true", metavar="IOU", help="join a 2D model's objects into 3D by overlap")
     add("--array", nargs=2, action="append", default=[], metavar=("NAME", "FILE"), help="a further input")
     add("--mirrors", action="store_true", help="average over all mirror images")
     add("--precision", help="fp32, which is the default, bf16, fp16 or auto")

@@ -108,7 +108,7 @@ def test_volumes_and_videos_are_valid_ome_zarr_too(tmp_path, zarr_format, axes):
     values = np.random.default_rng(0).random((2, 3, 140, 130), np.float32)
     image = store.create_image(tmp_path, values.shape, values.dtype, Geometry(axes, (1, 1, 1), (0, 0, 0)), zarr_format)
     image.write(image.box, values)
-    store.create_scales(tmp_path, are_ids=False)
+    store.create_scales(tmp_path)
     yaozarrs.validate_zarr_store(str(tmp_path))
     assert zarr.open_array(tmp_path / "1").shape == {"zyx": (2, 2, 70, 65), "tyx": (3, 2, 70, 65)}[axes]
     np.testing.assert_array_equal(store.open_image(tmp_path).read(), values)
@@ -187,7 +187,7 @@ def test_an_own_model_goes_with_its_code_and_its_arrays(project, monkeypatch):
         (["my run", "link.h5/raw", "data.h5", "--overwrite"], "would change the input"),
         (["my run", "n*.tif", "next.tif"], "would change the input, as one more of its files."),
         (["my run", "new.tif", "stack.tif"], "stack.tif exists. Name another output, or give --overwrite."),
-        (["my run", "stack.tif", "a.zarr"], "differs from the model in its axes: zyx, not yx. .* give --axes."),
+        (["my run", "new.tif", "a.zarr", "--channels", "DAPI"], 'it has no channel "DAPI", but 1 channel.'),
         (["my run", "new.tif", "a.zarr", "--voxel-size", "4", "4", "--unit", "um"], "Check --voxel-size and --unit."),
         (["my run", "new.tif", "a.zarr", "--voxel-size", "4", "big"], "--voxel-size: .* Give a number."),
     ],

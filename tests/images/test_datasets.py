@@ -12,7 +12,7 @@ from projects import write_h5
 from scipy import ndimage
 from skimage.metrics import variation_of_information
 
-from voxmill.images.discovery import pair
+from voxmill.images.pairing import pair
 from voxmill.images.phantom import tissue
 from voxmill.io import store
 from voxmill.pipeline.context import JobContext
@@ -143,8 +143,7 @@ def test_a_gap_opens_only_between_objects(project, gap):
     ],
 )
 def test_masks_are_paired_by_name(images, masks):
-    ours, theirs = ({name: Path(name) for name in names.split()} for names in (images, masks))
-    assert pair(ours, dict(reversed(theirs.items()))) == dict(zip(ours, theirs.values()))
+    assert pair(images.split(), masks.split()[::-1]) == dict(zip(images.split(), masks.split()))
 
 
 def save_collection(folder, shapes, first_seed):

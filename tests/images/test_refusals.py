@@ -122,7 +122,7 @@ def test_a_wrong_setting(project, change, message):
         ("labels", (45, 80, 3), "datasets.cells.labels: odd.h5: its shape 45×80×3 has 3 channels"),
         ("labels", (2, 45, 80), "has 2 channels"),
         ("mask", (80, 45), "datasets.cells.mask: odd.h5: its 80×45 is read as yx"),
-        ("raw", (9, 45, 80), "raw's 9×45×80 is read as zyx. If raw's first axis is channels, give `axes: cyx`"),
+        ("raw", (9, 45, 80), "test.h5: it has 1 channel, but the network takes 9 channels."),
         ("raw", (7,), "odd.h5/values (7, uint8) is no image."),
     ],
 )
@@ -198,9 +198,9 @@ def test_test_sections_that_are_also_trained_on(project):
     assert project.change(datasets={"a": {"region": {"z": [0, 10]}}}).plan()
 
 
-def test_z_or_time_or_colour(project):
-    tifffile.imwrite("odd.tif", np.ones((5, 6, 45, 80), np.uint8), imagej=True, metadata={"axes": "TZYX"})
-    assert 'odd.tif: its axes "tzyx" have both time and z.' in project.change(**cells(raw="odd.tif")).refusal()
+def test_sections_with_the_labels_of_one(project):
+    tifffile.imwrite("odd.tif", np.ones((5, 45, 80), np.uint8), imagej=True, metadata={"axes": "ZYX"})
+    assert "If raw's first axis is channels, give `axes: cyx`" in project.change(**cells(raw="odd.tif")).refusal()
 
 
 def test_jpegs_that_would_mislead(project):
@@ -209,7 +209,8 @@ def test_jpegs_that_would_mislead(project):
     image.save("labels.jpg")
     image.save("raw.jpg", exif=turned)
     assert "labels.jpg is a JPEG, whose compression invents" in project.change(**cells(labels="labels.jpg")).refusal()
-    assert "raw.jpg is stored turned or mirrored" in project.change(**cells(raw="raw.jpg")).refusal()
+    project.change(**cells(raw="raw.jpg", labels="train-labels.h5"))
+    assert "raw.jpg asks viewers to turn or mirror it" in project.refusal()
 
 
 @pytest.mark.parametrize(

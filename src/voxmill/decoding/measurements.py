@@ -48,11 +48,14 @@ class Moments(NamedTuple):
         merged = (reduction.reduceat(column[order], starts) for reduction, column in zip(reductions, measures))
         return Moments(ids[order[starts]], *merged)
 
-    def rows(self, geometry: Geometry) -> Iterator[list[float]]:
-        """Yield each object's values for `columns`, in world units. A box goes to its voxels' outer faces."""
+    def rows(self, geometry: Geometry, size_axes: str) -> Iterator[list[float]]:
+        """Yield each object's values for `columns`, in world units. A box goes to its voxels' outer faces.
+
+        `size_axes` are the axes that an object's size is taken over.
+        """
         points = (self.sums / self.voxels[:, None], self.first - 0.5, self.last + 0.5)
         places = (point * geometry.voxel_size + geometry.offset for point in points)
-        lengths = np.column_stack([self.voxels * math.prod(geometry.voxel_size), *places])
+        lengths = np.column_stack([self.voxels * math.prod(geometry.along(size_axes).voxel_size), *places])
         for id_, voxels, row in zip(self.ids, self.voxels, lengths):
             yield [int(id_), int(voxels), *(float(f"{length:.12g}") for length in row)]
 
@@ -63,7 +66,7 @@ def measure_objects(segments: np.ndarray, geometry: Geometry) -> list[list[float
     >>> measure_objects(np.array([[0, 7, 7]]), Geometry("yx", voxel_size=(2, 4), offset=(0, 100)))
     [[7, 2, 16.0, 0.0, 106.0, -1.0, 102.0, 1.0, 110.0]]
     """
-    return list(Moments.of(segments, [0] * segments.ndim).rows(geometry))
+    return list(Moments.of(segments, [0] * segments.ndim).rows(geometry, geometry.axes))
 
 
 def measure_tracks(frame: np.ndarray, geometry: Geometry, parents: Mapping[int, int]) -> list[list[float]]:

@@ -16,7 +16,7 @@ from voxmill.events.headers import identical_inputs, inspect_events
 from voxmill.events.plan import PlannedEvents
 from voxmill.events.predict import EventPredictor
 from voxmill.events.table import HDF5_TABLE, is_written_table, table_pieces, write_table
-from voxmill.io.hdf5 import check_replaceable
+from voxmill.io.formats.hdf5 import check_replaceable
 from voxmill.pipeline.folders import Paths
 from voxmill.pipeline.hashing import HashCache
 from voxmill.pipeline.outputs import check_output

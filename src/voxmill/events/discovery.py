@@ -13,7 +13,7 @@ from pydantic_core import PydanticCustomError
 from voxmill.errors import UserError, current_interface, error_prefix, suggest
 from voxmill.events.config import ALL_INPUTS, EventDataset
 from voxmill.io.folders import expanded, list_files
-from voxmill.io.readers import READERS, extension
+from voxmill.io.formats import format_of
 from voxmill.tasks.events import free_name
 
 # The name of the input if neither the task nor the dataset names any.
@@ -108,7 +108,7 @@ def _hdf5_files(path: str) -> list[Path]:
     listing = list_files(expanded(path))
     if listing.array:
         raise UserError(f"{path} names an array. Give the files alone, and `array: {listing.array}` in task.inputs.")
-    files = [file for file in listing.files if not listing.many or READERS[extension(file)] == "hdf5"]
+    files = [file for file in listing.files if not listing.many or format_of(file).name == "HDF5"]
     if not files:
         raise UserError(f"{path} holds no HDF5 file. Their names end in .h5, .hdf5 or .hdf.")
     return files

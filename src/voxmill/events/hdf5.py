@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 
 from voxmill.errors import UserError, current_interface, format_shape, suggest
-from voxmill.io.hdf5 import require_filters
+from voxmill.io.formats.hdf5 import require_filters
 from voxmill.volumes.box import Point
 
 # OrcaSong names the columns of a plain array in these attributes.

@@ -14,7 +14,7 @@ from voxmill.events.discovery import list_inputs
 from voxmill.events.hdf5 import EVENTS_LOOKED_AT, Channels, Reading, Table, are_padded_lists, arrays_of, find
 from voxmill.events.plan import PlannedEvents
 from voxmill.events.reader import EventFile, EventItem
-from voxmill.io.hdf5 import files_holding
+from voxmill.io.formats.hdf5 import files_holding
 from voxmill.pipeline.folders import Paths
 from voxmill.pipeline.hashing import HashCache, digest
 from voxmill.tasks.events import USUAL_ENERGY, USUAL_IDS, EventInput, Events

@@ -12,7 +12,7 @@ from voxmill.events.context import open_prediction, read_spreads
 from voxmill.events.plan import PlannedEvents
 from voxmill.events.reader import ROWS_AT_ONCE
 from voxmill.files import path_as_cell, write_csv
-from voxmill.io.hdf5 import writing_hdf5
+from voxmill.io.formats.hdf5 import writing_hdf5
 from voxmill.pipeline.folders import ResultsFolder
 from voxmill.tasks.events import Events, Spreads
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from voxmill.io.hdf5 import writing_hdf5
+from voxmill.io.formats.hdf5 import writing_hdf5
 
 # Lengths are in spacings of the sensors, and times in what light takes for one.
 SHAPES = {"xyz": (8, 8, 12), "zt": (12, 20)}

@@ -17,6 +17,7 @@ from voxmill.errors import UserError, error_prefix, format_shape, mention
 from voxmill.images.dataset_config import ImageDataset, SourceConfig
 from voxmill.images.headers import Header
 from voxmill.images.plan import setting_of
+from voxmill.io.stored import StoredArray
 from voxmill.volumes.geometry import SAME_SIZE, Geometry, convert, parse_unit
 from voxmill.volumes.layout import Layout
 
@@ -52,16 +53,17 @@ def settle_geometry(
     The config has the last word. Where it is silent, the files must agree.
     """
     units = {}
+    headers = dict(headers)
     for role, header in headers.items():
         with error_prefix(header, key=f"datasets.{name}.{setting_of(role)}"):
-            overruled = dataset.unit and dataset.voxel_size and (dataset.offset or not header.stored.offset)
+            if dataset.voxel_size and not _is_usable(header.stored, layouts[role]):
+                headers[role] = replace(header, stored=replace(header.stored, offset=None, unit=None))
             try:
-                units[role] = None if overruled else parse_unit(header.stored.unit)
+                units[role] = parse_unit(headers[role].stored.unit)
             except UserError:
-                offset = ", `offset`" if header.stored.offset else ""
-                needed = f"{mention('voxel_size')}{offset} and {mention('unit')}"
                 raise UserError(
-                    f'it measures in "{header.stored.unit}", which voxmill cannot use. Give {needed}.'
+                    f'it measures in "{header.stored.unit}", which voxmill cannot use. '
+                    f"Give {mention('voxel_size')} and {mention('unit')}."
                 ) from None
     unit = dataset.unit or next(filter(None, units.values()), None)
 
@@ -73,7 +75,7 @@ def settle_geometry(
             stated = {"raw": fallback} if raw_has_default else {}
             for role, header in headers.items():
                 if values := getattr(header.stored, setting):
-                    stated[role] = layouts[role].ordered(convert(values, units[role], unit), default, from_file=True)
+                    stated[role] = _from_file(convert(values, units[role], unit), header, layouts[role], default)
             first = next(iter(stated.values()), fallback)
             tolerance = 1e-6 if raw_has_default else SAME_SIZE
             if not all(np.allclose(values, first, tolerance, equal_nan=True) for values in stated.values()):
@@ -83,12 +85,33 @@ def settle_geometry(
             return first
 
     voxel_size = settle("voxel_size", 1.0, raw_has_default=False)
-    if not all(0 < size < math.inf for size in voxel_size):
+    voxel_size = tuple(size if 0 < size < math.inf else math.nan for size in voxel_size)
+    offset = settle("offset", 0.0, raw_has_default=True)
+    if not np.isfinite(offset).all():
         raise UserError(
-            f"{headers['raw']} says {format_shape(voxel_size)} ({layouts['raw'].axes}). Give the true size.",
-            key=f"datasets.{name}.voxel_size",
+            f"{headers['raw']} says {format_shape(offset)}. "
+            f"Give the true one, or a {mention('voxel_size')} to pass it over.",
+            key=f"datasets.{name}.offset",
         )
-    return Geometry(layouts["raw"].axes, voxel_size, settle("offset", 0.0, raw_has_default=True), unit)
+    return Geometry(layouts["raw"].axes, voxel_size, offset, unit)
+
+
+def _from_file(lengths: tuple[float, ...], header: Header, layout: Layout, default: float) -> tuple[float, ...]:
+    """Return a file's lengths in voxmill's order. If the config makes sections of its channels, it has none for z."""
+    stated_space = [axis for axis in header.stored.axes or "" if axis not in "ct"]
+    if "z" in layout.axes and sorted(stated_space) == ["x", "y"] and len(lengths) == 2:
+        by_axis = dict(zip(stated_space, lengths)) | {"z": math.nan if default else 0.0}
+        return tuple(by_axis.get(axis, default) for axis in layout.axes)
+    return layout.ordered(lengths, default, from_file=True)
+
+
+def _is_usable(stored: StoredArray, layout: Layout) -> bool:
+    """Return whether a file's unit and offset make sense. They are passed over if not, where the config has a size."""
+    try:
+        parse_unit(stored.unit)
+        return not stored.offset or bool(np.isfinite(layout.ordered(stored.offset, 0, from_file=True)).all())
+    except UserError:
+        return False
 
 
 def geometry_notes(
@@ -96,12 +119,12 @@ def geometry_notes(
 ) -> Iterator[str]:
     """Yield notes on what was assumed about an item's geometry, and on what the config overrules."""
     raw = headers["raw"].stored
-    if "t" in geometry.axes and not dataset.axes and not (headers["raw"].origin and headers["raw"].origin.stacked):
+    if geometry.axes == "tyx" and not dataset.axes and not (headers["raw"].origin and headers["raw"].origin.stacked):
         yield f"its file says that its frames are in time. If they are sections, give {mention('axes')} with z."
     if not dataset.voxel_size and not any(header.stored.voxel_size for header in headers.values()):
         if "z" in geometry.axes and not dataset.phantom:
             note = f"{NO_VOXEL_SIZE} If they are not, give {mention('voxel_size')}."
-            may_be_time = not dataset.axes and "z" not in (raw.axes or "")
+            may_be_time = not dataset.axes and "z" not in (raw.axes or "") and "t" not in geometry.axes
             if may_be_time:
                 note += f" If it is a video, give {mention('axes', 'tyx')}."
             yield note
@@ -127,6 +150,8 @@ def place_beside(
     """
     layout = layouts[role]
     raw = layouts["raw"]
+    if np.isnan(geometry.voxel_size).any():
+        raise UserError(f"its extent is not raw's, whose voxel size is not known. Give {mention('voxel_size')}.")
     stated_size, stated_offset = _stated(headers[role], layout, geometry.unit)
     raw_size, raw_offset = _stated(headers["raw"], raw, geometry.unit)
     if raw_size is None:
@@ -169,9 +194,11 @@ def _stated(header: Header, layout: Layout, unit: str | None) -> tuple[np.ndarra
     """Return the voxel size and the offset that a file states, in that unit. Each is `None` if it is not stated."""
 
     def ordered(values: tuple[float, ...] | None, time: float) -> np.ndarray | None:
-        if not values or np.isnan(values).any():
-            return None
-        return np.array(layout.ordered(convert(values, parse_unit(header.stored.unit), unit), time, from_file=True))
+        if values and np.isfinite(values).all():
+            with suppress(UserError):
+                lengths = convert(values, parse_unit(header.stored.unit), unit)
+                return np.array(layout.ordered(lengths, time, from_file=True))
+        return None
 
     return ordered(header.stored.voxel_size, 1), ordered(header.stored.offset, 0)
 
@@ -245,6 +272,6 @@ def beside_raw(header: Header, raw: Header) -> Header:
         )
     if not start_together:
         return header
-    offsets = dict(zip(raw.stored.axes or "", raw.stored.offset or ()))
+    offsets = dict(zip((raw.stored.axes or "").replace("c", ""), raw.stored.offset or ()))
     offset = tuple(offsets[axis] for axis in (header.stored.axes or "")[:3])
     return replace(header, stored=replace(header.stored, offset=offset))

@@ -16,33 +16,28 @@ from voxmill.config.validation import validate_config
 from voxmill.errors import Interface, UserError, error_prefix, format_shape, mention, reported_through, suggest
 from voxmill.files import remove, scratch_path_for
 from voxmill.images.alignment import NO_VOXEL_SIZE
+from voxmill.images.channels import Channels
 from voxmill.images.checks import check_clips, check_export
 from voxmill.images.config import PredictionConfig
 from voxmill.images.dataset_config import ImageDataset
+from voxmill.images.discovery import Expected
 from voxmill.images.grid import Grid, plan_item
 from voxmill.images.inspection import InspectedItem, inspect_dataset
-from voxmill.images.plan import PlannedItem
-from voxmill.images.predict import ImagePredictor, blocks_in_flight
+from voxmill.images.plan import InputImage, PlannedItem
+from voxmill.images.predict import ImagePredictor, Inputs, blocks_in_flight
 from voxmill.images.prepare import write_inputs
-from voxmill.images.results import (
-    Draft,
-    Objects,
-    describe_prediction,
-    describe_segmentation,
-    fill_scales,
-    measure,
-    table_suffix,
-    write_table,
-)
+from voxmill.images.results import Draft, Objects, describe_prediction, fill_scales, table_suffix, write_table
 from voxmill.images.segment import segment_images
+from voxmill.images.slices import cut_into_slices
+from voxmill.images.stacking import Stack, write_predictions, write_segmentations
 from voxmill.io import export, store
-from voxmill.io.hdf5 import check_replaceable
-from voxmill.io.readers import extension
+from voxmill.io.formats import extension
+from voxmill.io.formats.hdf5 import check_replaceable
 from voxmill.pipeline.blockwise import Phases, in_threads
 from voxmill.pipeline.hashing import HashCache
 from voxmill.pipeline.outputs import check_form, check_output, check_zarr, deliver_files, deliver_zarr
 from voxmill.training.saved_model import SavedModel, name_arrays
-from voxmill.volumes.box import Box
+from voxmill.volumes.box import Box, Point
 from voxmill.volumes.resampling import Resampling
 
 FORMATS = {
@@ -55,6 +50,7 @@ FORMATS = {
 CHALLENGE = (".ctc", "_res")
 # The name of the new data as a dataset, which is that of the command's argument.
 NAME = "INPUT"
+RESULTS = ("prediction", "segmentation")
 log = logging.getLogger(__name__)
 
 
@@ -67,6 +63,7 @@ class Options:
     zarr_format: int = 3
     overwrite: bool = False
     quiet: bool = False
+    join_sections: float | None = None
 
 
 def apply(predictor: ImagePredictor, dataset: ImageDataset, output: Path, options: Options) -> list[Path]:
@@ -82,19 +79,22 @@ def apply(predictor: ImagePredictor, dataset: ImageDataset, output: Path, option
     if options.block and len(options.block) != predictor.geometry.ndim:
         raise UserError(f"--block: give one number each for {', '.join(predictor.geometry.axes)}.")
     items = plan_new_data(predictor, dataset)
-    for inspected, _ in items:
+    native = {inspected.name: inspected.geometry for inspected, _ in items}
+    inputs = InputImage.group([planned for _, planned in items])
+    for image in inputs:
         with error_prefix(output):
-            check_export(kind, inspected.arrays["raw"].layout.shape, inspected.geometry)
+            check_export(kind, _shape_of(image), image.geometry(native[image.items[0].name]))
+    _check_joining(predictor, inputs, options)
     stem = output.name[: -len(ending)] if ending in (*FORMATS, *CHALLENGE) else output.name
     table = table_suffix(predictor.task, predictor.geometry)
     written = [output, output.with_name(stem + table)] if table else [output]
     headers = [array.header for inspected, _ in items for array in inspected.arrays.values()]
-    inputs = {file for header in headers for file in header.stored.content}
-    inputs |= {file for header in headers if header.origin for file in header.origin.files}
+    read = {file for header in headers for file in header.stored.content}
+    read |= {file for header in headers if header.origin for file in header.origin.files}
     for file in written:
-        check_output(file, [dataset.sources()["raw"].path or ""], inputs, options.overwrite)
-    images = export.image_names(inspected.name for inspected, _ in items)
-    is_collection = bool(items[0][0].name)
+        check_output(file, dataset.sources()["raw"].paths, read, options.overwrite)
+    images = export.image_names(image.name for image in inputs)
+    is_collection = bool(inputs[0].name)
     check_form(output, is_folder=kind in ("zarr", "ctc") or (is_collection and kind != "hdf5"))
     if kind == "zarr":
         check_zarr(output, images, options.zarr_format)
@@ -108,27 +108,23 @@ def apply(predictor: ImagePredictor, dataset: ImageDataset, output: Path, option
         tqdm(total=voxels, unit=" voxels", unit_scale=True, disable=options.quiet or None) as bar,
     ):
         phases = Phases(Path(scratch, "results"))
-        measured = {}
+        measured: dict[str, list[Objects]] = {}
         drafts = []
-        for inspected, planned in items:
-            layout = inspected.arrays["raw"].layout
-            ratio = planned.inputs["raw"].resampling.ratio
-            for name, image in _segment(predictor, planned, Path(scratch, "inputs"), options, bar).items():
-                drafts.append(
-                    Draft(phases, Path(inspected.name, name), layout.shape, inspected.geometry, options.zarr_format)
-                )
-                measured[inspected.name] = _resample(
-                    predictor, image, drafts[-1], Resampling.by([1 / factor for factor in ratio])
-                )
-            remove(Path(scratch, "inputs"))
+        for image in inputs:
+            geometry = image.geometry(native[image.items[0].name])
+            own = [
+                Draft(phases, Path(image.name, name), _shape_of(image), geometry, options.zarr_format)
+                for name in RESULTS
+            ]
+            measured |= _segment(predictor, image, own, Path(scratch, "work"), options, bar)
+            drafts += own
+            remove(Path(scratch, "work"))
         fill_scales(phases, drafts)
         results = phases.draft
         bar.set_description("writing")
-        placements = {inspected.name: _placement(planned) for inspected, planned in items}
+        placements = {image.name: _placement(image) for image in inputs}
         if table:
-            write_table(
-                scratch / "table", predictor.task, results, [planned for _, planned in items], [*measured.values()]
-            )
+            write_table(scratch / "table", predictor.task, results, inputs, measured, options.join_sections is not None)
         if kind == "zarr":
             deliver_zarr(results, output, images)
         elif kind == "hdf5":
@@ -142,55 +138,71 @@ def apply(predictor: ImagePredictor, dataset: ImageDataset, output: Path, option
     return written
 
 
-def _placement(planned: PlannedItem) -> export.Placement | None:
-    """Return where an item's results lie in its NIfTI input, if it has one. They are on its own grid already."""
-    raw = planned.inputs["raw"]
+def _shape_of(image: InputImage) -> Point:
+    """Return the shape of an input's results, on its own grid."""
+    return image.outer.shape + image.items[0].inputs["raw"].layout.shape
+
+
+def _check_joining(predictor: ImagePredictor, inputs: list[InputImage], options: Options) -> None:
+    """Refuse to join sections where there are none, and say that they could be joined where there are."""
+    places = [image.items[0].place for image in inputs]
+    can_be_joined = predictor.task.finds_objects and any(place and "z" in place.geometry.axes for place in places)
+    if options.join_sections is None and can_be_joined and not options.quiet:
+        log.info("To join the objects of neighbouring sections into 3D, give --join-sections.")
+    if options.join_sections is not None and not can_be_joined:
+        raise UserError("--join-sections: it is for a 2D model of objects on a stack of sections. Leave it out.")
+
+
+def _placement(image: InputImage) -> export.Placement | None:
+    """Return where an input's results lie in it, if it is NIfTI. They are on its own grid already."""
+    raw = image.items[0].inputs["raw"]
     if not raw.is_nifti or not raw.origin:
         return None
-    unchanged = Resampling.by([1] * len(raw.layout.shape))
-    return export.Placement(raw.origin.files[0], raw.layout, Box.of(raw.layout.shape), unchanged)
+    layout = replace(raw.layout, fixed=())
+    return export.Placement(raw.origin.files[0], layout, Box.of(layout.shape), Resampling.by([1] * len(layout.shape)))
 
 
 def _segment(
-    predictor: ImagePredictor, planned: PlannedItem, scratch: Path, options: Options, bar: tqdm
-) -> dict[str, Path]:
-    """Predict and segment an item on the model's grid, and return the paths of both results by name."""
-    bar.set_description(f"reading {planned.name}".strip())
-    for role, source in planned.inputs.items():
-        write_inputs(Phases(scratch / "read" / role), {"": source})
-    volumes = {role: store.open_image(Phases(scratch / "read" / role).draft) for role in planned.inputs}
-    inputs = predictor.inputs(volumes, planned.inputs["raw"])
+    predictor: ImagePredictor, image: InputImage, drafts: list[Draft], scratch: Path, options: Options, bar: tqdm
+) -> dict[str, list[Objects]]:
+    """Write the prediction and the segmentation of an input into the drafts, and return its objects by its name."""
+    bar.set_description(f"reading {image.name}".strip())
+    roles = image.items[0].inputs
+    for role in roles:
+        write_inputs(Phases(scratch / "read" / role), {item.name: item.inputs[role] for item in image.items})
 
-    bar.set_description(f"predicting {planned.name}".strip())
+    bar.set_description(f"predicting {image.name}".strip())
     phases = Phases(scratch / "made")
-    names = ("prediction", "segmentation")
-    prediction, segmentation = (Draft(phases, Path(name), planned.region.shape, planned.geometry) for name in names)
+    made = {
+        item.name: [Draft(phases, Path(item.name, name), item.region.shape, item.geometry) for name in RESULTS]
+        for item in image.items
+    }
+    for item in image.items:
+        volumes = {role: store.open_image(Phases(scratch / "read" / role).draft / item.name) for role in roles}
+        _predict(predictor, predictor.inputs(volumes, item.inputs["raw"]), made[item.name][0], options, bar)
 
-    def predict(box: Box) -> None:
+    bar.set_description(f"segmenting {image.name}".strip())
+    segment_images(
+        phases, predictor.task, {prediction.path: segmentation for prediction, segmentation in made.values()}
+    )
+    back = Resampling.by([1 / ratio for ratio in roles["raw"].resampling.ratio])
+    predictions, segmentations = (
+        Stack(image, draft, {image.position_of(item): made[item.name][number].path for item in image.items}, back)
+        for number, draft in enumerate(drafts)
+    )
+    write_predictions(predictions)
+    return write_segmentations(phases, predictor.task, [segmentations], options.join_sections)
+
+
+def _predict(predictor: ImagePredictor, inputs: Inputs, prediction: Draft, options: Options, bar: tqdm) -> None:
+    """Write the prediction of one item, on the model's grid."""
+
+    def predict_block(box: Box) -> None:
         values = predictor.predict(inputs, box, options.block, options.mirrors)
         prediction.write(box, values, lambda path: describe_prediction(path, predictor.task, predictor.clips))
         bar.update(box.size)
 
-    in_threads(predict, prediction.blocks, blocks_in_flight(predictor.device.type))
-    bar.set_description(f"segmenting {planned.name}".strip())
-    segment_images(phases, predictor.task, {prediction.path: segmentation})
-    return dict(zip(names, (prediction.path, segmentation.path)))
-
-
-def _resample(predictor: ImagePredictor, image: Path, draft: Draft, back: Resampling) -> list[Objects]:
-    """Resample a result into a draft on the input's grid. Return the objects in each block, if it is a segmentation."""
-    volume = store.open_image(image)
-    task = predictor.task
-    objects = []
-    is_prediction = volume.data.dtype.kind == "f"
-    for box in draft.blocks:
-        values = back.read(volume.read, volume.shape, box, smooth=is_prediction)
-        if is_prediction:
-            draft.write(box, values, lambda path: describe_prediction(path, task, predictor.clips))
-        else:
-            draft.write(box, values, lambda path: describe_segmentation(path, task, store.read_parents(image)))
-            objects.append(measure(task, values, box, draft.geometry))
-    return objects
+    in_threads(predict_block, prediction.blocks, blocks_in_flight(predictor.device.type))
 
 
 def plan_new_data(predictor: ImagePredictor, dataset: ImageDataset) -> list[tuple[InspectedItem, PlannedItem]]:
@@ -202,13 +214,18 @@ def plan_new_data(predictor: ImagePredictor, dataset: ImageDataset) -> list[tupl
             raise UserError(f'the model takes "{name}". Give --array {name} FILE.')
         raise UserError(f'the model takes no "{name}".')
     calibrated = bool(geometry.unit) or set(geometry.voxel_size) != {1}
-    grid = Grid(geometry, len(predictor.normalisation.mean), calibrated, "the model")
-    inspected, notes = inspect_dataset(NAME, dataset, Path(), HashCache(None), geometry.axes)
+    grid = Grid(geometry, predictor.channel_names, calibrated, "the model")
+    hashes = HashCache(None)
+    whole = inspect_dataset(NAME, dataset, Path(), hashes, Expected(geometry.axes, len(grid.channels)))
+    inspected, notes = cut_into_slices(NAME, dataset, whole, geometry.axes, hashes)
     notes = [note for note in notes if NO_VOXEL_SIZE not in note]
     items = []
     for item in inspected:
         comparable, note = _comparable(item, grid, told=bool(dataset.voxel_size))
         planned = plan_item(NAME, dataset, comparable, grid)
+        raw = planned.inputs["raw"]
+        if raw.channel_names != item.arrays["raw"].channel_names and any(raw.channel_names):
+            notes.append(f"The model gets {Channels(raw.layout, raw.channel_names)}, as in its training.")
         for name, channels in predictor.arrays.items():
             given = planned.inputs[name].layout.channels
             if given != channels:
@@ -238,8 +255,6 @@ def _comparable(item: InspectedItem, grid: Grid, told: bool) -> tuple[InspectedI
     """Return the item with a voxel size that can be compared with the model's, and a note on what was assumed."""
     geometry = item.geometry
     model = grid.geometry
-    if geometry.axes != model.axes:
-        return item, None
     if not item.calibrated or not grid.calibrated:
         assumed = replace(
             item, geometry=replace(geometry, voxel_size=model.voxel_size, unit=model.unit), calibrated=grid.calibrated
@@ -259,11 +274,19 @@ def _comparable(item: InspectedItem, grid: Grid, told: bool) -> tuple[InspectedI
 
 def predict_files(model: SavedModel, device: torch.device, arguments: argparse.Namespace) -> list[Path]:
     """Do `voxmill predict`, and return what was written."""
-    section = {"split": "predict", "raw": arguments.input, "arrays": dict(arguments.array)}
+    raw = {"path": [arguments.input, *arguments.add_channel], "channels": arguments.channels}
+    section = {"split": "predict", "raw": raw, "arrays": dict(arguments.array), "orientation": arguments.orientation}
     section |= {"axes": arguments.axes, "voxel_size": arguments.voxel_size, "unit": arguments.unit}
     dataset = validate_config(ImageDataset, section)
-    settings = validate_config(PredictionConfig, {"block": arguments.block, "precision": arguments.precision})
-    options = Options(settings.block, arguments.mirrors, arguments.zarr_format or 3, arguments.overwrite)
+    given = {"block": arguments.block, "precision": arguments.precision, "join_sections": arguments.join_sections}
+    settings = validate_config(PredictionConfig, given)
+    options = Options(
+        settings.block,
+        arguments.mirrors,
+        arguments.zarr_format or 3,
+        arguments.overwrite,
+        join_sections=settings.join_sections,
+    )
     return apply(ImagePredictor(model, device, settings.precision), dataset, arguments.output, options)
 
 
@@ -278,7 +301,9 @@ class PythonCall(Interface):
         return name if name in ("axes", "voxel_size", "output") else None
 
     def format_setting(self, name: str, value: str = "") -> str:
-        """Return a parameter, with its value if one is given."""
+        """Return a parameter, with its value if one is given. In Python, the caller chooses the channels."""
+        if name in ("channels", "add_channel"):
+            return "an array of the model's channels"
         return f'params={{"{name}": "{value}"}}' if value else f"`{name}`"
 
     def format_file(self, file: Path) -> str:

@@ -9,7 +9,7 @@ from voxmill.config.model import FROM_LABELS
 from voxmill.errors import UserError, error_prefix, format_shape, suggest
 from voxmill.images.auto_augment import check_turns_suit_arrays
 from voxmill.images.config import ImageExperiment
-from voxmill.images.plan import PlannedDataset, PlannedItem
+from voxmill.images.plan import InputImage, PlannedDataset, PlannedItem
 from voxmill.tasks import ImageTask
 from voxmill.volumes.box import Box, Point
 from voxmill.volumes.geometry import Geometry
@@ -154,12 +154,13 @@ def check_sizes(settings: ImageExperiment, datasets: dict[str, PlannedDataset], 
     for dataset in datasets.values():
         if dataset.split == "train":
             continue
-        for shape in {item.region.shape for item in dataset.items}:
+        for image in InputImage.group(dataset.items):
+            shape = image.outer.shape + image.items[0].region.shape
             with error_prefix(key=f"datasets.{dataset.name}"):
                 if patch and task.finds_tracks(geometry):
                     check_clips(shape, patch[0])
                 for kind in prediction.export or ():
-                    check_export(kind, shape, geometry)
+                    check_export(kind, shape, image.geometry(geometry))
     with error_prefix(key="prediction.segment_block"):
         check_segment_block(prediction.segment_block, task, geometry)
     extent = Box.of(settings.training.patch or ()).grow(settings.task.context(geometry))

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     SerializeAsAny,
     ValidationError,
@@ -45,6 +46,7 @@ from voxmill.settings import (
 from voxmill.tasks import ImageTask
 from voxmill.volumes.flip_transpose import AxisGroups
 from voxmill.volumes.geometry import Geometry
+from voxmill.volumes.section_joining import USUAL_IOU
 
 # Each of these lengths is in the finest voxels: the least, the default and the most.
 SPACING = (4, 32, 4096)
@@ -294,6 +296,12 @@ class ImageTrainingConfig(TrainingConfig):
     """The data augmentation: random changes to each patch. `false` turns all off. Lengths are in world units."""
 
 
+def _usual_iou(given: Any) -> Any:
+    """Turn `true` into the usual least overlap, and `false` into none."""
+    switched = parse_switch(given)
+    return USUAL_IOU if switched == {} else switched
+
+
 class PredictionConfig(BaseConfig):
     """The settings of prediction on images, and of the files that it writes."""
 
@@ -301,6 +309,8 @@ class PredictionConfig(BaseConfig):
     """The voxels along each axis predicted at once: 1024² or 128³, or more on a large GPU. It changes no result."""
     segment_block: Auto[Sides] = None
     """The voxels along each axis segmented at once. Objects are joined across blocks, nearly as in a single one."""
+    join_sections: Annotated[Share | None, BeforeValidator(_usual_iou), SchemaAlternative('{"type": "boolean"}')] = None
+    """The least IoU at which a 2D network's objects in neighbouring sections are joined into 3D. `true` is 0.25."""
     mirrors: bool = False
     """Whether to average the predictions over the flips that training used (test-time augmentation)."""
     precision: Precision = "fp32"
@@ -317,6 +327,8 @@ class ImageExperiment(Experiment):
     """The settings of an experiment on images, volumes or videos."""
 
     datasets: Annotated[dict[Name, ImageDataset], Field(min_length=1), Unkeyed]
+    axes: Annotated[Auto[Literal["yx", "zyx", "tyx"]], Unkeyed] = None
+    """The axes that the network sees; by default the training data's. Data with more are taken slice by slice."""
     voxel_size: Annotated[Auto[VoxelSize], Unkeyed] = None
     """The voxel size along (z,) y, x that all datasets are resampled to; by default that of most training data."""
     unit: Annotated[Unit | None, Unkeyed] = None

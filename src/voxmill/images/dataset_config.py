@@ -13,6 +13,7 @@ from voxmill.settings import (
     NonNegativeInt,
     OneOrMore,
     PositiveFloat,
+    SchemaAlternative,
     Sides,
     Unkeyed,
     config_error,
@@ -36,6 +37,7 @@ TAKEN_NAMES = (
 )
 # The role of a class's file is this prefix and the class's name.
 CLASS_ROLE = "classes."
+MOST_CHANNELS = 1024
 
 
 def _known_unit(unit: str) -> str | None:
@@ -60,12 +62,19 @@ class SourceConfig(BaseConfig):
     """The SHA-256 checksum of the file at `url`."""
     array: str | None = None
     """The name of the array, in a download that holds several."""
+    channels: Annotated[OneOrMore[str], Field(max_length=MOST_CHANNELS)] | None = None
+    """The channels to read, each by its name or by its index from 0."""
 
     shorthand = "path"
 
+    @property
+    def paths(self) -> list[str]:
+        """The path, or that of each channel."""
+        return [self.path] if self.path else []
+
     @model_validator(mode="before")
     @classmethod
-    def _one_file(cls, given: Any) -> Any:
+    def _from_list(cls, given: Any) -> Any:
         if isinstance(given, list):
             raise config_error("this is a list. Give one file, a folder, or a pattern such as images/*.tif.")
         return given
@@ -79,6 +88,27 @@ class SourceConfig(BaseConfig):
         if self.sha256 and not re.fullmatch("[0-9a-fA-F]{64}", self.sha256):
             raise config_error("this is not 64 hexadecimal digits. `shasum -a 256 FILE` prints it.", key="sha256")
         return self
+
+
+class RawSource(SourceConfig):
+    """The images of a dataset. Plain text in its place is its `path`, and a list has one for each channel."""
+
+    further_channels: Annotated[OneOrMore[str], Field(max_length=MOST_CHANNELS)] | None = None
+    """The paths of further files, whose channels follow those of `path`."""
+
+    @property
+    def paths(self) -> list[str]:
+        """The path, or that of each channel."""
+        return [*super().paths, *(self.further_channels or ())]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_list(cls, given: Any) -> Any:
+        section = {"path": given} if isinstance(given, list) else given
+        if not isinstance(section, dict) or not isinstance(section.get("path"), list):
+            return given
+        first, *others = section["path"] or [None]
+        return section | {"path": first} | ({"further_channels": others} if others else {})
 
 
 class PlacedSource(SourceConfig):
@@ -154,8 +184,8 @@ class ImageDataset(BaseConfig):
 
     split: Literal["train", "validation", "test", "predict"] = "train"
     """What the dataset is used for. Without validation data, a fifth of the training data is held back."""
-    raw: SourceConfig | None = None
-    """The images that the network gets as its input."""
+    raw: Annotated[RawSource, SchemaAlternative('{"type": "array"}')] | None = None
+    """The images that the network gets as its input. The files of a list become its channels."""
     labels: LabelsSource | None = None
     """The labels: an id for each object, and 0 for none."""
     classes: Annotated[dict[Name, ClassSource], Field(max_length=64)] = {}
@@ -173,7 +203,9 @@ class ImageDataset(BaseConfig):
     phantom: Phantom | None = None
     """Generated tissue, in place of `raw` and `labels`."""
     axes: str | None = None
-    """The axes of `raw` as it is stored, such as zyx, tyx, czyx or yxc."""
+    """The axes of `raw` as it is stored, such as zyx, tyx, czyx, yxc or tzcyx."""
+    orientation: Literal["stored", "shown"] | None = None
+    """Whether pictures that ask viewers to turn or mirror them are read as they are stored, or as they are shown."""
     voxel_size: VoxelSize | None = None
     """The size of a voxel in world units, in the order of `axes`, without channels and time."""
     offset: list[float] | None = None

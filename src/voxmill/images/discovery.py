@@ -1,21 +1,32 @@
 """Finding the files that make up each item of a dataset, and a video's table of tracks.
 
-A folder of files is either one stack of sections or frames, or a collection of separate images. In a collection, the
-names of the files tell which labels belong to which image.
+A folder of files is either one stack of sections or frames, or a collection of separate images. So are the positions,
+scenes or wells within a file. In a collection, the names tell which labels and channels belong to which image.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple
 
 from voxmill.errors import UserError, error_prefix, format_value, mention
 from voxmill.images.dataset_config import ImageDataset, SourceConfig
-from voxmill.images.plan import LABELLING, Span, kind_of, setting_of
-from voxmill.io.folders import Listing, expanded, list_files, section_numbers, series_fault, skipped_section, stem
-from voxmill.io.readers import READERS, ArrayLocation, is_flat
+from voxmill.images.pairing import item_names, pair
+from voxmill.images.plan import CHANNEL_ROLE, LABELLING, Span, kind_of, setting_of
+from voxmill.io.folders import (
+    Listing,
+    expanded,
+    list_files,
+    list_images,
+    section_numbers,
+    series_fault,
+    skipped_section,
+    stem,
+)
+from voxmill.io.readers import ArrayLocation, is_flat
 from voxmill.pipeline.downloads import fetch
 from voxmill.pipeline.hashing import HashCache
 from voxmill.volumes.geometry import Geometry
@@ -23,40 +34,69 @@ from voxmill.volumes.geometry import Geometry
 # The Cell Tracking Challenge's names for its table of tracks, and for the start of its files of labels.
 CTC_TRACKS = "man_track.txt"
 CTC_LABELS = ("man_track", "man_seg")
-Words = tuple[str | int, ...]
-"""A name as its words and numbers, or a path as its parts."""
+# nnU-Net has a file for each channel of a case, which ends in the channel's number.
+NNUNET_NAME = re.compile(r"(?P<case>.+)_(?P<channel>\d{4})")
 LARGEST_TABLE = 2**26
 COLUMNS = "Each line has a track's id, its first frame, its last frame, and its parent or 0. There is no header."
+Locations = dict[str, dict[str, ArrayLocation]]
+"""Where the arrays of a dataset are, by item and role."""
+
+
+class Expected(NamedTuple):
+    """What a network takes, which settles what the files and the dataset leave open."""
+
+    axes: str | None = None
+    channels: int | None = None
 
 
 def find_locations(
-    name: str, dataset: ImageDataset, downloads: Path, hashes: HashCache, likely_axes: str | None = None
-) -> tuple[dict[str, dict[str, ArrayLocation]], list[str]]:
-    """Return where a dataset's arrays are, by item and role, and notes on what was assumed.
+    name: str, dataset: ImageDataset, downloads: Path, hashes: HashCache, expected: Expected
+) -> tuple[Locations, list[str]]:
+    """Return where a dataset's arrays are, and notes on what was assumed.
 
     A dataset that is no collection has a single item, whose name is empty.
     """
     listings = {}
     for role, source in dataset.sources().items():
         with error_prefix(key=f"datasets.{name}.{setting_of(role)}"):
-            listings[role] = _list(source, downloads, hashes)
+            listings[role], *further = _list(source, downloads, hashes)
+            listings |= {f"{CHANNEL_ROLE}{number}": listing for number, listing in enumerate(further, start=1)}
+    if "raw" not in listings:
+        return {"": _stacks(name, dataset, listings, "z")}, []
+    used = {file for listing in listings.values() for file in listing.files}
+    notes = []
+    if passed_over := [file for file in listings["raw"].passed_over if file not in used]:
+        notes.append(f"{len(passed_over)} files seem to be no images and are not used, such as {passed_over[0]}.")
+    listings["raw"] = _raw_without_other_roles(listings)
+    if channels := _nnunet_channels(dataset, listings, expected):
+        listings |= {f"{CHANNEL_ROLE}{number}" if number else "raw": own for number, own in enumerate(channels)}
+        if len(channels) > 1:
+            notes.append(f"the files that end in _0000 to _{len(channels) - 1:04} are the channels of one image.")
+    items, assumed = _items(name, dataset, listings, expected.axes)
+    return items, notes + assumed
+
+
+def _items(
+    name: str, dataset: ImageDataset, listings: dict[str, Listing], likely_axes: str | None
+) -> tuple[Locations, list[str]]:
+    """Return the items that a dataset's files make up, as one stack or as a collection, and notes on that."""
+    raw = listings["raw"]
     is_video = "t" in (dataset.axes or likely_axes or "").lower()
-    if "raw" in listings and listings["raw"].many:
-        raw = listings["raw"] = _raw_without_other_roles(listings)
+    if raw.many:
         if not dataset.axes and "labels" in listings and listings["labels"].files[0].with_name(CTC_TRACKS).exists():
             is_video = True
             likely_axes = "tyx"
         with error_prefix(key=f"datasets.{name}.raw"):
             are_sections = _are_sections(dataset, listings, likely_axes)
-        in_folders = 1 < len({file.parent for file in raw.files}) <= len(raw.files) // 2
+        in_folders = not raw.arrays and 1 < len({file.parent for file in raw.files}) <= len(raw.files) // 2
         if not are_sections:
-            items, notes = _collection(name, listings, dataset.partial_role)
+            items, notes = _collection(name, dataset, listings)
             if in_folders and not dataset.axes:
                 notes.append(f"each file is read on its own. If each folder is a video, give {mention('axes', 'tyx')}.")
             return items, notes
         if in_folders:
-            return _collection(name, listings, dataset.partial_role, "t" if is_video else "z")
-    return {"": _stacks(name, listings, dataset.partial_role, "t" if is_video else "z")}, []
+            return _collection(name, dataset, listings, "t" if is_video else "z")
+    return {"": _stacks(name, dataset, listings, "t" if is_video else "z")}, []
 
 
 def _raw_without_other_roles(listings: dict[str, Listing]) -> Listing:
@@ -65,26 +105,69 @@ def _raw_without_other_roles(listings: dict[str, Listing]) -> Listing:
     Masks often lie beside their images, where a pattern for the images matches them too.
     """
     raw = listings["raw"]
-    others = {(file, listing.array) for role, listing in listings.items() if role != "raw" for file in listing.files}
-    images = tuple(file for file in raw.files if (file, raw.array) not in others)
-    return replace(raw, files=images or raw.files)
+    others = {member for role, listing in listings.items() if role != "raw" for member in listing.members}
+    images = [number for number, member in enumerate(raw.members) if member not in others]
+    return raw.only(images) if images else raw
 
 
-def _stacks(name: str, listings: dict[str, Listing], partial_role: str | None, axis: str) -> dict[str, ArrayLocation]:
+def _nnunet_channels(dataset: ImageDataset, listings: dict[str, Listing], expected: Expected) -> list[Listing]:
+    """Return the files of each channel if raw's are laid out as nnU-Net's, and otherwise nothing.
+
+    Sections and frames may be named like that too. So the labels must be named by the cases, or else the config or
+    the network must ask for several channels.
+    """
+    raw = listings["raw"]
+    names = [match for file in raw.files if (match := NNUNET_NAME.fullmatch(stem(file)))]
+    if not raw.many or raw.arrays or len(names) < len(raw.files) or f"{CHANNEL_ROLE}1" in listings:
+        return []
+    by_channel = defaultdict(list)
+    for number, name in enumerate(names):
+        by_channel[int(name["channel"])].append(number)
+    cases = {tuple(names[number]["case"] for number in numbers) for numbers in by_channel.values()}
+    if len(cases) > 1 or sorted(by_channel) != list(range(len(by_channel))):
+        return []
+    with raw.location(0).open() as first:
+        if "c" in (first.axes or ""):
+            return []
+        ndim = sum(side > 1 for side in first.data.shape)
+    if labels := next((listing for role, listing in listings.items() if kind_of(role) == "labels"), None):
+        if stem(labels.files[0]) not in cases.pop() or labels.location(0).has_outlines:
+            return []
+        with labels.location(0).open() as stored:
+            if sum(side > 1 for side in stored.data.shape) != ndim:
+                return []
+    elif len(by_channel) == 1 or not (len(by_channel) == expected.channels or (dataset.raw and dataset.raw.channels)):
+        return []
+    return [replace(raw.only(by_channel[channel]), name_ending=f"_{channel:04}") for channel in sorted(by_channel)]
+
+
+def _stacks(name: str, dataset: ImageDataset, listings: dict[str, Listing], axis: str) -> dict[str, ArrayLocation]:
     """Return the arrays of one item. Those of several files are stacked along that axis.
 
-    The labels of `partial_role` may have files for only some sections.
+    Partial labels may have files for only some sections.
     """
     origins = {}
     part = "frame" if axis == "t" else "section"
     sections = listings["raw"].files if "raw" in listings else ()
     for role, listing in listings.items():
         stacked = axis if len(listing.files) > 1 else ""
-        origins[role] = ArrayLocation(listing.files, listing.array, stacked, as_ids=kind_of(role) in LABELLING)
+        origins[role] = ArrayLocation(
+            listing.files,
+            listing.members[0].array,
+            stacked,
+            as_ids=kind_of(role) in LABELLING,
+            of_volumes={"t", "z"} <= set((dataset.axes or "").lower()),
+            upright=dataset.orientation == "shown",
+        )
         with error_prefix(key=f"datasets.{name}.{setting_of(role)}"):
+            if stacked and listing.arrays:
+                first = listing.members[0]
+                raise UserError(
+                    f"it stands for {len(listing.files)} images, and raw for one. Name one, such as {first}."
+                )
             if stacked and (fault := series_fault(listing.files, part)):
                 raise UserError(f"in {listing.files[0].parent}, {fault}")
-            if role == partial_role and listing.many and len(listing.files) < len(sections):
+            if role == dataset.partial_role and listing.many and len(listing.files) < len(sections):
                 places = _places_among(listing.files, sections, part)
                 origins[role] = replace(origins[role], stacked=axis, places=places, length=len(sections))
             elif stacked and (gap := skipped_section(listing.files)):
@@ -98,6 +181,8 @@ def _stacks(name: str, listings: dict[str, Listing], partial_role: str | None, a
                     f"{way_out}{_if_partial(role, f'{part}s')}"
                 )
     _check_in_step(name, origins)
+    if further := tuple(origins.pop(role) for role in listings if role.startswith(CHANNEL_ROLE)):
+        origins["raw"] = replace(origins["raw"], further_channels=further)
     return origins
 
 
@@ -146,36 +231,23 @@ def _check_in_step(name: str, origins: dict[str, ArrayLocation]) -> None:
             )
 
 
-def _list(source: SourceConfig, downloads: Path, hashes: HashCache) -> Listing:
-    """Return the files of one source, after downloading it if it has a URL."""
+def _list(source: SourceConfig, downloads: Path, hashes: HashCache) -> list[Listing]:
+    """Return the images at each of a source's paths, after downloading it if it has a URL."""
+    listings = [list_files(expanded(path)) for path in source.paths]
     if source.url and source.sha256:
-        return Listing((fetch(source.url, source.sha256, downloads, hashes),), source.array or "", many=False)
-    listing = list_files(expanded(source.path or ""))
-    return _one_of_each_set(replace(listing, array=source.array or listing.array))
-
-
-def _one_of_each_set(listing: Listing) -> Listing:
-    """Keep one file of each OME-TIFF that is spread over several, since each of those opens all of it."""
-    if not listing.many or READERS.get(listing.files[0].suffix.lower()) != "tiff":
-        return listing
-    files: list[Path] = []
-    covered: set[Path] = set()
-    for file in listing.files:
-        if file.resolve() not in covered:
-            with ArrayLocation((file,), listing.array).open() as stored:
-                if not files and len(stored.content) == 1:
-                    return listing
-                covered.update(part.resolve() for part in stored.content)
-            files.append(file)
-    return Listing(tuple(files), listing.array, many=len(files) > 1)
+        listings.insert(0, Listing((fetch(source.url, source.sha256, downloads, hashes),), "", many=False))
+    return [list_images(replace(listing, array=source.array or listing.array)) for listing in listings]
 
 
 def _are_sections(dataset: ImageDataset, listings: dict[str, Listing], likely_axes: str | None) -> bool:
     """Return whether raw's files are the sections or frames of a stack, rather than separate images."""
     raw = listings["raw"]
+    if raw.arrays or (raw.name_ending and len(raw.files) > 1):
+        return False
     if dataset.axes and dataset.axes[0] in "ztZT" and len(raw.files) > 1:
-        with ArrayLocation(raw.files[:1], raw.array).open() as first:
-            if len(dataset.axes) == len(first.data.shape) + 1:
+        with raw.location(0).open() as first:
+            unnamed_channels = "c" in (first.axes or "") and "c" not in dataset.axes.lower()
+            if len(dataset.axes) + unnamed_channels == len(first.data.shape) + 1:
                 return True
     all_are_many = all(listing.many for listing in listings.values())
     if len(raw.files) == 1:
@@ -202,7 +274,7 @@ def _are_sections(dataset: ImageDataset, listings: dict[str, Listing], likely_ax
 
 def _shape(listing: Listing, number: int) -> list[int] | None:
     """Return the shape of the image in one of the files, without its channels, or `None` if it is a volume."""
-    with ArrayLocation((listing.files[number],), listing.array).open() as stored:
+    with listing.location(number).open() as stored:
         if not is_flat(stored):
             return None
         axes = stored.axes or "?" * len(stored.data.shape)
@@ -210,28 +282,32 @@ def _shape(listing: Listing, number: int) -> list[int] | None:
 
 
 def _collection(
-    name: str, listings: dict[str, Listing], partial_role: str | None, axis: str = ""
-) -> tuple[dict[str, dict[str, ArrayLocation]], list[str]]:
-    """Return the arrays of a collection by item and role, and notes on the files that are not used.
+    name: str, dataset: ImageDataset, listings: dict[str, Listing], axis: str = ""
+) -> tuple[Locations, list[str]]:
+    """Return the arrays of a collection, and notes on the files that are not used.
 
-    Each file is an item. With an `axis`, each folder is an item, and its files are stacked along that axis.
+    Each image is an item. With an `axis`, each folder is an item, and its files are stacked along that axis.
     """
     with error_prefix(key=f"datasets.{name}.raw"):
-        images = {item: files[0] for item, files in _by_item(listings["raw"], bool(axis)).items()}
+        images = {item: listing.members[0] for item, listing in _by_item(listings["raw"], bool(axis)).items()}
     items: dict[str, dict[str, Listing]] = {item: {} for item in images}
     notes = []
     if axis == "z":
         notes.append(f"each of its {len(images)} folders is read as a volume of its own.")
     every_image = dict(images)
     # Images without labels are left out first, so that they need no mask or further array either.
-    for role, listing in sorted(listings.items(), key=lambda pair: pair[0] != partial_role):
+    for role, listing in sorted(listings.items(), key=lambda pair: pair[0] != dataset.partial_role):
         with error_prefix(key=f"datasets.{name}.{setting_of(role)}"):
             groups = _by_item(listing, bool(axis))
-            paired = pair(every_image, {item: files[0] for item, files in groups.items()})
-            unpaired = [file for item, file in images.items() if item not in paired]
-            if unpaired and role == partial_role and paired:
+            paired = pair(list(every_image), list(groups), of_channels=f"{CHANNEL_ROLE}1" in listings)
+            if not paired and listings["raw"].arrays:
+                # The images within one file are named without it, and their labels may have its name too.
+                full_names = {f"{stem(member.file)} {member.array}": item for item, member in every_image.items()}
+                paired = {full_names[image]: other for image, other in pair(list(full_names), list(groups)).items()}
+            unpaired = [member for item, member in images.items() if item not in paired]
+            if unpaired and role == dataset.partial_role and paired:
                 notes.append(f"{len(unpaired)} images have no labels and are not used, such as {unpaired[0]}.")
-                images = {item: file for item, file in images.items() if item in paired}
+                images = {item: member for item, member in images.items() if item in paired}
             elif unpaired:
                 more = f" and {len(unpaired) - 1} more" if len(unpaired) > 1 else ""
                 raise UserError(
@@ -239,100 +315,28 @@ def _collection(
                     "Add what is missing, or give `raw` a pattern that leaves such images out."
                     f"{_if_partial(role, 'images') if paired else ''}"
                 )
-        unused = {files[0]: files for files in groups.values()}
-        for item, first in paired.items():
-            items[item][role] = replace(listing, files=unused.pop(first))
-        if unused:
-            count = sum(map(len, unused.values()))
-            notes.append(f"{count} files of {role} have no image and are not used, such as {min(unused)}.")
+        for item, other in paired.items():
+            items[item][role] = groups.pop(other)
+        if unused := [member for group in groups.values() for member in group.members]:
+            notes.append(
+                f"{len(unused)} files of {setting_of(role)} have no image and are not used, such as {min(unused)}."
+            )
     in_order = {item: {role: items[item][role] for role in listings} for item in images}
-    return {item: _stacks(name, by_role, partial_role, axis) for item, by_role in in_order.items()}, notes
+    return {item: _stacks(name, dataset, by_role, axis) for item, by_role in in_order.items()}, notes
 
 
-def _by_item(listing: Listing, in_folders: bool) -> dict[str, tuple[Path, ...]]:
-    """Return the files of each item: a single file, or with `in_folders` all those of a folder."""
+def _by_item(listing: Listing, in_folders: bool) -> dict[str, Listing]:
+    """Return the files of each item: a single image, or with `in_folders` all those of a folder."""
     folders = defaultdict(list)
-    for file in listing.files:
-        folders[file.parent].append(file)
+    for number, file in enumerate(listing.files):
+        folders[file.parent].append(number)
     if not in_folders or len(folders) == 1:
-        return {item: (file,) for item, file in item_names(listing.files).items()}
-    if lone := [folder for folder, files in folders.items() if len(files) == 1]:
+        return {item: listing.only([number]) for number, item in enumerate(item_names(listing))}
+    if lone := [folder for folder, numbers in folders.items() if len(numbers) == 1]:
         raise UserError(f"each folder is read as one stack, but {lone[0]} has a single image. Leave it out.")
     # Files of one name are told apart by their folders.
-    names = item_names([folder / "frames" for folder in folders])
-    return {item: tuple(folders[file.parent]) for item, file in names.items()}
-
-
-def item_names(files: Sequence[Path]) -> dict[str, Path]:
-    """Return the files by the names of their items: their stems, after the names of any folders that tell them apart.
-
-    >>> list(item_names([Path("a/1/image.tif"), Path("a/2/image.tif")])), list(item_names([Path("a/b.ome.tif")]))
-    (['1', '2'], ['b'])
-    """
-    parts = _without_common([(*file.parent.parts, stem(file)) for file in files], [0, -1], lambda part: True)
-    stems_suffice = len({stem(file).casefold() for file in files}) == len(files)
-    names: dict[str, Path] = {}
-    for file, telling_parts in zip(files, parts):
-        # Zarr keeps such names for itself.
-        name = re.sub(r"^__|^zarr\.json$|\\", "-", stem(file) if stems_suffice else "_".join(map(str, telling_parts)))
-        if other := names.get(name):
-            raise UserError(f"{other} and {file} have the same name. Give a pattern that matches only one of them.")
-        names[name] = file
-    return names
-
-
-def pair(images: dict[str, Path], others: dict[str, Path]) -> dict[str, Path]:
-    """Return the other file of each image that has one, by the strictest rule that pairs any.
-
-    A looser rule must not find a mask for an image that lacks its own.
-
-    >>> pair({"t01": Path("a"), "t02": Path("b")}, {"mask_2": Path("d"), "mask_1": Path("c")})
-    {'t01': PosixPath('c'), 't02': PosixPath('d')}
-    """
-    if len(images) == len(others) == 1:
-        return dict(zip(images, others.values()))
-    paired: dict[str, Path] = {}
-    for image_keys, other_keys in _rules(list(images), list(others)):
-        files = dict(zip(other_keys, others.values()))
-        if len(set(image_keys)) == len(images) and len(files) == len(others):
-            paired = paired or {name: files[key] for name, key in zip(images, image_keys) if key in files}
-    return paired
-
-
-def _rules(images: list[str], others: list[str]) -> Iterator[tuple[Sequence, Sequence]]:
-    """Yield the keys by which images and other files may be paired, from the strictest rule to the loosest.
-
-    No rule passes over a number in a name, except that of a channel.
-    """
-    yield images, others
-    image_words = list(map(_words, images))
-    other_words = list(map(_words, others))
-    yield image_words, other_words
-    for ends in ([-1], [0], [0, -1]):
-        yield image_words, _without_common(other_words, ends, _is_word)
-    yield _without_common(image_words, [0, -1], _is_word), _without_common(other_words, [0, -1], _is_word)
-
-
-def _words(name: str) -> Words:
-    """Split a name into words and numbers. A channel's number at the end stays a part of its word.
-
-    >>> _words("Plate07_ch2")
-    ('plate', 7, 'ch2')
-    """
-    words = re.findall(r"(?<![^\W\d_])(?:channel|ch)\d(?!\d)$|\d+|[^\W\d_]+", name.casefold())
-    return tuple(int(word) if word.isdecimal() else word for word in words)
-
-
-def _is_word(part: str | int) -> bool:
-    return isinstance(part, str)
-
-
-def _without_common(names: list[Words], ends: Sequence[int], may_go: Callable[[str | int], bool]) -> list[Words]:
-    """Strip the parts that all names have in common at those ends (0 or −1), as long as `may_go` allows it."""
-    for end in ends:
-        while min(map(len, names)) > 1 and len({name[end] for name in names}) == 1 and may_go(names[0][end]):
-            names = [name[:-1] if end else name[1:] for name in names]
-    return names
+    names = item_names(Listing(tuple(folder / "frames" for folder in folders), "", many=True))
+    return {item: listing.only(numbers) for item, numbers in zip(names, folders.values())}
 
 
 def find_lineage(dataset: ImageDataset, labels: ArrayLocation | None, geometry: Geometry, alone: bool) -> Path | None:

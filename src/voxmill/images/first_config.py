@@ -18,8 +18,10 @@ import yaml
 from voxmill.config.validation import validate_config
 from voxmill.errors import CONFIG_FILE, UserError, format_shape, reported_through
 from voxmill.images.dataset_config import ImageDataset
+from voxmill.images.discovery import Expected
 from voxmill.images.grid import describe_voxels
 from voxmill.images.inspection import InspectedArray, InspectedDataset, InspectedItem, inspect_dataset
+from voxmill.images.slices import choose_axes, cut_into_slices
 from voxmill.io.stored import wrap_read_errors
 from voxmill.pipeline.hashing import HashCache
 from voxmill.sampling.normalisation import with_channels
@@ -57,13 +59,16 @@ class TaskChoice(NamedTuple):
     label_options: dict[str, Any]
 
 
-def draft_config(folder: Path, images: str, labels: str, given: dict[str, Any]) -> FirstConfig:
+def draft_config(
+    folder: Path, images: list[str], channels: list[str] | None, labels: str, given: dict[str, Any]
+) -> FirstConfig:
     """Look at images and their labels, and return a commented config for a project in that folder.
 
-    `given` has those of the dataset's settings that the user has stated, such as `axes`.
+    `images` has a path for each file of channels. `given` has those of the dataset's settings that the user has
+    stated, such as `axes`.
     """
     hashes = HashCache(None)
-    settings = _complete({"raw": images, "labels": {"path": labels}} | given, hashes)
+    settings = _complete({"raw": _raw_section(images, channels), "labels": {"path": labels}} | given, hashes)
     # What the notes advise is for the config, once that is written.
     with reported_through(CONFIG_FILE):
         items, notes = _inspect(settings, hashes)
@@ -71,17 +76,24 @@ def draft_config(folder: Path, images: str, labels: str, given: dict[str, Any]) 
     if not any(sample.any() for sample in samples):
         raise UserError(f"{labels} has no label where it was looked at. Check the path.", key="labels")
     choice = _choose_task(samples, items[0], "annotated" in settings["labels"])
-    settings["raw"] = _as_seen_from(folder, images)
+    settings["raw"] = _raw_section([_as_seen_from(folder, path) for path in images], channels)
     settings["labels"] |= {"path": _as_seen_from(folder, labels)} | choice.label_options
     findings = [_describe(items), *(note.removeprefix(f"{DATASET}: ") for note in notes), choice.reason]
     findings = [finding[0].upper() + finding[1:] for finding in findings]
     return FirstConfig(_format(_experiment_name(folder), settings, items, choice), findings)
 
 
+def _raw_section(paths: list[str], channels: list[str] | None) -> Any:
+    """Return the shortest way to write a dataset's `raw`."""
+    path = paths if len(paths) > 1 else paths[0]
+    return {"path": path, "channels": channels} if channels else path
+
+
 def _inspect(settings: dict[str, Any], hashes: HashCache) -> InspectedDataset:
     dataset = validate_config(ImageDataset, settings)
     assert isinstance(dataset, ImageDataset)
-    return inspect_dataset(DATASET, dataset, Path(), hashes)
+    whole = inspect_dataset(DATASET, dataset, Path(), hashes, Expected())
+    return cut_into_slices(DATASET, dataset, whole, choose_axes({DATASET: whole}, None), hashes)
 
 
 def _complete(settings: dict[str, Any], hashes: HashCache) -> dict[str, Any]:
@@ -172,7 +184,8 @@ def _choose_task(samples: Sequence[np.ndarray], item: InspectedItem, is_partial:
         return TaskChoice(
             {"kind": "embedding"},
             "The labels have an id for each object in a video, so voxmill learns to find and to track them.",
-            "An object must keep its id from frame to frame. To segment each frame alone, write `axes: yx`.",
+            "An object must keep its id from frame to frame. To segment each frame alone, write `axes: yx` at the top, "
+            "and `kind: hot_distance`.",
             options,
         )
     return _for_objects(samples, fine_axes(geometry.spacing), is_partial)._replace(label_options=options)

@@ -9,11 +9,11 @@ import numpy as np
 
 from voxmill.errors import UserError, error_prefix, format_shape, mention
 from voxmill.images import stages
+from voxmill.images.channels import Channels
 from voxmill.images.dataset_config import ImageDataset, PlacedSource
 from voxmill.images.headers import annotated_sections
 from voxmill.images.inspection import InspectedArray, InspectedItem
 from voxmill.images.plan import ROLES, PlannedArray, PlannedItem, kind_of, setting_of
-from voxmill.pipeline.hashing import file_stamp
 from voxmill.sampling.item import Annotation
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import SAME_SIZE, Geometry
@@ -28,11 +28,12 @@ LARGEST_CLEANED = 2**30
 
 @dataclass(frozen=True)
 class Grid:
-    """The axes, voxel size and number of channels that a network sees."""
+    """The axes, voxel size and channels that a network sees."""
 
     geometry: Geometry
     """The axes, voxel size and unit. The offset means nothing."""
-    channels: int
+    channels: tuple[str, ...]
+    """The name of each channel, which is empty if it is not known."""
     calibrated: bool
     """Whether a file or the config gave the voxel size."""
     source: str
@@ -59,7 +60,9 @@ def choose_grid(training: dict[str, list[InspectedItem]], voxel_size: list[float
             raise UserError(f"give one number each for {', '.join(geometry.space)}.", key="voxel_size")
         geometry = replace(geometry, voxel_size=(*geometry.voxel_size[: -len(voxel_size)], *voxel_size))
     counts = {item.arrays["raw"].layout.channels for _, item in items}
-    channels = 3 if counts == {1, 3} else item.arrays["raw"].layout.channels
+    count = 3 if counts == {1, 3} else item.arrays["raw"].layout.channels
+    names = [other.arrays["raw"].channel_names for other in (item, *(other for _, other in items))]
+    channels = max((own for own in names if len(own) == count), key=all)
     return Grid(geometry, channels, item.calibrated or bool(voxel_size), "`voxel_size`" if voxel_size else name)
 
 
@@ -68,7 +71,8 @@ def plan_item(name: str, dataset: ImageDataset, item: InspectedItem, grid: Grid)
     raw = item.arrays["raw"]
     with error_prefix(raw.header, key=f"datasets.{name}"):
         ratio = _ratio(item, grid)
-        layout = _with_channels(raw.layout, grid)
+        are_chosen = bool(dataset.raw and dataset.raw.channels)
+        layout, names = Channels(raw.layout, raw.channel_names).for_network(grid.channels, are_chosen)
     native = item.geometry.in_unit(grid.geometry.unit)
     sizes = [
         new if factor != 1 else old for old, new, factor in zip(native.voxel_size, grid.geometry.voxel_size, ratio)
@@ -77,7 +81,7 @@ def plan_item(name: str, dataset: ImageDataset, item: InspectedItem, grid: Grid)
     whole = Box.of(np.maximum(_rounded(raw.layout.shape / ratio), 1).tolist())
 
     inputs = {}
-    for role, array in (item.arrays | {"raw": raw._replace(layout=layout)}).items():
+    for role, array in (item.arrays | {"raw": raw._replace(layout=layout, channel_names=names)}).items():
         with error_prefix(array.header, key=f"datasets.{name}.{setting_of(role)}"):
             inputs[role] = _input(role, dataset, array, geometry, ratio, whole)
     annotated = dataset.annotating[1].annotated if dataset.annotating else None
@@ -95,7 +99,7 @@ def plan_item(name: str, dataset: ImageDataset, item: InspectedItem, grid: Grid)
             raise UserError("it holds no voxel of the labels and the mask. It counts in raw's voxels: move it.")
     only = tuple(sorted({*dataset.classes, *(dataset.annotates or ())})) or None
     annotation = Annotation(tuple(sorted(dataset.classes)), only, bool(dataset.classes and dataset.labels))
-    return PlannedItem(inputs, region, context, item.name, annotation, annotated=annotated)
+    return PlannedItem(inputs, region, context, item.name, annotation, annotated=annotated, place=item.place)
 
 
 def _masks_of(
@@ -117,12 +121,6 @@ def _ratio(item: InspectedItem, grid: Grid) -> np.ndarray:
     """Return how many of the item's voxels make one of the grid's, along each axis."""
     native = item.geometry
     wanted = grid.geometry
-    if native.axes != wanted.axes:
-        if native.ndim == wanted.ndim:
-            way_out = f"If they really agree, give {mention('axes', wanted.axes)}."
-        else:
-            way_out = f"One section or frame alone is a 2D image. If they really agree, give {mention('axes')}."
-        raise UserError(f"it differs from {grid.source} in its axes: {native.axes}, not {wanted.axes}. {way_out}")
     ratio = np.divide(wanted.voxel_size, native.in_unit(wanted.unit).voxel_size)
     ratio[np.abs(ratio - 1) < SAME_SIZE] = 1
     known = describe_voxels(native) if item.calibrated else "unknown"
@@ -140,23 +138,11 @@ def _ratio(item: InspectedItem, grid: Grid) -> np.ndarray:
     return ratio
 
 
-def _with_channels(layout: Layout, grid: Grid) -> Layout:
-    """Return raw's layout with the grid's number of channels. A grey image is repeated for a grid of colours."""
-    if (layout.channels, grid.channels) == (1, 3) and (layout.picked or layout.axes != "zyx"):
-        return replace(layout, picked=(0, 0, 0))
-    if layout.channels != grid.channels:
-        raise UserError(
-            f"it differs from {grid.source} in its number of channels: {layout.channels}, not {grid.channels}. "
-            f"One network sees them all: check {mention('axes')}, or save them alike."
-        )
-    return layout
-
-
 def _input(
     role: str, dataset: ImageDataset, array: InspectedArray, geometry: Geometry, ratio: np.ndarray, whole: Box
 ) -> PlannedArray:
     """Return how one array is put on the grid. `whole` is the extent of raw there."""
-    header, layout, (factor, corner) = array
+    header, layout, (factor, corner), channel_names = array
     far_corner = corner + np.multiply(layout.shape, factor)
     box = whole if role == "raw" else Box(_rounded(corner / ratio), _rounded(far_corner / ratio)) & whole
     if kind_of(role) not in ROLES and box != whole:
@@ -168,7 +154,7 @@ def _input(
     if (options.get("connected") or options.get("gap")) and math.prod(layout.shape) > LARGEST_CLEANED:
         raise UserError(f"`connected` and `gap` are limited to {LARGEST_CLEANED:,} voxels. Give it in parts.")
     geometry = geometry.moved(box.start)
-    reading = asdict(layout), asdict(geometry), asdict(resampling), box.shape, options
+    reading = layout.keyed(), asdict(geometry), asdict(resampling), box.shape, options
     return PlannedArray(
         role,
         stages.prepare.key(role, header.identity, *reading),
@@ -180,10 +166,11 @@ def _input(
         resampling,
         options,
         header.origin,
-        file_stamp(header.stored.content),
+        header.stamp,
         None if header.origin else dataset.phantom,
         content=header.stored.content,
         decoded_whole=header.stored.decoded_whole or not header.origin,
+        channel_names=channel_names,
     )
 
 
@@ -191,6 +178,8 @@ def _region(dataset: ImageDataset, raw: Layout) -> Box:
     """Return the dataset's `region` as a box in raw's own voxels."""
     spans = {axis: (0, side) for axis, side in zip(raw.axes, raw.shape)}
     for axis, (start, stop) in dataset.region.items():
+        if axis in dict(raw.fixed):
+            continue
         if axis not in spans:
             raise UserError(f"the data have no axis {axis}. Use {' or '.join(spans)}.")
         if not start < stop <= spans[axis][1]:

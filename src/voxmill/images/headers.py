@@ -6,8 +6,10 @@ values, once: whether a colour image is really grey, and where labels lie that `
 
 import json
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ from voxmill.images.dataset_config import AnnotatingSource, ImageDataset, Phanto
 from voxmill.images.plan import kind_of
 from voxmill.io.readers import ArrayLocation
 from voxmill.io.stored import StoredArray, wrap_read_errors
-from voxmill.pipeline.hashing import HashCache, digest
+from voxmill.pipeline.hashing import HashCache, digest, file_stamp
 from voxmill.targets.labels import labelled_voxels
 from voxmill.targets.partial_labels import profiles_of, section_axis, thickness
 from voxmill.volumes.box import Box, halve_to_fit
@@ -46,6 +48,11 @@ class Header:
     def shape(self) -> tuple[int, ...]:
         """The array's shape as it is stored."""
         return tuple(self.stored.data.shape)
+
+    @cached_property
+    def stamp(self) -> str:
+        """A hash of its files' sizes and times, which shows whether they change after planning."""
+        return file_stamp(self.stored.content)
 
     def __str__(self) -> str:
         return str(self.origin or "the phantom")
@@ -77,6 +84,8 @@ def read_header(origin: ArrayLocation, hashes: HashCache) -> Header:
             identity = hashes.of(stored)
         if origin.places:
             identity = digest(identity, origin.places)
+        if stored.reading:
+            identity = digest(identity, stored.reading)
         location = origin if origin.stacked else replace(origin, array=stored.name)
         placeholder = np.broadcast_to(np.zeros((), dtype), shape)
         return Header(replace(stored, data=placeholder), identity, location)
@@ -113,7 +122,9 @@ def without_idle_channels(header: Header, layout: Layout, hashes: HashCache) -> 
             return "4"
         return "1" if is_grey else "3"
 
-    used = int(hashes.fact(header.stored, f"{header.identity} {layout.stored_axes} {origin.as_ids}", count))
+    used = int(
+        hashes.fact(header.stored, f"{header.identity} {origin.array} {layout.stored_axes} {origin.as_ids}", count)
+    )
     return layout if used == layout.channels else replace(layout, picked=tuple(range(used)))
 
 
@@ -122,10 +133,37 @@ def raw_layout(dataset: ImageDataset, headers: dict[str, Header], likely_axes: s
     raw = headers["raw"]
     if dataset.axes:
         return Layout(_with_the_files_channels(dataset.axes.lower(), raw), raw.shape)
-    hint = len(dataset.voxel_size or raw.stored.voxel_size or likely_axes or ())
-    axes = name_axes(raw.shape, raw.stored.axes, _spatial_axes(hint, headers))
+    stated_sizes = len(dataset.voxel_size or raw.stored.voxel_size or ())
+    axes = _axes_by_labels(headers, stated_sizes)
+    if not axes:
+        has_channels = dataset.raw and dataset.raw.channels and not raw.stored.channel_names
+        ndim = _spatial_axes(stated_sizes or len(likely_axes or ()), headers)
+        if has_channels and len(raw.shape) in (3, 4):
+            ndim = len(raw.shape) - 1
+        axes = name_axes(raw.shape, raw.stored.axes, ndim)
     is_video = "t" in (likely_axes or "") and "z" not in (raw.stored.axes or "") and "t" not in axes
     return Layout(axes.replace("z", "t") if is_video else axes, raw.shape)
+
+
+def _axes_by_labels(headers: dict[str, Header], stated_sizes: int) -> str | None:
+    """Return raw's axes if its file leaves them open, and the shape of the labels settles them.
+
+    Labels have no channels. So the one axis that they lack is raw's channels, and four that they share are tzyx.
+    """
+    raw = headers["raw"]
+    stated = raw.stored.axes or "?" * len(raw.shape)
+    labels = next((header for role, header in headers.items() if kind_of(role) == "labels"), None)
+    if "?" not in stated or not labels or 1 in labels.shape or not 2 <= len(labels.shape) <= 4:
+        return None
+    if stated_sizes not in (0, min(len(labels.shape), 3)):
+        return None
+    space = "tzyx"[-len(labels.shape) :]
+    readings = [space] if raw.shape == labels.shape and len(space) == 4 and raw.shape[-1] > MOST_COLOURS else []
+    for axis in range(len(raw.shape)):
+        if raw.shape[:axis] + raw.shape[axis + 1 :] == labels.shape:
+            readings.append(f"{space[:axis]}c{space[axis:]}")
+    readings = [axes for axes in readings if all(known in ("?", axis) for known, axis in zip(stated, axes))]
+    return readings[0] if len(readings) == 1 and "ycx" not in readings[0] else None
 
 
 def layout_beside(raw: Layout, raw_header: Header, header: Header) -> Layout:
@@ -140,6 +178,13 @@ def layout_beside(raw: Layout, raw_header: Header, header: Header) -> Layout:
     as_stated = like_raw
     with suppress(UserError):
         as_stated = Layout(name_axes(header.shape, stated, len(raw.axes)), header.shape)
+    if not _spatial(stated).endswith("yx") and "?" in stated and {"y", "x"} <= set(stated):
+        # It names y and x in an order of its own, as MATLAB does. What is left is raw's sections or frames.
+        return (
+            replace(as_stated, stored_axes=as_stated.stored_axes.replace("z", raw.axes[0]))
+            if len(raw.axes) == 3
+            else as_stated
+        )
     if as_stated.axes != raw.axes:
         # Programs call the sections of a stack channels or frames, when they do not know.
         return like_raw
@@ -211,25 +256,32 @@ def _spatial(axes: str) -> str:
     return axes.replace("c", "")
 
 
-def read_coverage(header: Header, layout: Layout, source: AnnotatingSource, hashes: HashCache) -> Coverage:
-    """Return where the labelled voxels of an array lie. The array is read once, and the answer is cached."""
+def read_coverages(
+    header: Header, layouts: Sequence[Layout], source: AnnotatingSource, hashes: HashCache
+) -> list[Coverage]:
+    """Return where the labelled voxels lie in an array, or in each of its slices. The answer is cached."""
     options = source.options()
     origin = header.origin
     assert origin
 
-    def count() -> str:
+    def count(data: Any, layout: Layout) -> list[list[int]]:
         profiles = [np.zeros(side, np.int64) for side in layout.shape]
-        with origin.open() as stored, wrap_read_errors(origin.files[0]):
-            for box in Box.of(layout.shape).blocks(halve_to_fit(layout.shape, VOXELS_COMPARED_AT_ONCE)):
-                inside = labelled_voxels(layout.read(stored.data, box), options)
-                if origin.places:
-                    inside[~np.isin(range(box.start[0], box.stop[0]), origin.places)] = False
-                for profile, span, counts in zip(profiles, box.index[1:], profiles_of(inside)):
-                    profile[span] += counts
-        return json.dumps([profile.tolist() for profile in profiles])
+        for box in Box.of(layout.shape).blocks(halve_to_fit(layout.shape, VOXELS_COMPARED_AT_ONCE)):
+            inside = labelled_voxels(layout.read(data, box), options)
+            if origin.places and layout.fixed:
+                inside &= layout.fixed[0][1] in origin.places
+            elif origin.places:
+                inside[~np.isin(range(box.start[0], box.stop[0]), origin.places)] = False
+            for profile, span, counts in zip(profiles, box.index[1:], profiles_of(inside)):
+                profile[span] += counts
+        return [profile.tolist() for profile in profiles]
 
-    question = f"coverage of {header.identity} as {layout.stored_axes} with {options}"
-    return Coverage(json.loads(hashes.fact(header.stored, question, count)))
+    def count_all() -> str:
+        with origin.open() as stored, wrap_read_errors(origin.files[0]):
+            return json.dumps([count(stored.data, layout) for layout in layouts])
+
+    question = f"coverages of {header.identity} {origin.array} as {layouts} with {options}"
+    return list(map(Coverage, json.loads(hashes.fact(header.stored, question, count_all))))
 
 
 def annotated_sections(annotated: str | None, coverage: Coverage | None, axes: str) -> dict[str, Any]:

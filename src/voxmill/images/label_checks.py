@@ -202,10 +202,10 @@ class LabelChecks:
             return
         if of_tracks:
             plane = "frame"
-            way_out = "To segment each frame on its own, give the frames as images, with `axes: yx`."
+            way_out = "To segment each frame on its own, write `axes: yx` at the top of the config."
         else:
             plane = "section"
-            way_out = "To segment each section on its own, give them as images, with `axes: yx`."
+            way_out = "To segment each section on its own, write `axes: yx` at the top of the config."
         raise self._refusal(
             planned,
             f"{switches / matches:.0%} of its objects change their id from one {plane} to the next, but an object must "
@@ -222,7 +222,8 @@ class LabelChecks:
             return
         if max(channel.contrast for channel in image.ranges) < SHOWS_SOMETHING:
             return
-        way_out = f"If only some images are annotated, write {_with(planned, 'annotated: images')}."
+        parts = "sections" if planned.place and planned.geometry.ndim == 2 else "images"
+        way_out = f"If only some {parts} are annotated, write {_with(planned, f'annotated: {parts}')}."
         if not self.has_objects and not self.dataset.held_back_from:
             way_out = "If this dataset is not annotated, remove it."
         raise self._refusal(

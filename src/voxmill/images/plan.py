@@ -1,5 +1,6 @@
 """The plan of a run on images: its arrays, items and datasets, and the keys of what is made of them."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,7 +12,8 @@ import numpy as np
 from voxmill.images import stages
 from voxmill.images.config import ImageExperiment
 from voxmill.images.dataset_config import CLASS_ROLE, Phantom
-from voxmill.io.readers import READERS, ArrayLocation, extension
+from voxmill.io.formats import format_of
+from voxmill.io.readers import ArrayLocation
 from voxmill.pipeline.hashing import digest
 from voxmill.pipeline.initial_weights import InitialWeights
 from voxmill.pipeline.planned_run import PlannedRun
@@ -19,7 +21,7 @@ from voxmill.sampling.item import BY_VALUE, Annotation
 from voxmill.targets.labels import LabelStatistics
 from voxmill.targets.partial_labels import slabs_of
 from voxmill.tasks import Labelled
-from voxmill.volumes.box import Box
+from voxmill.volumes.box import Box, Point
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.layout import Layout
 from voxmill.volumes.resampling import Resampling
@@ -30,6 +32,8 @@ MADE_OF_LABELS = ("kept", "evident")
 MASKS = ("mask", *MADE_OF_LABELS)
 LABELLING = ("labels", *MASKS)
 ROLES = ("raw", *LABELLING)
+# While a dataset's files are paired, those of each further channel have this role, followed by a number.
+CHANNEL_ROLE = "raw."
 
 
 def kind_of(role: str) -> str:
@@ -41,6 +45,8 @@ def setting_of(role: str) -> str:
     """Return the config key, within a dataset, of the array with that role."""
     if role in MADE_OF_LABELS:
         return "labels"
+    if role.startswith(CHANNEL_ROLE):
+        return "raw"
     return role if kind_of(role) in ROLES else f"arrays.{role}"
 
 
@@ -67,6 +73,8 @@ class PlannedArray:
     decoded_whole: bool = False
     content: tuple[Path, ...] = ()
     """The files and folders that `stamp` was taken of."""
+    channel_names: tuple[str, ...] = ()
+    """The name of each channel that is read, if its file names any."""
 
     @property
     def is_cleaned(self) -> bool:
@@ -76,7 +84,7 @@ class PlannedArray:
     @property
     def is_nifti(self) -> bool:
         """Whether it is one NIfTI file, whose affine a result can take."""
-        return bool(self.origin and not self.origin.stacked and READERS.get(extension(self.origin.files[0])) == "nifti")
+        return bool(self.origin and not self.origin.stacked and format_of(self.origin.files[0]).name == "NIfTI")
 
     @property
     def store_key(self) -> str:
@@ -88,7 +96,8 @@ class PlannedArray:
         origin = self.origin
         if not origin:
             return "phantom"
-        return str(origin) if origin.stacked else str(origin.files[0] / origin.array)
+        name = str(origin) if origin.stacked else str(origin.files[0] / origin.array)
+        return ", ".join([name, *(f"{axis}={index}" for axis, index in self.layout.fixed)])
 
 
 class Span(NamedTuple):
@@ -108,6 +117,17 @@ class Slabs(NamedTuple):
 
 
 @dataclass(frozen=True)
+class SlicePlace:
+    """Where an item lies in the stack that it is a slice of, because the network has fewer axes than that."""
+
+    stack: str
+    """The stack's name, which is empty if it is the only one of its dataset."""
+    geometry: Geometry
+    """The stack's geometry along the axes that the network lacks."""
+    index: Point
+
+
+@dataclass(frozen=True)
 class PlannedItem:
     """A region of one volume or image. The only item of a dataset that is no collection has no name."""
 
@@ -121,6 +141,7 @@ class PlannedItem:
     """The span of each track, by its id in the labels. Only tuning and scores depend on it."""
     annotated: str | None = None
     """What the config says that its labels cover."""
+    place: SlicePlace | None = None
 
     def option(self, name: str) -> Any:
         """Return that option of its labels, or `None`."""
@@ -183,6 +204,42 @@ class PlannedItem:
             keys[CLASS_ROLE] = self.annotation.only
         boxes = [self.region] if roles else [self.region, self.context]
         return digest(keys, [[box.start, box.stop] for box in boxes])
+
+
+@dataclass(frozen=True)
+class InputImage:
+    """An image, volume or stack as the user gave it. Its results lie on it, also if its items are its slices."""
+
+    name: str
+    items: list[PlannedItem]
+
+    @staticmethod
+    def group(items: Sequence[PlannedItem]) -> list["InputImage"]:
+        """Return the inputs that those items are made of."""
+        by_name = defaultdict(list)
+        for item in items:
+            by_name[item.place.stack if item.place else item.name].append(item)
+        return [InputImage(name, own) for name, own in by_name.items()]
+
+    @property
+    def is_sliced(self) -> bool:
+        """Whether its items are its slices."""
+        return bool(self.items[0].place)
+
+    @cached_property
+    def outer(self) -> Box:
+        """The box of its slices along the axes that the network lacks. It has no axes if the input is not sliced."""
+        indices = np.array([item.place.index if item.place else () for item in self.items], int)
+        return Box(tuple(indices.min(axis=0).tolist()), tuple((indices.max(axis=0) + 1).tolist()))
+
+    def position_of(self, item: PlannedItem) -> Point:
+        """Return the index of one of its items in its result."""
+        return tuple(np.subtract(item.place.index, self.outer.start).tolist()) if item.place else ()
+
+    def geometry(self, of_slice: Geometry) -> Geometry:
+        """Return the geometry of its result, given that of its items' results."""
+        place = self.items[0].place
+        return place.geometry.moved(self.outer.start).around(of_slice) if place else of_slice
 
 
 class SharedPart(NamedTuple):

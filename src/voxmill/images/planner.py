@@ -13,9 +13,11 @@ from voxmill.config.validation import get_setting, with_derived, with_values
 from voxmill.errors import UserError, error_prefix, format_shape
 from voxmill.images import inspection, stages
 from voxmill.images.autoconfig import derive_settings, gpu_defaults
+from voxmill.images.channels import Channels
 from voxmill.images.checks import check_arrays, check_centring, check_exports, check_model_inputs, check_sizes
 from voxmill.images.config import ImageExperiment
 from voxmill.images.dataset_config import ImageDataset
+from voxmill.images.discovery import Expected
 from voxmill.images.grid import describe_voxels
 from voxmill.images.plan import LABELLING, MADE_OF_LABELS, ROLES, ImageRun, PlannedDataset
 from voxmill.images.splits import plan_datasets
@@ -120,7 +122,7 @@ class ImageGraph(JobGraph):
     def predicted(self) -> dict[str, str]:
         """By dataset, the job that predicts it."""
         roles = self.run.predicts_from
-        settings = self._prediction_settings("export", "segment_block")
+        settings = self._prediction_settings("export", "segment_block", "join_sections")
         jobs = {}
         for dataset in self.datasets("validation", "test", "predict"):
             needs = [self.trained, *self.prepare([dataset], *roles)]
@@ -180,17 +182,17 @@ class ImagePlanner:
         return gpu_defaults(settings, training)
 
     def _plan_datasets(self, settings: ImageExperiment) -> tuple[dict[str, PlannedDataset], list[str]]:
-        data = settings.model_dump_json(include={"datasets", "voxel_size", "unit"}) + settings.task.kind
+        data = settings.model_dump_json(include={"datasets", "axes", "voxel_size", "unit"}) + settings.task.kind
         if data not in self.planned:
-            self.planned[data] = plan_datasets(settings, self._inspect)
+            self.planned[data] = plan_datasets(settings, self._inspect, self.run_factory.hashes)
             _check_inputs_stay(self.planned[data][0], self.run_factory.paths.root)
         return self.planned[data]
 
-    def _inspect(self, name: str, dataset: ImageDataset) -> inspection.InspectedDataset:
-        section = name + dataset.model_dump_json()
+    def _inspect(self, name: str, dataset: ImageDataset, expected: Expected) -> inspection.InspectedDataset:
+        section = f"{name} {dataset.model_dump_json()} {expected}"
         if section not in self.inspected:
             self.inspected[section] = inspection.inspect_dataset(
-                name, dataset, self.run_factory.paths.downloads, self.run_factory.hashes
+                name, dataset, self.run_factory.paths.downloads, self.run_factory.hashes, expected
             )
         return self.inspected[section]
 
@@ -338,7 +340,9 @@ def _describe_dataset(dataset: PlannedDataset) -> str:
     for role, array in first.inputs.items():
         if array.origin and role not in MADE_OF_LABELS:
             facts = [format_shape(array.layout.stored_shape), f"read as {array.layout.stored_axes}"]
-            if set(array.layout.picked or ()) == {0}:
+            if any(array.channel_names):
+                facts.append(str(Channels(array.layout, array.channel_names)))
+            elif set(array.layout.picked or ()) == {0} and array.layout.length("c") in (1, 3, 4):
                 facts.append("grey")
             if array.box != first.inputs["raw"].box:
                 facts.append(f"from voxel {list(array.box.start)}")

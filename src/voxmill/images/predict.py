@@ -68,6 +68,8 @@ class ImageModelDetails:
     normalisation: Normalisation
     mirrored_axes: list[str]
     """The axes that it has seen mirrored in training."""
+    channel_names: list[str]
+    """The name of each channel of raw, which is empty if the training data did not name it."""
 
     def to_stored(self) -> dict[str, Any]:
         """Return the details as plain values."""
@@ -77,7 +79,7 @@ class ImageModelDetails:
 
     @staticmethod
     def from_stored(stored: dict[str, Any]) -> "ImageModelDetails":
-        """Return the details of a saved model. One of format 1 was trained with all axes mirrored."""
+        """Return the details of a saved model. One of format 1 had all axes mirrored, and no channel named."""
         geometry = Geometry(**stored["geometry"])
         return ImageModelDetails(
             stored["arrays"],
@@ -85,6 +87,7 @@ class ImageModelDetails:
             geometry,
             Normalisation.from_stored(stored["normalisation"]),
             stored.get("mirrored_axes", list(geometry.axes)),
+            stored.get("channel_names", [""] * len(stored["normalisation"]["mean"])),
         )
 
 
@@ -143,6 +146,7 @@ class ImagePredictor:
         choices = [(False, True) if axis in details.mirrored_axes else (False,) for axis in self.geometry.axes]
         self.mirrors = Mirrors(list(itertools.product(*choices))[1:], task.unmirror)
         self.arrays = details.arrays
+        self.channel_names = tuple(details.channel_names)
         self.receptive_field = replace(details.receptive_field, in_clips=task.finds_tracks(self.geometry))
         self.clips = Clips(self.receptive_field.covered[0]) if self.receptive_field.in_clips else None
         outputs = len(task.channel_names(self.geometry))

@@ -8,9 +8,9 @@ import itertools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import lru_cache, partial
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from voxmill.errors import UserError, error_prefix
 from voxmill.images.context import ImageContext
 from voxmill.images.plan import LABELLING, PlannedArray, PlannedItem, kind_of, setting_of
 from voxmill.images.results import Draft, check_drafts
+from voxmill.io.readers import ArrayLocation
 from voxmill.io.stored import wrap_read_errors
 from voxmill.pipeline.blockwise import Phases
 from voxmill.pipeline.hashing import file_stamp
@@ -56,10 +57,15 @@ def write_inputs(phases: Phases, sources: dict[str, PlannedArray], key: str | No
     extremes = set[float]()
 
     @lru_cache(maxsize=1)
-    def opened(name: str) -> Read:
+    def open_array(origin: ArrayLocation) -> Any:
+        """Keep a file open for all its slices, which follow one another."""
         open_files.close()
+        return open_files.enter_context(origin.open()).data
+
+    @lru_cache(maxsize=1)
+    def opened(name: str) -> Read:
         extremes.clear()
-        return _converted(sources[name], open_files.enter_context(_reading(sources[name])), extremes)
+        return _converted(sources[name], _reader(sources[name], open_array), extremes)
 
     def copy(block: tuple[str, Box]) -> set[float]:
         name, box = block
@@ -75,6 +81,7 @@ def write_inputs(phases: Phases, sources: dict[str, PlannedArray], key: str | No
         for (name, _), block_extremes in zip(blocks, phases.each("copy", blocks, copy)):
             extremes_by_name[name] |= block_extremes
     check_drafts(drafts.values())
+    stamp_of = cache(file_stamp)
     for name, source in sources.items():
         with error_prefix(source, key=key):
             if source.role == "raw":
@@ -82,7 +89,7 @@ def write_inputs(phases: Phases, sources: dict[str, PlannedArray], key: str | No
             else:
                 _check_binary(extremes_by_name[name])
             # Otherwise new content would be stored, for good, under the key of the old.
-            if file_stamp(source.content) != source.stamp:
+            if stamp_of(source.content) != source.stamp:
                 phases.discard()
                 raise UserError("it changed after the jobs were planned. Call snakemake again.")
 
@@ -122,25 +129,23 @@ def write_object_masks(context: ImageContext) -> None:
     check_drafts(drafts.values())
 
 
-@contextmanager
-def _reading(source: PlannedArray) -> Iterator[Read]:
-    """Open an array, or generate a phantom's, and yield the function that reads it in its layout."""
+def _reader(source: PlannedArray, open_array: Callable[[ArrayLocation], Any]) -> Read:
+    """Open an array, or generate a phantom's, and return the function that reads it in its layout."""
     if source.phantom:
         from voxmill.images.phantom import tissue
 
         raw, labels = tissue(source.phantom.shape, source.phantom.seed)
-        yield lambda box: source.layout.read(raw if source.role == "raw" else labels, box)
-        return
+        return lambda box: source.layout.read(raw if source.role == "raw" else labels, box)
 
     origin = source.origin
     assert origin
-    with origin.open() as stored:
+    data = open_array(origin)
 
-        def read(box: Box) -> np.ndarray:
-            with wrap_read_errors(origin.files[0]):
-                return source.layout.read(stored.data, box)
+    def read(box: Box) -> np.ndarray:
+        with wrap_read_errors(origin.files[0]):
+            return source.layout.read(data, box)
 
-        yield read
+    return read
 
 
 def _converted(source: PlannedArray, read: Read, extremes: set[float]) -> Read:

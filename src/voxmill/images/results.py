@@ -4,7 +4,7 @@ Predictions and segmentations are OME-Zarr images. Several jobs may write one im
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from voxmill.decoding import measurements
 from voxmill.errors import DamagedResult
 from voxmill.files import display_path, path_as_cell, write_csv
 from voxmill.images.context import ImageContext
-from voxmill.images.plan import PlannedItem
+from voxmill.images.plan import InputImage
 from voxmill.io import store
 from voxmill.io.completeness import check_complete, read_metadata
 from voxmill.io.export import SUFFIXES, Placement, write
@@ -102,7 +102,7 @@ def describe_prediction(path: Path, task: ImageTask, clips: Clips | None) -> Non
     store.set_names(path, channels=[name + ending for ending in LAYER_NAMES[:layers] for name in names])
     if clips:
         store.set_facts(path, clip=clips.length)
-    store.create_scales(path, are_ids=False)
+    store.create_scales(path)
 
 
 def open_prediction(path: Path) -> Prediction:
@@ -116,7 +116,7 @@ def describe_segmentation(path: Path, task: ImageTask, parents: Mapping[int, int
     store.set_names(path, classes=task.class_names)
     if parents:
         store.set_facts(path, parents=list(parents.items()))
-    store.create_scales(path, are_ids=True)
+    store.create_scales(path)
 
 
 def open_segmentation(path: Path) -> Segmentation:
@@ -125,7 +125,10 @@ def open_segmentation(path: Path) -> Segmentation:
 
 
 def measure(task: ImageTask, segmentation: np.ndarray, box: Box, geometry: Geometry) -> Objects:
-    """Return the moments of the objects in one block of a segmentation, or nothing if no table of objects is due."""
+    """Return the moments of the objects in one block of a segmentation, or nothing if no table of objects is due.
+
+    `geometry` is the network's.
+    """
     layers = task.layers(segmentation) if table_suffix(task, geometry) == OBJECTS else {}
     return {name: measurements.Moments.of(layer, box.start) for name, layer in layers.items()}
 
@@ -138,26 +141,36 @@ def table_suffix(task: ImageTask, geometry: Geometry) -> str | None:
 
 
 def write_table(
-    path: Path, task: ImageTask, results: Path, items: Sequence[PlannedItem], measured: Sequence[Sequence[Objects]]
+    path: Path,
+    task: ImageTask,
+    results: Path,
+    images: Sequence[InputImage],
+    measured: Mapping[str, Sequence[Objects]],
+    are_joined: bool,
 ) -> None:
-    """Write the table of objects or of tracks, from what was `measured` in each item's blocks.
+    """Write the table of objects or of tracks, from what was `measured` in each image's blocks.
 
-    It has the columns `image` and `file` only for a collection, and `class` only for a task with classes.
+    It has the columns `image` and `file` only for a collection, and `class` only for a task with classes. The size of
+    an object in a stack is its area, unless the sections `are_joined`.
     """
-    geometry = store.open_image(results / items[0].name / "segmentation").geometry
-    of_tracks = task.finds_tracks(geometry)
-    is_collection = bool(items[0].name)
+    of_network = images[0].items[0].geometry
+    geometries = {image.name: store.open_image(results / image.name / "segmentation").geometry for image in images}
+    all_axes = "".join(axis for axis in "tzyx" if any(axis in geometry.axes for geometry in geometries.values()))
+    all_columns = measurements.columns(all_axes)
+    of_tracks = task.finds_tracks(of_network)
+    is_collection = bool(images[0].name)
     names = ["image"] if is_collection else []
     if task.class_names[0]:
         names.append("class")
-    blocks_of = {item.name: blocks for item, blocks in zip(items, measured)}
 
-    def objects(item: str) -> Iterator[tuple[str, list]]:
-        item_geometry = store.open_image(results / item / "segmentation").geometry
+    def objects(image: str) -> Iterator[tuple[str, list]]:
+        geometry = geometries[image]
+        own_columns = measurements.columns(geometry.axes)
         for name in task.class_names:
-            moments = measurements.Moments.merge(block[name] for block in blocks_of[item])
-            for row in moments.rows(item_geometry):
-                yield name, row
+            moments = measurements.Moments.merge(block[name] for block in measured[image])
+            for row in moments.rows(geometry, geometry.axes if are_joined else of_network.axes):
+                cells = dict(zip(own_columns, row))
+                yield name, [cells.get(column, "") for column in all_columns]
 
     def tracks(item: str) -> Iterator[tuple[str, list]]:
         image = results / item / "segmentation"
@@ -169,36 +182,40 @@ def write_table(
                     yield name, row
 
     def rows() -> Iterator[list[Any]]:
-        for item in items:
-            origin = item.inputs["raw"].origin
+        for image in images:
+            origin = image.items[0].inputs["raw"].origin
             file = path_as_cell(display_path(origin.files[0])) if origin else ""
-            for name, row in tracks(item.name) if of_tracks else objects(item.name):
-                named = list(filter(None, (path_as_cell(item.name), name)))
+            for name, row in tracks(image.name) if of_tracks else objects(image.name):
+                named = list(filter(None, (path_as_cell(image.name), name)))
                 # napari takes the first four columns of tracks as they are.
                 cells = row + named if of_tracks else named + row
                 yield [*cells, file] if is_collection else cells
 
-    columns = measurements.TRACK_COLUMNS + names if of_tracks else names + measurements.columns(geometry.axes)
+    columns = measurements.TRACK_COLUMNS + names if of_tracks else names + all_columns
     write_csv(path, [*columns, "file"] if is_collection else columns, rows())
 
 
 def export(context: ImageContext) -> list[Path]:
     """Write one dataset's results in each format that was asked for, and return their paths."""
     results = context.folder.predictions(context.job.dataset)
-    items = {item.name: _placement(item) for item in context.items}
+    images = {image.name: _placement(image) for image in InputImage.group(context.items)}
     places = {}
     for kind in context.run.exports(context.dataset):
         draft = context.phases.folder / kind
         places[draft] = results.with_suffix(SUFFIXES[kind])
-        write(results, items, draft, kind)
+        write(results, images, draft, kind, slices=[item.name for item in context.items if item.place])
     context.deliver(places)
     return list(places.values())
 
 
-def _placement(item: PlannedItem) -> Placement | None:
-    """Return where an item's results lie in its NIfTI input, if it has one."""
+def _placement(image: InputImage) -> Placement | None:
+    """Return where an image's results lie in its NIfTI input, if it has one."""
+    item = image.items[0]
     raw = item.inputs["raw"]
     if not raw.is_nifti or not raw.origin:
         return None
-    back = Resampling.by([1 / ratio for ratio in raw.resampling.ratio])
-    return Placement(raw.origin.files[0], raw.layout, raw.box.relative_to(item.region), back)
+    layout = replace(raw.layout, fixed=())
+    outer = Box.of(layout.shape[: len(image.outer.shape)]).relative_to(image.outer)
+    inner = raw.box.relative_to(item.region)
+    back = Resampling.by([1] * len(outer.shape) + [1 / ratio for ratio in raw.resampling.ratio])
+    return Placement(raw.origin.files[0], layout, Box(outer.start + inner.start, outer.stop + inner.stop), back)

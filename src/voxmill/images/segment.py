@@ -13,7 +13,7 @@ import numpy as np
 
 from voxmill.decoding.agglomeration import Ids, Links, Piece, merge_blocks
 from voxmill.images.config import PredictionConfig
-from voxmill.images.plan import PlannedDataset
+from voxmill.images.plan import InputImage, PlannedDataset
 from voxmill.images.results import (
     Draft,
     Objects,
@@ -24,12 +24,14 @@ from voxmill.images.results import (
     table_suffix,
     write_table,
 )
+from voxmill.images.stacking import Stack, write_segmentations
 from voxmill.pipeline.blockwise import Phases
 from voxmill.pipeline.context import read_versioned
 from voxmill.pipeline.folders import ResultsFolder
 from voxmill.tasks import ImageTask, Prediction, Segmentation
 from voxmill.tasks._base import Joining
 from voxmill.volumes.box import Box, Point
+from voxmill.volumes.resampling import Resampling
 from voxmill.volumes.tiling import BLOCK, count_blocks, decoded_block
 from voxmill.volumes.volume import Volume
 
@@ -49,12 +51,26 @@ def segment_dataset(
         draft = Draft(phases, Path(item.name, "segmentation"), item.region.shape, item.geometry, settings.zarr_format)
         drafts[output.result(dataset.name, item.name, "prediction")] = draft
     objects = segment_images(phases, task, drafts, settings.segment_block)
-    fill_scales(phases, list(drafts.values()))
-    places = {draft.path: results / draft.name for draft in drafts.values()}
+    measured = {item.name: blocks for item, blocks in zip(dataset.items, objects)}
+    images = InputImage.group(dataset.items)
+    stacks = [_stack_of(image, phases, settings.zarr_format) for image in images if image.is_sliced]
+    measured |= write_segmentations(phases, task, stacks, settings.join_sections)
+    written = [*drafts.values(), *(stack.draft for stack in stacks)]
+    fill_scales(phases, written)
+    places = {draft.path: results / draft.name for draft in written}
     if suffix := table_suffix(task, dataset.items[0].geometry):
-        write_table(phases.folder / "table", task, phases.draft, dataset.items, objects)
+        write_table(phases.folder / "table", task, phases.draft, images, measured, settings.join_sections is not None)
         places[phases.folder / "table"] = results.with_suffix(suffix)
     return places
+
+
+def _stack_of(image: InputImage, phases: Phases, zarr_format: int) -> Stack:
+    """Return the segmentation of a sliced input, which is made of the drafts of its slices."""
+    first = image.items[0]
+    shape = image.outer.shape + first.region.shape
+    draft = Draft(phases, Path(image.name, "segmentation"), shape, image.geometry(first.geometry), zarr_format)
+    parts = {image.position_of(item): phases.draft / item.name / "segmentation" for item in image.items}
+    return Stack(image, draft, parts, Resampling.by([1] * first.geometry.ndim))
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,30 +10,39 @@ import numpy as np
 from voxmill.errors import UserError, error_prefix, format_shape
 from voxmill.images.config import ImageExperiment
 from voxmill.images.dataset_config import ImageDataset
-from voxmill.images.discovery import read_lineage
+from voxmill.images.discovery import Expected, read_lineage
 from voxmill.images.grid import choose_grid, plan_item
 from voxmill.images.headers import Coverage
-from voxmill.images.inspection import InspectedDataset
+from voxmill.images.inspection import InspectedDataset, InspectedItem
 from voxmill.images.plan import PlannedDataset, PlannedItem, SharedPart
-from voxmill.pipeline.hashing import digest
+from voxmill.images.slices import choose_axes, cut_into_slices
+from voxmill.pipeline.hashing import HashCache, digest
 from voxmill.pipeline.planned_run import HELD_BACK, check_training_data, hold_back_validation
 from voxmill.targets.partial_labels import held_back_cut
 from voxmill.volumes.box import Box, Point
 
 
 def plan_datasets(
-    settings: ImageExperiment, inspect: Callable[[str, ImageDataset], InspectedDataset]
+    settings: ImageExperiment, inspect: Callable[[str, ImageDataset, Expected], InspectedDataset], hashes: HashCache
 ) -> tuple[dict[str, PlannedDataset], list[str]]:
     """Return the datasets by name, and notes on what the config left open."""
     sections = settings.datasets
     check_training_data(section.split for section in sections.values())
-    inspected = {name: inspect(name, section) for name, section in sections.items()}
-    training = {name: inspected[name].items for name in sections if sections[name].split == "train"}
+    whole = {name: inspect(name, section, Expected()) for name, section in sections.items() if section.split == "train"}
+    axes = choose_axes(whole, settings.axes)
+    sliced = {name: cut_into_slices(name, sections[name], whole[name], axes, hashes) for name in whole}
+    training = {name: dataset.items for name, dataset in sliced.items()}
     grid = choose_grid(training, settings.voxel_size, settings.unit)
+    for name, section in sections.items():
+        if name not in sliced:
+            dataset = inspect(name, section, Expected(channels=len(grid.channels)))
+            sliced[name] = cut_into_slices(name, section, dataset, axes, hashes)
+    inspected = {name: sliced[name] for name in sections}
 
     datasets = {}
     notes = []
     for name, (items, assumed) in inspected.items():
+        _check_outlines_suit_task(name, items[0], settings)
         planned = [plan_item(name, sections[name], item, grid) for item in items]
         if settings.task.finds_tracks(grid.geometry):
             with error_prefix(key=f"datasets.{name}.lineage"):
@@ -62,6 +71,19 @@ def plan_datasets(
     return {name: _stored_together(dataset) for name, dataset in datasets.items()}, notes
 
 
+def _check_outlines_suit_task(name: str, item: InspectedItem, settings: ImageExperiment) -> None:
+    """Refuse outlines as `labels` where the task would take their ids for the values of classes."""
+    labels = item.arrays.get("labels")
+    classes = [class_name for class_name in settings.task.class_names if class_name]
+    origin = labels and labels.header.origin
+    if origin and origin.canvas and classes and not settings.datasets[name].classes:
+        raise UserError(
+            f"each outline in {origin} gets an id, and no class's value. Give the file for each class instead, as in "
+            f"`classes: {{{classes[0]}: {origin.files[0]}}}`.",
+            key=f"datasets.{name}.labels",
+        )
+
+
 def _check_apart(datasets: dict[str, PlannedDataset]) -> None:
     """Refuse test data that are also trained or validated on, since test data must choose nothing."""
     for name, shared in _shared_parts(datasets):
@@ -70,7 +92,8 @@ def _check_apart(datasets: dict[str, PlannedDataset]) -> None:
         other_item = other.items[shared.other_item]
         # Two masks may part one volume between them. No header shows that, so a job compares them.
         if len({item.inputs["mask"].key for item in (test_item, other_item) if "mask" in item.inputs}) < 2:
-            way_out = "Take it out of one." if test_item.name else "Give each a `region`, or sections, of its own."
+            is_among_others = test_item.place.stack if test_item.place else test_item.name
+            way_out = "Take it out of one." if is_among_others else "Give each a `region`, or sections, of its own."
             raise UserError(
                 f"it shares voxels with {other.name} (split: {other.split}), so its scores "
                 f"would flatter: {format_shape(shared.box.shape)} of {test_item.inputs['raw']}. {way_out}",
@@ -111,17 +134,20 @@ def _sources(item: PlannedItem) -> Iterator[tuple[object, Point, Box]]:
     raw = item.inputs["raw"]
     region = item.region
     corner = (0,) * len(region.shape)
-    yield raw.identity, corner, region
+    yield f"{raw.identity} {raw.layout.fixed}", corner, region
     if raw.scale_of:
-        yield raw.scale_of.resolve(), corner, region
-    if raw.origin and raw.origin.stacked:
+        yield f"{raw.scale_of.resolve()} {raw.layout.fixed}", corner, region
+    if raw.origin and raw.origin.stacked and not raw.layout.fixed:
         ratio = raw.resampling.ratio[0]
         for number in range(round(region.start[0] * ratio), min(round(region.stop[0] * ratio), len(raw.origin.files))):
             place = min(max(int((number + 0.5) / ratio), region.start[0]), region.stop[0] - 1)
             section = Box((place, *region.start[1:]), (place + 1, *region.stop[1:]))
             yield (raw.origin.files[number].resolve(), raw.origin.array), (place, 0, 0), section
-    elif raw.origin and len(region.shape) == 2:
-        yield (raw.origin.files[0].resolve(), raw.origin.array), corner, region
+    elif raw.origin and len(raw.origin.files) == 1:
+        # A slice of a folder is the whole of its own file.
+        within_file = raw.layout.fixed[1:] if raw.origin.stacked else raw.layout.fixed
+        for part in (raw.origin, *raw.origin.further_channels):
+            yield (part.files[0].resolve(), part.array, *within_file), corner, region
 
 
 def _hold_back(

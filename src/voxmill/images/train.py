@@ -101,7 +101,10 @@ class ImageTrainingSetup(TrainingSetup):
             name: first.inputs[name].layout.channels for name in first.further if name in self.model.binding.names
         }
         mirrored_axes = self.context.settings.training.augment.mirrored_axes(geometry)
-        details = ImageModelDetails(arrays, self.receptive_field, geometry, self.context.normalisation, mirrored_axes)
+        channel_names = max((item.inputs["raw"].channel_names for _, item in self.context.run.items("train")), key=all)
+        details = ImageModelDetails(
+            arrays, self.receptive_field, geometry, self.context.normalisation, mirrored_axes, list(channel_names)
+        )
         return details.to_stored()
 
     def score(self, model: SavedModel) -> Scores:

@@ -11,7 +11,7 @@ import numpy as np
 import tifffile
 
 from voxmill.io import store
-from voxmill.io.hdf5 import writing_hdf5
+from voxmill.io.formats.hdf5 import writing_hdf5
 from voxmill.volumes.box import Box
 from voxmill.volumes.ids import ranked, run_starts
 from voxmill.volumes.layout import Layout
@@ -43,13 +43,22 @@ class Track:
     parent: int
 
 
-def write(results: Path, items: Mapping[str, Placement | None], path: Path, kind: str, compressed: bool = True) -> None:
+def write(
+    results: Path,
+    items: Mapping[str, Placement | None],
+    path: Path,
+    kind: str,
+    compressed: bool = True,
+    slices: Sequence[str] = (),
+) -> None:
     """Write the results of those items, by name, in the format `kind`. `compressed` is for NIfTI.
 
-    HDF5 holds all that the Zarr does. A TIFF or NIfTI holds one segmentation, so a collection becomes a folder of them.
+    HDF5 holds all that the Zarr does, with the results of any `slices`. A TIFF or NIfTI holds one segmentation, so a
+    collection becomes a folder of them.
     """
     if kind == "hdf5":
-        write_hdf5(path, {name: results / name for name in image_names(items)})
+        names = image_names([*items, *slices])
+        write_hdf5(path, {name: results / name for name in names if (results / name).exists()})
         return
     for item, placement in items.items():
         image = results / item / "segmentation"
@@ -79,7 +88,7 @@ def is_exported(array: h5py.Dataset) -> bool:
 
 def write_nifti(path: Path, volume: Volume, placement: Placement | None, compressed: bool) -> None:
     """Write ids in the narrowest type that holds them. On a NIfTI input, they are 0 outside the region."""
-    from voxmill.io import nifti
+    from voxmill.io.formats import nifti
 
     values = np.empty(volume.channel_shape + volume.shape, np.min_scalar_type(_largest(volume)))
     for box in store.blocks(volume):

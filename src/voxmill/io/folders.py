@@ -6,17 +6,50 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from voxmill.errors import UserError, suggest
-from voxmill.io.readers import READERS, extension, is_zarr
+from voxmill.io.formats import BY_ENDING, extension, format_of, is_store
+from voxmill.io.readers import ArrayLocation
 
 MOST_FILES = 100_000
-# Besides hidden files, these are left by operating systems, archivers and file servers.
-_LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-# Cellpose leaves these among the images.
-_CELLPOSES = ("_seg.npy", "_flows.tif")
+# Besides hidden files, these are left by viewers, operating systems, archivers and file servers.
+_LITTER = ("zarr.json", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
+# Such files often lie among images without being any. They count only where there is nothing else.
+_COMPANIONS = ("_seg.npy", "_flows.tif", ".mat", ".xml", ".ome", ".roi", ".zip", ".json", ".geojson", ".geojson.gz")
+# The endings of images that voxmill cannot read.
+_UNREAD_IMAGES = (
+    *(".bif", ".dcm", ".dm3", ".dm4", ".dv", ".emd", ".gif", ".ics", ".img", ".jp2", ".jxl", ".lof", ".mgz", ".mha"),
+    *(
+        ".mhd",
+        ".mrxs",
+        ".nrrd",
+        ".oib",
+        ".oif",
+        ".oir",
+        ".pgm",
+        ".ppm",
+        ".scn",
+        ".ser",
+        ".stk",
+        ".vsi",
+        ".webp",
+        ".zvi",
+    ),
+)
+
+
+class Member(NamedTuple):
+    """One image of a listing: a file, and the name of the array within it."""
+
+    file: Path
+    array: str
+
+    def __str__(self) -> str:
+        return str(self.file / self.array)
 
 
 @dataclass(frozen=True)
@@ -28,6 +61,27 @@ class Listing:
     array: str
     many: bool
     """Whether a folder or a pattern named the files, even if there is only one."""
+    passed_over: tuple[Path, ...] = ()
+    """The files beside them that voxmill could read, but that seem to be no images."""
+    arrays: tuple[str, ...] = ()
+    """A name for each entry of `files` in place of `array`, if files hold several images. Those occur once for each."""
+    name_ending: str = ""
+    """What all files' stems end in, and what is no part of their items' names."""
+
+    @cached_property
+    def members(self) -> list[Member]:
+        """Each file with the name of its array."""
+        return list(map(Member, self.files, self.arrays or itertools.repeat(self.array)))
+
+    def only(self, numbers: Sequence[int]) -> "Listing":
+        """Return the listing of only the members with those numbers."""
+        arrays = tuple(self.arrays[number] for number in numbers) if self.arrays else ()
+        return replace(self, files=tuple(self.files[number] for number in numbers), arrays=arrays)
+
+    def location(self, number: int) -> ArrayLocation:
+        """Return where one member's array is."""
+        file, array = self.members[number]
+        return ArrayLocation((file,), array)
 
 
 def list_files(path: Path) -> Listing:
@@ -41,16 +95,46 @@ def list_files(path: Path) -> Listing:
         if entry is None:
             raise UserError(_absence(current / part, path))
         current = entry
-        if current.is_file() or is_zarr(current):
+        if current.is_file() or is_store(current):
             return Listing((current,), "/".join(rest), many=False)
-    files = _images((entry for entry in current.iterdir() if not entry.name.endswith(_CELLPOSES)), current)
-    if files:
-        return Listing(files, "", many=True)
+    listing = _images(current.iterdir(), current, _COMPANIONS)
+    if listing.files:
+        return listing
     folders = sorted(entry.name for entry in current.iterdir() if entry.is_dir() and not _is_litter(entry.name))
-    way_out = f"It reads {', '.join(READERS)}."
+    way_out = f"It reads {', '.join(BY_ENDING)}."
     if folders:
         way_out = f"Name one of its folders: {', '.join(folders[:8])}. For all of them, write {path / '*/*'}."
     raise UserError(f"{path} holds no file that voxmill reads. {way_out}")
+
+
+def list_images(listing: Listing) -> Listing:
+    """Return a listing with an entry for each image in its files: each position, scene, well or match of a pattern.
+
+    Of a TIFF that is spread over several files, only one is kept, since each of them opens all of it.
+    """
+    members = []
+    covered: set[Path] = set()
+    may_be_spread = len(listing.files) > 1
+    for file in listing.files:
+        if file.resolve() in covered:
+            continue
+        file_format = format_of(file)
+        arrays = [listing.array]
+        if file_format.holds == "several images":
+            arrays = sorted(file_format.reader().find_images(file, listing.array), key=natural)
+        members += [Member(file, array) for array in arrays]
+        if may_be_spread and file_format.name == "TIFF":
+            for array in arrays:
+                with ArrayLocation((file,), array).open() as stored:
+                    covered.update(part.resolve() for part in stored.content)
+            may_be_spread = len(covered) > 1
+        if len(members) > MOST_FILES:
+            raise UserError(f"{file} brings the images to more than {MOST_FILES:,}, which is the limit. Name fewer.")
+    files, names = zip(*members)
+    if len(set(files)) == len(files) and len(set(names)) == 1:
+        is_one_set = len(files) == 1 < len(listing.files)
+        return replace(listing, files=files, array=names[0], many=listing.many and not is_one_set)
+    return replace(listing, files=files, arrays=names, many=True)
 
 
 def expanded(path: str) -> Path:
@@ -128,34 +212,49 @@ def _entry(folder: Path, name: str) -> Path | None:
 
 def _matching(folder: Path, parts: Sequence[str]) -> Listing:
     """Return the files below a folder that match a pattern. Letters in an extension match in either case."""
-    containers = (
-        place for place, part in enumerate(parts) if READERS.get(Path(part).suffix.lower()) in ("hdf5", "zarr")
-    )
-    last = next(containers, len(parts) - 1)
+    containers = (place for place, part in enumerate(parts) if extension(Path(part)) in BY_ENDING)
+    # A folder may be named like a file, as those are that `voxmill predict` writes.
+    last = len(parts) - 1 if extension(Path(parts[-1])) in BY_ENDING else next(containers, len(parts) - 1)
     *folders, name = parts[: last + 1]
     suffix = extension(Path(name))
-    if suffix in READERS:
+    if suffix in BY_ENDING:
         either_case = re.sub("[A-Za-z]", lambda letter: f"[{letter[0].lower()}{letter[0].upper()}]", suffix)
         name = name[: -len(suffix)] + either_case
     matches = glob.iglob(str(Path(*folders, name)), root_dir=folder, recursive=True)  # noqa: PTH207
-    files = _images((folder / match for match in matches), folder)
-    if files:
-        return Listing(files, "/".join(parts[last + 1 :]), many=True)
+    listing = _images((folder / match for match in matches), folder, () if suffix in BY_ENDING else _COMPANIONS)
+    if listing.files:
+        return replace(listing, array="/".join(parts[last + 1 :]))
     way_out = f"For the files in folders, end it with /*. Relative paths start at {Path.cwd()}."
     raise UserError(f"{folder.joinpath(*parts)} matches no file that voxmill reads. {way_out}")
 
 
-def _images(entries: Iterable[Path], folder: Path) -> tuple[Path, ...]:
-    """Return the entries that voxmill can read, without litter, in natural order."""
+def _images(entries: Iterable[Path], folder: Path, companions: tuple[str, ...]) -> Listing:
+    """Return the entries that voxmill can read, without litter, in natural order.
+
+    Those that end like `companions` are passed over, unless there are no others. An image that voxmill cannot read is
+    refused, unless it has been converted to one of the same name.
+    """
     wanted = (
         entry
         for entry in entries
-        if extension(entry) in READERS and not any(map(_is_litter, entry.relative_to(folder).parts))
+        if (extension(entry) in BY_ENDING or extension(entry) in _UNREAD_IMAGES)
+        and not any(map(_is_litter, entry.relative_to(folder).parts))
     )
     files = list(itertools.islice(wanted, MOST_FILES + 1))
     if len(files) > MOST_FILES:
         raise UserError(f"{folder} holds more than {MOST_FILES:,} such files, which is the limit. Split them up.")
-    return tuple(sorted(files, key=lambda file: (_name_parts(file), file)))
+    files.sort(key=lambda file: (_name_parts(file), file))
+    readable = [file for file in files if extension(file) in BY_ENDING]
+    images = [file for file in readable if not file.name.lower().endswith(companions)] or readable
+    converted = {file.with_name(stem(file)) for file in images}
+    unread = [file for file in files if extension(file) in _UNREAD_IMAGES]
+    if unread := [file for file in unread if file.with_name(stem(file)) not in converted]:
+        pattern = f", or leave such files out with {images[0].with_name(f'*{extension(images[0])}')}" if images else ""
+        raise UserError(
+            f"{unread[0]} is an image in a format that voxmill does not read. Convert it to OME-TIFF{pattern}."
+        )
+    used = set(images)
+    return Listing(tuple(images), "", many=True, passed_over=tuple(file for file in readable if file not in used))
 
 
 def _is_litter(name: str) -> bool:

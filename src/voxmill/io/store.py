@@ -70,7 +70,7 @@ def create_image(path: Path, shape: Point, dtype: DTypeLike, geometry: Geometry,
     attributes: Any = {"voxmill": {"format": FORMAT, "geometry": asdict(geometry)}}
     group = zarr.create_group(path, zarr_format=zarr_format, attributes=attributes)
     image = _create_scale(group, "0", shape, dtype, geometry)
-    _describe(group, [image], are_ids=False)
+    _describe(group, [image])
     return image
 
 
@@ -110,7 +110,7 @@ def read_parents(path: Path) -> dict[int, int]:
     return dict(read_facts(path).get("parents", ()))
 
 
-def create_scales(path: Path, are_ids: bool) -> None:
+def create_scales(path: Path) -> None:
     """Create an image's coarser scales for viewers. They are empty until `fill_scale` fills them."""
     group = zarr.open_group(path, mode="r+")
     image = open_image(path)
@@ -118,7 +118,7 @@ def create_scales(path: Path, are_ids: bool) -> None:
     dtype = zarr.open_array(path / "0", mode="r").dtype
     for shape, geometry, _ in coarser_scales(image.shape, image.geometry):
         scales.append(_create_scale(group, str(len(scales)), image.channel_shape + shape, dtype, geometry))
-    _describe(group, scales, are_ids)
+    _describe(group, scales)
 
 
 def fill_scale(path: Path, level: int, box: Box) -> None:
@@ -132,7 +132,10 @@ def fill_scale(path: Path, level: int, box: Box) -> None:
 
 
 class _TimeFirst:
-    """A stored video with its first two axes transposed: OME-Zarr has time before channels, and voxmill after."""
+    """A stored video with its first two axes transposed: OME-Zarr has time before channels, and voxmill after.
+
+    It takes the index of a box, which passes all channels.
+    """
 
     def __init__(self, array: Any) -> None:
         self.array = array
@@ -140,10 +143,10 @@ class _TimeFirst:
         self.shape = (array.shape[1], array.shape[0], *array.shape[2:])
 
     def __getitem__(self, index: tuple) -> np.ndarray:
-        return np.asarray(self.array[index[-3], :, *index[-2:]]).swapaxes(0, 1)
+        return np.asarray(self.array[index[1], :, *index[2:]]).swapaxes(0, 1)
 
     def __setitem__(self, index: tuple, values: np.ndarray) -> None:
-        self.array[index[-3], :, *index[-2:]] = values.swapaxes(0, 1)
+        self.array[index[1], :, *index[2:]] = values.swapaxes(0, 1)
 
 
 def _as_volume(array: Any, geometry: Geometry) -> Volume:
@@ -178,8 +181,11 @@ def _create_scale(group: zarr.Group, name: str, shape: Point, dtype: DTypeLike, 
     return _as_volume(array, geometry)
 
 
-def _describe(group: zarr.Group, scales: list[Volume], are_ids: bool) -> None:
-    """Write the OME-Zarr metadata of an image with these scales."""
+def _describe(group: zarr.Group, scales: list[Volume]) -> None:
+    """Write the OME-Zarr metadata of an image with these scales.
+
+    A segmentation is not marked as `image-label`. napari would look for its image two folders up, and write there.
+    """
     unit = scales[0].geometry.unit
     order = _ome_order(scales[0].geometry, bool(scales[0].channel_shape))
     space = {"type": "space"} | ({"unit": OME_NAMES[unit]} if unit else {})
@@ -197,8 +203,6 @@ def _describe(group: zarr.Group, scales: list[Volume], are_ids: bool) -> None:
     ]
     version = {"version": "0.4"} if group.metadata.zarr_format == 2 else {}
     ome: dict[str, Any] = {"multiscales": [version | {"axes": axes, "datasets": datasets}]}
-    if are_ids:
-        ome["image-label"] = version
     group.update_attributes(ome if version else {"ome": {"version": "0.5"} | ome})
 
 

@@ -47,6 +47,7 @@ RECORDS = {
     "voxmill.training.timing:Lap",
     "voxmill.volumes.box:Box",
     "voxmill.volumes.ids:Overlaps",
+    "voxmill.volumes.section_joining:Renumbering",
 }
 COLLECTIONS: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
 MAPPINGS: dict[str, type] = {"dict": dict, "Counter": Counter}

@@ -11,6 +11,7 @@ THICK = 2
 SAME_SIZE = 1e-3
 # The units of length, by voxmill's short name and by OME's.
 OME_NAMES = {
+    "pm": "picometer",
     "Å": "angstrom",
     "nm": "nanometer",
     "um": "micrometer",
@@ -18,13 +19,13 @@ OME_NAMES = {
     "cm": "centimeter",
     "m": "meter",
 }
-_POWER_OF_TEN = {"Å": -10, "nm": -9, "um": -6, "mm": -3, "cm": -2, "m": 0}
+_POWER_OF_TEN = {"pm": -12, "Å": -10, "nm": -9, "um": -6, "mm": -3, "cm": -2, "m": 0}
 # The names that files and people give those units.
 _SPELLINGS = {
     **{short.casefold(): short for short in OME_NAMES},
     **{name: short for short, name in OME_NAMES.items()},
     **{name.replace("meter", "metre"): short for short, name in OME_NAMES.items()},
-    **dict.fromkeys(["µm".casefold(), "micron", "\\u00b5m"], "um"),
+    **dict.fromkeys(["µm".casefold(), "micron"], "um"),
 }
 _NO_UNIT = {"", "pixel", "px", "voxel"}
 
@@ -33,7 +34,7 @@ _NO_UNIT = {"", "pixel", "px", "voxel"}
 class Geometry:
     """The axes of an array, with the size of its voxels and its offset along each, in world units.
 
-    `axes` is "yx", "zyx" or "tyx". Time counts frames. A channel axis has no geometry, and comes first in an array.
+    `axes` is "yx", "zyx", "tyx" or "tzyx". Time counts frames. A channel axis has no geometry, and comes first.
     """
 
     axes: str
@@ -71,6 +72,18 @@ class Geometry:
         """
         offset = tuple(start + (new - old) / 2 for start, old, new in zip(self.offset, self.voxel_size, voxel_size))
         return replace(self, voxel_size=tuple(voxel_size), offset=offset)
+
+    def along(self, axes: str) -> "Geometry":
+        """Return the geometry of only those axes."""
+        kept = [self.axes.index(axis) for axis in axes]
+        voxel_size = tuple(self.voxel_size[axis] for axis in kept)
+        return Geometry(axes, voxel_size, tuple(self.offset[axis] for axis in kept), self.unit)
+
+    def around(self, inner: "Geometry") -> "Geometry":
+        """Return the geometry with these axes and then another's, in that one's unit."""
+        outer = self.in_unit(inner.unit)
+        voxel_size = (*outer.voxel_size, *inner.voxel_size)
+        return Geometry(outer.axes + inner.axes, voxel_size, (*outer.offset, *inner.offset), inner.unit)
 
     def moved(self, voxels: Sequence[float]) -> "Geometry":
         """Return the geometry with its offset moved by that many voxels."""
@@ -120,4 +133,4 @@ def convert(lengths: Sequence[float], old: str | None, new: str | None) -> tuple
     """
     factor = 10.0 ** (_POWER_OF_TEN[old] - _POWER_OF_TEN[new]) if old and new else 1
     scaled = [float(length) * factor for length in lengths]
-    return tuple(float(round(length)) if abs(length) >= 1e6 else float(f"{length:.7g}") for length in scaled)
+    return tuple(round(length, 0) if abs(length) >= 1e6 else float(f"{length:.7g}") for length in scaled)

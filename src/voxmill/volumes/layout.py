@@ -1,7 +1,8 @@
-"""The mapping from a file's order of axes to voxmill's: channels, if there are several, and then (z or t,) y, x."""
+"""The mapping from a file's order of axes to voxmill's: channels, if there are several, and then (t,) (z,) y, x."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from voxmill.volumes.box import Box, Point
 
 # An unnamed axis this short could be colours as well as sections.
 MOST_COLOURS = 4
+# The orders of axes that an array may be taken to have, and those that are only offered to the user.
+USUAL_ORDERS = ("yx", "zyx", "cyx", "yxc", "czyx", "zyxc", "zcyx")
+ORDERS_WITH_TIME = ("tzyx", "tcyx", "tczyx", "tzcyx", "tzyxc")
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Layout:
     stored_shape: Point
     picked: tuple[int, ...] | None = None
     """The stored channels to read, or `None` for all in their stored order."""
+    fixed: tuple[tuple[str, int], ...] = ()
+    """The index along t, z or both, if only one slice of the array is read."""
 
     def __post_init__(self) -> None:
         axes = self.stored_axes
@@ -32,10 +38,12 @@ class Layout:
             )
         if not set("yx") <= set(axes) <= set("tczyx") or len(set(axes)) < len(axes):
             raise UserError(
-                f'"{axes}" are no axes of an image. Give {mention("axes")} with y and x, and perhaps z or t, and c.'
+                f'"{axes}" are no axes of an image. Give {mention("axes")} with y and x, and perhaps t, z and c.'
             )
-        if self.length("t") > 1 and self.length("z") > 1:
-            raise UserError(f'its axes "{axes}" have both time and z. Save each time point in a file of its own.')
+
+    def keyed(self) -> dict[str, Any]:
+        """Return what goes into the key of the prepared array."""
+        return {name: value for name, value in asdict(self).items() if name != "fixed" or value}
 
     def length(self, axis: str) -> int:
         """Return the stored length of an axis, or 1 if the array lacks it."""
@@ -43,8 +51,8 @@ class Layout:
 
     @property
     def axes(self) -> str:
-        """The axes after reading, without channels: "yx", "zyx" or "tyx"."""
-        return "".join(axis for axis in "tz" if self.length(axis) > 1) + "yx"
+        """The axes after reading, without channels: "yx", "zyx", "tyx" or "tzyx"."""
+        return "".join(axis for axis in "tz" if self.length(axis) > 1 and axis not in dict(self.fixed)) + "yx"
 
     @property
     def shape(self) -> Point:
@@ -74,12 +82,17 @@ class Layout:
 
     def read(self, data: Any, box: Box) -> np.ndarray:
         """Read a box from the stored array, and return it in voxmill's order of axes."""
-        spans = dict(zip(self.axes, box.index[1:])) | ({"c": slice(None)} if self.length("c") > 1 else {})
-        values = np.asarray(data[tuple(spans.get(axis, 0) for axis in self.stored_axes)])
+        spans = dict(zip(self.axes, box.index[1:]))
+        channels = self.picked or range(self.length("c"))
+        if self.length("c") > 1:
+            spans["c"] = slice(min(channels), max(channels) + 1)
+        index = dict(self.fixed) | spans
+        values = np.asarray(data[tuple(index.get(axis, 0) for axis in self.stored_axes)])
         kept = [axis for axis in self.stored_axes if axis in spans]
         values = values.transpose([kept.index(axis) for axis in "ctzyx" if axis in kept])
         if self.picked:
-            values = values.reshape(-1, *box.shape)[list(self.picked)].reshape(self.channel_shape + box.shape)
+            among_read = np.subtract(channels, min(channels))
+            values = values.reshape(-1, *box.shape)[among_read].reshape(self.channel_shape + box.shape)
         return values
 
 
@@ -95,21 +108,23 @@ def name_axes(shape: Point, stated: str | None, ndim: int | None) -> str:
     if "?" not in stated:
         return stated
 
-    possible = [
-        axes
-        for axes in ("yx", "zyx", "cyx", "yxc", "czyx", "zyxc", "zcyx")
-        if len(axes) == len(shape)
-        and all(known in ("?", axis) for known, axis in zip(stated, axes))
-        and ndim in (None, len(axes.replace("c", "")))
-    ]
+    orders = list(USUAL_ORDERS)
+    if {"y", "x"} <= set(stated):
+        fillings = itertools.permutations(sorted(set("zc") - set(stated), reverse=True), stated.count("?"))
+        orders += [stated.replace("?", "{}").format(*letters) for letters in fillings]
+
+    def fits(axes: str) -> bool:
+        return len(axes) == len(shape) and all(known in ("?", axis) for known, axis in zip(stated, axes))
+
+    possible = [axes for axes in dict.fromkeys(orders) if fits(axes) and ndim in (None, len(axes.replace("c", "")))]
     few_channels = [axes for axes in possible if dict(zip(axes, shape)).get("c", 1) <= MOST_COLOURS]
     readings = few_channels or possible
     # Readings that differ only in the name of an axis of length 1 give the same array.
     distinct = {tuple(axis for axis, side in zip(axes, shape) if side > 1) for axes in readings}
     if len(distinct) == 1:
         return readings[0]
-    if readings:
-        choices = " or ".join(mention("axes", axes) for axes in readings)
+    if offered := [*readings, *filter(fits, ORDERS_WITH_TIME)]:
+        choices = " or ".join(mention("axes", axes) for axes in offered)
     else:
-        choices = f"{mention('axes')}, with z or t, y, x, and c for channels"
+        choices = f"{mention('axes')}, with t, z, y, x, and c for channels"
     raise UserError(f"the file does not say what the axes of its shape {format_shape(shape)} are. Give {choices}.")

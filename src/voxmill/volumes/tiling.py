@@ -13,9 +13,9 @@ from voxmill.volumes.box import Box, Point, halve_to_fit
 from voxmill.volumes.geometry import Geometry, fine_axes
 
 # The shape of a chunk, by the image's axes. A video is read a few frames at a time.
-CHUNK = {"yx": (512, 512), "zyx": (64, 64, 64), "tyx": (4, 256, 256)}
+CHUNK = {"yx": (512, 512), "zyx": (64, 64, 64), "tyx": (4, 256, 256), "tzyx": (1, 64, 64, 64)}
 # The shape of a block. Each block is one file of whole chunks (a shard, in Zarr's terms), which has one writer.
-BLOCK = {"yx": (2048, 2048), "zyx": (128, 256, 256), "tyx": (16, 768, 768)}
+BLOCK = {"yx": (2048, 2048), "zyx": (128, 256, 256), "tyx": (16, 768, 768), "tzyx": (1, 128, 256, 256)}
 # Coarser scales are added until neither y nor x is longer than this.
 SMALLEST_SCALE = 128
 # An image of at most this many voxels is scored in one piece.

@@ -1,4 +1,4 @@
-"""Reading PNG and JPEG."""
+"""Reading PNG, JPEG and BMP."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from voxmill.errors import UserError, format_shape
-from voxmill.io.stored import BEST_DEFLATE, StoredArray, check_declared_size, wrap_read_errors
+from voxmill.io.stored import BEST_DEFLATE, RGB, Request, StoredArray, check_declared_size, wrap_read_errors
 
 # Sections of a microscope are larger than what Pillow takes for an attack.
 Image.MAX_IMAGE_PIXELS = None
@@ -56,20 +56,32 @@ class _Pixels:
 
 
 @contextmanager
-def open_array(file: Path, as_ids: bool) -> Iterator[StoredArray]:
-    """Open a PNG or JPEG file. With `as_ids`, the entries of a colour palette stand for themselves."""
+def open_array(request: Request) -> Iterator[StoredArray]:
+    """Open a picture."""
+    file = request.file
     with wrap_read_errors(file):
-        image = Image.open(file, formats=["PNG", "JPEG"])
+        image = Image.open(file, formats=["PNG", "JPEG", "BMP"])
     with image:
         with wrap_read_errors(file):
             bits = _png_bits(file) if image.format == "PNG" else 8
             if image.format == "PNG" and getattr(image, "n_frames", 1) > 1:
                 raise UserError(f"{file} is an animation. Save its frames as a TIFF, or as a file each.")
-            if image.format != "PNG":
-                _check_jpeg(file, image, as_ids)
+            if request.as_ids and image.format not in ("PNG", "BMP"):
+                raise UserError(
+                    f"{file} is a JPEG, whose compression invents values. Save labels and masks as PNG or TIFF."
+                )
             _check_size(file, image, bits)
-            pixels = _Pixels(file, image, bits, as_ids)
-        yield StoredArray(pixels, axes="yxc"[: len(pixels.shape)], content=(file,), decoded_whole=True)
+            pixels = _Pixels(file, image, bits, request.as_ids)
+            # To look further than the header for Exif, Pillow would decode the picture.
+            exif = image.getexif() if "exif" in image.info else {}
+        yield StoredArray(
+            pixels,
+            axes="yxc"[: len(pixels.shape)],
+            content=(file,),
+            decoded_whole=True,
+            channel_names=RGB if len(pixels.shape) == 3 else (),
+            display_tag=exif.get(ExifTags.Base.Orientation, 1),
+        )
 
 
 def _check_size(file: Path, image: Image.Image, bits: int) -> None:
@@ -99,10 +111,3 @@ def _png_bits(file: Path) -> int:
         if _PNG_END not in opened.read():
             raise ValueError("it is cut short")
     return bits
-
-
-def _check_jpeg(file: Path, image: Image.Image, as_ids: bool) -> None:
-    if as_ids:
-        raise UserError(f"{file} is a JPEG, whose compression invents values. Save labels and masks as PNG or TIFF.")
-    if image.getexif().get(ExifTags.Base.Orientation, 1) > 1:
-        raise UserError(f"{file} is stored turned or mirrored, which only some programs undo. Save it upright.")

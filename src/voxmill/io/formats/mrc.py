@@ -3,13 +3,14 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import mrcfile
 import numpy as np
 
-from voxmill.io.stored import StoredArray, wrap_read_errors
+from voxmill.io.stored import Request, StoredArray, wrap_read_errors
 
 # IMOD writes this stamp at that byte of the header, followed by a word of flags.
 _IMOD_STAMP = 1146047817
@@ -20,8 +21,9 @@ _STANDARD_ORIGIN = 4
 
 
 @contextmanager
-def open_array(file: Path, array: str) -> Iterator[StoredArray]:
+def open_array(request: Request) -> Iterator[StoredArray]:
     """Open the array of an MRC file as a memory map."""
+    file = request.file
     # Many programs leave out the format's own stamps. That is let pass, but a lack of data is an error.
     with wrap_read_errors(file), warnings.catch_warnings(action="ignore"):
         mrc = mrcfile.mmap(file, permissive=True)
@@ -30,13 +32,29 @@ def open_array(file: Path, array: str) -> Iterator[StoredArray]:
             if mrc.data is None:
                 raise ValueError("it is cut short, or its header is not MRC's")
             stored = _placed(mrc.data, mrc.header, file)
+            if stored.data.dtype == np.int8 and _has_unsigned_bytes(mrc.header):
+                stored = replace(stored, data=stored.data.view(np.uint8), reading="unsigned")
         yield stored
+
+
+def _imod_flags(header: Any) -> int | None:
+    """Return IMOD's flags, or `None` if another program wrote the file."""
+    stamp, flags = np.frombuffer(header.tobytes(), header.mode.dtype, 2, _IMOD_WORDS_AT)
+    return int(flags) if stamp == _IMOD_STAMP else None
+
+
+def _has_unsigned_bytes(header: Any) -> bool:
+    """Return whether the bytes of a file without IMOD's flags are unsigned, as they mostly were before MRC2014."""
+    if _imod_flags(header) is not None or header.dmin < 0:
+        return False
+    return bool(header.dmax > np.iinfo(np.int8).max or not header.nversion)
 
 
 def _placed(data: np.ndarray, header: Any, file: Path) -> StoredArray:
     """Return the array with the axes, voxel size and offset that its header states."""
-    stamp, flags = np.frombuffer(header.tobytes(), header.mode.dtype, 2, _IMOD_WORDS_AT)
-    flags = flags if stamp == _IMOD_STAMP else _SIGNED_BYTES | _STANDARD_ORIGIN
+    flags = _imod_flags(header)
+    if flags is None:
+        flags = _SIGNED_BYTES | _STANDARD_ORIGIN
     if data.dtype == np.int8 and not flags & _SIGNED_BYTES:
         data = data.view(np.uint8)
 

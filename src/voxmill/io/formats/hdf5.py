@@ -3,6 +3,7 @@
 In writing, a full disk gives one error, and arrays that voxmill did not write are left as they are.
 """
 
+import glob
 import io
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -16,20 +17,48 @@ import h5py
 
 from voxmill.errors import UserError
 from voxmill.files import atomic_write
-from voxmill.io.stored import StoredArray, choose, from_attributes, wrap_read_errors
+from voxmill.io.formats import bigdataviewer
+from voxmill.io.stored import Request, StoredArray, choose, from_attributes, matching, wrap_read_errors
+
+
+def find_images(file: Path, wanted: str) -> list[str]:
+    """Return the paths of the arrays that a pattern matches, or the images of a file of BigDataViewer's."""
+    with wrap_read_errors(file), h5py.File(file, "r") as root:
+        if _is_for_bigdataviewer(root, wanted):
+            return bigdataviewer.find_images(file, wanted)
+        return matching(file, _arrays(root), wanted) if glob.has_magic(wanted) else [wanted]
 
 
 @contextmanager
-def open_array(file: Path, array: str) -> Iterator[StoredArray]:
-    """Open the named array of an HDF5 file, or its only one."""
+def open_array(request: Request) -> Iterator[StoredArray]:
+    """Open the requested array of an HDF5 file, or its only one."""
+    file, array, _ = request
     with ExitStack() as stack:
         with wrap_read_errors(file):
             root = stack.enter_context(h5py.File(file, "r"))
-            name = array if isinstance(root.get(array or "."), h5py.Dataset) else choose(file, _arrays(root), array)
-            require_filters(root[name])
-            stored = from_attributes(root[name], name, root[name].attrs)
-            stored = replace(stored, content=files_holding(root[name]), shares_file=True)
+            if _is_for_bigdataviewer(root, array):
+                stored = stack.enter_context(bigdataviewer.open_array(request))
+            else:
+                is_named = isinstance(root.get(array or "."), h5py.Dataset)
+                stored = _described(root, array if is_named else choose(file, _arrays(root), array))
         yield stored
+
+
+def _is_for_bigdataviewer(root: h5py.File, wanted: str) -> bool:
+    """Return whether a name stands for whole images of BigDataViewer's, and not for one of the file's arrays."""
+    return (not wanted or wanted.isdecimal()) and bigdataviewer.is_bigdataviewer(root)
+
+
+def _described(root: h5py.File, name: str) -> StoredArray:
+    dataset = root[name]
+    require_filters(dataset)
+    data = bigdataviewer.as_intended(dataset)
+    stored = from_attributes(data, name, dataset.attrs)
+    if "MATLAB_class" in dataset.attrs:
+        # MATLAB has rows first, and saves its axes in reverse.
+        stored = replace(stored, axes="xy".rjust(dataset.ndim, "?"))
+    reading = "" if data is dataset else "unsigned"
+    return replace(stored, content=files_holding(dataset), shares_file=True, reading=reading)
 
 
 def files_holding(data: h5py.Dataset) -> tuple[Path, ...]:

@@ -20,12 +20,14 @@ import numpy as np
 from nibabel.orientations import inv_ornt_aff, io_orientation, ornt2axcodes
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from voxmill.io.stored import BEST_DEFLATE, Orientation, StoredArray, check_declared_size, wrap_read_errors
+from voxmill.io.stored import BEST_DEFLATE, Orientation, Request, StoredArray, check_declared_size, wrap_read_errors
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.layout import Layout
 
 # Most programs leave the unit out, and mean millimetres.
-UNITS = {"meter": "m", "mm": "mm", "micron": "um", "unknown": "mm"}
+UNITS = {0: "mm", 1: "m", 2: "mm", 3: "um"}
+# These bits of the header's field of units are the code of the unit of length.
+UNIT_BITS = 0b111
 NIFTI_UNITS = {"m": "meter", "mm": "mm", "um": "micron"}
 LONGEST_SIDE_OF_NIFTI_1 = 2**15 - 1
 
@@ -51,8 +53,9 @@ class _Voxels:
 
 
 @contextmanager
-def open_array(file: Path, array: str) -> Iterator[StoredArray]:
+def open_array(request: Request) -> Iterator[StoredArray]:
     """Open the array of a NIfTI file, in RAS orientation."""
+    file = request.file
     with wrap_read_errors(file):
         image: Any = nibabel.load(file)
         affine = _affine(image)
@@ -71,7 +74,7 @@ def open_array(file: Path, array: str) -> Iterator[StoredArray]:
             axes=f"{space}c" if len(shape) > 3 else space,
             voxel_size=tuple(float(f"{size:.6g}") for size in sizes[world_axes]),
             offset=tuple(offsets[world_axes].round(4).tolist()),
-            unit=UNITS[image.header.get_xyzt_units()[0]],
+            unit=UNITS.get(int(image.header["xyzt_units"]) & UNIT_BITS, "an unknown unit"),
             content=(file,),
             decoded_whole=True,
             orientation=Orientation("".join(ornt2axcodes(stored_as)), upright),
@@ -115,7 +118,7 @@ def placed_like(values: np.ndarray, file: Path, layout: Layout) -> Any:
     image.header.set_zooms((*original.header.get_zooms()[:3], 1, 1)[: values.ndim])
     image.set_qform(*original.get_qform(coded=True))
     image.set_sform(*original.get_sform(coded=True))
-    image.header.set_xyzt_units(original.header.get_xyzt_units()[0])
+    image.header["xyzt_units"] = original.header["xyzt_units"] & UNIT_BITS
     return image
 
 
