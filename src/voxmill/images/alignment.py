@@ -273,5 +273,5 @@ def beside_raw(header: Header, raw: Header) -> Header:
     if not start_together:
         return header
     offsets = dict(zip((raw.stored.axes or "").replace("c", ""), raw.stored.offset or ()))
-    offset = tuple(offsets[axis] for axis in (header.stored.axes or "")[:3])
+    offset = tuple(offsets[axis] for axis in (header.stored.axes or "").replace("c", ""))
     return replace(header, stored=replace(header.stored, offset=offset))

@@ -48,7 +48,7 @@ def cut_into_slices(
     name: str, dataset: ImageDataset, inspected: InspectedDataset, axes: str, hashes: HashCache
 ) -> InspectedDataset:
     """Return a dataset with items of those axes, each with a voxel size. Slices that are not annotated are left out."""
-    items = []
+    items: list[InspectedItem] = []
     notes = [note for note in inspected.notes if "z" in axes or NO_VOXEL_SIZE not in note]
     sliced_along = set()
     for item in inspected.items:
@@ -103,9 +103,9 @@ def _slices_of(
     spans = [_span(dataset, axis, side) for axis, side in zip(outer, shape)]
     slices = {}
     for index in itertools.islice(itertools.product(*spans), MOST_FILES + 1):
-        arrays = {role: _slice_of(array, outer, index) for role, array in item.arrays.items()}
-        if None not in arrays.values():
-            slices[index] = {role: array for role, array in arrays.items() if array}
+        arrays = {role: own for role, array in item.arrays.items() if (own := _slice_of(array, outer, index))}
+        if len(arrays) == len(item.arrays):
+            slices[index] = arrays
     coverages = find_coverages(name, dataset, list(slices.values()), hashes) if slices else []
     used = [(*pair, coverage) for pair, coverage in zip(slices.items(), coverages) if not coverage or coverage.voxels]
     if not used:

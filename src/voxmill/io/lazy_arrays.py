@@ -115,7 +115,7 @@ class Rearranged(LazyArray):
             index[axis] = slice(side - stop, side - start) if axis in self.flipped else slice(start, stop)
         values = np.asarray(self.data[tuple(index[axis] for axis in sorted(index))])
         values = values.transpose(np.argsort(np.argsort(self.order)))
-        return np.flip(values, [self.order.index(axis) for axis in self.flipped])
+        return np.flip(values, tuple(self.order.index(axis) for axis in self.flipped))
 
 
 class Unsigned(LazyArray):
