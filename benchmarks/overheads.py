@@ -24,6 +24,7 @@ from voxmill.training.loggers import HistoryLogger
 
 CPU = torch.device("cpu")
 ROUNDS, STEPS = 9, 20
+PREDICTIONS = 5
 PREPARATION = ("prepare", "statistics", "configure", "targets")
 LARGE = {"split": "predict", "phantom": {"shape": [128, 256, 256]}, "voxel_size": [10, 10, 10], "unit": "nm"}
 
@@ -70,12 +71,17 @@ def prediction(*names):
         if hasattr(module, "context"):
             passes.append((module, inputs[0]))
 
-    with torch.nn.modules.module.register_module_forward_pre_hook(note):
-        ours = _seconds(lambda: predict.function(work))
-    with torch.inference_mode():
-        theirs = sum(_seconds(lambda model=model, raw=raw: model(raw)) for model, raw in passes)
+    def one_round():
+        passes.clear()
+        with torch.nn.modules.module.register_module_forward_pre_hook(note):
+            ours = _seconds(lambda: predict.function(work))
+        with torch.inference_mode():
+            return ours, sum(_seconds(lambda model=model, raw=raw: model(raw)) for model, raw in passes)
+
+    rounds = [one_round() for _ in range(PREDICTIONS)]
+    rate = median(theirs / ours for ours, theirs in rounds)
     voxels, seen = sum(item.region.size for item in work.items), sum(raw.numel() for _, raw in passes)
-    return {"rate": theirs / ours, "halo": 1 - voxels / seen, "voxels_per_second": voxels / ours}
+    return {"rate": rate, "halo": 1 - voxels / seen, "voxels_per_second": voxels / median(ours for ours, _ in rounds)}
 
 
 def _work(config, stage, *before, dataset=""):
