@@ -11,6 +11,10 @@ from inputs import inspected, read, read_all, refusal
 
 from voxmill.errors import UserError
 from voxmill.images.channels import Channels
+from voxmill.images.dataset_config import ImageDataset
+from voxmill.images.discovery import Expected
+from voxmill.images.inspection import inspect_dataset
+from voxmill.pipeline.hashing import HashCache
 from voxmill.volumes.layout import Layout
 
 STAINS = np.random.default_rng(0).integers(0, 2**16, (6, 12, 14), np.uint16)
@@ -148,3 +152,25 @@ def test_a_network_gets_the_channels_that_it_was_trained_on(own, taken, are_chos
             channels.for_network(tuple(taken), are_chosen)
     else:
         assert channels.for_network(tuple(taken), are_chosen).layout.picked == picked
+
+
+def test_a_number_that_is_a_name_and_an_index_is_not_guessed():
+    microscopes.write_hyperstack("a.tif", STAINS[:3], "cyx", ["1", "2", "3"])
+    assert "Give index=2 or name=2" in refusal({"path": "a.tif", "channels": 2})
+    assert read({"path": "a.tif", "channels": ["index=2", "name=2", 0, 3]}).names == ("3", "2", "1", "3")
+
+
+def test_the_files_of_channels_must_agree_on_their_voxel_size():
+    tifffile.imwrite("plain.tif", STAINS[0])
+    for name, size, unit in (("a", 0.5, "um"), ("b", 500, "nm"), ("c", 0.25, "um")):
+        tifffile.imwrite(f"{name}.tif", STAINS[0], imagej=True, resolution=(1 / size,) * 2, metadata={"unit": unit})
+    assert read(["plain.tif", "a.tif", "b.tif"]).geometry.voxel_size == (0.5, 0.5)
+    assert "voxel_size" in refusal(["a.tif", "c.tif"], network="yx")
+
+
+@pytest.mark.parametrize(("taken", "items"), [(("T1", "T2", "FLAIR"), 1), (("red", "green", "blue"), 3), (("",), 3)])
+def test_numbered_files_without_labels_are_channels_only_for_a_network_of_as_many(taken, items):
+    for number in range(3):
+        tifffile.imwrite(f"case_{number:04}.tif", STAINS[number])
+    dataset = ImageDataset(split="predict", raw="*.tif")
+    assert len(inspect_dataset("new", dataset, Path(), HashCache(None), Expected("yx", taken)).items) == items

@@ -9,6 +9,7 @@ import microscopes
 import numpy as np
 import pytest
 import tifffile
+import yaml
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,6 +17,7 @@ from inputs import read, read_all, refusal
 from matplotlib.path import Path as Polygon
 from roifile import ROI_OPTIONS, ROI_TYPE, ImagejRoi, roiwrite
 
+from voxmill.cli import main
 from voxmill.io.outlines import Outline
 from voxmill.volumes.box import Box
 
@@ -142,6 +144,7 @@ def test_ids_of_outlines_are_not_taken_for_classes(project):
 
 def test_a_region_around_the_cells_is_no_cell():
     cells = [feature(square(x, 10, 8), kind="cell") for x in (10, 30)]
+    cells[1]["properties"]["classification"] = {"name": "Negative"}
     cells[0]["nucleusGeometry"] = feature(square(12, 12, 3))["geometry"]
     write_geojson("a.geojson", feature(square(2, 2, 40)), *cells)
     np.save("raw.npy", np.zeros(SHAPE))
@@ -158,12 +161,15 @@ def test_outlines_in_a_stack_lie_in_their_sections_and_are_joined():
     places = [(1, 10), (2, 11), (2, 50), (3, 12)]
     write_geojson("a.geojson", *(feature(square(x, 5, 8), plane={"z": z, "t": 0}) for z, x in places))
     roiwrite("hyper.zip", [ImagejRoi.frompoints(square(x, 5, 8), z=z, c=1) for z, x in places])
-    roiwrite("plain.zip", [ImagejRoi.frompoints(square(x, 5, 8), position=z) for z, x in places])
-    roiwrite("old.zip", [ImagejRoi.frompoints(square(x, 5, 8), name=f"{z + 1:04}-0009-{x:04}") for z, x in places])
+    roiwrite("plain.zip", [ImagejRoi.frompoints(square(x, 5, 8), position=2 * z + 1) for z, x in places])
+    roiwrite("old.zip", [ImagejRoi.frompoints(square(x, 5, 8), name=f"{2 * z + 1:04}-0009-{x:04}") for z, x in places])
     expected = np.zeros((4, *SHAPE))
     for (z, x), id_ in zip(places, [1, 1, 2, 1]):
         expected[z, 5:13, x : x + 8] = id_
-    for path in ("a.geojson", "hyper.zip", "plain.zip", "old.zip"):
+    Path("planes").mkdir()
+    for plane in range(4):
+        write_geojson(f"planes/z{plane}.geojson", *(feature(square(x, 5, 8)) for z, x in places[::-1] if z == plane))
+    for path in ("a.geojson", "hyper.zip", "plain.zip", "old.zip", "planes"):
         np.testing.assert_array_equal(labels_of(path, "raw.tif"), expected)
     roiwrite("nowhere.zip", [ImagejRoi.frompoints(square(1, 5, 8), name="cell")])
     assert "does not say in which plane" in refusal("raw.tif", labels="nowhere.zip")
@@ -177,9 +183,53 @@ def test_outlines_in_a_stack_lie_in_their_sections_and_are_joined():
         ([feature(square(1, 5, 8), plane={"z": z}) for z in (0, 1)], "lie in several planes"),
         ([feature([[1, "a"]])], "is no GeoJSON of outlines"),
         ([3], "is no GeoJSON of outlines"),
+        ([feature(square(0, 0, 45)), feature(square(0, 0, 8))], "encloses others, so it is no object. Delete it"),
+        ([feature(square(0, 0, 45)), feature(square(1, 1, 8)), feature(square(20, 9, 8), name="A")], "Delete it"),
+        ([feature(square(0, 0, 9), name="Ignore*"), feature(square(20, 9, 8), name="A")], "`labels: a.geojson/A`"),
     ],
 )
 def test_outlines_that_cannot_be_drawn(features, message):
     np.save("raw.npy", np.zeros(SHAPE))
     write_geojson("a.geojson", *features)
     assert message in refusal("raw.npy", labels="a.geojson")
+
+
+def test_a_class_may_be_a_kind_or_have_derived_ones_but_two_are_never_the_same():
+    np.save("raw.npy", np.zeros(SHAPE))
+    cell = feature(square(2, 2, 20), kind="cell") | {"nucleusGeometry": feature(square(8, 8, 5))["geometry"]}
+    write_geojson("a.geojson", cell)
+    classes = {"cell": "a.geojson", "nucleus": "a.geojson"}
+    assert [read("raw.npy", role=f"classes.{name}", classes=classes).values.sum() for name in classes] == [400, 25]
+    assert "same outlines as classes.one" in refusal("raw.npy", classes={"one": "a.geojson", "two": "a.geojson"})
+    write_geojson(
+        "a.geojson", feature(square(2, 2, 3), name="Tumor: Positive"), feature(square(9, 2, 4), name="Tumorous")
+    )
+    assert labels_of("a.geojson/Tumor").sum() == 9
+
+
+def test_an_unpacked_set_is_one_set():
+    Path("RoiSet").mkdir()
+    for x in (3, 30):
+        ImagejRoi.frompoints(square(x, 4, 10)).tofile(f"RoiSet/0009-{x:04}.roi")
+    assert np.bincount(labels_of("RoiSet").ravel())[1:].tolist() == [100, 100]
+
+
+@pytest.mark.parametrize("ending", [".zip", "_seg.npy"])
+def test_annotations_beside_their_images_are_the_labels_of_that_folder(ending):
+    Path("in").mkdir()
+    for name in "ab":
+        tifffile.imwrite(f"in/{name}.tif", np.full(SHAPE, 7))
+    assert "it stands for the images of raw" in refusal("in", labels="in", axes="yx")
+    for name in "ab":
+        if ending == ".zip":
+            roiwrite(f"in/{name}.zip", [ImagejRoi.frompoints(square(3, 4, 10))])
+        else:
+            np.save(f"in/{name}_seg.npy", {"masks": inside(square(3, 4, 10)).astype(np.uint16)})
+    assert read_all("in", role="labels", labels="in", axes="yx")["b"].values.sum() == 100
+
+
+def test_init_takes_a_few_outlines_for_objects():
+    np.save("raw.npy", np.zeros(SHAPE))
+    write_geojson("a.geojson", feature(square(3, 4, 10)))
+    main(["init", ".", "--images", "raw.npy", "--labels", "a.geojson"])
+    assert yaml.safe_load(Path("config/config.yaml").read_text())["task"] == {"kind": "hot_distance"}

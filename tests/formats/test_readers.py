@@ -6,6 +6,7 @@ import pickle
 import sys
 from pathlib import Path
 
+import czifile
 import microscopes
 import mrcfile
 import nibabel
@@ -56,6 +57,29 @@ def test_the_scenes_of_a_czi_are_a_collection(compression):
     assert list(images) == ["0", "1"]
     for scene, image in enumerate(images.values()):
         assert_is(image, VALUES[scene].swapaxes(0, 1), "tzyx", (0.5, 0.5, 0.5), NAMES)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "scenes"),
+    [([0, 1, 2, 3], "0123"), ([1, 2, 3, 4], "0123"), ([0, 2], "02"), ([2, 4], "13"), ([1, 2], None)],
+)
+def test_the_labels_of_scenes_may_count_from_0_or_from_1(numbers, scenes):
+    microscopes.write_czi("run1.czi", [({"X": 0, "Y": 0, "S": scene}, PLANE) for scene in range(4)])
+    for number in numbers:
+        tifffile.imwrite(f"run1_s{number}.tif", np.full_like(PLANE, 1 + number))
+    labels = {"path": "*.tif", "annotated": "images"}
+    if scenes:
+        paired = read_all("run1.czi", role="labels", labels=labels)
+        assert {scene: image.values.max() - 1 for scene, image in paired.items()} == dict(zip(scenes, numbers))
+    else:
+        assert "from 0 or from 1" in refusal("run1.czi", labels=labels)
+
+
+def test_a_file_of_many_scenes_is_parsed_once(monkeypatch):
+    microscopes.write_czi("a.czi", [({"X": 0, "Y": 0, "S": scene}, PLANE) for scene in range(20)])
+    opened = []
+    monkeypatch.setattr(czifile, "CziFile", lambda path, real=czifile.CziFile: opened.append(path) or real(path))
+    assert (len(read_all("a.czi")), len(opened)) == (20, 1)
 
 
 def test_a_mosaic_is_put_together_without_its_coarser_scales():

@@ -150,7 +150,10 @@ def _check_joining(predictor: ImagePredictor, inputs: list[InputImage], options:
     if options.join_sections is None and can_be_joined and not options.quiet:
         log.info("To join the objects of neighbouring sections into 3D, give --join-sections.")
     if options.join_sections is not None and not can_be_joined:
-        raise UserError("--join-sections: it is for a 2D model of objects on a stack of sections. Leave it out.")
+        raise UserError(
+            "--join-sections: it is for a 2D model of objects on a stack of sections. Leave it out, or if the files "
+            "or frames are sections, give --axes zyx."
+        )
 
 
 def _placement(image: InputImage) -> export.Placement | None:
@@ -216,7 +219,7 @@ def plan_new_data(predictor: ImagePredictor, dataset: ImageDataset) -> list[tupl
     calibrated = bool(geometry.unit) or set(geometry.voxel_size) != {1}
     grid = Grid(geometry, predictor.channel_names, calibrated, "the model")
     hashes = HashCache(None)
-    whole = inspect_dataset(NAME, dataset, Path(), hashes, Expected(geometry.axes, len(grid.channels)))
+    whole = inspect_dataset(NAME, dataset, Path(), hashes, Expected(geometry.axes, grid.channels))
     inspected, notes = cut_into_slices(NAME, dataset, whole, geometry.axes, hashes)
     notes = [note for note in notes if NO_VOXEL_SIZE not in note]
     items = []

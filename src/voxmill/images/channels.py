@@ -48,21 +48,25 @@ class Channels(NamedTuple):
         return [index for index, own in enumerate(self.names) if name and own.casefold() == name.casefold()]
 
     def choose(self, wanted: Sequence[str]) -> "Channels":
-        """Return the channels that the user names. A number is an index if there is such, and otherwise a name."""
-        indices = []
-        for name in wanted:
-            is_index = name.isascii() and name.isdecimal() and len(name) < 9 and int(name) < len(self.names)
-            matches = [int(name)] if is_index else self.indices_of(name)
-            if len(matches) > 1:
-                raise UserError(f"its channels {matches} are all called {format_value(name)}. Give one's index.")
-            if not matches:
-                choices = "Give one of those names, or" if any(self.names) else "Give"
-                raise UserError(
-                    f"it has no channel {format_value(name)}, but {self}. "
-                    f"{choices} an index from 0 to {len(self.names) - 1}.{self._if_misread()}"
-                )
-            indices += matches
-        return self.pick(indices)
+        """Return the channels that the user gives by name or by index. `name=` or `index=` in front says which."""
+        return self.pick([self._index_of(name) for name in wanted])
+
+    def _index_of(self, wanted: str) -> int:
+        kind, _, value = wanted.partition("=") if wanted.startswith(("name=", "index=")) else ("", "", wanted)
+        is_index = value.isascii() and value.isdecimal() and len(value) < 9 and int(value) < len(self.names)
+        by_index = [int(value)] if is_index and kind != "name" else []
+        by_name = self.indices_of(value) if kind != "index" else []
+        if by_index and by_name and by_index != by_name:
+            raise UserError(f"{value} is one channel's index, and another's name. Give index={value} or name={value}.")
+        if len(by_name) > 1:
+            raise UserError(f"its channels {by_name} are all called {format_value(value)}. Give one's index.")
+        if not by_index and not by_name:
+            choices = "Give one of those names, or" if any(self.names) else "Give"
+            raise UserError(
+                f"it has no channel {format_value(value)}, but {self}. "
+                f"{choices} an index from 0 to {len(self.names) - 1}.{self._if_misread()}"
+            )
+        return (by_index or by_name)[0]
 
     def for_network(self, taken: tuple[str, ...], are_chosen: bool) -> "Channels":
         """Return the channels for a network that takes those with the names `taken`.

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from voxmill.errors import UserError, error_prefix, format_value, mention
 from voxmill.images.dataset_config import ImageDataset, SourceConfig
-from voxmill.images.pairing import item_names, pair
+from voxmill.images.pairing import item_names, pair, pair_with_images_in_files
 from voxmill.images.plan import CHANNEL_ROLE, LABELLING, Span, kind_of, setting_of
 from voxmill.io.folders import (
     Listing,
@@ -26,7 +26,9 @@ from voxmill.io.folders import (
     skipped_section,
     stem,
 )
+from voxmill.io.formats import extension, format_of
 from voxmill.io.readers import ArrayLocation, is_flat
+from voxmill.io.stored import RGB
 from voxmill.pipeline.downloads import fetch
 from voxmill.pipeline.hashing import HashCache
 from voxmill.volumes.geometry import Geometry
@@ -46,7 +48,8 @@ class Expected(NamedTuple):
     """What a network takes, which settles what the files and the dataset leave open."""
 
     axes: str | None = None
-    channels: int | None = None
+    channels: tuple[str, ...] = ()
+    """The name of each channel, which is empty if it is not known."""
 
 
 def find_locations(
@@ -63,6 +66,9 @@ def find_locations(
             listings |= {f"{CHANNEL_ROLE}{number}": listing for number, listing in enumerate(further, start=1)}
     if "raw" not in listings:
         return {"": _stacks(name, dataset, listings, "z")}, []
+    for role in listings.keys() & {"labels", "mask"}:
+        with error_prefix(key=f"datasets.{name}.{role}"):
+            listings[role] = _apart_from_raw(listings[role], listings["raw"], dataset.sources()[role])
     used = {file for listing in listings.values() for file in listing.files}
     notes = []
     if passed_over := [file for file in listings["raw"].passed_over if file not in used]:
@@ -97,6 +103,19 @@ def _items(
         if in_folders:
             return _collection(name, dataset, listings, "t" if is_video else "z")
     return {"": _stacks(name, dataset, listings, "t" if is_video else "z")}, []
+
+
+def _apart_from_raw(labels: Listing, raw: Listing, source: SourceConfig) -> Listing:
+    """Return the annotations beside the images, if the labels' path stands for the very same images as raw's."""
+    if not labels.many or labels.members != raw.members or source.channels:
+        return labels
+    beside = [file for file in labels.passed_over if format_of(file).holds == "outlines" or extension(file) == ".npy"]
+    if len({extension(file) for file in beside}) != 1:
+        raise UserError(
+            f"it stands for the images of raw, such as {labels.files[0]}. Give a pattern that matches only the "
+            f"labels, such as {labels.files[0].with_name('*_masks.tif')}."
+        )
+    return Listing(tuple(beside), "", many=True)
 
 
 def _raw_without_other_roles(listings: dict[str, Listing]) -> Listing:
@@ -136,9 +155,17 @@ def _nnunet_channels(dataset: ImageDataset, listings: dict[str, Listing], expect
         with labels.location(0).open() as stored:
             if sum(side > 1 for side in stored.data.shape) != ndim:
                 return []
-    elif len(by_channel) == 1 or not (len(by_channel) == expected.channels or (dataset.raw and dataset.raw.channels)):
+    elif not _asks_for_channels(dataset, expected, len(by_channel), is_one_case=len(raw.files) == len(by_channel)):
         return []
     return [replace(raw.only(by_channel[channel]), name_ending=f"_{channel:04}") for channel in sorted(by_channel)]
+
+
+def _asks_for_channels(dataset: ImageDataset, expected: Expected, count: int, is_one_case: bool) -> bool:
+    """Return whether that many numbered files without labels are wanted as channels, and not as grey images."""
+    if dataset.raw and dataset.raw.channels:
+        return count > 1
+    may_be_colours = expected.channels == RGB or (expected.channels == ("",) * 3 and is_one_case and dataset.axes)
+    return count == len(expected.channels) > 1 and not may_be_colours
 
 
 def _stacks(name: str, dataset: ImageDataset, listings: dict[str, Listing], axis: str) -> dict[str, ArrayLocation]:
@@ -150,7 +177,8 @@ def _stacks(name: str, dataset: ImageDataset, listings: dict[str, Listing], axis
     part = "frame" if axis == "t" else "section"
     sections = listings["raw"].files if "raw" in listings else ()
     for role, listing in listings.items():
-        stacked = axis if len(listing.files) > 1 else ""
+        is_unpacked_set = len(sections) == 1 and {extension(file) for file in listing.files} == {".roi"}
+        stacked = axis if len(listing.files) > 1 and not is_unpacked_set else ""
         origins[role] = ArrayLocation(
             listing.files,
             listing.members[0].array,
@@ -257,10 +285,10 @@ def _are_sections(dataset: ImageDataset, listings: dict[str, Listing], likely_ax
         return False
     if not all_are_many:
         return True
+    if not dataset.axes and len(dataset.voxel_size or ()) == 3:
+        return True
     if axes := dataset.axes or likely_axes:
         return bool(set(axes.lower()) & set("zt"))
-    if len(dataset.voxel_size or ()) == 3:
-        return True
     if any(_shape(raw, number) != shape for number in range(1, len(raw.files))):
         return False
     if dataset.voxel_size and (series_fault(raw.files) or skipped_section(raw.files)):
@@ -299,11 +327,10 @@ def _collection(
     for role, listing in sorted(listings.items(), key=lambda pair: pair[0] != dataset.partial_role):
         with error_prefix(key=f"datasets.{name}.{setting_of(role)}"):
             groups = _by_item(listing, bool(axis))
-            paired = pair(list(every_image), list(groups), of_channels=f"{CHANNEL_ROLE}1" in listings)
-            if not paired and listings["raw"].arrays:
-                # The images within one file are named without it, and their labels may have its name too.
-                full_names = {f"{stem(member.file)} {member.array}": item for item, member in every_image.items()}
-                paired = {full_names[image]: other for image, other in pair(list(full_names), list(groups)).items()}
+            if listings["raw"].arrays and not listing.arrays:
+                paired = pair_with_images_in_files(every_image, list(groups))
+            else:
+                paired = pair(list(every_image), list(groups), of_channels=f"{CHANNEL_ROLE}1" in listings)
             unpaired = [member for item, member in images.items() if item not in paired]
             if unpaired and role == dataset.partial_role and paired:
                 notes.append(f"{len(unpaired)} images have no labels and are not used, such as {unpaired[0]}.")

@@ -164,6 +164,10 @@ def _choose_task(samples: Sequence[np.ndarray], item: InspectedItem, is_partial:
     is_scattered = pieces >= 2 * ids > 0
     are_alike = len(samples) >= IMAGES_OF_LIKE_VALUES and len(set(values_by_sample)) == 1
 
+    origin = item.arrays["labels"].header.origin
+    if origin and origin.canvas:
+        choice = _for_objects(samples, fine_axes(geometry.spacing), is_partial)
+        return choice._replace(alternative=f"{choice.alternative} {_CLASSES_OF_OUTLINES}")
     if len(values) == 1:
         return _for_mask(values[0], is_scattered and "t" not in geometry.axes)
     if len(values) <= MOST_CLASSES and (is_scattered or (are_alike and "t" not in geometry.axes)):
@@ -297,6 +301,10 @@ def _format(name: str, settings: dict[str, Any], items: Sequence[InspectedItem],
     return "\n".join(lines) + "\n"
 
 
+_CLASSES_OF_OUTLINES = (
+    "Each outline is one object. To learn their classes as regions, write `classes: {NAME: PATH}` in place of "
+    "`labels`, and `classes: [NAME]` in the task."
+)
 _LABEL_COMMENTS = {
     None: "Whatever has no label is learnt as background. If only some images, sections or objects are annotated, "
     "write `labels: {path: PATH, annotated: images}`, or `sections` or `objects`.",

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from voxmill.errors import UserError, format_shape
+from voxmill.errors import UserError, current_interface, format_shape, mention
 from voxmill.images.dataset_config import AnnotatingSource, ImageDataset, Phantom
 from voxmill.images.plan import kind_of
 from voxmill.io.readers import ArrayLocation
@@ -132,9 +132,16 @@ def raw_layout(dataset: ImageDataset, headers: dict[str, Header], likely_axes: s
     """Return which of raw's axes is which: as the config says, or else as its file and its labels suggest."""
     raw = headers["raw"]
     if dataset.axes:
-        return Layout(_with_the_files_channels(dataset.axes.lower(), raw), raw.shape)
+        axes = _with_the_files_channels(dataset.axes.lower(), raw)
+        if axes in ("yx", "zyx") and len(axes) < len(raw.shape):
+            slicing = "move it to the top of the config" if current_interface().has_config else "leave it out"
+            raise UserError(
+                f'"{axes}" does not fit the shape {format_shape(raw.shape)}. Give {mention("axes")} one letter for '
+                f"each axis. For a network that takes one slice at a time, {slicing}."
+            )
+        return Layout(axes, raw.shape)
     stated_sizes = len(dataset.voxel_size or raw.stored.voxel_size or ())
-    axes = _axes_by_labels(headers, stated_sizes)
+    axes = _axes_by_labels(headers, stated_sizes) or ""
     if not axes:
         has_channels = dataset.raw and dataset.raw.channels and not raw.stored.channel_names
         ndim = _spatial_axes(stated_sizes or len(likely_axes or ()), headers)

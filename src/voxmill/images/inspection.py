@@ -73,7 +73,7 @@ def inspect_dataset(
 ) -> InspectedDataset:
     """Find a dataset's files, read their headers, and check that the arrays of each item fit together."""
     origins, notes = find_locations(name, dataset, downloads, hashes, expected)
-    outline_classes = _choose_outlines(name, origins)
+    outline_classes = _choose_outlines(name, dataset, origins)
     items = []
     for item, locations in origins.items():
         headers, channels = _read_arrays(name, dataset, locations, outline_classes, hashes, expected)
@@ -140,14 +140,24 @@ def find_coverages(
     ]
 
 
-def _choose_outlines(name: str, origins: Locations) -> dict[str, str]:
+def _choose_outlines(name: str, dataset: ImageDataset, origins: Locations) -> dict[str, str]:
     """Return the class of outlines to draw, for each role that has files of outlines."""
     chosen = {}
+    classes_by_outlines: dict[tuple, str] = {}
     for role in next(iter(origins.values())):
         locations = [of_item[role] for of_item in origins.values() if of_item[role].has_outlines]
         if locations and kind_of(role) in LABELLING:
             with error_prefix(key=f"datasets.{name}.{setting_of(role)}"):
+                if getattr(dataset.sources()[role], "is_placed", False):
+                    raise UserError("outlines count in the pixels of raw. Remove their `voxel_size` and `offset`.")
                 chosen[role] = outline_labels.choose_class(role, locations)
+                if role.startswith(CLASS_ROLE):
+                    twin = classes_by_outlines.setdefault((locations[0].files, chosen[role]), role)
+                    if twin != role:
+                        raise UserError(
+                            f"it would have the same outlines as {twin}, since those in {locations[0]} have no such "
+                            "classes. Classify them, or give each class its own files."
+                        )
     return chosen
 
 

@@ -1,5 +1,6 @@
 """Naming the items of a collection, and pairing each image with its labels and its other channels by their names."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 
@@ -55,6 +56,38 @@ def pair(images: list[str], others: list[str], of_channels: bool = False) -> dic
         if len(set(image_keys)) == len(images) and len(by_key) == len(others):
             paired = paired or {name: by_key[key] for name, key in zip(images, image_keys) if key in by_key}
     return paired
+
+
+def pair_with_images_in_files(images: dict[str, Member], others: list[str]) -> dict[str, str]:
+    """Pair the positions or scenes within files as `pair` does, with other names that may have the file's too.
+
+    voxmill numbers them from 0, and the microscopes' programs from 1. Either will do, if the names show which it is.
+    """
+
+    def paired_from(first: int) -> dict[str, str]:
+        def renumbered(name: str, array: str) -> str:
+            return name.removesuffix(array) + str(int(array) + first) if array.isdecimal() else name
+
+        short = {renumbered(item, array): item for item, (_, array) in images.items()}
+        full = {renumbered(f"{stem(file)} {array}", array): item for item, (file, array) in images.items()}
+        by_rule = (
+            {names[name]: theirs[other] for name, other in pair(list(names), list(theirs)).items()}
+            for names, theirs in itertools.product((short, full), (as_they_are, without_last_word))
+        )
+        return max(by_rule, key=len)
+
+    as_they_are = {other: other for other in others}
+    # That word says what the number counts, as in run1_scene2.
+    without_last_word = {re.sub(r"[^\W\d_]+(?=[\W_]*\d+\D*$)", " ", other): other for other in others}
+    from_zero = paired_from(0)
+    from_one = paired_from(1)
+    if from_zero != from_one and len(from_zero) == len(from_one):
+        file = images[next(iter(from_zero))].file
+        raise UserError(
+            f"its numbers do not show whether they count the images in {file} from 0 or from 1. Add labels for the "
+            f"first or the last, or give each its own dataset, with a `raw` such as {file / '0'} for the first."
+        )
+    return max(from_zero, from_one, key=len)
 
 
 def _rules(images: list[str], others: list[str], of_channels: bool) -> Iterator[tuple[Sequence, Sequence]]:

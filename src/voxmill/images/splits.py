@@ -35,7 +35,7 @@ def plan_datasets(
     grid = choose_grid(training, settings.voxel_size, settings.unit)
     for name, section in sections.items():
         if name not in sliced:
-            dataset = inspect(name, section, Expected(channels=len(grid.channels)))
+            dataset = inspect(name, section, Expected(channels=grid.channels))
             sliced[name] = cut_into_slices(name, section, dataset, axes, hashes)
     inspected = {name: sliced[name] for name in sections}
 
@@ -76,10 +76,12 @@ def _check_outlines_suit_task(name: str, item: InspectedItem, settings: ImageExp
     labels = item.arrays.get("labels")
     classes = [class_name for class_name in settings.task.class_names if class_name]
     origin = labels and labels.header.origin
-    if origin and origin.canvas and classes and not settings.datasets[name].classes:
+    dataset = settings.datasets[name]
+    if origin and origin.canvas and classes and not dataset.classes:
+        path = dataset.sources()["labels"].path
         raise UserError(
             f"each outline in {origin} gets an id, and no class's value. Give the file for each class instead, as in "
-            f"`classes: {{{classes[0]}: {origin.files[0]}}}`.",
+            f"`classes: {{{classes[0]}: {path}}}`, with the names that the outlines' classes have.",
             key=f"datasets.{name}.labels",
         )
 

@@ -14,9 +14,11 @@ from voxmill.errors import UserError, format_shape
 from voxmill.io.lazy_arrays import LazyArray
 from voxmill.volumes.box import Box, Point
 from voxmill.volumes.ids import Overlaps
-from voxmill.volumes.section_joining import USUAL_IOU, SectionNumbering
+from voxmill.volumes.section_joining import SectionNumbering
 
 UNCLASSIFIED = "unclassified"
+# Outlines in neighbouring planes are of one object from this IoU on. It is low, since an object's ends are small.
+LEAST_IOU = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +34,7 @@ class Outline:
     section: int | None = None
     frame: int | None = None
     plane: int | None = None
-    """Its place in a stack that does not tell sections from frames. All three count from 0."""
+    """Its place among all planes of a stack, in which channels vary fastest. All three count from 0."""
     only_by_kind: bool = False
     """Whether it is a part of another outline, such as a cell's nucleus, and is drawn only if it is chosen."""
 
@@ -40,7 +42,9 @@ class Outline:
         """Return whether the name of a class or a kind stands for it. No name at all stands for all but parts."""
         if self.only_by_kind:
             return name.casefold() == self.kind
-        return name.casefold() in ("", self.class_name.casefold(), self.kind.casefold())
+        # QuPath derives a class such as "Tumor: Positive" from the one before the colon.
+        is_derived = self.class_name.casefold().startswith(f"{name.casefold()}:")
+        return is_derived or name.casefold() in ("", self.class_name.casefold(), self.kind.casefold())
 
     @cached_property
     def box(self) -> Box:
@@ -78,6 +82,8 @@ class Canvas:
     shape: Point
     as_region: bool = False
     """Whether all outlines get the value 1, as for a class or a mask, and not an id each."""
+    channels: int = 1
+    """The number of channels that are planes of their own, unlike the colours of a picture."""
 
     def place_of(self, outline: Outline) -> Point:
         """Return the frame and the section that an outline lies in, as far as the image has such."""
@@ -88,8 +94,9 @@ class Canvas:
         if stated:
             # With one axis, it does not matter which of the two the program took it for.
             place = (outline.frame or 0, outline.section or 0) if len(outer) == 2 else (max(stated),)
-        elif outline.plane is not None and len(outer) == 1:
-            place = (outline.plane,)
+        elif outline.plane is not None:
+            plane = outline.plane // self.channels
+            place = divmod(plane, outer[1]) if len(outer) == 2 else (plane,)
         else:
             raise UserError(
                 f'the outline "{outline.name}" does not say in which plane of the stack it lies. In ImageJ, set its '
@@ -120,7 +127,8 @@ class Drawing(LazyArray):
             self.planes[canvas.place_of(outline)].append((id_, outline))
         for numbered in self.planes.values():
             numbered.sort(key=lambda pair: -pair[1].box.size)
-        if len(canvas.shape) == 2 and len({(each.frame or 0, each.section or 0) for each in outlines}) > 1:
+        places = {(each.frame or 0, each.section or 0, (each.plane or 0) // canvas.channels) for each in outlines}
+        if len(canvas.shape) == 2 and len(places) > 1:
             raise UserError("its outlines lie in several planes, and the image has one. Give the stack they belong to.")
 
     def _check(self, outline: Outline) -> None:
@@ -170,7 +178,7 @@ class Drawing(LazyArray):
     def _joined_ids(self) -> np.ndarray:
         """The id of the object that each outline of a stack belongs to, by the outline's own."""
         joined = np.zeros(1 + sum(map(len, self.planes.values())), np.uint32)
-        numbering = SectionNumbering(USUAL_IOU)
+        numbering = SectionNumbering(LEAST_IOU)
         for place in sorted(self.planes):
             before = self._draw((*place[:-1], place[-1] - 1), self.whole_plane)
             old_ids, new_ids = numbering.add(Overlaps.of(before, self._draw(place, self.whole_plane)))

@@ -16,7 +16,7 @@ from voxmill.io.lazy_arrays import Planes, Rearranged, Stacked
 from voxmill.io.outlines import Canvas, Drawing
 from voxmill.io.stored import Request, StoredArray, wrap_read_errors
 from voxmill.volumes.box import Box
-from voxmill.volumes.geometry import SAME_SIZE
+from voxmill.volumes.geometry import SAME_SIZE, convert, parse_unit
 from voxmill.volumes.layout import MOST_COLOURS, Layout, name_axes
 
 # For each way to display a picture, the stored axes that are reversed. From 5 on, y and x are then swapped.
@@ -84,10 +84,10 @@ class ArrayLocation:
             if self.further_channels:
                 parts = [replace(self, further_channels=()), *self.further_channels]
                 yield _as_channels({part: stack.enter_context(part.open()) for part in parts})
-            elif self.stacked:
-                yield _stack_of(self)
             elif self.has_outlines:
                 yield self._draw()
+            elif self.stacked:
+                yield _stack_of(self)
             else:
                 (file,) = self.files
                 file_format = format_of(file)
@@ -100,16 +100,30 @@ class ArrayLocation:
                     yield _as_displayed(stored) if self.upright else stored
 
     def _draw(self) -> StoredArray:
-        (file,) = self.files
-        if not self.canvas:
+        """Return the outlines of all files as one array. In a stack of files, each file has those of one plane."""
+        canvas = self.canvas
+        if not canvas:
             raise UserError(
-                f"{file} is taken for outlines, which can be labels or a mask, but no image. Name an image."
+                f"{self} is taken for outlines, which can be labels or a mask, but no image. Name an image."
             )
-        outlines = [each for each in format_of(file).reader().read_outlines(file) if each.is_chosen_by(self.array)]
-        with error_prefix(file):
-            drawing = Drawing(outlines, self.canvas)
-        reading = f"drawn on {self.canvas.shape} as {drawing.dtype}"
-        return StoredArray(drawing, self.array, self.canvas.axes, content=(file,), decoded_whole=True, reading=reading)
+        planes = canvas.shape[0] if len(canvas.shape) > 2 else 1
+        if self.stacked and (self.length or len(self.files)) != planes:
+            raise UserError(
+                f"{self} are the outlines of {self.length or len(self.files)} planes, and raw has {planes}. "
+                "Give a file for each plane, or one file with all outlines."
+            )
+        outlines = []
+        for place, file in zip(self.places or range(len(self.files)), self.files):
+            chosen = [each for each in format_of(file).reader().read_outlines(file) if each.is_chosen_by(self.array)]
+            if self.stacked and self.of_volumes:
+                chosen = [replace(each, frame=place, section=each.section or each.plane) for each in chosen]
+            elif self.stacked:
+                chosen = [replace(each, frame=None, section=place) for each in chosen]
+            outlines += chosen
+        with error_prefix(self):
+            drawing = Drawing(outlines, canvas)
+        reading = f"drawn on {canvas}"
+        return StoredArray(drawing, self.array, canvas.axes, content=self.files, decoded_whole=True, reading=reading)
 
 
 def _as_displayed(stored: StoredArray) -> StoredArray:
@@ -147,8 +161,11 @@ def _as_channels(parts: dict[ArrayLocation, StoredArray]) -> StoredArray:
                 f"({format_shape(channels[0].shape)}), so they are no channels of one image. Save them on one grid."
             )
     dtype = np.result_type(*(channel.dtype for channel in channels))
+    voxel_size, unit = _common_voxel_size(list(parts.values()))
     return replace(
         first,
+        voxel_size=voxel_size,
+        unit=unit,
         data=Stacked((len(channels),), channels[0].shape, dtype, lambda place: channels[place[0]]),
         axes="c" + (first.axes or "?" * len(first.data.shape)).replace("c", ""),
         content=tuple(path for stored in parts.values() for path in stored.content),
@@ -158,6 +175,20 @@ def _as_channels(parts: dict[ArrayLocation, StoredArray]) -> StoredArray:
         display_tag=max(stored.display_tag for stored in parts.values()),
         reading=str([(stored.name, stored.reading) for stored in parts.values()]),
     )
+
+
+def _common_voxel_size(arrays: list[StoredArray]) -> tuple[tuple[float, ...] | None, str | None]:
+    """Return the voxel size that those arrays state, and its unit. If they disagree, the size is NaN."""
+    stated = [(stored.voxel_size, stored.unit) for stored in arrays if stored.voxel_size]
+    if not stated:
+        return None, arrays[0].unit
+    (voxel_size, unit), *others = stated
+    try:
+        converted = [convert(size, parse_unit(own), parse_unit(unit)) if own != unit else size for size, own in others]
+        do_agree = all(np.allclose(size, voxel_size, SAME_SIZE, 0, equal_nan=True) for size in converted)
+    except (UserError, ValueError):
+        do_agree = False
+    return voxel_size if do_agree else (np.nan,) * len(voxel_size), unit
 
 
 def _lie_together(one: StoredArray, other: StoredArray) -> bool:
@@ -171,10 +202,8 @@ def _lie_together(one: StoredArray, other: StoredArray) -> bool:
 def _stack_of(location: ArrayLocation) -> StoredArray:
     """Return files of one section or frame each as one array, with any channels last."""
     ndim = 3 if location.of_volumes else 2
-    canvas = location.canvas
-    canvas = canvas and replace(canvas, axes=canvas.axes[-ndim:], shape=canvas.shape[-ndim:])
     sections = [
-        ArrayLocation((file,), location.array, as_ids=location.as_ids, upright=location.upright, canvas=canvas)
+        ArrayLocation((file,), location.array, as_ids=location.as_ids, upright=location.upright)
         for file in location.files
     ]
     parts = "frames" if location.stacked == "t" else "sections"

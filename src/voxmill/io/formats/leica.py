@@ -10,6 +10,7 @@ from typing import Any
 import liffile
 import numpy as np
 
+from voxmill.io.containers import Container, open_container
 from voxmill.io.lazy_arrays import Stacked, count_positions, image_at
 from voxmill.io.stored import RGB, Calibration, Request, StoredArray, matching, only_image, wrap_read_errors
 
@@ -21,8 +22,8 @@ _AXES_BY_ID = {"1": "x", "2": "y", "3": "z"}
 
 def find_images(file: Path, wanted: str) -> list[str]:
     """Return the names of the wanted series. The name of a tile scan stands for all its tiles."""
-    with wrap_read_errors(file), liffile.LifFile(file) as opened:
-        names = _images(opened)
+    with open_container(_parse, file) as container:
+        names = container.images
     return [name for name in names if name.startswith(f"{wanted}/")] or matching(file, names, wanted)
 
 
@@ -30,11 +31,10 @@ def find_images(file: Path, wanted: str) -> list[str]:
 def open_array(request: Request) -> Iterator[StoredArray]:
     """Open the series with the requested name."""
     file = request.file
-    with ExitStack() as stack:
+    with open_container(_parse, file) as container:
         with wrap_read_errors(file):
-            images = _images(stack.enter_context(liffile.LifFile(file)))
-            name = only_image(request, images)
-            series, position = images[name]
+            name = only_image(request, container.images)
+            series, position = container.images[name]
             mapped = cache(lambda place: series.asarray(out="memmap"))
             data, axes = image_at(Stacked((), series.shape, series.dtype, mapped), _letters(series), position)
             stored = StoredArray(data, name, axes, content=(file,), channel_names=_channel_names(series))
@@ -45,8 +45,9 @@ def _letters(series: Any) -> str:
     return "".join(_LETTERS.get(axis[0], "p") for axis in series.dims)
 
 
-def _images(opened: liffile.LifFile) -> dict[str, tuple[Any, int]]:
-    """Return the series and the position of each image, by name. Line scans and photon counts are no images."""
+def _parse(stack: ExitStack, file: Path) -> Container:
+    """Return the file with the series and the position of each image. Line scans and photon counts are no images."""
+    opened = stack.enter_context(liffile.LifFile(file))
     images = {}
     seen = Counter[str]()
     for series in opened.images:
@@ -57,7 +58,7 @@ def _images(opened: liffile.LifFile) -> dict[str, tuple[Any, int]]:
         positions = count_positions(series.shape, _letters(series))
         for position in range(positions):
             images[f"{name}/{position}" if positions > 1 else name] = (series, position)
-    return images
+    return Container(opened, images)
 
 
 def _channel_names(series: Any) -> tuple[str, ...]:

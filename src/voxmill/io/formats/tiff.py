@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tifffile
 
+from voxmill.io.containers import Container, open_container
 from voxmill.io.formats import tiff_metadata
 from voxmill.io.lazy_arrays import Planes, count_positions, image_at
 from voxmill.io.stored import Request, StoredArray, check_declared_size, matching, only_image, wrap_read_errors
@@ -70,8 +71,8 @@ class _Pixels:
 
 def find_images(file: Path, wanted: str) -> list[str]:
     """Return the numbers of the wanted images."""
-    with ExitStack() as stack, wrap_read_errors(file):
-        images = _images(_open(stack, file, wanted))
+    with open_container(_parse, file, bool(wanted)) as container:
+        images = container.images
         names = matching(file, images, wanted)
     return names if len(images) > 1 else [wanted]
 
@@ -80,10 +81,10 @@ def find_images(file: Path, wanted: str) -> list[str]:
 def open_array(request: Request) -> Iterator[StoredArray]:
     """Open the image with the requested number, or the only one."""
     file = request.file
-    with ExitStack() as stack:
+    with open_container(_parse, file, bool(request.array)) as container:
+        tiff = container.file
+        images = container.images
         with wrap_read_errors(file):
-            tiff = _open(stack, file, request.array)
-            images = _images(tiff)
             name = only_image(request, images)
             series, position = images[name]
             _check_complete(tiff, series)
@@ -110,21 +111,20 @@ def open_array(request: Request) -> Iterator[StoredArray]:
         yield stored.calibrated(lambda: tiff_metadata.calibration(tiff, series))
 
 
-def _open(stack: ExitStack, file: Path, wanted: str) -> tifffile.TiffFile:
+def _parse(stack: ExitStack, file: Path, is_series_named: bool) -> Container:
     """Open a file so that its series are its images, even if another file has the OME metadata that say so."""
     if file.suffix.lower() == ".ome":
         file = tiff_metadata.first_file_of(file)
     tiff = stack.enter_context(tifffile.TiffFile(file))
     _check_whole(tiff)
-    if holder := tiff_metadata.metadata_holder(tiff, file):
-        is_companion = holder.suffix.lower() in (".ome", ".xml")
-        whole = (
-            tifffile.TiffFile(file, omexml=holder.read_text("utf-8-sig")) if is_companion else tifffile.TiffFile(holder)
-        )
-        return stack.enter_context(whole)
-    if not wanted and _written_by_section(tiff):
-        return stack.enter_context(tifffile.TiffFile(file, is_shaped=False))
-    return tiff
+    holder = tiff_metadata.metadata_holder(tiff, file)
+    if holder and holder.suffix.lower() in (".ome", ".xml"):
+        tiff = stack.enter_context(tifffile.TiffFile(file, omexml=holder.read_text("utf-8-sig")))
+    elif holder:
+        tiff = stack.enter_context(tifffile.TiffFile(holder))
+    elif not is_series_named and _written_by_section(tiff):
+        tiff = stack.enter_context(tifffile.TiffFile(file, is_shaped=False))
+    return Container(tiff, _images(tiff))
 
 
 def _letters(series: tifffile.TiffPageSeries) -> str:

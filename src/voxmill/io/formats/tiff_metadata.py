@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -11,6 +12,7 @@ import numpy as np
 import tifffile
 
 from voxmill.errors import UserError
+from voxmill.io.containers import FILES_KEPT
 from voxmill.io.stored import RGB, Calibration
 from voxmill.volumes.geometry import convert, parse_unit
 
@@ -77,8 +79,12 @@ def _qptiff_name(page: Any) -> str:
 
 
 def _ome_pixels(tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> ElementTree.Element:
-    images = ElementTree.fromstring(tiff.ome_metadata or "").findall("{*}Image/{*}Pixels")
-    return images[next(number for number, other in enumerate(tiff.series) if other is series)]
+    return _pixels_of_all(tiff.ome_metadata or "")[tiff.series.index(series)]
+
+
+@lru_cache(maxsize=FILES_KEPT)
+def _pixels_of_all(metadata: str) -> list[ElementTree.Element]:
+    return ElementTree.fromstring(metadata).findall("{*}Image/{*}Pixels")
 
 
 def _ome_calibration(pixels: ElementTree.Element) -> Calibration:

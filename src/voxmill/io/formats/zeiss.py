@@ -12,8 +12,9 @@ import czifile
 import imagecodecs
 import numpy as np
 
+from voxmill.io.containers import Container, open_container
 from voxmill.io.lazy_arrays import LazyArray, Planes, image_at
-from voxmill.io.stored import RGB, Calibration, Request, StoredArray, matching, numbered, only_image, wrap_read_errors
+from voxmill.io.stored import RGB, Calibration, Request, StoredArray, matching, only_image, wrap_read_errors
 from voxmill.volumes.box import Box, Point
 
 # czifile calls the axis of colours 0. Along any other axis, such as scenes or views, lie separate images.
@@ -46,20 +47,19 @@ class _Mosaic(LazyArray):
 
 def find_images(file: Path, wanted: str) -> list[str]:
     """Return the numbers of the wanted scenes."""
-    with wrap_read_errors(file), czifile.CziFile(str(file)) as opened:
-        return matching(file, numbered(len(_scenes(opened))), wanted)
+    with open_container(_parse, file) as container:
+        return matching(file, container.images, wanted)
 
 
 @contextmanager
 def open_array(request: Request) -> Iterator[StoredArray]:
     """Open the scene with the requested number."""
     file = request.file
-    with ExitStack() as stack:
+    with open_container(_parse, file) as container:
+        opened, metadata = container.file
         with wrap_read_errors(file):
-            opened = stack.enter_context(czifile.CziFile(str(file)))
-            scenes = _scenes(opened)
-            name = only_image(request, numbered(len(scenes)))
-            tiles = scenes[int(name)]
+            name = only_image(request, container.images)
+            tiles = container.images[name]
             mosaic = _Mosaic(tiles, opened.dtype)
             letters = "".join(_LETTERS.get(axis, "p") for axis in tiles[0].axes)
             first_of_plane = letters.index("y")
@@ -68,20 +68,21 @@ def open_array(request: Request) -> Iterator[StoredArray]:
             is_slide = math.prod(plane) > LARGEST_PLANE
             whole = mosaic if is_slide else Planes(outer, plane, mosaic.dtype, mosaic.__getitem__)
             data, axes = image_at(whole, letters, 0)
-            metadata = ElementTree.fromstring(opened.metadata() or "<none/>")
             channels = metadata.iterfind("Metadata/Information/Image/Dimensions/Channels/Channel")
             names = RGB if plane[-1] > 1 else tuple(channel.get("Name", "") for channel in channels)
         stored = StoredArray(data, name, axes, content=(file,), decoded_whole=not is_slide, channel_names=names)
         yield stored.calibrated(lambda: _calibration(metadata))
 
 
-def _scenes(opened: czifile.CziFile) -> list[list[Any]]:
-    """Return the tiles of each image, without those of the coarser scales."""
+def _parse(stack: ExitStack, file: Path) -> Container:
+    """Return the file with its metadata, and the tiles of each image without those of the coarser scales."""
+    opened = stack.enter_context(czifile.CziFile(str(file)))
+    metadata = ElementTree.fromstring(opened.metadata() or "<none/>")
     scenes = defaultdict[Point, list](list)
     for tile in opened.subblock_directory:
         if tile.stored_shape == tile.shape:
             scenes[tuple(start for axis, start in zip(tile.axes, tile.start) if axis not in _LETTERS)].append(tile)
-    return [scenes[place] for place in sorted(scenes)]
+    return Container((opened, metadata), {str(number): scenes[place] for number, place in enumerate(sorted(scenes))})
 
 
 def _decode(tile: Any) -> np.ndarray:
