@@ -1,4 +1,4 @@
-"""The manual's stage and network, each added to a copy of the source as one new file and one line of a table."""
+"""The manual's stage, network and reader, each added to a copy of the source as one new file and one line of a table."""
 
 import re
 import shutil
@@ -9,13 +9,14 @@ import pytest
 from projects import Project, call, rules_run
 
 from voxmill.files import read_json
+from voxmill.images.phantom import tissue
 from voxmill.io.store import open_image
 from voxmill.project import ROOT
 
 
 def add_to(package, new_file, code, table_file, table_start, addition):
     (package / new_file).write_text(code)
-    import_line, _, table_line = addition.splitlines()
+    import_line, _, table_line = addition.strip("\n").rpartition("\n")
     before, start, after = (package / table_file).read_text().partition(table_start)
     assert start
     (package / table_file).write_text(f"{before}{import_line}\n{start}{table_line}\n{after}")
@@ -25,18 +26,22 @@ def add_to(package, new_file, code, table_file, table_start, addition):
 def extended(tmp_path_factory):
     clone = tmp_path_factory.mktemp("clone")
     # All other packages are linked, so that their compiled loops need not be compiled again.
-    shutil.copytree(ROOT / "src/voxmill/images", clone / "src/voxmill/images")
     for entry in (ROOT / "src/voxmill").iterdir():
-        if entry.name != "images":
+        if entry.name in ("images", "io"):
+            shutil.copytree(entry, clone / "src/voxmill" / entry.name)
+        else:
             (clone / "src/voxmill" / entry.name).symlink_to(entry)
     manual = (ROOT / "docs/how-to/extending.md").read_text()
-    stage, family = re.findall(r"```python\n(.*?)```", manual, re.S)
-    stage_line, family_line = re.findall(r"```text\n(.*?)```", manual, re.S)
+    stage, family, reader = re.findall(r"```python\n(.*?)```", manual, re.S)
+    stage_line, family_line, reader_line = re.findall(r"```text\n(.*?)```", manual, re.S)
     images = clone / "src/voxmill/images"
     add_to(images, "coverage.py", stage, "stages.py", "STAGES: tuple[Stage, ...] = (\n", stage_line)
     add_to(images, "dilated.py", family, "families.py", "FAMILIES = {\n", family_line)
+    add_to(clone / "src/voxmill/io/formats", "text_image.py", reader, "__init__.py", "FORMATS = (\n", reader_line)
 
     project = Project.create(clone / "project").change(model=None).change(model={"kind": "dilated"})
+    np.savetxt(project.folder / "test.tsv", tissue((45, 80), seed=1)[0], delimiter="\t")
+    project.change(datasets={"unseen": {"raw": "test.tsv"}})
     project.change(training={"iterations": 60, "validate_every": 30}, prediction={"block": [16, 16]})
     return project, call(project.command(), clone, PYTHONPATH=str(clone / "src"))
 

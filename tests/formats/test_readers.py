@@ -176,6 +176,15 @@ def test_a_slide_is_read_at_full_resolution_without_its_previews():
     assert_is(read("a.svs"), np.moveaxis(slide, -1, 0), "yx", (0.499, 0.499), ("red", "green", "blue"))
 
 
+def test_a_qptiff_has_its_stains_and_its_resolution():
+    common = {"software": "PerkinElmer-QPI", "metadata": None, "resolution": (2e4, 2e4), "resolutionunit": "CENTIMETER"}
+    with tifffile.TiffWriter("a.qptiff") as file:
+        for name, plane in zip(NAMES, VOLUME):
+            file.write(plane, tile=(16, 16), description=f"<Image><Name>{name}</Name></Image>", **common)
+        file.write(BYTES[::4, ::4], description="<Image/>", **common)
+    assert_is(read("a.qptiff"), VOLUME[:2], "yx", (0.5, 0.5), NAMES)
+
+
 def test_the_series_of_an_ome_tiff_have_their_own_sizes_and_names():
     with tifffile.TiffWriter("a.ome.tif") as file:
         for size, name in enumerate(NAMES, start=1):
