@@ -16,10 +16,10 @@ from voxmill.project import ROOT
 
 def add_to(package, new_file, code, table_file, table_start, addition):
     (package / new_file).write_text(code)
-    import_line, _, table_line = addition.strip("\n").rpartition("\n")
+    import_line, _, table_line = addition.rpartition("...\n")
     before, start, after = (package / table_file).read_text().partition(table_start)
     assert start
-    (package / table_file).write_text(f"{before}{import_line}\n{start}{table_line}\n{after}")
+    (package / table_file).write_text(f"{before}{import_line}{start}{table_line}{after}")
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ def prose(page):
 
 def links(page):
     """Yield the file and the anchor of each link within the project."""
-    for target in re.findall(r"\]\(([^)\s]+)\)", prose(page)):
+    for target in re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
         path, _, anchor = target.partition("#")
         if "://" not in target:
             yield (page.parent / path).resolve() if path else page, anchor

@@ -164,6 +164,7 @@ def test_a_file_for_each_class_trains_as_values_do(project, tmp_path_factory):
     assert_same_training(project.train(), other.train())
 
 
+@pytest.mark.slow
 def test_a_cache_trains_as_memory_does(project, tmp_path_factory):
     with_spots(project, kind="distance", classes=CLASSES).change(training={"augment": {"elastic": True}})
     raw, labels = spots((600, 700), seed=0)

@@ -205,6 +205,7 @@ def test_images_and_volumes_give_objects(project, shape):
     assert {"ap50", "voi"} < set(read_json(project.run / "metrics.json")["unseen"])
 
 
+@pytest.mark.slow
 def test_a_class_head(video):
     bright = np.isin(LABELS, [2, 6])
     for number, name in enumerate(["cells", "held", "unseen"]):

@@ -192,7 +192,8 @@ def test_a_cube_whose_labels_could_be_in_either_order(project):
 def test_test_sections_that_are_also_trained_on(project):
     for number in range(12):
         tifffile.imwrite(f"{number:02}.tif", np.full((20, 20), number, np.uint8))
-    train, test = ({"raw": pattern, "labels": pattern, "axes": "zyx"} for pattern in ("*.tif", "1*.tif"))
+        np.save(f"{number:02}.npy", np.full((20, 20), number, np.uint8))
+    train, test = ({"raw": f"{names}.tif", "labels": f"{names}.npy", "axes": "zyx"} for names in ("*", "1*"))
     project.change(datasets=None, training=None).change(datasets={"a": train, "b": test | {"split": "test"}})
     assert "datasets.b: it shares voxels with a" in project.refusal()
     assert project.change(datasets={"a": {"region": {"z": [0, 10]}}}).plan()

@@ -239,6 +239,7 @@ def test_the_sizes_for_events(events, count, batch, iterations):
 
 
 @pytest.mark.parametrize("shape", [(1, 64, 64), (4, 16, 16, 16)])
+@pytest.mark.slow
 def test_an_event_takes_no_more_memory_than_is_reckoned(shape):
     reckoned = 64 * event_mib({"x": SimpleNamespace(shape=shape)}, 32, 2)
     assert 0.25 * reckoned < held_mib(EventCNN([shape], 1, 32, None, 256, 0), torch.zeros(64, *shape)) < reckoned
@@ -250,6 +251,7 @@ def test_the_examples_are_the_same_on_any_machine(file):
 
 
 @pytest.mark.parametrize(("budget", "most_gb"), [(None, 24), (40_000, 48)])
+@pytest.mark.slow
 def test_a_cluster_is_asked_for_the_memory_of_the_host(project, budget, most_gb):
     project = minimal(project, [1024, 1024, 1024], budget_mib=budget)
     training = with_sizes(project).training

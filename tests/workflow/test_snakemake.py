@@ -121,6 +121,7 @@ def test_one_more_value_is_one_more_run(finished):
     assert len(finished.leaderboard) == len(mlflow_runs(finished)[1]) == 3
 
 
+@pytest.mark.slow
 def test_changed_test_labels_are_only_scored_again(finished):
     with h5py.File(finished.folder / "test-labels.h5", "a") as file:
         file["labels"][:20] = 999
@@ -140,6 +141,7 @@ def test_a_user_can_stop_after_a_stage(project):
     assert rules_run(project.snakemake("preview")) == Counter(compute_targets=2, draw_samples=1)
 
 
+@pytest.mark.slow
 def test_a_diverged_run_is_reported_and_the_others_finish(finished):
     finished.change(sweep=sweep(1e-2, 1e30))
     for _ in range(2):
@@ -174,6 +176,7 @@ def test_bad_input_is_one_message_before_any_job(project):
     assert not project.results.exists()
 
 
+@pytest.mark.slow
 def test_a_second_call_is_refused_and_a_killed_one_carries_on(project):
     project.change(training={"iterations": 10**6, "checkpoint_every": 20, "validate_every": 20})
     project.run_stages(until="targets")
@@ -197,6 +200,7 @@ def test_a_second_call_is_refused_and_a_killed_one_carries_on(project):
     assert steps == list(range(1, until + 1))
 
 
+@pytest.mark.slow
 def test_sigterm_to_snakemake_reaches_the_trainer_while_the_tracking_server_is_down(project):
     project.change(training={"iterations": 10**6, "checkpoint_every": 10**6}).run_stages(until="targets")
     with socket.socket() as reserved:
@@ -214,6 +218,7 @@ def test_sigterm_to_snakemake_reaches_the_trainer_while_the_tracking_server_is_d
     assert "stopped by SIGTERM" in (project.results / "tiny/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_sigterm_ends_snakemake_though_nobody_reads_its_output_any_more(project):
     project.change(training={"iterations": 10**6, "checkpoint_every": 10**6})
     project.run_stages(until="targets")
