@@ -26,6 +26,7 @@ def add_to(package, new_file, code, table_file, table_start, addition):
 def extended(tmp_path_factory):
     clone = tmp_path_factory.mktemp("clone")
     # All other packages are linked, so that their compiled loops need not be compiled again.
+    (clone / "src/voxmill").mkdir(parents=True)
     for entry in (ROOT / "src/voxmill").iterdir():
         if entry.name in ("images", "io"):
             shutil.copytree(entry, clone / "src/voxmill" / entry.name)
