@@ -33,9 +33,14 @@ class Terminal(logging.Handler):
     def __init__(self, usual):
         super().__init__()
         self.usual = usual
-        self.is_condensed = False
+        self.has_started = False
         self.jobs = {}
         self.failures_shown = set()
+
+    @property
+    def is_condensed(self):
+        """Whether this call runs jobs. Snakemake tells that only after it has announced its start."""
+        return self.has_started and not (workflow.dryrun or workflow.touch or workflow.execution_settings.no_hooks)
 
     def emit(self, record):
         try:
@@ -47,8 +52,7 @@ class Terminal(logging.Handler):
     def show(self, record):
         event = getattr(record, "event", None)
         if event == LogEvent.WORKFLOW_STARTED:
-            # Only now is it known what kind of call this is.
-            self.is_condensed = not (workflow.dryrun or workflow.touch or workflow.execution_settings.no_hooks)
+            self.has_started = True
         if not self.is_condensed:
             # voxmill has refused any other use of the file system by now.
             if not str(record.msg).startswith("Assuming unrestricted shared filesystem"):

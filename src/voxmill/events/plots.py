@@ -126,7 +126,7 @@ def draw_outcomes(path: Path, outcomes: Mapping[str, HeadResult], energies: Ener
     # Names of columns and classes stay text, whatever dollar signs they have.
     with rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(3 * CELL_INCHES[0], len(outcomes) * CELL_INCHES[1]), dpi=120)
-        layout = PictureLayout("How well each head did.", [])
+        layout = PictureLayout("How well each head did, in a row of figures for each.", [])
         cells = figure.subfigures(len(outcomes), 3, squeeze=False, wspace=0, hspace=0)
         for (name, outcome), row_cells in zip(outcomes.items(), cells):
             row = [cell.subplots(gridspec_kw=CELL_MARGINS) for cell in row_cells]
