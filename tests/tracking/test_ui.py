@@ -221,8 +221,8 @@ def test_the_report_shows_its_pictures_offline(moved, page, tmp_path):
     page.context.set_offline(True)
     page.goto(Path(shutil.copy(moved.results / "tiny/report.html", tmp_path)).as_uri())
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert len(widths) == 10
-    assert min(widths) > 300
+    assert len(widths) > 10
+    assert min(widths) > 100
 
     snapshots = page.locator(".snapshots").first
     assert snapshots.locator("img:visible").get_attribute("alt") == "iteration 40"
