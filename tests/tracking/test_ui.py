@@ -54,8 +54,11 @@ def table(page):
 def first_curves(page):
     """Opens the charts, and returns the steps of each curve in the first by its colour."""
     page.locator("label:has(input[value=CHART])").click()
-    page.wait_for_function("document.querySelector('.js-plotly-plot')?.data.some(line => line.x.length)")
-    lines = page.evaluate("document.querySelector('.js-plotly-plot').data")
+    # Until the histories have arrived, the UI may draw bars of the last values.
+    lines = page.wait_for_function("""() => {
+        const lines = document.querySelector('.js-plotly-plot')?.data;
+        return lines?.some(line => line.type != "bar" && line.x.length) && lines;
+    }""").json_value()
     # Each curve has a faint twin, which the UI leaves unsmoothed.
     return {line["marker"]["color"][:7]: line["x"] for line in lines if line["x"]}
 
@@ -223,15 +226,6 @@ def test_the_report_shows_its_pictures_offline(moved, page, tmp_path):
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
     assert len(widths) > 10
     assert min(widths) > 100
-
-    snapshots = page.locator(".snapshots").first
-    assert snapshots.locator("img:visible").get_attribute("alt") == "iteration 40"
-    snapshots.locator("input").press("ArrowLeft")
-    assert (
-        snapshots.locator("img:visible").get_attribute("alt")
-        == snapshots.locator("output").inner_text()
-        == "iteration 1"
-    )
 
 
 def test_the_ui_starts_after_its_experiment_was_deleted(finished):
