@@ -159,7 +159,8 @@ def _hold_back(
     items = dataset.items
     if len(items) > 1:
         count = max(round(HELD_BACK * len(items)), 1)
-        return items[:-count], items[-count:], f"{count} of {len(items)}, from {items[-count].name} on"
+        names = " to ".join(dict.fromkeys([items[-count].name, items[-1].name]))
+        return items[:-count], items[-count:], f"{count} of {len(items)}: {names}"
     (item,) = items
     region = item.region
     axes = item.geometry.axes

@@ -44,7 +44,7 @@ def next_steps(plan: Plan, entry: RankedRun) -> list[NextStep]:
         steps += _on_training(plan, entry, is_good)
     steps += _on_data(plan, entry, outcomes, is_good)
     if outcomes and all(outcome.grade in ("good", "fair") for outcome in outcomes):
-        command = f"voxmill predict {shlex.quote(display_path(entry.folder.path))} INPUT OUTPUT"
+        command = f"voxmill predict {shlex.quote(display_path(plan.paths.model))} INPUT OUTPUT"
         steps.append(NextStep("If this is good enough, apply the model to new data:", command))
     return steps
 

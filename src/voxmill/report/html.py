@@ -90,6 +90,7 @@ def _render(plan: Plan, groups: list[SeedGroup]) -> str:
         entries=entries,
         comparable=comparable,
         has_seeds=leaderboard.has_seeds(groups),
+        has_test_data=any(dataset.split == "test" for dataset in best.run.datasets.values()),
         table=leaderboard.short_table(groups),
         rankings={entry.ranking: define(entry.ranking, element) for entry in entries if entry.ranking},
         effects=effects,
