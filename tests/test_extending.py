@@ -1,4 +1,4 @@
-"""The manual's stage, network and reader, each added to a copy of the source as one new file and one line of a table."""
+"""The manual's stage, network and reader, each added to a copy of the source as a new file and a line of a table."""
 
 import re
 import shutil

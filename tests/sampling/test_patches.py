@@ -99,7 +99,7 @@ def test_narrowed_labels_give_the_same_batches(kind, largest):
     wide, narrow = (source_of(task, it, labels > 1, (4, 6, 8), None, 8, rotate=90)[1] for it in (item, item.narrowed()))
     assert narrow.arrays["gt"].itemsize == {200: 1, 2**16: 4, 2**64 - 1: 8}[largest]
     assert narrow.arrays["target"].itemsize == (2 if kind == "distance" else 1)
-    assert narrow.arrays["weight"].itemsize == 1
+    assert narrow.arrays["weight"].nbytes <= narrow.arrays["target"].size
     np.testing.assert_array_equal(batch_on_host(narrow)["gt"], wide.arrays["gt"], strict=True)
     for name, array in batch_on_host(wide).items():
         np.testing.assert_array_equal(batch_on_host(narrow)[name], array, strict=True)

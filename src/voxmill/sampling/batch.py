@@ -1,7 +1,7 @@
 """The batches that a source of samples gives the trainer.
 
 A batch of patches is compact, since it travels from a worker to the trainer and on to the device: labels, targets and
-masks keep the few bits that they are stored in. Two small arrays say how to make floats of them, which
+masks keep the few bits that they are stored in. A few small arrays say how to make floats of them, which
 `training/expansion.py` does on the device.
 """
 
@@ -18,6 +18,8 @@ TARGET_LEVELS = "target/levels"
 CLASS_WEIGHTS = "weight/by class"
 """The name of the array that holds, by sample and channel, the factors on `weight` where the target is up to 0, and
 where it is above."""
+WEIGHT_BITS = "weight/bits"
+"""The name of the array that holds, by sample and channel, the channel's bit in `weight`, if that is packed."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Batch:
     @property
     def names(self) -> list[str]:
         """The names of the arrays that a model or a loss may take."""
-        return [name for name in self.arrays if name not in (TARGET_LEVELS, CLASS_WEIGHTS)]
+        return [name for name in self.arrays if name not in (TARGET_LEVELS, CLASS_WEIGHTS, WEIGHT_BITS)]
 
     def split(self, parts: int) -> list["Batch"]:
         """Split the batch into that many micro-batches of equal size."""

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from voxmill.sampling.batch import CLASS_WEIGHTS, TARGET_LEVELS, Batch, PatchLocation
+from voxmill.sampling.batch import CLASS_WEIGHTS, TARGET_LEVELS, WEIGHT_BITS, Batch, PatchLocation
 from voxmill.sampling.interpolation import Places
 from voxmill.sampling.item import Item
 from voxmill.sampling.normalisation import Normalisation, with_channels
@@ -138,7 +138,7 @@ class Patches:
         channels = arrays["target"].shape[:2]
         arrays[TARGET_LEVELS] = np.full(channels, self.task.target_levels(self.geometry), np.float32)
         arrays[CLASS_WEIGHTS] = np.full((*channels, 2), 1 if by_class is None else by_class, np.float32)
-        return Batch(arrays, [place for _, place in samples])
+        return Batch(arrays | _packed_weights(arrays), [place for _, place in samples])
 
     def tiling(self, batch_size: int, most: int) -> list[Batch]:
         """Return batches of the unaugmented patches that tile the items: a fixed choice of `most` with labels."""
@@ -150,3 +150,23 @@ class Patches:
                 start = [max(stop - side, 0) for stop, side in zip(tile.stop, self.shape)]
                 samples.append(self.cut(example, Box.of(self.shape).shift(start), FlipTranspose.identity(len(start))))
         return [self.stack(samples[first : first + batch_size]) for first in range(0, len(samples), batch_size)]
+
+
+def _packed_weights(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return a batch's masks of several channels as the bits of one, with factors that make 1 of each bit.
+
+    Weights that are no masks, or that have too many channels, stay as they are.
+    """
+    masks = arrays["weight"]
+    channels = masks.shape[1]
+    if masks.itemsize > 1 or not 1 < channels < 32 or masks.max() > 1:
+        return {}
+    bits = (1 << np.arange(channels)).astype(np.uint8 if channels <= 8 else np.int32)
+    packed = np.zeros_like(masks[:, :1], bits.dtype)
+    for channel, bit in enumerate(bits):
+        packed[:, 0] |= masks[:, channel].view(np.uint8) * bit
+    return {
+        "weight": packed,
+        WEIGHT_BITS: np.tile(bits, (len(masks), 1)),
+        CLASS_WEIGHTS: arrays[CLASS_WEIGHTS] / bits[:, None].astype(np.float32),
+    }

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from voxmill.sampling.batch import CLASS_WEIGHTS, TARGET_LEVELS, Batch
+from voxmill.sampling.batch import CLASS_WEIGHTS, TARGET_LEVELS, WEIGHT_BITS, Batch
 from voxmill.training.copies import to_device
 
 
@@ -22,6 +22,8 @@ def batch_on_device(batch: Batch, device: torch.device, wanted: Collection[str] 
     over_space = (..., *[None] * (tensors["target"].ndim - 2))
     levels = tensors.pop(TARGET_LEVELS)[over_space]
     weight_up_to_0, weight_above_0 = (factor[over_space] for factor in tensors.pop(CLASS_WEIGHTS).unbind(-1))
+    if WEIGHT_BITS in tensors:
+        tensors["weight"] = tensors["weight"] & tensors.pop(WEIGHT_BITS)[over_space]
 
     target = tensors["target"].float().div_(levels)
     # With a share of 0 or 1, this picks one of the two. On the CPU it is several times as fast as `torch.where`.
