@@ -2,6 +2,7 @@
 # events:                         targets ▶ configure ▶ train ▶ predict ▶ tune ▶ tabulate ▶ score ▶ report
 # both:                                 sums ▶ centre ▶ train ▶ snapshots ▶ report; and on request, preview and export
 # halving:                                              train ▶ promote ▶ train ▶ promote ▶ …
+# a finished model:                                     adopt ▶ predict ▶ segment; and on request, agglomerate and discard
 #
 # `snakemake --cores N --configfile FILE` runs it all; `snakemake STAGE --cores N ...` stops after that stage.
 

@@ -190,8 +190,7 @@ def predict(raw, precision, options):
     volume = Volume.of(raw[None], GEOMETRY)
     receptive_field = ReceptiveField(block, (0, 0, 0), SCALE, model.step, model.context)
     network = BoundModel(model, {}, [], None)
-    dtype = torch.float16 if precision else torch.float32
-    inference = BlockInference(network, torch.sigmoid, SCALE, [128], [40], device, precision, dtype)
+    inference = BlockInference(network, torch.sigmoid, SCALE, [128], [40], device, precision, step=1 / 256)
     shapes = []
 
     def forward(box, kept):

@@ -19,7 +19,7 @@ import torch
 from jobs import example, run_workflow
 from PIL import Image
 
-from voxmill.images.apply import ImagePythonModel
+import voxmill
 from voxmill.metrics.instances import OBJECTS
 from voxmill.metrics.scorer import Scorer
 from voxmill.pipeline.context import JobContext
@@ -29,7 +29,6 @@ from voxmill.training import checkpoints
 from voxmill.training.build import build_components
 from voxmill.training.distributed import ProcessGroup
 from voxmill.training.objective import MicroBatch
-from voxmill.training.saved_model import SavedModel
 
 DATA = Path(os.environ.get("VOXMILL_DATA", ""))
 RNG = np.random.default_rng(0)
@@ -70,7 +69,7 @@ def _train(name, datasets, kind):
 def brightness(run, split):
     """Score one model for nuclei on the same images with other intensities, and on empty fields."""
     run = run or _train("nuclei", example("nuclei")["datasets"], "hot_distance")
-    model = ImagePythonModel(SavedModel.load(run / "model.pt"), torch.device("cpu"))
+    model = voxmill.load(run, device="cpu")
     masks = sorted((DATA / "nuclei" / split / "masks").iterdir())
     pairs = [(np.array(Image.open(_image_of(mask)))[..., 0], tifffile.imread(mask)) for mask in masks]
     for name, change in CHANGES.items():

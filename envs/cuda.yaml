@@ -31,4 +31,4 @@ dependencies:
       - mwatershed >=0.6
       - nd2 >=0.10
       - roifile >=2025.12.12
-      - tensorstore >=0.1.70
+      - tensorstore >=0.1.76

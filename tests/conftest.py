@@ -61,6 +61,16 @@ def finished(finished_once, tmp_path, monkeypatch):
     return project
 
 
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The tiny experiment, trained until it finds its cells. Tests must not change it."""
+    project = Project.create(tmp_path_factory.mktemp("trained"))
+    project.change(datasets={name: {"unit": "nm"} for name in ("cells", "unseen")})
+    project.change(training={"iterations": 150, "validate_every": 50, "checkpoint_every": 999, "patch": [32, 32]})
+    project.change(training={"optimizer": {"lr": 0.01}}).run_stages()
+    return project
+
+
 @pytest.fixture
 def events(tmp_path, monkeypatch):
     """The same on detector events."""

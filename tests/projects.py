@@ -148,6 +148,9 @@ class Project:
             session = Session.begin([self.config], {})
             pending = [job for job in session.plan.jobs.values() if job.id not in session.done]
             pending = [job for job in pending if not job.on_request or job.stage == until]
+            needed = {need for job in pending for need in job.needs if not job.is_temporary}
+            dropped = {job.name for job in pending if job.is_temporary and not job.shard and job.id not in needed}
+            pending = [job for job in pending if job.name not in dropped]
             last = max((n for n, job in enumerate(pending) if job.stage == until), default=-1)
             chosen = [job for job in pending[: last + 1] if until != "prepare" or job.stage == until]
             for job in chosen:

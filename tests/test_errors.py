@@ -4,7 +4,7 @@ import pytest
 
 from voxmill.cli import CommandLine
 from voxmill.errors import UserError, error_prefix, mention, reported_through
-from voxmill.images.apply import PythonCall
+from voxmill.images.python_model import PythonCall
 
 
 def fail(key):
@@ -19,7 +19,7 @@ def fail(key):
         (CommandLine(), "voxel_size[0]", "--voxel-size: `axes`: a --file.tif: it is unclear. Give --axes zyx."),
         (CommandLine(), "datasets.INPUT.arrays.b", "--array b: `axes`: a --file.tif: it is unclear. Give --axes zyx."),
         (CommandLine(), "model.output", "model.output: `axes`: a --file.tif: it is unclear. Give --axes zyx."),
-        (PythonCall(), "datasets.INPUT.raw", '`axes`: a --file.tif: it is unclear. Give params={"axes": "zyx"}.'),
+        (PythonCall(), "datasets.INPUT.raw", '`axes`: a --file.tif: it is unclear. Give axes="zyx".'),
     ],
 )
 def test_keys_and_advice_are_respelt_and_the_users_text_is_not(interface, key, message):

@@ -70,4 +70,6 @@ def test_the_network_is_sized_trained_and_applied_without_trusting_code(extended
     ]
     call(predict, project.folder, PYTHONPATH=str(project.folder.with_name("src")))
     in_blocks = open_image(project.run / "predictions/unseen.zarr/prediction").read()
-    np.testing.assert_allclose(open_image(project.folder / "new.zarr/prediction").read(), in_blocks, atol=1e-5)
+    np.testing.assert_allclose(
+        open_image(project.folder / "new.zarr/prediction").read(), in_blocks, atol=1 / 512 + 1e-5
+    )

@@ -92,14 +92,14 @@ FULL_DISK = """
 import resource, signal, sys
 from pathlib import Path
 from voxmill.session import exit_with_message
-from voxmill.io.export import write
+from voxmill.io.export import write_hdf5
 
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-for kib in range(1, 30, 4):
+for kib in range(1, 16, 2):
     resource.setrlimit(resource.RLIMIT_FSIZE, (kib * 1024, -1))
     try:
         with exit_with_message():
-            write(Path(sys.argv[1]), {"": None}, Path("out.h5"), "hdf5")
+            write_hdf5(Path("out.h5"), {part: Path(sys.argv[1], part) for part in ("prediction", "segmentation")})
     except SystemExit as left:
         print(left)
 """

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # MLflow's own
 
 
 def test_mlflow_applies_the_best_run_as_the_workflow_did(project, tmp_path):
-    project.with_own_code("Plain").change(sweep={"grid": {"training.optimizer.lr": [1e-9, 0.02]}}).run_stages()
+    project.with_own_code("Plain").change(prediction={"rounded": False})
+    project.change(sweep={"grid": {"training.optimizer.lr": [1e-9, 0.02]}}).run_stages()
     stored = zarr.open_group(project.results / f"tiny/runs/{project.leaderboard[0]['run']}/predictions/unseen.zarr")
     folder = str(shutil.move(project.results / "tiny/model", tmp_path / "elsewhere"))
     with pytest.raises(UserError, match=r"would run code: 'nets:Plain'.*trust_code"):

@@ -15,9 +15,10 @@ from voxmill.cpu_tuning import tune_for_cpu
 from voxmill.credentials import masked
 from voxmill.errors import Interface, UserError, reported_through, suggest
 from voxmill.files import is_held
-from voxmill.modalities import config_schema, load_plan, modality_of
+from voxmill.modalities import IMAGES, config_schema, load_plan, modality_of
 from voxmill.pipeline.cleanup import experiments, find_unused, remove_unused, size_of
 from voxmill.pipeline.folders import Paths
+from voxmill.pipeline.model_files import find_model_file
 from voxmill.pipeline.runner import log_to
 from voxmill.planner import make_plan, read_settings, summarise
 from voxmill.session import exit_with_message, format_outcome, lock_experiment
@@ -27,7 +28,7 @@ from voxmill.tracking.store import VIEW_KEY, Store, bind_port, runs_route
 class CommandLine(Interface):
     """Spells the settings of `voxmill predict` as its flags."""
 
-    FLAGS = ("axes", "voxel_size", "unit", "block", "precision", "device", "orientation", "join_sections")
+    FLAGS = ("axes", "voxel_size", "unit", "block", "precision", "device", "orientation", "join_sections", "scale")
 
     has_config = False
 
@@ -40,6 +41,8 @@ class CommandLine(Interface):
                 return None
         if parts[0] == "arrays":
             return " ".join(["--array", *parts[1:2]])
+        if parts[0] == "decoder":
+            return f"--decoder {'.'.join(parts[1:])}".strip()
         if parts[0] == "raw":
             return "--channels" if parts[-1] == "channels" else "INPUT"
         # Any other key is one of the model's own settings, which no flag gives.
@@ -109,7 +112,8 @@ def status(arguments: argparse.Namespace) -> None:
         with suppress(ValueError):
             # A call removes all other plans when it starts, so its own is the oldest.
             running_plan = load_plan(stored_plans[0])
-    print(progress.status(running_plan or make_plan(_config_files(arguments))))
+    plan = running_plan or make_plan(_config_files(arguments))
+    print(progress.status_of_jobs(plan) if plan.settings.model.source else progress.status(plan))
 
 
 def clean(arguments: argparse.Namespace) -> None:
@@ -136,7 +140,7 @@ def clean(arguments: argparse.Namespace) -> None:
 def predict(arguments: argparse.Namespace) -> None:
     """Apply a trained run to new data."""
     from voxmill.training.devices import prediction_device
-    from voxmill.training.saved_model import SavedModel, find_model_file
+    from voxmill.training.saved_model import SavedModel
 
     log_to([], "voxmill")
     with reported_through(CommandLine()):
@@ -145,7 +149,30 @@ def predict(arguments: argparse.Namespace) -> None:
         model = SavedModel.load(file, arguments.trust_code)
         with prediction_device(arguments.device, threads=None) as device:
             written = modality_of(model.task["kind"]).predict_files(model, device, arguments)
-    print(f"Wrote {' and '.join(map(str, written))}")
+    print(f"Wrote {', '.join(map(str, written))}")
+
+
+def export(arguments: argparse.Namespace) -> None:
+    """Write a trained network as ONNX, or as a bioimage.io package."""
+    from voxmill.images.model_export import export_model
+    from voxmill.training.saved_model import SavedModel
+
+    log_to([], "voxmill")
+    if arguments.output.is_dir() or (arguments.output.exists() and not arguments.overwrite):
+        raise UserError(f"{arguments.output} exists. Name another output, or for a file give --overwrite.")
+    model = SavedModel.load(find_model_file(arguments.run), arguments.trust_code)
+    if modality_of(model.task["kind"]) is not IMAGES:
+        raise UserError("Only a model for images can be exported. Apply this one with `voxmill.load`.")
+    limits = export_model(model, arguments.output)
+    print(f"Wrote {arguments.output}\n{limits}")
+
+
+def view(arguments: argparse.Namespace) -> None:
+    """Show results over their raw data and labels, and a run's snapshots, in neuroglancer."""
+    from voxmill.viewing.neuroglancer_server import serve
+
+    log_to([], "voxmill")
+    serve(arguments.path, arguments.image, arguments.port)
 
 
 def schema(arguments: argparse.Namespace) -> None:
@@ -234,6 +261,8 @@ def _make_parser() -> argparse.ArgumentParser:
     add(status)
     add(leaderboard)
     _add_predict_arguments(add(predict, takes_config=False))
+    _add_export_arguments(add(export, takes_config=False))
+    _add_view_arguments(add(view, takes_config=False))
     which_runs = add(set_aside).add_mutually_exclusive_group(required=True)
     which_runs.add_argument("--run", action="append", default=[], metavar="NAME", help="may be given several times")
     which_runs.add_argument("--all", action="store_true")
@@ -266,21 +295,47 @@ def _add_predict_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="MODEL", help="results/NAME/model, a run's folder, or a model.pt")
     add("input", metavar="INPUT", help="FILE, FILE/ARRAY, a folder, or a pattern in quotes")
-    endings = "ending in .zarr, .tif, .nii.gz, .h5, for tracks _RES; for events, .csv or .h5"
+    endings = (
+        "ending in .zarr, .tif, .nii.gz, .h5, for outlines .zip or .geojson, for tracks _RES; for events, .csv or .h5"
+    )
     add("output", type=Path, metavar="OUTPUT", help=endings)
     add("--axes", help="as stored, such as zyx or yxc")
     add("--voxel-size", nargs="+", metavar="LENGTH", help="in the stored order")
     add("--unit", help="such as nm")
+    add("--scale", nargs="+", metavar="F", help="the magnification: 2 if objects are twice as wide as in training")
+    add("--decoder", action="append", default=[], metavar="NAME=VALUE", help="in place of a tuned one, as min_size=50")
     _add_reading_arguments(parser)
     add("--join-sections", nargs="?", const="true", metavar="IOU", help="join a 2D model's objects into 3D by overlap")
     add("--array", nargs=2, action="append", default=[], metavar=("NAME", "FILE"), help="a further input")
     add("--mirrors", action="store_true", help="average over all mirror images")
     add("--precision", help="fp32, which is the default, bf16, fp16 or auto")
+    add("--rounded", action="store_true", help="round the prediction to 8 bits, for a fifth of the disk")
     add("--zarr-format", type=int, choices=(2, 3), help="2 for older viewers")
     add("--block", nargs="+", metavar="VOXELS", help="how many to predict at once")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--overwrite", action="store_true", help="replace voxmill's earlier results in OUTPUT")
     add("--trust-code", action="store_true", help="let a model that needs code of its own run it")
+
+
+def _add_export_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="MODEL", help="results/NAME/model, a run's folder, or a model.pt")
+    add("output", type=Path, metavar="OUTPUT", help="ending in .onnx, or in .zip for a bioimage.io package")
+    add("--overwrite", action="store_true", help="replace OUTPUT")
+    add("--trust-code", action="store_true", help="let a model that needs code of its own run it")
+
+
+def _add_view_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", type=Path, metavar="PATH", help="a .zarr of results, a run's folder, or an experiment's")
+    add("--image", metavar="NAME", help="which image of a collection; by default the first")
+    add("--port", type=_port, default=0, help="by default any free one")
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**16:
+        raise argparse.ArgumentTypeError("give a number from 0 to 65535")
+    return int(text)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -16,6 +16,7 @@ from voxmill.events.context import EventContext
 from voxmill.events.plan import EventRun
 from voxmill.images import planner as image_planner
 from voxmill.images import stages as image_stages
+from voxmill.images.applied import with_task_of_model
 from voxmill.images.config import ImageExperiment
 from voxmill.images.context import ImageContext
 from voxmill.images.plan import ImageRun
@@ -39,15 +40,15 @@ def _image_training(context: ImageContext, device: "torch.device") -> "TrainingS
 
 
 def _predict_image_files(model: "SavedModel", device: "torch.device", arguments: "Namespace") -> list[Path]:
-    from voxmill.images.apply import predict_files
+    from voxmill.images.predict_files import predict_files
 
     return predict_files(model, device, arguments)
 
 
 def _image_python_model(model: "SavedModel", device: "torch.device") -> object:
-    from voxmill.images.apply import ImagePythonModel
+    from voxmill.images.python_model import ImageModel
 
-    return ImagePythonModel(model, device)
+    return ImageModel(model, device)
 
 
 IMAGES = Modality(
@@ -66,9 +67,11 @@ IMAGES = Modality(
         {"name": "output", "type": "string", "default": "segmentation", "shape": None},
         {"name": "axes", "type": "string", "default": "", "shape": None},
         {"name": "voxel_size", "type": "double", "default": [], "shape": [-1]},
+        {"name": "scale", "type": "double", "default": 0.0, "shape": None},
         {"name": "mirrors", "type": "boolean", "default": False, "shape": None},
     ),
     python_inputs=lambda stored: ["raw", *stored["arrays"]],
+    with_finished_model=with_task_of_model,
     what_is_tuned="decoder",
     what_is_predicted="segmentations",
     dataset_keys="raw: IMAGES, labels: LABELS",
@@ -88,9 +91,9 @@ def _predict_event_files(model: "SavedModel", device: "torch.device", arguments:
 
 
 def _event_python_model(model: "SavedModel", device: "torch.device") -> object:
-    from voxmill.events.apply import EventPythonModel
+    from voxmill.events.apply import EventModel
 
-    return EventPythonModel(model, device)
+    return EventModel(model, device)
 
 
 EVENTS = Modality(
@@ -107,6 +110,7 @@ EVENTS = Modality(
     python_model=_event_python_model,
     python_parameters=(),
     python_inputs=lambda stored: list(stored["inputs"]),
+    with_finished_model=None,
     what_is_tuned="calibration",
     what_is_predicted="predictions",
     dataset_keys="files: FILES",

@@ -16,9 +16,11 @@ from voxmill.files import display_path
 from voxmill.modalities import modality_of, parse_experiment
 from voxmill.pipeline import halving, markers, sweep
 from voxmill.pipeline.context import describe_configuration, read_versioned
+from voxmill.pipeline.cost import describe_cost
 from voxmill.pipeline.folders import Paths, RunRecord
 from voxmill.pipeline.hashing import HashCache
 from voxmill.pipeline.jobs import Job, bundle_jobs, shard_jobs
+from voxmill.pipeline.model_files import find_model_file, read_without_tensors
 from voxmill.pipeline.plan import Modality, Plan
 from voxmill.pipeline.planned_run import PlannedRun, RunFactory
 from voxmill.pipeline.presets import LOCAL, Execution, apply_gpu_preset, choose_environment, choose_preset
@@ -39,7 +41,23 @@ def read_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = N
     """Merge config files, and then the values of `--config`, into a checked experiment."""
     content = read_config(files, overrides)
     with error_prefix(_name_sources(files, overrides)):
-        return parse_experiment(content)
+        return parse_experiment(_with_finished_model(content))
+
+
+def _with_finished_model(content: dict[str, Any]) -> dict[str, Any]:
+    """Return a config's content with the settings that the model of `model.from` brings, if it names one."""
+    model = content.get("model")
+    source = model.get("from") if isinstance(model, dict) else None
+    if not source:
+        return content
+    with error_prefix(key="model.from"):
+        if not isinstance(source, str):
+            raise UserError("give one path, such as results/NAME/model.")
+        stored = read_without_tensors(find_model_file(Path(source).expanduser()))
+        complete = modality_of(stored["task"]["kind"]).with_finished_model
+        if not complete:
+            raise UserError("this model is not for images. Apply it with `voxmill predict`.")
+    return complete(content, stored)
 
 
 def make_plan(
@@ -123,6 +141,9 @@ def _plan_runs(
     notes = list(dict.fromkeys(notes))
 
     promotions = halving.promotion_jobs(report_stages.promote, rungs, jobs, points)
+    if experiment.sweep.predict == "best":
+        last_rung = promotions[-1].id if promotions else ""
+        promotions += halving.choice_of_best(report_stages.promote, results, jobs, last_rung)
     after = promotions[-1].id if promotions else ""
     report_key = report_stages.report.key(results, [run.swept for run in runs.values()], notes, after)
     estimate = ResourceEstimate(minutes=REPORT_MINUTES_PER_RUN * len(runs))
@@ -152,23 +173,39 @@ def _needed_jobs(jobs: dict[str, Job], done: set[str]) -> set[str]:
     return needed - done
 
 
-def pending_jobs(plan: Plan) -> list[Job]:
-    """Return the jobs and bundles that Snakemake will run for the report, as far as halving has decided."""
+def _wanted_jobs(plan: Plan) -> list[Job]:
+    """Return the pending jobs that the report needs, as far as halving has decided.
+
+    Until the best run is known, the first one's jobs on new data stand for those of the best.
+    """
     done = set(plan.done)
     wanted = {plan.report.id}
     for job in reversed(plan.jobs.values()):
-        if job.id in wanted and job.id not in done:
-            is_undecided = job.after and job.after not in done
-            wanted.update([job.after] if is_undecided else halving.decided_needs(job, plan.jobs, plan.paths))
-    scheduled = (plan.scheduled_as(job_id) for job_id in plan.jobs if job_id in wanted and job_id not in done)
-    return [plan.job(job_id) for job_id in dict.fromkeys(scheduled)]
+        if job.id not in wanted or job.id in done:
+            continue
+        if not job.after or job.after in done:
+            wanted.update(halving.decided_needs(job, plan.jobs, plan.paths))
+            continue
+        wanted.add(job.after)
+        if not plan.jobs[job.after].rung:
+            first_run = next(iter(plan.runs))
+            wanted.update(need for need in job.needs if plan.jobs[need].for_best and plan.jobs[need].run == first_run)
+    return [job for job in plan.jobs.values() if job.id in wanted and job.id not in done]
+
+
+def pending_jobs(plan: Plan) -> list[Job]:
+    """Return the jobs and bundles that Snakemake will run for the report."""
+    return [plan.job(job_id) for job_id in dict.fromkeys(plan.scheduled_as(job.id) for job in _wanted_jobs(plan))]
 
 
 def summarise(plan: Plan) -> str:
-    """Return what `voxmill check` prints: the datasets, the runs, and the jobs that are left."""
+    """Return what `voxmill check` prints: the datasets, the runs, and the jobs that are left with their cost."""
     datasets = dict.fromkeys(line for run in plan.runs.values() for line in plan.modality.describe_datasets(run))
     lines = [f"{plan.settings.name}: results in {plan.paths.experiment}", "", "Datasets", *datasets, "", "Runs"]
     for run in plan.runs.values():
+        if run.applied:
+            lines.append(f"  {run.name}: it applies {run.applied.file}, and trains nothing")
+            continue
         state = _training_state(plan.paths.run(run.name).record(), run.until)
         swept = "".join(f", {name}: {sweep.as_text(value)}" for name, value in run.swept.items())
         lines.append(f"  {run.name} ({state}): {run.until} iterations{swept}")
@@ -176,7 +213,10 @@ def summarise(plan: Plan) -> str:
     jobs = ", ".join(f"{count} {rule}" for rule, count in counts.items()) or "none"
     if any(job.id not in plan.done for job in plan.promotions):
         jobs += ", and then those of the runs that go on"
-    return "\n".join([*lines, "", plan.preset_note, *plan.notes, f"Jobs to run: {jobs}."])
+    lines += ["", plan.preset_note, *plan.notes]
+    if counts:
+        lines.append(describe_cost(_wanted_jobs(plan), plan.paths.root, plan.settings.training.preset == "gpu"))
+    return "\n".join([*lines, f"Jobs to run: {jobs}."])
 
 
 def _training_state(record: RunRecord, until: int) -> str:

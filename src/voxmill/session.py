@@ -98,7 +98,8 @@ class Session:
         """Return a job that needs all jobs of a stage. In halving, it needs only those of the finalists."""
         jobs = [job for job in self.plan.jobs.values() if job.stage == stage and not (job.shard or job.rung)]
         follows_training = any(job.run and not (job.shared or job.on_request) for job in jobs)
-        after = self.plan.report.after if follows_training else ""
+        last_rung = self.plan.promotions[-1].id if self.plan.promotions and follows_training else ""
+        after = self.plan.report.after if any(job.for_best for job in jobs) else last_rung
         return Job("target", stage, [job.id for job in jobs], after=after)
 
     def undecided(self, job: Job) -> Job | None:
@@ -113,7 +114,7 @@ class Session:
         needs = decided_needs(job, plan.jobs, plan.paths)
         if job.id in self.done:
             # Making deleted targets again must not retrain anything.
-            needs = [need for need in needs if not plan.jobs[need].shared]
+            needs = [need for need in needs if not plan.jobs[need].may_be_gone]
         return [str(plan.paths.marker(need)) for need in dict.fromkeys(map(plan.scheduled_as, needs))]
 
     def jobs_of_markers(self, files: Iterable[str]) -> list[Job]:
@@ -159,7 +160,8 @@ class Session:
             self._stop_jobs_on(number)
         for note in self.plan.notes:
             self.say(note)
-        if self.store and any(not job.shared and not job.on_request for job in jobs):
+        changes_runs = any(not job.shared and not job.on_request for job in jobs)
+        if self.store and changes_runs and not self.plan.settings.model.source:
             command = [PYTHON, "-m", "voxmill.tracking.follow", str(paths.root), paths.name]
             variables = os.environ | {URI_VARIABLE: self.store.uri}
             # In a session of its own, Ctrl-C does not reach it, and it ends with a last sync instead.
@@ -242,10 +244,12 @@ def lock_experiment(paths: Paths) -> AbstractContextManager[None]:
 def format_outcome(plan: Plan, config_files: Sequence[Path]) -> str:
     """Return the leaderboard as text, the outcome in plain words, any warnings, and where to look next."""
     # Cluster jobs read this module too, and need not wait for pandas.
-    from voxmill.terminal.summary import format_summary
+    from voxmill.terminal.summary import format_applied, format_summary
 
     is_on_path = Path(PYTHON).parent in map(Path, os.get_exec_path())
     command = "voxmill" if is_on_path else display_path(Path(PYTHON).with_name("voxmill"))
+    if plan.settings.model.source:
+        return format_applied(plan, command)
     return format_summary(plan, mlflow_command=[command, "ui", *map(display_path, config_files)])
 
 

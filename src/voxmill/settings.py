@@ -107,7 +107,11 @@ class BaseConfig(BaseModel):
     """A section of settings that refuses unknown keys. A setting that is `None` is absent or derived from the data."""
 
     model_config = ConfigDict(
-        frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        serialize_by_alias=True,
     )
 
     shorthand: ClassVar[str | None] = None
@@ -122,10 +126,10 @@ class BaseConfig(BaseModel):
         if cls.shorthand and isinstance(given, str):
             return {cls.shorthand: given}
         if not isinstance(given, dict):
-            keys = ", ".join(cls.model_fields)
+            keys = ", ".join(cls._keys())
             raise config_error(f"{format_value(given)} has the wrong type. Give `key: value` pairs, of {keys}.")
         for key in given:
-            if key not in cls.model_fields:
+            if key not in cls._keys():
                 raise config_error(f"unknown key. {cls._way_out(str(key))}", key=str(key))
         return {key: value for key, value in given.items() if value is not None}
 
@@ -145,7 +149,12 @@ class BaseConfig(BaseModel):
         for name, field in cls.model_fields.items():
             if isinstance(field.default, BaseConfig) and key in type(field.default).model_fields:
                 return f'It belongs under "{name}".'
-        return suggest(key, cls.model_fields)
+        return suggest(key, cls._keys())
+
+    @classmethod
+    def _keys(cls) -> list[str]:
+        """Return the keys that a config may have here. One that Python reserves is the alias of a field."""
+        return [field.alias or name for name, field in cls.model_fields.items()]
 
     def keyed(self) -> dict[str, Any]:
         """Return the settings that go into the key of a run or of a shared result.
@@ -167,7 +176,7 @@ class BaseConfig(BaseModel):
         """Yield the dotted names of the settings that are marked `Unkeyed`."""
         for name, field in type(self).model_fields.items():
             if Unkeyed in field.metadata:
-                yield prefix + name
+                yield prefix + (field.alias or name)
             elif isinstance(value := getattr(self, name), BaseConfig):
                 yield from value.unkeyed(f"{prefix}{name}.")
 

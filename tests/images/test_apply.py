@@ -11,7 +11,7 @@ import torch
 import yaozarrs
 import zarr
 from PIL import Image
-from projects import Project, write_h5
+from projects import write_h5
 
 from voxmill.cli import main
 from voxmill.images.phantom import tissue
@@ -27,15 +27,6 @@ from voxmill.volumes.ids import Overlaps
 from voxmill.volumes.volume import Volume
 
 RAW, LABELS = tissue((45, 80), seed=1)
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    project = Project.create(tmp_path_factory.mktemp("trained"))
-    project.change(datasets={name: {"unit": "nm"} for name in ("cells", "unseen")})
-    project.change(training={"iterations": 150, "validate_every": 50, "checkpoint_every": 999, "patch": [32, 32]})
-    project.change(training={"optimizer": {"lr": 0.01}}).run_stages()
-    return project
 
 
 @pytest.fixture
@@ -63,14 +54,18 @@ def test_a_run_alone_segments_a_tiff(elsewhere, capsys):
     said = capsys.readouterr().err
     assert "taken to be the model's 4×4 nm" in said
     assert "%|" not in said, "a progress bar is only for a terminal"
-    assert {file.name for file in Path("out").iterdir()} == {"segments.TIF", "segments.objects.csv"}
+    assert {file.name for file in Path("out").iterdir()} == {
+        "segments.TIF",
+        "segments.objects.csv",
+        "segments.counts.csv",
+    }
 
 
 def test_the_model_file_alone_segments_a_collection_to_hdf5(elsewhere):
     Path("images").mkdir()
     Image.fromarray(RAW).convert("RGB").save("images/1.png")
     Image.fromarray(RAW[:20]).save("images/2.png")
-    predict(shutil.move("my run/model.pt", "alone.pt"), "images", "out.h5")
+    predict(shutil.move("my run/model.pt", "alone.pt"), "images", "out.h5", "--rounded")
     with h5py.File("out.h5") as file:
         np.testing.assert_array_equal(file["1/prediction"], elsewhere["prediction"])
         assert file["2/segmentation"].shape == (20, 80)
@@ -151,7 +146,7 @@ def test_a_device_that_runs_out_of_memory_gets_smaller_blocks(elsewhere, monkeyp
 
     monkeypatch.setattr(UNet, "forward", cramped)
     predict("my run", "new.tif", "out.zarr")
-    np.testing.assert_allclose(read("out.zarr/prediction"), elsewhere["prediction"], atol=1e-5)
+    np.testing.assert_allclose(read("out.zarr/prediction"), elsewhere["prediction"], atol=1 / 512 + 1e-5)
     assert "ran out of memory, so blocks are now" in capsys.readouterr().err
     room = 10
     with pytest.raises(SystemExit, match="no memory even for the smallest block"):
@@ -190,6 +185,11 @@ def test_an_own_model_goes_with_its_code_and_its_arrays(project, monkeypatch):
         (["my run", "new.tif", "a.zarr", "--channels", "DAPI"], 'it has no channel "DAPI", but 1 channel.'),
         (["my run", "new.tif", "a.zarr", "--voxel-size", "4", "4", "--unit", "um"], "Check --voxel-size and --unit."),
         (["my run", "new.tif", "a.zarr", "--voxel-size", "4", "big"], "--voxel-size: .* Give a number."),
+        (["my run", "new.tif", "a.zarr", "--scale", "100"], "--scale: give a number from 1/32 to 32"),
+        (["my run", "new.tif", "a.zarr", "--scale", "1", "1", "1"], "--scale: give one number, or one each for y, x."),
+        (["my run", "new.tif", "a.zarr", "--decoder", "min_size"], '--decoder: "min_size" is no NAME=VALUE'),
+        (["my run", "new.tif", "a.zarr", "--decoder", "minsize=3"], '--decoder minsize: .*Did you mean "min_size"'),
+        (["my run", "new.tif", "a.zarr", "--decoder", "merge=0.3"], "--decoder merge: the mutex decoder has no such"),
     ],
 )
 def test_a_mistake_is_one_message_and_writes_nothing(elsewhere, arguments, message):

@@ -13,9 +13,9 @@ from projects import Project, rules_run
 from scipy import ndimage
 
 from voxmill.files import read_json, write_json
+from voxmill.images.joining import Decodable, segment_images
 from voxmill.images.phantom import tissue
 from voxmill.images.results import Draft
-from voxmill.images.segment import segment_images
 from voxmill.io import store
 from voxmill.metrics.instances import dense_scores
 from voxmill.pipeline.blockwise import Phases
@@ -40,7 +40,7 @@ def whole_and_joined(folder, task, prediction, block):
     image = store.create_image(folder / "prediction", prediction.shape, np.float32, GEOMETRY)
     image.write(image.box, prediction)
     draft = Draft(Phases(folder / "steps"), Path("segmentation"), image.shape, GEOMETRY)
-    segment_images(draft.phases, task, {folder / "prediction": draft}, block)
+    segment_images(draft.phases, task, [Decodable(lambda: Prediction(image), draft)], block)
     return next(task.decode(Prediction(image)))[1].volume.read(), store.open_image(draft.path).read()
 
 
@@ -111,6 +111,7 @@ def test_many_jobs_on_blocks_give_what_one_block_gives(tmp_path, small_blocks):
     task = {"kind": "distance", "classes": TWO_CLASSES, "decoder": {"kind": "components", "min_size": 3}}
     one = wide(tmp_path / "one", task)
     one.run_stages(until="train")
+    one.change(prediction={"rounded": False})
     many = one.copy(tmp_path / "many").change(jobs={"minutes": 0}, prediction={"segment_block": [50, 40]})
     one.run_stages()
     small_blocks()
@@ -183,4 +184,5 @@ def test_jobs_that_were_to_join_blocks_leave_at_once_if_the_tuned_decoder_joins_
     write_json(file := project.run / "decoder.json", read_json(file) | {"chosen": {"threshold": 0, "min_size": 0}})
     delivered, deliver = [], Phases.release
     monkeypatch.setattr(Phases, "release", lambda steps: [delivered.append(steps), deliver(steps)])
-    assert project.run_stages(until="segment")["segment"] > 2 == len(delivered)
+    assert project.run_stages(until="segment")["segment"] > 2
+    assert sum("-segment-" in phases.folder.name for phases in delivered) == 2

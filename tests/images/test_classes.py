@@ -104,7 +104,7 @@ def test_objects_come_with_a_table_also_from_the_command(project):
         y, x = np.nonzero(layers[row.pop("class")] == int(row.pop("id")))
         y, x = 100 + 4 * y, 5 * x
         expected = [len(y), 20 * len(y), y.mean(), x.mean(), y.min() - 2, x.min() - 2.5, y.max() + 2, x.max() + 2.5]
-        assert list(map(float, row.values())) == pytest.approx(expected)
+        assert [float(value) for value in list(row.values())[: len(expected)]] == pytest.approx(expected)
 
     main(["predict", str(project.run), "test.h5", "out.tif"])
     np.testing.assert_array_equal(tifffile.imread("out.tif"), segmentation(project))

@@ -66,6 +66,7 @@ def perfect(tracked, tmp_path_factory):
         stored[...] = perfect_clips(labels, 4).volume.read().swapaxes(0, 1)
         # Otherwise the edit would be seen, and the prediction made anew.
         (project.run / f".written/predict-{dataset}.json").unlink()
+        shutil.rmtree(project.run / f"predictions/{dataset}.zarr/segmentation")
     project.change(task={"decoder": {"seediness": 0.5}}).run_stages()
     return project
 
@@ -134,8 +135,8 @@ def test_tiles_change_nothing_and_each_clip_is_seen_alone(tracked, mirrors):
     tiled = predictor.predict(inputs, part, [3, 24, 32], mirrors)
     np.testing.assert_allclose(tiled, whole[part.index], atol=1e-4)
     for layer, first in enumerate([4, 6]):
-        clip = Box((first, -20, -20), (first + 4, 60, 76))
-        alone = predictor._predict_block(inputs, clip, clip.grow((0, -20, -20)), mirrors)
+        clip = Box((first, 0, 0), (first + 4, 40, 56))
+        alone = predictor._predict_block(inputs, clip, clip, mirrors)
         np.testing.assert_allclose(whole[8 * layer : 8 * layer + 8, first : first + 4], alone, atol=1e-4)
     # Offsets that were averaged without turning back would cancel.
     inside = stored.read()[7] > 0.5

@@ -11,6 +11,7 @@ from items import decoded
 from projects import write_h5
 from skimage.metrics import variation_of_information
 
+from voxmill.images.model_details import stored_task
 from voxmill.images.phantom import tissue
 from voxmill.images.predict import ImagePredictor, predict_dataset
 from voxmill.images.score import score_results
@@ -70,8 +71,8 @@ def test_the_model_file_alone_gives_the_runs_results(project, tmp_path):
     )
     with h5py.File("test.h5") as file:
         raw = Volume.of(file["raw"][:], Geometry("yx", (4, 4), (0, 0)))
-    prediction = predictor._predict_block(predictor.inputs({"raw": raw}), Box((-20, -20), (66, 100)), raw.box)
-    np.testing.assert_allclose(prediction, result(project, "new", "prediction"), atol=1e-5)
+    prediction = predictor._predict_block(predictor.inputs({"raw": raw}), Box((0, 0), (46, 80)), raw.box)
+    np.testing.assert_allclose(prediction, result(project, "new", "prediction"), atol=1 / 512 + 1e-5)
     segments = decoded(predictor.task, result(project, "new", "prediction"))
     np.testing.assert_array_equal(segments, result(project, "new", "segmentation"))
     assert set(read(project, "metrics.json")) == {"cells_validation", "unseen"}
@@ -87,11 +88,12 @@ def test_a_saved_model_is_evaluated_into_any_folder_without_its_run(finished, tm
 
     for dataset in datasets:
         phases = Phases(tmp_path / "predict" / dataset.name)
-        predict_dataset(model, prepared, dataset, output, phases, settings, device="cpu")
+        predict_dataset(model, prepared, dataset, output, phases, settings, {"": "any"}, device="cpu", step=1 / 256)
         move_into(phases.draft, output.predictions(dataset.name))
     assert tune_decoder(model, task, prepared, output).task == model.task
     for dataset in datasets:
-        drafts = segment_dataset(task, dataset, output, Phases(tmp_path / "segment" / dataset.name), settings)
+        phases = Phases(tmp_path / "segment" / dataset.name)
+        drafts, _ = segment_dataset(stored_task(model.task), prepared, dataset, output, phases, settings, {"": "any"})
         for draft, place in drafts.items():
             move_into(draft, place)
     score_results(task, prepared, output, Phases(tmp_path / "score"))

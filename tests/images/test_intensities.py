@@ -55,7 +55,7 @@ def test_at_the_command_line_in_blocks_and_in_python(trained, tmp_path):
     source, output = trained.folder / f"{name}-raw.npy", tmp_path / "out.zarr"
     main(["predict", str(trained.run), str(source), str(output), "--block", "16", "24"])
     in_workflow = open_image(trained.run / f"predictions/{name}.zarr/prediction").read()
-    np.testing.assert_allclose(open_image(output / "prediction").read(), in_workflow, atol=1e-4)
+    np.testing.assert_allclose(open_image(output / "prediction").read(), in_workflow, atol=1 / 512 + 1e-4)
     assert_all_are_found(mlflow.pyfunc.load_model(str(trained.results / "tiny/model")).predict(CHANGED[name]))
 
 

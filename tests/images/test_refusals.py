@@ -70,7 +70,7 @@ def cells(**settings):
             'train.h5 has no array "image". It holds: raw (45×80, uint8). Write train.h5/raw.',
         ),
         (cells(raw="experiment.yaml"), "experiment.yaml is in no format that voxmill reads."),
-        (cells(raw="https://example.org/a.h5"), "datasets.cells.raw: a download needs its checksum."),
+        (cells(raw="https://example.org/a.h5"), "Any other file is a download, which needs its checksum."),
         (cells(raw="*.png"), "*.png matches no file that voxmill reads."),
         (cells(raw="data\\raw.tif"), "Write paths with /."),
         (cells(raw="train.h5:raw"), "Write train.h5/raw."),

@@ -61,7 +61,7 @@ def shaded(project):
 
 
 def test_images_are_centred_in_training_and_wherever_they_are_predicted(shaded):
-    shaded.change(training={"augment": {"blur": 0}}).run_stages(until="segment")
+    shaded.change(training={"augment": {"blur": 0}}, prediction={"rounded": False}).run_stages(until="segment")
     mean = np.mean([h5py.File(f"raw/train/{n}.h5")["image"] for n in range(3)], axis=0, dtype=np.float64)
     np.testing.assert_allclose(torch.load(shaded.run / "model.pt")["means"]["raw"].squeeze(), mean)
     saved, residues = (

@@ -111,7 +111,7 @@ def test_a_block_that_is_lost_before_its_stage_ends_is_made_again(finished, monk
         patch.setattr("voxmill.images.predict.fill_scales", lambda *_: os.kill(os.getpid(), 2))
         with pytest.raises(SystemExit):
             finished.run_stages()
-    (path,) = finished.run.glob(f".unfinished-predict-*/{lost}")
+    path = max(finished.run.glob(f".unfinished-predict-*/{lost}"))
     shutil.rmtree(path) if path.is_dir() else os.truncate(path, 0)
     finished.run_stages()
     np.testing.assert_array_equal(zarr.open_array(image)[...], before)

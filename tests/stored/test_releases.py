@@ -30,9 +30,9 @@ def test_a_run_is_reported_and_trains_on_from_its_stored_data(stored, archive, k
     scores, history = RunFolder(stored.run).scores(), stored.history
     redone = {"snapshots", "score", "report"}
     if (archive.stem, kind) == ("0.1.0", "images"):
-        # This is the changelog's line. Labels are checked now, with their statistics.
+        # This is the changelog's line. Labels are checked now, with their statistics, and tables have more columns.
         stored.change(training={"normalise": "dataset"})
-        redone |= {"statistics", "configure"}
+        redone |= {"statistics", "configure", "tune", "segment"}
     assert stored.run_stages().keys() <= redone
     assert RunFolder(stored.run).scores() == pytest.approx(scores)
     assert "On the test data (unseen), the result is" in (stored.results / "tiny/report.html").read_text()

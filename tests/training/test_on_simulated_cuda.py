@@ -4,11 +4,9 @@ import runpy
 import shutil
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 import torch
-import zarr
 from projects import write_h5
 from simulated_cuda import simulated_cuda
 from videos import dividing, imaged, write_frames, write_truth
@@ -140,27 +138,20 @@ def test_a_step_launches_at_most_200_operators_outside_the_default_network():
 def test_blocks_in_flight_shrink_until_they_fit_and_leave_no_seams(project, monkeypatch, capsys):
     monkeypatch.setitem(BLOCK, "yx", (48, 32))
     monkeypatch.setitem(CHUNK, "yx", (16, 16))
-    project.change(training=BRIEFLY).run_stages(until="predict")
+    project.change(training=BRIEFLY, prediction={"rounded": False}).run_stages(until="predict")
     expected = prediction(project)
     project.change(training={"device": "cuda"}, prediction={"block": [48, 32]})
     shutil.rmtree(project.run / "predictions")
-    with simulated_cuda(largest_tensor=100_000):
+    with simulated_cuda(largest_tensor=50_000):
         project.run_stages(until="predict")
     assert "ran out of memory, so blocks are now" in capsys.readouterr().err
     np.testing.assert_allclose(prediction(project), expected, atol=1e-5)
 
 
-def test_a_prediction_in_float16_is_stored_so_and_read_and_exported_as_float32(project):
-    write_h5("wide.h5", raw=tissue((4, 24, 600), seed=2)[0])
-    wide = {"split": "predict", "raw": "wide.h5", "voxel_size": [8, 4, 4], "axes": "zyx"}
-    with_task(project, "hot_distance", ndim=3).change(datasets={"wide": wide}, prediction={"export": "hdf5"})
+def test_a_prediction_is_rounded_on_the_gpu_and_arrives_as_float32(project):
+    with_task(project, "hot_distance", ndim=3).change(prediction={"rounded": False})
     exact = run_on_the_gpu(project)
     with simulated_cuda():
-        project.change(prediction={"dtype": "float16"}).run_stages()
-        project.run_stages(until="export")
-    np.testing.assert_array_equal(prediction(project), exact.astype(np.float16).astype(np.float32), strict=True)
-    scales = dict(zarr.open_group(project.run / "predictions/wide.zarr/prediction", mode="r").arrays())
-    assert len(scales) > 1
-    assert {scale.dtype for scale in scales.values()} == {np.dtype(np.float16)}
-    with h5py.File(project.run / "predictions/unseen.h5") as exported:
-        np.testing.assert_array_equal(exported["prediction"][...], prediction(project), strict=True)
+        project.change(prediction={"rounded": True}).run_stages()
+    assert (exact * 256 % 1).any()
+    np.testing.assert_array_equal(prediction(project), np.rint(exact * 256) / 256, strict=True)

@@ -34,7 +34,7 @@ def test_smaller_and_coarser_outputs_lie_where_their_input_did(project, shape):
     """On a ramp, pooling and interpolation are exact, and a shift by any part of a voxel shows."""
     training = {"patch": [24, 20], "augment": False, "snapshot_activations": ["logits", "mean", "output"]}
     with_prior(project).with_own_code("Echo", **shape).change(model={"outputs": ["logits", "mean"]}, training=training)
-    project.change(prediction={"block": [14, 30]}).run_stages()
+    project.change(prediction={"block": [14, 30], "rounded": False}).run_stages()
     np.testing.assert_allclose(prediction(project)[2, 2:-2, 2:-2], expit(RAMP)[2:-2, 2:-2], atol=1e-6)
 
     volumes, crop, pool = snapshot(project)["volumes"], shape.get("crop", 0), shape.get("pool", 1)
@@ -56,7 +56,8 @@ def test_smaller_and_coarser_outputs_lie_where_their_input_did(project, shape):
 
 @pytest.mark.parametrize("inputs", [["raw", "prior", -2], {"gain": -2, "0": "mask", "prior": "prior"}], ids=str)
 def test_arrays_and_constants_bind_by_position_and_by_name(project, inputs):
-    with_prior(project).with_own_code("Echo").change(model={"inputs": inputs}).run_stages(until="predict")
+    with_prior(project).with_own_code("Echo").change(model={"inputs": inputs}, prediction={"rounded": False})
+    project.run_stages(until="predict")
     np.testing.assert_allclose(prediction(project)[0], expit(-2 * RAMP), atol=1e-6)
 
 

@@ -2,6 +2,20 @@
 # fmt: off
 
 
+rule adopt:
+    input: all_of("adopt")
+
+
+rule adopt_model:
+    """Read the finished model that `model.from` names, and write it as model.pt, in place of training one."""
+    input: needs("adopt")
+    output: marker("adopt")
+    log: log_file("adopt")
+    localrule: True
+    conda: ENVIRONMENT
+    script: "../scripts/adopt_model.py"
+
+
 rule predict:
     input: all_of("predict")
 
@@ -37,7 +51,7 @@ rule segment:
 
 
 rule segment_dataset:
-    """Read a prediction and decoder.json, and write the segmentation beside it, with a table of its objects."""
+    """Read a prediction and decoder.json, and write the segmentation beside it, with tables of its objects."""
     input: needs("segment")
     output: marker("segment")
     log: log_file("segment")
@@ -45,6 +59,36 @@ rule segment_dataset:
     resources: **resources_of("segment")
     conda: ENVIRONMENT
     script: "../scripts/segment_dataset.py"
+
+
+rule agglomerate:
+    input: all_of("agglomerate")
+
+
+rule agglomerate_fragments:
+    """Read kept fragments and their graph, and write a segmentation beside them for each further threshold."""
+    input: needs("agglomerate")
+    output: marker("agglomerate")
+    log: log_file("agglomerate")
+    threads: threads_of("agglomerate")
+    resources: **resources_of("agglomerate")
+    conda: ENVIRONMENT
+    script: "../scripts/agglomerate_fragments.py"
+
+
+rule discard:
+    input: all_of("discard")
+
+
+rule discard_prediction:
+    """Delete the prediction in predictions/<dataset>.zarr, once it is segmented."""
+    input: needs("discard")
+    output: marker("discard")
+    log: log_file("discard")
+    threads: threads_of("discard")
+    resources: **resources_of("discard")
+    conda: ENVIRONMENT
+    script: "../scripts/discard_prediction.py"
 
 
 rule add_scale:

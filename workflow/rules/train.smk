@@ -33,7 +33,7 @@ rule train_run:
 
 
 checkpoint promote_runs:
-    """Read the runs' validation scores at a rung, and write which go on to <name>/halving/<iteration>.json."""
+    """Read the runs' validation scores at a rung, and write which go on; or at the end, which is the best."""
     input: needs("promote")
     output: marker("promote")
     log: log_file("promote")

@@ -1,5 +1,5 @@
-from voxmill.images.stages import predict, segment
+from voxmill.images.stages import agglomerate, predict, segment
 from voxmill.job import run_snakemake_job
 
 if __name__ == "__main__":
-    run_snakemake_job(snakemake, predict, segment)
+    run_snakemake_job(snakemake, agglomerate, predict, segment)

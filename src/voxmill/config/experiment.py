@@ -4,7 +4,7 @@ The runs of a sweep are all combinations of a variant, a point of the grid, a sa
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
@@ -84,6 +84,8 @@ class Sweep(BaseConfig):
     """How often each point of the sweep is trained, with seeds from `training.seed` on."""
     halving: Switch[Halving] = None
     """Whether to use successive halving, which trains all runs a little and only the best further."""
+    predict: Literal["best", "all"] = "best"
+    """Which runs are applied to the `predict` datasets: the one with the best validation score, or all."""
 
     @model_validator(mode="before")
     @classmethod

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from voxmill.config.reading import UnquotedText
-from voxmill.settings import Auto, BaseConfig, PositiveInt, SchemaAlternative, config_error
+from voxmill.settings import Auto, BaseConfig, PositiveInt, SchemaAlternative, Unkeyed, config_error
 
 SAVED_MODEL = ".pt2"
 # These tensors come from labels, which a prediction must do without.
@@ -86,6 +86,10 @@ class ModelConfig(BaseConfig):
     """The settings of the model, whatever the kind of data."""
 
     kind: str
+    source: Annotated[str | None, Field(alias="from"), Unkeyed] = None
+    """A finished model to apply, so that nothing is trained: results/NAME/model, a run's folder, or a model.pt."""
+    trust_code: Annotated[bool, Unkeyed] = False
+    """Whether that finished model may run code of its own."""
     args: Arguments = {}
     """The keyword arguments that your own model is built with."""
     inputs: Wiring = {}
@@ -111,6 +115,12 @@ class ModelConfig(BaseConfig):
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
+        if self.source:
+            if stated := sorted(self.keyed()):
+                raise config_error("a finished model brings its own settings. Remove this, or `from`.", stated[0])
+            return self
+        if self.trust_code:
+            raise config_error("this is for a finished model. Name that in `from`, or remove this.", "trust_code")
         if not self.is_built_in and not is_import_path(self.kind):
             choices = f"{', '.join(self.families)}, FILE.py:NAME or FILE{SAVED_MODEL}"
             raise config_error(f'there is no model "{self.kind}". Give {choices}.', "kind")

@@ -4,7 +4,6 @@ import argparse
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +28,18 @@ log = logging.getLogger(__name__)
 
 def predict_files(model: SavedModel, device: torch.device, arguments: argparse.Namespace) -> list[Path]:
     """Do `voxmill predict`, and return what was written. INPUT is for each input that has no files of its own."""
-    for name in ("axes", "voxel_size", "unit", "mirrors", "zarr_format", "block", "precision"):
+    for name in (
+        "axes",
+        "voxel_size",
+        "unit",
+        "mirrors",
+        "zarr_format",
+        "block",
+        "precision",
+        "scale",
+        "decoder",
+        "rounded",
+    ):
         if getattr(arguments, name):
             raise UserError(f"{mention(name)} is for images, and this model is for events. Leave it out.")
     output: Path = arguments.output
@@ -82,15 +92,13 @@ def _plan(predictor: EventPredictor, files: dict[str, list[str]]) -> PlannedEven
     return inspected.dataset
 
 
-class EventPythonModel:
-    """The model of events that `mlflow.pyfunc.load_model` gives."""
+class EventModel:
+    """A trained model for detector events, as `voxmill.load` gives it."""
 
     def __init__(self, model: SavedModel, device: torch.device) -> None:
         self.predictor = EventPredictor(model, device)
 
-    def predict(
-        self, data: np.ndarray | Mapping[str, np.ndarray], params: Mapping[str, Any] | None = None
-    ) -> dict[str, np.ndarray]:
+    def predict(self, data: np.ndarray | Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Return the columns of the table of predictions, for an array of images or a dict with one for each input."""
         predictor = self.predictor
         images = name_arrays(data, list(predictor.readings))

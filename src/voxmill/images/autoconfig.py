@@ -64,7 +64,7 @@ def gpu_defaults(settings: ImageExperiment, training: list[PlannedItem]) -> dict
     if not settings.model.is_built_in:
         # Not every model can run under autocast.
         return defaults
-    return defaults | {"training.precision": "auto", "prediction.precision": "auto", "prediction.dtype": "float16"}
+    return defaults | {"training.precision": "auto", "prediction.precision": "auto"}
 
 
 def planned_activation_bytes(settings: ImageExperiment) -> int:

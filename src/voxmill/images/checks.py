@@ -27,6 +27,7 @@ LARGEST_BLOCK = 16
 SMALLEST_BLOCK = 64
 # The most voxels in an exported NIfTI.
 LARGEST_NIFTI = 2**31
+LONGEST_ROI_SIDE = 2**15 - 1
 
 
 def check_model_inputs(settings: ImageExperiment, datasets: dict[str, PlannedDataset]) -> None:
@@ -102,13 +103,23 @@ def check_predictable(taken: set[str], datasets: dict[str, PlannedDataset]) -> N
             )
 
 
-def check_exports(settings: ImageExperiment, geometry: Geometry) -> None:
-    """Refuse an export in the Cell Tracking Challenge's format if the task finds no tracks."""
-    if "ctc" in (settings.prediction.export or ()) and not settings.task.finds_tracks(geometry):
+def check_results(settings: ImageExperiment, geometry: Geometry) -> None:
+    """Refuse exports and further results that the task cannot give. `settings` have their derived values."""
+    prediction = settings.prediction
+    if "ctc" in (prediction.export or ()) and not settings.task.finds_tracks(geometry):
         raise UserError(
             "ctc is for tracks, which the embedding task finds in a video. Remove it, or give `axes: tyx`.",
             key="prediction.export",
         )
+    if prediction.rounded and not settings.task.rounding_step():
+        raise UserError("this task's predictions need all their digits. Remove it.", key="prediction.rounded")
+    key = "prediction.thresholds" if prediction.thresholds else "prediction.keep"
+    is_given = prediction.thresholds or prediction.keep != ["prediction"]
+    if is_given and not any(dataset.split == "predict" for dataset in settings.datasets.values()):
+        raise UserError("it is for datasets with `split: predict`. Add one, or remove this.", key)
+    joining = settings.task.joining(geometry)
+    if prediction.keeps("fragments", "predict") and not (joining and joining.takes_any_threshold):
+        raise UserError("only the task `affinities` with the decoder `agglomeration` has fragments. Remove this.", key)
 
 
 def check_centring(settings: ImageExperiment, datasets: dict[str, PlannedDataset]) -> None:
@@ -163,7 +174,9 @@ def check_sizes(settings: ImageExperiment, datasets: dict[str, PlannedDataset], 
                     check_export(kind, shape, image.geometry(geometry))
     with error_prefix(key="prediction.segment_block"):
         check_segment_block(prediction.segment_block, task, geometry)
-    extent = Box.of(settings.training.patch or ()).grow(settings.task.context(geometry))
+    if not patch:
+        return
+    extent = Box.of(patch).grow(task.context(geometry))
     if settings.training.augment.warps and extent.size > LARGEST_WARP:
         raise UserError(
             f"with the task's context, each patch would warp {format_shape(extent.shape)} voxels, and the "
@@ -175,12 +188,17 @@ def check_sizes(settings: ImageExperiment, datasets: dict[str, PlannedDataset], 
 def check_export(kind: str, shape: Point, geometry: Geometry) -> None:
     """Refuse a result that is too large for the format `kind`.
 
-    A TIFF is written plane by plane, from whole chunks, and a NIfTI all at once.
+    A TIFF or outlines are written plane by plane, from whole chunks, and a NIfTI all at once.
     """
-    if kind == "tiff":
+    if kind in ("tiff", "rois", "geojson"):
         planes_of_a_chunk = (*CHUNK[geometry.axes][:-2], *shape[-2:])
         if math.prod(map(min, shape, planes_of_a_chunk)) > LARGEST_PLANES:
-            raise UserError(f"its {format_shape(shape)} voxels are too many for a TIFF. Use Zarr or HDF5.")
+            form = "a TIFF" if kind == "tiff" else "outlines"
+            raise UserError(f"its {format_shape(shape)} voxels are too many for {form}. Use Zarr or HDF5.")
+    if kind == "rois" and max(shape[-2:]) > LONGEST_ROI_SIDE:
+        raise UserError(
+            f"ImageJ's ROIs reach {LONGEST_ROI_SIDE:,} pixels, and it has {max(shape[-2:]):,}. Use GeoJSON."
+        )
     if kind == "nifti" and math.prod(shape) > LARGEST_NIFTI:
         raise UserError(
             f"its {format_shape(shape)} voxels are more than the {LARGEST_NIFTI:,} of a NIfTI. Use Zarr or HDF5."

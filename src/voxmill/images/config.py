@@ -44,6 +44,7 @@ from voxmill.settings import (
     world_length,
 )
 from voxmill.tasks import ImageTask
+from voxmill.tasks._base import HIGHEST_THRESHOLD
 from voxmill.volumes.flip_transpose import AxisGroups
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.section_joining import USUAL_IOU
@@ -302,6 +303,14 @@ def _usual_iou(given: Any) -> Any:
     return USUAL_IOU if switched == {} else switched
 
 
+def _as_list(given: Any) -> Any:
+    """Take a single name for a list of it."""
+    return [given] if isinstance(given, str) else given
+
+
+Threshold = Annotated[float, Field(ge=0, le=HIGHEST_THRESHOLD)]
+
+
 class PredictionConfig(BaseConfig):
     """The settings of prediction on images, and of the files that it writes."""
 
@@ -315,12 +324,22 @@ class PredictionConfig(BaseConfig):
     """Whether to average the predictions over the flips that training used (test-time augmentation)."""
     precision: Precision = "fp32"
     """The precision that the network predicts in. `auto` is bf16 where the device supports it natively, else fp32."""
-    dtype: Literal["float32", "float16"] = "float32"
-    """The type that predictions are stored in as Zarr. float16 halves what a GPU sends and what the disk holds."""
+    rounded: Auto[bool] = None
+    """Whether predictions are rounded to 8 bits, for a fifth of the disk. By default, all but embeddings are."""
+    keep: Annotated[list[Literal["prediction", "fragments"]], BeforeValidator(_as_list), Unkeyed] = ["prediction"]
+    """What is stored beside the segmentation of a `predict` dataset. With [], its prediction is deleted after use."""
+    thresholds: Annotated[OneOrMore[Threshold] | None, Field(max_length=32), Unkeyed] = None
+    """Further values of the decoder's `merge`. Each gives `predict` datasets a segmentation, from kept fragments."""
     zarr_format: Annotated[Int, Field(ge=2, le=3)] = 3
     """The Zarr version of the results. 2 gives OME-Zarr 0.4, for older viewers."""
-    export: OneOrMore[Literal["tiff", "hdf5", "nifti", "ctc"]] | None = None
+    export: OneOrMore[Literal["tiff", "hdf5", "nifti", "ctc", "rois", "geojson"]] | None = None
     """The formats to write the results in besides Zarr. By default, NIfTI inputs get NIfTI results."""
+
+    def keeps(self, what: str, split: str) -> bool:
+        """Return whether the `prediction` or the `fragments` of a dataset of that split are stored."""
+        if split != "predict":
+            return what == "prediction"
+        return what in self.keep or (what == "fragments" and bool(self.thresholds))
 
 
 class ImageExperiment(Experiment):

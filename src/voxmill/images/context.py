@@ -1,26 +1,32 @@
 """The prepared images of an experiment, and a job on images as its stage sees it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
+from voxmill.images import stages
 from voxmill.images.config import ImageExperiment
 from voxmill.images.dataset_config import CLASS_ROLE
 from voxmill.images.out_of_memory import suggest_smaller_step
 from voxmill.images.plan import MASKS, ImageRun, PlannedDataset, PlannedItem
-from voxmill.pipeline.context import JobContext
+from voxmill.pipeline.context import JobContext, read_versioned
 from voxmill.pipeline.folders import Paths
 from voxmill.sampling.item import Item, as_bits
-from voxmill.sampling.normalisation import Normalisation
+from voxmill.sampling.normalisation import Excerpt, IntensityRange, Normalisation
+from voxmill.tasks import ImageTask
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.tiling import blocks
 from voxmill.volumes.volume import Volume
 
+if TYPE_CHECKING:
+    from voxmill.images.inputs import InputReader, Read
+
 
 @dataclass(frozen=True)
 class PreparedImages:
-    """Datasets whose arrays have been prepared in a results folder, all on one grid."""
+    """Datasets on one grid, whose arrays have been prepared in a results folder or are read in place."""
 
     paths: Paths
     datasets: Mapping[str, PlannedDataset]
@@ -40,8 +46,34 @@ class PreparedImages:
         from voxmill.io import store
 
         array = item.inputs[role]
-        image = store.open_image(self.paths.prepared(role, array.store_key) / item.name)
-        return image.crop((box or item.region).relative_to(array.box))
+        if array.is_in_place:
+            return self._inputs.in_place(array).crop((box or item.region).relative_to(array.box))
+        path = self.paths.prepared(role, array.store_key) / item.name
+        image = store.open_image(path)
+        if array.excerpt and (ranges := store.read_facts(path).get("ranges")):
+            data = image.data
+            image = replace(
+                image, data=Excerpt(data, data.shape, data.dtype, [IntensityRange(**own) for own in ranges])
+            )
+        return image.crop((box or item.region).relative_to(array.prepared_box))
+
+    def open_mask(self, dataset: PlannedDataset, item: PlannedItem) -> Volume | None:
+        """Open the mask outside which an item is not predicted, if it has one."""
+        return self.open(item, "mask") if dataset.split == "predict" and "mask" in item.inputs else None
+
+    def measured(self, item: PlannedItem) -> "Read":
+        """Return the function that reads any box of an item's region, in all channels that objects are measured in."""
+        raw = item.inputs["raw"]
+        if not raw.measured:
+            return self.open(item, "raw").read
+        read = self._inputs.measured(raw)
+        return lambda box: read(box.shift(item.region.start))
+
+    @cached_property
+    def _inputs(self) -> "InputReader":
+        from voxmill.images.inputs import InputReader
+
+        return InputReader()
 
     def open_labels(self, item: PlannedItem) -> Item:
         """Open an item's labels or classes, with the mask of where they are known."""
@@ -79,6 +111,30 @@ class ImageContext(JobContext):
     def blocks(self) -> list[tuple[PlannedItem, Box]]:
         """The blocks of the job's dataset."""
         return self.prepared.blocks(self.dataset)
+
+    @cached_property
+    def prediction_keys(self) -> dict[str, str]:
+        """For each item of the job's dataset, a hash of all that its prediction depends on."""
+        run = self.run
+        record = self.folder.record()
+        weights = [run.key, run.until, record.id, record.best_iteration]
+        settings = run.prediction_settings(*stages.SETTINGS_AFTER_PREDICTION)
+        roles = run.predicts_from(self.dataset)
+        is_new = self.dataset.split == "predict"
+        return {item.name: stages.predict.key(weights, settings, item.key(*roles), is_new) for item in self.items}
+
+    @cached_property
+    def tuned_task(self) -> ImageTask:
+        """The task with the decoder that tuning chose, or that a finished model came with."""
+        task = self.settings.task
+        return task if self.run.applied else task.with_decoder(read_versioned(self.folder.decoder_file)["chosen"])
+
+    @cached_property
+    def segmentation_keys(self) -> dict[str, str]:
+        """For each item of the job's dataset, a hash of all that its segmentation depends on."""
+        decoding = [self.tuned_task.model_dump(mode="json"), self.settings.prediction.segment_block]
+        keeps_fragments = self.run.keeps(self.dataset, "fragments")
+        return {name: stages.segment.key(key, decoding, keeps_fragments) for name, key in self.prediction_keys.items()}
 
     def suggest_smaller_step(self, available_mib: float, activation_bytes: int) -> dict[str, object]:
         """Return a lower budget or, if the config gives the patch, more passes or a smaller patch."""

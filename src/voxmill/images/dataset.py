@@ -190,6 +190,7 @@ def _open(context: ImageContext, split: str) -> tuple[list[Example], list[Stored
         # Only a patch that is much reduced reaches further than this, and then sees a mirror image.
         reach = [max(context.settings.training.patch or [0])] * planned.geometry.ndim
         seen = planned.region if context.means else planned.region.grow(reach) & planned.context
+        seen &= planned.inputs["raw"].prepared_box
         raw, *further = (context.prepared.open(planned, role, seen) for role in ("raw", *planned.further))
         corner = planned.region.relative_to(seen).start
         arrays = dict(zip(planned.further, further))

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from voxmill.errors import UserError
+from voxmill.io.remote import check_url, is_url
 from voxmill.settings import (
     BaseConfig,
     LabelValue,
@@ -55,7 +56,7 @@ class SourceConfig(BaseConfig):
     """An array in a file, in a folder of files, or in a download. Plain text in place of this section is its `path`."""
 
     path: str | None = None
-    """Where the array is: FILE, FILE/ARRAY, a folder, or a pattern such as images/*.png."""
+    """Where the array is: FILE, FILE/ARRAY, a folder, a pattern such as images/*.png, or a Zarr's or N5's URL."""
     url: str | None = None
     """The address of a file to download, in place of `path`."""
     sha256: str | None = None
@@ -81,8 +82,11 @@ class SourceConfig(BaseConfig):
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if self.path and "://" in self.path:
-            raise config_error("a download needs its checksum. Write {url: ..., sha256: ...}.")
+        try:
+            for url in filter(is_url, self.paths):
+                check_url(url)
+        except UserError as error:
+            raise config_error(str(error)) from None
         if bool(self.path) == bool(self.url) or bool(self.url) != bool(self.sha256):
             raise config_error("give a path, or {url: ..., sha256: ...}.")
         if self.sha256 and not re.fullmatch("[0-9a-fA-F]{64}", self.sha256):
@@ -197,7 +201,7 @@ class ImageDataset(BaseConfig):
     weight: PositiveFloat | None = None
     """The dataset's share of the training patches, relative to the weights of the other datasets."""
     mask: PlacedSource | None = None
-    """An array that is not 0 where the labels are known."""
+    """An array that is not 0 where the labels are known. With `split: predict`, only that part is predicted."""
     arrays: dict[str, ExtraArraySource] = {}
     """Further arrays on the grid of `raw`, by the names that a model or loss asks for them."""
     phantom: Phantom | None = None
@@ -255,8 +259,8 @@ class ImageDataset(BaseConfig):
             raise config_error("this is missing. Name the file that holds the image.", key="raw")
         elif not self.labels and not self.classes and self.split != "predict":
             raise config_error("this is missing. Name the file, or write `split: predict`.", key="labels")
-        if self.split == "predict" and (self.labels or self.mask or self.classes or self.annotates):
-            raise config_error("`split: predict` uses no labels or mask. Remove them, or write `split: test`.")
+        if self.split == "predict" and (self.labels or self.classes or self.annotates):
+            raise config_error("`split: predict` uses no labels. Remove them, or write `split: test`.")
         if self.classes and self.annotates:
             raise config_error("these files say which classes are annotated. Remove `annotates`.", "classes")
         if self.lineage and (not self.labels or self.labels.connected):

@@ -7,6 +7,7 @@ scenes or wells within a file. In a collection, the names tell which labels and 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
@@ -28,6 +29,7 @@ from voxmill.io.folders import (
 )
 from voxmill.io.formats import extension, format_of
 from voxmill.io.readers import ArrayLocation, is_flat
+from voxmill.io.remote import is_url, mirror_metadata
 from voxmill.io.stored import RGB
 from voxmill.pipeline.downloads import fetch
 from voxmill.pipeline.hashing import HashCache
@@ -145,7 +147,7 @@ def _nnunet_channels(dataset: ImageDataset, listings: dict[str, Listing], expect
     cases = {tuple(names[number]["case"] for number in numbers) for numbers in by_channel.values()}
     if len(cases) > 1 or sorted(by_channel) != list(range(len(by_channel))):
         return []
-    with raw.location(0).open() as first:
+    with raw.location(_first_readable(raw)).open() as first:
         if "c" in (first.axes or ""):
             return []
         ndim = sum(side > 1 for side in first.data.shape)
@@ -186,6 +188,7 @@ def _stacks(name: str, dataset: ImageDataset, listings: dict[str, Listing], axis
             as_ids=kind_of(role) in LABELLING,
             of_volumes={"t", "z"} <= set((dataset.axes or "").lower()),
             upright=dataset.orientation == "shown",
+            url=listing.url,
         )
         with error_prefix(key=f"datasets.{name}.{setting_of(role)}"):
             if stacked and listing.arrays:
@@ -261,7 +264,13 @@ def _check_in_step(name: str, origins: dict[str, ArrayLocation]) -> None:
 
 def _list(source: SourceConfig, downloads: Path, hashes: HashCache) -> list[Listing]:
     """Return the images at each of a source's paths, after downloading it if it has a URL."""
-    listings = [list_files(expanded(path)) for path in source.paths]
+    listings = []
+    for path in source.paths:
+        if is_url(path):
+            url, folder, array = mirror_metadata(path, downloads)
+            listings.append(Listing((folder,), array, many=False, url=url))
+        else:
+            listings.append(list_files(expanded(path)))
     if source.url and source.sha256:
         listings.insert(0, Listing((fetch(source.url, source.sha256, downloads, hashes),), "", many=False))
     return [list_images(replace(listing, array=source.array or listing.array)) for listing in listings]
@@ -273,14 +282,14 @@ def _are_sections(dataset: ImageDataset, listings: dict[str, Listing], likely_ax
     if raw.arrays or (raw.name_ending and len(raw.files) > 1):
         return False
     if dataset.axes and dataset.axes[0] in "ztZT" and len(raw.files) > 1:
-        with raw.location(0).open() as first:
+        with raw.location(_first_readable(raw)).open() as first:
             unnamed_channels = "c" in (first.axes or "") and "c" not in dataset.axes.lower()
             if len(dataset.axes) + unnamed_channels == len(first.data.shape) + 1:
                 return True
     all_are_many = all(listing.many for listing in listings.values())
     if len(raw.files) == 1:
         return not all_are_many
-    shape = _shape(raw, 0)
+    shape = _shape(raw, _first_readable(raw))
     if not shape:
         return False
     if not all_are_many:
@@ -298,6 +307,14 @@ def _are_sections(dataset: ImageDataset, listings: dict[str, Listing], likely_ax
         f"Give {mention('axes', 'zyx')} if they are sections, {mention('axes', 'tyx')} if they are frames in time, "
         f"or {mention('axes', 'yx')} if they are separate images."
     )
+
+
+def _first_readable(listing: Listing) -> int:
+    """Return the number of the first image that can be opened, or 0. A damaged file should not speak for the rest."""
+    for number in range(len(listing.files)):
+        with suppress(UserError), listing.location(number).open():
+            return number
+    return 0
 
 
 def _shape(listing: Listing, number: int) -> list[int] | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from voxmill.images.batch_limits import GPU_VOXELS_PER_MIB, LEAST_BATCH, MOST_SAMPLES
-from voxmill.pipeline.jobs import SCALE_PHASE, Job
+from voxmill.pipeline.jobs import MERGE_PHASE, SCALE_PHASE, Job
 from voxmill.pipeline.stage import (
     BASE_MB,
     BYTES_PER_VALUE,
@@ -17,7 +17,16 @@ from voxmill.pipeline.stage import (
     estimate_training,
 )
 from voxmill.volumes.box import Point
-from voxmill.volumes.tiling import BLOCK, coarser_scales, count_blocks, decoded_block, scored_block
+from voxmill.volumes.tiling import (
+    BLOCK,
+    FIRST_GROUP_SIDE,
+    block_grid,
+    coarser_scales,
+    count_blocks,
+    decoded_block,
+    merged_groups,
+    scored_block,
+)
 
 if TYPE_CHECKING:
     from voxmill.images.config import ImageTrainingConfig
@@ -32,9 +41,17 @@ VOXELS_PER_MINUTE = {
     "predict on a GPU": 200e6,
     "fragments": 8e6,
     "merge": 2000e6,
+    "measure": 1000e6,
     "score": 150e6,
 }
 MINUTES_PER_ITEM = 0.002
+# The bytes on disk for each value, with any coarser scales.
+STORED_BYTES = {"prediction": 3.5, "rounded prediction": 0.75, "ids": 0.3, "targets": 0.1}
+# Blocks that a mask only touches, and their context, add this factor to the share that lies inside it.
+AROUND_MASK = 1.5
+# The share of a group's graph that is left for the next level of merging, and of that for each further one.
+LEFT_BY_FIRST_LEVEL = 0.3
+LEFT_BY_LATER_LEVELS = 0.5
 # The memory for each voxel of a block while its targets are made or it is scored, and for each channel of those.
 BYTES_PER_VOXEL = 100
 BYTES_PER_CHANNEL = 16
@@ -55,6 +72,39 @@ class _Workload:
         self.axes = run.geometry.axes
         self.items = run.datasets[job.dataset].items if job.dataset else [item for _, item in run.items(*splits)]
         self.shapes = Counter(item.region.shape for item in self.items)
+        self.voxels = sum(item.region.size for item in self.items)
+        self.inside_masks = sum(item.region.size * min(AROUND_MASK * item.masked_share, 1) for item in self.items)
+
+    def stored(self, estimate: ResourceEstimate, kind: str, channels: int = 1) -> ResourceEstimate:
+        """Return the estimate of a phase that writes so many channels of that one of `STORED_BYTES`."""
+        return estimate._replace(disk_bytes=self.inside_masks * channels * STORED_BYTES[kind])
+
+    def merging(self, graphs: int = 1) -> list[ResourceEstimate]:
+        """Return a phase for each level of merging so many graphs of each item."""
+        groups = Counter[int]()
+        for shape, count in self.shapes.items():
+            groups.update(
+                {
+                    level: own * count
+                    for level, own in enumerate(merged_groups(block_grid(shape, self.decoded_block(shape))))
+                }
+            )
+        largest = max(self.shapes, key=math.prod)
+        levels = []
+        for level, count in sorted(groups.items()):
+            share = LEFT_BY_FIRST_LEVEL * LEFT_BY_LATER_LEVELS ** (level - 1) if level else 1
+            group = [
+                min(side, length * FIRST_GROUP_SIDE << level)
+                for side, length in zip(largest, self.decoded_block(largest))
+            ]
+            mem_mb = BASE_MB + int(share * math.prod(group)) // self.run.merged_per_mb
+            minutes = graphs * share * self.inside_masks / VOXELS_PER_MINUTE["merge"]
+            levels.append(ResourceEstimate(minutes, mem_mb, MERGE_PHASE.format(level), graphs * count))
+        return levels
+
+    def decoded_block(self, shape: Point) -> Point:
+        """Return the shape of the blocks that an image of that shape is decoded in."""
+        return decoded_block(shape, self.run.decoded_at_once, self.run.settings.prediction.segment_block)
 
     def block(self, shape: Point) -> Point:
         """Return the shape of the blocks that an image of that shape is usually cut into."""
@@ -63,11 +113,11 @@ class _Workload:
     def phase(self, name: str, rate: str, block_of: Callable[[Point], Point] | None = None) -> ResourceEstimate:
         """Return the estimate of a phase that passes once over all items, at that one of `VOXELS_PER_MINUTE`."""
         block_of = block_of or self.block
-        voxels = sum(math.prod(shape) * count for shape, count in self.shapes.items())
         blocks = sum(count_blocks(shape, block_of(shape)) * count for shape, count in self.shapes.items())
         largest_block = max(math.prod(block_of(shape)) for shape in self.shapes)
         mem_mb = BASE_MB + largest_block * (BYTES_PER_VOXEL + BYTES_PER_CHANNEL * self.run.channels) // 2**20
-        minutes = voxels / VOXELS_PER_MINUTE[rate] + len(self.items) * MINUTES_PER_ITEM
+        outside_minutes = (self.voxels - self.inside_masks) / VOXELS_PER_MINUTE["copy"]
+        minutes = self.inside_masks / VOXELS_PER_MINUTE[rate] + outside_minutes + len(self.items) * MINUTES_PER_ITEM
         return ResourceEstimate(minutes, mem_mb, name, blocks)
 
     def scales(self, channels: int) -> list[ResourceEstimate]:
@@ -91,13 +141,16 @@ def prepare(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
     """Estimate the copying of one array of a dataset."""
     workload = _Workload(run, job)
     arrays = [item.inputs[job.role] for item in workload.items]
-    values = sum(max(array.box.size, math.prod(array.layout.shape)) * array.layout.channels for array in arrays)
+    written = [array.prepared_box.size * array.layout.channels for array in arrays]
+    values = sum(size * max(math.prod(array.resampling.ratio), 1) for size, array in zip(written, arrays))
+    disk_bytes = sum(written) * (min(arrays[0].bytes_per_value, 4) if job.role == "raw" else STORED_BYTES["ids"])
     minutes = values / VOXELS_PER_MINUTE["copy"] + len(arrays) * MINUTES_PER_ITEM
     at_once = max(
         math.prod(array.layout.shape if array.is_cleaned else workload.block(array.box.shape)) for array in arrays
     )
     mem_mb = BASE_MB + at_once * (BYTES_PER_VOXEL // 2 + BYTES_PER_CHANNEL * arrays[0].layout.channels) // 2**20
-    return [ResourceEstimate(minutes, mem_mb, "copy", sum(_count_readers(array, workload.axes) for array in arrays))]
+    readers = sum(_count_readers(array, workload.axes) for array in arrays)
+    return [ResourceEstimate(minutes, mem_mb, "copy", readers, disk_bytes)]
 
 
 def _count_readers(array: "PlannedArray", axes: str) -> int:
@@ -105,7 +158,8 @@ def _count_readers(array: "PlannedArray", axes: str) -> int:
     if array.decoded_whole or array.is_cleaned:
         return 1
     is_stacked = array.origin and array.origin.stacked
-    return count_blocks(array.box.shape[:1] if is_stacked else array.box.shape, BLOCK[axes])
+    shape = array.prepared_box.shape
+    return count_blocks(shape[:1] if is_stacked else shape, BLOCK[axes])
 
 
 def statistics(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
@@ -120,7 +174,8 @@ def sums(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
 
 def targets(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
     """Estimate the targets of one dataset."""
-    return [_Workload(run, job).phase("compute", "targets")]
+    workload = _Workload(run, job)
+    return [workload.stored(workload.phase("compute", "targets"), "targets", run.channels)]
 
 
 def train(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
@@ -158,6 +213,7 @@ def predict(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
     # With the cpu preset, `device: auto` may well come to mean the CPU.
     is_fast = training.asks_for_gpu and training.preset == "gpu"
     estimate = workload.phase("predict", "predict on a GPU" if is_fast else "predict")
+    estimate = workload.stored(estimate, "rounded prediction" if run.rounding_step else "prediction", run.channels)
     largest_block = max(math.prod(workload.block(shape)) for shape in workload.shapes)
     at_once = min(math.prod(settings.block) if settings.block else VOXELS_PREDICTED_AT_ONCE, largest_block)
     passes = 2 ** len(workload.axes) if settings.mirrors else 1
@@ -178,24 +234,33 @@ def tune(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
 def segment(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
     """Estimate the decoding of one dataset, the joining of its blocks if it has several, and its coarser scales."""
     workload = _Workload(run, job)
-
-    def block_of(shape: Point) -> Point:
-        return decoded_block(shape, run.decoded_at_once, run.settings.prediction.segment_block)
-
-    decoding = workload.phase("fragments", "fragments", block_of)._replace(mem_mb=BASE_MB + DECODING_MB)
-    if run.settings.task.finds_tracks(run.geometry) or decoding.blocks == len(workload.items):
-        return [decoding._replace(phase="paint", blocks=len(workload.items)), *workload.scales(1)]
-    painting = workload.phase("paint", "statistics")
+    task = run.settings.task
+    images = 2 if run.keeps(run.datasets[job.dataset], "fragments") else 1
+    decoding = workload.phase("fragments", "fragments", workload.decoded_block)._replace(mem_mb=BASE_MB + DECODING_MB)
+    painting = workload.stored(workload.phase("paint", "statistics"), "ids", images)
+    has_objects = task.finds_objects and not task.finds_tracks(run.geometry)
+    last_phases = [workload.phase("measure", "measure")] if has_objects else []
+    last_phases += workload.scales(images)
+    if task.finds_tracks(run.geometry) or (decoding.blocks == len(workload.items) and images == 1):
+        return [
+            decoding._replace(phase="paint", blocks=len(workload.items), disk_bytes=painting.disk_bytes),
+            *last_phases,
+        ]
     if not run.merged_per_mb:
-        return [painting, *workload.scales(1)]
-    graph_mb = max(map(math.prod, workload.shapes)) // run.merged_per_mb
-    return [
-        decoding,
-        workload.phase("link", "copy", block_of),
-        workload.phase("merge", "merge", lambda shape: shape)._replace(mem_mb=BASE_MB + graph_mb),
-        painting._replace(mem_mb=painting.mem_mb + graph_mb // 20),
-        *workload.scales(1),
-    ]
+        return [painting, *last_phases]
+    merging = workload.merging()
+    painting = painting._replace(mem_mb=painting.mem_mb + (merging[-1].mem_mb - BASE_MB) // 2)
+    return [decoding, workload.phase("link", "copy", workload.decoded_block), *merging, painting, *last_phases]
+
+
+def agglomerate(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
+    """Estimate the further segmentations of one dataset, as if none were there yet."""
+    workload = _Workload(run, job)
+    count = len(run.settings.prediction.thresholds or ())
+    merging = workload.merging(count)
+    painting = workload.stored(workload.phase("paint", "statistics"), "ids", count)
+    mem_mb = painting.mem_mb + (merging[-1].mem_mb - BASE_MB) // 2
+    return [*merging, painting._replace(minutes=count * painting.minutes, mem_mb=mem_mb), *workload.scales(count)]
 
 
 def score(run: "ImageRun", job: Job) -> list[ResourceEstimate]:

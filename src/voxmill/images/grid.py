@@ -24,6 +24,9 @@ from voxmill.volumes.resampling import Resampling
 LARGEST_FACTOR = 32
 # The most voxels of labels with `connected` or `gap`, which are held in memory whole.
 LARGEST_CLEANED = 2**30
+# Of an array with more voxels, only the region in use is prepared, with so many around it, by the dimensions.
+LARGEST_COPIED_WHOLE = 2**26
+EXCERPT_CONTEXT = {2: 512, 3: 128}
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,10 @@ def plan_item(name: str, dataset: ImageDataset, item: InspectedItem, grid: Grid)
     for role, array in (item.arrays | {"raw": raw._replace(layout=layout, channel_names=names)}).items():
         with error_prefix(array.header, key=f"datasets.{name}.{setting_of(role)}"):
             inputs[role] = _input(role, dataset, array, geometry, ratio, whole)
+    if layout.picked:
+        every_channel = Channels.of(replace(raw.layout, picked=None), raw.header.stored.channel_names)
+        measured = every_channel if are_chosen else Channels(raw.layout, raw.channel_names)
+        inputs["raw"] = replace(inputs["raw"], measured=measured if measured.layout != layout else None)
     annotated = dataset.annotating[1].annotated if dataset.annotating else None
     if dataset.annotating:
         labels = inputs[dataset.annotating[0]]
@@ -93,13 +100,29 @@ def plan_item(name: str, dataset: ImageDataset, item: InspectedItem, grid: Grid)
     with error_prefix(raw.header if item.name else None, key=f"datasets.{name}.region"):
         given = _region(dataset, raw.layout)
         context = region = Box(_rounded(given.start / ratio), _rounded(given.stop / ratio)) & whole
+        if not dataset.region:
+            # An image that shrinks to less than a voxel still has one.
+            context = region = whole
         for planned_array in inputs.values():
             region &= planned_array.box
         if not region.size:
             raise UserError("it holds no voxel of the labels and the mask. It counts in raw's voxels: move it.")
     only = tuple(sorted({*dataset.classes, *(dataset.annotates or ())})) or None
     annotation = Annotation(tuple(sorted(dataset.classes)), only, bool(dataset.classes and dataset.labels))
-    return PlannedItem(inputs, region, context, item.name, annotation, annotated=annotated, place=item.place)
+    # The mask of annotated objects is made for all of the labels.
+    in_use = inputs["evident"].box if "evident" in inputs else region
+    inputs = {role: replace(array, excerpt=_excerpt(array, in_use)) for role, array in inputs.items()}
+    planned = PlannedItem(inputs, region, context, item.name, annotation, annotated=annotated, place=item.place)
+    return replace(planned, masked_share=item.masked_share)
+
+
+def _excerpt(array: PlannedArray, in_use: Box) -> Box | None:
+    """Return the part of a large array that is in use, with its context, if that is less than half of it."""
+    axes = array.geometry.axes
+    # Each frame of a video is scaled by its own range, and so is copied whole.
+    margin = [EXCERPT_CONTEXT[3], *array.box.shape[1:]] if "t" in axes else [EXCERPT_CONTEXT[len(axes)]] * len(axes)
+    excerpt = in_use.grow(margin) & array.box
+    return excerpt if array.box.size > max(LARGEST_COPIED_WHOLE, 2 * excerpt.size) else None
 
 
 def _masks_of(
@@ -171,6 +194,7 @@ def _input(
         content=header.stored.content,
         decoded_whole=header.stored.decoded_whole or not header.origin,
         channel_names=channel_names,
+        bytes_per_value=header.stored.data.dtype.itemsize,
     )
 
 

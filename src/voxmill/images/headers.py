@@ -29,6 +29,7 @@ LARGEST_PHANTOM = 2**24
 # Raise this when the same settings generate another phantom.
 PHANTOM_VERSION = 1
 VOXELS_COMPARED_AT_ONCE = 2**22
+LARGEST_MASK_READ = 2**30
 # Objects that are outlined in no more sections than this are not taken to end there.
 OUTLINED_IN_SECTIONS = 2
 
@@ -82,6 +83,10 @@ def read_header(origin: ArrayLocation, hashes: HashCache) -> Header:
             )
         with wrap_read_errors(file):
             identity = hashes.of(stored)
+        for part in (origin, *origin.further_channels):
+            if part.url:
+                with replace(part, further_channels=()).open() as remote:
+                    identity = digest(identity, remote.data.fingerprint())
         if origin.places:
             identity = digest(identity, origin.places)
         if stored.reading:
@@ -300,3 +305,17 @@ def annotated_sections(annotated: str | None, coverage: Coverage | None, axes: s
     if annotated == "objects" and "t" not in axes and thickness(profiles[axis]) > OUTLINED_IN_SECTIONS:
         return {}
     return {"section_axis": axis, "sections": np.flatnonzero(profiles[axis]).tolist()}
+
+
+def masked_share(header: Header, layout: Layout, hashes: HashCache) -> float:
+    """Return the share of a mask's voxels that are inside it, or 1 if it is too large to read. The answer is cached."""
+    origin = header.origin
+    if not origin or math.prod(layout.shape) > LARGEST_MASK_READ:
+        return 1
+
+    def measure() -> str:
+        with origin.open() as stored, wrap_read_errors(origin.files[0]):
+            boxes = Box.of(layout.shape).blocks(halve_to_fit(layout.shape, VOXELS_COMPARED_AT_ONCE))
+            return str(sum(np.count_nonzero(layout.read(stored.data, box)) for box in boxes))
+
+    return int(hashes.fact(header.stored, f"inside {header.identity} as {layout}", measure)) / math.prod(layout.shape)

@@ -3,6 +3,7 @@
 The arrays are described as their files have them. `voxmill.images.grid` then puts them on the network's grid.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from voxmill.images.headers import (
     Coverage,
     Header,
     layout_beside,
+    masked_share,
     phantom_header,
     raw_layout,
     read_coverages,
@@ -31,6 +33,9 @@ from voxmill.io.readers import ArrayLocation
 from voxmill.pipeline.hashing import HashCache
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.layout import MOST_COLOURS, Layout
+
+# From this many voxels on, a mask changes how many jobs an item is worth.
+LARGE_ITEM = 2**24
 
 
 class InspectedArray(NamedTuple):
@@ -58,6 +63,8 @@ class InspectedItem:
     coverage: Coverage | None = None
     """Where its labels lie, if they cover only a part of it."""
     place: SlicePlace | None = None
+    masked_share: float = 1
+    """The share of it that is to be predicted, if it is large and has a mask."""
 
 
 class InspectedDataset(NamedTuple):
@@ -73,6 +80,15 @@ def inspect_dataset(
 ) -> InspectedDataset:
     """Find a dataset's files, read their headers, and check that the arrays of each item fit together."""
     origins, notes = find_locations(name, dataset, downloads, hashes, expected)
+    inspected = inspect_arrays(name, dataset, origins, hashes, expected)
+    return inspected._replace(notes=[*(f"{name}: {note}" for note in dict.fromkeys(notes)), *inspected.notes])
+
+
+def inspect_arrays(
+    name: str, dataset: ImageDataset, origins: Locations, hashes: HashCache, expected: Expected
+) -> InspectedDataset:
+    """Read the headers of those items of a dataset, and check that the arrays of each fit together."""
+    notes: list[str] = []
     outline_classes = _choose_outlines(name, dataset, origins)
     items = []
     for item, locations in origins.items():
@@ -97,7 +113,10 @@ def inspect_dataset(
         with error_prefix(key=f"datasets.{name}.lineage"):
             lineage = find_lineage(dataset, locations.get("labels"), geometry, alone=not item)
         (coverage,) = find_coverages(name, dataset, [arrays], hashes)
-        items.append(InspectedItem(item, arrays, geometry, calibrated, lineage, coverage))
+        share = 1.0
+        if dataset.split == "predict" and "mask" in headers and math.prod(layouts["raw"].shape) > LARGE_ITEM:
+            share = masked_share(headers["mask"], layouts["mask"], hashes)
+        items.append(InspectedItem(item, arrays, geometry, calibrated, lineage, coverage, masked_share=share))
         notes += geometry_notes(dataset, aligned, layouts["raw"], geometry)
         notes += _note_on_channels(dataset, headers["raw"], layouts["raw"])
     if empty := [item for item in items if item.coverage and not item.coverage.voxels]:

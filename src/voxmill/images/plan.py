@@ -1,5 +1,6 @@
 """The plan of a run on images: its arrays, items and datasets, and the keys of what is made of them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxmill.images import stages
+from voxmill.images.channels import Channels
 from voxmill.images.config import ImageExperiment
 from voxmill.images.dataset_config import CLASS_ROLE, Phantom
-from voxmill.io.formats import format_of
+from voxmill.io.formats import extension
 from voxmill.io.readers import ArrayLocation
 from voxmill.pipeline.hashing import digest
 from voxmill.pipeline.initial_weights import InitialWeights
@@ -34,6 +36,7 @@ LABELLING = ("labels", *MASKS)
 ROLES = ("raw", *LABELLING)
 # While a dataset's files are paired, those of each further channel have this role, followed by a number.
 CHANNEL_ROLE = "raw."
+LARGEST_READ_WHOLE = 2**26
 
 
 def kind_of(role: str) -> str:
@@ -75,6 +78,37 @@ class PlannedArray:
     """The files and folders that `stamp` was taken of."""
     channel_names: tuple[str, ...] = ()
     """The name of each channel that is read, if its file names any."""
+    measured: Channels | None = None
+    """All channels that hold anything, if the network gets other ones. Objects are measured in these."""
+    bytes_per_value: int = 1
+    is_in_place: bool = False
+    """Whether jobs read it from the user's file, so that it is never prepared."""
+    excerpt: Box | None = None
+    """The part of its box that is prepared, if the rest is far from the region in use."""
+
+    @property
+    def prepared_box(self) -> Box:
+        """The box of raw that the prepared array covers."""
+        return self.excerpt or self.box
+
+    @property
+    def copy_key(self) -> str:
+        """The key of what is prepared of it."""
+        return digest(self.key, self.excerpt.start, self.excerpt.stop) if self.excerpt else self.key
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it is read whole, and held in memory, if it is read in place."""
+        return max(self.box.size, math.prod(self.layout.shape)) * self.layout.channels <= LARGEST_READ_WHOLE
+
+    def on_own_grid(self) -> "PlannedArray":
+        """Return the array as its file has it, without resampling."""
+        ratio = self.resampling.ratio
+        sizes = [size / factor for size, factor in zip(self.geometry.voxel_size, ratio)]
+        geometry = self.geometry.resampled(sizes).moved([-shift for shift in self.resampling.shift])
+        return replace(
+            self, geometry=geometry, box=Box.of(self.layout.shape), resampling=Resampling.by([1] * len(ratio))
+        )
 
     @property
     def is_cleaned(self) -> bool:
@@ -84,12 +118,12 @@ class PlannedArray:
     @property
     def is_nifti(self) -> bool:
         """Whether it is one NIfTI file, whose affine a result can take."""
-        return bool(self.origin and not self.origin.stacked and format_of(self.origin.files[0]).name == "NIfTI")
+        return bool(self.origin and not self.origin.stacked and extension(self.origin.files[0]).startswith(".nii"))
 
     @property
     def store_key(self) -> str:
         """The key of the store that holds the prepared array."""
-        return self.collection or self.key
+        return self.collection or self.copy_key
 
     def __str__(self) -> str:
         """Return the name of the array for messages."""
@@ -97,6 +131,8 @@ class PlannedArray:
         if not origin:
             return "phantom"
         name = str(origin) if origin.stacked else str(origin.files[0] / origin.array)
+        if origin.url:
+            name = f"{origin.url}/{origin.array}".removesuffix("/")
         return ", ".join([name, *(f"{axis}={index}" for axis, index in self.layout.fixed)])
 
 
@@ -142,6 +178,8 @@ class PlannedItem:
     annotated: str | None = None
     """What the config says that its labels cover."""
     place: SlicePlace | None = None
+    masked_share: float = 1
+    """The share of it that is to be predicted. Only estimates depend on it."""
 
     def option(self, name: str) -> Any:
         """Return that option of its labels, or `None`."""
@@ -311,6 +349,8 @@ class ImageRun(PlannedRun):
     """The number of voxels that the task decodes at once."""
     merged_per_mb: int
     """The voxels that add a megabyte to the graph that joins blocks. With 0, no blocks are joined."""
+    rounding_step: float
+    """What its predictions are rounded to multiples of, or 0."""
 
     def items(self, *splits: str) -> list[tuple[str, PlannedItem]]:
         """Return the items of those splits with their datasets' names.
@@ -329,14 +369,27 @@ class ImageRun(PlannedRun):
 
     @property
     def first_item(self) -> PlannedItem:
-        """The first item of the first training dataset."""
-        return next(dataset.items[0] for dataset in self.datasets.values() if dataset.split == "train")
+        """The first item of the first training dataset, or of the first of all if nothing is trained."""
+        return min(self.datasets.values(), key=lambda dataset: dataset.split != "train").items[0]
 
-    @property
-    def predicts_from(self) -> list[str]:
-        """The arrays that the model may take. Only a job can find out which ones the user's own model does take."""
+    def predicts_from(self, dataset: PlannedDataset) -> list[str]:
+        """Return the arrays that a dataset's prediction may depend on.
+
+        Only a job can find out which ones the user's own model does take.
+        """
         model = self.settings.model
-        return ["raw", *model.further_inputs] if model.is_built_in else ["raw", "mask", *self.first_item.further]
+        if self.applied or not model.is_built_in:
+            return ["raw", "mask", *self.first_item.further]
+        return ["raw", *model.further_inputs, *(["mask"] if dataset.split == "predict" else [])]
+
+    def prediction_settings(self, *left_out: str) -> dict[str, Any]:
+        """Return the settings under `prediction` as keys have them, but for those that are left out."""
+        settings = self.settings.prediction.keyed() | {"rounded": self.rounding_step}
+        return {name: value for name, value in settings.items() if value and name not in left_out}
+
+    def keeps(self, dataset: PlannedDataset, what: str) -> bool:
+        """Return whether a dataset's `prediction` or its `fragments` are stored beside its segmentation."""
+        return self.settings.prediction.keeps(what, dataset.split)
 
     def exports(self, dataset: PlannedDataset) -> list[str]:
         """Return the formats of a dataset's results besides Zarr. Unless the config names some, NIfTI gives NIfTI."""

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from voxmill.config.validation import get_setting, with_derived, with_values
 from voxmill.errors import UserError, error_prefix, format_shape
 from voxmill.images import inspection, stages
+from voxmill.images.applied import plan_applied_run
 from voxmill.images.autoconfig import derive_settings, gpu_defaults
 from voxmill.images.channels import Channels
-from voxmill.images.checks import check_arrays, check_centring, check_exports, check_model_inputs, check_sizes
+from voxmill.images.checks import check_arrays, check_centring, check_model_inputs, check_results, check_sizes
 from voxmill.images.config import ImageExperiment
 from voxmill.images.dataset_config import ImageDataset
 from voxmill.images.discovery import Expected
@@ -25,7 +26,9 @@ from voxmill.pipeline.context import centre, mean_file
 from voxmill.pipeline.hashing import digest
 from voxmill.pipeline.initial_weights import find_pretrained
 from voxmill.pipeline.jobs import JobGraph
+from voxmill.pipeline.model_files import find_model_file, read_without_tensors
 from voxmill.pipeline.planned_run import RunFactory
+from voxmill.pipeline.stage import Stage
 from voxmill.pipeline.sweep import SweepPoint
 from voxmill.settings import lies_under
 
@@ -59,8 +62,13 @@ class ImageGraph(JobGraph):
     run: ImageRun
 
     def add_main_jobs(self) -> list[str]:
-        """Add the jobs from the data to the scores, and return those that draw the snapshots and that score."""
-        return [self.add_for_run(stages.snapshots, [self.trained], [self.trained]), self.scored]
+        """Add the jobs from the data to the results, and return those that the report needs."""
+        last_jobs = [] if self.run.applied else [self.add_for_run(stages.snapshots, [self.trained], [self.trained])]
+        if self.datasets("validation", "test"):
+            last_jobs.append(self.scored)
+        for name, segmented in self.segmented.items():
+            last_jobs += self._after_segmenting(self.run.datasets[name], segmented)
+        return last_jobs
 
     def datasets(self, *splits: str) -> list[PlannedDataset]:
         """Return the datasets of those splits, in the order of their names."""
@@ -71,6 +79,8 @@ class ImageGraph(JobGraph):
         jobs = []
         for dataset in datasets:
             for role, array in dataset.items[0].of_kinds(*roles).items():
+                if array.is_in_place:
+                    continue
                 needs = self.prepare([dataset], "raw", "labels") if role == "evident" else []
                 result = self.paths.prepared(role, array.store_key)
                 jobs.append(self.add_shared(stages.prepare, result, needs, dataset=dataset.name, role=role))
@@ -108,7 +118,9 @@ class ImageGraph(JobGraph):
 
     @cached_property
     def trained(self) -> str:
-        """The job that trains the run to its end."""
+        """The job that trains the run to its end, or that fetches its finished model."""
+        if self.run.applied:
+            return self.add_for_run(stages.adopt, [], [self.run.key])
         datasets = self.datasets("train", "validation")
         needs = [self.configured, *self.prepare(datasets), *map(self.targets, datasets)]
         # Test labels choose nothing, but a fault in them should show before the training and not after it.
@@ -121,21 +133,32 @@ class ImageGraph(JobGraph):
     @cached_property
     def predicted(self) -> dict[str, str]:
         """By dataset, the job that predicts it."""
-        roles = self.run.predicts_from
-        settings = self._prediction_settings("export", "segment_block", "join_sections")
+        return self._predict(self.datasets("validation", "test", "predict"))
+
+    def _predict(self, datasets: list[PlannedDataset]) -> dict[str, str]:
+        settings = self.run.prediction_settings(*stages.SETTINGS_AFTER_PREDICTION)
         jobs = {}
-        for dataset in self.datasets("validation", "test", "predict"):
+        for dataset in datasets:
+            roles = self.run.predicts_from(dataset)
             needs = [self.trained, *self.prepare([dataset], *roles)]
             depends_on = [self.trained, dataset.key(*roles), settings]
-            jobs[dataset.name] = self.add_for_run(stages.predict, needs, depends_on, dataset.name)
+            if dataset.split == "predict" and "mask" in dataset.items[0].inputs:
+                depends_on.append("only inside its mask")
+            is_temporary = not self.run.keeps(dataset, "prediction")
+            if is_temporary:
+                # It passes over the items that are segmented already, by the present decoder.
+                needs.append(self.tuned)
+            jobs[dataset.name] = self._add_for_dataset(stages.predict, dataset, needs, depends_on, is_temporary)
         return jobs
 
     @cached_property
     def tuned(self) -> str:
-        """The job that tunes the decoder."""
+        """The job that tunes the decoder. A finished model brings its own."""
+        if self.run.applied:
+            return self.trained
         task = self.run.settings.task
         validation = self.datasets("validation")
-        predicted = [self.predicted[dataset.name] for dataset in validation]
+        predicted = list(self._predict(validation).values())
         decoder = task.model_dump(include=set(task.unkeyed()))
         depends_on = [predicted, decoder, [dataset.lineages() for dataset in validation]]
         return self.add_for_run(stages.tune, predicted + self.prepare(validation, *LABELLING), depends_on)
@@ -143,23 +166,45 @@ class ImageGraph(JobGraph):
     @cached_property
     def segmented(self) -> dict[str, str]:
         """By dataset, the job that segments it."""
-        settings = self._prediction_settings("export")
-        return {
-            name: self.add_for_run(stages.segment, [self.tuned, predicted], [self.tuned, predicted, settings], name)
-            for name, predicted in self.predicted.items()
-        }
+        settings = self.run.prediction_settings("export")
+        tuned = self.tuned
+        jobs = {}
+        for name, predicted in self.predicted.items():
+            dataset = self.run.datasets[name]
+            needs = [tuned, predicted, *self.prepare([dataset], *self.run.predicts_from(dataset))]
+            depends_on = [tuned, predicted, settings, self.run.keeps(dataset, "fragments")]
+            if self.run.applied:
+                depends_on.append(self.run.settings.task.model_dump(mode="json"))
+            jobs[name] = self._add_for_dataset(stages.segment, dataset, needs, depends_on)
+        return jobs
 
     @cached_property
     def scored(self) -> str:
         """The job that scores the run."""
-        datasets = self.datasets("validation", "test", "predict")
-        segmented = list(self.segmented.values())
+        datasets = self.datasets("validation", "test")
+        segmented = [self.segmented[dataset.name] for dataset in datasets]
         needs = segmented + self.prepare(datasets, *ROLES) + self.statistics(self.datasets("test"))
         truths = [[dataset.split, dataset.key(), dataset.lineages()] for dataset in datasets]
         return self.add_for_run(stages.score, needs, [segmented, truths])
 
-    def _prediction_settings(self, *left_out: str) -> dict[str, Any]:
-        return {name: value for name, value in self.run.settings.prediction.keyed().items() if name not in left_out}
+    def _after_segmenting(self, dataset: PlannedDataset, segmented: str) -> list[str]:
+        """Add the jobs that follow from a dataset's segmentation, and return them with that of new data."""
+        prediction = self.run.settings.prediction
+        jobs = [segmented] if dataset.split == "predict" else []
+        if formats := self.run.exports(dataset):
+            jobs.append(self._add_for_dataset(stages.export, dataset, [segmented], [segmented, formats]))
+        if prediction.thresholds and dataset.split == "predict":
+            depends_on = [segmented, sorted(prediction.thresholds)]
+            jobs.append(self._add_for_dataset(stages.agglomerate, dataset, [segmented], depends_on))
+        if not self.run.keeps(dataset, "prediction"):
+            jobs.append(self._add_for_dataset(stages.discard, dataset, [segmented], [segmented]))
+        return jobs
+
+    def _add_for_dataset(
+        self, stage: Stage, dataset: PlannedDataset, needs: list[str], depends_on: list, is_temporary: bool = False
+    ) -> str:
+        for_best = dataset.split == "predict"
+        return self.add_for_run(stage, needs, depends_on, dataset.name, for_best=for_best, is_temporary=is_temporary)
 
 
 class ImagePlanner:
@@ -172,11 +217,19 @@ class ImagePlanner:
 
     def plan(self, settings: ImageExperiment, point: SweepPoint) -> tuple[ImageRun, list[str]]:
         """Return the run for a point of the sweep, and notes on its datasets."""
+        if settings.model.source:
+            run, notes = plan_applied_run(settings, point, self.run_factory, self._inspect)
+            _check_inputs_stay(run.datasets, self.run_factory.paths.root)
+            return run, notes
         datasets, notes = self._plan_datasets(settings)
         return self._run(settings, point, datasets), notes
 
     def gpu_defaults(self, settings: ImageExperiment) -> dict[str, Any]:
         """Return the `gpu` preset's values for those settings and their data, by dotted key."""
+        if settings.model.source:
+            # Not every model with code of its own can run under autocast.
+            needs_code = read_without_tensors(find_model_file(Path(settings.model.source).expanduser()))["import"]
+            return {"training.iterations": 1} | ({} if needs_code else {"prediction.precision": "auto"})
         datasets, _ = self._plan_datasets(settings)
         training = [item for dataset in datasets.values() if dataset.split == "train" for item in dataset.items]
         return gpu_defaults(settings, training)
@@ -212,8 +265,8 @@ class ImagePlanner:
             if first.labels:
                 task.check_annotation(dataset.name, first.annotation, first.labels.options)
         derived = derive_settings(settings, items("train"))
-        check_exports(settings, geometry)
         filled = with_derived(settings, {name: derivation.value for name, derivation in derived.items()})
+        check_results(filled, geometry)
         check_sizes(filled, datasets, geometry)
         unkeyed = list(settings.unkeyed())
         auto = {name: DERIVATION_VERSION for name in derived if not lies_under(name, unkeyed)}
@@ -265,6 +318,7 @@ class ImagePlanner:
         fixed |= {"optimizer": training.optimizer.kind, "from weights": bool(training.init_from or pretrained)}
         fixed |= {"directional": settings.stated_directional, "mirror": training.augment.mirror}
         joining = filled.task.joining(geometry)
+        is_rounded = not former if settings.prediction.rounded is None else settings.prediction.rounded
         return ImageRun(
             **self.run_factory.common_fields(point, run_key),
             configuration=stages.configure.key(*data, targets, settings.model.keyed(), fixed, auto),
@@ -276,6 +330,7 @@ class ImagePlanner:
             channels=channels,
             decoded_at_once=filled.task.decoded_at_once(),
             merged_per_mb=joining.voxels_per_mb if joining else 0,
+            rounding_step=task.rounding_step() if is_rounded else 0,
         )
 
 
@@ -344,6 +399,10 @@ def _describe_dataset(dataset: PlannedDataset) -> str:
                 facts.append(str(Channels(array.layout, array.channel_names)))
             elif set(array.layout.picked or ()) == {0} and array.layout.length("c") in (1, 3, 4):
                 facts.append("grey")
+            if array.is_in_place:
+                facts.append("read in place")
+            elif array.excerpt:
+                facts.append(f"{format_shape(array.excerpt.shape)} of it are copied")
             if array.box != first.inputs["raw"].box:
                 facts.append(f"from voxel {list(array.box.start)}")
             lines.append(f"    {role}: {array} ({', '.join(facts)}){and_others}")

@@ -2,30 +2,32 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any, NewType
+from typing import NewType
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from voxmill.errors import format_shape
+from voxmill.errors import UserError, format_shape
 from voxmill.images.config import ImageModelConfig, PredictionConfig
 from voxmill.images.context import PreparedImages
+from voxmill.images.inputs import refuse_changed
+from voxmill.images.model_details import ImageModelDetails, stored_task
 from voxmill.images.plan import PlannedDataset, PlannedItem
-from voxmill.images.results import Draft, describe_prediction, fill_scales
+from voxmill.images.results import Draft, EarlierResults, describe_prediction, fill_scales, find_up_to_date
+from voxmill.io import store
 from voxmill.models.binding import BoundModel
-from voxmill.models.receptive_field import ReceptiveField, predict_blocks
+from voxmill.models.receptive_field import predict_blocks
 from voxmill.models.unet import WithFurtherInputs
 from voxmill.pipeline.blockwise import Phases
 from voxmill.pipeline.folders import ResultsFolder
 from voxmill.sampling.centring import centred
-from voxmill.sampling.normalisation import Normalisation, with_channels
-from voxmill.tasks import task_class
+from voxmill.sampling.normalisation import with_channels
 from voxmill.tasks._base import ImageTask
 from voxmill.training import timing
 from voxmill.training.build import build_user_model
@@ -33,7 +35,7 @@ from voxmill.training.devices import BLOCKS_IN_FLIGHT, prediction_device
 from voxmill.training.inference import BlockInference, Mirrors
 from voxmill.training.precision import autocast_dtype
 from voxmill.training.saved_model import SavedModel
-from voxmill.volumes.box import Box, Point, halve_to_fit, round_up
+from voxmill.volumes.box import Box, Point, along_axis, bounding_box, halve_to_fit, round_up
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.tiling import CHUNK, Clips
 from voxmill.volumes.volume import Volume
@@ -55,40 +57,6 @@ Inputs = NewType("Inputs", dict[str, Volume])
 """One image's arrays by name, as the model takes them."""
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class ImageModelDetails:
-    """What `model.pt` holds of a model for images, besides its weights and settings."""
-
-    arrays: dict[str, int]
-    """The number of channels of each further array that it takes."""
-    receptive_field: ReceptiveField
-    geometry: Geometry
-    normalisation: Normalisation
-    mirrored_axes: list[str]
-    """The axes that it has seen mirrored in training."""
-    channel_names: list[str]
-    """The name of each channel of raw, which is empty if the training data did not name it."""
-
-    def to_stored(self) -> dict[str, Any]:
-        """Return the details as plain values."""
-        stored = asdict(self)
-        stored["footprint"] = stored.pop("receptive_field")
-        return stored
-
-    @staticmethod
-    def from_stored(stored: dict[str, Any]) -> "ImageModelDetails":
-        """Return the details of a saved model. One of format 1 had all axes mirrored, and no channel named."""
-        geometry = Geometry(**stored["geometry"])
-        return ImageModelDetails(
-            stored["arrays"],
-            ReceptiveField(**stored["footprint"]),
-            geometry,
-            Normalisation.from_stored(stored["normalisation"]),
-            stored.get("mirrored_axes", list(geometry.axes)),
-            stored.get("channel_names", [""] * len(stored["normalisation"]["mean"])),
-        )
 
 
 def build_image_model(
@@ -128,18 +96,15 @@ def blocks_in_flight(device: str) -> int:
 
 
 class ImagePredictor:
-    """A saved model, ready to be applied. Threads may use it together."""
+    """A saved model, ready to be applied by any number of threads. With a `step`, it rounds to multiples of that."""
 
-    def __init__(
-        self, saved: SavedModel, device: torch.device, precision: str = "fp32", dtype: str = "float32"
-    ) -> None:
+    def __init__(self, saved: SavedModel, device: torch.device, precision: str = "fp32", step: float = 0) -> None:
         settings = ImageModelConfig(**saved.model)
-        task = task_class(saved.task["kind"]).model_validate(saved.task)
-        assert isinstance(task, ImageTask)
+        task = stored_task(saved.task)
         details = ImageModelDetails.from_stored(saved.details)
         self.task = task
+        self.details = details
         self.device = device
-        self.dtype = dtype
         self.mean = saved.means.get("raw")
         self.normalisation = details.normalisation
         self.geometry = details.geometry
@@ -162,7 +127,7 @@ class ImagePredictor:
             self.normalisation.std,
             device,
             autocast_dtype(precision, device),
-            {"float32": torch.float32, "float16": torch.float16}[dtype],
+            step,
         )
 
     def open_inputs(self, prepared: PreparedImages, item: PlannedItem) -> Inputs:
@@ -177,6 +142,12 @@ class ImagePredictor:
 
         Without a `mask`, everything counts as inside it. `name` is for messages.
         """
+        shape = volumes["raw"].shape
+        if self.mean is not None and self.mean.shape[-len(shape) :] != shape:
+            raise UserError(
+                f"{name} has {format_shape(shape)} voxels, and the model subtracts a mean image of "
+                f"{format_shape(self.mean.shape[-len(shape) :])}. Give images of that size."
+            )
         raw = centred(volumes["raw"], self.mean)
         if self.normalisation.scaling:
             raw = self.normalisation.scaling.apply(raw)
@@ -194,9 +165,28 @@ class ImagePredictor:
             receptive_field = replace(receptive_field, context=tuple(context.tolist()))
         forward = partial(self._predict_clips if self.clips else self._predict_block, volumes, mirrors=mirrors)
         at_once = tuple(block or self._default_block(box.shape))
-        prediction = np.empty((self.channels, *box.shape), self.dtype)
-        for part, values in predict_blocks(forward, box, at_once, receptive_field, on_shrinking=_note_shrinking):
+        prediction = np.empty((self.channels, *box.shape), np.float32)
+        raw = volumes.get("raw")
+        image = Box.of(raw.data.shape[-len(box.shape) :]).relative_to(raw.window) if raw else None
+        for part, values in predict_blocks(forward, box, at_once, receptive_field, _note_shrinking, image):
             prediction[part.relative_to(box).index] = values
+        return prediction
+
+    def predict_within(
+        self, mask: Volume, volumes: Inputs, box: Box, block: list[int] | None, mirrors: bool
+    ) -> np.ndarray:
+        """Do the same only inside a mask. Outside it, the prediction says that there is no object."""
+        blank = np.resize(np.array(self.task.blank(self.geometry), np.float32), self.channels)
+        blank = along_axis(blank, axis=0, ndim=1 + self.geometry.ndim)
+        inside = mask.read(box)
+        if not inside.any():
+            return np.broadcast_to(blank, (self.channels, *box.shape))
+        prediction = np.full((self.channels, *box.shape), blank)
+        for tile in Box.of(box.shape).blocks(block or self._default_block(box.shape)):
+            part = bounding_box(inside[tile.index]).shift(tile.start)
+            if part.size:
+                values = self.predict(volumes, part.shift(box.start), block, mirrors)
+                np.copyto(prediction[part.index], values, where=inside[part.index])
         return prediction
 
     def _predict_block(self, volumes: dict[str, Volume], box: Box, kept: Box, mirrors: bool = False) -> np.ndarray:
@@ -209,7 +199,7 @@ class ImagePredictor:
         """Return a block of a video's prediction, with the channels of one layer of clips after those of the other."""
         assert self.clips
         margin = self.receptive_field.margin[0]
-        layers = np.empty((self.clips.layers, self.channels // self.clips.layers, *kept.shape), self.dtype)
+        layers = np.empty((self.clips.layers, self.channels // self.clips.layers, *kept.shape), np.float32)
         for layer, frames in self.clips.touching(range(kept.start[0], kept.stop[0])):
             clip = Box((frames.start - margin, *box.start[1:]), (frames.stop + margin, *box.stop[1:]))
             wanted = Box((frames.start, *kept.start[1:]), (frames.stop, *kept.stop[1:])) & kept
@@ -259,43 +249,76 @@ def predict_dataset(
     output: ResultsFolder,
     phases: Phases,
     settings: PredictionConfig,
+    keys: Mapping[str, str],
     device: str = "auto",
     threads: int | None = None,
-) -> None:
+    step: float = 0,
+    suffices: Sequence[EarlierResults] = (),
+) -> list[Path]:
     """Write a model's prediction of each item into `phases.draft`, which is to become `output.predictions(name)`.
 
-    The timing goes to `output` at once. `device` is as `training.device` names one.
+    The timing goes to `output` at once. `device` is as `training.device` names one, and `step` is what the values are
+    rounded to. An item is left out if `output` has its prediction with the key that `keys` has for it, or if it has a
+    result that `suffices` in place of that.
+
+    Returns:
+        The places in `output` of the predictions that were left out.
     """
-    items = {item.name: item for item in dataset.items}
-    drafts = {
-        name: Draft(phases, Path(name, "prediction"), item.region.shape, item.geometry, settings.zarr_format)
-        for name, item in items.items()
-    }
+    paths = {item.name: [output.result(dataset.name, item.name, "prediction")] for item in dataset.items}
+    up_to_date = find_up_to_date(
+        phases, EarlierResults(output.delivery("predict", dataset.name), paths, keys), *suffices
+    )
+    items = {item.name: item for item in dataset.items if item.name not in up_to_date}
+
+    def draft_of(item: PlannedItem) -> Draft:
+        return Draft(
+            phases, Path(item.name, "prediction"), item.region.shape, item.geometry, settings.zarr_format, step
+        )
 
     @cache
     def get_predictor() -> ImagePredictor:
         """Claim a device only now, so that a job which finds all blocks done claims none."""
         claimed = claims.enter_context(prediction_device(device, threads))
-        return ImagePredictor(model, claimed, settings.precision, settings.dtype)
+        return ImagePredictor(model, claimed, settings.precision, step)
 
     @lru_cache(maxsize=2)
-    def get_inputs(item_name: str) -> Inputs:
+    def get_inputs(name: str) -> tuple[Inputs, Volume | None]:
         """Measure an item's intensities once, since its blocks follow one another."""
-        return get_predictor().open_inputs(prepared, items[item_name])
+        return get_predictor().open_inputs(prepared, items[name]), prepared.open_mask(dataset, items[name])
 
     def predict_block(block: tuple[PlannedItem, Box]) -> tuple[timing.Lap, timing.Timing]:
         item, box = block
         predictor = get_predictor()
-        values = predictor.predict(get_inputs(item.name), box, settings.block, settings.mirrors)
-        drafts[item.name].write(box, values, lambda path: describe_prediction(path, predictor.task, predictor.clips))
+        inputs, mask = get_inputs(item.name)
+        predict = partial(predictor.predict_within, mask) if mask else predictor.predict
+        values = predict(inputs, box, settings.block, settings.mirrors)
+        draft_of(item).write(
+            box, values, lambda path: describe_prediction(path, predictor.task, predictor.clips, item.geometry)
+        )
         return predictor.inference.usage.lap(), timing.peak_memory(predictor.device)
 
+    blocks = [(item, box) for item, box in prepared.blocks(dataset) if item.name in items]
+    is_masked = any(item.masked_share < 1 for item in dataset.items)
     with ExitStack() as claims:
-        laps, memories = zip(*phases.each("predict", prepared.blocks(dataset), predict_block, blocks_in_flight(device)))
-    fill_scales(phases, list(drafts.values()))
+        usages = list(phases.each("predict", blocks, predict_block, blocks_in_flight(device), interleaved=is_masked))
+    fill_scales(phases, list(map(draft_of, items.values())))
+    refuse_changed(phases, [array for item in items.values() for array in item.inputs.values() if array.is_in_place])
+    for item in dataset.items:
+        draft_of(item).require_groups()
+        if item.name in items:
+            store.set_facts(draft_of(item).path, key=keys[item.name])
+    if usages:
+        _record_timing(
+            output, dataset.name, usages, sum(round(item.region.size * item.masked_share) for item in items.values())
+        )
+    return [paths[name][0] for name in up_to_date]
+
+
+def _record_timing(
+    output: ResultsFolder, dataset: str, usages: list[tuple[timing.Lap, timing.Timing]], voxels: int
+) -> None:
+    laps, memories = zip(*usages)
     seconds, passes, idle = map(sum, zip(*laps))
-    voxels = sum(item.region.size for item in dataset.items)
-    peaks = {name: max(memory.get(name, 0) for memory in memories) for name in memories[0]}
-    timing.record_prediction_timing(
-        output, dataset.name, timing.timing(seconds, passes, voxels, "voxels", idle) | peaks
-    )
+    if passes:
+        peaks = {name: max(memory.get(name, 0) for memory in memories) for name in memories[0]}
+        timing.record_prediction_timing(output, dataset, timing.timing(seconds, passes, voxels, "voxels", idle) | peaks)

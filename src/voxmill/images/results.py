@@ -1,38 +1,36 @@
-"""The results of an image run: predictions, segmentations, their table of objects or tracks, and their exports.
+"""The results of an image run: predictions and segmentations, and their exports.
 
-Predictions and segmentations are OME-Zarr images. Several jobs may write one image, a block each, as a `Draft`.
+They are OME-Zarr images. Several jobs may write one image, a block each, as a `Draft`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from voxmill.decoding import measurements
 from voxmill.errors import DamagedResult
-from voxmill.files import display_path, path_as_cell, write_csv
 from voxmill.images.context import ImageContext
-from voxmill.images.plan import InputImage
+from voxmill.images.plan import InputImage, PlannedDataset
 from voxmill.io import store
 from voxmill.io.completeness import check_complete, read_metadata
-from voxmill.io.export import SUFFIXES, Placement, write
+from voxmill.io.export import SUFFIXES, Exported, Placement, file_of, image_names, write_hdf5, write_segmentation
 from voxmill.pipeline.blockwise import Phases
+from voxmill.pipeline.delivery import Delivery
+from voxmill.pipeline.folders import ResultsFolder
 from voxmill.pipeline.jobs import SCALE_PHASE
 from voxmill.tasks import ImageTask, Prediction, Segmentation
 from voxmill.volumes.box import Box, Point
 from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.resampling import Resampling
 from voxmill.volumes.tiling import Clips, blocks, coarser_scales
+from voxmill.volumes.volume import Volume
 
-# The endings of the table that goes with a segmentation.
-OBJECTS = ".objects.csv"
-TRACKS = ".tracks.csv"
+FRAGMENTS = "fragments"
+GRAPH = "graph"
 # What is added to a channel's name in each layer of a video's overlapping clips.
 LAYER_NAMES = ("", " (odd clips)")
-Objects = dict[str, measurements.Moments]
-"""The moments of the objects in one block, by class."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,8 @@ class Draft:
     shape: Point
     geometry: Geometry
     zarr_format: int = 3
+    step: float = 0
+    """What its values are multiples of, if they are rounded."""
 
     @property
     def path(self) -> Path:
@@ -60,14 +60,42 @@ class Draft:
 
         def create(path: Path) -> None:
             shape = values.shape[: -len(self.shape)] + self.shape
-            store.create_image(path, shape, values.dtype, self.geometry, self.zarr_format)
+            store.create_image(path, shape, values.dtype, self.geometry, self.zarr_format, self.step)
             if describe:
                 describe(path)
 
-        for group in reversed(self.name.parents):
-            self.phases.require(self.phases.draft / group, lambda path: store.create_group(path, self.zarr_format))
+        self.require_groups()
         self.phases.require(self.path, create)
         store.open_image(self.path, "r+").write(box, values)
+
+    def require_groups(self) -> None:
+        """Create the groups around the image."""
+        for group in reversed(self.name.parents):
+            self.phases.require(self.phases.draft / group, lambda path: store.create_group(path, self.zarr_format))
+
+    def open(self) -> Volume:
+        """Open the image, once it is written."""
+        return store.open_image(self.path)
+
+
+class DraftInMemory:
+    """An image that is written as a `Draft` is, but into an array."""
+
+    def __init__(self, shape: Point, geometry: Geometry) -> None:
+        self.shape = shape
+        self.geometry = geometry
+        self.blocks = blocks(shape, geometry.axes)
+        self.values: np.ndarray | None = None
+
+    def write(self, box: Box, values: np.ndarray, describe: object = None) -> None:
+        """Write one block. The first must be written before any other is."""
+        if self.values is None:
+            self.values = np.empty(values.shape[: -len(self.shape)] + self.shape, values.dtype)
+        self.values[box.index] = values
+
+    def open(self) -> Volume:
+        """Return the image, once it is written."""
+        return Volume.of(self.values, self.geometry)
 
 
 def fill_scales(phases: Phases, drafts: Sequence[Draft]) -> None:
@@ -76,13 +104,15 @@ def fill_scales(phases: Phases, drafts: Sequence[Draft]) -> None:
     Each scale is a phase of its own, since each of its blocks is made of several blocks of the scale before.
     """
     scales = [coarser_scales(draft.shape, draft.geometry) for draft in drafts]
-    for level in range(1, max(map(len, scales)) + 1):
+    for level in range(1, max(map(len, scales), default=0) + 1):
         wanted = []
         for draft, draft_scales in zip(drafts, scales):
             if level <= len(draft_scales):
                 boxes = blocks(draft_scales[level - 1].shape, draft.geometry.axes)
                 wanted += [(draft.path, level, box) for box in boxes]
         phases.each(SCALE_PHASE.format(level), wanted, lambda block: store.fill_scale(*block))
+    # No shard has work past the scales, also if that of its own phase was up to date.
+    phases.skip("")
     check_drafts(drafts)
 
 
@@ -95,9 +125,9 @@ def check_drafts(drafts: Iterable[Draft]) -> None:
         check_complete(draft.path)
 
 
-def describe_prediction(path: Path, task: ImageTask, clips: Clips | None) -> None:
+def describe_prediction(path: Path, task: ImageTask, clips: Clips | None, network: Geometry) -> None:
     """Give a new prediction image its channels' names, the length of its clips, and empty coarser scales."""
-    names = task.channel_names(store.open_image(path).geometry)
+    names = task.channel_names(network)
     layers = clips.layers if clips else 1
     store.set_names(path, channels=[name + ending for ending in LAYER_NAMES[:layers] for name in names])
     if clips:
@@ -124,98 +154,83 @@ def open_segmentation(path: Path) -> Segmentation:
     return Segmentation(store.open_image(path), store.read_parents(path))
 
 
-def measure(task: ImageTask, segmentation: np.ndarray, box: Box, geometry: Geometry) -> Objects:
-    """Return the moments of the objects in one block of a segmentation, or nothing if no table of objects is due.
-
-    `geometry` is the network's.
-    """
-    layers = task.layers(segmentation) if table_suffix(task, geometry) == OBJECTS else {}
-    return {name: measurements.Moments.of(layer, box.start) for name, layer in layers.items()}
+def stored_key(path: Path) -> str:
+    """Return the key that an image was made with, or nothing if it has none or is absent."""
+    return read_metadata(path).get("attributes", {}).get("voxmill", {}).get("key", "")
 
 
-def table_suffix(task: ImageTask, geometry: Geometry) -> str | None:
-    """Return the ending of the table that goes with the task's segmentations, or `None` if they have none."""
-    if task.finds_tracks(geometry):
-        return TRACKS
-    return OBJECTS if task.finds_objects else None
+class EarlierResults(NamedTuple):
+    """Results that an earlier job may have delivered, by their names."""
+
+    delivery: Delivery
+    paths: Mapping[str, Sequence[Path]]
+    """The paths of each result. The first is an image that holds its key."""
+    keys: Mapping[str, str]
+
+    def up_to_date(self) -> set[str]:
+        """Return the names of those that have their keys, and are as they were delivered."""
+        is_intact = self.delivery.intact_units()
+        names = [name for name, key in self.keys.items() if stored_key(self.paths[name][0]) == key]
+        return {name for name in names if all(map(is_intact, self.paths[name]))}
 
 
-def write_table(
-    path: Path,
-    task: ImageTask,
-    results: Path,
-    images: Sequence[InputImage],
-    measured: Mapping[str, Sequence[Objects]],
-    are_joined: bool,
-) -> None:
-    """Write the table of objects or of tracks, from what was `measured` in each image's blocks.
+def find_up_to_date(phases: Phases, *alternatives: EarlierResults) -> set[str]:
+    """Return the names for which any of those results is up to date. All jobs of a stage get the same answer."""
 
-    It has the columns `image` and `file` only for a collection, and `class` only for a task with classes. The size of
-    an object in a stack is its area, unless the sections `are_joined`.
-    """
-    of_network = images[0].items[0].geometry
-    geometries = {image.name: store.open_image(results / image.name / "segmentation").geometry for image in images}
-    all_axes = "".join(axis for axis in "tzyx" if any(axis in geometry.axes for geometry in geometries.values()))
-    all_columns = measurements.columns(all_axes)
-    of_tracks = task.finds_tracks(of_network)
-    is_collection = bool(images[0].name)
-    names = ["image"] if is_collection else []
-    if task.class_names[0]:
-        names.append("class")
+    def search(_: object = None) -> set[str]:
+        return {name for earlier in alternatives for name in earlier.up_to_date()}
 
-    def objects(image: str) -> Iterator[tuple[str, list]]:
-        geometry = geometries[image]
-        own_columns = measurements.columns(geometry.axes)
-        for name in task.class_names:
-            moments = measurements.Moments.merge(block[name] for block in measured[image])
-            for row in moments.rows(geometry, geometry.axes if are_joined else of_network.axes):
-                cells = dict(zip(own_columns, row))
-                yield name, [cells.get(column, "") for column in all_columns]
+    (names,) = phases.each("compare-keys", [None], search)
+    if names and not phases.shard and not names <= search():
+        raise DamagedResult(phases.folder)
+    return names
 
-    def tracks(item: str) -> Iterator[tuple[str, list]]:
-        image = results / item / "segmentation"
-        video = store.open_image(image)
-        parents = store.read_parents(image)
-        for frame, ids in enumerate(store.sections(video)):
-            for name, layer in task.layers(np.expand_dims(ids, -3)).items():
-                for row in measurements.measure_tracks(layer, video.geometry.moved([frame, 0, 0]), parents):
-                    yield name, row
 
-    def rows() -> Iterator[list[Any]]:
-        for image in images:
-            origin = image.items[0].inputs["raw"].origin
-            file = path_as_cell(display_path(origin.files[0])) if origin else ""
-            for name, row in tracks(image.name) if of_tracks else objects(image.name):
-                named = list(filter(None, (path_as_cell(image.name), name)))
-                # napari takes the first four columns of tracks as they are.
-                cells = row + named if of_tracks else named + row
-                yield [*cells, file] if is_collection else cells
-
-    columns = measurements.TRACK_COLUMNS + names if of_tracks else names + all_columns
-    write_csv(path, [*columns, "file"] if is_collection else columns, rows())
+def earlier_segmentations(
+    output: ResultsFolder, dataset: PlannedDataset, keys: Mapping[str, str], with_fragments: bool
+) -> EarlierResults:
+    """Return what the stage `segment` delivers for each item of a dataset."""
+    parts = ["segmentation", FRAGMENTS, GRAPH] if with_fragments else ["segmentation"]
+    paths = {item.name: [output.result(dataset.name, item.name, part) for part in parts] for item in dataset.items}
+    return EarlierResults(output.delivery("segment", dataset.name), paths, keys)
 
 
 def export(context: ImageContext) -> list[Path]:
-    """Write one dataset's results in each format that was asked for, and return their paths."""
+    """Write one dataset's results in each format that was asked for, and return their paths.
+
+    HDF5 holds the predictions too, and the results of any slices. The other formats hold one segmentation, so a
+    collection becomes a folder of files.
+    """
     results = context.folder.predictions(context.job.dataset)
-    images = {image.name: _placement(image) for image in InputImage.group(context.items)}
+    images = InputImage.group(context.items)
     places = {}
     for kind in context.run.exports(context.dataset):
         draft = context.phases.folder / kind
         places[draft] = results.with_suffix(SUFFIXES[kind])
-        write(results, images, draft, kind, slices=[item.name for item in context.items if item.place])
+        if kind == "hdf5":
+            names = image_names(
+                [*(image.name for image in images), *(item.name for item in context.items if item.place)]
+            )
+            if not context.run.keeps(context.dataset, "prediction"):
+                names = [name for name in names if Path(name).name != "prediction"]
+            write_hdf5(draft, {name: results / name for name in names if (results / name).exists()})
+            continue
+        for image in images:
+            path = results / image.name / "segmentation"
+            classes = store.read_names(path).get("classes", ())
+            segmentation = Exported(store.open_image(path), classes, store.read_parents(path), placement_of(image))
+            write_segmentation(file_of(draft, image.name, "" if kind == "ctc" else SUFFIXES[kind]), kind, segmentation)
     context.deliver(places)
     return list(places.values())
 
 
-def _placement(image: InputImage) -> Placement | None:
-    """Return where an image's results lie in its NIfTI input, if it has one."""
+def placement_of(image: InputImage) -> Placement:
+    """Return where the results of an image's items lie in its file."""
     item = image.items[0]
     raw = item.inputs["raw"]
-    if not raw.is_nifti or not raw.origin:
-        return None
     layout = replace(raw.layout, fixed=())
     outer = Box.of(layout.shape[: len(image.outer.shape)]).relative_to(image.outer)
     inner = raw.box.relative_to(item.region)
     back = Resampling.by([1] * len(outer.shape) + [1 / ratio for ratio in raw.resampling.ratio])
-    return Placement(raw.origin.files[0], layout, Box(outer.start + inner.start, outer.stop + inner.stop), back)
+    nifti = raw.origin.files[0] if raw.origin and raw.is_nifti else None
+    return Placement(layout, Box(outer.start + inner.start, outer.stop + inner.stop), back, nifti)

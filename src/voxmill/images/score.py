@@ -119,7 +119,6 @@ def score_results(task: ImageTask, prepared: PreparedImages, output: ResultsFold
     """Score the segmentations in `output`, and write the scores and pictures there. This needs no weights."""
     ranking = task.ranking(prepared.geometry)
     geometry = prepared.geometry
-    evaluated = [dataset for dataset in prepared.datasets.values() if dataset.split != "train"]
     scored = prepared.of_splits("validation", "test")
     measures = task.measures(geometry)
     counting = counting_measure(task, geometry)
@@ -149,7 +148,7 @@ def score_results(task: ImageTask, prepared: PreparedImages, output: ResultsFold
 
     metrics = {name: scorer.scores() for name, scorer in scorers.items()}
     trivial_metrics = {name: scorer.scores() for name, scorer in trivial.items()}
-    pictures = [picture for dataset in evaluated for picture in _draw(task, prepared, output, dataset)]
+    pictures = [picture for dataset in scored for picture in draw_result(task, prepared, output, dataset)]
     findings = Findings(element_name(geometry), {})
     for dataset in scored:
         name = dataset.name
@@ -163,9 +162,12 @@ def score_results(task: ImageTask, prepared: PreparedImages, output: ResultsFold
         findings.datasets[name] = describe_dataset(task, geometry, counts, trivial_metrics[name], worst)
     write_findings(output, findings)
     write_json(output.metrics_file, metrics)
+    files = [output.metrics_file, output.findings_file, *pictures]
     validation = [dataset.name for dataset in prepared.of_splits("validation")]
+    if not validation:
+        return ScoringOutcome(files, None, None)
     return ScoringOutcome(
-        files=[output.metrics_file, output.findings_file, *pictures],
+        files=files,
         validation_score=mean_scores([metrics[name] for name in validation])[ranking],
         trivial_score=mean_scores([trivial_metrics[name] for name in validation])[ranking],
     )
@@ -223,7 +225,9 @@ def _compare_lineage(block: _Block, frames: np.ndarray) -> None:
                 return
 
 
-def _draw(task: ImageTask, prepared: PreparedImages, output: ResultsFolder, dataset: PlannedDataset) -> list[Path]:
+def draw_result(
+    task: ImageTask, prepared: PreparedImages, output: ResultsFolder, dataset: PlannedDataset
+) -> list[Path]:
     """Draw the overlay of a dataset's first item, and for tracks an animation. Return their paths."""
     planned = dataset.items[0]
     prediction = store.open_image(output.result(dataset.name, planned.name, "prediction"))

@@ -1,9 +1,11 @@
 """Planning of the datasets: their items on one grid, a check for leaks into test data, and the validation split."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from voxmill.images.discovery import Expected, read_lineage
 from voxmill.images.grid import choose_grid, plan_item
 from voxmill.images.headers import Coverage
 from voxmill.images.inspection import InspectedDataset, InspectedItem
-from voxmill.images.plan import PlannedDataset, PlannedItem, SharedPart
+from voxmill.images.plan import LARGEST_READ_WHOLE, PlannedArray, PlannedDataset, PlannedItem, SharedPart
 from voxmill.images.slices import choose_axes, cut_into_slices
 from voxmill.pipeline.hashing import HashCache, digest
 from voxmill.pipeline.planned_run import HELD_BACK, check_training_data, hold_back_validation
@@ -42,13 +44,8 @@ def plan_datasets(
     datasets = {}
     notes = []
     for name, (items, assumed) in inspected.items():
-        _check_outlines_suit_task(name, items[0], settings)
         planned = [plan_item(name, sections[name], item, grid) for item in items]
-        if settings.task.finds_tracks(grid.geometry):
-            with error_prefix(key=f"datasets.{name}.lineage"):
-                lineages = [read_lineage(item.lineage) if item.lineage else {} for item in items]
-            planned = [replace(item, lineage=lineage) for item, lineage in zip(planned, lineages)]
-        datasets[name] = PlannedDataset(name, sections[name].split, planned, sections[name].weight)
+        datasets[name] = as_dataset(name, settings, items, planned)
         notes += assumed
         if any(item.is_resampled for item in planned):
             notes.append(f"{name}: it is resampled to {grid}, and its results are on that grid.")
@@ -68,7 +65,19 @@ def plan_datasets(
     notes += split_notes
     for test, shared in _shared_parts(datasets):
         datasets[test].shared_parts.append(shared)
-    return {name: _stored_together(dataset) for name, dataset in datasets.items()}, notes
+    return {name: with_storage(dataset) for name, dataset in datasets.items()}, notes
+
+
+def as_dataset(
+    name: str, settings: ImageExperiment, inspected: list[InspectedItem], planned: list[PlannedItem]
+) -> PlannedDataset:
+    """Return the dataset of those items, with the lineages of any tracks."""
+    _check_outlines_suit_task(name, inspected[0], settings)
+    if settings.task.finds_tracks(planned[0].geometry):
+        with error_prefix(key=f"datasets.{name}.lineage"):
+            lineages = [read_lineage(item.lineage) if item.lineage else {} for item in inspected]
+        planned = [replace(item, lineage=lineage) for item, lineage in zip(planned, lineages)]
+    return PlannedDataset(name, settings.datasets[name].split, planned, settings.datasets[name].weight)
 
 
 def _check_outlines_suit_task(name: str, item: InspectedItem, settings: ImageExperiment) -> None:
@@ -195,14 +204,31 @@ def _cut_through_labels(item: PlannedItem, coverage: Coverage, axis: int) -> tup
     return axis, region.start[axis] + held_back_cut(profile, HELD_BACK)
 
 
-def _stored_together(dataset: PlannedDataset) -> PlannedDataset:
-    """Return the dataset with one store for each role if it is a collection, so that one job prepares each role."""
-    if not dataset.items[0].name:
-        return dataset
-    roles = dataset.items[0].inputs
-    stores = {role: digest({item.name: item.inputs[role].key for item in dataset.items}) for role in roles}
+def with_storage(dataset: PlannedDataset) -> PlannedDataset:
+    """Return the dataset with the place that jobs read each of its arrays from.
+
+    A collection has one store for each role, so that one job prepares each role.
+    """
+    changes: dict[str, dict[str, Any]] = defaultdict(dict)
+    for role in dataset.items[0].inputs:
+        if _is_read_in_place(dataset, role):
+            changes[role]["is_in_place"] = True
+        elif dataset.items[0].name:
+            changes[role]["collection"] = digest({item.name: item.inputs[role].copy_key for item in dataset.items})
     items = [
-        replace(item, inputs={role: replace(array, collection=stores[role]) for role, array in item.inputs.items()})
+        replace(item, inputs={role: replace(array, **changes[role]) for role, array in item.inputs.items()})
         for item in dataset.items
     ]
     return replace(dataset, items=items)
+
+
+def _is_read_in_place(dataset: PlannedDataset, role: str) -> bool:
+    """Return whether a copy would gain nothing: new data are read once, by blocks if they are chunked or else whole."""
+
+    def is_quick(array: PlannedArray) -> bool:
+        if not array.origin:
+            return False
+        is_coarse_mask = role == "mask" and math.prod(array.layout.shape) <= LARGEST_READ_WHOLE
+        return array.origin.is_chunked or is_coarse_mask or (array.is_small and bool(dataset.items[0].name))
+
+    return dataset.split == "predict" and all(is_quick(item.inputs[role]) for item in dataset.items)

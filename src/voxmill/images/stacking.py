@@ -5,99 +5,74 @@ network's grid may be resampled to the input's on the way.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from voxmill.images.plan import InputImage
-from voxmill.images.results import Draft, Objects, measure
+from voxmill.images.plan import InputImage, PlannedItem
 from voxmill.io import store
-from voxmill.pipeline.blockwise import Phases
-from voxmill.tasks import ImageTask
 from voxmill.volumes.box import Box, Point
+from voxmill.volumes.geometry import Geometry
 from voxmill.volumes.ids import Overlaps
 from voxmill.volumes.resampling import Resampling
 from voxmill.volumes.section_joining import Renumbering, SectionNumbering
-from voxmill.volumes.volume import Volume
+from voxmill.volumes.volume import ComputedArray, Volume
 
 Numbers = Mapping[Point, Sequence[Renumbering]]
 """The renumbering of each channel of each slice, by the slice's index."""
+OpenResult = Callable[[PlannedItem], Volume]
 
 
-@dataclass(frozen=True, eq=False)
-class Stack:
-    """The prediction or the segmentation of an input, which is made of those of its items."""
+def stack_results(
+    image: InputImage, open_result: OpenResult, numbers: Numbers, native: Geometry | None = None
+) -> Volume:
+    """Return the results of an input's items as one volume, which is put together as it is read.
 
-    image: InputImage
-    draft: Draft
-    parts: Mapping[Point, Path]
-    """Each item's result, by its index in the stack. Where there is none, the stack holds 0."""
-    resampling: Resampling
-    """From the grid of those to the draft's."""
+    With the `native` geometry of an item, the volume is on the input's own grid, and otherwise on the network's.
+    """
+    first = image.items[0]
+    raw = first.inputs["raw"]
+    example = open_result(first)
+    ratio = raw.resampling.ratio if native else [1] * first.geometry.ndim
+    geometry = image.geometry(native or first.geometry)
+    if not image.is_sliced and set(ratio) == {1}:
+        return Volume.of(example.data, geometry)
+    back = Resampling.by([1 / factor for factor in ratio])
+    items = {image.position_of(item): item for item in image.items}
+    count = len(image.outer.shape)
+    dtype = np.dtype(np.uint64 if numbers else example.data.dtype)
 
-    def write(self, box: Box, numbers: Numbers) -> np.ndarray:
-        """Write one block of the draft, and return its values."""
-        first = next(iter(self.parts.values()))
-        example = store.open_image(first)
-        count = len(self.image.outer.shape)
+    def read(box: Box) -> np.ndarray:
         inner = Box(box.start[count:], box.stop[count:])
-        values = np.zeros(example.channel_shape + box.shape, np.uint64 if numbers else example.data.dtype)
+        values = np.zeros(example.channel_shape + box.shape, dtype)
         indices = itertools.product(*map(range, box.start[:count], box.stop[:count]))
         for position, index in zip(np.ndindex(box.shape[:count]), indices):
-            if index not in self.parts:
+            if index not in items:
                 continue
-            volume = store.open_image(self.parts[index])
-            part = self.resampling.read(volume.read, volume.shape, inner, smooth=values.dtype.kind == "f")
+            volume = open_result(items[index])
+            part = back.read(volume.read, volume.shape, inner, smooth=dtype.kind == "f")
             if numbers:
                 channels = part.reshape(-1, *inner.shape)
                 part = np.reshape([own.apply(ids) for own, ids in zip(numbers[index], channels)], part.shape)
             values[..., *position, *Box.of(inner.shape).index[1:]] = part
-        self.draft.write(box, values, lambda path: _describe_like(path, first))
         return values
 
-
-def write_predictions(stack: Stack) -> None:
-    """Write a stack of predictions."""
-    for box in stack.draft.blocks:
-        stack.write(box, numbers={})
+    shape = image.outer.shape + (raw.layout.shape if native else first.region.shape)
+    return Volume.of(ComputedArray(example.channel_shape + shape, dtype, read), geometry)
 
 
-def write_segmentations(
-    phases: Phases, task: ImageTask, stacks: Sequence[Stack], least_iou: float | None
-) -> dict[str, list[Objects]]:
-    """Write stacks of segmentations, and return the objects in each of their blocks, by the inputs' names.
-
-    With `least_iou`, objects of neighbouring sections that overlap so much become one.
-    """
-
-    def number(stack: Stack) -> Numbers:
-        return _number_objects(stack, least_iou) if stack.image.is_sliced and task.finds_objects else {}
-
-    numbers_of = lru_cache(1)(phases.each("number", stacks, number).__getitem__)
-    blocks = [(place, box) for place, stack in enumerate(stacks) for box in stack.draft.blocks]
-
-    def write(block: tuple[int, Box]) -> Objects:
-        place, box = block
-        stack = stacks[place]
-        return measure(task, stack.write(box, numbers_of(place)), box, stack.image.items[0].geometry)
-
-    measured: dict[str, list[Objects]] = {stack.image.name: [] for stack in stacks}
-    for (place, _), objects in zip(blocks, phases.each("stack", blocks, write)):
-        measured[stacks[place].image.name].append(objects)
-    return measured
-
-
-def _number_objects(stack: Stack, least_iou: float | None) -> Numbers:
-    """Give the objects of all slices ids of their own, but for those that continue one in the section before."""
-    joins = least_iou is not None and stack.draft.geometry.axes[len(stack.image.outer.shape) - 1] == "z"
+def number_objects(image: InputImage, open_result: OpenResult, least_iou: float | None) -> Numbers:
+    """Give the objects of all slices ids of their own. With `least_iou`, those that overlap so much become one."""
+    place = image.items[0].place
+    if not place:
+        return {}
+    joins = least_iou is not None and place.geometry.axes[-1] == "z"
+    items = {image.position_of(item): item for item in image.items}
     numberings: dict[int, SectionNumbering] = {}
     numbers = {}
-    for index, path in sorted(stack.parts.items()):
-        path_before = stack.parts.get((*index[:-1], index[-1] - 1)) if joins else None
-        overlaps = _overlaps(store.open_image(path_before) if path_before else None, store.open_image(path))
+    for index, item in sorted(items.items()):
+        before = items.get((*index[:-1], index[-1] - 1)) if joins else None
+        overlaps = _overlaps(open_result(before) if before else None, open_result(item))
         numbers[index] = [
             numberings.setdefault(channel, SectionNumbering(least_iou or 0)).add(of_channel)
             for channel, of_channel in enumerate(overlaps)
@@ -114,10 +89,3 @@ def _overlaps(before: Volume | None, volume: Volume) -> list[Overlaps]:
         by_block.append(list(map(Overlaps.of, ids_before, ids)))
     columns = ([(part.truth, part.found, part.voxels) for part in parts] for parts in zip(*by_block))
     return [Overlaps.of(*map(np.concatenate, zip(*of_channel))) for of_channel in columns]
-
-
-def _describe_like(path: Path, part: Path) -> None:
-    """Give a new image the names and facts of one of its parts, and empty coarser scales."""
-    store.set_names(path, **store.read_names(part))
-    store.set_facts(path, **{name: fact for name, fact in store.read_facts(part).items() if name != "geometry"})
-    store.create_scales(path)

@@ -3,17 +3,22 @@
 Planning imports this module, so each stage imports the code that does its work only when it runs.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from voxmill.config.validation import as_data
 from voxmill.images import estimates
 from voxmill.pipeline.context import centre
+from voxmill.pipeline.presets import remember_preset
 from voxmill.pipeline.stage import Stage, stage
 from voxmill.report.stages import draw_snapshots
 
 if TYPE_CHECKING:
     from voxmill.images.context import ImageContext
-    from voxmill.images.planner import ImageGraph
+
+# The settings under `prediction` that only later stages depend on.
+SETTINGS_AFTER_PREDICTION = ("export", "segment_block", "join_sections")
 
 
 @stage(version=1, estimate=estimates.prepare)
@@ -80,30 +85,47 @@ def snapshots(context: "ImageContext") -> list[Path]:
     return draw_snapshots(context, drawing)
 
 
-@stage(version=1, estimate=estimates.predict, gpus="one", outdates=("segment", "export"))
+@stage(version=1)
+def adopt(context: "ImageContext") -> list[Path]:
+    """Copy the finished model of `model.from` into a run's folder, in place of training one."""
+    assert context.run.applied
+    remember_preset(context.plan.settings, context.plan.paths)
+    context.folder.write_config(as_data(context.settings))
+    return context.run.applied.copy_to(context.folder)
+
+
+@stage(version=1, estimate=estimates.predict, gpus="one", outdates=("segment", "agglomerate", "export", "discard"))
 def predict(context: "ImageContext") -> list[Path]:
-    """Apply a run's best weights to one dataset."""
+    """Apply a run's best weights to those items of one dataset that they have not been applied to."""
     from voxmill.images.predict import predict_dataset
+    from voxmill.images.results import earlier_segmentations
     from voxmill.training.saved_model import SavedModel
 
-    model = SavedModel.load_in_experiment(context.folder.model_file, context.run)
+    run = context.run
+    model = SavedModel.load_in_experiment(context.folder.model_file, run)
     dataset = context.dataset
-    settings = context.run.settings
-    predict_dataset(
+    suffices = []
+    if not run.keeps(dataset, "prediction"):
+        with_fragments = run.keeps(dataset, "fragments")
+        suffices.append(earlier_segmentations(context.folder, dataset, context.segmentation_keys, with_fragments))
+    retained = predict_dataset(
         model,
         context.prepared,
         dataset,
         context.folder,
         context.phases,
-        settings.prediction,
-        settings.training.device,
+        run.settings.prediction,
+        context.prediction_keys,
+        run.settings.training.device,
         context.threads,
+        run.rounding_step,
+        suffices,
     )
-    context.deliver({context.phases.draft: context.folder.predictions(dataset.name)})
+    context.deliver({context.phases.draft: context.folder.predictions(dataset.name)}, retained)
     return [context.folder.result(dataset.name, item.name, "prediction") for item in dataset.items]
 
 
-@stage(version=2, estimate=estimates.tune)
+@stage(version=3, estimate=estimates.tune)
 def tune(context: "ImageContext") -> list[Path]:
     """Choose the settings of a run's decoder on the validation data, and store them in its model."""
     from voxmill.images.tune import tune_decoder
@@ -112,19 +134,29 @@ def tune(context: "ImageContext") -> list[Path]:
     model = SavedModel.load(context.folder.model_file, trust_code=True)
     # Scores are of the model that they were taken with.
     context.folder.metrics_file.unlink(missing_ok=True)
-    tune_decoder(model, context.settings.task, context.prepared, context.folder).save()
+    tuned = tune_decoder(model, context.settings.task, context.prepared, context.folder)
+    replace(tuned, details=tuned.details | {"rounded": bool(context.run.rounding_step)}).save()
     context.folder.update_config(context.settings, "task")
     return [context.folder.decoder_file]
 
 
-@stage(version=1, estimate=estimates.segment, outdates=("export",))
+@stage(version=2, estimate=estimates.segment, outdates=("agglomerate", "export"))
 def segment(context: "ImageContext") -> list[Path]:
-    """Decode one dataset's prediction with the tuned settings."""
+    """Decode one dataset's prediction with the tuned settings, and measure its objects."""
     from voxmill.images.segment import segment_dataset
 
-    settings = context.settings
-    drafts = segment_dataset(settings.task, context.dataset, context.folder, context.phases, settings.prediction)
-    return context.deliver(drafts)
+    dataset = context.dataset
+    folder = context.folder
+    task = context.tuned_task
+    settings = context.settings.prediction
+    keys = context.segmentation_keys
+    places, retained = segment_dataset(task, context.prepared, dataset, folder, context.phases, settings, keys)
+    results = context.deliver(places, retained) + retained
+    if dataset.split == "predict" and folder.result(dataset.name, dataset.items[0].name, "prediction").exists():
+        from voxmill.images.score import draw_result
+
+        draw_result(task, context.prepared, folder, dataset)
+    return results
 
 
 @stage(version=2, estimate=estimates.score)
@@ -140,15 +172,26 @@ def score(context: "ImageContext") -> list[Path]:
     return outcome.files
 
 
-def _add_export_jobs(graph: "ImageGraph") -> list[str]:
-    jobs = []
-    for name, segmented in graph.segmented.items():
-        if formats := graph.run.exports(graph.run.datasets[name]):
-            jobs.append(graph.add_for_run(export, needs=[segmented], depends_on=[segmented, formats], dataset=name))
-    return jobs
+@stage(version=1, estimate=estimates.agglomerate)
+def agglomerate(context: "ImageContext") -> list[Path]:
+    """Merge one dataset's kept fragments with each further threshold."""
+    from voxmill.images.kept_graph import agglomerate
+
+    return agglomerate(context)
 
 
-@stage(version=1, estimate=estimates.export, add_jobs=_add_export_jobs)
+@stage(version=1)
+def discard(context: "ImageContext") -> list[Path]:
+    """Delete one dataset's predictions, now that it is segmented."""
+    predictions = [context.folder.result(context.dataset.name, item.name, "prediction") for item in context.items]
+    context.folder.delivery(predict.name, context.dataset.name).discard(predictions)
+    # A new prediction withdraws this note, and so is deleted in its turn.
+    note = context.phases.folder / "note"
+    note.write_text("The prediction was deleted, as `prediction.keep` asks.\n", encoding="utf-8")
+    return context.deliver({note: context.folder.predictions_folder / f".{context.dataset.name}.discarded"})
+
+
+@stage(version=1, estimate=estimates.export)
 def export(context: "ImageContext") -> list[Path]:
     """Write one dataset's results in the formats that were asked for."""
     from voxmill.images.results import export
@@ -166,9 +209,12 @@ STAGES: tuple[Stage, ...] = (
     preview,
     train,
     snapshots,
+    adopt,
     predict,
     tune,
     segment,
     score,
+    agglomerate,
+    discard,
     export,
 )

@@ -14,8 +14,9 @@ from voxmill.errors import UserError, error_prefix, format_shape
 from voxmill.images.checks import check_arrays_are_taken, check_predictable
 from voxmill.images.context import ImageContext
 from voxmill.images.dataset import open_patches, validation_batches
+from voxmill.images.model_details import ImageModelDetails
 from voxmill.images.plan import PlannedDataset, PlannedItem
-from voxmill.images.predict import ImageModelDetails, ImagePredictor, activation, build_image_model
+from voxmill.images.predict import ImagePredictor, activation, build_image_model
 from voxmill.images.tune import Part, best_labelled_parts, score_candidates, try_candidates
 from voxmill.metrics.scorer import Scores
 from voxmill.models.binding import Binding, BoundModel, evaluating
@@ -102,8 +103,11 @@ class ImageTrainingSetup(TrainingSetup):
         }
         mirrored_axes = self.context.settings.training.augment.mirrored_axes(geometry)
         channel_names = max((item.inputs["raw"].channel_names for _, item in self.context.run.items("train")), key=all)
+        # The built-in networks learn the edges of their patches too, so they need no context past those of an image.
+        ends_with_image = self.context.settings.model.is_built_in and not self.context.run.is_former
+        receptive_field = replace(self.receptive_field, ends_with_image=ends_with_image)
         details = ImageModelDetails(
-            arrays, self.receptive_field, geometry, self.context.normalisation, mirrored_axes, list(channel_names)
+            arrays, receptive_field, geometry, self.context.normalisation, mirrored_axes, list(channel_names)
         )
         return details.to_stored()
 

@@ -1,4 +1,4 @@
-"""Writing results as TIFF, HDF5, NIfTI or the files of the Cell Tracking Challenge, for programs that read no Zarr."""
+"""Writing results for programs that read no Zarr: as TIFF, HDF5, NIfTI, outlines or the Cell Tracking Challenge's."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,19 +18,29 @@ from voxmill.volumes.layout import Layout
 from voxmill.volumes.resampling import Resampling
 from voxmill.volumes.volume import Volume
 
-SUFFIXES = {"tiff": ".tif", "hdf5": ".h5", "nifti": ".nii.gz", "ctc": ".ctc"}
+SUFFIXES = {"tiff": ".tif", "hdf5": ".h5", "nifti": ".nii.gz", "ctc": ".ctc", "rois": ".zip", "geojson": ".geojson"}
 _OME_UNITS = {"um": "µm"}
 
 
 class Placement(NamedTuple):
-    """Where a result lies in its NIfTI input."""
+    """Where a result lies in its input."""
 
-    file: Path
     layout: Layout
     extent: Box
     """The whole input, in the result's voxels. It is larger than the result if only a region was predicted."""
     back: Resampling
     """The resampling from that extent to the input's own voxels."""
+    nifti: Path | None
+    """The input's file, if it is NIfTI."""
+
+
+class Exported(NamedTuple):
+    """A segmentation, with what some formats say of it."""
+
+    volume: Volume
+    classes: Sequence[str]
+    parents: Mapping[int, int]
+    placement: Placement
 
 
 @dataclass
@@ -43,37 +53,29 @@ class Track:
     parent: int
 
 
-def write(
-    results: Path,
-    items: Mapping[str, Placement | None],
-    path: Path,
-    kind: str,
-    compressed: bool = True,
-    slices: Sequence[str] = (),
-) -> None:
-    """Write the results of those items, by name, in the format `kind`. `compressed` is for NIfTI.
+def file_of(output: Path, image: str, ending: str) -> Path:
+    """Return the file of one image's segmentation. For a collection, the output is a folder of files with an ending."""
+    return output / f"{image}{ending}" if image else output
 
-    HDF5 holds all that the Zarr does, with the results of any `slices`. A TIFF or NIfTI holds one segmentation, so a
-    collection becomes a folder of them.
-    """
-    if kind == "hdf5":
-        names = image_names([*items, *slices])
-        write_hdf5(path, {name: results / name for name in names if (results / name).exists()})
-        return
-    for item, placement in items.items():
-        image = results / item / "segmentation"
-        volume = store.open_image(image)
-        if kind == "ctc":
-            frames = (frame.reshape(-1, *volume.shape[1:]).max(axis=0) for frame in store.sections(volume))
-            write_challenge(path / item, frames, volume.shape[0], store.read_parents(image), _largest(volume))
-            continue
-        suffix = SUFFIXES[kind] if compressed else SUFFIXES[kind].removesuffix(".gz")
-        file = path / f"{item}{suffix}" if item else path
-        file.parent.mkdir(exist_ok=True)
-        if kind == "nifti":
-            write_nifti(file, volume, placement, compressed)
-        else:
-            write_tiff(file, volume, store.read_names(image).get("classes", ()))
+
+def write_segmentation(file: Path, kind: str, segmentation: Exported, compressed: bool = True) -> None:
+    """Write one segmentation in the format `kind`. `compressed` is for NIfTI."""
+    volume, classes, parents, placement = segmentation
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if kind == "ctc":
+        frames = (frame.reshape(-1, *volume.shape[1:]).max(axis=0) for frame in store.sections(volume))
+        write_challenge(file, frames, volume.shape[0], parents, _largest(volume))
+    elif kind == "nifti":
+        write_nifti(file, volume, placement, compressed)
+    elif kind == "tiff":
+        write_tiff(file, volume, classes)
+    else:
+        from voxmill.io.outline_export import outline_objects, write_geojson, write_rois
+
+        ratio = 1 / np.array(placement.back.ratio)
+        to_input = Resampling(tuple(ratio), tuple(-ratio * placement.extent.start))
+        write = write_rois if kind == "rois" else write_geojson
+        write(file, outline_objects(volume, classes, to_input), classes)
 
 
 def image_names(items: Iterable[str]) -> list[str]:
@@ -86,20 +88,20 @@ def is_exported(array: h5py.Dataset) -> bool:
     return {"axes", "offset", "resolution", "voxel_size"} <= array.attrs.keys()
 
 
-def write_nifti(path: Path, volume: Volume, placement: Placement | None, compressed: bool) -> None:
+def write_nifti(path: Path, volume: Volume, placement: Placement, compressed: bool) -> None:
     """Write ids in the narrowest type that holds them. On a NIfTI input, they are 0 outside the region."""
     from voxmill.io.formats import nifti
 
     values = np.empty(volume.channel_shape + volume.shape, np.min_scalar_type(_largest(volume)))
     for box in store.blocks(volume):
         values[box.index] = volume.read(box)
-    if placement is None:
+    if not placement.nifti:
         image = nifti.placed_by(values, volume.geometry)
     else:
         whole = replace(volume, data=values).read(placement.extent)
         native = Box.of(placement.layout.shape)
         values = placement.back.read(lambda box: whole[box.index], placement.extent.shape, native, smooth=False)
-        image = nifti.placed_like(values, placement.file, placement.layout)
+        image = nifti.placed_like(values, placement.nifti, placement.layout)
     nifti.save(path, image, compressed)
 
 
@@ -132,9 +134,9 @@ def write_tiff(path: Path, volume: Volume, classes: Sequence[str] = ()) -> None:
     )
 
 
-def write_hdf5(path: Path, images: dict[str, Path]) -> None:
-    """Write arrays with the attributes that CREMI, gunpowder and voxmill read. Others in the file stay."""
-    with writing_hdf5(path, replaced=images) as file:
+def write_hdf5(path: Path, images: dict[str, Path], outdated: Iterable[str] = ()) -> None:
+    """Write arrays with the attributes that CREMI, gunpowder and voxmill read. Others stay unless `outdated`."""
+    with writing_hdf5(path, replaced=[*images, *outdated]) as file:
         for name, image in images.items():
             volume = store.open_image(image)
             shape = volume.channel_shape + volume.shape

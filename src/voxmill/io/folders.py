@@ -6,6 +6,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -67,6 +68,8 @@ class Listing:
     """A name for each entry of `files` in place of `array`, if files hold several images. Those occur once for each."""
     name_ending: str = ""
     """What all files' stems end in, and what is no part of their items' names."""
+    url: str = ""
+    """The address of a remote store, whose metadata the only file mirrors."""
 
     @cached_property
     def members(self) -> list[Member]:
@@ -120,14 +123,16 @@ def list_images(listing: Listing) -> Listing:
             continue
         file_format = format_of(file)
         arrays = [listing.array]
-        if file_format.holds == "several images":
-            arrays = sorted(file_format.reader().find_images(file, listing.array), key=natural)
+        # A file that cannot be read stays listed, and is refused when its turn comes.
+        with suppress(UserError) if len(listing.files) > 1 else nullcontext():
+            if file_format.holds == "several images":
+                arrays = sorted(file_format.reader().find_images(file, listing.array), key=natural)
+            if may_be_spread and file_format.name == "TIFF":
+                for array in arrays:
+                    with ArrayLocation((file,), array).open() as stored:
+                        covered.update(part.resolve() for part in stored.content)
+                may_be_spread = len(covered) > 1
         members += [Member(file, array) for array in arrays]
-        if may_be_spread and file_format.name == "TIFF":
-            for array in arrays:
-                with ArrayLocation((file,), array).open() as stored:
-                    covered.update(part.resolve() for part in stored.content)
-            may_be_spread = len(covered) > 1
         if len(members) > MOST_FILES:
             raise UserError(f"{file} brings the images to more than {MOST_FILES:,}, which is the limit. Name fewer.")
     files, names = zip(*members)

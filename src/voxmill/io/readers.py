@@ -5,8 +5,9 @@ An array may be put together from several files, which are its sections, its fra
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from voxmill.errors import UserError, current_interface, error_prefix, format_sh
 from voxmill.io.formats import format_of
 from voxmill.io.lazy_arrays import Planes, Rearranged, Stacked
 from voxmill.io.outlines import Canvas, Drawing
+from voxmill.io.remote import RemoteArray
 from voxmill.io.stored import Request, StoredArray, wrap_read_errors
 from voxmill.volumes.box import Box
 from voxmill.volumes.geometry import SAME_SIZE, convert, parse_unit
@@ -48,6 +50,14 @@ class ArrayLocation:
     """The image that it is drawn on, if the files hold outlines."""
     further_channels: tuple["ArrayLocation", ...] = ()
     """The arrays whose channels follow this one's."""
+    url: str = ""
+    """The address of the store, if its only file is a mirror of that store's metadata."""
+
+    @property
+    def is_chunked(self) -> bool:
+        """Whether any part of the array can be read quickly, from many threads and jobs at once."""
+        parts = (self, *self.further_channels)
+        return all(not part.stacked and format_of(part.files[0]).name in ("Zarr", "N5") for part in parts)
 
     @property
     def is_whole_stack(self) -> bool:
@@ -60,7 +70,7 @@ class ArrayLocation:
         return format_of(self.files[0]).holds == "outlines"
 
     def __str__(self) -> str:
-        first = current_interface().format_file(self.files[0])
+        first = self.url or current_interface().format_file(self.files[0])
         return f"{first} to {self.files[-1].name}" if len(self.files) > 1 else first
 
     def only_section(self, place: int, channels: int) -> "ArrayLocation":
@@ -94,6 +104,8 @@ class ArrayLocation:
                 if self.array and file_format.holds == "one image":
                     raise UserError(f'{file} holds one array, without a name. Leave out "{self.array}".')
                 stored = stack.enter_context(file_format.reader().open_array(Request(file, self.array, self.as_ids)))
+                if self.url:
+                    stored = replace(stored, data=RemoteArray(self.url, stored.name))
                 if stored.display_tag not in _REVERSED_FOR_DISPLAY:
                     yield replace(stored, display_tag=1)
                 else:
@@ -282,3 +294,25 @@ def is_flat(stored: StoredArray) -> bool:
 
 def _may_have_channels(stored: StoredArray) -> bool:
     return len(stored.data.shape) == 3 and min(stored.data.shape) <= MOST_COLOURS and "?" in (stored.axes or "?")
+
+
+@dataclass(frozen=True)
+class ArrayInMemory(ArrayLocation):
+    """An array that a program has handed over. Its only file does not exist, and gives it its name."""
+
+    values: Any = field(default=None, compare=False)
+
+    @property
+    def has_outlines(self) -> bool:
+        """Whether it holds outlines, which an array never does."""
+        return False
+
+    @property
+    def is_chunked(self) -> bool:
+        """Whether any part of it can be read quickly, as it always can."""
+        return True
+
+    @contextmanager
+    def open(self) -> Iterator[StoredArray]:
+        """Give the array, of which nothing is known but its values."""
+        yield StoredArray(self.values)

@@ -19,7 +19,7 @@ from voxmill.files import flush, refresh_nfs_cache
 from voxmill.io.completeness import METADATA_FILES, flag_damage
 from voxmill.volumes.box import Box, Point, round_up
 from voxmill.volumes.geometry import OME_NAMES, Geometry
-from voxmill.volumes.resampling import halved
+from voxmill.volumes.resampling import halved, rounded
 from voxmill.volumes.tiling import BLOCK, CHUNK, coarser_scales
 from voxmill.volumes.volume import Volume
 
@@ -29,6 +29,8 @@ ALL_CHUNKS: Any = {"write_empty_chunks": True}
 # A Blosc header, of that many bytes, starts with the version, and ends with the compressed length.
 BLOSC_VERSION = 2
 BLOSC_HEADER = 16
+# The coarser scales of a rounded image are only looked at, and so have a step that is this many times its own.
+COARSER_STEP = 4
 
 
 def blocks(volume: Volume) -> Iterator[Box]:
@@ -65,9 +67,14 @@ def open_array(group: Path, name: str) -> Any:
     return open_node(group / name)
 
 
-def create_image(path: Path, shape: Point, dtype: DTypeLike, geometry: Geometry, zarr_format: Any = 3) -> Volume:
-    """Create an image, all of whose blocks are then to be written. A `shape` may start with its channels."""
-    attributes: Any = {"voxmill": {"format": FORMAT, "geometry": asdict(geometry)}}
+def create_image(
+    path: Path, shape: Point, dtype: DTypeLike, geometry: Geometry, zarr_format: Any = 3, step: float = 0
+) -> Volume:
+    """Create an image, all of whose blocks are then to be written. A `shape` may start with its channels.
+
+    With a `step`, all its values will be multiples of that, and are compressed accordingly.
+    """
+    attributes: Any = {"voxmill": {"format": FORMAT, "geometry": asdict(geometry)} | ({"step": step} if step else {})}
     group = zarr.create_group(path, zarr_format=zarr_format, attributes=attributes)
     image = _create_scale(group, "0", shape, dtype, geometry)
     _describe(group, [image])
@@ -81,6 +88,13 @@ def open_image(path: Path, mode: Any = "r") -> Volume:
     fields = facts["geometry"]
     geometry = Geometry(fields["axes"], tuple(fields["voxel_size"]), tuple(fields["offset"]), fields["unit"])
     return _as_volume(open_node(path / "0", mode), geometry)
+
+
+def open_scales(path: Path) -> list[Volume]:
+    """Open all scales of a prediction or a segmentation, the finest first."""
+    image = open_image(path)
+    coarser = enumerate(coarser_scales(image.shape, image.geometry), start=1)
+    return [image, *(_as_volume(open_node(path / str(level)), scale.geometry) for level, scale in coarser)]
 
 
 def set_names(path: Path, **names: list[str]) -> None:
@@ -127,8 +141,13 @@ def fill_scale(path: Path, level: int, box: Box) -> None:
     scale = coarser_scales(image.shape, image.geometry)[level - 1]
     finer = _as_volume(open_node(path / str(level - 1)), scale.geometry)
     coarser = _as_volume(open_node(path / str(level), "r+"), scale.geometry)
-    fine = Box(*(tuple(np.multiply(corner, scale.factors).tolist()) for corner in (box.start, box.stop)))
-    coarser.write(box, halved(finer.read_mirrored(fine), scale.factors))
+    step = COARSER_STEP * read_facts(path).get("step", 0)
+    values = np.empty(finer.channel_shape + box.shape, finer.data.dtype)
+    # A few chunks at a time stay in the processor's cache, and need no new memory from the system.
+    for part in box.blocks(CHUNK[scale.geometry.axes]):
+        fine = Box(*(tuple(np.multiply(corner, scale.factors).tolist()) for corner in (part.start, part.stop)))
+        values[part.relative_to(box).index] = rounded(halved(finer.read_mirrored(fine), scale.factors), step)
+    coarser.write(box, values)
 
 
 class _TimeFirst:
@@ -172,11 +191,16 @@ def _create_scale(group: zarr.Group, name: str, shape: Point, dtype: DTypeLike, 
     shards = round_up(fitted(BLOCK[geometry.axes]), chunks)
     # OME-Zarr 0.4 asks for chunks in nested folders, and 0.5 for named dimensions.
     layout: dict[str, Any] = {"dimension_names": order, "shards": shards if shards != chunks else None}
+    facts: Any = group.attrs["voxmill"]
+    # Only the high bytes of floats compress, and Zstandard would spend a tenth of a prediction's time on the rest.
+    # Rounded values have nothing but high bytes.
+    blosc: dict[str, Any] = (
+        {"cname": "zstd", "clevel": 1, "blocksize": 2**20} if facts.get("step") else {"cname": "lz4"}
+    )
     if np.dtype(dtype).kind == "f":
-        # Only the high bytes of floats compress, and Zstandard would spend a tenth of a prediction's time on the rest.
-        layout["compressors"] = BloscCodec(cname="lz4", shuffle="shuffle")
+        layout["compressors"] = BloscCodec(**blosc, shuffle="shuffle")
     if group.metadata.zarr_format == 2:
-        layout = {"chunk_key_encoding": {"name": "v2", "separator": "/"}, "compressors": {"id": "blosc"}}
+        layout = {"chunk_key_encoding": {"name": "v2", "separator": "/"}, "compressors": {"id": "blosc"} | blosc}
     array = group.create_array(name, shape=stored, dtype=np.dtype(dtype), chunks=chunks, config=ALL_CHUNKS, **layout)
     return _as_volume(array, geometry)
 
@@ -262,20 +286,17 @@ class StrictStore(LocalStore):
 
 
 class StrictArray:
-    """An array in a `StrictStore`. A chunk that cannot be decoded raises `DamagedResult` too.
-
-    What is stored as float16 is read as float32, since decoders and other programs do not compute with it.
-    """
+    """An array in a `StrictStore`. A chunk that cannot be decoded raises `DamagedResult` too."""
 
     def __init__(self, array: zarr.Array, path: Path) -> None:
         self.array = array if array.read_only else array.with_config(ALL_CHUNKS)
         self.path = path
         self.shape = array.shape
-        self.dtype = np.dtype(np.float32) if array.dtype == np.float16 else array.dtype
+        self.dtype = array.dtype
 
     def __getitem__(self, index: Any) -> np.ndarray:
         try:
-            return np.asarray(self.array[index], self.dtype)
+            return np.asarray(self.array[index])
         except (ValueError, RuntimeError) as error:
             # The compressors have no error of their own, and a lack of threads is a RuntimeError too.
             if isinstance(error, RuntimeError) and "compress" not in str(error):

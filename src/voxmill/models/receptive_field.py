@@ -6,13 +6,15 @@ A network is applied to a volume of any size, with a result that does not depend
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import Tensor
-from torch.nn.functional import interpolate
 
 from voxmill.errors import UserError, format_shape
 from voxmill.volumes.box import Box, Point, round_up
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Scale = tuple[float, ...]
 # By one of these, an input can grow and still fit the poolings of nearly any network.
@@ -39,6 +41,8 @@ class ReceptiveField:
     """The farthest that an output can be from an input that it depends on."""
     in_clips: bool = False
     """Whether the network only ever gets as many frames as `patch` has, and its output is kept for all of them."""
+    ends_with_image: bool = False
+    """Whether its input ends where the image does, as far as `step` allows. Otherwise a mirror image is its context."""
 
     @staticmethod
     def of(patch: Point, output: Point, scale: Scale, step: Point | None, context: Point | None) -> "ReceptiveField":
@@ -59,11 +63,14 @@ class ReceptiveField:
         return tuple(side - 2 * margin for side, margin in zip(self.patch, self.margin))
 
 
-def on_data_grid(output: Tensor, scale: Scale) -> Tensor:
+def on_data_grid(output: "Tensor", scale: Scale) -> "Tensor":
     """Resample a batch of outputs, whose voxels are `scale` times as long as the data's, to the data's grid."""
-    shape = tuple(round(side * factor) for side, factor in zip(output.shape[2:], scale))
-    if shape == output.shape[2:]:
+    # Planning reads a model's receptive field, and does without torch.
+    from torch.nn.functional import interpolate
+
+    if set(scale) <= {1}:
         return output
+    shape = tuple(round(side * factor) for side, factor in zip(output.shape[2:], scale))
     linear = "bilinear" if len(scale) == 2 else "trilinear"
     return interpolate(output, shape, mode="area" if max(scale) <= 1 else linear)
 
@@ -99,7 +106,7 @@ def _length(growth: int, gained: int) -> float:
     return round(growth / gained) if gained <= growth else 1 / round(gained / growth)
 
 
-def spatial_shape(tensor: Tensor, ndim: int) -> Point:
+def spatial_shape(tensor: "Tensor", ndim: int) -> Point:
     """Return the spatial shape of a batch of images, with or without channels, or `()` for any other tensor."""
     return tuple(tensor.shape[-ndim:]) if tensor.ndim in (ndim + 1, ndim + 2) else ()
 
@@ -110,6 +117,7 @@ def predict_blocks(
     block: Point,
     receptive_field: ReceptiveField,
     on_shrinking: Callable[[Point], None] = lambda block: None,
+    image: Box | None = None,
 ) -> Iterator[tuple[Box, np.ndarray]]:
     """Yield each block and its prediction.
 
@@ -117,19 +125,19 @@ def predict_blocks(
 
     Each input holds all the context of its block and starts on the grid of the network's step, so that its
     padding reaches no kept voxel and its pooling falls alike everywhere. A network that does not state both
-    only ever gets the shape that it was trained on.
+    only ever gets the shape that it was trained on. `image` is the box that has data, for one that `ends_with_image`.
     """
     covered = np.array(receptive_field.covered)
     margin = np.array(receptive_field.margin)
     step = receptive_field.step
-    halo = _halo(receptive_field)
+    halo = halo_of(receptive_field)
     if receptive_field.in_clips:
         halo[0] = 0
         step = step and (receptive_field.covered[0], *step[1:])
     if step is None or receptive_field.context is None:
         step = block = tuple((covered - 2 * halo).tolist())
     block = round_up(block, step)
-    pending = [Box(tuple(start // multiple * multiple for start, multiple in zip(wanted.start, step)), wanted.stop)]
+    pending = [Box(_round_down(wanted.start, step), wanted.stop)]
     while pending:
         kept = pending.pop()
         if (np.array(kept.shape) > block).any():
@@ -137,6 +145,8 @@ def predict_blocks(
             continue
         shape = covered + round_up(kept.shape + 2 * halo - covered, step)
         output = Box.of(shape.tolist()).shift(kept.start - halo)
+        if image and receptive_field.ends_with_image:
+            output &= Box(_round_down(image.start, step), round_up(image.stop, step))
         try:
             values = forward(output.grow(margin.tolist()), kept & wanted)
         except TooLarge:
@@ -145,6 +155,10 @@ def predict_blocks(
             pending.append(kept)
         else:
             yield kept & wanted, values
+
+
+def _round_down(corner: Point, step: Point) -> Point:
+    return tuple(start // multiple * multiple for start, multiple in zip(corner, step))
 
 
 def _halved(shape: Point, block: Point, step: Point) -> Point:
@@ -158,7 +172,7 @@ def _halved(shape: Point, block: Point, step: Point) -> Point:
     )
 
 
-def _halo(receptive_field: ReceptiveField) -> np.ndarray:
+def halo_of(receptive_field: ReceptiveField) -> np.ndarray:
     """Return the voxels that are thrown away on each side of the output."""
     covered = np.array(receptive_field.covered)
     margin = np.array(receptive_field.margin)

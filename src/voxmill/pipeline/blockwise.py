@@ -33,9 +33,9 @@ Outcome = TypeVar("Outcome")
 # The named tuples and data classes that an outcome may hold. A file can name no others.
 RECORDS = {
     "voxmill.decoding.agglomeration:RegionGraph",
-    "voxmill.decoding.agglomeration:Ids",
-    "voxmill.decoding.agglomeration:Links",
-    "voxmill.decoding.agglomeration:Piece",
+    "voxmill.decoding.block_graph:Merged",
+    "voxmill.decoding.block_graph:Piece",
+    "voxmill.decoding.block_graph:Subgraph",
     "voxmill.decoding.measurements:Moments",
     "voxmill.metrics.classes:SurfaceDistance",
     "voxmill.sampling.normalisation:Normalisation",
@@ -66,8 +66,9 @@ def in_threads(work: Callable[[Block], object], blocks: Sequence[Block], threads
     alone = 1 if threads > 1 else len(blocks)
     for block in blocks[:alone]:
         work(block)
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work, blocks[alone:]))
+    if blocks[alone:]:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(work, blocks[alone:]))
 
 
 @dataclass(frozen=True)
@@ -118,12 +119,18 @@ class Phases:
                     remove(leftover)
 
     def each(
-        self, phase: str, blocks: Sequence[Block], work: Callable[[Block], Outcome], at_once: int = 1
+        self,
+        phase: str,
+        blocks: Sequence[Block],
+        work: Callable[[Block], Outcome],
+        at_once: int = 1,
+        interleaved: bool = False,
     ) -> BlockResults[Outcome]:
         """Run a phase: call `work` on each block that has no outcome yet, and return the outcomes of all.
 
         A shard of this phase does only its own blocks, and then raises `ShardDone`. Whatever `work` writes must be
-        that block's alone, and may be written again.
+        that block's alone, and may be written again. Shards take turns at the blocks if they are `interleaved`, which
+        evens out their work where only some blocks have any.
         """
         outcomes: BlockResults[Outcome] = BlockResults(self._outcomes / phase, len(blocks))
         outcomes.folder.mkdir(parents=True, exist_ok=True)
@@ -142,7 +149,7 @@ class Phases:
             in_threads(complete_block, missing, at_once)
 
         if self.shard and self.shard.phase == phase:
-            complete(self.shard.of(len(blocks)))
+            complete(self.shard.of(len(blocks), interleaved))
             raise ShardDone
         everything = range(len(blocks))
         if outcomes.missing(everything):
@@ -151,8 +158,8 @@ class Phases:
         return outcomes
 
     def skip(self, *phases: str) -> None:
-        """End a shard of any of those phases, which were planned but have turned out not to be needed."""
-        if self.shard and self.shard.phase in phases:
+        """End a shard of any phase whose name starts so. It was planned, but has turned out not to be needed."""
+        if self.shard and self.shard.phase.startswith(phases):
             raise ShardDone
 
     def require(self, path: Path, create: Callable[[Path], object]) -> None:
@@ -189,6 +196,26 @@ class Phases:
     @property
     def _outcomes(self) -> Path:
         return self.folder / "block-outcomes"
+
+
+class PhasesInMemory:
+    """Runs phases as `Phases` does, but in one go and without any file."""
+
+    def each(
+        self,
+        phase: str,
+        blocks: Sequence[Block],
+        work: Callable[[Block], Outcome],
+        at_once: int = 1,
+        interleaved: bool = False,
+    ) -> list[Outcome]:
+        """Call `work` on each block, and return the outcomes."""
+        outcomes = {}
+        in_threads(lambda number: outcomes.update({number: work(blocks[number])}), range(len(blocks)), at_once)
+        return [outcomes[number] for number in range(len(blocks))]
+
+    def skip(self, *phases: str) -> None:
+        """Do nothing, since there are no shards."""
 
 
 def write_block_result(path: Path, value: Any) -> None:

@@ -3,7 +3,7 @@
 import json
 import logging
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -79,6 +79,8 @@ class JobContext:
     @cached_property
     def settings(self) -> Experiment:
         """The run's settings with the derived ones filled in. A run that has started keeps those that it began with."""
+        if self.run.applied:
+            return self.run.settings
         record = self.folder.record()
         derived = record.derived if record.has_started else self.configuration["derived"]
         return with_derived(self.run.settings, {name: setting["value"] for name, setting in derived.items()})
@@ -112,16 +114,19 @@ class JobContext:
                 with suppress(OSError):
                     Phases(other).discard()
 
-    def deliver(self, places: dict[Path, Path]) -> list[Path]:
-        """Move each draft to its place, and return the places. What was made of the earlier result is withdrawn."""
+    def deliver(self, places: dict[Path, Path], retained: Collection[Path] = ()) -> list[Path]:
+        """Move each draft to its place, and return the places. What was made of the earlier result is withdrawn.
+
+        The parts of the earlier result that are `retained` stay, and so does what was made of them in their folders.
+        """
         self.phases.release()
         for stage_name in self.plan.modality.stage(self.job.stage).outdates:
-            self.folder.delivery(stage_name, self.job.dataset).withdraw()
+            self.folder.delivery(stage_name, self.job.dataset).withdraw({path.parent for path in retained})
         for place in places.values():
             remove_partials(place)
         # Nobody has reason to save anything in a shared result, so it is one unit.
         is_unit = (lambda _: True) if self.job.shared else is_zarr_unit
-        delivery_of(self.job, self.plan.paths).deliver(places, is_unit)
+        delivery_of(self.job, self.plan.paths).deliver(places, is_unit, retained)
         self.phases.discard()
         return list(places.values())
 

@@ -12,7 +12,8 @@ import hashlib
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,32 +59,75 @@ class Delivery:
             return not any(map(self._is_seen_to_be_damaged, results))
         return all(_has_its_files(self.folder / unit, files) for unit, files in inventory["units"].items())
 
-    def deliver(self, drafts: Mapping[Path, Path], is_unit: Callable[[Path], bool] = is_zarr_unit) -> None:
-        """Move each draft to its place, instead of the earlier delivery. `is_unit` says which folders are units."""
+    def deliver(
+        self,
+        drafts: Mapping[Path, Path],
+        is_unit: Callable[[Path], bool] = is_zarr_unit,
+        retained: Collection[Path] = (),
+    ) -> None:
+        """Move each draft to its place, instead of the earlier delivery. `is_unit` says which folders are units.
+
+        What the earlier delivery has at or below the paths `retained` stays, as a part of this one.
+        """
+        staying = self._units_within(retained)
         units: Inventory = {}
         for draft, place in drafts.items():
             flush_all(draft)
             for unit in _units(draft, is_unit):
                 units[(place / unit.relative_to(draft)).relative_to(self.folder).as_posix()] = _describe(unit)
-        self._clear(wanted=units)
+        self._clear(wanted=units, staying=staying)
         # The inventory comes first, so that after a crash it accounts for whatever has arrived.
-        write_json(self._file, {"format": FORMAT, "units": units})
+        write_json(self._file, {"format": FORMAT, "units": staying | units})
         for draft, place in drafts.items():
             move_into(draft, place)
 
-    def withdraw(self) -> None:
-        """Remove the earlier delivery, which would otherwise pass for a result of the source that replaces its own."""
-        self._clear(wanted={})
-        self._file.unlink(missing_ok=True)
+    def withdraw(self, retained: Collection[Path] = ()) -> None:
+        """Remove the earlier delivery, which would otherwise pass for a result of the source that replaces its own.
+
+        What it has at or below the paths `retained` stays.
+        """
+        self._withdraw_all_but(self._units_within(retained))
+
+    def discard(self, paths: Collection[Path]) -> None:
+        """Remove only what the delivery has at or below those paths."""
+        leaving = self._units_within(paths)
+        units: Inventory = self._inventory().get("units", {})
+        self._withdraw_all_but({name: files for name, files in units.items() if name not in leaving})
+
+    def intact_units(self) -> Callable[[Path], bool]:
+        """Return a function that tells whether a path holds units of the delivery, all whole and as they were."""
+        within: dict[Path, Inventory] = defaultdict(dict)
+        for name, files in self._inventory().get("units", {}).items():
+            for path in (Path(name), *Path(name).parents):
+                within[self.folder / path][name] = files
+
+        def is_intact(path: Path) -> bool:
+            units = [(self.folder / name, files) for name, files in within[path].items()]
+            return bool(units) and all(_has_its_files(*unit) and _is_unchanged(*unit) for unit in units)
+
+        return is_intact
 
     def is_unchanged(self) -> bool:
         """Tell whether nothing in the delivery can be the user's work, as far as its inventory tells."""
         units: Inventory = self._inventory().get("units", {})
         return all(_is_unchanged(self.folder / unit, files) for unit, files in units.items())
 
-    def _clear(self, wanted: Inventory) -> None:
+    def _units_within(self, paths: Collection[Path]) -> Inventory:
+        """Return the units of the earlier delivery that lie at or below those paths."""
+        names = {path.relative_to(self.folder) for path in paths}
+        units: Inventory = self._inventory().get("units", {}) if names else {}
+        return {name: files for name, files in units.items() if names.intersection([Path(name), *Path(name).parents])}
+
+    def _withdraw_all_but(self, staying: Inventory) -> None:
+        self._clear(wanted={}, staying=staying)
+        if staying:
+            write_json(self._file, {"format": FORMAT, "units": staying})
+        else:
+            self._file.unlink(missing_ok=True)
+
+    def _clear(self, wanted: Inventory, staying: Inventory) -> None:
         """Delete the units that are as they were written. Keep those that are not, and any others in the way."""
-        earlier: Inventory = self._inventory().get("units", {})
+        earlier = {name: files for name, files in self._inventory().get("units", {}).items() if name not in staying}
         to_keep = []
         for name in earlier | wanted:
             unit = self.folder / name

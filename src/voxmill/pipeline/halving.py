@@ -1,10 +1,12 @@
 """Successive halving: its rungs, and which runs went on from each.
 
-Every run has all its jobs in the plan. A job that comes `after` a rung needs only those of the runs that went on.
+Every run has all its jobs in the plan. A job that comes `after` a rung needs only those of the runs that went on. In
+the same way, a last promotion chooses the best run of any sweep, whose jobs alone predict the new data.
 """
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from voxmill.config.experiment import Experiment, Halving
@@ -80,9 +82,22 @@ def promotion_jobs(
     return promotions
 
 
+def choice_of_best(promote: Stage, results: Sequence[str], jobs: dict[str, Job], after: str) -> list[Job]:
+    """Return the job that chooses the best run, if several have results that only the best is to make."""
+    if len({jobs[result].run for result in results if jobs[result].for_best}) < 2:
+        return []
+    needs = [result for result in results if not jobs[result].for_best]
+    return [Job(promote.name, f"best/{promote.key(sorted(needs), after)}", needs, after=after)]
+
+
+def outcome_file(promotion: Job, paths: Paths) -> Path:
+    """Return the file that a promotion writes."""
+    return paths.rung(promotion.rung) if promotion.rung else paths.state / "best.json"
+
+
 def read_outcome(promotion: Job, paths: Paths) -> dict[str, Any]:
     """Return what a promotion wrote: the score of each run, and the names of those that were promoted."""
-    file = paths.rung(promotion.rung)
+    file = outcome_file(promotion, paths)
     outcome = read_json(file)
     check_format(outcome["format"], FORMAT, file)
     return outcome
@@ -92,5 +107,7 @@ def decided_needs(job: Job, jobs: dict[str, Job], paths: Paths) -> list[str]:
     """Return the ids of the jobs that a job needs. If it comes after a rung, that must be done."""
     if not job.after:
         return job.needs
-    promoted = set(read_outcome(jobs[job.after], paths)["promoted"])
-    return [job.after, *(need for need in job.needs if jobs[need].run in promoted)]
+    outcome = read_outcome(jobs[job.after], paths)
+    promoted = set(outcome["promoted"])
+    best = outcome.get("best", promoted)
+    return [job.after, *(need for need in job.needs if jobs[need].run in (best if jobs[need].for_best else promoted))]

@@ -118,7 +118,7 @@ class HashCache:
 
     def fact(self, stored: StoredArray, question: str, compute: Callable[[], str]) -> str:
         """Return the remembered answer to any other question that takes reading all of an input, or compute it."""
-        return self._remembered([stored.content[0]], digest(question), compute)
+        return self._remembered([stored.content[0]], digest(question), compute) if stored.content else compute()
 
     def sha256(self, file: Path) -> str:
         """Return the SHA-256 checksum of a file, which is read only if it has changed."""

@@ -82,13 +82,14 @@ def locate_weights(path: Path, paths: Paths) -> Path:
         return place
     if place.resolve() == paths.experiment.resolve():
         raise UserError(f"{path} is this experiment, whose best run would change. Give a run's folder.")
-    file = RunFolder(_best_run(place) if (place / "runs").is_dir() else place).model_file
+    file = RunFolder(best_run(place) if (place / "runs").is_dir() else place).model_file
     if not file.exists():
         raise UserError(f"{file.parent} has no {file.name}. Let that run finish, or give one of its checkpoints.")
     return file
 
 
-def _best_run(experiment: Path) -> Path:
+def best_run(experiment: Path) -> Path:
+    """Return the folder of an experiment's best run, or of its only one."""
     leaderboard = experiment / "leaderboard.csv"
     runs = sorted(experiment.glob("runs/*/"))
     rows = list(csv.DictReader(leaderboard.read_text(encoding="utf-8").splitlines())) if leaderboard.exists() else []

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from voxmill.pipeline.planned_run import PlannedRun
 
 SCALE_PHASE = "scale-{}"
+MERGE_PHASE = "merge-{}"
 BUNDLES = "bundles"
 # Snakemake would take minutes over a million edges, so past this many a single job stands between two phases.
 MOST_EDGES = 1000
@@ -31,8 +32,10 @@ class JobShard(NamedTuple):
     number: int
     parts: int
 
-    def of(self, blocks: int) -> range:
+    def of(self, blocks: int, interleaved: bool = False) -> range:
         """Return the numbers of this shard's blocks, in a phase of that many."""
+        if interleaved:
+            return range(self.number - 1, blocks, self.parts)
         return range((self.number - 1) * blocks // self.parts, self.number * blocks // self.parts)
 
 
@@ -64,7 +67,16 @@ class Job:
     keep: int = 0
     """In halving, how many points of the sweep a promotion lets go on."""
     after: str = ""
-    """In halving, the promotion that says which of its needs count."""
+    """The promotion that says which of its needs count."""
+    for_best: bool = False
+    """Whether it counts only for the best run of a sweep, once a promotion has named one."""
+    is_temporary: bool = False
+    """Whether its result is deleted once it has been used. What was made of it then stays up to date."""
+
+    @property
+    def may_be_gone(self) -> bool:
+        """Whether its result is made again only if a job that needs it is pending."""
+        return bool(self.shared) or self.is_temporary
 
     @property
     def resources(self) -> ResourceRequest:
@@ -132,10 +144,15 @@ class JobGraph:
         """
         return self._add(stage, result.stem, needs, shared=result, **subject)
 
-    def add_for_run(self, stage: Stage, needs: list[str], depends_on: list[Any], dataset: str = "") -> str:
-        """Add a job that writes into the run's folder, and return its id. It is done anew when `depends_on` changes."""
+    def add_for_run(
+        self, stage: Stage, needs: list[str], depends_on: list[Any], dataset: str = "", **fields: Any
+    ) -> str:
+        """Add a job that writes into the run's folder, and return its id. It is done anew when `depends_on` changes.
+
+        `fields` are further ones of the `Job`.
+        """
         name = Path(self.run.name, dataset, stage.key(depends_on)).as_posix()
-        return self._add(stage, name, needs, dataset=dataset)
+        return self._add(stage, name, needs, dataset=dataset, **fields)
 
     def _add(self, stage: Stage, name: str, needs: list[str], **subject: Any) -> str:
         job = Job(stage.name, name, list(dict.fromkeys(needs)), run=self.run.name, **subject)

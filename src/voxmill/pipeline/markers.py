@@ -23,7 +23,7 @@ def find_done(jobs: dict[str, Job], paths: Paths) -> list[str]:
             is_done = delivery_of(job, paths).is_whole([job.shared])
         elif is_marked(job, paths) and (not job.after or job.after in done):
             # Once a run makes one result anew, it also makes anew all that it made of that.
-            is_done = all(need in done or jobs[need].shared for need in decided_needs(job, jobs, paths))
+            is_done = all(need in done or jobs[need].may_be_gone for need in decided_needs(job, jobs, paths))
         else:
             is_done = False
         if is_done:

@@ -58,11 +58,21 @@ def check_zarr(output: Path, images: Sequence[str], zarr_format: int) -> None:
         raise UserError(f"{output} holds other data, in Zarr's format {present}. Give --zarr-format {present}.")
 
 
+def clear_zarr(output: Path, images: Sequence[str]) -> None:
+    """Remove the earlier versions of those images, and the whole Zarr if it holds nothing else.
+
+    An image in which a viewer has saved something stays until it is replaced.
+    """
+    if output.exists() and _holds_only(output, images):
+        remove_atomically(output)
+    for image in (output / name for name in images):
+        if image.exists() and {entry.name for entry in image.iterdir()} <= {*scales_of(image), *METADATA_FILES}:
+            remove_atomically(image)
+
+
 def deliver_zarr(draft: Path, output: Path, images: Sequence[str]) -> None:
     """Move those images of a draft into a Zarr that `check_zarr` has passed."""
     flush_all(draft)
-    if output.exists() and _holds_only(output, images):
-        remove_atomically(output)
     if not output.exists():
         move_into(draft, output)
         return

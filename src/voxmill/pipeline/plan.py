@@ -54,12 +54,14 @@ class Modality:
     """Returns the model, loss and batches for a train job's context."""
     predict_files: "Callable[[SavedModel, torch.device, Namespace], list[Path]]"
     """Does `voxmill predict` with those arguments, and returns what it wrote."""
-    python_model: "Callable[[SavedModel, torch.device], object]"
-    """Returns the object whose `predict` MLflow calls."""
+    python_model: "Callable[[SavedModel, torch.device], Any]"
+    """Returns the object that `voxmill.load` gives, whose `predict` takes arrays."""
     python_parameters: Sequence[Mapping[str, Any]]
-    """The parameters of that `predict`, as an MLflow signature lists them."""
+    """The arguments of that `predict` which MLflow passes on, as its signature lists them."""
     python_inputs: Callable[[Mapping[str, Any]], list[str]]
     """Returns the names of the arrays that this `predict` takes, given the content of a `model.pt`."""
+    with_finished_model: Callable[[dict[str, Any], Mapping[str, Any]], dict[str, Any]] | None
+    """Completes the content of a config with that of the `model.pt` that it applies, if the workflow can apply one."""
     what_is_tuned: str
     """The report's name for what the `tune` stage chooses."""
     what_is_predicted: str

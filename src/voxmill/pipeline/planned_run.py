@@ -11,6 +11,7 @@ from voxmill.pipeline import sweep
 from voxmill.pipeline.folders import Paths, RunFolder, by_iteration
 from voxmill.pipeline.hashing import HashCache, digest
 from voxmill.pipeline.initial_weights import InitialWeights, find_weights
+from voxmill.pipeline.model_files import AppliedModel
 from voxmill.pipeline.stage import Stage
 from voxmill.pipeline.user_code import UserCode, find_code
 from voxmill.settings import lies_under
@@ -60,6 +61,8 @@ class PlannedRun:
     sums: dict[str, list[str]]
     """For each input whose mean image it subtracts, the keys of the sums that make that."""
     datasets: Mapping[str, Any]
+    applied: AppliedModel | None
+    """The finished model that it applies, if it trains none."""
 
     @cached_property
     def validation_key(self) -> str:
@@ -101,7 +104,9 @@ class RunFactory:
         """Tell whether a run of that key is stored."""
         return run_key[:SHORT_KEY] in self.existing
 
-    def common_fields(self, point: sweep.SweepPoint, run_key: str) -> dict[str, Any]:
+    def common_fields(
+        self, point: sweep.SweepPoint, run_key: str, applied: AppliedModel | None = None
+    ) -> dict[str, Any]:
         """Return those fields of a `PlannedRun` that do not depend on its kind of data."""
         settings = point.settings
         code = find_code(settings, self.hashes)
@@ -120,6 +125,7 @@ class RunFactory:
             "until": until,
             "code": code,
             "initial": initial,
+            "applied": applied,
         }
 
     def _initial_weights(self, settings: Experiment) -> InitialWeights | None:

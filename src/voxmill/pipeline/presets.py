@@ -117,8 +117,10 @@ def _expects_gpu(experiment: Experiment, execution: Execution) -> bool:
 
 
 def _remembered(paths: Paths) -> PresetChoice | None:
+    is_applied = any(paths.runs.glob("*/model.pt")) and paths.preset_file.exists()
     if not any(paths.runs.glob("*/run.json")):
-        return None
+        stored = paths.preset_file.read_text(encoding="utf-8", errors="replace").strip() if is_applied else ""
+        return PresetChoice("gpu" if stored == "gpu" else "cpu", "its model was applied so") if stored else None
     if not paths.preset_file.exists():
         return _of_newest_run(paths)
     stored = paths.preset_file.read_text(encoding="utf-8", errors="replace").strip()

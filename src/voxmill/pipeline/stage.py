@@ -45,6 +45,8 @@ class ResourceEstimate(NamedTuple):
     phase: str = ""
     blocks: int = 1
     """The number of blocks in the phase, and so the most shards that it can be split into."""
+    disk_bytes: float = 0
+    """The size of what the phase adds to the results."""
 
     def count_shards(self, settings: Jobs) -> int:
         """Return how many jobs the phase is split into."""

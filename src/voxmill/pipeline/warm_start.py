@@ -26,7 +26,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-import voxmill
 from voxmill.cpu_tuning import tune_for_cpu
 from voxmill.pipeline import warm_client
 
@@ -41,7 +40,7 @@ LIBRARIES = (
     "torch._dynamo",
 )
 # No job imports the modules whose names start with these.
-NOT_FOR_JOBS = ("voxmill.tracking.", "voxmill.pyfunc", "voxmill.cli")
+NOT_FOR_JOBS = ("voxmill.tracking.", "voxmill.pyfunc", "voxmill.cli", "voxmill.viewing")
 # A process that has started threads or CUDA cannot be forked safely. With these, importing starts neither.
 WHILE_IMPORTING = {
     "OMP_NUM_THREADS": "1",
@@ -103,7 +102,7 @@ def _serve(listener: socket.socket) -> None:
 def _import_everything() -> None:
     # Imports make many objects and no garbage, and a search for some would copy the server's memory into each job.
     gc.disable()
-    modules = [module.name for module in pkgutil.walk_packages(voxmill.__path__, "voxmill.")]
+    modules = [module.name for module in pkgutil.walk_packages([str(Path(__file__).parents[1])], "voxmill.")]
     for name in [*modules, *LIBRARIES]:
         if not name.startswith(NOT_FOR_JOBS) and name != __spec__.name:
             importlib.import_module(name)

@@ -17,7 +17,7 @@ from voxmill.pipeline.plan import Plan
 from voxmill.pipeline.stage import stage
 from voxmill.pipeline.sweep import point_of
 from voxmill.report.mlflow_model import DATA, write_mlflow_model
-from voxmill.report.ranking import SeedGroup
+from voxmill.report.ranking import SeedGroup, rank
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ def promote(context: JobContext) -> list[Path]:
     """Choose the points that go on from a rung of halving, by the mean of their seeds' validation scores."""
     plan = context.plan
     job = context.job
+    if not job.rung:
+        return _choose_best(context)
     needs = (plan.jobs[need] for need in halving.decided_needs(job, plan.jobs, plan.paths))
     entrants = {need.run: need.id for need in needs if need.run}
     finite = [name for name in entrants if not plan.paths.run(name).diverged]
@@ -54,6 +56,20 @@ def promote(context: JobContext) -> list[Path]:
     return [plan.paths.rung(job.rung)]
 
 
+def _choose_best(context: JobContext) -> list[Path]:
+    """Name the run that is to predict the new data. All finalists go on to the report."""
+    plan = context.plan
+    needs = halving.decided_needs(context.job, plan.jobs, plan.paths)
+    finalists = sorted({plan.jobs[need].run for need in needs} - {""})
+    leader = rank(plan)[0].best
+    best = [leader.run.name] if leader.state == "scored" else []
+    if best:
+        log.info("%s is the best run, so it predicts the new data.", leader.run.name)
+    file = halving.outcome_file(context.job, plan.paths)
+    write_json(file, {"format": halving.FORMAT, "promoted": finalists, "best": best})
+    return [file]
+
+
 def _scores_at_rung(folder: RunFolder, rung: int) -> Scores:
     """Return a run's scores at a rung: the next later ones if it passed unscored, or its last if it stopped early."""
     scores = folder.record().validation_scores
@@ -63,10 +79,13 @@ def _scores_at_rung(folder: RunFolder, rung: int) -> Scores:
 @stage(version=2)
 def report(context: JobContext) -> list[Path]:
     """Rank the runs, and write the leaderboard, the report and the best model."""
-    from voxmill.report.html import write_report
-
     plan = context.plan
     paths = plan.paths
+    if plan.settings.model.source:
+        # With a finished model, there are no runs to compare.
+        return []
+    from voxmill.report.html import write_report
+
     for name, run in plan.runs.items():
         # A run from before the sweep joins it in MLflow.
         record = paths.run(name).record()

@@ -49,6 +49,18 @@ class RunProgress(NamedTuple):
         return max(self.until - self.iteration, 0) if self.state in STATES_WITH_WORK_LEFT else 0
 
 
+def status_of_jobs(plan: Plan) -> str:
+    """Return how many jobs of each stage are done, for an experiment that trains nothing."""
+    jobs = plan.jobs.values()
+    is_finished = plan.paths.marker(plan.report.id).exists()
+    done = Counter(
+        job.stage for job in jobs if is_finished or job.id in plan.done or plan.paths.marker(job.id).exists()
+    )
+    lines = [f"{stage}: {done[stage]} of {count} jobs" for stage, count in Counter(job.stage for job in jobs).items()]
+    state = "running" if is_held(plan.paths.lock) else "not running"
+    return "\n".join([*lines, "", f"{plan.settings.name} is {state}."])
+
+
 def status(plan: Plan) -> str:
     """Return a table of the runs' progress, and a line on the whole experiment."""
     entries = in_order(rank(plan))

@@ -78,6 +78,19 @@ def measure_ranges(volume: Volume) -> list[IntensityRange]:
     return [_measure(_without_padding(channel)) for channel in np.concatenate(tiles, axis=-1)]
 
 
+@dataclass(frozen=True)
+class Excerpt:
+    """An array that is a part of a larger image, with the ranges of all that image, by which it is to be scaled."""
+
+    data: Any
+    shape: Point
+    dtype: np.dtype
+    ranges: list[IntensityRange]
+
+    def __getitem__(self, index: tuple) -> np.ndarray:
+        return self.data[index]
+
+
 def measure_frame(video: Volume, frame: int) -> list[IntensityRange]:
     """Return the statistics of each channel of one frame."""
     return measure_ranges(video.crop(Box((frame, 0, 0), (frame + 1, *video.shape[1:]))))
@@ -196,7 +209,7 @@ class ImageScaling:
         whole = Volume.of(raw.data, raw.geometry)
         if held is None:
             return replace(raw, data=_Scaled(whole, 0, whole, self))
-        is_all = held.shape == whole.shape
+        is_all = held.shape == whole.shape and not isinstance(raw.data, Excerpt)
         return Volume.of(_Scaled(held, raw.window.start[0], held if is_all else whole, self), held.geometry)
 
 
@@ -229,7 +242,10 @@ class _Scaled:
 
     def _bounds(self, frame: int | None) -> np.ndarray:
         if frame not in self.bounds_by_frame:
-            ranges = measure_ranges(self.whole) if frame is None else measure_frame(self.whole, frame)
+            if isinstance(self.whole.data, Excerpt):
+                ranges = self.whole.data.ranges
+            else:
+                ranges = measure_ranges(self.whole) if frame is None else measure_frame(self.whole, frame)
             self.bounds_by_frame[frame] = self.scaling.bounds(ranges)
         return self.bounds_by_frame[frame]
 

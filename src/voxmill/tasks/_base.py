@@ -34,6 +34,10 @@ TIED_WITHIN = 0.002
 SUGGESTED_SIZE = 0.25
 # The candidates for `min_size` are these multiples of that suggested size.
 SIZE_FACTORS = (1, 1 / 2, 2, 1 / 4, 3, 1 / 8)
+# Probabilities are stored as multiples of this, which take 8 bits.
+PROBABILITY_STEP = 1 / 256
+# Fragments that are kept can be merged with any threshold up to this.
+HIGHEST_THRESHOLD = 0.9
 Candidate = dict[str, Any]
 """One value for each setting of a decoder."""
 
@@ -89,7 +93,9 @@ class Joining(NamedTuple):
     ceiling: float = 1
     """The cap on the mean between two fragments of one block. Below the threshold, they merge only through others."""
     voxels_per_mb: int = 10_000_000
-    """A guess at the voxels that add one megabyte to the graph of the whole item."""
+    """A guess at the voxels that add one megabyte to the graph that is being merged."""
+    takes_any_threshold: bool = False
+    """Whether the graph of `ImageTask.kept_fragments` may also be merged with another threshold."""
 
 
 class Fragments(NamedTuple):
@@ -255,6 +261,14 @@ class ImageTask(Task):
 
     # Prediction and decoding
 
+    def rounding_step(self) -> float:
+        """Return the power of two that a prediction may be rounded to without harm to its scores, or 0 if none."""
+        return 0
+
+    def blank(self, geometry: Geometry) -> list[float]:
+        """Return for each channel the value that predicts no object. It fills what lies outside a mask."""
+        return [0] * len(self.channel_names(geometry))
+
     def mirror_reach(self) -> Point | int:
         """Return by how many voxels `unmirror` moves a value at most."""
         return 0
@@ -284,6 +298,10 @@ class ImageTask(Task):
         layers = self.layers(segmentation.volume.read())
         return Fragments(np.stack(list(layers.values())))
 
+    def kept_fragments(self, prediction: Prediction) -> Fragments:
+        """Return fragments that are worth keeping: those that no threshold up to `HIGHEST_THRESHOLD` would part."""
+        return self.fragments(prediction)
+
     def joined(self, layers: Sequence[np.ndarray]) -> np.ndarray:
         """Return the segmentation whose layers hold these ids."""
         return np.stack(layers) if len(layers) > 1 else layers[0]
@@ -306,6 +324,15 @@ class ImageTask(Task):
     def with_decoder(self, chosen: Candidate) -> Self:
         """Return a copy of the task whose decoder has only the chosen candidate."""
         return self
+
+    def open_settings(self, geometry: Geometry) -> list[str]:
+        """Return the names of the decoder's settings that have several candidates, and so are yet to be tuned."""
+        return []
+
+    def overridden(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the task's section of a config, with those settings of its decoder in place of the present ones."""
+        section = self.model_dump(mode="json")
+        return section | {"decoder": section.get("decoder", {}) | dict(settings)}
 
     def views(self, section: np.ndarray, geometry: Geometry) -> dict[str, np.ndarray]:
         """Return pictures of one section of a prediction that say more than its channels do.

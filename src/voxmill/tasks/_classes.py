@@ -36,6 +36,7 @@ from voxmill.settings import (
 )
 from voxmill.targets.labels import LabelStatistics, is_among
 from voxmill.tasks._base import (
+    PROBABILITY_STEP,
     VALUES_DECODED_AT_ONCE,
     Candidate,
     Extent,
@@ -391,6 +392,29 @@ class RegionTask(ClassTask):
     def with_decoder(self, chosen: Candidate) -> Self:
         """Return a copy of the task whose decoder has only the chosen candidate."""
         return self.model_copy(update={"decoder": RegionDecoder.model_validate({"kind": self._decoding} | chosen)})
+
+    def open_settings(self, geometry: Geometry) -> list[str]:
+        """Return the names of the decoder's settings that have several candidates."""
+        candidates = self._candidates()
+        return [name for name in candidates[0] if len({candidate[name] for candidate in candidates}) > 1]
+
+    def overridden(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the task's section with those settings of its decoder. They also replace what single classes had."""
+        section = super().overridden(settings)
+        decoder = section["decoder"]
+        if settings.get("kind", "watershed") != "watershed":
+            settings = {"prominence": None} | dict(settings)
+        by_class = {
+            name: {key: value for key, value in choice.keyed().items() if key not in settings}
+            for name, choice in self.decoder.by_class.items()
+        }
+        given = settings.get("by_class", {})
+        by_class = by_class | given if isinstance(given, dict) else given
+        return section | {"decoder": decoder | dict(settings) | {"by_class": by_class}}
+
+    def rounding_step(self) -> float:
+        """Round probabilities to 8 bits, and distances to the same step."""
+        return PROBABILITY_STEP
 
     def layers(self, segmentation: np.ndarray) -> Layers:
         """Split a segmentation into one array for each class."""

@@ -6,7 +6,7 @@ decoder makes objects of the predicted affinities by agglomeration or by the mut
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
@@ -30,12 +30,23 @@ from voxmill.settings import (
     Unkeyed,
     config_error,
     fitted_length,
+    parse_switch,
 )
 from voxmill.targets import lsds as descriptors
 from voxmill.targets.affinity_graph import affinities, known_edges, reach
 from voxmill.targets.labels import REAL_BACKGROUND, LabelStatistics, connected_pieces, interior
 from voxmill.targets.weights import Balance, Weights, balanced, class_counts
-from voxmill.tasks._base import Candidate, Fragments, ImageTask, Joining, Labelled, Prediction, Segmentation
+from voxmill.tasks._base import (
+    HIGHEST_THRESHOLD,
+    PROBABILITY_STEP,
+    Candidate,
+    Fragments,
+    ImageTask,
+    Joining,
+    Labelled,
+    Prediction,
+    Segmentation,
+)
 from voxmill.volumes.box import Box, Point, edge_ends
 from voxmill.volumes.flip_transpose import AxisGroups, FlipTranspose
 from voxmill.volumes.geometry import Geometry, fine_axes
@@ -116,20 +127,26 @@ class AffinityDecoder(CandidateGrid):
         context = tuple(math.ceil(CONTEXT * min(geometry.spacing) / size) for size in geometry.spacing)
         if self.kind == "mutex":
             return Joining(context, self.sizes[:1], ACROSS_FACES, absorb=True, ceiling=0.9 * ACROSS_FACES)
-        return Joining(context, self.sizes[:1], self.merge[0], absorb=True, voxels_per_mb=1_000_000)
+        return Joining(
+            context, self.sizes[:1], self.merge[0], absorb=True, voxels_per_mb=1_000_000, takes_any_threshold=True
+        )
 
-    def fragments(self, edges: np.ndarray, offsets: Offsets) -> Fragments:
-        """Return the fragments of one block by the first candidate, with the affinities between touching voxels."""
+    def fragments(self, edges: np.ndarray, offsets: Offsets, apart_up_to: float = 0) -> Fragments:
+        """Return the fragments of one block by the first candidate, with the affinities between touching voxels.
+
+        Agglomeration leaves those apart whose mean affinity is at most `apart_up_to`, unless they are tiny.
+        """
         from voxmill.decoding.agglomeration import RegionGraph, merge_by_mean
         from voxmill.decoding.mutex_watershed import next_voxel_affinities
 
         _, fragments = next((self._by_mutex if self.kind == "mutex" else self._basins)(edges, offsets))
         short = next_voxel_affinities(edges, offsets)
         if self.kind == "agglomeration" and short is not None:
-            # The graph of the whole must fit in memory, so a block makes the merges that are not in doubt.
+            # The graph of the whole should be small, so a block makes the merges that are not in doubt.
             graph = RegionGraph.within(fragments, short)
             voxels = np.bincount(fragments.ravel().astype(np.intp))
-            fragments = merge_by_mean(graph, voxels, (1 + self.merge[0]) / 2, min(self.sizes[0], CRUMB))[fragments]
+            certain = max((1 + self.merge[0]) / 2, apart_up_to)
+            fragments = merge_by_mean(graph, voxels, certain, min(self.sizes[0], CRUMB))[fragments]
         return Fragments(fragments[None], short)
 
     def _by_mutex(self, edges: np.ndarray, offsets: Offsets) -> Iterator[tuple[Candidate, np.ndarray]]:
@@ -351,6 +368,10 @@ class Affinities(ImageTask):
         """Apply a sigmoid to all channels."""
         return output.sigmoid()
 
+    def rounding_step(self) -> float:
+        """Round affinities and descriptors to 8 bits."""
+        return PROBABILITY_STEP
+
     def mirror_reach(self) -> Point:
         """Return how far the longest edge reaches along each axis."""
         return reach(self.edges)
@@ -384,6 +405,35 @@ class Affinities(ImageTask):
     def fragments(self, prediction: Prediction) -> Fragments:
         """Return the decoder's fragments of one block with its context."""
         return self.decoder.fragments(prediction.volume.read()[: len(self.edges)], self.edges)
+
+    def kept_fragments(self, prediction: Prediction) -> Fragments:
+        """Return the decoder's fragments of one block, with only the surest merges made."""
+        return self.decoder.fragments(prediction.volume.read()[: len(self.edges)], self.edges, HIGHEST_THRESHOLD)
+
+    def open_settings(self, geometry: Geometry) -> list[str]:
+        """Return the names of the decoder's settings that are in use and have several candidates."""
+        decoder = self.decoder
+        names = [*OWN_SETTINGS[decoder.kind], "threshold"] if decoder.background else OWN_SETTINGS[decoder.kind]
+        candidates = decoder.model_dump(include=set(names)) | {"min_size": decoder.sizes}
+        return [name for name, values in candidates.items() if len(values) > 1]
+
+    def overridden(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the task's section with those settings of its decoder, and without any that would have no effect."""
+        section = super().overridden(settings)
+        decoder = section["decoder"]
+        if "threshold" in settings and parse_switch(decoder["background"]) is None:
+            raise UserError(
+                "it is for objects on a background, and this model has none. Give `merge`.", "decoder.threshold"
+            )
+        unused = {name for kind, names in OWN_SETTINGS.items() if kind != decoder["kind"] for name in names}
+        if misplaced := sorted(unused & settings.keys()):
+            in_use = " and ".join(OWN_SETTINGS.get(decoder["kind"], ()))
+            raise UserError(
+                f"the {decoder['kind']} decoder has no such setting, but {in_use}.", f"decoder.{misplaced[0]}"
+            )
+        if parse_switch(decoder["background"]) is None:
+            unused.add("threshold")
+        return section | {"decoder": {name: value for name, value in decoder.items() if name not in unused}}
 
     def with_decoder(self, chosen: Candidate) -> Self:
         """Return a copy of the task whose decoder has only the chosen candidate."""

@@ -69,6 +69,10 @@ class Distance(RegionTask):
         """Mark the distances as signed, unless they are 0 outside."""
         return [not self.inner] * len(self.class_names)
 
+    def blank(self, geometry: Geometry) -> list[float]:
+        """Return −1 for each signed distance, which is far outside, and 0 for any other channel."""
+        return [-1 if is_signed else 0 for is_signed in self.signed(geometry)]
+
     def context(self, geometry: Geometry) -> Point:
         """Return the voxels along each axis up to the distance at which the target is clipped."""
         assert self.scale, "derive() comes first"

@@ -348,6 +348,12 @@ class Embedding(ImageTask):
         """Return a copy of the task whose decoder has only the chosen candidate."""
         return self.model_copy(update={"decoder": EmbeddingDecoder(**self.decoder.keyed() | chosen)})
 
+    def open_settings(self, geometry: Geometry) -> list[str]:
+        """Return the names of the decoder's settings that are in use and have several candidates."""
+        unused = {"gap", "divisions"} if self.finds_tracks(geometry) else {"gap", "divisions", "lasting", "distance"}
+        candidates = self.decoder.model_dump(exclude=unused)
+        return [name for name, values in candidates.items() if values is None or len(values) > 1]
+
     def views(self, section: np.ndarray, geometry: Geometry) -> dict[str, np.ndarray]:
         """Return pictures of one section's embeddings, as colours, and of its seediness."""
         space = self._space(geometry)

@@ -10,6 +10,7 @@ from voxmill.pipeline.job_warnings import collect_warnings
 from voxmill.pipeline.plan import Plan
 from voxmill.report import leaderboard
 from voxmill.report.advice import next_steps
+from voxmill.report.findings import read_findings
 from voxmill.report.outcome import Outcome, describe_outcome
 from voxmill.report.ranking import SeedGroup, in_order, rank
 from voxmill.terminal.screen import printable
@@ -36,6 +37,26 @@ def format_summary(plan: Plan, mlflow_command: Sequence[str]) -> str:
         _places(plan, groups, mlflow_command),
     ]
     return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
+
+
+def format_applied(plan: Plan, command: str) -> str:
+    """Return the lines on an experiment that applies a finished model: any scores, and where the results are."""
+    (run,) = plan.runs.values()
+    folder = plan.paths.run(run.name)
+    lines = []
+    for name, dataset in read_findings(folder).datasets.items():
+        if name in run.datasets:
+            lines += [f"On {name}:", *(f"  {finding.text}" for finding in dataset.findings[:MOST_FINDINGS])]
+    places = {
+        "Segmentations": folder.predictions_folder,
+        "Pictures": folder.overlay("any").parent,
+        "Scores": folder.metrics_file,
+    }
+    shown = {name: str(place) for name, place in places.items() if place.exists()}
+    if shown:
+        shown["To look at them"] = shlex.join([command, "view", str(folder.path)])
+    lines += [*_warnings(plan), *(f"{name + ':':16} {place}" for name, place in shown.items())]
+    return printable("\n".join(lines) or "There are no results yet.")
 
 
 def _fit_to_terminal(line: str) -> str:

@@ -12,10 +12,10 @@ from voxmill.errors import UserError
 from voxmill.files import atomic_write, read_json, write_json
 from voxmill.modalities import modality_of
 from voxmill.pipeline.folders import RunFolder, RunRecord
+from voxmill.pipeline.model_files import read_without_tensors
 from voxmill.report.mlflow_model import write_mlflow_model
 from voxmill.tracking.artifacts import RunArtifacts, stamps_of, waiting_for_upload
 from voxmill.tracking.metrics import log_metrics, scores_of
-from voxmill.tracking.model_file import read_without_tensors
 from voxmill.tracking.runs import sync_tags
 from voxmill.tracking.store import ID_TAG, SWEEP, Store
 from voxmill.tracking.text import as_value, setting_key

@@ -13,9 +13,9 @@ import torch
 
 from voxmill.errors import UserError, check_format
 from voxmill.files import atomic_write
+from voxmill.pipeline.model_files import FORMAT
 from voxmill.training.callback import Callback, Step
 
-FORMAT = 2
 log = logging.getLogger(__name__)
 
 

@@ -50,14 +50,19 @@ def claimed_devices(wanted: str, count: int) -> Iterator[list[str]]:
     yield ["cpu"] * count
 
 
-def unclaimed_device() -> torch.device:
-    """Return the first GPU that torch can run on, or else the CPU, for a model that may stay loaded for long."""
-    candidates, problem = _find_candidates("auto", 1)
+def unclaimed_device(wanted: str = "auto") -> torch.device:
+    """Return the first wanted GPU that torch can run on, or else the CPU, for a model that may stay loaded for long."""
+    candidates, problem = _find_candidates(wanted, 1)
     for index in candidates:
         problem = gpus.find_gpu_problem(index)
         if not problem:
             return torch.device("cuda", index)
-    _log_fallback(problem)
+    if wanted.startswith("cuda"):
+        raise UserError(
+            f'{problem}. Give "auto" or "cpu", or run where there is a GPU that torch can use.', key="device"
+        )
+    if wanted != "cpu":
+        _log_fallback(problem)
     return torch.device("cpu")
 
 

@@ -38,8 +38,8 @@ class BlockInference:
     while the network works on a third.
 
     `network` is on `device` already. `activate` turns its output into a prediction, voxel by voxel, and `scale` is the
-    length of its output's voxels. `mean` and `std` normalise each channel of `raw`. The prediction is converted to
-    `dtype` before it leaves the device.
+    length of its output's voxels. `mean` and `std` normalise each channel of `raw`. With a `step`, the prediction
+    is rounded to multiples of that. A GPU then sends it as float16, which holds those exactly.
     """
 
     def __init__(
@@ -51,14 +51,14 @@ class BlockInference:
         std: Sequence[float],
         device: torch.device,
         precision: torch.dtype | None = None,
-        dtype: torch.dtype = torch.float32,
+        step: float = 0,
     ) -> None:
         self.network = network
         self.activate = activate
         self.scale = scale
         self.device = device
         self.precision = precision
-        self.dtype = dtype
+        self.step = step
         by_channel = (-1, *[1] * len(scale))
         self.mean = torch.tensor(mean, dtype=torch.float32, device=device).view(by_channel)
         self.std = torch.tensor([value or 1 for value in std], dtype=torch.float32, device=device).view(by_channel)
@@ -94,7 +94,9 @@ class BlockInference:
                     prediction = self._average(tensors, kept, mirrors)
                 else:
                     prediction = self.activate(self._output(tensors)[kept.index])[0]
-                prediction = prediction.to(self.dtype)
+                if self.step:
+                    prediction = (prediction / self.step).round_().mul_(self.step)
+                    prediction = prediction.half() if prediction.is_cuda else prediction
                 # A GPU undoes a channels-last layout at once. On the CPU, the caller's own copy does so for nothing.
                 download = AsyncHostCopy(prediction.contiguous() if prediction.is_cuda else prediction)
             return download.wait().numpy()

@@ -3,9 +3,7 @@
 The file is data. Any code that it names runs only if the user trusts it.
 """
 
-import logging
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,14 +13,10 @@ import numpy as np
 import torch
 
 from voxmill.errors import UserError
-from voxmill.files import files_in
 from voxmill.pipeline.folders import RunFolder
+from voxmill.pipeline.model_files import check_code
 from voxmill.pipeline.planned_run import PlannedRun
 from voxmill.training import checkpoints
-
-TRUST_VARIABLE = "VOXMILL_TRUST_CODE"
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -76,12 +70,14 @@ class SavedModel:
             validation_loss=stored.pop("validation_loss"),
             details=stored,
         )
-        model._check_code(trust_code or os.environ.get(TRUST_VARIABLE) == "1")
+        check_code(file, model.import_path, model.needs_code, model.model, trust_code)
         return model
 
     @staticmethod
     def load_in_experiment(file: Path, run: PlannedRun) -> "SavedModel":
         """Read a run's model within its experiment. There the config says what code is run, and the file has no say."""
+        if run.applied:
+            return SavedModel.load(file, run.applied.is_trusted)
         saved = SavedModel.load(file, trust_code=True)
         planned = {"kind": run.settings.model.kind, "args": run.settings.model.args}
         return replace(saved, import_path=run.code.imports.get("model"), model=saved.model | planned)
@@ -99,39 +95,6 @@ class SavedModel:
             "means": {name: torch.from_numpy(mean) for name, mean in self.means.items()},
         }
         checkpoints.save(self.file, stored | self.details)
-
-    def _check_code(self, is_trusted: bool) -> None:
-        if self.needs_code and not self.code.is_dir():
-            raise UserError(
-                f"{self.file} is of your own model, and needs the run's folder `code` beside it. Copy that too."
-            )
-        if self.import_path is None or is_trusted:
-            return
-        # The file may be a stranger's, so its text is quoted, and cannot steer the terminal.
-        call = f"{self.import_path!a} with the arguments {self.model.get('args', {})!a}"
-        files = [file for file in files_in(self.code) if "__pycache__" not in file.parts]
-        if files:
-            names = [file.relative_to(self.code).as_posix() for file in files]
-            call += f", and what that imports of {names!a} in {self.code}"
-        raise UserError(
-            f"{self.file} would run code: {call}. That can do whatever you can. If you trust it, "
-            f'give --trust-code; in Python, model_config={{"trust_code": True}}; or set {TRUST_VARIABLE}=1.'
-        )
-
-
-def find_model_file(path: Path) -> Path:
-    """Return the `model.pt` that a path stands for: that of a run or of an experiment's model, or the file itself."""
-    if (path / "MLmodel").is_file():
-        path = RunFolder(path / "data").model_file
-    file = RunFolder(path).model_file if path.is_dir() else path
-    if not file.is_file():
-        raise UserError(
-            f"{file} does not exist. Name an experiment's `model` folder, the folder of a run that has finished, "
-            "or a model.pt."
-        )
-    if path.is_dir() and (failure := RunFolder(path).learnt_nothing):
-        log.warning("this run learnt nothing: %s", failure)
-    return file
 
 
 def name_arrays(data: np.ndarray | Mapping[str, np.ndarray], names: list[str]) -> dict[str, np.ndarray]:

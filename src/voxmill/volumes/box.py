@@ -79,6 +79,19 @@ class Box:
             yield Box.of(shape).shift(corner) & self
 
 
+def bounding_box(mask: np.ndarray) -> Box:
+    """Return the smallest box that holds all true values of an array. It is empty if there are none.
+
+    >>> bounding_box(np.array([[0, 1, 1], [0, 0, 0]], bool))
+    Box(start=(0, 1), stop=(1, 3))
+    """
+    if not mask.any():
+        return Box.of([0] * mask.ndim)
+    axes = range(mask.ndim)
+    places = [np.flatnonzero(mask.any(axis=tuple(set(axes) - {axis}))) for axis in axes]
+    return Box(tuple(int(along[0]) for along in places), tuple(int(along[-1]) + 1 for along in places))
+
+
 def halve_to_fit(shape: Sequence[int], voxels: int) -> Point:
     """Halve the longest side until the shape holds at most that many voxels.
 

@@ -47,7 +47,9 @@ class Resampling:
         )
         values = read(needed)
         dtype = values.dtype
-        for axis, (places, weights) in enumerate(taps, start=-len(taps)):
+        # For ids the order is free. Taking along the last axis is slowest, so that comes while the array is small.
+        by_axis = list(enumerate(taps, start=-len(taps)))
+        for axis, (places, weights) in by_axis if smooth or min(self.ratio) >= 1 else reversed(by_axis):
             if self.ratio[axis] == 1 and places.shape == (1, values.shape[axis]):
                 # The voxels are the old ones, in their order.
                 continue
@@ -73,6 +75,15 @@ def halved(values: np.ndarray, factors: Point) -> np.ndarray:
         first, second = (values[*before, start::2] for start in (0, 1))
         values = (first + second) / 2 if values.dtype.kind == "f" else second
     return values
+
+
+def rounded(values: np.ndarray, step: float) -> np.ndarray:
+    """Return values rounded to multiples of a step, or as they are if the step is 0.
+
+    >>> rounded(np.array([0.3, -0.9]), 0.25).tolist()
+    [0.25, -1.0]
+    """
+    return np.rint(values / step) * step if step else values
 
 
 def _taps(start: int, stop: int, ratio: float, shift: float, side: int, smooth: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -20,6 +20,8 @@ BLOCK = {"yx": (2048, 2048), "zyx": (128, 256, 256), "tyx": (16, 768, 768), "tzy
 SMALLEST_SCALE = 128
 # An image of at most this many voxels is scored in one piece.
 SCORED_WHOLE = 2**24
+# The fragments of blocks are first merged in groups with so many blocks along each side. Each level doubles that.
+FIRST_GROUP_SIDE = 4
 
 
 class Scale(NamedTuple):
@@ -87,7 +89,24 @@ def blocks(shape: Point, axes: str) -> list[Box]:
 
 def count_blocks(shape: Point, block: Point) -> int:
     """Return how many blocks of the shape `block` tile an image."""
-    return math.prod(math.ceil(side / length) for side, length in zip(shape, block))
+    return math.prod(block_grid(shape, block))
+
+
+def block_grid(shape: Point, block: Point) -> Point:
+    """Return how many blocks of the shape `block` lie along each axis of an image."""
+    return tuple(math.ceil(side / length) for side, length in zip(shape, block))
+
+
+def merged_groups(grid: Point) -> list[int]:
+    """Return the number of groups at each level of merging a grid of blocks.
+
+    >>> merged_groups((1, 4, 4)), merged_groups((8, 8, 9))
+    ([1], [12, 2, 1])
+    """
+    counts: list[int] = []
+    while not counts or counts[-1] > 1:
+        counts.append(count_blocks(grid, (FIRST_GROUP_SIDE << len(counts),) * len(grid)))
+    return counts
 
 
 def coarser_scales(shape: Point, geometry: Geometry) -> list[Scale]:

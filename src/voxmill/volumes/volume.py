@@ -1,6 +1,7 @@
 """An array, in memory or on disk, with its geometry, and a cache of bounded size for the chunks of those on disk."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
@@ -60,8 +61,8 @@ class Volume:
 
     def peek(self, box: Box) -> np.ndarray:
         """Return a box as `read` does, but perhaps as a view of the data, which must not be written to."""
-        if box.lies_within(self.shape) and isinstance(self.data, np.ndarray):
-            return self.data[box.shift(self.window.start).index]
+        if box.lies_within(self.shape) and box.size:
+            return np.asarray(self.data[box.shift(self.window.start).index], self.data.dtype)
         inside = box & self.box
         values = np.zeros(self.channel_shape + box.shape, self.data.dtype)
         if inside.size:
@@ -86,6 +87,18 @@ class Volume:
     def write(self, box: Box, values: np.ndarray) -> None:
         """Write values into a box of the window."""
         self.data[box.shift(self.window.start).index] = values
+
+
+@dataclass(frozen=True)
+class ComputedArray:
+    """An array whose values a function gives for any box of its last axes, with all its channels."""
+
+    shape: Point
+    dtype: np.dtype
+    read: Callable[[Box], np.ndarray]
+
+    def __getitem__(self, index: tuple) -> np.ndarray:
+        return self.read(Box(tuple(span.start for span in index[1:]), tuple(span.stop for span in index[1:])))
 
 
 def _mirrored(places: np.ndarray, side: int) -> np.ndarray:

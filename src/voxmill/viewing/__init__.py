@@ -1,0 +1,1 @@
+"""Showing results over their inputs, in napari and in neuroglancer."""
