@@ -19,6 +19,7 @@ from voxmill.images import stages as image_stages
 from voxmill.images.applied import with_task_of_model
 from voxmill.images.config import ImageExperiment
 from voxmill.images.context import ImageContext
+from voxmill.images.graph import ImageGraph
 from voxmill.images.plan import ImageRun
 from voxmill.pipeline.plan import Modality, Plan
 from voxmill.report import stages as report_stages
@@ -56,7 +57,7 @@ IMAGES = Modality(
     experiment=ImageExperiment,
     run=ImageRun,
     planner=image_planner.ImagePlanner,
-    graph=image_planner.ImageGraph,
+    graph=ImageGraph,
     context=ImageContext,
     stages=(*image_stages.STAGES, *report_stages.STAGES),
     describe_datasets=image_planner.describe_images,

@@ -3,14 +3,14 @@
 Whatever the config and the headers of its files can show to be wrong is refused here, before any job starts.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from voxmill.config.experiment import Experiment
 from voxmill.config.reading import read_config
-from voxmill.config.validation import with_values
+from voxmill.config.validation import get_setting, with_values
 from voxmill.errors import UserError, error_prefix
 from voxmill.files import display_path
 from voxmill.modalities import modality_of, parse_experiment
@@ -21,7 +21,7 @@ from voxmill.pipeline.folders import Paths, RunRecord
 from voxmill.pipeline.hashing import HashCache
 from voxmill.pipeline.jobs import Job, bundle_jobs, shard_jobs
 from voxmill.pipeline.model_files import find_model_file, read_without_tensors
-from voxmill.pipeline.plan import Modality, Plan
+from voxmill.pipeline.plan import Modality, Plan, RunPlanner
 from voxmill.pipeline.planned_run import PlannedRun, RunFactory
 from voxmill.pipeline.presets import LOCAL, Execution, apply_gpu_preset, choose_environment, choose_preset
 from voxmill.pipeline.stage import ResourceEstimate
@@ -81,14 +81,14 @@ def make_plan(
         choice = choose_preset(as_read, paths, execution)
         experiment = with_values(as_read, {"environment": environment, "training.preset": choice.preset})
         run_factory = RunFactory(paths, hashes, bool(experiment.sweep.halving))
-        runs, jobs, notes = _plan_runs(experiment, as_read, modality, run_factory)
+        runs, ensembles, jobs, notes = _plan_runs(experiment, as_read, modality, run_factory)
     if to_run or paths.root.exists():
         hashes.save()
     done = markers.find_done(jobs, paths)
     jobs = shard_jobs(jobs, set(done), experiment.jobs)
     done += markers.find_shards_done(jobs, set(done), paths)
     bundles = bundle_jobs(jobs, _needed_jobs(jobs, set(done)), experiment.jobs)
-    return Plan(modality, experiment, runs, jobs, bundles, notes, done, commit(), choice.describe())
+    return Plan(modality, experiment, runs, ensembles, jobs, bundles, notes, done, commit(), choice.describe())
 
 
 def _name_sources(files: Sequence[Path], overrides: Mapping[str, Any] | None) -> str:
@@ -106,8 +106,8 @@ def _check_results(root: Path) -> None:
 
 def _plan_runs(
     experiment: Experiment, as_read: Experiment, modality: Modality, run_factory: RunFactory
-) -> tuple[dict[str, PlannedRun], dict[str, Job], list[str]]:
-    """Return the runs by name, all jobs by id, and the notes for the user. `as_read` knows what the config gave."""
+) -> tuple[dict[str, PlannedRun], dict[str, PlannedRun], dict[str, Job], list[str]]:
+    """Return the runs and the ensembles by name, all jobs by id, and notes. `as_read` knows what the config gave."""
     planner = modality.planner(run_factory)
     points = list(sweep.expand_sweep(experiment))
     if experiment.training.preset == "gpu":
@@ -118,17 +118,35 @@ def _plan_runs(
             notes.append(f"Few samples of {name} will be near {ends.min:g}. `log: true` would spread them.")
 
     runs: dict[str, PlannedRun] = {}
-    jobs: dict[str, Job] = {}
-    results = []
-    for point in points:
+    by_point: dict[str, list[tuple[sweep.SweepPoint, PlannedRun]]] = defaultdict(list)
+    for point, is_implied in _with_those_built_on(points, planner, bool(experiment.sweep.halving)):
         run, dataset_notes = planner.plan(point.settings, point)
         if twin := runs.get(run.key):
+            if is_implied:
+                continue
             both = f"{sweep.as_text(twin.swept)} and {sweep.as_text(run.swept)}"
             raise UserError(f"{both} are the same run. Remove one.", key="sweep")
         runs[run.key] = run
-        graph = modality.graph(run, run_factory.paths, jobs, [rung.iteration for rung in rungs])
-        results += graph.add_all(modality.stages)
+        run_factory.names[run.key] = run.name
+        by_point[sweep.point_of(run.swept)].append((point, run))
         notes += dataset_notes + _notes_on(run)
+
+    ensembles = {}
+    jobs: dict[str, Job] = {}
+    results = []
+    for (point, first), *others in by_point.values():
+        members = [first, *(run for _, run in others)]
+        ensemble = run_factory.ensemble(planner.pooled(point.settings, point) if point.fold else first, members)
+        graphs = [modality.graph(run, run_factory.paths, jobs, [rung.iteration for rung in rungs]) for run in members]
+        of_ensemble = modality.graph(ensemble, run_factory.paths, jobs)
+        for graph in graphs:
+            graph.pooled = of_ensemble if point.fold else graph
+            results += graph.add_all(modality.stages)
+        if _can_be_averaged(members):
+            of_ensemble.members = graphs
+            results += of_ensemble.add_all(modality.stages)
+        if point.fold or of_ensemble.members:
+            ensembles[ensemble.name] = ensemble
 
     if len({run.validation_key for run in runs.values()}) > 1:
         if rungs:
@@ -141,15 +159,42 @@ def _plan_runs(
     notes = list(dict.fromkeys(notes))
 
     promotions = halving.promotion_jobs(report_stages.promote, rungs, jobs, points)
-    if experiment.sweep.predict == "best":
+    candidates = {jobs[result].run for result in results if jobs[result].for_best}
+    if candidates & ensembles.keys() or (experiment.sweep.predict == "best" and len(candidates) > 1):
         last_rung = promotions[-1].id if promotions else ""
-        promotions += halving.choice_of_best(report_stages.promote, results, jobs, last_rung)
+        best = halving.choice_of_best(report_stages.promote, results, jobs, last_rung, experiment.sweep.predict)
+        promotions.append(best)
     after = promotions[-1].id if promotions else ""
     report_key = report_stages.report.key(results, [run.swept for run in runs.values()], notes, after)
     estimate = ResourceEstimate(minutes=REPORT_MINUTES_PER_RUN * len(runs))
     report = Job(report_stages.report.name, report_key, results, estimates=[estimate], after=after)
     jobs |= {job.id: job for job in (*promotions, report)}
-    return {run.name: run for run in runs.values()}, jobs, notes
+    return {run.name: run for run in runs.values()}, ensembles, jobs, notes
+
+
+def _with_those_built_on(
+    points: Sequence[sweep.SweepPoint], planner: RunPlanner, halves: bool
+) -> list[tuple[sweep.SweepPoint, bool]]:
+    """Return the points, each after any that it builds on, and for each whether only another one asks for it."""
+    independent = []
+    implied = []
+    dependent = []
+    for point in points:
+        earlier = planner.builds_on(point)
+        if not earlier:
+            independent.append((point, False))
+            continue
+        differences = {name: get_setting(point.settings, name) for name in earlier.swept.keys() - point.swept.keys()}
+        if halves:
+            raise UserError("it might drop the first network of auto-context. Remove one of them.", "sweep.halving")
+        implied.append((earlier, True))
+        dependent.append((point._replace(swept=point.swept | differences), False))
+    return independent + implied + dependent
+
+
+def _can_be_averaged(runs: Sequence[PlannedRun]) -> bool:
+    """Tell whether the runs of a point make an ensemble. Those that voxmill 0.1 began have other derived settings."""
+    return len(runs) > 1 and runs[0].can_be_averaged and len({run.configuration for run in runs}) == 1
 
 
 def _notes_on(run: PlannedRun) -> list[str]:
@@ -176,7 +221,7 @@ def _needed_jobs(jobs: dict[str, Job], done: set[str]) -> set[str]:
 def _wanted_jobs(plan: Plan) -> list[Job]:
     """Return the pending jobs that the report needs, as far as halving has decided.
 
-    Until the best run is known, the first one's jobs on new data stand for those of the best.
+    Until the best run is known, the jobs of the first ensemble or run stand for those of the best.
     """
     done = set(plan.done)
     wanted = {plan.report.id}
@@ -188,8 +233,9 @@ def _wanted_jobs(plan: Plan) -> list[Job]:
             continue
         wanted.add(job.after)
         if not plan.jobs[job.after].rung:
-            first_run = next(iter(plan.runs))
-            wanted.update(need for need in job.needs if plan.jobs[need].for_best and plan.jobs[need].run == first_run)
+            for_best = [plan.jobs[need] for need in job.needs if plan.jobs[need].for_best]
+            first = min(for_best, key=lambda need: need.run not in plan.ensembles).run
+            wanted.update(need.id for need in for_best if need.run == first)
     return [job for job in plan.jobs.values() if job.id in wanted and job.id not in done]
 
 
@@ -209,6 +255,8 @@ def summarise(plan: Plan) -> str:
         state = _training_state(plan.paths.run(run.name).record(), run.until)
         swept = "".join(f", {name}: {sweep.as_text(value)}" for name, value in run.swept.items())
         lines.append(f"  {run.name} ({state}): {run.until} iterations{swept}")
+    if any(job.for_best and job.run in plan.ensembles for job in plan.jobs.values()):
+        lines.append("  The model will be the ensemble of the best point's runs.")
     counts = Counter(job.rule for job in pending_jobs(plan))
     jobs = ", ".join(f"{count} {rule}" for rule, count in counts.items()) or "none"
     if any(job.id not in plan.done for job in plan.promotions):

@@ -46,7 +46,7 @@ def set_curves(project, validation_losses):
 
 
 def remedies(project):
-    return [step for step in next_steps(project.plan(), best(project)) if step.is_remedy]
+    return [step for step in next_steps(project.plan(), rank(project.plan())[0]) if step.is_remedy]
 
 
 def test_the_counts_are_those_of_the_stored_segmentation(finished):

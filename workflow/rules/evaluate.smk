@@ -16,6 +16,21 @@ rule adopt_model:
     script: "../scripts/adopt_model.py"
 
 
+rule assemble:
+    input: all_of("assemble")
+
+
+rule assemble_ensemble:
+    """Read the model.pt of each fold or seed of the best point, and write them as one into the ensemble's folder."""
+    input: needs("assemble")
+    output: marker("assemble")
+    log: log_file("assemble")
+    threads: threads_of("assemble")
+    resources: **resources_of("assemble")
+    conda: ENVIRONMENT
+    script: "../scripts/assemble_ensemble.py"
+
+
 rule predict:
     input: all_of("predict")
 
@@ -145,3 +160,18 @@ rule score_run:
     resources: **resources_of("score")
     conda: ENVIRONMENT
     script: "../scripts/score_run.py"
+
+
+rule review:
+    input: all_of("review")
+
+
+rule review_labels:
+    """Read the results and the labels of all folds, and write label_review.csv and label_review.png."""
+    input: needs("review")
+    output: marker("review")
+    log: log_file("review")
+    threads: threads_of("review")
+    resources: **resources_of("review")
+    conda: ENVIRONMENT
+    script: "../scripts/review_labels.py"

@@ -1,6 +1,6 @@
 """The settings that every experiment has, including those of its sweep. Each kind of data adds to them.
 
-The runs of a sweep are all combinations of a variant, a point of the grid, a sample and a seed.
+The runs of a sweep are all combinations of a variant, a point of the grid, a sample, a seed and a fold.
 """
 
 from collections.abc import Mapping
@@ -27,6 +27,7 @@ from voxmill.settings import (
 from voxmill.tasks import Task, task_class
 
 MOST_RUNS = 1000
+MOST_FOLDS = 50
 SEED = "training.seed"
 WHOLE_EXPERIMENT = ("name", "results", "tracking", "sweep", "environment", "jobs", "training.preset")
 Variant = Annotated[
@@ -82,10 +83,12 @@ class Sweep(BaseConfig):
     """The random seed for sampling from `ranges`. Another seed gives other samples."""
     seeds: Annotated[PositiveInt, Field(le=MOST_RUNS)] | None = None
     """How often each point of the sweep is trained, with seeds from `training.seed` on."""
+    folds: Annotated[PositiveInt, Field(ge=2, le=MOST_FOLDS)] | None = None
+    """The number of folds for cross-validation on images. Each point is trained once without each of them."""
     halving: Switch[Halving] = None
     """Whether to use successive halving, which trains all runs a little and only the best further."""
     predict: Literal["best", "all"] = "best"
-    """Which runs are applied to the `predict` datasets: the one with the best validation score, or all."""
+    """What is applied to the `predict` datasets: only the experiment's model, or also all runs."""
 
     @model_validator(mode="before")
     @classmethod

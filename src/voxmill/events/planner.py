@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from voxmill.config.model import FROM_LABELS
 from voxmill.errors import UserError, error_prefix, format_shape, suggest
@@ -139,6 +139,8 @@ class EventPlanner:
 
     def plan(self, settings: EventExperiment, point: SweepPoint) -> tuple[EventRun, list[str]]:
         """Return the run for a point of the sweep, and notes on its datasets."""
+        if point.fold:
+            self.pooled(settings, point)
         task = settings.task
         run_factory = self.run_factory
         data = _describe_data(settings)
@@ -190,6 +192,13 @@ class EventPlanner:
                 "The runs are ranked by errors in different units. Compare them by another head, with task.rank_by.",
             ]
         return run, notes
+
+    def builds_on(self, point: SweepPoint) -> None:
+        """Return nothing, since no run on events needs another."""
+
+    def pooled(self, settings: EventExperiment, point: SweepPoint) -> NoReturn:
+        """Refuse folds."""
+        raise UserError("these are for images. Remove it, and repeat runs with `sweep.seeds`.", key="sweep.folds")
 
     def gpu_defaults(self, settings: EventExperiment) -> dict[str, Any]:
         """Return the `gpu` preset's values for those settings and their data, by dotted key."""
@@ -308,7 +317,8 @@ def _hold_back(dataset: PlannedEvents, name: str) -> tuple[PlannedEvents, Planne
         return None
     training = replace(dataset, items=[replace(item, stop=cut) for item, cut in cuts])
     validation = replace(dataset, name=name, split="validation", items=held_back)
-    return training, validation, f"each file of {dataset.name} ({validation.rows:,} of {dataset.rows:,} events)"
+    count = f"{validation.rows:,} of {dataset.rows:,} events"
+    return training, validation, f"the last fifth of each file of {dataset.name} ({count})"
 
 
 def describe_events(run: EventRun) -> list[str]:

@@ -216,6 +216,8 @@ class ImageModelConfig(ModelConfig):
     """Whether the network is 2D and sees each section or frame on its own."""
     pretrained: Annotated[str | None, Unkeyed] = None
     """The first weights of a ResNet's encoder: a file or a Hugging Face model. A run's key depends on their content."""
+    auto_context: bool = False
+    """Whether a second network is trained after the first, and gets the first's prediction beside raw."""
     activated: bool = False
     """Whether your model's output is the prediction itself, because the model ends in its own sigmoid."""
     output_voxel_size: Auto[list[PositiveFloat]] = None
@@ -356,6 +358,18 @@ class ImageExperiment(Experiment):
     model: ImageModelConfig = ImageModelConfig()
     training: ImageTrainingConfig = ImageTrainingConfig()
     prediction: Annotated[PredictionConfig, Unkeyed] = PredictionConfig()
+
+    @model_validator(mode="after")
+    def _auto_context_starts_afresh(self) -> Self:
+        given = {
+            "model.pretrained": self.model.pretrained,
+            "training.init_from": self.training.init_from,
+            "training.freeze": self.training.freeze,
+        }
+        for name, value in given.items():
+            if value and self.model.auto_context:
+                raise config_error(f"it starts from random weights. Remove it, or {name}.", "model.auto_context")
+        return self
 
     @property
     def stated_directional(self) -> dict[str, bool]:

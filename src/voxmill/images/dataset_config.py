@@ -198,6 +198,8 @@ class ImageDataset(BaseConfig):
     """The classes that `labels` mark, if not all of the task's. The others are unknown in this dataset."""
     lineage: str | None = None
     """The table of the parents of the tracks in `labels`, if it is not a man_track.txt beside their frames."""
+    group: str | None = None
+    """A regular expression for the part of each image's name that says which embryo, patient or well it is of."""
     weight: PositiveFloat | None = None
     """The dataset's share of the training patches, relative to the weights of the other datasets."""
     mask: PlacedSource | None = None
@@ -238,6 +240,15 @@ class ImageDataset(BaseConfig):
         classes = {CLASS_ROLE + name: source for name, source in self.classes.items()}
         named = {"raw": self.raw, "labels": self.labels, **classes, "mask": self.mask, **self.arrays}
         return {role: source for role, source in named.items() if source}
+
+    @field_validator("group")
+    @classmethod
+    def _is_a_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise config_error(f"this is no regular expression: {error}. Write one such as 'embryo\\d+'.") from None
+        return pattern
 
     @field_validator("arrays")
     @classmethod

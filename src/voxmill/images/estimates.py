@@ -217,6 +217,8 @@ def predict(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
     largest_block = max(math.prod(workload.block(shape)) for shape in workload.shapes)
     at_once = min(math.prod(settings.block) if settings.block else VOXELS_PREDICTED_AT_ONCE, largest_block)
     passes = 2 ** len(workload.axes) if settings.mirrors else 1
+    passes *= 2 if run.settings.model.auto_context else 1
+    passes *= sum(run.datasets[job.dataset].fold in (0, fold) for fold in run.members.values()) or 1
     if training.asks_for_gpu:
         mem_mb = BASE_MB + BLOCKS_BESIDE_GPU * (estimate.mem_mb - BASE_MB) + TORCH_MB + CUDA_MB
     else:
@@ -267,6 +269,12 @@ def score(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
     """Estimate the scoring of all validation and test data."""
     workload = _Workload(run, job, "validation", "test")
     return [workload.phase("compare", "score", lambda shape: scored_block(shape, workload.axes))]
+
+
+def review(run: "ImageRun", job: Job) -> list[ResourceEstimate]:
+    """Estimate the review of the labels of all folds, which is never split."""
+    workload = _Workload(run, job, "validation")
+    return [workload.phase("", "score", lambda shape: scored_block(shape, workload.axes))._replace(blocks=1)]
 
 
 def export(run: "ImageRun", job: Job) -> list[ResourceEstimate]:

@@ -96,7 +96,9 @@ def _build_unet(settings: "ImageModelConfig", geometry: Geometry, inputs: int, o
 
 
 UNET = ImageModelFamily(
-    settings=("width", "depth", "per_section", "pooling", "stride"), size=_size_unet, build=_build_unet
+    settings=("width", "depth", "per_section", "pooling", "stride", "auto_context"),
+    size=_size_unet,
+    build=_build_unet,
 )
 
 
@@ -124,7 +126,7 @@ def _load_resnet_encoder(network: Any, weights: dict[str, Any]) -> str:
 
 
 RESNET = ImageModelFamily(
-    settings=("width", "depth", "per_section", "pretrained"),
+    settings=("width", "depth", "per_section", "pretrained", "auto_context"),
     size=_size_resnet,
     build=_build_resnet,
     check=_check_resnet,

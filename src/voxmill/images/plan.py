@@ -300,10 +300,12 @@ class PlannedDataset:
     weight: float | None = None
     held_back_from: str = ""
     shared_parts: list[SharedPart] = field(default_factory=list)
+    fold: int = 0
+    """In an ensemble, the number of the fold that it is. Only the members that never saw it predict it."""
 
     @property
     def section(self) -> str:
-        """The dataset's name in the config. Held-back data have that of the dataset they were taken from."""
+        """The dataset's name in the config. Held-back data and folds have that of the dataset they were taken from."""
         return self.held_back_from or self.name
 
     def labelled(self, label_statistics: LabelStatistics, sizes: Mapping[str, Sequence[int]] | None = None) -> Labelled:
@@ -351,6 +353,13 @@ class ImageRun(PlannedRun):
     """The voxels that add a megabyte to the graph that joins blocks. With 0, no blocks are joined."""
     rounding_step: float
     """What its predictions are rounded to multiples of, or 0."""
+    first_network: str = ""
+    """With auto-context, the name of the run whose prediction its network takes as an input."""
+
+    @property
+    def can_be_averaged(self) -> bool:
+        """Whether the mean of several such runs' predictions means what each of them does."""
+        return self.settings.task.can_be_averaged
 
     def items(self, *splits: str) -> list[tuple[str, PlannedItem]]:
         """Return the items of those splits with their datasets' names.

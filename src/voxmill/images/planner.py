@@ -1,11 +1,13 @@
-"""Planning of a run on images: from a point of the sweep to a run, its jobs, and a description of its datasets.
+"""Planning of a run on images: from a point of the sweep to a run, and a description of its datasets.
 
 Runs that voxmill 0.1 stored are found by the key that they had, and train on as they began.
 """
 
 import math
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,17 +21,15 @@ from voxmill.images.checks import check_arrays, check_centring, check_model_inpu
 from voxmill.images.config import ImageExperiment
 from voxmill.images.dataset_config import ImageDataset
 from voxmill.images.discovery import Expected
+from voxmill.images.folds import Folds, Undivided, hold_back
 from voxmill.images.grid import describe_voxels
-from voxmill.images.plan import LABELLING, MADE_OF_LABELS, ROLES, ImageRun, PlannedDataset
-from voxmill.images.splits import plan_datasets
-from voxmill.pipeline.context import centre, mean_file
+from voxmill.images.plan import LABELLING, MADE_OF_LABELS, ImageRun, PlannedDataset
+from voxmill.images.splits import completed, plan_datasets
 from voxmill.pipeline.hashing import digest
 from voxmill.pipeline.initial_weights import find_pretrained
-from voxmill.pipeline.jobs import JobGraph
 from voxmill.pipeline.model_files import find_model_file, read_without_tensors
 from voxmill.pipeline.planned_run import RunFactory
-from voxmill.pipeline.stage import Stage
-from voxmill.pipeline.sweep import SweepPoint
+from voxmill.pipeline.sweep import Fold, SweepPoint
 from voxmill.settings import lies_under
 
 # The version of the rules that derive settings. Raise it when they give other values for the same data.
@@ -54,157 +54,32 @@ FORMER_DEFAULTS = {
 }
 # The version of the rules that derived settings in voxmill 0.1.
 FORMER_RULES = 2
+AUTO_CONTEXT = "model.auto_context"
+
+Datasets = dict[str, PlannedDataset]
 
 
-class ImageGraph(JobGraph):
-    """The jobs of a run on images. Each method or property adds some if they are new, and gives their ids."""
+class DividedData:
+    """An experiment's datasets, and each way to divide them that a run has asked for."""
 
-    run: ImageRun
-
-    def add_main_jobs(self) -> list[str]:
-        """Add the jobs from the data to the results, and return those that the report needs."""
-        last_jobs = [] if self.run.applied else [self.add_for_run(stages.snapshots, [self.trained], [self.trained])]
-        if self.datasets("validation", "test"):
-            last_jobs.append(self.scored)
-        for name, segmented in self.segmented.items():
-            last_jobs += self._after_segmenting(self.run.datasets[name], segmented)
-        return last_jobs
-
-    def datasets(self, *splits: str) -> list[PlannedDataset]:
-        """Return the datasets of those splits, in the order of their names."""
-        return [dataset for _, dataset in sorted(self.run.datasets.items()) if dataset.split in splits]
-
-    def prepare(self, datasets: list[PlannedDataset], *roles: str) -> list[str]:
-        """Add a job for each array of those roles in those datasets, or for each of any role if none is given."""
-        jobs = []
-        for dataset in datasets:
-            for role, array in dataset.items[0].of_kinds(*roles).items():
-                if array.is_in_place:
-                    continue
-                needs = self.prepare([dataset], "raw", "labels") if role == "evident" else []
-                result = self.paths.prepared(role, array.store_key)
-                jobs.append(self.add_shared(stages.prepare, result, needs, dataset=dataset.name, role=role))
-        return jobs
-
-    def statistics(self, datasets: list[PlannedDataset]) -> list[str]:
-        """Add a job that checks and counts each of those datasets."""
-        jobs = []
-        for dataset in datasets:
-            overlapping = [self.run.datasets[name] for name in {part.other_dataset for part in dataset.shared_parts}]
-            needs = self.prepare([dataset], *ROLES) + sorted(self.prepare(overlapping, *LABELLING))
-            result = self.paths.statistics(self.run.statistics_key(dataset))
-            jobs.append(self.add_shared(stages.statistics, result, needs, dataset=dataset.name))
-        return jobs
+    def __init__(self, undivided: Undivided, notes: list[str]) -> None:
+        self.undivided = undivided
+        self.notes = notes
+        self.folds: Callable[[int], Folds] = cache(partial(Folds, undivided))
+        self.pooled: Callable[[int], Datasets] = cache(lambda count: completed(self.folds(count).pooled()))
+        self.without: Callable[[Fold], Datasets] = cache(lambda fold: completed(self.folds(fold.total).without(fold)))
 
     @cached_property
-    def configured(self) -> str:
-        """The job that derives the settings."""
-        counted = self.statistics(self.datasets("train", "validation"))
-        return self.add_shared(stages.configure, self.paths.configuration(self.run.configuration), counted)
-
-    def targets(self, dataset: PlannedDataset) -> str:
-        """Add the job that computes a dataset's targets."""
-        needs = [self.configured, *self.prepare([dataset], *LABELLING)]
-        result = self.paths.targets(self.run.targets_key(dataset))
-        return self.add_shared(stages.targets, result, needs, dataset=dataset.name)
-
-    def mean_image(self) -> str:
-        """Add the jobs that make the mean image of the training data, and return the last."""
-        sums = []
-        for dataset in self.datasets("train"):
-            result = self.paths.sums(dataset.sums_key())
-            sums.append(self.add_shared(stages.sums, result, self.prepare([dataset], "raw"), dataset=dataset.name))
-        return self.add_shared(centre, mean_file(self.run, self.paths), sums)
+    def with_held_back(self) -> tuple[Datasets, list[str]]:
+        """The datasets of a run without folds, and notes on what is held back."""
+        datasets, notes = hold_back(self.undivided)
+        return completed(datasets), notes
 
     @cached_property
-    def trained(self) -> str:
-        """The job that trains the run to its end, or that fetches its finished model."""
-        if self.run.applied:
-            return self.add_for_run(stages.adopt, [], [self.run.key])
-        datasets = self.datasets("train", "validation")
-        needs = [self.configured, *self.prepare(datasets), *map(self.targets, datasets)]
-        # Test labels choose nothing, but a fault in them should show before the training and not after it.
-        checks = self.statistics(self.datasets("test"))
-        if self.run.sums:
-            needs.append(self.mean_image())
-        self.add_for_run(stages.preview, needs, [self.run.key])
-        return self.add_training(stages.train, needs + checks)
-
-    @cached_property
-    def predicted(self) -> dict[str, str]:
-        """By dataset, the job that predicts it."""
-        return self._predict(self.datasets("validation", "test", "predict"))
-
-    def _predict(self, datasets: list[PlannedDataset]) -> dict[str, str]:
-        settings = self.run.prediction_settings(*stages.SETTINGS_AFTER_PREDICTION)
-        jobs = {}
-        for dataset in datasets:
-            roles = self.run.predicts_from(dataset)
-            needs = [self.trained, *self.prepare([dataset], *roles)]
-            depends_on = [self.trained, dataset.key(*roles), settings]
-            if dataset.split == "predict" and "mask" in dataset.items[0].inputs:
-                depends_on.append("only inside its mask")
-            is_temporary = not self.run.keeps(dataset, "prediction")
-            if is_temporary:
-                # It passes over the items that are segmented already, by the present decoder.
-                needs.append(self.tuned)
-            jobs[dataset.name] = self._add_for_dataset(stages.predict, dataset, needs, depends_on, is_temporary)
-        return jobs
-
-    @cached_property
-    def tuned(self) -> str:
-        """The job that tunes the decoder. A finished model brings its own."""
-        if self.run.applied:
-            return self.trained
-        task = self.run.settings.task
-        validation = self.datasets("validation")
-        predicted = list(self._predict(validation).values())
-        decoder = task.model_dump(include=set(task.unkeyed()))
-        depends_on = [predicted, decoder, [dataset.lineages() for dataset in validation]]
-        return self.add_for_run(stages.tune, predicted + self.prepare(validation, *LABELLING), depends_on)
-
-    @cached_property
-    def segmented(self) -> dict[str, str]:
-        """By dataset, the job that segments it."""
-        settings = self.run.prediction_settings("export")
-        tuned = self.tuned
-        jobs = {}
-        for name, predicted in self.predicted.items():
-            dataset = self.run.datasets[name]
-            needs = [tuned, predicted, *self.prepare([dataset], *self.run.predicts_from(dataset))]
-            depends_on = [tuned, predicted, settings, self.run.keeps(dataset, "fragments")]
-            if self.run.applied:
-                depends_on.append(self.run.settings.task.model_dump(mode="json"))
-            jobs[name] = self._add_for_dataset(stages.segment, dataset, needs, depends_on)
-        return jobs
-
-    @cached_property
-    def scored(self) -> str:
-        """The job that scores the run."""
-        datasets = self.datasets("validation", "test")
-        segmented = [self.segmented[dataset.name] for dataset in datasets]
-        needs = segmented + self.prepare(datasets, *ROLES) + self.statistics(self.datasets("test"))
-        truths = [[dataset.split, dataset.key(), dataset.lineages()] for dataset in datasets]
-        return self.add_for_run(stages.score, needs, [segmented, truths])
-
-    def _after_segmenting(self, dataset: PlannedDataset, segmented: str) -> list[str]:
-        """Add the jobs that follow from a dataset's segmentation, and return them with that of new data."""
-        prediction = self.run.settings.prediction
-        jobs = [segmented] if dataset.split == "predict" else []
-        if formats := self.run.exports(dataset):
-            jobs.append(self._add_for_dataset(stages.export, dataset, [segmented], [segmented, formats]))
-        if prediction.thresholds and dataset.split == "predict":
-            depends_on = [segmented, sorted(prediction.thresholds)]
-            jobs.append(self._add_for_dataset(stages.agglomerate, dataset, [segmented], depends_on))
-        if not self.run.keeps(dataset, "prediction"):
-            jobs.append(self._add_for_dataset(stages.discard, dataset, [segmented], [segmented]))
-        return jobs
-
-    def _add_for_dataset(
-        self, stage: Stage, dataset: PlannedDataset, needs: list[str], depends_on: list, is_temporary: bool = False
-    ) -> str:
-        for_best = dataset.split == "predict"
-        return self.add_for_run(stage, needs, depends_on, dataset.name, for_best=for_best, is_temporary=is_temporary)
+    def with_last_held_back(self) -> tuple[Datasets, list[str]]:
+        """The same for a run that voxmill 0.1 began."""
+        datasets, notes = hold_back(self.undivided, takes_last=True)
+        return completed(datasets), notes
 
 
 class ImagePlanner:
@@ -213,7 +88,7 @@ class ImagePlanner:
     def __init__(self, run_factory: RunFactory) -> None:
         self.run_factory = run_factory
         self.inspected: dict[str, inspection.InspectedDataset] = {}
-        self.planned: dict[str, tuple[dict[str, PlannedDataset], list[str]]] = {}
+        self.planned: dict[str, DividedData] = {}
 
     def plan(self, settings: ImageExperiment, point: SweepPoint) -> tuple[ImageRun, list[str]]:
         """Return the run for a point of the sweep, and notes on its datasets."""
@@ -221,8 +96,44 @@ class ImagePlanner:
             run, notes = plan_applied_run(settings, point, self.run_factory, self._inspect)
             _check_inputs_stay(run.datasets, self.run_factory.paths.root)
             return run, notes
-        datasets, notes = self._plan_datasets(settings)
-        return self._run(settings, point, datasets), notes
+        data = self._plan_datasets(settings)
+        if point.fold:
+            return self._plan_fold(settings, point, data), data.notes + _notes_on_folds(settings, data, point.fold)
+        datasets, notes = data.with_held_back
+        if self.run_factory.existing and data.with_last_held_back[0] != datasets:
+            former_datasets, former_notes = data.with_last_held_back
+            with suppress(UserError):
+                if (run := self._run(settings, point, former_datasets)).is_former:
+                    return run, data.notes + former_notes
+        return self._run(settings, point, datasets), data.notes + notes
+
+    def pooled(self, settings: ImageExperiment, point: SweepPoint) -> ImageRun:
+        """Return the run that would train on all folds, and has each as a validation dataset too."""
+        assert point.fold
+        datasets = self._plan_datasets(settings).pooled(point.fold.total)
+        return self._run(settings, point, datasets)
+
+    def builds_on(self, point: SweepPoint) -> SweepPoint | None:
+        """Return the point of the first network, if this one has auto-context."""
+        settings = point.settings
+        assert isinstance(settings, ImageExperiment)
+        if not settings.model.auto_context:
+            return None
+        changed = {name: value for name, value in point.changed.items() if name != AUTO_CONTEXT}
+        plain = with_values(settings, {AUTO_CONTEXT: False})
+        return point._replace(settings=plain, swept=point.swept | {AUTO_CONTEXT: False}, changed=changed)
+
+    def _plan_fold(self, settings: ImageExperiment, point: SweepPoint, data: DividedData) -> ImageRun:
+        """Return the run of one fold. All folds have the same derived settings, so that they make one ensemble."""
+        assert point.fold
+        pooled = self.pooled(settings, point)
+        return replace(
+            self._run(settings, point, data.without(point.fold)),
+            configuration=pooled.configuration,
+            targets=pooled.targets,
+            sums=pooled.sums,
+            folds_key=pooled.validation_key,
+        )
 
     def gpu_defaults(self, settings: ImageExperiment) -> dict[str, Any]:
         """Return the `gpu` preset's values for those settings and their data, by dotted key."""
@@ -230,15 +141,15 @@ class ImagePlanner:
             # Not every model with code of its own can run under autocast.
             needs_code = read_without_tensors(find_model_file(Path(settings.model.source).expanduser()))["import"]
             return {"training.iterations": 1} | ({} if needs_code else {"prediction.precision": "auto"})
-        datasets, _ = self._plan_datasets(settings)
+        datasets = self._plan_datasets(settings).undivided.datasets
         training = [item for dataset in datasets.values() if dataset.split == "train" for item in dataset.items]
         return gpu_defaults(settings, training)
 
-    def _plan_datasets(self, settings: ImageExperiment) -> tuple[dict[str, PlannedDataset], list[str]]:
+    def _plan_datasets(self, settings: ImageExperiment) -> DividedData:
         data = settings.model_dump_json(include={"datasets", "axes", "voxel_size", "unit"}) + settings.task.kind
         if data not in self.planned:
-            self.planned[data] = plan_datasets(settings, self._inspect, self.run_factory.hashes)
-            _check_inputs_stay(self.planned[data][0], self.run_factory.paths.root)
+            self.planned[data] = DividedData(*plan_datasets(settings, self._inspect, self.run_factory.hashes))
+            _check_inputs_stay(self.planned[data].undivided.datasets, self.run_factory.paths.root)
         return self.planned[data]
 
     def _inspect(self, name: str, dataset: ImageDataset, expected: Expected) -> inspection.InspectedDataset:
@@ -278,6 +189,11 @@ class ImagePlanner:
             also_keyed["datasets"] = sorted([dataset.key(), dataset.weight or 1] for dataset in trained_on)
         if settings.stated_directional:
             also_keyed["directional"] = settings.stated_directional
+        if point.fold:
+            also_keyed["folds"] = point.fold.total
+        first = self._first_network(point, datasets)
+        if first:
+            also_keyed["first network"] = [first.key, first.until]
         pretrained = None
         if settings.model.pretrained:
             with error_prefix(key="model.pretrained"):
@@ -331,7 +247,25 @@ class ImagePlanner:
             decoded_at_once=filled.task.decoded_at_once(),
             merged_per_mb=joining.voxels_per_mb if joining else 0,
             rounding_step=task.rounding_step() if is_rounded else 0,
+            first_network=self.run_factory.names.get(first.key, "") if first else "",
         )
+
+    def _first_network(self, point: SweepPoint, datasets: Datasets) -> ImageRun | None:
+        """Return the run whose network a point's auto-context builds on."""
+        if not (plain := self.builds_on(point)):
+            return None
+        assert isinstance(plain.settings, ImageExperiment)
+        first = self._run(plain.settings, plain, datasets)
+        if first.is_former or not (point.fold or first.key in self.run_factory.names):
+            raise UserError("it cannot build on a run of voxmill 0.1. Give the experiment a new `name`.", AUTO_CONTEXT)
+        return first
+
+
+def _notes_on_folds(settings: ImageExperiment, data: DividedData, fold: Fold) -> list[str]:
+    notes = data.folds(fold.total).describe()
+    if not settings.task.can_be_averaged:
+        notes.append(f"The {settings.task.kind} task has no ensemble, so the model is the best fold's.")
+    return notes
 
 
 def _check_inputs_stay(datasets: dict[str, PlannedDataset], results: Path) -> None:

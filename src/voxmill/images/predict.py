@@ -11,7 +11,7 @@ from typing import NewType
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from voxmill.errors import UserError, format_shape
 from voxmill.images.config import ImageModelConfig, PredictionConfig
@@ -22,6 +22,7 @@ from voxmill.images.plan import PlannedDataset, PlannedItem
 from voxmill.images.results import Draft, EarlierResults, describe_prediction, fill_scales, find_up_to_date
 from voxmill.io import store
 from voxmill.models.binding import BoundModel
+from voxmill.models.combined import AutoContext, Ensemble
 from voxmill.models.receptive_field import predict_blocks
 from voxmill.models.unet import WithFurtherInputs
 from voxmill.pipeline.blockwise import Phases
@@ -61,33 +62,41 @@ log = logging.getLogger(__name__)
 
 def build_image_model(
     settings: ImageModelConfig,
+    task: ImageTask,
     import_path: str | None,
     code: Path,
     geometry: Geometry,
     channels: Mapping[str, int],
-    outputs: int,
     device: torch.device,
 ) -> BoundModel:
     """Build a built-in network, or the user's own that `import_path` names within the folder `code`.
 
-    `channels` has the number of channels of raw and of each further array, and `outputs` is that of the prediction.
+    `channels` has the number of channels of raw and of each further array.
     """
+    outputs = len(task.channel_names(geometry))
     further_channels = sum(channels[name] for name in settings.further_inputs)
-    if import_path is None:
-        network = settings.families[settings.kind].build(
-            settings, geometry, channels["raw"] + further_channels, outputs
-        )
-    else:
+
+    def built_in(raw_channels: int) -> nn.Module:
+        built = settings.families[settings.kind].build(settings, geometry, raw_channels + further_channels, outputs)
+        return WithFurtherInputs(built, further_channels, geometry.ndim) if further_channels else built
+
+    if import_path is not None:
         offered = {"in_channels": channels["raw"], "out_channels": outputs, "ndim": geometry.ndim}
         network = build_user_model(settings, import_path, code, offered, device)
-    if further_channels:
-        network = WithFurtherInputs(network, further_channels, geometry.ndim)
+    elif settings.auto_context:
+        network = AutoContext(built_in(channels["raw"]), built_in(channels["raw"] + outputs), task.activate)
+    else:
+        network = built_in(channels["raw"])
     return BoundModel(network.to(device), settings.inputs, settings.outputs, settings.output)
 
 
 def activation(settings: ImageModelConfig, task: ImageTask) -> Callable[[Tensor], Tensor]:
     """Return the function that turns a model's output into a prediction."""
-    return (lambda output: output) if settings.activated else task.activate
+    return _unchanged if settings.activated else task.activate
+
+
+def _unchanged(output: Tensor) -> Tensor:
+    return output
 
 
 def blocks_in_flight(device: str) -> int:
@@ -117,11 +126,15 @@ class ImagePredictor:
         outputs = len(task.channel_names(self.geometry))
         self.channels = outputs * (self.clips.layers if self.clips else 1)
         inputs = {"raw": len(self.normalisation.mean)} | self.arrays
-        self.model = build_image_model(settings, saved.import_path, saved.code, self.geometry, inputs, outputs, device)
+        models = [
+            build_image_model(settings, task, saved.import_path, saved.code, self.geometry, inputs, device)
+            for _ in range(len(saved.members) or 1)
+        ]
+        self.model = Ensemble(models, activation(settings, task)) if saved.members else models[0]
         self.model.model.load_state_dict(saved.weights)
         self.inference = BlockInference(
             self.model,
-            activation(settings, task),
+            _unchanged if saved.members else activation(settings, task),
             self.receptive_field.scale,
             self.normalisation.mean,
             self.normalisation.std,

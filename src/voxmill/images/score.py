@@ -85,19 +85,20 @@ def _worst_cases(
     """Return the worst of a dataset's rated sections. A dataset of one whole image has only its overlay."""
     items = {item.name: item for item in dataset.items}
     return [
-        _case(task, prepared, output, dataset, items[section.item], section.box)._replace(mistakes=section.mistakes)
+        read_case(task, prepared, output, dataset, items[section.item], section.box, section.mistakes)
         for section in _worst(sections)
         if section.box.size < sum(item.region.size for item in dataset.items)
     ]
 
 
-def _case(
+def read_case(
     task: ImageTask,
     prepared: PreparedImages,
     output: ResultsFolder,
     dataset: PlannedDataset,
     planned: PlannedItem,
     box: Box,
+    mistakes: str = "",
 ) -> Case:
     """Read a section of an item with its result and any truth, and name it as the user would find it in the file."""
     corner = zip(planned.geometry.axes, box.shift(planned.region.start).start, box.shape, planned.region.shape)
@@ -105,7 +106,8 @@ def _case(
     name = ", ".join(filter(None, [planned.name, *place]))
     segmentation = open_segmentation(output.result(dataset.name, planned.name, "segmentation"))
     truth = prepared.open_labels(planned) if planned.labels else None
-    return Case(name, compare_section(task, planned, box, prepared.open(planned, "raw"), segmentation.volume, truth))
+    section = compare_section(task, planned, box, prepared.open(planned, "raw"), segmentation.volume, truth)
+    return Case(name, section, mistakes)
 
 
 class _Block(NamedTuple):
@@ -234,7 +236,7 @@ def draw_result(
     segmentation = open_segmentation(output.result(dataset.name, planned.name, "segmentation"))
     raw = prepared.open(planned, "raw")
     box = shown_section(raw)
-    case = _case(task, prepared, output, dataset, planned, box)
+    case = read_case(task, prepared, output, dataset, planned, box)
     draw_overlay(output.overlay(dataset.name), task, raw.geometry, case, prediction.read(box))
     if not task.finds_tracks(raw.geometry):
         return [output.overlay(dataset.name)]

@@ -1,4 +1,4 @@
-"""Planning of the datasets: their items on one grid, a check for leaks into test data, and the validation split."""
+"""Planning of the datasets: their items on one grid, a check for leaks into test data, and where they are stored."""
 
 import itertools
 import math
@@ -7,27 +7,24 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from voxmill.errors import UserError, error_prefix, format_shape
 from voxmill.images.config import ImageExperiment
 from voxmill.images.dataset_config import ImageDataset
 from voxmill.images.discovery import Expected, read_lineage
+from voxmill.images.folds import Undivided
 from voxmill.images.grid import choose_grid, plan_item
-from voxmill.images.headers import Coverage
 from voxmill.images.inspection import InspectedDataset, InspectedItem
 from voxmill.images.plan import LARGEST_READ_WHOLE, PlannedArray, PlannedDataset, PlannedItem, SharedPart
 from voxmill.images.slices import choose_axes, cut_into_slices
 from voxmill.pipeline.hashing import HashCache, digest
-from voxmill.pipeline.planned_run import HELD_BACK, check_training_data, hold_back_validation
-from voxmill.targets.partial_labels import held_back_cut
+from voxmill.pipeline.planned_run import check_training_data
 from voxmill.volumes.box import Box, Point
 
 
 def plan_datasets(
     settings: ImageExperiment, inspect: Callable[[str, ImageDataset, Expected], InspectedDataset], hashes: HashCache
-) -> tuple[dict[str, PlannedDataset], list[str]]:
-    """Return the datasets by name, and notes on what the config left open."""
+) -> tuple[Undivided, list[str]]:
+    """Return the datasets as the config gives them, and notes on what the config left open."""
     sections = settings.datasets
     check_training_data(section.split for section in sections.values())
     whole = {name: inspect(name, section, Expected()) for name, section in sections.items() if section.split == "train"}
@@ -52,20 +49,17 @@ def plan_datasets(
     if len({item.geometry.unit for items in training.values() for item in items}) > 1 and not settings.unit:
         notes.append(f"The training data have several units. Lengths in the config are in {grid.geometry.unit}.")
     _check_apart(datasets)
+    groups = {name: section.group for name, section in sections.items()}
+    coverages = {name: dataset.items[0].coverage for name, dataset in inspected.items()}
+    return Undivided(datasets, groups, coverages), notes
 
-    def split(dataset: PlannedDataset, name: str) -> tuple[PlannedDataset, PlannedDataset, str] | None:
-        parts = _hold_back(dataset, inspected[dataset.name].items[0].coverage)
-        if not parts:
-            return None
-        kept, held_back, in_words = parts
-        validation = PlannedDataset(name, "validation", held_back, held_back_from=dataset.name)
-        return replace(dataset, items=kept), validation, f"{dataset.name} ({in_words})"
 
-    datasets, split_notes = hold_back_validation(datasets, split)
-    notes += split_notes
+def completed(divided: dict[str, PlannedDataset]) -> dict[str, PlannedDataset]:
+    """Return a run's datasets with their places of storage, and with what test data share with the others."""
+    datasets = {name: replace(with_storage(dataset), shared_parts=[]) for name, dataset in divided.items()}
     for test, shared in _shared_parts(datasets):
         datasets[test].shared_parts.append(shared)
-    return {name: with_storage(dataset) for name, dataset in datasets.items()}, notes
+    return datasets
 
 
 def as_dataset(
@@ -159,49 +153,6 @@ def _sources(item: PlannedItem) -> Iterator[tuple[object, Point, Box]]:
         within_file = raw.layout.fixed[1:] if raw.origin.stacked else raw.layout.fixed
         for part in (raw.origin, *raw.origin.further_channels):
             yield (part.files[0].resolve(), part.array, *within_file), corner, region
-
-
-def _hold_back(
-    dataset: PlannedDataset, coverage: Coverage | None
-) -> tuple[list[PlannedItem], list[PlannedItem], str] | None:
-    """Return the items that are kept, those that are held back, and the latter in words; `None` if it is too small."""
-    items = dataset.items
-    if len(items) > 1:
-        count = max(round(HELD_BACK * len(items)), 1)
-        names = " to ".join(dict.fromkeys([items[-count].name, items[-1].name]))
-        return items[:-count], items[-count:], f"{count} of {len(items)}: {names}"
-    (item,) = items
-    region = item.region
-    axes = item.geometry.axes
-    axis = 0 if "t" in axes else region.shape.index(max(region.shape))
-    cut = region.stop[axis] - round(HELD_BACK * region.shape[axis])
-    if coverage and item.labels:
-        axis, cut = _cut_through_labels(item, coverage, axis)
-    if cut == region.stop[axis]:
-        return None
-
-    def within(side: Box) -> list[PlannedItem]:
-        return [replace(item, region=region & side, context=side)]
-
-    start = item.context.start
-    stop = item.context.stop
-    before = Box(start, (*stop[:axis], cut, *stop[axis + 1 :]))
-    after = Box((*start[:axis], cut, *start[axis + 1 :]), stop)
-    return within(before), within(after), f"{axes[axis]} from {cut} to {region.stop[axis]}"
-
-
-def _cut_through_labels(item: PlannedItem, coverage: Coverage, axis: int) -> tuple[int, int]:
-    """Return the axis and the place of a cut that holds back a fifth of partial labels, wherever these lie."""
-    labels = item.labels
-    region = item.region
-    assert labels
-    if item.slabs and item.slabs.axis == axis and item.slabs.numbers.max() < 1 / HELD_BACK:
-        # So few sections cannot be shared out, but each can be cut.
-        axis = max((other for other in range(3) if other != axis), key=region.shape.__getitem__)
-    centres = np.arange(region.start[axis], region.stop[axis]) - labels.box.start[axis] + 0.5
-    in_file = np.floor(centres * labels.resampling.ratio[axis] + labels.resampling.shift[axis]).astype(int)
-    profile = np.take(coverage.profiles[axis], in_file, mode="clip")
-    return axis, region.start[axis] + held_back_cut(profile, HELD_BACK)
 
 
 def with_storage(dataset: PlannedDataset) -> PlannedDataset:

@@ -1,4 +1,4 @@
-"""The stages of an experiment on images, in their order. `ImageGraph` says which jobs each has, and what they need.
+"""The stages of an experiment on images, in their order. `graph.py` says which jobs each has, and what they need.
 
 Planning imports this module, so each stage imports the code that does its work only when it runs.
 """
@@ -94,6 +94,14 @@ def adopt(context: "ImageContext") -> list[Path]:
     return context.run.applied.copy_to(context.folder)
 
 
+@stage(version=1)
+def assemble(context: "ImageContext") -> list[Path]:
+    """Put the best weights of an ensemble's members together into one model."""
+    from voxmill.training.ensemble import assemble
+
+    return assemble(context)
+
+
 @stage(version=1, estimate=estimates.predict, gpus="one", outdates=("segment", "agglomerate", "export", "discard"))
 def predict(context: "ImageContext") -> list[Path]:
     """Apply a run's best weights to those items of one dataset that they have not been applied to."""
@@ -104,6 +112,8 @@ def predict(context: "ImageContext") -> list[Path]:
     run = context.run
     model = SavedModel.load_in_experiment(context.folder.model_file, run)
     dataset = context.dataset
+    if dataset.fold:
+        model = model.with_only([name for name, fold in run.members.items() if fold == dataset.fold])
     suffices = []
     if not run.keeps(dataset, "prediction"):
         with_fragments = run.keeps(dataset, "fragments")
@@ -172,6 +182,14 @@ def score(context: "ImageContext") -> list[Path]:
     return outcome.files
 
 
+@stage(version=1, estimate=estimates.review)
+def review(context: "ImageContext") -> list[Path]:
+    """List and draw the places where labels differ most from the results of networks that never saw them."""
+    from voxmill.images.label_review import review_labels
+
+    return review_labels(context.settings.task, context.prepared, context.folder)
+
+
 @stage(version=1, estimate=estimates.agglomerate)
 def agglomerate(context: "ImageContext") -> list[Path]:
     """Merge one dataset's kept fragments with each further threshold."""
@@ -210,10 +228,12 @@ STAGES: tuple[Stage, ...] = (
     train,
     snapshots,
     adopt,
+    assemble,
     predict,
     tune,
     segment,
     score,
+    review,
     agglomerate,
     discard,
     export,

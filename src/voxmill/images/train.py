@@ -20,6 +20,7 @@ from voxmill.images.predict import ImagePredictor, activation, build_image_model
 from voxmill.images.tune import Part, best_labelled_parts, score_candidates, try_candidates
 from voxmill.metrics.scorer import Scores
 from voxmill.models.binding import Binding, BoundModel, evaluating
+from voxmill.models.combined import AutoContext
 from voxmill.models.receptive_field import ReceptiveField, Scale, measure_scales, spatial_shape
 from voxmill.models.sanity_checks import check_activations
 from voxmill.sampling.batch import Batch, BatchSource
@@ -47,12 +48,11 @@ class ImageTrainingSetup(TrainingSetup):
         task = context.settings.task
         geometry = context.run.geometry
         first = context.run.first_item
-        outputs = len(task.channel_names(geometry))
         inputs = {name: first.inputs[name].layout.channels for name in ("raw", *first.further)}
         self.context = context
         self.device = device
         path = context.run.code.imports.get("model")
-        self.model = build_image_model(model, path, context.folder.code, geometry, inputs, outputs, device)
+        self.model = build_image_model(model, task, path, context.folder.code, geometry, inputs, device)
         self.loss = task.loss(geometry)
         self.activate = activation(model, task)
 
@@ -72,7 +72,13 @@ class ImageTrainingSetup(TrainingSetup):
         return check_activations(self.model, loss, tensors, self.context.settings.model.activated)
 
     def load_pretrained(self) -> str | None:
-        """Load `model.pretrained`, and return the name of the part of the model that has weights now."""
+        """Load `model.pretrained` or the first network of auto-context. Return the name of the part that has them."""
+        if isinstance(self.model.model, AutoContext):
+            first = self.context.plan.paths.run(self.context.run.first_network)
+            if first.diverged:
+                raise UserError(f"{first.path.name}, which it builds on, diverged. Lower training.optimizer.lr.")
+            self.model.model.first.load_state_dict(SavedModel.load(first.model_file).weights)
+            return "first"
         weights = self.context.run.pretrained
         settings = self.context.settings.model
         if not weights:

@@ -50,7 +50,7 @@ class JobContext:
     @property
     def run(self) -> PlannedRun:
         """The job's run."""
-        return self.plan.runs[self.job.run]
+        return self.plan.run(self.job.run)
 
     @property
     def until(self) -> int:

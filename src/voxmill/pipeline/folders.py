@@ -99,6 +99,16 @@ class ResultsFolder:
         return self.path / "confusion.json"
 
     @property
+    def review_file(self) -> Path:
+        """The table of the labels that are probably wrong, after a cross-validation."""
+        return self.path / "label_review.csv"
+
+    @property
+    def review_picture(self) -> Path:
+        """The picture of the first rows of that table."""
+        return self.review_file.with_suffix(".png")
+
+    @property
     def decoder_file(self) -> Path:
         """What tuning chose, and the candidates that it tried."""
         return self.path / "decoder.json"

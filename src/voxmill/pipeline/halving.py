@@ -1,7 +1,8 @@
 """Successive halving: its rungs, and which runs went on from each.
 
 Every run has all its jobs in the plan. A job that comes `after` a rung needs only those of the runs that went on. In
-the same way, a last promotion chooses the best run of any sweep, whose jobs alone predict the new data.
+the same way, a last promotion chooses the best point of any sweep. Only its ensemble is made, and only that or its one
+run predicts the new data.
 """
 
 import math
@@ -82,12 +83,10 @@ def promotion_jobs(
     return promotions
 
 
-def choice_of_best(promote: Stage, results: Sequence[str], jobs: dict[str, Job], after: str) -> list[Job]:
-    """Return the job that chooses the best run, if several have results that only the best is to make."""
-    if len({jobs[result].run for result in results if jobs[result].for_best}) < 2:
-        return []
+def choice_of_best(promote: Stage, results: Sequence[str], jobs: dict[str, Job], after: str, predict: str) -> Job:
+    """Return the job that chooses the experiment's model. `predict` is the value of `sweep.predict`."""
     needs = [result for result in results if not jobs[result].for_best]
-    return [Job(promote.name, f"best/{promote.key(sorted(needs), after)}", needs, after=after)]
+    return Job(promote.name, f"best/{promote.key(sorted(needs), after, predict)}", needs, after=after)
 
 
 def outcome_file(promotion: Job, paths: Paths) -> Path:

@@ -77,13 +77,13 @@ def collect_warnings(plan: Plan) -> list[str]:
     for name in plan.runs:
         for caution in plan.paths.run(name).record().cautions:
             runs_by_text.setdefault(caution, {})[name] = None
-    return [_sentence(text, list(runs), len(plan.runs)) for text, runs in runs_by_text.items()]
+    return [_sentence(text, list(runs), set(plan.runs)) for text, runs in runs_by_text.items()]
 
 
-def _sentence(text: str, runs: list[str], all_runs: int) -> str:
+def _sentence(text: str, runs: list[str], all_runs: set[str]) -> str:
     if not text.endswith((".", "?")):
         text += "."
-    if len(runs) in (0, all_runs):
+    if not runs or all_runs <= set(runs):
         return text
     names = ", ".join(runs[:MOST_RUNS_NAMED])
     if len(runs) > MOST_RUNS_NAMED:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from voxmill.config.experiment import Jobs
 from voxmill.pipeline.folders import Paths
@@ -69,7 +69,7 @@ class Job:
     after: str = ""
     """The promotion that says which of its needs count."""
     for_best: bool = False
-    """Whether it counts only for the best run of a sweep, once a promotion has named one."""
+    """Whether it counts only for the best run or ensemble of a sweep, once a promotion has named one."""
     is_temporary: bool = False
     """Whether its result is deleted once it has been used. What was made of it then stays up to date."""
 
@@ -110,6 +110,10 @@ class JobGraph:
         self.paths = paths
         self.jobs = jobs
         self.rungs = rungs
+        self.pooled: Self = self
+        """The graph whose jobs derive the run's settings. For a fold, that is the one of all folds together."""
+        self.members: list[Self] = []
+        """For an ensemble, the graphs of its members."""
 
     def add_all(self, stages: Sequence[Stage]) -> list[str]:
         """Add all jobs of the run, and return the ids of those that the report needs."""
@@ -152,6 +156,8 @@ class JobGraph:
         `fields` are further ones of the `Job`.
         """
         name = Path(self.run.name, dataset, stage.key(depends_on)).as_posix()
+        if self.members:
+            fields["for_best"] = True
         return self._add(stage, name, needs, dataset=dataset, **fields)
 
     def _add(self, stage: Stage, name: str, needs: list[str], **subject: Any) -> str:

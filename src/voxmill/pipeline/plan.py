@@ -32,6 +32,15 @@ class RunPlanner(Protocol):
     def plan(self, settings: Any, point: SweepPoint) -> tuple[PlannedRun, list[str]]:
         """Return the run of a point with those settings, and notes on what its config left open."""
 
+    def pooled(self, settings: Any, point: SweepPoint) -> PlannedRun:
+        """Return the run that all folds of a point derive their settings from, and that their ensemble is made of.
+
+        It would train on all folds, and has each as a validation dataset too.
+        """
+
+    def builds_on(self, point: SweepPoint) -> SweepPoint | None:
+        """Return the point whose run must be trained before this one's, and is planned before it, if there is one."""
+
     def gpu_defaults(self, settings: Any) -> dict[str, Any]:
         """Return the `gpu` preset's values for those settings and their data, by dotted key, with the iterations."""
 
@@ -97,6 +106,9 @@ class Plan:
     modality: Modality
     settings: Experiment
     runs: dict[str, PlannedRun]
+    """By name, the runs that are trained, or the one that applies a finished model."""
+    ensembles: dict[str, PlannedRun]
+    """By name, an ensemble for each point that has several runs. Only that of the best point is made."""
     jobs: dict[str, Job]
     """By id, each after those that it needs."""
     bundles: dict[str, Job]
@@ -124,6 +136,10 @@ class Plan:
         """The jobs that end each rung of halving, in order."""
         return [job for job in self.jobs.values() if job.keep]
 
+    def run(self, name: str) -> PlannedRun:
+        """Return the run or the ensemble of that name."""
+        return self.runs.get(name) or self.ensembles[name]
+
     def job(self, job_id: str) -> Job:
         """Return the job or the bundle of that id."""
         return self.bundles.get(job_id) or self.jobs[job_id]
@@ -141,7 +157,7 @@ class Plan:
         outline = _Outline(self.modality.name, self.jobs, self.bundles, self.notes, self.done, self.commit)
         run_adapter = _adapter(self.modality.run)
         lines = [_adapter(_Outline).dump_json(outline), self.settings.model_dump_json().encode()]
-        lines += [run_adapter.dump_json(run) for run in self.runs.values()]
+        lines += [run_adapter.dump_json(run) for run in (self.runs | self.ensembles).values()]
         return b"\n".join(lines).decode()
 
     @staticmethod
@@ -158,11 +174,12 @@ class Plan:
             if all(names):
                 starts = tuple(b'{"name":%b,' % to_json(name) for name in names)
                 run_lines = [line for line in run_lines if line.startswith(starts)]
-        runs = map(_adapter(modality.run).validate_json, run_lines if with_runs else [])
+        runs = [_adapter(modality.run).validate_json(line) for line in run_lines if with_runs]
         return Plan(
             modality,
             modality.experiment.model_validate_json(settings_line),
-            {run.name: run for run in runs},
+            {run.name: run for run in runs if not run.members},
+            {run.name: run for run in runs if run.members},
             outline.jobs,
             outline.bundles,
             outline.notes,

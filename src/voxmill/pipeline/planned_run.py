@@ -1,7 +1,7 @@
 """What every run has in a plan: its key, its name, and the split of its datasets for validation."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
@@ -63,12 +63,24 @@ class PlannedRun:
     datasets: Mapping[str, Any]
     applied: AppliedModel | None
     """The finished model that it applies, if it trains none."""
+    members: dict[str, int] = field(default_factory=dict, kw_only=True)
+    """If it is an ensemble, the runs that it averages, each with the number of the fold that it never saw, or 0."""
+    folds_key: str = field(default="", kw_only=True)
+    """If it is one fold of a cross-validation, a hash of the validation data of all folds."""
 
     @cached_property
     def validation_key(self) -> str:
-        """A hash that is the same for all runs whose validation scores are taken against the same truth."""
+        """A hash that is the same for all runs whose points are scored against the same validation data."""
         validation = (dataset for dataset in self.datasets.values() if dataset.split == "validation")
-        return digest(sorted(dataset.truth_key() for dataset in validation))
+        return self.folds_key or digest(sorted(dataset.truth_key() for dataset in validation))
+
+    @property
+    def can_be_averaged(self) -> bool:
+        """Whether the mean of several such runs' predictions means what each of them does."""
+        return False
+
+
+R = TypeVar("R", bound=PlannedRun)
 
 
 @dataclass
@@ -79,6 +91,8 @@ class RunFactory:
     hashes: HashCache
     halves: bool
     """Whether the sweep uses halving."""
+    names: dict[str, str] = field(default_factory=dict)
+    """The names of the runs that are in the plan so far, by their keys."""
 
     @cached_property
     def existing(self) -> dict[str, str]:
@@ -128,6 +142,19 @@ class RunFactory:
             "applied": applied,
         }
 
+    def ensemble(self, pooled: R, members: Sequence[PlannedRun]) -> R:
+        """Return the ensemble of those runs. It has the data and the derived settings of the run `pooled`."""
+        key = digest(sweep.ENSEMBLE, [member.key for member in members])
+        point = sweep.without_repeats(members[0].swept)
+        prefix = f"{sweep.readable_name(point)}_" if point else ""
+        return replace(
+            pooled,
+            name=self.existing.get(key[:SHORT_KEY], f"{prefix}{sweep.ENSEMBLE}_{key[:SHORT_KEY]}"),
+            key=key,
+            swept=point | {sweep.ENSEMBLE: len(members)},
+            members={member.name: member.swept.get(sweep.FOLD, 0) for member in members},
+        )
+
     def _initial_weights(self, settings: Experiment) -> InitialWeights | None:
         if not settings.training.init_from:
             return None
@@ -155,18 +182,18 @@ def check_training_data(splits: Iterable[str]) -> None:
 
 
 def hold_back_validation(
-    datasets: dict[str, D], split: Callable[[D, str], tuple[D, D, str] | None]
+    datasets: dict[str, D], split: Callable[[D, str], tuple[D | None, D | None, str] | None]
 ) -> tuple[dict[str, D], list[str]]:
     """Return the datasets with a part of each training dataset held back, if none is for validation, and notes.
 
     Args:
         datasets: All datasets of a run, by name.
         split: Takes a training dataset and a name. It returns what is kept, what is held back under that name, and
-            the latter in words; or `None` if the dataset is too small.
+            the latter in words; or `None` if the dataset is too small. A part that is empty is `None`.
     """
     if any(dataset.split == "validation" for dataset in datasets.values()):
         return datasets, []
-    result = dict(datasets)
+    result: dict[str, D | None] = dict(datasets)
     notes = []
     for dataset in datasets.values():
         if dataset.split != "train":
@@ -178,5 +205,6 @@ def hold_back_validation(
         if not parts:
             raise UserError("it is too small to split. Add a `split: validation` dataset.", f"datasets.{dataset.name}")
         result[dataset.name], result[name], held_back = parts
-        notes.append(f"No dataset is for validation, so the last fifth of {held_back} is held back as {name}.")
-    return result, notes
+        if result[name]:
+            notes.append(f"No dataset is for validation, so {held_back} is held back as {name}.")
+    return {name: dataset for name, dataset in result.items() if dataset}, notes

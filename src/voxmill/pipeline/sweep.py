@@ -17,12 +17,21 @@ from voxmill.pipeline.hashing import digest
 from voxmill.settings import flatten
 
 VARIANT = "variant"
+FOLD = "fold"
+ENSEMBLE = "ensemble"
 # The base of the Halton sequence for each range.
 PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53)
 # A Halton number has enough digits to tell this many places apart.
 FINEST = 2**20
 # The most draws for each wanted sample, since rounding can make two draws the same.
 TRIES = 8
+
+
+class Fold(NamedTuple):
+    """The fold that a run validates on, counted from 1, and the number of folds."""
+
+    number: int
+    total: int
 
 
 class SweepPoint(NamedTuple):
@@ -33,14 +42,15 @@ class SweepPoint(NamedTuple):
     """The name of its variant, and the other swept values as the schema reads them."""
     changed: dict[str, Any]
     """The swept values, with the variant's values in place of its name."""
+    fold: Fold | None = None
 
 
 def expand_sweep(experiment: Experiment) -> Iterator[SweepPoint]:
-    """Yield a point for each combination of a variant, a place on the grid, a sample of the ranges, and a seed."""
+    """Yield a point for each combination of a variant, a place on the grid, a sample, a seed and a fold."""
     sweep = experiment.sweep
     plain = with_values(experiment, {"sweep": None})
     sample_count = sweep.samples if sweep.ranges else 0
-    counts = [len(sweep.variants), *map(len, sweep.grid.values()), sample_count, sweep.seeds]
+    counts = [len(sweep.variants), *map(len, sweep.grid.values()), sample_count, sweep.seeds, sweep.folds]
     count = math.prod(filter(None, counts))
     if count > MOST_RUNS:
         raise UserError(f"it has {count:,} combinations, and the limit is {MOST_RUNS:,}. Split it.", key="sweep")
@@ -67,17 +77,26 @@ def expand_sweep(experiment: Experiment) -> Iterator[SweepPoint]:
             with error_prefix(key=f"{section}{within}"):
                 settings = with_values(base, given)
             values = {name: _as_given(get_setting(settings, name), value) for name, value in given.items()}
-            yield SweepPoint(settings, ({VARIANT: variant} if variant else {}) | values, of_variant | values)
+            point = SweepPoint(settings, ({VARIANT: variant} if variant else {}) | values, of_variant | values)
+            yield from _with_folds(point, sweep.folds)
 
 
-def apart_from_seed(swept: dict[str, Any]) -> dict[str, Any]:
-    """Return the swept values without the training seed."""
-    return {name: value for name, value in swept.items() if name != SEED}
+def _with_folds(point: SweepPoint, folds: int | None) -> list[SweepPoint]:
+    if not folds:
+        return [point]
+    return [
+        point._replace(swept=point.swept | {FOLD: number}, fold=Fold(number, folds)) for number in range(1, folds + 1)
+    ]
+
+
+def without_repeats(swept: dict[str, Any]) -> dict[str, Any]:
+    """Return the swept values that the runs of a point have in common: all but the seed and the fold."""
+    return {name: value for name, value in swept.items() if name not in (SEED, FOLD, ENSEMBLE)}
 
 
 def point_of(swept: dict[str, Any]) -> str:
-    """Return a text that is the same for all runs that differ only in their seed."""
-    return as_text(apart_from_seed(swept))
+    """Return a text that is the same for all runs that differ only in their seed and fold, and for their ensemble."""
+    return as_text(without_repeats(swept))
 
 
 def _as_given(value: Any, given: Any) -> Any:

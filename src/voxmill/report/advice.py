@@ -8,7 +8,7 @@ from voxmill.files import display_path
 from voxmill.pipeline.plan import Plan
 from voxmill.report.findings import percent
 from voxmill.report.outcome import Outcome, describe_outcome, outcomes_on
-from voxmill.report.ranking import WITH_SCORES, RankedRun
+from voxmill.report.ranking import WITH_SCORES, RankedPoint, RankedRun
 from voxmill.report.verdict import FEW_ITERATIONS
 
 if TYPE_CHECKING:
@@ -32,8 +32,9 @@ class NextStep(NamedTuple):
     """Whether it should make the model better. The terminal shows only these."""
 
 
-def next_steps(plan: Plan, entry: RankedRun) -> list[NextStep]:
-    """Return what to try after a run, the most promising first. One that is not scored gives no evidence."""
+def next_steps(plan: Plan, leader: RankedPoint) -> list[NextStep]:
+    """Return what to try after the best point, the most promising first. One that is not scored gives no evidence."""
+    entry = leader.model
     if entry.state not in WITH_SCORES:
         return []
     on_validation = outcomes_on(entry, "validation")
@@ -41,7 +42,7 @@ def next_steps(plan: Plan, entry: RankedRun) -> list[NextStep]:
     outcomes = describe_outcome(entry)
     steps: list[NextStep] = []
     if not all(outcome.is_nearly_perfect for outcome in on_validation):
-        steps += _on_training(plan, entry, is_good)
+        steps += _on_training(plan, leader.best, is_good)
     steps += _on_data(plan, entry, outcomes, is_good)
     if outcomes and all(outcome.grade in ("good", "fair") for outcome in outcomes):
         command = f"voxmill predict {shlex.quote(display_path(plan.paths.model))} INPUT OUTPUT"

@@ -12,7 +12,7 @@ from matplotlib.colors import TABLEAU_COLORS, to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from voxmill.pipeline.sweep import apart_from_seed, as_text
+from voxmill.pipeline.sweep import as_text, without_repeats
 from voxmill.report.ranking import RankedRun
 
 # The most points in a curve.
@@ -87,14 +87,16 @@ class Effect(NamedTuple):
 def find_effects(entries: list[RankedRun]) -> list[Effect]:
     """Return the effect of each setting that varies. With halving, it is at the first rung, which has all runs."""
     scores = [entry.rungs[min(entry.rungs)] if entry.rungs else entry.score for entry in entries]
-    known = [(apart_from_seed(entry.run.swept), score) for entry, score in zip(entries, scores) if score is not None]
+    known = [(without_repeats(entry.run.swept), score) for entry, score in zip(entries, scores) if score is not None]
     if not known:
         return []
     effects = []
     for name in known[0][0]:
-        values = [swept[name] for swept, _ in known]
+        # A first network of auto-context has a swept setting that other runs may lack.
+        having = [(swept[name], score) for swept, score in known if name in swept]
+        values = [value for value, _ in having]
         if len(set(map(as_text, values))) > 1:
-            effects.append(Effect(name, values, [score for _, score in known]))
+            effects.append(Effect(name, values, [score for _, score in having]))
     return effects
 
 

@@ -8,7 +8,7 @@ import jinja2
 import numpy as np
 import pandas as pd
 
-from voxmill.files import read_json, scratch_path_for, write_text
+from voxmill.files import display_path, read_json, scratch_path_for, write_text
 from voxmill.metrics.glossary import define, explain_grades
 from voxmill.metrics.scorer import cost
 from voxmill.pipeline.delivery import Delivery
@@ -22,7 +22,7 @@ from voxmill.report.charts import COLOURS, Effect, draw_curves, draw_effects, fi
 from voxmill.report.figures import EmbeddedFigure, embed_animation, embed_charts, embed_picture
 from voxmill.report.findings import read_findings
 from voxmill.report.outcome import describe_outcome
-from voxmill.report.ranking import WITH_SCORES, RankedRun, SeedGroup, in_order, rank
+from voxmill.report.ranking import WITH_SCORES, RankedPoint, RankedRun, in_order, rank
 from voxmill.report.score_tables import score_tables
 from voxmill.settings import flatten
 
@@ -52,7 +52,7 @@ TIMING_COLUMNS = {
 }
 
 
-def write_report(plan: Plan) -> list[SeedGroup]:
+def write_report(plan: Plan) -> list[RankedPoint]:
     """Write the leaderboard and the report for the runs as they are now, and return their ranking."""
     groups = rank(plan)
     with scratch_path_for(plan.paths.leaderboard) as draft:
@@ -62,13 +62,15 @@ def write_report(plan: Plan) -> list[SeedGroup]:
     return groups
 
 
-def _render(plan: Plan, groups: list[SeedGroup]) -> str:
+def _render(plan: Plan, groups: list[RankedPoint]) -> str:
     entries = in_order(groups)
-    best = groups[0].best
+    leader = groups[0]
+    best = leader.model
     # Each point comes before any second seed.
     by_seed = itertools.zip_longest(*(group.entries for group in groups))
     detailed = [entry for same_rank in by_seed for entry in same_rank if entry][:RUNS_IN_DETAIL]
-    details = _details_within_limit([entry for entry in detailed if entry.state in WITH_SCORES])
+    scored = [entry for entry in detailed if entry.state in WITH_SCORES]
+    details = _details_within_limit([leader.ensemble, *scored] if leader.ensemble else scored)
     element = read_findings(best.folder).element
 
     comparable = leaderboard.are_comparable(groups)
@@ -83,13 +85,15 @@ def _render(plan: Plan, groups: list[SeedGroup]) -> str:
         causes={entry.run.name: _cause(plan, entry) for entry in entries if entry.state not in ("scored", "dropped")},
         warnings=collect_warnings(plan),
         warnings_shown=WARNINGS_SHOWN,
-        steps=next_steps(plan, best),
-        leader=groups[0],
-        interval=leaderboard.confidence_interval(groups[0].values),
+        steps=next_steps(plan, leader),
+        leader=leader,
+        interval=leaderboard.confidence_interval(leader.values),
+        review=embed_picture(best.folder.review_picture),
+        review_file=display_path(best.folder.review_file),
         verdict=leaderboard.verdict(groups),
         entries=entries,
         comparable=comparable,
-        has_seeds=leaderboard.has_seeds(groups),
+        has_repeats=leaderboard.has_repeats(groups),
         has_test_data=any(dataset.split == "test" for dataset in best.run.datasets.values()),
         table=leaderboard.short_table(groups),
         rankings={entry.ranking: define(entry.ranking, element) for entry in entries if entry.ranking},

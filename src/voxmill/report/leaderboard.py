@@ -11,8 +11,8 @@ import pandas as pd
 from voxmill import files
 from voxmill.metrics.scorer import Scores
 from voxmill.pipeline.folders import by_iteration
-from voxmill.pipeline.sweep import apart_from_seed, as_text
-from voxmill.report.ranking import RankedRun, SeedGroup
+from voxmill.pipeline.sweep import FOLD, as_text, without_repeats
+from voxmill.report.ranking import RankedPoint, RankedRun
 
 MOST_NAMED = 3
 MOST_ROWS_PRINTED = 30
@@ -21,32 +21,36 @@ CONFIDENCE = 0.95
 ABSENT = "absent"
 
 
-def has_seeds(groups: list[SeedGroup]) -> bool:
-    """Tell whether any point of the sweep was trained with several seeds."""
+def has_repeats(groups: list[RankedPoint]) -> bool:
+    """Tell whether any point of the sweep was trained with several seeds or folds."""
     return any(len(group.entries) > 1 for group in groups)
 
 
-def are_comparable(groups: list[SeedGroup]) -> bool:
+def are_comparable(groups: list[RankedPoint]) -> bool:
     """Tell whether all scored runs have the same validation data, and are ranked by the same score."""
     return len({entry.contest for group in groups for entry in group.entries if entry.scores}) < 2
 
 
-def write_csv(path: Path, groups: list[SeedGroup]) -> None:
-    """Write the whole leaderboard: a row for each run, with all its scores."""
+def write_csv(path: Path, groups: list[RankedPoint]) -> None:
+    """Write the whole leaderboard: a row for any ensemble and for each run, with all its scores."""
     rows = []
     for group in groups:
-        of_seeds = {}
-        if has_seeds(groups):
-            of_seeds = {"seeds": len(group.values), "mean": group.mean, "interval": confidence_interval(group.values)}
-        rows += [_run_row(entry, entry.scores) | of_seeds for entry in group.entries]
+        of_point = {}
+        if has_repeats(groups):
+            interval = confidence_interval(group.values)
+            of_point = {group.repeats: len(group.values), "mean": group.mean, "interval": interval}
+        entries = [group.ensemble, *group.entries] if group.ensemble else group.entries
+        rows += [_run_row(entry, entry.scores) | of_point for entry in entries]
     table = pd.DataFrame(rows, dtype=object).fillna("")
     files.write_csv(path, list(table.columns), table.itertuples(index=False))
 
 
-def short_table(groups: list[SeedGroup]) -> pd.DataFrame:
-    """Return the leaderboard for reading, with text in each cell. The seeds of a point share a row."""
-    if has_seeds(groups):
+def short_table(groups: list[RankedPoint]) -> pd.DataFrame:
+    """Return the leaderboard for reading, with text in each cell. The seeds and folds of a point share a row."""
+    if has_repeats(groups):
         rows = [_group_row(group) for group in groups]
+        if ensemble := groups[0].ensemble:
+            rows.insert(0, _ensemble_row(groups[0], ensemble))
     else:
         rows = [_run_row(group.best, group.best.headline("validation", "test")) for group in groups]
     return pd.DataFrame([{name: format_cell(cell) for name, cell in row.items()} for row in rows]).fillna("")
@@ -82,12 +86,13 @@ def _run_row(entry: RankedRun, scores: Scores) -> dict[str, Any]:
     return row
 
 
-def _group_row(group: SeedGroup) -> dict[str, Any]:
+def _group_row(group: RankedPoint) -> dict[str, Any]:
     best = group.best
-    row: dict[str, Any] = _as_texts(apart_from_seed(best.run.swept))
-    row["seeds"] = str(len(group.values))
-    if len(group.values) < len(group.entries):
-        row["seeds"] += f" of {len(group.entries)}"
+    row: dict[str, Any] = _as_texts(without_repeats(best.run.swept))
+    row[group.repeats] = str(len(group.values))
+    all_folds = {entry.run.swept[FOLD] for entry in group.entries if FOLD in entry.run.swept}
+    if len(group.values) < (wanted := len(all_folds or group.entries)):
+        row[group.repeats] += f" of {wanted}"
     if group.values:
         column = "at its last rung" if best.state == "dropped" else f"validation {best.ranking}"
         row[column] = format_cell(group.mean)
@@ -101,11 +106,17 @@ def _group_row(group: SeedGroup) -> dict[str, Any]:
     return row | {"minutes a run": f"{minutes:.1f}", "state": state, "best run": best.run.name}
 
 
+def _ensemble_row(group: RankedPoint, ensemble: RankedRun) -> dict[str, Any]:
+    row: dict[str, Any] = _as_texts(without_repeats(ensemble.run.swept))
+    row |= {group.repeats: "together", f"validation {ensemble.ranking}": ensemble.score, **ensemble.headline("test")}
+    return row | {"minutes a run": "", "state": "ensemble", "best run": ensemble.run.name}
+
+
 def _as_texts(swept: dict[str, Any]) -> dict[str, str]:
     return {name: as_text(value) for name, value in swept.items()}
 
 
-def verdict(groups: list[SeedGroup]) -> str:
+def verdict(groups: list[RankedPoint]) -> str:
     """Return a sentence on whether the lead is more than chance, or nothing if there is no contest."""
     rivals = [group for group in groups if group.best.state == "scored" and group.values]
     rivals = [group for group in rivals if not group.has_diverged] or rivals
@@ -119,17 +130,35 @@ def verdict(groups: list[SeedGroup]) -> str:
             f"With one seed, its lead of {lead} cannot be told from chance. "
             "Set `sweep.seeds: 3` to find out whether the difference is real."
         )
-    tied = [
-        group.name
-        for group in rivals[1:]
-        if len(group.values) < 2 or welch_p_value(leader.values, group.values) > 1 - CONFIDENCE
-    ]
+    tied = [group.name for group in rivals[1:] if _p_value(leader, group) > 1 - CONFIDENCE]
     if not tied:
-        return f"Its lead of {lead} is more than the seeds explain."
+        return f"Its lead of {lead} is more than the {leader.repeats} explain."
     names = "; ".join(tied[:MOST_NAMED])
     if len(tied) > MOST_NAMED:
         names += f"; and {len(tied) - MOST_NAMED} more"
-    return f"The seeds differ too much to tell it apart from {names}. Take the cheapest, or add seeds."
+    return f"The {leader.repeats} differ too much to tell it apart from {names}. Take the cheapest, or add seeds."
+
+
+def _p_value(one: RankedPoint, other: RankedPoint) -> float:
+    """Return the chance of so large a difference between equally good points.
+
+    Some folds are harder than others for every point, so folds are compared in pairs.
+    """
+    if not one.by_fold:
+        return welch_p_value(one.values, other.values) if len(other.values) > 1 else 1
+    return paired_p_value([score - other.by_fold[fold] for fold, score in one.by_fold.items() if fold in other.by_fold])
+
+
+def paired_p_value(differences: Sequence[float]) -> float:
+    """Return the two-sided p-value of Student's test of whether the mean of those differences is 0."""
+    from scipy import stats
+
+    if len(differences) < 2:
+        return 1
+    if len(set(differences)) == 1:
+        return float(differences[0] == 0)
+    standard_error = statistics.stdev(differences) / math.sqrt(len(differences))
+    return float(2 * stats.t.sf(abs(statistics.fmean(differences)) / standard_error, len(differences) - 1))
 
 
 def confidence_interval(values: Sequence[float]) -> float | None:

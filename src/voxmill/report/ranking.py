@@ -1,7 +1,8 @@
-"""The ranking of a plan's runs, best first, with the seeds of a point together."""
+"""The ranking of a plan's runs, best first, with the seeds and folds of a point together."""
 
 import math
 import statistics
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,7 +13,7 @@ from voxmill.pipeline.folders import RunFolder
 from voxmill.pipeline.halving import read_outcome
 from voxmill.pipeline.plan import Plan
 from voxmill.pipeline.planned_run import PlannedRun
-from voxmill.pipeline.sweep import apart_from_seed, as_text, point_of
+from voxmill.pipeline.sweep import FOLD, as_text, point_of, without_repeats
 
 STATES = ("scored", "unfinished", "dropped", "failed", "diverged")
 # A run has failed if it was scored, and had learnt nothing.
@@ -63,10 +64,17 @@ class RankedRun:
 
 
 @dataclass(frozen=True)
-class SeedGroup:
-    """The runs that differ only in their seed, best first."""
+class RankedPoint:
+    """The runs that differ only in their seed and their fold, best first."""
 
     entries: list[RankedRun]
+    ensemble: RankedRun | None = None
+    """Their ensemble, if they are the best point and it has been scored."""
+
+    @property
+    def model(self) -> RankedRun:
+        """What stands for the point when it is applied: its ensemble, or else its best run."""
+        return self.ensemble or self.best
 
     @property
     def best(self) -> RankedRun:
@@ -76,7 +84,7 @@ class SeedGroup:
     @property
     def name(self) -> str:
         """The group's swept values, or the name of its run if it has only one."""
-        point = apart_from_seed(self.best.run.swept)
+        point = without_repeats(self.best.run.swept)
         named = ", ".join(f"{name} {as_text(value)}" for name, value in point.items())
         return named if self.entries[1:] else self.best.run.name
 
@@ -92,9 +100,23 @@ class SeedGroup:
         return [entry for entry in self.entries if entry.state in states and entry.score is not None]
 
     @property
+    def by_fold(self) -> dict[int, float]:
+        """The validation score of each fold, as a mean over its seeds. Without folds, it is empty."""
+        scores = defaultdict(list)
+        for entry in self.counted:
+            if FOLD in entry.run.swept and entry.score is not None:
+                scores[entry.run.swept[FOLD]].append(entry.score)
+        return {fold: statistics.fmean(of_seeds) for fold, of_seeds in sorted(scores.items())}
+
+    @property
+    def repeats(self) -> str:
+        """The name of what `values` has one score for."""
+        return "folds" if FOLD in self.best.run.swept else "seeds"
+
+    @property
     def values(self) -> list[float]:
-        """The validation scores of the runs that count."""
-        return [entry.score for entry in self.counted if entry.score is not None]
+        """The validation score of each fold, or without folds, of each run that counts."""
+        return list(self.by_fold.values()) or [entry.score for entry in self.counted if entry.score is not None]
 
     @property
     def mean(self) -> float | None:
@@ -102,15 +124,21 @@ class SeedGroup:
         return statistics.fmean(self.values) if self.values else None
 
 
-def rank(plan: Plan) -> list[SeedGroup]:
-    """Return the plan's runs in groups of seeds, ranked by the mean validation score. Test data choose nothing."""
-    points: dict[str, list[RankedRun]] = {}
-    for entry in sorted(_by_one_score(_entries(plan)), key=lambda entry: _place(entry, entry.score)):
-        points.setdefault(point_of(entry.run.swept), []).append(entry)
-    return sorted(map(SeedGroup, points.values()), key=lambda group: _place(group.best, group.mean, group.has_diverged))
+def rank(plan: Plan) -> list[RankedPoint]:
+    """Return the plan's points, ranked by the mean validation score of their runs. Test data choose nothing."""
+    runs_by_point: dict[str, list[RankedRun]] = {}
+    entries = _by_one_score(_entries(plan))
+    for entry in sorted(entries, key=lambda entry: _place(entry, entry.score)):
+        if not entry.run.members:
+            runs_by_point.setdefault(point_of(entry.run.swept), []).append(entry)
+    points = map(RankedPoint, runs_by_point.values())
+    leader, *others = sorted(points, key=lambda point: _place(point.best, point.mean, point.has_diverged))
+    ensembles = (entry for entry in entries if leader.best.run.name in entry.run.members and entry.state == "scored")
+    is_whole = all(entry.state == "scored" for entry in leader.entries)
+    return [replace(leader, ensemble=next(ensembles, None) if is_whole else None), *others]
 
 
-def in_order(groups: list[SeedGroup]) -> list[RankedRun]:
+def in_order(groups: list[RankedPoint]) -> list[RankedRun]:
     """Return the runs of all groups as one list."""
     return [entry for group in groups for entry in group.entries]
 
@@ -127,8 +155,9 @@ def _entries(plan: Plan) -> list[RankedRun]:
     scored = {job.run for job in scoring if markers.is_marked(job, plan.paths)}
     outcomes = [read_outcome(job, plan.paths) for job in plan.promotions if markers.is_marked(job, plan.paths)]
     entries = []
-    validations = list(dict.fromkeys(run.validation_key for run in plan.runs.values()))
-    for name, run in plan.runs.items():
+    runs = plan.runs | plan.ensembles
+    validations = list(dict.fromkeys(run.validation_key for run in runs.values()))
+    for name, run in runs.items():
         folder = plan.paths.run(name)
         reached = [outcome for outcome in outcomes if name in outcome["scores"]]
         rungs = {outcome["iteration"]: outcome["scores"][name] for outcome in reached}

@@ -17,7 +17,7 @@ from voxmill.pipeline.plan import Plan
 from voxmill.pipeline.stage import stage
 from voxmill.pipeline.sweep import point_of
 from voxmill.report.mlflow_model import DATA, write_mlflow_model
-from voxmill.report.ranking import SeedGroup, rank
+from voxmill.report.ranking import RankedPoint, rank
 
 log = logging.getLogger(__name__)
 
@@ -57,14 +57,24 @@ def promote(context: JobContext) -> list[Path]:
 
 
 def _choose_best(context: JobContext) -> list[Path]:
-    """Name the run that is to predict the new data. All finalists go on to the report."""
+    """Name the ensemble or the run that is to be the experiment's model. All finalists go on to the report."""
     plan = context.plan
     needs = halving.decided_needs(context.job, plan.jobs, plan.paths)
     finalists = sorted({plan.jobs[need].run for need in needs} - {""})
-    leader = rank(plan)[0].best
-    best = [leader.run.name] if leader.state == "scored" else []
-    if best:
-        log.info("%s is the best run, so it predicts the new data.", leader.run.name)
+    leader = rank(plan)[0]
+    with_results = {job.run for job in plan.jobs.values() if job.for_best} & plan.ensembles.keys()
+    ensembles = [name for name in with_results if leader.best.run.name in plan.ensembles[name].members]
+    best = []
+    if ensembles and all(entry.state == "scored" for entry in leader.entries):
+        best = ensembles
+        log.info("the model is %s, which averages the %d runs of the best point.", best[0], len(leader.entries))
+    elif leader.best.state == "scored":
+        best = [leader.best.run.name]
+        log.info("%s is the best run, so it is the model.", best[0])
+        if ensembles:
+            log.warning("not all runs of the best point learnt something, so the model is one run and no ensemble.")
+    if plan.settings.sweep.predict == "all":
+        best += finalists
     file = halving.outcome_file(context.job, plan.paths)
     write_json(file, {"format": halving.FORMAT, "promoted": finalists, "best": best})
     return [file]
@@ -105,10 +115,10 @@ def report(context: JobContext) -> list[Path]:
     return [paths.leaderboard, paths.report, *model]
 
 
-def save_best_model(plan: Plan, groups: list[SeedGroup]) -> list[Path]:
-    """Save the best run as an MLflow model, and return its folder. Until a run is scored, any earlier one stays."""
+def save_best_model(plan: Plan, groups: list[RankedPoint]) -> list[Path]:
+    """Save the best ensemble or run as an MLflow model, and return its folder. Until one is scored, any other stays."""
     paths = plan.paths
-    best = groups[0].best
+    best = groups[0].model
     if best.state != "scored" or not best.folder.model_file.exists():
         return []
     remove_partials(paths.model)

@@ -73,8 +73,8 @@ def status(plan: Plan) -> str:
     table = pd.DataFrame([_row(run, seconds) for run, seconds in zip(runs, seconds_left)])
 
     ends = [*(job.rung for job in pending_rungs), max(entry.run.until for entry in entries)]
-    seeds = plan.settings.sweep.seeds or 1
-    iterations_after_rungs = sum(job.keep * seeds * (end - job.rung) for job, end in zip(pending_rungs, ends[1:]))
+    repeats = (plan.settings.sweep.seeds or 1) * (plan.settings.sweep.folds or 1)
+    iterations_after_rungs = sum(job.keep * repeats * (end - job.rung) for job, end in zip(pending_rungs, ends[1:]))
     total_seconds = sum(seconds_left) + iterations_after_rungs * usual_pace
     counts = Counter(run.state for run in runs)
     summary = f"{plan.settings.name} is {'running' if is_held(plan.paths.lock) else 'not running'}: "

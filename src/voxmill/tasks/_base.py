@@ -265,6 +265,11 @@ class ImageTask(Task):
         """Return the power of two that a prediction may be rounded to without harm to its scores, or 0 if none."""
         return 0
 
+    @property
+    def can_be_averaged(self) -> bool:
+        """Whether the channels mean the same for every network, so that an ensemble may average them."""
+        return True
+
     def blank(self, geometry: Geometry) -> list[float]:
         """Return for each channel the value that predicts no object. It fills what lies outside a mask."""
         return [0] * len(self.channel_names(geometry))

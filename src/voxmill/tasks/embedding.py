@@ -364,6 +364,11 @@ class Embedding(ImageTask):
         """The names of the classes, or one empty name if the task has none."""
         return self.classes or [""]
 
+    @property
+    def can_be_averaged(self) -> bool:
+        """False, since each network places objects in its own way along the free dimensions."""
+        return False
+
     def finds_tracks(self, geometry: Geometry) -> bool:
         """Return whether the data have a time axis."""
         return "t" in geometry.axes

@@ -28,6 +28,8 @@ STAGE_TITLES = {
     "tune": "Tuning",
     "segment": "Segmenting",
     "adopt": "Copying the model",
+    "assemble": "Making the ensemble",
+    "review": "Reviewing the labels",
     "agglomerate": "Further thresholds",
     "discard": "Deleting predictions",
     "tabulate": "Writing tables",

@@ -12,7 +12,7 @@ from voxmill.report import leaderboard
 from voxmill.report.advice import next_steps
 from voxmill.report.findings import read_findings
 from voxmill.report.outcome import Outcome, describe_outcome
-from voxmill.report.ranking import SeedGroup, in_order, rank
+from voxmill.report.ranking import RankedPoint, in_order, rank
 from voxmill.terminal.screen import printable
 
 # The report has all of each.
@@ -24,11 +24,10 @@ MOST_WARNINGS = 10
 def format_summary(plan: Plan, mlflow_command: Sequence[str]) -> str:
     """Return the lines on an experiment's runs as they are now."""
     groups = rank(plan)
-    best = groups[0].best
     prose = [
         list(_comparison(groups)),
-        list(_outcome(describe_outcome(best))),
-        [f"{step.text} `{step.line}`." for step in next_steps(plan, best) if step.is_remedy],
+        list(_outcome(describe_outcome(groups[0].model))),
+        [f"{step.text} `{step.line}`." for step in next_steps(plan, groups[0]) if step.is_remedy],
         _warnings(plan),
     ]
     paragraphs = [
@@ -76,7 +75,7 @@ def _warnings(plan: Plan) -> list[str]:
     return lines
 
 
-def _comparison(groups: list[SeedGroup]) -> Iterator[str]:
+def _comparison(groups: list[RankedPoint]) -> Iterator[str]:
     failed = [entry for entry in in_order(groups) if entry.state == "failed"]
     for entry in failed[: leaderboard.MOST_NAMED]:
         yield f"{entry.run.name} learnt nothing: {entry.folder.learnt_nothing}"
@@ -98,15 +97,18 @@ def _outcome(outcomes: list[Outcome]) -> Iterator[str]:
         yield f"The report has {len(outcomes) - MOST_DATASETS} more datasets."
 
 
-def _places(plan: Plan, groups: list[SeedGroup], mlflow_command: Sequence[str]) -> list[str]:
+def _places(plan: Plan, groups: list[RankedPoint], mlflow_command: Sequence[str]) -> list[str]:
     paths = plan.paths
-    best = groups[0].best
+    best = groups[0].model
     places: list[tuple[str, object]] = [("Report", paths.report)]
     if best.state == "scored":
         places.append((plan.modality.what_is_predicted.capitalize(), best.folder.predictions_folder))
         if paths.model.exists():
             places.append(("Model", paths.model))
-    places.append(("Best run", best.folder.path if best.state == "scored" else "none yet"))
+    if best.state == "scored" and best.folder.review_picture.exists():
+        places.append(("Labels to check", best.folder.review_file))
+    title = "Ensemble" if best.run.members else "Best run"
+    places.append((title, best.folder.path if best.state == "scored" else "none yet"))
     places += [("Kept", f"{folder}, with files that may be your work") for folder in paths.kept_folders()]
     places.append(("MLflow", shlex.join(mlflow_command)))
     width = max(len(name) for name, _ in places) + 1

@@ -7,7 +7,6 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Param, Run, RunTag
 
 from voxmill.pipeline.folders import RunRecord
-from voxmill.pipeline.planned_run import HELD_BACK_SUFFIX
 from voxmill.settings import flatten, lies_under
 from voxmill.tracking.text import LONGEST_VALUE, as_value, setting_key
 
@@ -27,7 +26,8 @@ def sync_origins(client: MlflowClient, run: Run, config: dict[str, Any], record:
     known = {logged.dataset.name for logged in run.inputs.dataset_inputs} if run.inputs else set()
     inputs = []
     for name, recorded in record.data.items():
-        section = config["datasets"].get(name) or config["datasets"].get(name.removesuffix(HELD_BACK_SUFFIX), {})
+        # A held-back part or a fold has the name of its dataset with a suffix.
+        section = config["datasets"].get(name) or config["datasets"].get(name.rpartition("_")[0], {})
         source = json.dumps({key: section[key] for key in SOURCES if section.get(key)})[:LONGEST_VALUE]
         dataset = Dataset(name, recorded["key"], "voxmill", source)
         if name not in known:

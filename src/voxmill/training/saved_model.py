@@ -1,10 +1,10 @@
-"""`model.pt`: a run's best weights, and all that applying them needs.
+"""`model.pt`: a run's best weights or those of an ensemble's members, and all that applying them needs.
 
 The file is data. Any code that it names runs only if the user trusts it.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from voxmill.errors import UserError
+from voxmill.models.combined import joined_weights, member_weights
 from voxmill.pipeline.folders import RunFolder
 from voxmill.pipeline.model_files import check_code
 from voxmill.pipeline.planned_run import PlannedRun
@@ -40,6 +41,8 @@ class SavedModel:
     """What its kind of data adds, such as the voxel size of a model for images."""
     iteration: int = 0
     validation_loss: float = math.nan
+    members: Sequence[str] = ()
+    """If it is an ensemble, the names of the runs whose weights it holds."""
 
     @property
     def code(self) -> Path:
@@ -68,6 +71,7 @@ class SavedModel:
             means={name: mean.numpy() for name, mean in stored.pop("means", {}).items()},
             iteration=stored.pop("iteration"),
             validation_loss=stored.pop("validation_loss"),
+            members=stored.pop("members", []),
             details=stored,
         )
         check_code(file, model.import_path, model.needs_code, model.model, trust_code)
@@ -82,6 +86,12 @@ class SavedModel:
         planned = {"kind": run.settings.model.kind, "args": run.settings.model.args}
         return replace(saved, import_path=run.code.imports.get("model"), model=saved.model | planned)
 
+    def with_only(self, members: Collection[str]) -> "SavedModel":
+        """Return the ensemble of some of this one's members."""
+        kept = {name: number for number, name in enumerate(self.members) if name in members}
+        weights = joined_weights([member_weights(self.weights, number) for number in kept.values()])
+        return replace(self, weights=weights, members=list(kept))
+
     def save(self) -> None:
         """Write the model to its file."""
         stored = {
@@ -94,6 +104,8 @@ class SavedModel:
             "task": self.task,
             "means": {name: torch.from_numpy(mean) for name, mean in self.means.items()},
         }
+        if self.members:
+            stored["members"] = list(self.members)
         checkpoints.save(self.file, stored | self.details)
 
 

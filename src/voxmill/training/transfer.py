@@ -13,6 +13,7 @@ from safetensors.torch import load as load_safetensors
 from torch import Tensor, nn
 
 from voxmill.errors import UserError, format_shape, suggest
+from voxmill.models.combined import member_weights
 from voxmill.training.checkpoints import passes_checksums
 
 # Where voxmill and gunpowder, Lightning, and STEm-Seg keep the weights in their files.
@@ -41,6 +42,9 @@ def read_weights(file: Path) -> tuple[dict[str, Any], dict[str, Any], int | None
         weights = next((content[key] for key in WEIGHTS if key in content), content)
     if not isinstance(weights, Mapping) or not any(isinstance(value, Tensor) for value in weights.values()):
         raise UserError(f"{file} holds no weights. {advice}")
+    if isinstance(content.get("members"), list):
+        # One network can start from only one member of an ensemble.
+        weights = member_weights(weights, 0)
     in_name = re.search(r"_checkpoint_(\d+)$", file.stem if file.suffix in (".pt", ".pth") else file.name)
     iteration = content.get("iteration", int(in_name[1]) if in_name else None)
     return dict(weights), content.get("loss_state_dict", {}), iteration

@@ -1,0 +1,5 @@
+from voxmill.images.stages import review
+from voxmill.job import run_snakemake_job
+
+if __name__ == "__main__":
+    run_snakemake_job(snakemake, review)
