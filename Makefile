@@ -5,7 +5,7 @@ CORES ?= 2
 # Tests run side by side, and the idle threads of one would spin on the other's core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(CORES) --dist loadfile
 
-.PHONY: install demo test test-all gpu-check peers benchmark docs lint format
+.PHONY: install demo test test-all gpu-check peers benchmark specialists docs lint format
 
 install: .venv/installed
 
@@ -39,15 +39,21 @@ gpu-check:
 
 peers: .peers/installed
 
-# The peers need an older Zarr than voxmill does, and pip takes minutes to resolve them.
-.peers/installed: benchmarks/peers/requirements.in benchmarks/peers/overrides.txt | .venv/installed
-	$(BIN)/python -m venv --clear .peers
-	.peers/bin/pip install "$$(grep ^torch== envs/constraints.txt)" uv
-	.peers/bin/uv pip install -p .peers/bin/python --override benchmarks/peers/overrides.txt -r benchmarks/peers/requirements.in
+.peers/installed: benchmarks/peers/requirements.in
+.specialists/installed: benchmarks/peers/specialists.in
+
+# The peers need an older Zarr or NumPy than voxmill does, and pip takes minutes to resolve them.
+.peers/installed .specialists/installed: benchmarks/peers/overrides.txt | .venv/installed
+	$(BIN)/python -m venv --clear $(@D)
+	$(@D)/bin/pip install "$$(grep ^torch== envs/constraints.txt)" uv
+	$(@D)/bin/uv pip install -p $(@D)/bin/python --override benchmarks/peers/overrides.txt -r $(filter %.in,$^)
 	@touch $@
 
 benchmark: install peers
 	$(BIN)/python benchmarks/compare.py --cores $(CORES)
+
+specialists: install .specialists/installed
+	$(BIN)/python benchmarks/specialists.py --cores $(CORES)
 
 docs: install
 	$(BIN)/voxmill schema > config/schema.json

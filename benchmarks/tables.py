@@ -23,10 +23,10 @@ SCORES = {
 MINIMAL = ("fibsem", "nuclei", "mitochondria")
 
 
-def rewrite(page, figures):
-    """Replace each table in the page, between the comments that name it."""
+def rewrite(page, figures, makers=None):
+    """Replace each table in the page, between the comments with the name of the function that makes its rows."""
     text = page.read_text("utf-8")
-    for rows in (examples, peers, overheads):
+    for rows in makers or (examples, peers, overheads):
         name = rows.__name__
         before, _, rest = text.partition(f"<!-- {name} -->")
         _, _, after = rest.partition(f"<!-- /{name} -->")
