@@ -11,7 +11,7 @@ import pytest
 import tifffile
 import torch
 from projects import Project, write_h5
-from scenes import balls
+from scenes import balls, experiment
 from scipy import stats
 
 import voxmill
@@ -52,6 +52,19 @@ def test_the_held_back_images_are_of_every_kind_and_the_same_for_every_seed(proj
     assert len({name.partition("_")[2] for name in held}) > 1
     assert held == names_of(other, "validation")
     assert len(set(held + names_of(one, "train"))) == 20
+
+
+def test_a_run_of_the_first_release_keeps_its_last_images_and_its_loss(tmp_path):
+    images = [np.arange(256, dtype=np.uint8).reshape(16, 16) + number for number in range(10)]
+    dataset = {"raw": images, "labels": [image // 64 for image in images], "axes": "yx"}
+    project = experiment(tmp_path, {"cells": dataset}, training={"normalise": "dataset"})
+    (new,) = project.plan().runs.values()
+    assert names_of(new, "validation") != ["8", "9"]
+    # Version 0.1.0 gives the run of this config that name.
+    (project.results / "tiny/runs/run_6a3434f1").mkdir(parents=True)
+    (former,) = project.plan().runs.values()
+    assert (former.name, names_of(former, "validation")) == ("run_6a3434f1", ["8", "9"])
+    assert former.settings.task.inside_weight == 1
 
 
 @pytest.mark.parametrize(("images", "folds"), [(5, 5), (7, 3), (23, 5)])

@@ -36,3 +36,11 @@ def test_hot_distance_adds_cross_entropy_and_squared_error(output):
     distances = (weight * (output - target) ** 2)[:, 2:].mean()
     expected = {"loss": classes + distances, "classes": classes, "distances": distances}
     torch.testing.assert_close(HotDistanceLoss()(output, target, weight), expected)
+
+
+def test_distances_inside_count_so_many_times(output):
+    is_inside = output[:, 2:].flip(0) > 0
+    target = torch.cat([is_inside, output[:, 2:].flip(0).tanh()], dim=1)
+    errors = (output - target)[:, 2:].square()
+    expected = (10 * errors[is_inside].sum() + errors[~is_inside].sum()) / errors.numel()
+    torch.testing.assert_close(HotDistanceLoss(10)(output, target, torch.ones_like(output))["distances"], expected)

@@ -298,12 +298,13 @@ def find_former_run(
     training = settings.training
     if training.normalise == "image" or (training.normalise is None and not training.zero_centre):
         return None
-    unset = {name: None for name, former in FORMER_DEFAULTS.items() if get_setting(settings, name) == former}
+    defaults = FORMER_DEFAULTS | {f"task.{name}": value for name, value in settings.task.former_defaults.items()}
+    unset = {name: None for name, former in defaults.items() if get_setting(settings, name) == former}
     as_keyed = with_values(settings, unset)
     assert isinstance(as_keyed, ImageExperiment)
-    former_auto = {name: FORMER_RULES for name in auto if not lies_under(name, FORMER_DEFAULTS)}
+    former_auto = {name: FORMER_RULES for name in auto if not lies_under(name, defaults)}
     run_key = stored_key(as_keyed, former_auto)
-    return FormerRun(with_derived(settings, FORMER_DEFAULTS), run_key, former_auto) if run_key else None
+    return FormerRun(with_derived(settings, defaults), run_key, former_auto) if run_key else None
 
 
 def describe_images(run: ImageRun) -> list[str]:

@@ -50,7 +50,14 @@ class SoftmaxLoss(nn.Module):
 
 
 class HotDistanceLoss(nn.Module):
-    """Binary cross-entropy on the first half of the channels, and squared error on the second."""
+    """Binary cross-entropy on the first half of the channels, and squared error on the second.
+
+    The error of a distance counts `inside_weight` times within its class.
+    """
+
+    def __init__(self, inside_weight: float = 1) -> None:
+        super().__init__()
+        self.inside_weight = inside_weight
 
     def forward(self, output: Tensor, target: Tensor, weight: Tensor) -> dict[str, Tensor]:
         """Return `loss`, with its terms `classes` and `distances`."""
@@ -58,5 +65,7 @@ class HotDistanceLoss(nn.Module):
         class_target, distance_target = target.chunk(2, dim=1)
         class_weight, distance_weight = weight.chunk(2, dim=1)
         classes = binary_cross_entropy_with_logits(class_output, class_target, class_weight)
+        if self.inside_weight != 1:
+            distance_weight = distance_weight * (1 + (self.inside_weight - 1) * class_target)
         distances = SquaredError()(distance_output, distance_target, distance_weight)
         return {"loss": classes + distances, "classes": classes, "distances": distances}

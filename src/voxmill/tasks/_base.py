@@ -139,6 +139,8 @@ class ImageTask(Task):
     """
 
     data = "images"
+    former_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The fixed values that the runs of voxmill 0.1 had for settings that are now derived."""
 
     # Settings and data
 

@@ -1,11 +1,14 @@
 """The `hot_distance` task: a binary channel for each class, followed by a signed distance for each class."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from voxmill.sampling.item import Item
+from voxmill.settings import Auto, Derived, PositiveFloat
 from voxmill.targets.weights import class_counts
+from voxmill.tasks._base import Labelled
 from voxmill.tasks.distance import Distance
 from voxmill.volumes.box import Box
 from voxmill.volumes.flip_transpose import FlipTranspose
@@ -14,9 +17,28 @@ from voxmill.volumes.geometry import Geometry
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+INSIDE_WEIGHT_FOR_OBJECTS = 10
+
 
 class HotDistance(Distance):
     """A task that learns both a binary mask and a signed distance for each class. Classes may overlap."""
+
+    inside_weight: Auto[PositiveFloat] = None
+    """How many times as much a distance's error counts inside an object or a class as outside."""
+
+    former_defaults = {"inside_weight": 1}
+
+    def derive(self, geometry: Geometry, labels: Sequence[Labelled] = ()) -> dict[str, Derived]:
+        """Derive the weight of the distances inside."""
+        if self.learns_regions:
+            weight = Derived(1, "the targets are of classes, and tell no objects apart")
+        else:
+            weight = Derived(INSIDE_WEIGHT_FOR_OBJECTS, "only the distances inside part objects that touch")
+        return super().derive(geometry, labels) | {"inside_weight": weight}
+
+    def target_settings(self) -> dict[str, Any]:
+        """Return the settings that the stored targets depend on."""
+        return {name: value for name, value in super().target_settings().items() if name != "inside_weight"}
 
     def channel_names(self, geometry: Geometry) -> list[str]:
         """Return the names of the binary channels, and then those of the distances."""
@@ -48,7 +70,7 @@ class HotDistance(Distance):
         """Return the loss that combines a term on the binary channels with one on the distances."""
         from voxmill.losses import HotDistanceLoss
 
-        return HotDistanceLoss()
+        return HotDistanceLoss(self.inside_weight or 1)
 
     def activate(self, output: "Tensor") -> "Tensor":
         """Apply a sigmoid to the binary channels, and leave the distances as they are."""
