@@ -254,7 +254,7 @@ def _images(dataset: PlannedDataset) -> list[Unit]:
 
 def _groups(data: Undivided) -> list[Unit]:
     """Return a unit for each group, in the order of their names. A group may have images in several datasets."""
-    members = defaultdict(list)
+    members: dict[str, list[tuple[str, PlannedItem]]] = defaultdict(list)
     for dataset in data.training:
         if not (pattern := data.groups[dataset.name]):
             continue

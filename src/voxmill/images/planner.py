@@ -191,9 +191,9 @@ class ImagePlanner:
             also_keyed["directional"] = settings.stated_directional
         if point.fold:
             also_keyed["folds"] = point.fold.total
-        first = self._first_network(point, datasets)
-        if first:
-            also_keyed["first network"] = [first.key, first.until]
+        first_network = self._first_network(point, datasets)
+        if first_network:
+            also_keyed["first network"] = [first_network.key, first_network.until]
         pretrained = None
         if settings.model.pretrained:
             with error_prefix(key="model.pretrained"):
@@ -247,7 +247,7 @@ class ImagePlanner:
             decoded_at_once=filled.task.decoded_at_once(),
             merged_per_mb=joining.voxels_per_mb if joining else 0,
             rounding_step=task.rounding_step() if is_rounded else 0,
-            first_network=self.run_factory.names.get(first.key, "") if first else "",
+            first_network=self.run_factory.names.get(first_network.key, "") if first_network else "",
         )
 
     def _first_network(self, point: SweepPoint, datasets: Datasets) -> ImageRun | None:

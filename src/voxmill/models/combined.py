@@ -22,13 +22,13 @@ class AutoContext(nn.Module):
     affinities and shape descriptors, fit raw after any flip, rotation or warp, and need no rule for turning them.
     """
 
-    def __init__(self, first: nn.Module, second: nn.Module, activate: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, first: Any, second: Any, activate: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.first: Any = first.requires_grad_(False).eval()
-        self.second: Any = second
+        self.first = first.requires_grad_(False).eval()
+        self.second = second
         self.activate = activate
-        self.step = self.second.step
-        self.context = tuple(one + other for one, other in zip(self.first.context, self.second.context))
+        self.step = second.step
+        self.context = tuple(one + other for one, other in zip(first.context, second.context))
 
     def train(self, mode: bool = True) -> Self:
         """Set the second network's mode. The first keeps the statistics that it was trained with."""

@@ -110,7 +110,7 @@ class JobGraph:
         self.paths = paths
         self.jobs = jobs
         self.rungs = rungs
-        self.pooled: Self = self
+        self.pooled: Any = self
         """The graph whose jobs derive the run's settings. For a fold, that is the one of all folds together."""
         self.members: list[Self] = []
         """For an ensemble, the graphs of its members."""
