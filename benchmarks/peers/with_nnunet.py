@@ -17,7 +17,7 @@ import torch
 
 for variable in ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results"):
     os.environ[variable] = str(Path(variable).resolve())
-os.environ |= {"nnUNet_n_proc_DA": "0", "nnUNet_compile": "false"}
+os.environ |= {"nnUNet_n_proc_DA": "1", "nnUNet_compile": "false"}
 DATASET = "Dataset001_Contest"
 THICK_FROM = 4
 
@@ -51,6 +51,8 @@ def main():
     planning.plan_experiments([1])
     planning.preprocess([1], configurations=[configuration], num_processes=[1])
 
+    # Without workers, its augmentation counts as this process's time. Planning needs the number above 0.
+    os.environ["nnUNet_n_proc_DA"] = "0"  # noqa: SIM112
     trainer = get_trainer_from_args(DATASET, configuration, "all", device=cpu)
     trainer.on_train_start()
     trainer.network.train()

@@ -91,8 +91,7 @@ def _outcome(outcomes: list[Outcome]) -> Iterator[str]:
         yield from (f"  {finding}" for finding in outcome.findings[:MOST_FINDINGS])
         if len(outcome.findings) > MOST_FINDINGS:
             yield f"  The report has {len(outcome.findings) - MOST_FINDINGS} more."
-        if outcome.caveat:
-            yield f"  {outcome.caveat}"
+    yield from dict.fromkeys(f"  {outcome.caveat}" for outcome in outcomes if outcome.caveat)
     if len(outcomes) > MOST_DATASETS:
         yield f"The report has {len(outcomes) - MOST_DATASETS} more datasets."
 
