@@ -33,6 +33,7 @@ KEYED_DEFAULTS = {
     "model.pooling": None,
     "model.stride": None,
     "model.per_section": None,
+    "model.auto_context": False,
     "model.outputs": [],
     "model.output": None,
     "model.activated": False,
@@ -96,7 +97,7 @@ TASK_DEFAULTS = {
         "ignored_as_background": False,
         "learn_from_empty": False,
     },
-    "hot_distance": OF_DISTANCES,
+    "hot_distance": OF_DISTANCES | {"inside_weight": None},
     "one_hot": {"classes": None, "background": None, "balance": "none"},
     "zeros": {"channels": 1},
 }

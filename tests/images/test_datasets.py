@@ -164,7 +164,7 @@ def test_a_collection_from_config_to_scores(project):
     done = project.change(prediction={"export": "tiff"}).run_stages()
     assert (done["prepare"], done["statistics"], done["targets"], done["predict"]) == (6, 3, 2, 2)
 
-    assert list(opened(project, "cells_validation")) == ["é 4"]
+    assert list(opened(project, "cells_validation")) == ["é 2"]
     scores = []
     for name, (raw, item) in opened(project, "unseen").items():
         np.testing.assert_array_equal(raw.read(), saved[name][0], strict=True)

@@ -64,7 +64,9 @@ def test_one_faulty_image_of_a_collection_is_named(tmp_path, capsys, fault, said
 def test_annotated_images_leaves_the_others_out(tmp_path, unlabelled):
     dataset = collection(unlabelled)
     project = experiment(tmp_path, {"cells": dataset | {"labels": {"path": dataset["labels"], "annotated": "images"}}})
-    assert sorted(planned.name for planned, _, _ in prepared(project)) == ["0", "2", "3"]
+    (run,) = project.plan().runs.values()
+    assert sorted(item.name for _, item in run.items("train", "validation")) == ["0", "2", "3", "4"]
+    assert len(list(prepared(project))) == 3
 
 
 def test_a_missing_file_of_labels_names_the_key(tmp_path):

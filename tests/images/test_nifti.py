@@ -61,8 +61,9 @@ def test_cases_of_any_orientation_are_prepared_alike(trained):
 
 
 def test_the_workflow_writes_nifti_on_its_input(trained):
-    result = nibabel.load(trained.run / "predictions/cases_validation.nii.gz/case.SRA.nii.gz")
-    assert_lies_on(result, *(nibabel.load(trained.folder / f"{own}/case.SRA.nii.gz") for own in ("images", "labels")))
+    (file,) = trained.run.glob("predictions/cases_validation.nii.gz/case.*.nii.gz")
+    inputs = (nibabel.load(trained.folder / own / file.name) for own in ("images", "labels"))
+    assert_lies_on(nibabel.load(file), *inputs)
 
 
 def test_a_resampled_region_comes_back_to_the_whole_input(trained):

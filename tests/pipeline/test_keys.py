@@ -101,7 +101,8 @@ def test_a_decoder_that_changes_back_is_applied_again(finished):
 def test_a_sweep_finds_the_run_that_it_had_before_and_keeps_its_name(finished):
     plan = finished.change(sweep={"grid": {"training.seed": [0, 1]}}).plan()
     assert [name[:-9] for name in plan.runs] == ["run", "seed-1"]
-    assert pending(finished) == TRAINING
+    of_ensemble = Counter(promote=1, assemble=1, predict=2, tune=1, segment=2, score=1)
+    assert pending(finished) == TRAINING + of_ensemble
 
 
 def test_lowering_the_iterations_undoes_nothing(finished):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from voxmill.images.phantom import tissue
-from voxmill.pipeline.folders import RunFolder
+from voxmill.pipeline.folders import RunFolder, RunRecord
 from voxmill.pipeline.markers import mark
 from voxmill.report import html
 from voxmill.report.html import write_report
@@ -17,13 +17,13 @@ from voxmill.report.leaderboard import welch_p_value
 
 
 def test_validation_data_rank_the_runs_and_test_data_do_not(project):
-    project.change(sweep={"grid": {"training.seed": [0, 1]}}).run_stages()
+    project.change(sweep={"grid": {"training.warmup": [0, 1]}}).run_stages()
     for run, (validation, test) in zip(project.runs, [(0.9, 0.1), (0.5, 2.0)]):
         (run / "metrics.json").write_text(
             json.dumps({"cells_validation": {"voi": validation}, "unseen": {"voi": test}})
         )
     write_report(project.plan())
-    assert [(row["training.seed"], row["unseen/voi"]) for row in project.leaderboard] == [("1", "2.0"), ("0", "0.1")]
+    assert [(row["training.warmup"], row["unseen/voi"]) for row in project.leaderboard] == [("1", "2.0"), ("0", "0.1")]
 
 
 def test_the_report_needs_no_other_file_and_keeps_text_as_text(project):
@@ -47,9 +47,12 @@ def test_scores_of_other_settings_are_not_shown(project):
 
 
 def test_seeds_are_ranked_by_their_mean_and_the_report_says_whether_that_is_chance(project):
-    project.change(sweep={"grid": {"model.width": [2, 4]}, "seeds": 3}, training={"iterations": 1}).train()
+    project.change(sweep={"grid": {"model.width": [2, 4]}, "seeds": 3}, training={"iterations": 1})
     plan = project.plan()
-    for job in (job for job in plan.jobs.values() if job.stage == "score"):
+    for name in plan.runs:
+        plan.paths.run(name).write_record(RunRecord(state="trained", iterations=1))
+        plan.paths.run(name).write_config({})
+    for job in (job for job in plan.jobs.values() if job.stage == "score" and job.run in plan.runs):
         mark(job, plan.paths, [])
 
     def report(*wide):
@@ -98,7 +101,7 @@ def test_runs_are_shown_only_while_there_is_room(project, monkeypatch):
         page = (project.results / "tiny/report.html").read_text()
         return page.count("Through training"), len(page)
 
-    project.change(sweep={"seeds": 2}).run_stages()
+    project.change(sweep={"grid": {"training.warmup": [0, 1]}}).run_stages()
     both, size = shown()
     monkeypatch.setattr(html, "MOST_BYTES", size // 2)
     assert (both, shown()[0]) == (2, 1)

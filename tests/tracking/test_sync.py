@@ -69,7 +69,7 @@ def test_a_server_that_is_down_is_a_message(project):
 @pytest.mark.filterwarnings("ignore")
 def test_a_folder_as_store_and_a_broken_run_that_holds_up_no_other(project, capsys):
     uri = (project.folder / "mlruns").as_uri()
-    project.change(tracking={"uri": uri}, sweep={"grid": {"training.seed": [0, 1]}}).run_stages()
+    project.change(tracking={"uri": uri}, sweep={"grid": {"training.warmup": [0, 1]}}).run_stages()
     main(["sync", str(project.config)])
     project.change(datasets={"unseen": None}).run_stages()
     (project.runs[0] / "config.yaml").unlink()
