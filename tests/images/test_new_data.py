@@ -279,7 +279,8 @@ def test_snakemake_asks_only_for_the_best_run_and_then_applies_it(project):
     new = {"split": "predict", "raw": "test.h5", "voxel_size": [4, 4]}
     project.change(datasets={"new": new}, sweep={"seeds": 2}, prediction={"keep": []})
     assert rules_run(project.snakemake("train"))["predict_dataset"] == 0
-    assert rules_run(project.snakemake())["predict_dataset"] == 2 * 2 + 1
+    # Both runs and their ensemble predict the validation and the test data, and only the ensemble the new data.
+    assert rules_run(project.snakemake())["predict_dataset"] == 3 * 2 + 1
     assert not rules_run(project.snakemake())
 
     settings = {"name": "applied", "model": {"from": "results/tiny/model"}, "datasets": {"new": new}}

@@ -53,8 +53,9 @@ def test_seeds_go_on_together_and_a_finalist_has_the_weights_of_a_plain_run(proj
     plain = halved(project, [1e-9, 0.02], 8).copy(tmp_path / "plain")
     project.change(sweep={"seeds": 2}).run_halving()
     scores, rate = rung(project, 4)["scores"], project.leaderboard[0]["training.optimizer.lr"]
-    assert [row["state"] for row in project.leaderboard] == ["scored", "scored", "dropped", "dropped"]
-    assert project.leaderboard[1]["training.optimizer.lr"] == rate
+    assert [row["state"] for row in project.leaderboard] == ["scored"] * 3 + ["dropped"] * 2
+    assert "ensemble" in project.leaderboard[0]["run"]
+    assert project.leaderboard[2]["training.optimizer.lr"] == rate
     assert 2 * sum(score for name, score in scores.items() if name.startswith(f"lr-{rate}_")) <= sum(scores.values())
     plain.change(sweep=None, training={"optimizer": {"lr": rate}}).train()
     (finalist,) = project.results.glob(f"tiny/runs/lr-{rate}_seed-0_*/checkpoints/8.pt")
