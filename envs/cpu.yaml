@@ -20,6 +20,7 @@ dependencies:
   - safetensors >=0.4
   - scikit-image >=0.25
   - scipy >=1.14
+  - simpleeval >=1.0.3,<2
   - threadpoolctl >=3.5
   - tifffile >=2025.5.21
   - zarr >=3.1,<4

@@ -40,7 +40,8 @@ def test_hits_are_binned_as_numpy_bins_each_event(rng, layout, weight):
     with in_memory() as file:
         write_hits(file, hits, layout)
         stored = Reading("x", (3, 2), "none", tuple(EDGES.items()), weight).open(file)
-        np.testing.assert_array_equal(np.concatenate([stored.read(0, 3), stored.read(3, 7)]), expected)
+        np.testing.assert_array_equal(np.concatenate([stored.read(range(3)), stored.read(range(3, 7))]), expected)
+        np.testing.assert_array_equal(stored.read(np.array([1, 4, 5])), np.array(expected)[[1, 4, 5]])
 
 
 @pytest.mark.parametrize(("index", "start"), [([0, 2], 0), ([0, 0], 0), ([0, 0], 1)])
@@ -48,7 +49,7 @@ def test_indices_that_point_past_the_hits_or_start_again_are_refused(index, star
     with in_memory() as file:
         file["x"], file["x_indices"] = table(z=[0.0, 1], time=[0.0, 1]), table(index=index, n_items=[1, 1])
         with pytest.raises(UserError, match="row 1 of x_indices points outside the 2 hits"):
-            Reading("x", (3, 2), "none", tuple(EDGES.items())).open(file).read(start, 2)
+            Reading("x", (3, 2), "none", tuple(EDGES.items())).open(file).read(range(start, 2))
 
 
 def test_tables_read_alike_however_they_are_stored():

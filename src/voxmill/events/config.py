@@ -82,6 +82,8 @@ class EventDataset(BaseConfig):
     """A toy detector that generates tracks and showers, in place of `files`."""
     region: Region | None = None
     """The part of each file to use."""
+    where: Annotated[str, Field(min_length=1)] | None = None
+    """A condition on the columns of `task.table` that an event must meet, such as `energy > 5 and is_cc == 2`."""
 
     @field_validator("files", mode="before")
     @classmethod

@@ -13,8 +13,10 @@ from typing import Any, Literal
 import h5py
 import numpy as np
 
-from voxmill.errors import UserError, current_interface, format_shape, suggest
+from voxmill.errors import UserError, current_interface, format_shape
+from voxmill.events.expressions import columns_in, compute, require_columns
 from voxmill.io.formats.hdf5 import require_filters
+from voxmill.tasks._heads import Rows
 from voxmill.volumes.box import Point
 
 # OrcaSong names the columns of a plain array in these attributes.
@@ -66,16 +68,19 @@ class Table:
             self.columns = [_text(stored.attrs.get(NAME_ATTRIBUTE.format(number), number)) for number in numbers]
 
     def require(self, columns: Iterable[str]) -> None:
-        """Raise a `UserError` if the table lacks any of those columns."""
+        """Raise a `UserError` unless each of those is a column of the table, or an expression that it can give."""
         for column in columns:
+            require_columns(column, self.columns, self.name)
             if column not in self.columns:
-                hint = suggest(column, self.columns)
-                listed = f"{hint} It has: {', '.join(self.columns)}." if hint.startswith("Did") else hint
-                raise UserError(f'{self.name} has no column "{column}". {listed}')
+                self.read([column], 0, 0)
 
     def read(self, columns: Iterable[str], start: int, stop: int) -> dict[str, np.ndarray]:
-        """Return those columns of the rows from `start` up to `stop`, by name."""
-        columns = list(columns)
+        """Return those columns, or expressions of columns, for the rows from `start` up to `stop`."""
+        needs = {text: columns_in(text, self.columns) for text in columns}
+        stored = self._read_stored(sorted({name for names in needs.values() for name in names}), start, stop)
+        return {text: compute(text, stored) for text in needs}
+
+    def _read_stored(self, columns: list[str], start: int, stop: int) -> dict[str, np.ndarray]:
         if not columns:
             return {}
         if isinstance(self.stored, h5py.Group):
@@ -142,9 +147,9 @@ class Images:
         self.row_bytes = math.prod(self.shape) * stored.dtype.itemsize
         self.chunk = min(stored.chunks[0], self.rows) if stored.chunks else 1
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        """Return the images of the events from `start` up to `stop`, as they are stored."""
-        return self.stored[start:stop]
+    def read(self, rows: Rows) -> np.ndarray:
+        """Return the images of the events in those rows, as they are stored."""
+        return select(self.stored[rows[0] : rows[-1] + 1], rows)
 
 
 class Hits:
@@ -179,15 +184,20 @@ class Hits:
         self.row_bytes = math.prod(self.shape) * 4 + hit_bytes
         self.chunk = math.ceil(min(stored.chunks[0] / max(len(stored), 1), 1) * self.rows) if stored.chunks else 1
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        """Return the binned images of the events from `start` up to `stop`, as float32."""
+    def read(self, rows: Rows) -> np.ndarray:
+        """Return the binned images of the events in those rows, as float32."""
+        start = int(rows[0])
+        stop = int(rows[-1]) + 1
         events, hits = self._listed(self.indices, start, stop) if self.indices else self._padded(start, stop)
+        is_wanted = np.isin(start + events, rows)
+        events = np.searchsorted(rows, start + events[is_wanted])
+        hits = {column: values[is_wanted] for column, values in hits.items()}
         places = [hits[column] for column, _ in self.reading.bins]
         edges = [column_edges for _, column_edges in self.reading.bins]
         has_nan = np.isnan(places).any(axis=0)
         if has_nan.any():
-            raise UserError(f"a hit of row {start + events[has_nan][0]} has NaN in a binned column. Take it out.")
-        return bin_hits(events, stop - start, places, edges, hits.get(self.reading.weight or ""))
+            raise UserError(f"a hit of row {rows[events[has_nan][0]]} has NaN in a binned column. Take it out.")
+        return bin_hits(events, len(rows), places, edges, hits.get(self.reading.weight or ""))
 
     def _listed(self, indices: Table, start: int, stop: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Return each hit's event, counted from `start`, and the hits' columns, for lists with a table of indices."""
@@ -284,10 +294,15 @@ def are_padded_lists(events: np.ndarray) -> bool:
     return lists.ndim == 3 and (_end_in_padding(lists) or _end_in_padding(lists.swapaxes(1, 2)))
 
 
-def check_finite(images: np.ndarray, start: int) -> None:
-    """Refuse images that hold NaN or infinite values. `start` is the row of the first, for the message."""
+def select(values: np.ndarray, rows: Rows) -> np.ndarray:
+    """Return the values of those rows, given the values of all rows from the first of them to the last."""
+    return values if len(values) == len(rows) else values[np.asarray(rows) - rows[0]]
+
+
+def check_finite(images: np.ndarray, rows: Rows) -> None:
+    """Refuse images that hold NaN or infinite values. `rows` are where they are from, for the message."""
     if images.dtype.kind == "f" and not np.isfinite(images).all():
-        row = start + np.isfinite(images).reshape(len(images), -1).all(axis=1).argmin()
+        row = rows[np.isfinite(images).reshape(len(images), -1).all(axis=1).argmin()]
         raise UserError(f"the image in row {row} holds NaN or infinite values. Replace them, or take that event out.")
 
 

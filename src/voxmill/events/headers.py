@@ -2,18 +2,20 @@
 
 import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from voxmill.errors import UserError, error_prefix, format_shape, suggest
+from voxmill.errors import UserError, error_prefix, format_shape
 from voxmill.events import toy as detector
 from voxmill.events.config import EventDataset, Toy
 from voxmill.events.discovery import list_inputs
+from voxmill.events.expressions import can_compute, require_columns
 from voxmill.events.hdf5 import EVENTS_LOOKED_AT, Channels, Reading, Table, are_padded_lists, arrays_of, find
 from voxmill.events.plan import PlannedEvents
-from voxmill.events.reader import EventFile, EventItem
+from voxmill.events.reader import Cut, EventFile, EventItem
 from voxmill.io.formats.hdf5 import files_holding
 from voxmill.pipeline.folders import Paths
 from voxmill.pipeline.hashing import HashCache, digest
@@ -49,17 +51,19 @@ def inspect_events(name: str, section: EventDataset, task: Events, paths: Paths,
     """Find a dataset's files, read their headers, and check that they fit one another and the task."""
     if section.toy:
         with error_prefix(key=f"datasets.{name}.toy"):
-            inspected = [_toy(section.toy, task, paths)]
+            inspected = [_toy(section.toy, section.where, task, paths)]
     else:
         with error_prefix(key=f"datasets.{name}.files"):
             listed = list_inputs(section, list(task.inputs))
             item_files = []
             for item_paths in zip(*listed.values()):
                 item_files.append({input_: _identified(path, task, hashes) for input_, path in zip(listed, item_paths)})
-            labelled = section.split != "predict"
-            inspected = [(files, _read_headers(files, task, labelled)) for files in item_files]
+            inspected = [(files, _read_headers(files, task)) for files in item_files]
+            for files, headers in inspected:
+                _require(files, headers, task.table, [] if section.split == "predict" else _required(task))
             _check_alike(inspected)
 
+    cut = Cut(task.table, section.where) if section.where and not section.toy else None
     items = []
     wanted = [*task.learned_columns, *(task.ids or USUAL_IDS), task.against or USUAL_ENERGY]
     for files, headers in inspected:
@@ -67,19 +71,27 @@ def inspect_events(name: str, section: EventDataset, task: Events, paths: Paths,
         start, stop = section.region.of(rows) if section.region else (0, rows)
         chunk = max(header.chunk for header in headers.values())
         row_bytes = sum(header.row_bytes for header in headers.values())
-        items.append(EventItem(files, start, stop, chunk, row_bytes))
+        items.append(EventItem(files, start, stop, chunk, row_bytes, cut))
         if not start < stop <= rows:
             raise UserError(
                 f"rows {start} to {stop} are no part of {items[-1].name}, which has {rows:,}. "
                 "It counts in each file: end it with `end`, or give `share`.",
                 key=f"datasets.{name}.region",
             )
-    offered = [_columns_in(headers) for _, headers in inspected]
+        if cut:
+            with error_prefix(key=f"datasets.{name}.where"):
+                _require(files, headers, task.table, [cut.condition])
+                items[-1] = items[-1].counted(hashes)
+    if not any(item.rows for item in items):
+        raise UserError(f'no event meets "{section.where}". Loosen it.', key=f"datasets.{name}.where")
+    offered = [{column for column in wanted if _giver(headers, column)} for _, headers in inspected]
     lacking = {column: item.name for item, present in zip(items, offered) for column in wanted if column not in present}
     partly = [column for column in lacking if any(column in present for present in offered)]
     notes = [f"{lacking[column]} has no {column}, so the table of predictions leaves that out." for column in partly]
     columns = [column for column in dict.fromkeys(wanted) if column not in lacking]
-    dataset = PlannedEvents(name, section.split, items, columns, section.toy)
+    dataset = PlannedEvents(
+        name, section.split, [item for item in items if item.rows], columns, section.toy, section.where
+    )
     _, first_headers = inspected[0]
     return InspectedEvents(dataset, {input_: header.reading for input_, header in first_headers.items()}, notes)
 
@@ -99,7 +111,7 @@ def padded_inputs(item: EventItem, readings: dict[str, Reading]) -> list[str]:
     for name, reading in readings.items():
         if not reading.bins and sum(side > 1 for side in reading.stored_shape) == 2:
             with item.files[name].blamed(), item.files[name].open() as opened:
-                events = reading.open(opened).read(item.start, min(item.start + EVENTS_LOOKED_AT, item.stop))
+                events = reading.open(opened).read(item.kept[: bisect_left(item.kept, item.kept[0] + EVENTS_LOOKED_AT)])
                 if are_padded_lists(events):
                     padded.append(name)
     return padded
@@ -125,11 +137,8 @@ def _identified(path: Path, task: Events, hashes: HashCache) -> EventFile:
     return replace(file, identity=digest(file.identity, linked)) if linked else file
 
 
-def _read_headers(files: dict[str, EventFile], task: Events, labelled: bool) -> dict[str, EventHeader]:
-    """Return the header of each input of one item, after checking that all have the same number of events.
-
-    If the item is `labelled`, its tables must have the columns that the task needs.
-    """
+def _read_headers(files: dict[str, EventFile], task: Events) -> dict[str, EventHeader]:
+    """Return the header of each input of one item, after checking that all have the same number of events."""
     headers = {}
     for name, file in files.items():
         with file.blamed(), file.open() as opened:
@@ -157,18 +166,22 @@ def _read_headers(files: dict[str, EventFile], task: Events, labelled: bool) -> 
                 f"{files[first].path} ({first}) has {first_header.rows:,} rows, and {files[name].path} ({name}) has "
                 f"{header.rows:,}. List files of the same events for all inputs, in the same order."
             )
-    offered = _columns_in(headers)
-    lacking = [column for column in _required(task) if column not in offered] if labelled else []
-    if lacking:
-        file = files[next((name for name, header in headers.items() if header.columns), first)]
-        with file.blamed(), file.open() as opened:
-            Table(find(opened, task.table, "task.table")).require(lacking)
     return headers
 
 
-def _columns_in(headers: dict[str, EventHeader]) -> set[str]:
-    """Return the columns that the table of any of an item's files has."""
-    return {column for header in headers.values() for column in header.columns or ()}
+def _giver(headers: dict[str, EventHeader], column: str) -> str | None:
+    """Return the first input whose file's table has a column, or all that an expression needs."""
+    return next((name for name, header in headers.items() if can_compute(column, header.columns or ())), None)
+
+
+def _require(files: dict[str, EventFile], headers: dict[str, EventHeader], table: str, columns: list[str]) -> None:
+    """Refuse an item unless the table of one of its files gives each of those columns and expressions."""
+    with_table = next((name for name, header in headers.items() if header.columns), next(iter(headers)))
+    for column in columns:
+        giver = _giver(headers, column) or with_table
+        if column not in (headers[giver].columns or ()):
+            with files[giver].blamed(), files[giver].open() as opened:
+                Table(find(opened, table, "task.table")).require([column])
 
 
 def _required(task: Events) -> list[str]:
@@ -215,9 +228,11 @@ def check_same_shape(first: tuple[EventFile, Reading], other: tuple[EventFile, R
         )
 
 
-def _toy(toy: Toy, task: Events, paths: Paths) -> tuple[dict[str, EventFile], dict[str, EventHeader]]:
+def _toy(
+    toy: Toy, where: str | None, task: Events, paths: Paths
+) -> tuple[dict[str, EventFile], dict[str, EventHeader]]:
     """Return the files and headers that a toy dataset will have once it is generated."""
-    identity = digest("toy", TOY_VERSION, toy.model_dump())
+    identity = digest("toy", TOY_VERSION, toy.model_dump(), *([where] if where else []))
     headers = {}
     for name, settings in sorted((task.inputs or dict.fromkeys(detector.SHAPES, EventInput())).items()):
         array = settings.array or name
@@ -226,7 +241,8 @@ def _toy(toy: Toy, task: Events, paths: Paths) -> tuple[dict[str, EventFile], di
         shape = detector.SHAPES[array]
         reading = Reading(array, shape, _channels(name, settings, shape))
         headers[name] = EventHeader(reading, toy.events, detector.CHUNK, 2 * math.prod(shape), list(detector.COLUMNS))
-    for column in _required(task):
-        if column not in detector.COLUMNS or task.table != "y":
-            raise UserError(f'its table is y, and has no column "{column}". {suggest(column, detector.COLUMNS)}')
+    if task.table != "y":
+        raise UserError("its table is y. Remove task.table.")
+    for column in [*_required(task), *([where] if where else [])]:
+        require_columns(column, detector.COLUMNS, "its table")
     return dict.fromkeys(headers, EventFile(paths.toy(identity), identity)), headers

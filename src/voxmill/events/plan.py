@@ -25,6 +25,8 @@ class PlannedEvents:
     columns: list[str]
     """The columns of interest that all of the dataset's tables have."""
     toy: Toy | None = None
+    where: str | None = None
+    """The condition that its events meet. A toy generates only such events, so its item has no cut."""
 
     @property
     def rows(self) -> int:
@@ -36,12 +38,12 @@ class PlannedEvents:
         spans = []
         for item in self.items:
             identities = {name: file.identity for name, file in item.files.items()}
-            spans.append([identities, item.start, item.stop])
+            spans.append([identities, *item.selection])
         return digest(spans)
 
     def truth_key(self) -> str:
         """Return a hash of the events by the files of the first input, so a run with one more input has the same."""
-        return digest([[next(iter(item.files.values())).identity, item.start, item.stop] for item in self.items])
+        return digest([[next(iter(item.files.values())).identity, *item.selection] for item in self.items])
 
     def targets_key(self, task: Events) -> str:
         """Return the key of the dataset's stored truths."""
@@ -70,7 +72,7 @@ def of_splits(datasets: dict[str, PlannedEvents], settings: EventExperiment, *sp
 
 def sums_key(item: EventItem, name: str, reading: Reading) -> str:
     """Return the key of an item's sums for the mean image of the input `name`."""
-    return stages.sums.key(item.files[name].identity, item.start, item.stop, asdict(reading))
+    return stages.sums.key(item.files[name].identity, *item.selection, asdict(reading))
 
 
 def piece_bytes(training: EventTrainingConfig) -> int:

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,9 +20,11 @@ from voxmill.events.discovery import listed_for_validation
 from voxmill.events.hdf5 import Reading
 from voxmill.events.headers import InspectedEvents, check_same_shape, identical_inputs, inspect_events, padded_inputs
 from voxmill.events.plan import EventRun, PlannedEvents, of_splits, piece_bytes, sums_key
+from voxmill.events.reader import Cut, EventItem
 from voxmill.events.sizing import gpu_defaults
 from voxmill.metrics.scorer import RESERVED_COLUMNS
 from voxmill.pipeline.context import centre, mean_file
+from voxmill.pipeline.hashing import HashCache
 from voxmill.pipeline.jobs import JobGraph
 from voxmill.pipeline.planned_run import (
     HELD_BACK,
@@ -211,7 +213,7 @@ class EventPlanner:
     ) -> tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]:
         data = _describe_data(settings)
         if data not in self.planned:
-            self.planned[data] = plan_event_datasets(list(self._inspect(settings)))
+            self.planned[data] = plan_event_datasets(list(self._inspect(settings)), self.run_factory.hashes)
         return self.planned[data]
 
     def _inspect(self, settings: EventExperiment) -> Iterator[InspectedEvents]:
@@ -251,7 +253,7 @@ def _check_batch(settings: EventExperiment, readings: dict[str, Reading]) -> Non
 
 
 def plan_event_datasets(
-    inspected: list[InspectedEvents],
+    inspected: list[InspectedEvents], hashes: HashCache
 ) -> tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]:
     """Return the datasets by name, how each input is read, and notes on what the config left open."""
     check_training_data(events.dataset.split for events in inspected)
@@ -263,13 +265,13 @@ def plan_event_datasets(
                 raise UserError(f"{' and '.join(twins)} are the same images. Give each its own files, or `array`.")
     datasets = {events.dataset.name: events.dataset for events in inspected}
     notes = [note for events in inspected if events.dataset.split != "train" for note in events.notes]
-    _check_apart(list(datasets.values()))
+    _check_apart(list(datasets.values()), hashes)
     rows = sum(dataset.rows for dataset in datasets.values() if dataset.split != "predict")
     if rows > MOST_ROWS:
         raise UserError(
             f"they have {rows:,} events with truths, and the limit is {MOST_ROWS:,}. Give fewer.", "datasets"
         )
-    datasets, split_notes = hold_back_validation(datasets, _hold_back)
+    datasets, split_notes = hold_back_validation(datasets, partial(_hold_back, hashes))
     return datasets, first.readings, notes + split_notes
 
 
@@ -286,7 +288,7 @@ def _check_like(events: InspectedEvents, first: InspectedEvents) -> None:
         )
 
 
-def _check_apart(datasets: list[PlannedEvents]) -> None:
+def _check_apart(datasets: list[PlannedEvents], hashes: HashCache) -> None:
     """Refuse rows that are used twice, except by two test datasets. A copy of a file counts as that file."""
     users = defaultdict(list)
     for dataset in datasets:
@@ -298,25 +300,43 @@ def _check_apart(datasets: list[PlannedEvents]) -> None:
     pairs = (pair for sharing in users.values() for pair in itertools.combinations(sharing, 2))
     for (dataset, item, file), (other, other_item, twin) in pairs:
         shared = range(max(item.start, other_item.start), min(item.stop, other_item.stop))
-        if shared and (dataset is other or not dataset.split == other.split == "test"):
+        may_share = dataset is not other and dataset.split == other.split == "test"
+        if shared and not may_share and _any_passes_both(item, other_item, shared, hashes):
             is_copy = file.path.resolve() != twin.path.resolve()
             copy = f", as {file.path}, which is a copy of it" if is_copy else ""
             where = "in it twice" if dataset is other else f"also in {dataset.name} (split: {dataset.split})"
             way_out = "List it once." if dataset is other else "Take it out of one, or give each a `region` of its own."
+            if dataset is not other and (item.cut or other_item.cut):
+                way_out = "Give each a `where` that excludes the other's events, or a `region` of its own."
             if dataset.toy:
                 way_out = "Give each toy a `seed` of its own."
             rows = f"rows {shared.start} to {shared.stop} of {twin.path}"
             raise UserError(f"{rows} are {where}{copy}. {way_out}", key=f"datasets.{other.name}")
 
 
-def _hold_back(dataset: PlannedEvents, name: str) -> tuple[PlannedEvents, PlannedEvents, str] | None:
-    """Split off the last events of each file, since files are often of one class."""
-    cuts = [(item, item.stop - round(HELD_BACK * item.rows)) for item in dataset.items]
-    held_back = [replace(item, start=cut) for item, cut in cuts if cut < item.stop]
-    if not held_back:
+def _any_passes_both(item: EventItem, other: EventItem, rows: range, hashes: HashCache) -> bool:
+    """Tell whether an event in those rows passes the cuts of two items that share a file."""
+    cuts = [cut for cut in (item.cut, other.cut) if cut]
+    if not cuts:
+        return True
+    # A condition may end in a comment.
+    both = Cut(cuts[0].table, " and ".join(f"({cut.condition}\n)" for cut in cuts))
+    return replace(item, start=rows.start, stop=rows.stop, cut=both).counted(hashes).rows > 0
+
+
+def _hold_back(hashes: HashCache, dataset: PlannedEvents, name: str) -> tuple[PlannedEvents, PlannedEvents, str] | None:
+    """Split off the last rows of each file, since files are often of one class. They are the same with any cut."""
+    kept = []
+    held_back = []
+    for item in dataset.items:
+        border = item.stop - round(HELD_BACK * (item.stop - item.start))
+        kept.append(replace(item, stop=border).counted(hashes))
+        if border < item.stop:
+            held_back.append(replace(item, start=border).counted(hashes))
+    training = replace(dataset, items=[item for item in kept if item.rows])
+    validation = replace(dataset, name=name, split="validation", items=[item for item in held_back if item.rows])
+    if not training.items or not validation.items:
         return None
-    training = replace(dataset, items=[replace(item, stop=cut) for item, cut in cuts])
-    validation = replace(dataset, name=name, split="validation", items=held_back)
     count = f"{validation.rows:,} of {dataset.rows:,} events"
     return training, validation, f"the last fifth of each file of {dataset.name} ({count})"
 
@@ -332,6 +352,8 @@ def _describe(run: EventRun, dataset: PlannedEvents) -> str:
     files = "files" if count > 1 else "file"
     and_others = ", …" if count > 1 else ""
     lines = [f"  {dataset.name} ({dataset.split}): {dataset.rows:,} events in {count} {files}"]
+    if dataset.where:
+        lines[0] += f", where {dataset.where}"
     for name, reading in run.readings.items():
         channels, *space = reading.shape
         facts = [format_shape(space), f"{channels} {'channels' if channels > 1 else 'channel'}"]

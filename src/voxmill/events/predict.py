@@ -85,8 +85,10 @@ class EventPredictor:
         """Yield the prediction for an item's events, in the pieces in which its table is read."""
         reader = Reader([item], self.readings, PIECE_BYTES, PIECE_BYTES + item.row_bytes)
         totals = dict.fromkeys(self.readings, 0.0)
+        first = 0
         for rows in item.pieces(ROWS_AT_ONCE):
-            numbers = np.arange(rows.start, rows.stop) - item.start
+            numbers = first + np.arange(len(rows))
+            first += len(rows)
             batches = np.split(numbers, range(self.batch_size, len(numbers), self.batch_size))
             predictions: list[AsyncHostCopy] = []
             for batch in batches:

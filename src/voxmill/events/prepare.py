@@ -15,6 +15,7 @@ from voxmill.events.toy import write_events
 from voxmill.io import store
 from voxmill.pipeline.context import write_arrays, write_configuration
 from voxmill.sampling.centring import Sum
+from voxmill.tasks._heads import Rows
 
 # About this many bytes stay in the processor's cache between reading and adding.
 BYTES_AT_ONCE = 2**23
@@ -23,7 +24,7 @@ BYTES_AT_ONCE = 2**23
 def prepare(context: EventContext, result: Path) -> None:
     """Generate a toy detector's events. The user's own files are read in place, and need no preparation."""
     assert context.dataset.toy
-    write_events(result, context.dataset.toy.events, context.dataset.toy.seed)
+    write_events(result, context.dataset.toy.events, context.dataset.toy.seed, context.dataset.where)
 
 
 def targets(context: EventContext, result: Path) -> None:
@@ -74,13 +75,13 @@ def _parts(stored: Images | Hits, item: EventItem, most_bytes: int) -> Iterator[
     """Yield the sum of each piece of one input's images."""
     one_input = replace(item, chunk=stored.chunk, row_bytes=stored.row_bytes)
     for rows in one_input.pieces(piece_length(one_input, most_bytes, BYTES_AT_ONCE)):
-        yield _add_up(stored.read(rows.start, rows.stop), rows.start)
+        yield _add_up(stored.read(rows), rows)
 
 
-def _add_up(images: np.ndarray, start: int) -> Sum:
+def _add_up(images: np.ndarray, rows: Rows) -> Sum:
     """Return the sum of some images. They are searched for NaN and infinities only if the sum shows any."""
     with np.errstate(invalid="ignore"):
         part = Sum.of(images)
     if not np.isfinite(part.total).all():
-        check_finite(images, start)
+        check_finite(images, rows)
     return part

@@ -7,7 +7,8 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,11 @@ import numpy as np
 from cachetools import LRUCache
 
 from voxmill.errors import UserError, error_prefix
-from voxmill.events.hdf5 import Hits, Images, Reading, Table, check_finite
+from voxmill.events.expressions import as_condition, can_compute
+from voxmill.events.hdf5 import Hits, Images, Reading, Table, check_finite, select
 from voxmill.io.stored import wrap_read_errors
+from voxmill.pipeline.hashing import HashCache
+from voxmill.tasks._heads import Rows
 
 # The rows of a table that are read at once.
 ROWS_AT_ONCE = 2**16
@@ -51,8 +55,18 @@ class EventFile:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """A condition on the columns of a table, which an event must meet to be used."""
+
+    table: str
+    condition: str
+    passed: int = 0
+    """The number of its item's events that meet it. `EventItem.counted` fills this in."""
+
+
+@dataclass(frozen=True)
 class EventItem:
-    """The rows from `start` up to `stop` of a set of files, one for each input."""
+    """The rows from `start` up to `stop` of a set of files, one for each input, as far as they pass any cut."""
 
     files: dict[str, EventFile]
     start: int
@@ -61,23 +75,51 @@ class EventItem:
     """The most rows that any of the files decompresses at once."""
     row_bytes: int
     """The bytes that one event takes, over all inputs."""
+    cut: Cut | None = None
 
     @property
     def rows(self) -> int:
         """The number of events."""
-        return self.stop - self.start
+        return self.cut.passed if self.cut else self.stop - self.start
+
+    @property
+    def selection(self) -> list[Any]:
+        """What decides which events of its files it has, for keys."""
+        return [self.start, self.stop, *([self.cut.table, self.cut.condition] if self.cut else [])]
+
+    @cached_property
+    def kept(self) -> Rows:
+        """The row of each event in the files."""
+        if not self.cut:
+            return range(self.start, self.stop)
+        condition = self.cut.condition
+        kept = []
+        for rows, columns in replace(self, cut=None).columns(self.cut.table, [condition], []):
+            with error_prefix(f'"{condition}"'):
+                kept.append(rows[0] + np.flatnonzero(as_condition(columns[condition])))
+        return np.concatenate(kept)
 
     @property
     def name(self) -> str:
         """The path of the first input's file, which stands for the item."""
         return str(next(iter(self.files.values())).path)
 
-    def pieces(self, length: int) -> list[range]:
-        """Return the item's rows in ranges that are cut at multiples of that length, as chunks are."""
-        cuts = [self.start, *range((self.start // length + 1) * length, self.stop, length), self.stop]
-        return list(map(range, cuts, cuts[1:]))
+    def counted(self, hashes: HashCache) -> "EventItem":
+        """Return the item with the number of events that pass its cut. The files are read only if that is unknown."""
+        if not self.cut:
+            return self
+        question = f"events in {[file.identity for file in self.files.values()]} that pass {self.selection}"
+        passed = hashes.fact([Path(self.name)], question, lambda: str(len(self.kept)))
+        return replace(self, cut=replace(self.cut, passed=int(passed)))
 
-    def columns(self, table: str, names: Sequence[str], compared: Sequence[str]) -> Iterator[tuple[range, dict]]:
+    def pieces(self, length: int) -> list[Rows]:
+        """Return the item's rows in pieces that are split at multiples of that length, as chunks are. None is empty."""
+        bounds = [self.start, *range((self.start // length + 1) * length, self.stop, length), self.stop]
+        if not self.cut:
+            return list(map(range, bounds, bounds[1:]))
+        return [rows for rows in np.split(self.kept, np.searchsorted(self.kept, bounds[1:-1])) if len(rows)]
+
+    def columns(self, table: str, names: Sequence[str], compared: Sequence[str]) -> Iterator[tuple[Rows, dict]]:
         """Yield the columns `names` of a table piece by piece, each piece with its rows.
 
         Where several of the item's files have the table, the columns `compared` must agree among them.
@@ -115,11 +157,11 @@ class Reader:
     ) -> None:
         self.items = items
         self.readings = readings
-        cuts = [[piece.start for piece in item.pieces(piece_length(item, piece_bytes))] for item in items]
-        # For each piece: its item, its first row there, its length, and the number of its first event.
-        self.item_of = np.repeat(np.arange(len(items)), list(map(len, cuts)))
-        self.first_row = np.concatenate(cuts)
-        self.lengths = np.concatenate([np.diff(starts, append=item.stop) for starts, item in zip(cuts, items)])
+        pieces = [item.pieces(piece_length(item, piece_bytes)) for item in items]
+        # For each piece: its item, its rows there, its length, and the number of its first event.
+        self.item_of = np.repeat(np.arange(len(items)), list(map(len, pieces)))
+        self.rows_of = [rows for of_item in pieces for rows in of_item]
+        self.lengths = np.array(list(map(len, self.rows_of)))
         self.firsts = self.lengths.cumsum() - self.lengths
         self.cache: LRUCache[int, dict[str, np.ndarray]] = LRUCache(cache_bytes, _size)
         self.opened: LRUCache[tuple, Images | Hits] = LRUCache(OPEN_AT_ONCE)
@@ -133,7 +175,7 @@ class Reader:
     def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each event's item, and its row in that item's files."""
         pieces, places = self._places(numbers)
-        return self.item_of[pieces], self.first_row[pieces] + places
+        return self.item_of[pieces], np.array([self.rows_of[piece][place] for piece, place in zip(pieces, places)])
 
     def take(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
         """Return those events' images by input, as float32 in the shape (events, channels, *space)."""
@@ -159,31 +201,31 @@ class Reader:
         """Return a piece's images by input, from the cache if they are there."""
         if (images := self.cache.get(piece)) is None:
             files = self.items[self.item_of[piece]].files
-            start = int(self.first_row[piece])
-            images = {name: self._read(name, files[name], start, int(self.lengths[piece])) for name in self.readings}
+            images = {name: self._read(name, files[name], self.rows_of[piece]) for name in self.readings}
             if _size(images) <= self.cache.maxsize:
                 self.cache[piece] = images
         return images
 
-    def _read(self, name: str, file: EventFile, start: int, length: int) -> np.ndarray:
+    def _read(self, name: str, file: EventFile, rows: Rows) -> np.ndarray:
         reading = self.readings[name]
         # A forked worker must not share its parent's HDF5 handles.
         key = (os.getpid(), name, file)
         with file.blamed():
             if key not in self.opened:
                 self.opened[key] = reading.open(file.open())
-            images = self.opened[key].read(start, start + length)
-            check_finite(images, start)
+            images = self.opened[key].read(rows)
+            check_finite(images, rows)
         return reading.channels_first(images)
 
 
-def _read(file: EventFile, table: str, names: list[str], rows: range) -> dict[str, np.ndarray]:
+def _read(file: EventFile, table: str, names: list[str], rows: Rows) -> dict[str, np.ndarray]:
     """Return those of the columns `names` that a file's table has, or none if the file lacks the table."""
     with file.blamed(), file.open() as opened:
         if table not in opened:
             return {}
         stored = Table(opened[table])
-        return stored.read((name for name in dict.fromkeys(names) if name in stored.columns), rows.start, rows.stop)
+        present = [name for name in names if can_compute(name, stored.columns)]
+        return {name: select(values, rows) for name, values in stored.read(present, rows[0], rows[-1] + 1).items()}
 
 
 def _differs(values: np.ndarray, others: np.ndarray) -> np.ndarray:

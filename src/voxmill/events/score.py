@@ -80,7 +80,7 @@ def _place(dataset: PlannedEvents, number: int) -> tuple[str, int]:
         if number < item.rows:
             break
         number -= item.rows
-    return item.name, item.start + number
+    return item.name, int(item.kept[number])
 
 
 def _energies(task: Events, dataset: PlannedEvents) -> Energies | None:

@@ -128,7 +128,9 @@ def without_idle_channels(header: Header, layout: Layout, hashes: HashCache) -> 
         return "1" if is_grey else "3"
 
     used = int(
-        hashes.fact(header.stored, f"{header.identity} {origin.array} {layout.stored_axes} {origin.as_ids}", count)
+        hashes.fact(
+            header.stored.content, f"{header.identity} {origin.array} {layout.stored_axes} {origin.as_ids}", count
+        )
     )
     return layout if used == layout.channels else replace(layout, picked=tuple(range(used)))
 
@@ -298,7 +300,7 @@ def read_coverages(
             return json.dumps([count(stored.data, layout) for layout in layouts])
 
     question = f"coverages of {header.identity} {origin.array} as {layouts} with {options}"
-    return list(map(Coverage, json.loads(hashes.fact(header.stored, question, count_all))))
+    return list(map(Coverage, json.loads(hashes.fact(header.stored.content, question, count_all))))
 
 
 def annotated_sections(annotated: str | None, coverage: Coverage | None, axes: str) -> dict[str, Any]:
@@ -323,4 +325,6 @@ def masked_share(header: Header, layout: Layout, hashes: HashCache) -> float:
             boxes = Box.of(layout.shape).blocks(halve_to_fit(layout.shape, VOXELS_COMPARED_AT_ONCE))
             return str(sum(np.count_nonzero(layout.read(stored.data, box)) for box in boxes))
 
-    return int(hashes.fact(header.stored, f"inside {header.identity} as {layout}", measure)) / math.prod(layout.shape)
+    return int(hashes.fact(header.stored.content, f"inside {header.identity} as {layout}", measure)) / math.prod(
+        layout.shape
+    )

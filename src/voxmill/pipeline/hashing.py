@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -116,9 +116,9 @@ class HashCache:
                     json.loads(line, object_hook=note)
         return {identity: len(files) for identity, files in sources.items()}
 
-    def fact(self, stored: StoredArray, question: str, compute: Callable[[], str]) -> str:
-        """Return the remembered answer to any other question that takes reading all of an input, or compute it."""
-        return self._remembered([stored.content[0]], digest(question), compute) if stored.content else compute()
+    def fact(self, content: Sequence[Path], question: str, compute: Callable[[], str]) -> str:
+        """Return the remembered answer to any other question that takes reading an input's files, or compute it."""
+        return self._remembered([content[0]], digest(question), compute) if content else compute()
 
     def sha256(self, file: Path) -> str:
         """Return the SHA-256 checksum of a file, which is read only if it has changed."""

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Columns = Mapping[str, np.ndarray]
+"""The values of some events, by the name of their column or by the text of their expression."""
+Rows = range | np.ndarray
+"""The rows of some events in their file, in rising order."""
+OTHERWISE = "otherwise"
 log = logging.getLogger(__name__)
 
 
@@ -38,7 +42,12 @@ class Head(BaseConfig):
     @property
     @abstractmethod
     def sources(self) -> list[str]:
-        """The columns of the table that the head learns. Its truth and its target have as many."""
+        """The columns of the table, or the expressions of columns, that the head learns."""
+
+    @property
+    def truth_width(self) -> int:
+        """The number of values in an event's truth, and in its target."""
+        return 1
 
     @property
     @abstractmethod
@@ -46,7 +55,7 @@ class Head(BaseConfig):
         """The names of the head's channels in the network's output."""
 
     @abstractmethod
-    def truth(self, columns: Columns, rows: range) -> np.ndarray:
+    def truth(self, columns: Columns, rows: Rows) -> np.ndarray:
         """Return the truths of these rows, or raise a `UserError` for a value that the head cannot learn."""
 
     def derive(self, truth: np.ndarray) -> dict[str, Derived]:
@@ -82,7 +91,7 @@ class Head(BaseConfig):
         """Return one event's target or prediction as text."""
 
 
-def finite(columns: Columns, column: str, rows: range) -> np.ndarray:
+def finite(columns: Columns, column: str, rows: Rows) -> np.ndarray:
     """Return a column as 64-bit floats, or raise a `UserError` if it holds anything but finite numbers."""
     if columns[column].dtype.kind not in "buif":
         raise UserError(f"{column} holds no numbers. Name another column.")
@@ -91,7 +100,9 @@ def finite(columns: Columns, column: str, rows: range) -> np.ndarray:
     if wrong.any():
         value = str(values[wrong][0]).replace("nan", "NaN")
         more = f" and {wrong.sum() - 1:,} more" if wrong.sum() > 1 else ""
-        raise UserError(f"{column} is {value} in row {rows[wrong.argmax()]}{more}. Mend it, or take such events out.")
+        raise UserError(
+            f"{column} is {value} in row {rows[wrong.argmax()]}{more}. Mend it, or cut such events with `where`."
+        )
     return values
 
 
@@ -114,12 +125,12 @@ class Classes(Head):
 
     kind: Literal["classes"]
     """The kind of head that predicts one of several classes."""
-    column: str
-    """The column of the table that holds each event's class."""
+    column: str | None = None
+    """The column or the expression that gives each event's class. Without it, each class is a condition."""
     classes: Annotated[
         dict[Name, OneOrMore[str]], Field(min_length=2, max_length=64), SchemaAlternative('{"type": "array"}')
     ]
-    """The column's values that belong to each class. A plain list makes a class of each value."""
+    """Each class's values in `column`, or else its condition or `otherwise`. A list makes a class of each value."""
 
     ranking = "roc_auc"
 
@@ -135,6 +146,9 @@ class Classes(Head):
     @model_validator(mode="after")
     def _apart(self) -> Self:
         owners: dict[float | str, str] = {}
+        are_values = any(not isinstance(_number(value), str) for values in self.classes.values() for value in values)
+        if not self.column and are_values:
+            raise config_error("this is missing. Name the column that holds the values of `classes`.", "column")
         for name, values in self.classes.items():
             for value in values:
                 owner = owners.setdefault(_number(value), name)
@@ -149,25 +163,30 @@ class Classes(Head):
 
     @property
     def sources(self) -> list[str]:
-        """The one column that holds the class."""
-        return [self.column]
+        """The one column that holds the class, or else the conditions of the classes."""
+        if self.column:
+            return [self.column]
+        return [condition for conditions in self.classes.values() for condition in conditions if condition != OTHERWISE]
 
     @property
     def outputs(self) -> list[str]:
         """The names of the classes."""
         return list(self.classes)
 
-    def truth(self, columns: Columns, rows: range) -> np.ndarray:
-        """Return each event's class number, or raise a `UserError` for a value that no class has."""
+    def truth(self, columns: Columns, rows: Rows) -> np.ndarray:
+        """Return each event's class number, or raise a `UserError` for an event that is not of exactly one."""
+        if not self.column:
+            return self._by_conditions(columns, rows)[:, None]
         values = columns[self.column]
         if values.dtype.kind == "f":
             finite(columns, self.column, rows)
-        numbers = self._numbers(values)
+        numbers = self._numbers(columns)
         unknown = numbers < 0
         if unknown.any():
             raise UserError(
                 f"{self.column} is {format_value(values[unknown][0].item())} in row {rows[unknown.argmax()]}, which no "
-                f"class has. Add to `classes` each of {format_value(np.unique(values[unknown]).tolist())}."
+                f"class has. Add to `classes` each of {format_value(np.unique(values[unknown]).tolist())}, "
+                "or cut such events with `where`."
             )
         return numbers[:, None]
 
@@ -198,7 +217,7 @@ class Classes(Head):
 
     def shown(self, columns: Columns) -> Columns:
         """Return the name of the true class, which is empty for a value that no class has."""
-        return {"true": np.array([*self.classes, ""])[self._numbers(columns[self.column])]}
+        return {"true": np.array([*self.classes, ""])[self._numbers(columns)]}
 
     def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> HeadResult:
         """Return the probabilities paired with the true classes."""
@@ -208,13 +227,39 @@ class Classes(Head):
         """Return the name of one event's class, with its probability if it is predicted."""
         return self.outputs[int(values[0])] if is_target else f"{self.outputs[values.argmax()]} ({values.max():.0%})"
 
-    def _numbers(self, values: np.ndarray) -> np.ndarray:
-        """Return the class number of each value, or −1 where no class has it."""
-        numbers = np.full(len(values), -1)
-        for number, class_values in enumerate(self.classes.values()):
-            for value in class_values:
-                numbers[values == (value if values.dtype.kind == "U" else _number(value))] = number
-        return numbers
+    def _by_conditions(self, columns: Columns, rows: Rows) -> np.ndarray:
+        """Return the number of the one class whose condition each event meets."""
+        for condition in self.sources:
+            if not np.isin(columns[condition], (0, 1)).all():
+                raise UserError(f'"{condition}" is no condition. Compare it with something, as in {condition} > 0.')
+        members = self._members(columns)
+        wrong = members.sum(axis=1) != 1
+        if not wrong.any():
+            return members.argmax(axis=1)
+        row = rows[wrong.argmax()]
+        if names := [name for name, is_member in zip(self.classes, members[wrong.argmax()]) if is_member]:
+            raise UserError(f"row {row} meets the conditions of {' and '.join(names)}. Make them exclude each other.")
+        raise UserError(
+            f"row {row} meets the condition of no class. Write `{OTHERWISE}` for one, or cut such events with `where`."
+        )
+
+    def _members(self, columns: Columns) -> np.ndarray:
+        """Return whether each event is of each class, in the shape (events, classes)."""
+        values = columns[self.sources[0]]
+        members = np.zeros((len(values), len(self.classes)), bool)
+        for is_member, entries in zip(members.T, self.classes.values()):
+            for entry in entries:
+                if self.column:
+                    is_member |= values == (entry if values.dtype.kind == "U" else _number(entry))
+                elif entry != OTHERWISE:
+                    is_member |= columns[entry] == 1
+        takes_the_rest = np.array([not self.column and OTHERWISE in entries for entries in self.classes.values()])
+        return members | (takes_the_rest & ~members.any(axis=1, keepdims=True))
+
+    def _numbers(self, columns: Columns) -> np.ndarray:
+        """Return each event's class number, or −1 where it is not of exactly one class."""
+        members = self._members(columns)
+        return np.where(members.sum(axis=1) == 1, members.argmax(axis=1), -1)
 
 
 class Direction(Head):
@@ -223,7 +268,7 @@ class Direction(Head):
     kind: Literal["direction"]
     """The kind of head that predicts a unit vector."""
     columns: Annotated[list[str], Field(min_length=2, max_length=3)]
-    """The columns of the table that hold the components of a vector, which may have any length."""
+    """The columns or the expressions that give the components of a vector, which may have any length."""
 
     ranking = "angular_error"
 
@@ -233,17 +278,22 @@ class Direction(Head):
         return self.columns
 
     @property
+    def truth_width(self) -> int:
+        """The number of the vector's components."""
+        return len(self.columns)
+
+    @property
     def outputs(self) -> list[str]:
         """The names of the vector's axes."""
         return list("xyz"[: len(self.columns)])
 
-    def truth(self, columns: Columns, rows: range) -> np.ndarray:
+    def truth(self, columns: Columns, rows: Rows) -> np.ndarray:
         """Return the vectors at unit length, or raise a `UserError` if one is 0."""
         vectors = np.stack([finite(columns, column, rows) for column in self.columns], axis=1)
         lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
         if not lengths.all():
             raise UserError(
-                f"{', '.join(self.columns)} are all 0 in row {rows[lengths.argmin()]}. Take such events out."
+                f"{', '.join(self.columns)} are all 0 in row {rows[lengths.argmin()]}. Cut such events with `where`."
             )
         return vectors / lengths
 
@@ -280,7 +330,7 @@ class Regression(Head):
     kind: Literal["regression"]
     """The kind of head that predicts a number."""
     column: str
-    """The column of the table that holds the value."""
+    """The column or the expression that gives the value."""
     log: bool = False
     """Whether to learn the value's logarithm to base 10."""
     uncertainty: bool = False
@@ -302,14 +352,14 @@ class Regression(Head):
         """The value's channel, and that of its standard deviation if one is predicted."""
         return ["value", "sigma"] if self.uncertainty else ["value"]
 
-    def truth(self, columns: Columns, rows: range) -> np.ndarray:
+    def truth(self, columns: Columns, rows: Rows) -> np.ndarray:
         """Return the values or their logarithms, or raise a `UserError` for a value that has none."""
         values = finite(columns, self.column, rows)
         wrong = values <= 0
         if self.log and wrong.any():
             raise UserError(
                 f"{self.column} is {values[wrong][0]:g} in row {rows[wrong.argmax()]}, which has no logarithm. "
-                "Remove `log`, or take such events out."
+                "Remove `log`, or cut such events with `where`."
             )
         return (np.log10(values) if self.log else values)[:, None]
 

@@ -16,7 +16,7 @@ from voxmill.errors import UserError, error_prefix, suggest
 from voxmill.metrics.events import ONE_SIGMA, HeadResult, RegressionResult
 from voxmill.settings import Auto, BaseConfig, Derived, OneOrMore, PositiveInt, SchemaAlternative, Unkeyed, config_error
 from voxmill.tasks._base import Task
-from voxmill.tasks._heads import AnyHead, Columns, Head, finite
+from voxmill.tasks._heads import AnyHead, Columns, Head, Rows, finite
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -120,7 +120,7 @@ class Events(Task):
     table: str = "y"
     """The name of the table of truths in each file, which has a row for each event."""
     weight: str | None = None
-    """The column of the events' weights in the loss."""
+    """The column or the expression that gives each event's weight, in the loss and in the weighted scores."""
     ids: Annotated[Auto[OneOrMore[str]], Unkeyed] = None
     """The columns to copy into the table of predictions; by default `run_id` and `event_id`."""
     against: Annotated[Auto[str], Unkeyed] = None
@@ -139,6 +139,12 @@ class Events(Task):
             raise config_error(f'there is no head "{self.rank_by}". {suggest(self.rank_by, self.heads)}', "rank_by")
         return self
 
+    @classmethod
+    def _way_out(cls, key: str) -> str:
+        if key in ("where", "cut", "cuts"):
+            return "Each dataset has its own cut: write `where` beside its `files`."
+        return super()._way_out(key)
+
     def keyed(self) -> dict[str, Any]:
         """Return the settings for cache keys. The heads are a list, since keys sort a dict and their order matters."""
         return super().keyed() | {"heads": [[name, head.keyed()] for name, head in self.heads.items()]}
@@ -148,7 +154,7 @@ class Events(Task):
         output_start = target_start = 0
         for name, head in self.heads.items():
             output_end = output_start + len(head.outputs)
-            target_end = target_start + len(head.sources)
+            target_end = target_start + head.truth_width
             yield Placed(name, head, slice(output_start, output_end), slice(target_start, target_end))
             output_start = output_end
             target_start = target_end
@@ -186,7 +192,7 @@ class Events(Task):
         ]
         return [heads, self.table, self.weight, self.version, *(self.ids or ())]
 
-    def truths(self, columns: Columns, rows: range) -> dict[str, np.ndarray]:
+    def truths(self, columns: Columns, rows: Rows) -> dict[str, np.ndarray]:
         """Return the truths and the weights to store for these rows."""
         parts = []
         for name, head in self.heads.items():
