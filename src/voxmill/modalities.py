@@ -92,7 +92,7 @@ def _predict_event_files(model: "SavedModel", device: "torch.device", arguments:
 
 
 def _event_python_model(model: "SavedModel", device: "torch.device") -> object:
-    from voxmill.events.apply import EventModel
+    from voxmill.events.python_model import EventModel
 
     return EventModel(model, device)
 

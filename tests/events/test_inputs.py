@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from references import generators
 
 from voxmill.errors import UserError
-from voxmill.events.hdf5 import Images, Reading, Table
+from voxmill.events.hdf5 import Images, Table
 from voxmill.events.reader import EventFile, EventItem, Reader
+from voxmill.events.readings import ImageReading
 from voxmill.sampling.event_batches import LANES, Order
 
 EDGES = {"z": (-1.0, 0.0, 0.5, 3.0), "time": (0.0, 1.0, 2.0)}
@@ -39,7 +40,7 @@ def test_hits_are_binned_as_numpy_bins_each_event(rng, layout, weight):
     expected = [np.histogramdd(h[:, :2], list(EDGES.values()), weights=h[:, 2] if weight else None)[0] for h in hits]
     with in_memory() as file:
         write_hits(file, hits, layout)
-        stored = Reading("x", (3, 2), "none", tuple(EDGES.items()), weight).open(file)
+        stored = ImageReading("x", (3, 2), "none", tuple(EDGES.items()), weight).open(file)
         np.testing.assert_array_equal(np.concatenate([stored.read(range(3)), stored.read(range(3, 7))]), expected)
         np.testing.assert_array_equal(stored.read(np.array([1, 4, 5])), np.array(expected)[[1, 4, 5]])
 
@@ -49,7 +50,7 @@ def test_indices_that_point_past_the_hits_or_start_again_are_refused(index, star
     with in_memory() as file:
         file["x"], file["x_indices"] = table(z=[0.0, 1], time=[0.0, 1]), table(index=index, n_items=[1, 1])
         with pytest.raises(UserError, match="row 1 of x_indices points outside the 2 hits"):
-            Reading("x", (3, 2), "none", tuple(EDGES.items())).open(file).read(range(start, 2))
+            ImageReading("x", (3, 2), "none", tuple(EDGES.items())).open(file).read(range(start, 2))
 
 
 def test_tables_read_alike_however_they_are_stored():
@@ -70,7 +71,7 @@ def numbered(tmp_path):
         images = np.arange(first - 3, (first := first + rows - 3), dtype="f4")[:, None, None] + np.array([[0, 0.5]] * 3)
         write_events(path := tmp_path / f"{rows}.h5", images, {})
         items.append(EventItem({"x": EventFile(path, "")}, 3, rows, 8, 48))
-    return lambda cache_bytes: Reader(items, {"x": Reading("x", (3, 2), "last")}, 8 * 48, cache_bytes)
+    return lambda cache_bytes: Reader(items, {"x": ImageReading("x", (3, 2), "last")}, 8 * 48, cache_bytes)
 
 
 @pytest.mark.parametrize("cache_bytes", [0, 2**20])

@@ -27,7 +27,7 @@ def test_padded_lists_are_not_zero_centred(events):
     for stem, rows in SIZES.items():
         file = events.folder / f"front/{stem}.h5"
         write_events(file, padded(rows), read_events(file)[1])
-    assert "front holds padded lists of hits, so it is not zero-centred." in events.plan().notes
+    assert "front holds padded lists of hits, so it is not zero-centred." in " ".join(events.plan().notes)
     events.train()
     assert list(torch.load(events.run / "model.pt", weights_only=True)["means"]) == ["cube"]
 

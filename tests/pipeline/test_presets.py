@@ -4,7 +4,6 @@ import math
 import os
 import re
 import sys
-from types import SimpleNamespace
 
 import h5py
 import pytest
@@ -14,9 +13,10 @@ from projects import call, with_what_it_builds_on
 from voxmill import gpus
 from voxmill.config.validation import with_derived
 from voxmill.errors import UserError
+from voxmill.events.config import FAMILIES, EventModelConfig
+from voxmill.events.readings import ImageReading
 from voxmill.events.sizing import event_mib
 from voxmill.images.autoconfig import derive_settings
-from voxmill.models.cnn import EventCNN
 from voxmill.models.levels import Levels
 from voxmill.models.unet import UNet
 from voxmill.pipeline import presets
@@ -241,8 +241,10 @@ def test_the_sizes_for_events(events, count, batch, iterations):
 @pytest.mark.parametrize("shape", [(1, 64, 64), (4, 16, 16, 16)])
 @pytest.mark.slow
 def test_an_event_takes_no_more_memory_than_is_reckoned(shape):
-    reckoned = 64 * event_mib({"x": SimpleNamespace(shape=shape)}, 32, 2)
-    assert 0.25 * reckoned < held_mib(EventCNN([shape], 1, 32, None, 256, 0), torch.zeros(64, *shape)) < reckoned
+    reading = ImageReading("x", shape, "first")
+    model = EventModelConfig(width=32, features=256)
+    reckoned = 64 * event_mib({"x": reading}, model, 2)
+    assert 0.25 * reckoned < held_mib(FAMILIES["cnn"].build(model, [reading], 1), torch.zeros(64, *shape)) < reckoned
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("config/**/*.yaml")), ids=lambda file: file.stem)

@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from voxmill.gpus import is_out_of_memory
-from voxmill.models.cnn import EventCNN
+from voxmill.models.event_network import EventNetwork
 from voxmill.models.unet import UNet
 from voxmill.training import out_of_memory
 
@@ -69,7 +69,7 @@ def test_the_advice_for_images_fits_at_once(project, monkeypatch, capsys, traini
 
 
 def test_the_advice_for_events_fits_at_once(events, monkeypatch, capsys):
-    limit_memory(monkeypatch, EventCNN, 0.1)
+    limit_memory(monkeypatch, EventNetwork, 0.1)
     said = events.change(training={"batch_size": 64}).failure(capsys)
     assert advice(said)["training"]["batch_size"] == 64
     follow(events, advice(said))

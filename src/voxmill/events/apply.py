@@ -1,26 +1,28 @@
-"""Inference with a saved model on new events: on files by `voxmill predict`, and on arrays in Python."""
+"""Inference with a saved model on new files of events, by `voxmill predict`."""
 
 import argparse
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from voxmill.errors import UserError, format_shape, mention, suggest
+from voxmill.errors import UserError, mention, suggest
 from voxmill.events.config import ALL_INPUTS, EventDataset
 from voxmill.events.headers import identical_inputs, inspect_events
 from voxmill.events.plan import PlannedEvents
 from voxmill.events.predict import EventPredictor
+from voxmill.events.readings import HitReading, Reading
 from voxmill.events.table import HDF5_TABLE, is_written_table, table_pieces, write_table
 from voxmill.io.formats.hdf5 import check_replaceable
 from voxmill.pipeline.folders import Paths
 from voxmill.pipeline.hashing import HashCache
 from voxmill.pipeline.outputs import check_output
 from voxmill.tasks.events import EventInput
-from voxmill.training.saved_model import SavedModel, name_arrays
+from voxmill.training.saved_model import SavedModel
 
 ENDINGS = (".csv", ".h5", ".hdf5", ".hdf")
 log = logging.getLogger(__name__)
@@ -70,8 +72,7 @@ def predict_files(model: SavedModel, device: torch.device, arguments: argparse.N
 def _plan(predictor: EventPredictor, files: dict[str, list[str]]) -> PlannedEvents:
     """Return those files as a dataset, once it is clear that they hold what the model was trained on."""
     inputs = {
-        name: predictor.task.inputs.get(name, EventInput()).model_copy(update={"array": reading.array})
-        for name, reading in predictor.readings.items()
+        name: _settings_of(reading, predictor.task.inputs.get(name)) for name, reading in predictor.readings.items()
     }
     task = predictor.task.model_copy(update={"inputs": inputs})
     section = EventDataset(split="predict", files=files)
@@ -79,9 +80,9 @@ def _plan(predictor: EventPredictor, files: dict[str, list[str]]) -> PlannedEven
     for name, expected in predictor.readings.items():
         if inspected.readings[name] != expected:
             raise UserError(
-                f"the images in {inspected.dataset.items[0].files[name].path} are "
-                f"{format_shape(inspected.readings[name].stored_shape)}, and the model takes "
-                f"{format_shape(expected.stored_shape)} for {name}. Give that input's files with --array {name} FILES."
+                f"the events in {inspected.dataset.items[0].files[name].path} are "
+                f"{inspected.readings[name].in_words()}, and the model takes "
+                f"{expected.in_words()} for {name}. Give that input's files with --array {name} FILES."
             )
     if twins := next(identical_inputs(inspected), None):
         raise UserError(
@@ -92,25 +93,9 @@ def _plan(predictor: EventPredictor, files: dict[str, list[str]]) -> PlannedEven
     return inspected.dataset
 
 
-class EventModel:
-    """A trained model for detector events, as `voxmill.load` gives it."""
-
-    def __init__(self, model: SavedModel, device: torch.device) -> None:
-        self.predictor = EventPredictor(model, device)
-
-    def predict(self, data: np.ndarray | Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Return the columns of the table of predictions, for an array of images or a dict with one for each input."""
-        predictor = self.predictor
-        images = name_arrays(data, list(predictor.readings))
-        events = len(next(iter(images.values())))
-        for name, reading in predictor.readings.items():
-            if not events or images[name].shape != (events, *reading.shape):
-                raise UserError(
-                    f"{name} is {format_shape(images[name].shape)}. "
-                    f"Give events×{format_shape(reading.shape)}, channels first."
-                )
-        predictions = []
-        for first in range(0, events, predictor.batch_size):
-            rows = slice(first, first + predictor.batch_size)
-            predictions.append(predictor.predict({name: images[name][rows].astype(np.float32) for name in images}))
-        return predictor.task.tabulated(np.concatenate(predictions), {}, predictor.spreads)
+def _settings_of(reading: Reading, given: EventInput | None) -> EventInput:
+    """Return an input's settings with what training chose, so that further columns in a new file change nothing."""
+    chosen: dict[str, Any] = {"array": reading.array}
+    if isinstance(reading, HitReading):
+        chosen["columns"] = list(reading.columns)
+    return (given or EventInput()).model_copy(update=chosen)

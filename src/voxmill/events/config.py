@@ -11,6 +11,7 @@ from pydantic import Field, field_validator, model_validator
 from voxmill.config.experiment import Experiment
 from voxmill.config.model import Depth, ModelConfig, ModelFamily, Width
 from voxmill.config.training import BatchSize, TrainingConfig
+from voxmill.events.readings import HitReading, Reading
 from voxmill.settings import (
     BaseConfig,
     Name,
@@ -23,13 +24,15 @@ from voxmill.settings import (
     config_error,
 )
 from voxmill.tasks.events import Events
-from voxmill.volumes.box import Point
 
 if TYPE_CHECKING:
     from torch import nn
 
 FilePatterns = OneOrMore[Annotated[str, Field(min_length=1)]]
 ALL_INPUTS = "*"
+# The features of a hit as a multiple of `model.width`, and the edge convolutions that a branch has by default.
+HIT_WIDTH = 2
+HIT_DEPTH = 3
 
 
 class Toy(BaseConfig):
@@ -109,34 +112,55 @@ class EventDataset(BaseConfig):
 class EventModelFamily(ModelFamily):
     """A kind of built-in network for events."""
 
-    build: Callable[["EventModelConfig", list[Point], int], "nn.Module"]
-    """Takes the settings, the shape of each input and the number of outputs, and returns the network."""
+    build: Callable[["EventModelConfig", list[Reading], int], "nn.Module"]
+    """Takes the settings, how each input is read and the number of outputs, and returns the network."""
 
 
-def _build_cnn(settings: "EventModelConfig", shapes: list[Point], outputs: int) -> "nn.Module":
-    from voxmill.models.cnn import EventCNN
+def _build_network(settings: "EventModelConfig", readings: list[Reading], outputs: int) -> "nn.Module":
+    from voxmill.models.cnn import ImageBranch
+    from voxmill.models.edge_conv import HitBranch
+    from voxmill.models.event_network import EventNetwork
 
-    return EventCNN(shapes, outputs, settings.width, settings.depth, settings.features, settings.dropout)
+    branches: list[nn.Module] = []
+    for reading in readings:
+        if isinstance(reading, HitReading):
+            sizes = HIT_WIDTH * settings.width, settings.depth or HIT_DEPTH, settings.neighbours, settings.features
+            branches.append(HitBranch(len(reading.columns), len(reading.axes), *sizes))
+        else:
+            branches.append(ImageBranch(reading.shape, settings.width, settings.depth, settings.features))
+    return EventNetwork(branches, outputs, settings.features, settings.dropout)
 
 
-FAMILIES = {"cnn": EventModelFamily(settings=("width", "depth", "features", "dropout"), build=_build_cnn)}
+_SIZES = ("width", "depth", "features", "dropout")
+FAMILIES = {
+    "auto": EventModelFamily(settings=(*_SIZES, "neighbours"), build=_build_network),
+    "cnn": EventModelFamily(settings=_SIZES, build=_build_network),
+    "edgeconv": EventModelFamily(settings=(*_SIZES, "neighbours"), build=_build_network),
+}
+"""They are one network, whose branches follow the inputs. `cnn` refuses lists of hits, and `edgeconv` needs one."""
 
 
 class EventModelConfig(ModelConfig):
     """The settings of a model for events."""
 
-    kind: str = "cnn"
-    """The network: `cnn`, an import path, or a file that torch.export saved."""
+    kind: str = "auto"
+    """The network: `cnn` for images, `edgeconv` for hits, `auto` for either, an import path, or a torch.export file."""
     width: Width = 16
-    """The number of feature maps at the first level of each input's branch. It doubles at each of the next three."""
+    """The feature maps at an image's first level, which double at each of the next three. A hit has twice as many."""
     depth: Depth = None
-    """The number of levels in each input's branch of the network."""
+    """The number of levels for an image, or of edge convolutions for hits, which by default have 3."""
+    neighbours: Annotated[PositiveInt, Field(le=256)] = 8
+    """The number of nearest hits that an edge convolution joins each hit to."""
     features: Annotated[PositiveInt, Field(le=8192)] = 128
     """The number of units in each dense layer."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0
     """The dropout probability between the dense layers."""
 
     families: ClassVar[Mapping[str, EventModelFamily]] = FAMILIES
+
+    def keyed(self) -> dict[str, Any]:
+        """Return the settings that go into a key. The name of a built-in network follows from the inputs."""
+        return {name: value for name, value in super().keyed().items() if name != "kind" or not self.is_built_in}
 
 
 class EventTrainingConfig(TrainingConfig):
@@ -145,7 +169,7 @@ class EventTrainingConfig(TrainingConfig):
     batch_size: BatchSize = 64
     """The number of events in one iteration, summed over all devices and all accumulated passes."""
     zero_centre: bool = True
-    """Whether to subtract the mean image of the training events from each input."""
+    """Whether to subtract the mean image of the training events from each image. Hits are always standardised."""
     shuffle: bool = True
     """Whether to shuffle the events in each epoch."""
     shuffle_mib: PositiveInt = 1024

@@ -33,7 +33,7 @@ class EventContext(JobContext):
     def suggest_smaller_step(self, available_mib: float, activation_bytes: int) -> dict[str, object]:
         """Return the settings for the same batch in more passes."""
         training = self.settings.training
-        sample_mib = event_mib(self.run.readings, self.settings.model.width, activation_bytes)
+        sample_mib = event_mib(self.run.readings, self.settings.model, activation_bytes)
         aim_mib = memory_to_aim_for(training.samples_at_once * sample_mib, available_mib)
         return fitting_accumulation(training, sample_mib, aim_mib)
 

@@ -7,8 +7,9 @@ import numpy as np
 from voxmill.events.context import EventContext
 from voxmill.events.plan import piece_bytes
 from voxmill.events.reader import Reader
+from voxmill.events.readings import hit_layouts
 from voxmill.sampling.batch import Batch
-from voxmill.sampling.event_batches import EventBatches, Order
+from voxmill.sampling.event_batches import EventBatches, Normalisation, Order
 
 # Validation during training uses at most this many events, and at most this many bytes of them.
 VALIDATION_EVENTS = 2048
@@ -32,7 +33,7 @@ def open_rows(context: EventContext, positions: range, readers: int = 1, split: 
     return EventBatches(
         reader,
         [(dataset.name, item.name) for dataset in datasets for item in dataset.items],
-        {name: mean.astype(np.float32) for name, mean in context.means.items()},
+        Normalisation(context.means, hit_layouts(context.run.readings)),
         context.settings.task.targets(context.stored("truth", *datasets)),
         (context.stored("weight", *datasets) / context.configuration["mean_weight"]).astype(np.float32),
         Order(reader.lengths, training.batch, training.seed, pooled),

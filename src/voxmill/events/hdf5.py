@@ -1,29 +1,25 @@
-"""Reading one HDF5 file of events: its tables, and each input of a network.
+"""Reading one HDF5 file of events: its tables, its images and its hits, as they are stored.
 
 A table is an array with named fields, a group with an array for each column, or a plain array. An input is stored as
-an image for each event, or as lists of hits that are binned into images as they are read. Lists of hits that are
-padded to one length are stored like images, and `are_padded_lists` tells the two apart.
+an image for each event, or as lists of hits. Lists that are padded to one length and have no names for their columns
+are stored like images, and `are_padded_lists` tells the two apart.
 """
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import h5py
 import numpy as np
 
-from voxmill.errors import UserError, current_interface, format_shape
-from voxmill.events.expressions import columns_in, compute, require_columns
+from voxmill.errors import UserError, current_interface, error_prefix, format_shape
+from voxmill.events.expressions import as_condition, columns_in, compute, require_columns
 from voxmill.io.formats.hdf5 import require_filters
 from voxmill.tasks._heads import Rows
-from voxmill.volumes.box import Point
 
 # OrcaSong names the columns of a plain array in these attributes.
 NAME_ATTRIBUTE = "hit_info_{}"
 ENTRIES_SHOWN = 12
-Channels = Literal["first", "last", "none"]
-"""Where the channel axis of a stored image is, if it has one."""
 # OrcaSong marks the padding of lists of a fixed length with a 0 in this column.
 VALID = "is_valid"
 # How many events are read to tell padded lists of hits from images.
@@ -95,48 +91,13 @@ class Table:
         return dict(zip(columns, map(_plain, values)))
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How an input is read. It is the same for all files."""
-
-    array: str
-    """The name of the array in each file."""
-    stored_shape: Point
-    """The shape of one event's image, as it is stored or binned."""
-    channels: Channels
-    bins: tuple[tuple[str, tuple[float, ...]], ...] = ()
-    """Each binned column of the hits, with the edges of its bins. An input of images has none."""
-    weight: str | None = None
-    """The column that is summed in each bin, or `None` to count the hits."""
-
-    @property
-    def shape(self) -> Point:
-        """The shape of one event's image, with the channels first."""
-        return self.channels_first(np.broadcast_to(0, (1, *self.stored_shape))).shape[1:]
-
-    def channels_first(self, images: np.ndarray) -> np.ndarray:
-        """Return stored images in the shape (events, channels, *space)."""
-        if self.channels == "none":
-            return images[:, None]
-        return np.moveaxis(images, -1 if self.channels == "last" else 1, 1)
-
-    def open(self, file: h5py.File) -> "Images | Hits":
-        """Return the reader of this input in an open file."""
-        return Hits(file, self) if self.bins else Images(file, self.array)
-
-
 class Images:
     """An input that is stored as an array with an image for each event."""
 
     def __init__(self, file: h5py.File, array: str) -> None:
         self.stored = stored = _array(file, array)
-        if _holds_hits(file, array):
-            columns = ", ".join(Table(stored).columns)
-            way_out = _advice(
-                "Say how to bin them, as in "
-                "`task.inputs: {NAME: {bins: {pos_z: {range: [0, 200], count: 18}, time: [0, 50, 100]}}}`."
-            )
-            raise UserError(f"{array} holds lists of hits, with the columns {columns}. {way_out}")
+        if holds_hits(file, array):
+            raise UserError(f"{array} holds lists of hits. {_advice('Remove its `channels` from task.inputs.')}")
         if stored.dtype.kind not in "buif" or not 2 <= stored.ndim <= 5 or 0 in stored.shape[1:]:
             raise UserError(
                 f"{array} ({format_shape(stored.shape)}, {stored.dtype}) is no image for each event. "
@@ -152,54 +113,55 @@ class Images:
         return select(self.stored[rows[0] : rows[-1] + 1], rows)
 
 
-class Hits:
-    """An input that is stored as lists of hits, which are binned into an image for each event.
+class StoredHits:
+    """Lists of hits in a file.
 
     The table `ARRAY_indices` gives each event's first hit and its number of hits. Without that table, each event has a
     row of hits that is padded to a fixed length.
     """
 
-    def __init__(self, file: h5py.File, reading: Reading) -> None:
-        stored = _array(file, reading.array)
-        self.reading = reading
-        self.hits = Table(stored)
-        self.shape = reading.stored_shape
-        self.columns = [*dict(reading.bins), *filter(None, [reading.weight])]
-        if stored.ndim == 3 and NAME_ATTRIBUTE.format(0) in stored.attrs:
-            self.indices = None
-            self.rows = len(stored)
-            if VALID in self.hits.columns:
-                self.columns.append(VALID)
-        elif stored.ndim <= 2 and f"{reading.array}_indices" in file:
-            self.indices = Table(file[f"{reading.array}_indices"])
+    def __init__(self, file: h5py.File, array: str) -> None:
+        stored = _array(file, array)
+        self.table = Table(stored)
+        if stored.ndim <= 2 and f"{array}_indices" in file:
+            self.indices: Table | None = Table(file[f"{array}_indices"])
             self.indices.require(["index", "n_items"])
             self.rows = self.indices.rows
+            slots = len(stored)
+        elif stored.ndim == (2 if stored.dtype.names else 3):
+            self.indices = None
+            self.rows = len(stored)
+            slots = len(stored) * stored.shape[1]
         else:
             raise UserError(
-                f"{reading.array} ({format_shape(stored.shape)}) holds no lists of hits, "
-                f"which need {reading.array}_indices. If it holds images, remove `bins`."
+                f"{array} ({format_shape(stored.shape)}) holds no lists of hits, which need {array}_indices. "
+                f"{_advice('If it holds images, remove the settings for hits from task.inputs.')}"
             )
-        self.hits.require(self.columns)
-        hit_bytes = stored.nbytes // max(self.rows, 1)
-        self.row_bytes = math.prod(self.shape) * 4 + hit_bytes
+        self.marks_padding = not self.indices and VALID in self.table.columns
+        self.usual_length = math.ceil(slots / max(self.rows, 1))
+        self.row_bytes = stored.nbytes // max(self.rows, 1)
         self.chunk = math.ceil(min(stored.chunks[0] / max(len(stored), 1), 1) * self.rows) if stored.chunks else 1
 
-    def read(self, rows: Rows) -> np.ndarray:
-        """Return the binned images of the events in those rows, as float32."""
+    def read(self, columns: Sequence[str], rows: Rows, where: str | None) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Return each hit's event, as its place in `rows`, and the hits' columns. Only hits that meet `where` count."""
         start = int(rows[0])
         stop = int(rows[-1]) + 1
-        events, hits = self._listed(self.indices, start, stop) if self.indices else self._padded(start, stop)
-        is_wanted = np.isin(start + events, rows)
-        events = np.searchsorted(rows, start + events[is_wanted])
-        hits = {column: values[is_wanted] for column, values in hits.items()}
-        places = [hits[column] for column, _ in self.reading.bins]
-        edges = [column_edges for _, column_edges in self.reading.bins]
-        has_nan = np.isnan(places).any(axis=0)
-        if has_nan.any():
-            raise UserError(f"a hit of row {rows[events[has_nan][0]]} has NaN in a binned column. Take it out.")
-        return bin_hits(events, len(rows), places, edges, hits.get(self.reading.weight or ""))
+        needed = [*columns, *filter(None, [where, VALID if self.marks_padding else None])]
+        events, hits = (
+            self._listed(self.indices, needed, start, stop) if self.indices else self._padded(needed, start, stop)
+        )
+        is_kept = np.isin(start + events, rows)
+        if self.marks_padding:
+            is_kept &= hits[VALID] != 0
+        if where:
+            with error_prefix(f'"{where}"'):
+                is_kept[is_kept] = as_condition(hits[where][is_kept])
+        places = np.searchsorted(rows, start + events[is_kept])
+        return places, {column: hits[column][is_kept] for column in columns}
 
-    def _listed(self, indices: Table, start: int, stop: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def _listed(
+        self, indices: Table, columns: list[str], start: int, stop: int
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Return each hit's event, counted from `start`, and the hits' columns, for lists with a table of indices."""
         # The row before is read too, to check that the first event's hits come after it.
         before = min(start, 1)
@@ -207,11 +169,11 @@ class Hits:
         firsts = ranges["index"].astype(np.int64)
         counts = ranges["n_items"].astype(np.int64)
         earlier_end = np.append(0, np.maximum.accumulate((firsts + counts) * (counts > 0))[:-1])
-        is_misplaced = (firsts < earlier_end) | (firsts + counts > self.hits.rows)
+        is_misplaced = (firsts < earlier_end) | (firsts + counts > self.table.rows)
         wrong = (counts < 0) | ((counts > 0) & is_misplaced)
         if wrong.any():
             raise UserError(
-                f"row {start - before + wrong.argmax()} of {indices.name} points outside the {self.hits.rows:,} hits, "
+                f"row {start - before + wrong.argmax()} of {indices.name} points outside the {self.table.rows:,} hits, "
                 "or before the end of the last row's. Write the file again, with the hits in the events' order."
             )
         firsts = firsts[before:]
@@ -219,14 +181,14 @@ class Hits:
         events = np.repeat(np.arange(stop - start), counts)
         numbers = np.arange(len(events)) + (firsts - (counts.cumsum() - counts))[events]
         low, high = (int(numbers.min()), int(numbers.max()) + 1) if len(numbers) else (0, 0)
-        hits = self.hits.read(self.columns, low, high)
+        hits = self.table.read(columns, low, high)
         return events, {column: values[numbers - low] for column, values in hits.items()}
 
-    def _padded(self, start: int, stop: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Return each hit's event, counted from `start`, and the hits' columns, for padded lists."""
-        hits = self.hits.read(self.columns, start, stop)
-        valid = hits.get(VALID, np.ones(next(iter(hits.values())).shape)) != 0
-        return valid.nonzero()[0], {column: values[valid] for column, values in hits.items()}
+    def _padded(self, columns: list[str], start: int, stop: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Return each slot's event, counted from `start`, and the slots' columns, for padded lists."""
+        slots = self.table.read(columns, start, stop)
+        events = np.repeat(np.arange(stop - start), self.usual_length)
+        return events, {column: values.reshape(-1) for column, values in slots.items()}
 
 
 def find(file: h5py.File, name: str, setting: str) -> Any:
@@ -248,36 +210,6 @@ def arrays_of(stored: h5py.Dataset | h5py.Group | None) -> list[h5py.Dataset]:
     """Return the arrays directly in a group, or the array itself, or none for `None`."""
     entries = stored.values() if isinstance(stored, h5py.Group) else [stored]
     return [entry for entry in entries if isinstance(entry, h5py.Dataset)]
-
-
-def bin_hits(
-    events: np.ndarray,
-    count: int,
-    places: Sequence[np.ndarray],
-    edges: Sequence[Sequence[float]],
-    weights: np.ndarray | None = None,
-) -> np.ndarray:
-    """Return a histogram of the hits of each event, as `numpy.histogramdd` would, in the shape (count, *bins).
-
-    Args:
-        events: The event of each hit, from 0.
-        count: The number of events.
-        places: For each axis, the position of each hit.
-        edges: For each axis, the edges of the bins.
-        weights: What each hit adds to its bin, if not 1.
-
-    >>> bin_hits(np.array([0, 0, 0, 1]), 2, [np.array([0.5, 2, 7, 1])], [[0, 1, 2]])
-    array([[1., 1.],
-           [0., 1.]], dtype=float32)
-    """
-    shape = (count, *(len(axis_edges) - 1 for axis_edges in edges))
-    bins = events
-    inside = np.ones(len(events), bool)
-    for values, axis_edges in zip(places, map(np.array, edges), strict=True):
-        inside &= (values >= axis_edges[0]) & (values <= axis_edges[-1])
-        bins = bins * (len(axis_edges) - 1) + np.searchsorted(axis_edges[1:-1], values, side="right")
-    sums = np.bincount(bins[inside], None if weights is None else weights[inside], math.prod(shape))
-    return sums.astype(np.float32).reshape(shape)
 
 
 def are_padded_lists(events: np.ndarray) -> bool:
@@ -311,12 +243,12 @@ def _advice(for_config: str) -> str:
     return for_config if current_interface().has_config else "Give files like those of training."
 
 
-def _holds_hits(file: h5py.File, array: str) -> bool:
+def holds_hits(file: h5py.File, array: str) -> bool:
     """Return whether an array holds hits: it has named columns, or a range of rows for each event.
 
     OrcaSong gives its binned images such ranges too, of one row each.
     """
-    stored = file[array]
+    stored = _array(file, array)
     if stored.dtype.names or NAME_ATTRIBUTE.format(0) in stored.attrs:
         return True
     return f"{array}_indices" in file and Table(file[f"{array}_indices"]).rows != len(stored)

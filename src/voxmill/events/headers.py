@@ -3,28 +3,30 @@
 import itertools
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from voxmill.errors import UserError, error_prefix, format_shape
+from voxmill.errors import UserError, error_prefix
 from voxmill.events import toy as detector
 from voxmill.events.config import EventDataset, Toy
 from voxmill.events.discovery import list_inputs
 from voxmill.events.expressions import can_compute, require_columns
-from voxmill.events.hdf5 import EVENTS_LOOKED_AT, Channels, Reading, Table, are_padded_lists, arrays_of, find
+from voxmill.events.hdf5 import EVENTS_LOOKED_AT, Table, are_padded_lists, arrays_of, find
+from voxmill.events.input_settings import choose_reading, hit_reading, image_reading
 from voxmill.events.plan import PlannedEvents
 from voxmill.events.reader import Cut, EventFile, EventItem
+from voxmill.events.readings import ImageReading, Reading
 from voxmill.io.formats.hdf5 import files_holding
 from voxmill.pipeline.folders import Paths
 from voxmill.pipeline.hashing import HashCache, digest
 from voxmill.tasks.events import USUAL_ENERGY, USUAL_IDS, EventInput, Events
-from voxmill.volumes.box import Point
-from voxmill.volumes.layout import MOST_COLOURS
 
 # Raise this when the same settings generate other events.
 TOY_VERSION = 1
+# Raise this when a toy's file holds more of the same events. It is then written again, and no run changes.
+TOY_FILE_VERSION = 2
 
 
 class EventHeader(NamedTuple):
@@ -93,11 +95,17 @@ def inspect_events(name: str, section: EventDataset, task: Events, paths: Paths,
         name, section.split, [item for item in items if item.rows], columns, section.toy, section.where
     )
     _, first_headers = inspected[0]
-    return InspectedEvents(dataset, {input_: header.reading for input_, header in first_headers.items()}, notes)
+    readings = {input_: longest(headers[input_].reading for _, headers in inspected) for input_ in first_headers}
+    return InspectedEvents(dataset, readings, notes)
+
+
+def longest(readings: Iterable[Reading]) -> Reading:
+    """Return that of several equal readings whose file has the longest lists of hits."""
+    return max(readings, key=lambda reading: reading.shape)
 
 
 def identical_inputs(inspection: InspectedEvents) -> Iterator[tuple[str, str]]:
-    """Yield each pair of inputs that would be the same images."""
+    """Yield each pair of inputs that would be the same."""
     files = inspection.dataset.items[0].files
     readings = inspection.readings
     for first, second in itertools.combinations(readings, 2):
@@ -109,7 +117,11 @@ def padded_inputs(item: EventItem, readings: dict[str, Reading]) -> list[str]:
     """Return the inputs that are padded lists of hits, by the first events of an item's files."""
     padded = []
     for name, reading in readings.items():
-        if not reading.bins and sum(side > 1 for side in reading.stored_shape) == 2:
+        if (
+            isinstance(reading, ImageReading)
+            and not reading.bins
+            and sum(side > 1 for side in reading.stored_shape) == 2
+        ):
             with item.files[name].blamed(), item.files[name].open() as opened:
                 events = reading.open(opened).read(item.kept[: bisect_left(item.kept, item.kept[0] + EVENTS_LOOKED_AT)])
                 if are_padded_lists(events):
@@ -142,15 +154,10 @@ def _read_headers(files: dict[str, EventFile], task: Events) -> dict[str, EventH
     headers = {}
     for name, file in files.items():
         with file.blamed(), file.open() as opened:
-            settings = task.inputs.get(name, EventInput())
-            bins = tuple((column, binning.as_edges()) for column, binning in settings.bins.items())
-            reading = Reading(
-                settings.array or "x", tuple(map(len, settings.bins.values())), "none", bins, settings.weight
-            )
+            reading = choose_reading(name, task.inputs.get(name, EventInput()), opened)
             stored = reading.open(opened)
             if not stored.rows:
                 raise UserError("it is empty: it has no events. Leave it out.")
-            reading = replace(reading, stored_shape=stored.shape, channels=_channels(name, settings, stored.shape))
             table = Table(opened[task.table]) if task.table in opened else None
             if table and table.rows != stored.rows:
                 raise UserError(
@@ -189,25 +196,6 @@ def _required(task: Events) -> list[str]:
     return [*task.learned_columns, *(task.ids or ()), *filter(None, [task.against])]
 
 
-def _channels(name: str, settings: EventInput, shape: Point) -> Channels:
-    """Return where the channels of an input's images are: as its settings say, or else by a guess from the shape.
-
-    Either reading of a short axis gives the network all values, so a wrong guess does no harm.
-    """
-    guess: Channels = "none"
-    if len(shape) == 4 or (len(shape) > 1 and not settings.bins and min(shape[0], shape[-1]) <= MOST_COLOURS):
-        guess = "first" if shape[0] <= MOST_COLOURS < shape[-1] and not settings.bins else "last"
-    channels = settings.channels or guess
-    axes = len(shape) if channels == "none" else len(shape) - 1
-    if not 1 <= axes <= 3:
-        raise UserError(
-            f"`{channels}` leaves {axes} axes of space in an image of {format_shape(shape)}, and "
-            "there can be 1 to 3. Remove it.",
-            key=f"task.inputs.{name}.channels",
-        )
-    return channels
-
-
 def _check_alike(inspected: list[tuple[dict[str, EventFile], dict[str, EventHeader]]]) -> None:
     """Refuse items whose images differ in shape from those of the first."""
     (first_files, first_headers), *others = inspected
@@ -220,12 +208,18 @@ def check_same_shape(first: tuple[EventFile, Reading], other: tuple[EventFile, R
     """Refuse two files of one input that are not read alike."""
     first_file, first_reading = first
     other_file, other_reading = other
-    if first_reading != other_reading:
+    if first_reading == other_reading:
+        return
+    if isinstance(first_reading, ImageReading) and isinstance(other_reading, ImageReading):
         raise UserError(
-            f"the images in {other_file.path} are {format_shape(other_reading.stored_shape)}, "
-            f"and those in {first_file.path} are {format_shape(first_reading.stored_shape)}. "
+            f"the images in {other_file.path} are {other_reading.in_words()}, "
+            f"and those in {first_file.path} are {first_reading.in_words()}. "
             "One network sees them all: leave out the one, or bin them alike."
         )
+    raise UserError(
+        f"the events in {other_file.path} are {other_reading.in_words()}, and those in {first_file.path} are "
+        f"{first_reading.in_words()}. Leave out the one, or name `columns` that all have in task.inputs."
+    )
 
 
 def _toy(
@@ -236,13 +230,24 @@ def _toy(
     headers = {}
     for name, settings in sorted((task.inputs or dict.fromkeys(detector.SHAPES, EventInput())).items()):
         array = settings.array or name
-        if array not in detector.SHAPES or settings.bins:
-            raise UserError(f"its inputs are the images {' and '.join(detector.SHAPES)}. Name those in task.inputs.")
-        shape = detector.SHAPES[array]
-        reading = Reading(array, shape, _channels(name, settings, shape))
-        headers[name] = EventHeader(reading, toy.events, detector.CHUNK, 2 * math.prod(shape), list(detector.COLUMNS))
+        if array == detector.HITS:
+            for column in [*(settings.columns or ()), *settings.bins, *filter(None, [settings.weight, settings.where])]:
+                require_columns(column, detector.HIT_COLUMNS, "its hits")
+        elif array not in detector.SHAPES or settings.bins or settings.where or settings.list_settings:
+            raise UserError(
+                f"its inputs are the images {' and '.join(detector.SHAPES)}, and the list {detector.HITS}. "
+                "Name those in task.inputs."
+            )
+        reading: Reading
+        if array == detector.HITS and not settings.bins:
+            reading = hit_reading(name, settings, array, detector.HIT_COLUMNS, detector.USUAL_HITS)
+        else:
+            reading = image_reading(name, settings, array, detector.SHAPES.get(array))
+        # Stored images are counts of 16 bits, and hits are held in 64.
+        row_bytes = math.prod(reading.shape) * (8 if array == detector.HITS else 2)
+        headers[name] = EventHeader(reading, toy.events, detector.CHUNK, row_bytes, list(detector.COLUMNS))
     if task.table != "y":
         raise UserError("its table is y. Remove task.table.")
     for column in [*_required(task), *([where] if where else [])]:
         require_columns(column, detector.COLUMNS, "its table")
-    return dict.fromkeys(headers, EventFile(paths.toy(identity), identity)), headers
+    return dict.fromkeys(headers, EventFile(paths.toy(digest(identity, TOY_FILE_VERSION)), identity)), headers

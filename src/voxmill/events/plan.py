@@ -1,11 +1,11 @@
 """The plan of a run on events: its datasets, and the keys of what is made of them."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from voxmill.events import stages
 from voxmill.events.config import EventExperiment, EventTrainingConfig, Toy
-from voxmill.events.hdf5 import Reading
 from voxmill.events.reader import EventItem
+from voxmill.events.readings import Reading
 from voxmill.pipeline.hashing import digest
 from voxmill.pipeline.planned_run import PlannedRun
 from voxmill.sampling.event_batches import LANES
@@ -71,8 +71,8 @@ def of_splits(datasets: dict[str, PlannedEvents], settings: EventExperiment, *sp
 
 
 def sums_key(item: EventItem, name: str, reading: Reading) -> str:
-    """Return the key of an item's sums for the mean image of the input `name`."""
-    return stages.sums.key(item.files[name].identity, *item.selection, asdict(reading))
+    """Return the key of an item's sums for the input `name`, which give its mean image or standardise its hits."""
+    return stages.sums.key(item.files[name].identity, *item.selection, reading.as_stored())
 
 
 def piece_bytes(training: EventTrainingConfig) -> int:

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,10 +17,17 @@ from voxmill.errors import UserError, error_prefix, format_shape, suggest
 from voxmill.events import stages
 from voxmill.events.config import EventExperiment
 from voxmill.events.discovery import listed_for_validation
-from voxmill.events.hdf5 import Reading
-from voxmill.events.headers import InspectedEvents, check_same_shape, identical_inputs, inspect_events, padded_inputs
+from voxmill.events.headers import (
+    InspectedEvents,
+    check_same_shape,
+    identical_inputs,
+    inspect_events,
+    longest,
+    padded_inputs,
+)
 from voxmill.events.plan import EventRun, PlannedEvents, of_splits, piece_bytes, sums_key
 from voxmill.events.reader import Cut, EventItem
+from voxmill.events.readings import HitReading, Reading, hit_layouts
 from voxmill.events.sizing import gpu_defaults
 from voxmill.metrics.scorer import RESERVED_COLUMNS
 from voxmill.pipeline.context import centre, mean_file
@@ -44,6 +51,10 @@ LARGEST_BATCH = 2**30
 WELL_MIXED = 32
 # Truths and predictions are held in memory, unlike the images.
 MOST_ROWS = 10**8
+PADDED_LISTS = (
+    "{0} holds padded lists of hits, so it is not zero-centred. "
+    "To learn from it as hits, give its `columns`, `position` and `where` in task.inputs.{0}."
+)
 
 
 class EventGraph(JobGraph):
@@ -148,18 +159,19 @@ class EventPlanner:
         data = _describe_data(settings)
         datasets, readings, notes = self._plan_datasets(settings)
         _check_names(settings, readings)
+        _check_network(settings, readings)
         _check_batch(settings, readings)
 
         training, validation = (of_splits(datasets, settings, split) for split in ("train", "validation"))
         items = [item for dataset in training for item in dataset.items]
-        inputs = {name: asdict(reading) for name, reading in readings.items()}
+        inputs = {name: reading.as_stored() for name, reading in readings.items()}
         keys = [[dataset.key() for dataset in split] for split in (training, validation)]
         sums = {name: sorted(sums_key(item, name, reading) for item in items) for name, reading in readings.items()}
         if data not in self.padded:
             self.padded[data] = [] if training[0].toy else padded_inputs(items[0], readings)
         uncentred = self.padded[data] if settings.training.zero_centre else []
-        sums = {name: keys for name, keys in sums.items() if name not in uncentred}
-        notes = notes + [f"{name} holds padded lists of hits, so it is not zero-centred." for name in uncentred]
+        summed = readings.keys() - uncentred if settings.training.zero_centre else hit_layouts(readings).keys()
+        notes = notes + [PADDED_LISTS.format(name) for name in uncentred]
         also_keyed = {"uncentred": uncentred} if uncentred else {}
         run = EventRun(
             **run_factory.common_fields(
@@ -168,7 +180,7 @@ class EventPlanner:
             configuration=stages.configure.key(
                 sorted(dataset.targets_key(task) for dataset in training), task.keyed(), DERIVATION_VERSION
             ),
-            sums=sums if settings.training.zero_centre else {},
+            sums={name: keys for name, keys in sums.items() if name in summed},
             datasets=datasets,
             readings=readings,
         )
@@ -233,14 +245,38 @@ def _describe_data(settings: EventExperiment) -> str:
 
 
 def _check_names(settings: EventExperiment, readings: dict[str, Reading]) -> None:
+    arrays = [array for name, reading in readings.items() for array in reading.arrays(name)]
+    for name in readings:
+        if arrays.count(name) > 1:
+            raise UserError("an input of hits has an array of this name. Choose another.", key=f"task.inputs.{name}")
     for name in settings.task.heads:
-        if name in readings or RESERVED_COLUMNS.fullmatch(name):
-            user = "an input" if name in readings else "a column of history.csv"
+        if name in arrays or RESERVED_COLUMNS.fullmatch(name):
+            user = "an input" if name in arrays else "a column of history.csv"
             raise UserError(f"{user} has such a name. Choose another.", key=f"task.heads.{name}")
-    provided = [*readings, *FROM_LABELS[1:]]
+    provided = [*arrays, *FROM_LABELS[1:]]
     for name in settings.model.inputs.values():
         if isinstance(name, str) and name not in provided:
             raise UserError(f'no dataset provides "{name}". {suggest(name, provided)}', key="model.inputs")
+
+
+def _check_network(settings: EventExperiment, readings: dict[str, Reading]) -> None:
+    """Refuse a built-in network that does not suit the inputs."""
+    model = settings.model
+    lists = {name: reading for name, reading in readings.items() if isinstance(reading, HitReading)}
+    if model.kind == "cnn" and lists:
+        raise UserError(
+            f"cnn takes images, and {min(lists)} is a list of hits. Remove this, or give that input `bins`.",
+            "model.kind",
+        )
+    if not lists and (model.kind == "edgeconv" or "neighbours" in model.keyed()):
+        key = "model.kind" if model.kind == "edgeconv" else "model.neighbours"
+        raise UserError("this is for lists of hits, and no input is one. Remove it, or an input's `bins`.", key)
+    for name, reading in lists.items():
+        if model.is_built_in and not reading.position:
+            raise UserError(
+                f"this is missing. Say which of {', '.join(reading.columns)} give a hit's place among its neighbours.",
+                key=f"task.inputs.{name}.position",
+            )
 
 
 def _check_batch(settings: EventExperiment, readings: dict[str, Reading]) -> None:
@@ -272,7 +308,12 @@ def plan_event_datasets(
             f"they have {rows:,} events with truths, and the limit is {MOST_ROWS:,}. Give fewer.", "datasets"
         )
     datasets, split_notes = hold_back_validation(datasets, partial(_hold_back, hashes))
-    return datasets, first.readings, notes + split_notes
+    of_training = [events.readings for events in inspected if events.dataset.split == "train"]
+    return (
+        datasets,
+        {name: longest(readings[name] for readings in of_training) for name in first.readings},
+        notes + split_notes,
+    )
 
 
 def _check_like(events: InspectedEvents, first: InspectedEvents) -> None:
@@ -355,10 +396,17 @@ def _describe(run: EventRun, dataset: PlannedEvents) -> str:
     if dataset.where:
         lines[0] += f", where {dataset.where}"
     for name, reading in run.readings.items():
-        channels, *space = reading.shape
-        facts = [format_shape(space), f"{channels} {'channels' if channels > 1 else 'channel'}"]
-        if reading.bins:
-            facts.append(f"hits binned by {' and '.join(column for column, _ in reading.bins)}")
         source = "toy" if dataset.toy else dataset.items[0].files[name].path
-        lines.append(f"    {name}: {source}/{reading.array} ({', '.join(facts)}){and_others}")
+        lines.append(f"    {name}: {source}/{reading.array} ({_describe_input(reading)}){and_others}")
     return "\n".join(lines)
+
+
+def _describe_input(reading: Reading) -> str:
+    if isinstance(reading, HitReading):
+        neighbours = f"; neighbours by {', '.join(reading.axes)}" if reading.axes else ""
+        return f"{reading.in_words()}; at most {reading.most_hits:,} hits an event{neighbours}"
+    channels, *space = reading.shape
+    facts = [format_shape(space), f"{channels} {'channels' if channels > 1 else 'channel'}"]
+    if reading.bins:
+        facts.append(f"hits binned by {' and '.join(column for column, _ in reading.bins)}")
+    return ", ".join(facts)

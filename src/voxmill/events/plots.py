@@ -19,6 +19,7 @@ from matplotlib.ticker import NullFormatter
 
 from voxmill.events.context import EventContext
 from voxmill.events.dataset import open_rows
+from voxmill.events.readings import HitReading, Reading
 from voxmill.io import store
 from voxmill.metrics.events import (
     HIGH,
@@ -31,6 +32,7 @@ from voxmill.metrics.events import (
 )
 from voxmill.report.panels import PanelPlace, PanelRow, PictureLayout, save_figure
 from voxmill.sampling.batch import EventLocation
+from voxmill.sampling.hit_lists import HitArrays
 
 # The side of one view of an event.
 INCHES = 1.9
@@ -59,11 +61,19 @@ log = logging.getLogger(__name__)
 
 
 class Event(NamedTuple):
-    """One event to draw: where it is from, its images by input, and the lines of text beside them."""
+    """One event to draw: where it is from, the arrays of its inputs, and the lines of text beside them."""
 
     place: EventLocation
-    images: dict[str, np.ndarray]
+    arrays: dict[str, np.ndarray]
     lines: list[str]
+
+
+class Scatter(NamedTuple):
+    """A view of an event's hits: where each is drawn, and the value that colours it."""
+
+    across: np.ndarray
+    up: np.ndarray
+    colours: np.ndarray
 
 
 class Energies(NamedTuple):
@@ -80,9 +90,9 @@ def preview(context: EventContext) -> list[Path]:
     events = []
     for number, place in enumerate(batch.places):
         assert isinstance(place, EventLocation)
-        images = {name: batch.arrays[name][number] for name in context.run.readings}
-        events.append(Event(place, images, context.settings.task.in_words(batch.arrays["target"][number])))
-    draw_events(picture, events)
+        arrays = {name: array[number] for name, array in batch.arrays.items()}
+        events.append(Event(place, arrays, context.settings.task.in_words(arrays["target"])))
+    draw_events(picture, events, context.run.readings)
     log.info("its first events are in %s", picture)
     return [picture]
 
@@ -93,12 +103,12 @@ def drawing(context: EventContext, picture: Path, snapshot: Path, title: str) ->
     arrays = {name: array[...] for name, array in group["volumes"].arrays()}
     place = EventLocation(*(group.attrs[name] for name in ("dataset", "item", "row")))
     lines = context.settings.task.in_words(arrays["target"], arrays["prediction"])
-    draw_events(picture, [Event(place, {name: arrays[name] for name in context.run.readings}, lines)], title)
+    draw_events(picture, [Event(place, arrays, lines)], context.run.readings, title)
 
 
-def draw_events(path: Path, events: Sequence[Event], title: str = "") -> None:
+def draw_events(path: Path, events: Sequence[Event], readings: Mapping[str, Reading], title: str = "") -> None:
     """Draw a row for each event: its inputs as the network gets them, summed over their channels, and its text."""
-    rows = [[view for name, image in event.images.items() for view in _views(name, image)] for event in events]
+    rows = [list(_views(event, readings)) for event in events]
     widths = [1] * len(rows[0]) + [TEXT]
     height = max(INCHES, 0.2 * len(events[0].lines) + 0.6)
     title_height = 0.3 if title else 0
@@ -107,11 +117,13 @@ def draw_events(path: Path, events: Sequence[Event], title: str = "") -> None:
     grid = figure.subplots(len(rows), len(widths), squeeze=False, width_ratios=widths, gridspec_kw=spacing)
     for event, views, (*panels, words) in zip(events, rows, grid):
         for axes, (name, view) in zip(panels, views):
-            if view.ndim == 1:
+            if isinstance(view, Scatter):
+                axes.scatter(view.across, view.up, s=6, c=view.colours, linewidths=0)
+            elif view.ndim == 1:
                 axes.stairs(view)
             else:
                 axes.imshow(view, cmap="RdBu_r", norm=CenteredNorm(), origin="lower", aspect="auto")
-            axes.set_title(name, fontsize=9)
+            axes.set_title(name, fontsize=9, parse_math=False)
             axes.tick_params(labelsize=7)
         lines = [f"row {event.place.row} of {Path(event.place.item).name}", "", *event.lines]
         words.text(0, 0.5, "\n".join(lines), fontsize=9, va="center", parse_math=False, in_layout=False)
@@ -151,7 +163,26 @@ def draw_outcomes(path: Path, outcomes: Mapping[str, HeadResult], energies: Ener
         save_figure(path, figure, layout)
 
 
-def _views(name: str, image: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+def _views(event: Event, readings: Mapping[str, Reading]) -> Iterator[tuple[str, np.ndarray | Scatter]]:
+    """Yield the titled views of all inputs of an event."""
+    for name, reading in readings.items():
+        if isinstance(reading, HitReading):
+            yield from _hit_views(name, reading, event.arrays)
+        else:
+            yield from _image_views(name, event.arrays[name])
+
+
+def _hit_views(name: str, reading: HitReading, arrays: Mapping[str, np.ndarray]) -> Iterator[tuple[str, Scatter]]:
+    """Yield each column of the position against the next, and the last against time. Later hits are yellower."""
+    hits = arrays[name][arrays[HitArrays.of(name).mask]]
+    columns = dict(zip(reading.columns, hits.T))
+    shown = reading.axes if len(reading.axes) > 1 else reading.columns[:2]
+    order = columns[reading.time or reading.columns[0]].argsort().argsort()
+    for across, up in list(itertools.pairwise(shown)) or [(shown[0], shown[0])]:
+        yield f"{up} against {across}", Scatter(columns[across], columns[up], order)
+
+
+def _image_views(name: str, image: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     """Yield the titled views of an image: itself if it has one or two axes of space, or else its three projections."""
     summed = np.nan_to_num(image.sum(axis=0))
     if summed.ndim < 3:

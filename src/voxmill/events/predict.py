@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,15 +14,18 @@ import torch
 from voxmill.errors import UserError
 from voxmill.events.config import EventModelConfig
 from voxmill.events.context import open_prediction
-from voxmill.events.hdf5 import Reading
+from voxmill.events.padding import check_padding
 from voxmill.events.plan import PlannedEvents
-from voxmill.events.reader import ROWS_AT_ONCE, EventItem, Reader
+from voxmill.events.reader import ROWS_AT_ONCE, EventItem, Reader, warn_of_thinning
+from voxmill.events.readings import HitReading, Reading, hit_layouts, stored_reading
 from voxmill.files import write_json
 from voxmill.io import store
 from voxmill.models.binding import BoundModel, evaluating
 from voxmill.pipeline.context import FORMAT
 from voxmill.pipeline.folders import ResultsFolder
-from voxmill.sampling.event_batches import centre
+from voxmill.sampling.centring import Sum
+from voxmill.sampling.event_batches import Inputs, Normalisation
+from voxmill.sampling.hit_lists import HitLists, spread_of
 from voxmill.tasks.events import Events
 from voxmill.training import timing
 from voxmill.training.build import build_user_model
@@ -29,8 +33,10 @@ from voxmill.training.copies import AsyncHostCopy, to_device
 from voxmill.training.saved_model import SavedModel
 
 PIECE_BYTES = 2**29
-# A file gets a warning if it is more than this many times brighter or darker than the training events.
-MOST_BRIGHTNESS_RATIO = 30
+# A file gets a warning if its brightness, or the spread of a column of its hits, is off by more than this factor.
+MOST_RATIO = 30
+# Fewer hits than this say too little about a column's spread.
+LEAST_HITS_COMPARED = 1000
 
 log = logging.getLogger(__name__)
 
@@ -44,18 +50,38 @@ def build_event_model(
     device: torch.device,
 ) -> BoundModel:
     """Build a built-in network, or the user's own that `import_path` names within the folder `code`."""
-    shapes = {name: reading.shape for name, reading in readings.items()}
     outputs = len(task.channel_names)
     if import_path is None:
-        network = settings.families[settings.kind].build(settings, list(shapes.values()), outputs)
-        return BoundModel(network.to(device), {str(place): name for place, name in enumerate(shapes)}, (), None)
+        network = settings.families[settings.kind].build(settings, list(readings.values()), outputs)
+        arrays = [array for name, reading in readings.items() for array in reading.arrays(name)]
+        return BoundModel(network.to(device), {str(place): name for place, name in enumerate(arrays)}, (), None)
     heads = {name: len(head.outputs) for name, head in task.heads.items()}
-    offered: dict[str, Any] = {"shapes": shapes, "out_channels": outputs, "heads": heads}
+    columns = {name: list(reading.columns) for name, reading in readings.items() if isinstance(reading, HitReading)}
+    shapes = {name: (len(columns[name]),) if name in columns else reading.shape for name, reading in readings.items()}
+    offered: dict[str, Any] = {"shapes": shapes, "columns": columns, "out_channels": outputs, "heads": heads}
     sole_input = next(iter(shapes)) if len(shapes) == 1 else None
     if sole_input:
         offered |= {"in_channels": shapes[sole_input][0], "ndim": len(shapes[sole_input]) - 1}
     network = build_user_model(settings, import_path, code, offered, device).to(device)
     return BoundModel(network, settings.inputs, settings.outputs, settings.output, sole_input, list(task.heads))
+
+
+class _Tally:
+    """What the events of one file add up to, by input."""
+
+    def __init__(self) -> None:
+        self.brightness: dict[str, float] = defaultdict(float)
+        self.moments: dict[str, Sum] = {}
+        self.thinned = Counter[str]()
+
+    def add(self, inputs: Inputs) -> None:
+        """Add a batch of events."""
+        for name, events in inputs.items():
+            if isinstance(events, HitLists):
+                self.moments[name] = Sum.merge(filter(None, [self.moments.get(name), events.moments()]))
+                self.thinned[name] += events.thinned_events
+            else:
+                self.brightness[name] += abs(float(events.sum()))
 
 
 class EventPredictor:
@@ -68,23 +94,24 @@ class EventPredictor:
         self.task = Events.model_validate(saved.task)
         self.device = device
         self.batch_size: int = saved.details["batch_size"]
-        self.readings = {name: Reading(**reading) for name, reading in saved.details["inputs"].items()}
+        self.readings = {name: stored_reading(reading) for name, reading in saved.details["inputs"].items()}
         self.spreads: dict[str, float] = saved.details.get("sigma_factor", {})
-        self.means = {name: mean.astype(np.float32) for name, mean in saved.means.items()}
+        self.normalise = Normalisation(saved.means, hit_layouts(self.readings))
+        self.may_see_padding = saved.import_path is not None
         settings = EventModelConfig(**saved.model)
         self.model = build_event_model(settings, saved.import_path, saved.code, self.task, self.readings, device)
         self.model.model.load_state_dict(saved.weights)
         self.batches = 0
         self.seconds_reading = 0.0
 
-    def predict(self, images: dict[str, np.ndarray]) -> np.ndarray:
-        """Return the prediction for one batch of images by input, as they were read."""
-        return self._queue(images).wait().numpy()
+    def predict(self, inputs: Inputs) -> np.ndarray:
+        """Return the prediction for one batch of events, as they were read."""
+        return self._queue(inputs).wait().numpy()
 
     def pieces(self, item: EventItem) -> Iterator[np.ndarray]:
         """Yield the prediction for an item's events, in the pieces in which its table is read."""
         reader = Reader([item], self.readings, PIECE_BYTES, PIECE_BYTES + item.row_bytes)
-        totals = dict.fromkeys(self.readings, 0.0)
+        tally = _Tally()
         first = 0
         for rows in item.pieces(ROWS_AT_ONCE):
             numbers = first + np.arange(len(rows))
@@ -92,7 +119,7 @@ class EventPredictor:
             batches = np.split(numbers, range(self.batch_size, len(numbers), self.batch_size))
             predictions: list[AsyncHostCopy] = []
             for batch in batches:
-                predictions.append(self._queue(self._read(reader, batch, totals)))
+                predictions.append(self._queue(self._read(reader, batch, tally)))
                 if len(predictions) > 1:
                     # A GPU works on this batch while the next is read, and the host gets no further ahead than that.
                     predictions[-2].wait()
@@ -101,35 +128,52 @@ class EventPredictor:
                 row = rows[np.isfinite(piece).all(axis=1).argmin()]
                 raise UserError(f"the model's output for row {row} of {item.name} is not finite. Look at that event.")
             yield piece
-        self._compare_with_training(item, totals)
+        self._compare_with_training(item, tally)
 
-    def _queue(self, images: dict[str, np.ndarray]) -> AsyncHostCopy:
+    def _queue(self, inputs: Inputs) -> AsyncHostCopy:
         """Give the device one batch, and return its prediction without waiting for it."""
-        tensors = to_device(centre(images, self.means), self.device)
+        tensors = to_device(self.normalise(inputs), self.device)
+        if self.may_see_padding:
+            # Untrained weights, as in the trial before training, can hide it.
+            check_padding(self.model, tensors, self.normalise.layouts)
+            self.may_see_padding = False
         with evaluating(self.model.model):
             return AsyncHostCopy(self.task.activate(self.model(tensors)["output"].float()))
 
-    def _read(self, reader: Reader, numbers: np.ndarray, totals: dict[str, float]) -> dict[str, np.ndarray]:
-        """Read a batch, and add its brightness to the `totals` of each input."""
+    def _read(self, reader: Reader, numbers: np.ndarray, tally: _Tally) -> Inputs:
+        """Read a batch, and add it to the tally."""
         started = time.perf_counter()
-        images = reader.take(numbers)
-        for name in totals:
-            totals[name] += abs(float(images[name].sum()))
+        inputs = reader.take(numbers)
+        tally.add(inputs)
         self.batches += 1
         self.seconds_reading += time.perf_counter() - started
-        return images
+        return inputs
 
-    def _compare_with_training(self, item: EventItem, totals: dict[str, float]) -> None:
-        for name, total in totals.items():
+    def _compare_with_training(self, item: EventItem, tally: _Tally) -> None:
+        for name, reading in self.readings.items():
             file = item.files[name].path
-            if self.readings[name].bins and not total:
+            mean = self.normalise.means.get(name, np.zeros(1))
+            if isinstance(reading, HitReading):
+                warn_of_thinning(name, reading, item, tally.thinned[name])
+                _compare_spreads(file, reading, tally.moments[name], mean)
+            elif reading.bins and not tally.brightness[name]:
                 raise UserError(f"no hit of {file} lies within the bins of {name}. Are its units those of training?")
-            usual = float(np.abs(self.means.get(name, 0)).sum())
-            if not usual or self.means[name].min() < 0:
-                continue
-            ratio = total / item.rows / usual
-            if not 1 / MOST_BRIGHTNESS_RATIO < ratio < MOST_BRIGHTNESS_RATIO:
-                log.warning("%s is %.2g times as bright as the training events. Is it on another scale?", file, ratio)
+            elif mean.any() and mean.min() >= 0:
+                ratio = tally.brightness[name] / item.rows / float(mean.sum())
+                if not 1 / MOST_RATIO < ratio < MOST_RATIO:
+                    log.warning(
+                        "%s is %.2g times as bright as the training events. Is it on another scale?", file, ratio
+                    )
+
+
+def _compare_spreads(file: Path, reading: HitReading, moments: Sum, of_training: np.ndarray) -> None:
+    """Warn of each column of a file's hits that seems to have another unit or origin than it had in training."""
+    if moments.samples < LEAST_HITS_COMPARED:
+        return
+    shifts = np.abs(moments.mean[0] - of_training[0])
+    for column, spread, usual, shift in zip(reading.columns, spread_of(moments.mean), spread_of(of_training), shifts):
+        if usual and not (usual / MOST_RATIO < spread < usual * MOST_RATIO and shift < usual * MOST_RATIO):
+            log.warning("%s has hits whose %s is unlike that in training. Has it another unit or origin?", file, column)
 
 
 def predict_dataset(

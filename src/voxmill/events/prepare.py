@@ -9,8 +9,9 @@ import numpy as np
 
 from voxmill.errors import UserError, error_prefix
 from voxmill.events.context import EventContext
-from voxmill.events.hdf5 import Hits, Images, check_finite
-from voxmill.events.reader import ROWS_AT_ONCE, EventItem, piece_length
+from voxmill.events.hdf5 import Images, check_finite
+from voxmill.events.reader import ROWS_AT_ONCE, EventItem, piece_length, warn_of_thinning
+from voxmill.events.readings import BinnedHits, HitReading, ListedHits
 from voxmill.events.toy import write_events
 from voxmill.io import store
 from voxmill.pipeline.context import write_arrays, write_configuration
@@ -59,23 +60,40 @@ def configure(context: EventContext, result: Path) -> None:
 
 
 def sums(context: EventContext, result: Path) -> None:
-    """Write the sum and the number of one input's images in one file, for `training.zero_centre`."""
+    """Write the sum and the number of one input's images in one file, or those of its hits and their squares."""
     item = context.dataset.items[context.job.item]
-    reading = context.run.readings[context.job.role]
-    file = item.files[context.job.role]
+    name = context.job.role
+    reading = context.run.readings[name]
+    file = item.files[name]
+    most_bytes = context.run.settings.training.centring_mib * 2**20
     with file.blamed(), file.open() as opened:
-        summed = Sum.merge(_parts(reading.open(opened), item, context.run.settings.training.centring_mib * 2**20))
-        if reading.bins and not summed.total.any():
-            columns = " and ".join(column for column, _ in reading.bins)
-            raise UserError(f"no hit lies within the bins of {columns}. Check task.inputs.{context.job.role}.bins.")
-    write_arrays(result, {"total": reading.channels_first(summed.total[None])[0], "samples": summed.samples})
+        if isinstance(reading, HitReading):
+            summed = Sum.merge(_hit_moments(name, reading.open(opened), item, most_bytes))
+            total = summed.total
+        else:
+            images = reading.open(opened)
+            summed = Sum.merge(_add_up(images.read(rows), rows) for rows in _pieces(images, item, most_bytes))
+            total = reading.channels_first(summed.total[None])[0]
+            if reading.bins and not total.any():
+                columns = " and ".join(column for column, _ in reading.bins)
+                raise UserError(f"no hit lies within the bins of {columns}. Check task.inputs.{name}.bins.")
+    write_arrays(result, {"total": total, "samples": summed.samples})
 
 
-def _parts(stored: Images | Hits, item: EventItem, most_bytes: int) -> Iterator[Sum]:
-    """Yield the sum of each piece of one input's images."""
+def _pieces(stored: Images | BinnedHits | ListedHits, item: EventItem, most_bytes: int) -> list[Rows]:
+    """Return the pieces in which one input of an item is read."""
     one_input = replace(item, chunk=stored.chunk, row_bytes=stored.row_bytes)
-    for rows in one_input.pieces(piece_length(one_input, most_bytes, BYTES_AT_ONCE)):
-        yield _add_up(stored.read(rows), rows)
+    return item.pieces(piece_length(one_input, most_bytes, BYTES_AT_ONCE))
+
+
+def _hit_moments(name: str, stored: ListedHits, item: EventItem, most_bytes: int) -> Iterator[Sum]:
+    """Yield the moments of each piece of one input's hits, and then say how many events were thinned."""
+    thinned = 0
+    for rows in _pieces(stored, item, most_bytes):
+        hits = stored.read(rows)
+        thinned += hits.thinned_events
+        yield hits.moments()
+    warn_of_thinning(name, stored.reading, item, thinned)
 
 
 def _add_up(images: np.ndarray, rows: Rows) -> Sum:

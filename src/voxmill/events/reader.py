@@ -3,6 +3,7 @@
 An item is a file for each input of the network, all with the same events in the same rows.
 """
 
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,9 +19,12 @@ from cachetools import LRUCache
 
 from voxmill.errors import UserError, error_prefix
 from voxmill.events.expressions import as_condition, can_compute
-from voxmill.events.hdf5 import Hits, Images, Reading, Table, check_finite, select
+from voxmill.events.hdf5 import Table, check_finite, select
+from voxmill.events.readings import HitReading, Reading
 from voxmill.io.stored import wrap_read_errors
 from voxmill.pipeline.hashing import HashCache
+from voxmill.sampling.event_batches import Inputs
+from voxmill.sampling.hit_lists import HitLists
 from voxmill.tasks._heads import Rows
 
 # The rows of a table that are read at once.
@@ -28,6 +32,8 @@ ROWS_AT_ONCE = 2**16
 # The least size of a piece of images. A smaller read spends its time in Python.
 LEAST_BYTES = 2**18
 OPEN_AT_ONCE = 64
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -147,9 +153,9 @@ def piece_length(item: EventItem, most_bytes: int, least_bytes: int = LEAST_BYTE
 
 
 class Reader:
-    """The images of the events of several items, by consecutive numbers from 0.
+    """The inputs of the events of several items, by consecutive numbers from 0.
 
-    Images are read in pieces of at most `piece_bytes`, and the pieces used last are kept, up to `cache_bytes`.
+    They are read in pieces of at most `piece_bytes`, and the pieces used last are kept, up to `cache_bytes`.
     """
 
     def __init__(
@@ -163,8 +169,8 @@ class Reader:
         self.rows_of = [rows for of_item in pieces for rows in of_item]
         self.lengths = np.array(list(map(len, self.rows_of)))
         self.firsts = self.lengths.cumsum() - self.lengths
-        self.cache: LRUCache[int, dict[str, np.ndarray]] = LRUCache(cache_bytes, _size)
-        self.opened: LRUCache[tuple, Images | Hits] = LRUCache(OPEN_AT_ONCE)
+        self.cache: LRUCache[int, Inputs] = LRUCache(cache_bytes, _size)
+        self.opened: LRUCache[tuple, Any] = LRUCache(OPEN_AT_ONCE)
 
     def __len__(self) -> int:
         return int(self.lengths.sum())
@@ -177,14 +183,23 @@ class Reader:
         pieces, places = self._places(numbers)
         return self.item_of[pieces], np.array([self.rows_of[piece][place] for piece, place in zip(pieces, places)])
 
-    def take(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
-        """Return those events' images by input, as float32 in the shape (events, channels, *space)."""
-        images = {name: np.empty((len(numbers), *reading.shape), np.float32) for name, reading in self.readings.items()}
+    def take(self, numbers: np.ndarray) -> Inputs:
+        """Return those events by input: lists of hits, or images as float32 in the shape (events, channels, *space)."""
+        lists: dict[str, list[HitLists]] = {}
+        images = {}
+        for name, reading in self.readings.items():
+            if isinstance(reading, HitReading):
+                lists[name] = []
+            else:
+                images[name] = np.empty((len(numbers), *reading.shape), np.float32)
         pieces, places = self._places(numbers)
         for position, (piece, place) in enumerate(zip(pieces.tolist(), places.tolist())):
             for name, values in self._piece(piece).items():
-                images[name][position] = values[place]
-        return images
+                if isinstance(values, HitLists):
+                    lists[name].append(values.event(place))
+                else:
+                    images[name][position] = values[place]
+        return images | {name: HitLists.join(events) for name, events in lists.items()}
 
     def load(self) -> None:
         """Read all pieces into the cache, and let go of the open files."""
@@ -197,25 +212,36 @@ class Reader:
         pieces = np.searchsorted(self.firsts, numbers, side="right") - 1
         return pieces, numbers - self.firsts[pieces]
 
-    def _piece(self, piece: int) -> dict[str, np.ndarray]:
-        """Return a piece's images by input, from the cache if they are there."""
-        if (images := self.cache.get(piece)) is None:
+    def _piece(self, piece: int) -> Inputs:
+        """Return a piece's events by input, from the cache if they are there."""
+        if (inputs := self.cache.get(piece)) is None:
             files = self.items[self.item_of[piece]].files
-            images = {name: self._read(name, files[name], self.rows_of[piece]) for name in self.readings}
-            if _size(images) <= self.cache.maxsize:
-                self.cache[piece] = images
-        return images
+            inputs = {name: self._read(name, files[name], self.rows_of[piece]) for name in self.readings}
+            if _size(inputs) <= self.cache.maxsize:
+                self.cache[piece] = inputs
+        return inputs
 
-    def _read(self, name: str, file: EventFile, rows: Rows) -> np.ndarray:
+    def _read(self, name: str, file: EventFile, rows: Rows) -> np.ndarray | HitLists:
         reading = self.readings[name]
         # A forked worker must not share its parent's HDF5 handles.
         key = (os.getpid(), name, file)
         with file.blamed():
             if key not in self.opened:
                 self.opened[key] = reading.open(file.open())
-            images = self.opened[key].read(rows)
-            check_finite(images, rows)
-        return reading.channels_first(images)
+            events = self.opened[key].read(rows)
+            if isinstance(reading, HitReading):
+                return events
+            check_finite(events, rows)
+        return reading.channels_first(events)
+
+
+def warn_of_thinning(name: str, reading: HitReading, item: EventItem, thinned: int) -> None:
+    """Say that so many of an item's events have more hits than the network gets, if any do."""
+    if thinned:
+        log.warning(
+            f"{thinned:,} of the {item.rows:,} events in {item.files[name].path} have more than {reading.most_hits:,} "
+            f"hits, and are thinned to that. The limit is task.inputs.{name}.most_hits."
+        )
 
 
 def _read(file: EventFile, table: str, names: list[str], rows: Rows) -> dict[str, np.ndarray]:
@@ -236,5 +262,5 @@ def _differs(values: np.ndarray, others: np.ndarray) -> np.ndarray:
     return (values != others) & ((values == values) | (others == others))
 
 
-def _size(images: dict[str, np.ndarray]) -> int:
-    return sum(values.nbytes for values in images.values())
+def _size(inputs: Inputs) -> int:
+    return sum(values.nbytes for values in inputs.values())

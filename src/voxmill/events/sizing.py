@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from voxmill.events.config import EventExperiment
-from voxmill.events.hdf5 import Reading
+from voxmill.events.config import HIT_DEPTH, HIT_WIDTH, EventExperiment, EventModelConfig
+from voxmill.events.readings import HitReading, Reading
 from voxmill.pipeline.presets import GPU_BUDGET_MIB
 
 GPU_WIDTH = 32
@@ -19,29 +19,39 @@ MOST_ITERATIONS = 50_000
 # A step holds about this many copies of the first level's feature maps, counting all levels and their gradients.
 MAPS_HELD = 8
 INPUT_BYTES = 8
+# For each edge convolution, a step holds about this many copies of a hit's features, and this many of an edge's.
+COPIES_PER_HIT = 16
+COPIES_PER_EDGE = 2
 
 
-def event_mib(readings: Mapping[str, Reading], width: int, activation_bytes: int) -> float:
-    """Return the MiB that one event takes in a training step. A user's model is taken to need what the CNN does."""
+def event_mib(readings: Mapping[str, Reading], model: EventModelConfig, activation_bytes: int) -> float:
+    """Return the MiB that one event takes in a training step. A user's model counts as the built-in one."""
     total = 0
     for reading in readings.values():
-        channels, *sides = reading.shape
-        total += math.prod(sides) * (MAPS_HELD * width * activation_bytes + INPUT_BYTES * channels)
+        if isinstance(reading, HitReading):
+            copies = (model.depth or HIT_DEPTH) * (COPIES_PER_HIT + COPIES_PER_EDGE * model.neighbours)
+            total += reading.usual_length * copies * HIT_WIDTH * model.width * activation_bytes
+        else:
+            channels, *sides = reading.shape
+            total += math.prod(sides) * (MAPS_HELD * model.width * activation_bytes + INPUT_BYTES * channels)
     return total / 2**20
 
 
 def gpu_defaults(settings: EventExperiment, readings: Mapping[str, Reading], events: int) -> dict[str, Any]:
     """Return the `gpu` preset's values by dotted key, for that many training events with those inputs."""
     defaults: dict[str, Any] = {}
-    width = settings.model.width
+    model = settings.model
     activation_bytes = 4
-    if settings.model.is_built_in:
-        defaults["training.precision"] = "auto"
-        activation_bytes = 2
-        if BATCH_SIZES[0] * event_mib(readings, GPU_WIDTH, activation_bytes) <= GPU_BUDGET_MIB:
+    if model.is_built_in:
+        # The 8 bits of bf16 cannot tell a hit's position from its neighbour's.
+        if not any(isinstance(reading, HitReading) for reading in readings.values()):
+            defaults["training.precision"] = "auto"
+            activation_bytes = 2
+        wide = model.model_copy(update={"width": GPU_WIDTH})
+        if BATCH_SIZES[0] * event_mib(readings, wide, activation_bytes) <= GPU_BUDGET_MIB:
             defaults |= {"model.width": GPU_WIDTH, "model.features": GPU_FEATURES}
-            width = max(width, GPU_WIDTH)
-    most = min(GPU_BUDGET_MIB / event_mib(readings, width, activation_bytes), SHARE_IN_A_BATCH * events)
+            model = model if model.width > GPU_WIDTH else wide
+    most = min(GPU_BUDGET_MIB / event_mib(readings, model, activation_bytes), SHARE_IN_A_BATCH * events)
     batch_size = max((size for size in BATCH_SIZES if size <= most), default=BATCH_SIZES[0])
     iterations = int(round(EPOCHS * events / batch_size, -3))
     return defaults | {

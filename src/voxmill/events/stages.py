@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from voxmill.events.readings import HitReading
 from voxmill.pipeline.context import centre
 from voxmill.pipeline.jobs import Job
 from voxmill.pipeline.stage import (
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 BYTES_PER_ROW = 400
 ROWS_PER_MINUTE = 2e6
 BYTES_PER_MINUTE = 5e9
+# A hit takes the built-in network about as long as this many values of an image do.
+VALUES_PER_HIT = 16
 
 
 def _count_rows(run: "EventRun", job: Job) -> int:
@@ -40,7 +43,11 @@ def _count_rows(run: "EventRun", job: Job) -> int:
 
 
 def _values_per_event(run: "EventRun") -> int:
-    return sum(math.prod(reading.shape) for reading in run.readings.values())
+    """Return the values of an event's images, with as many for its hits as take a network equally long."""
+    return sum(
+        VALUES_PER_HIT * reading.usual_length if isinstance(reading, HitReading) else math.prod(reading.shape)
+        for reading in run.readings.values()
+    )
 
 
 def _estimate_tables(run: "EventRun", job: Job) -> list[ResourceEstimate]:
@@ -102,7 +109,7 @@ def configure(context: "EventContext") -> list[Path]:
 
 @stage(version=1, estimate=_estimate_sums)
 def sums(context: "EventContext") -> list[Path]:
-    """Add up one input's images in one file, for a run that subtracts their mean."""
+    """Add up one input's images in one file to subtract their mean, or its hits to standardise them."""
     from voxmill.events.prepare import sums
 
     return context.make_shared(sums)

@@ -1,7 +1,6 @@
 """The part of training that is particular to events: their batches, a trial pass of the model, and validation."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 from voxmill.errors import UserError, error_prefix, format_shape
 from voxmill.events.context import EventContext
 from voxmill.events.dataset import held_back, open_rows, validation_batches
+from voxmill.events.padding import check_padding
 from voxmill.events.predict import EventPredictor, build_event_model
 from voxmill.metrics.events import all_scores
 from voxmill.metrics.scorer import Scores
@@ -55,6 +55,8 @@ class EventTrainingSetup(TrainingSetup):
             results = self.model(tensors)
         self._check_output(results, len(tensors["target"]))
         check_names(training, results, tensors)
+        if not self.context.settings.model.is_built_in:
+            check_padding(self.model, tensors, rows.normalise.layouts)
         self.returned = [name for name in results if name.startswith("output.")]
         return rows
 
@@ -63,8 +65,9 @@ class EventTrainingSetup(TrainingSetup):
         uses_task_loss = not self.context.settings.loss.kind
         if uses_task_loss and any(is_activated(self.model, tensors, name) for name in self.returned):
             yield "The model ends in a sigmoid or softmax, but its output is taken for logits. Remove the model's."
-        for name in sorted(self.context.run.readings.keys() - self.model.binding.names):
-            yield f"The model does not take the input {name}. Give its `forward` a parameter of that name."
+        for name, reading in self.context.run.readings.items():
+            if self.model.binding.names.isdisjoint(reading.arrays(name)):
+                yield f"The model does not take the input {name}. Give its `forward` a parameter of that name."
         if self.task.weight and "weight" not in loss.names:
             yield "The loss does not take `weight`, so task.weight has no effect."
 
@@ -82,7 +85,7 @@ class EventTrainingSetup(TrainingSetup):
 
     def model_details(self) -> dict[str, Any]:
         """Return what `model.pt` needs besides weights and settings."""
-        readings = {name: asdict(reading) for name, reading in self.context.run.readings.items()}
+        readings = {name: reading.as_stored() for name, reading in self.context.run.readings.items()}
         return {"inputs": readings, "batch_size": self.context.settings.training.samples_at_once}
 
     def score(self, model: SavedModel) -> Scores:

@@ -1,6 +1,5 @@
-"""A convolutional network that predicts a few numbers from several images of one detector event."""
+"""Convolutions that make a vector of features of one image of a detector event."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,13 @@ LAYERS: dict[int, tuple[Any, ...]] = {
 WIDEST = 8
 
 
-class Branch(nn.Module):
+class ImageBranch(nn.Module):
     """The convolutions that make a vector of features of one input.
 
     Each level halves the long axes. The last is flattened, not pooled, since place matters in a detector.
     """
+
+    array_count = 1
 
     def __init__(self, shape: Point, width: int, depth: int | None, features: int) -> None:
         super().__init__()
@@ -46,20 +47,3 @@ class Branch(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         """Return features of shape `(batch, features)` for images of shape `(batch, channels, *space)`."""
         return self.features(self.levels(image.contiguous(memory_format=self.layout)))
-
-
-class EventCNN(nn.Module):
-    """A network with a branch for each input, whose `shapes` are `(channels, *space)`. Dense layers join them."""
-
-    def __init__(
-        self, shapes: Sequence[Point], outputs: int, width: int, depth: int | None, features: int, dropout: float
-    ) -> None:
-        super().__init__()
-        self.branches = nn.ModuleList(Branch(shape, width, depth, features) for shape in shapes)
-        self.trunk = nn.Sequential(nn.Dropout(dropout), nn.Linear(features * len(shapes), features), nn.SiLU())
-        self.head = nn.Linear(features, outputs)
-
-    def forward(self, *images: Tensor) -> Tensor:
-        """Return outputs of shape `(batch, outputs)`, given a batch of images for each branch."""
-        features = [branch(image) for branch, image in zip(self.branches, images, strict=True)]
-        return self.head(self.trunk(torch.cat(features, dim=1)))

@@ -14,7 +14,7 @@ import numpy as np
 
 from voxmill.config.experiment import Experiment
 from voxmill.config.validation import get_setting, with_derived
-from voxmill.errors import check_format
+from voxmill.errors import UserError, check_format
 from voxmill.files import read_json, remove_partials, write_json
 from voxmill.pipeline.blockwise import Phases
 from voxmill.pipeline.delivery import is_zarr_unit
@@ -151,7 +151,10 @@ def mean_file(run: PlannedRun, paths: Paths) -> Path:
 def _write_means(context: JobContext, result: Path) -> None:
     means = {}
     for name, keys in context.run.sums.items():
-        means[name] = Sum.merge(Sum(**read_arrays(context.plan.paths.sums(key))) for key in keys).mean
+        summed = Sum.merge(Sum(**read_arrays(context.plan.paths.sums(key))) for key in keys)
+        if not summed.samples:
+            raise UserError("no training event has a hit. Loosen its `where`, or remove it.", key=f"task.inputs.{name}")
+        means[name] = summed.mean
     write_arrays(result, means)
 
 

@@ -15,8 +15,11 @@ import numpy as np
 from cachetools import LRUCache
 
 from voxmill.sampling.batch import Batch, EventLocation
+from voxmill.sampling.hit_lists import HitLayout, HitLists, padded_arrays
 
 LANES = 8
+Inputs = dict[str, np.ndarray | HitLists]
+"""Some events as they are read: their images or their hits, by input."""
 
 
 class Order:
@@ -83,18 +86,34 @@ class Order:
 class EventReader(Protocol):
     """A reader of events, which are numbered through all its files."""
 
-    def take(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
-        """Return the images of those events, for each input."""
+    def take(self, numbers: np.ndarray) -> Inputs:
+        """Return the images or the hits of those events, for each input."""
 
     def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the number of each event's file, and its row there."""
 
 
-def centre(images: dict[str, np.ndarray], means: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Subtract each input's mean from its images in place, and return the images."""
-    for name, mean in means.items():
-        images[name] -= mean.astype(np.float32, copy=False)
-    return images
+class Normalisation:
+    """What turns events as they are read into the arrays that a network takes.
+
+    Args:
+        means: Of the training events, the mean of each image that is centred, and the moments of each list of hits.
+        layouts: The layout of each input that is a list of hits.
+    """
+
+    def __init__(self, means: Mapping[str, np.ndarray], layouts: Mapping[str, HitLayout]) -> None:
+        self.means = {name: mean if name in layouts else mean.astype(np.float32) for name, mean in means.items()}
+        self.layouts = layouts
+
+    def __call__(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        """Return the arrays by name. Images are centred in place."""
+        arrays: dict[str, np.ndarray] = {}
+        for name, events in inputs.items():
+            if isinstance(events, HitLists):
+                arrays |= padded_arrays(name, events, self.layouts[name], self.means[name])
+            else:
+                arrays[name] = np.subtract(events, self.means[name], out=events) if name in self.means else events
+        return arrays
 
 
 @dataclass(frozen=True)
@@ -104,7 +123,7 @@ class EventBatches:
     events: EventReader
     items: Sequence[tuple[str, str]]
     """The names of the dataset and the file, for each file of events."""
-    means: Mapping[str, np.ndarray]
+    normalise: Normalisation
     targets: np.ndarray
     weights: np.ndarray
     order: Order
@@ -118,4 +137,4 @@ class EventBatches:
         located = ((self.items[item], int(row)) for item, row in zip(*self.events.locate(numbers)))
         places = [EventLocation(dataset, file, row) for (dataset, file), row in located]
         truths = {"target": self.targets[numbers], "weight": self.weights[numbers]}
-        return Batch(centre(self.events.take(numbers), self.means) | truths, places)
+        return Batch(self.normalise(self.events.take(numbers)) | truths, places)

@@ -1,6 +1,7 @@
-"""The `events` task: a few numbers for each detector event, predicted from its images.
+"""The `events` task: a few numbers for each detector event, predicted from its images or its hits.
 
-Each input is stored as images, or is binned from lists of hits. Any number of heads learn the columns of a table.
+Each input is stored as images, is binned from lists of hits, or stays such a list. Any number of heads learn the
+columns of a table.
 """
 
 import itertools
@@ -14,7 +15,17 @@ from pydantic import AfterValidator, Field, model_validator
 
 from voxmill.errors import UserError, error_prefix, suggest
 from voxmill.metrics.events import ONE_SIGMA, HeadResult, RegressionResult
-from voxmill.settings import Auto, BaseConfig, Derived, OneOrMore, PositiveInt, SchemaAlternative, Unkeyed, config_error
+from voxmill.settings import (
+    Auto,
+    BaseConfig,
+    Derived,
+    OneOrMore,
+    PositiveFloat,
+    PositiveInt,
+    SchemaAlternative,
+    Unkeyed,
+    config_error,
+)
 from voxmill.tasks._base import Task
 from voxmill.tasks._heads import AnyHead, Columns, Head, Rows, finite
 
@@ -22,6 +33,8 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 MOST_BINS = 2**24
+MOST_HITS = 2**16
+FOR_LISTS = ("columns", "position", "time", "direction", "speed", "time_zero", "most_hits")
 TAKEN_NAMES = ("gt", "target", "weight", "input", "output", "prediction", "gradients", "loss")
 USUAL_IDS = ("run_id", "event_id")
 USUAL_ENERGY = "energy"
@@ -85,8 +98,29 @@ class EventInput(BaseConfig):
     """The bins for each column of a list of hits. Each of these columns becomes an axis of the image."""
     weight: str | None = None
     """A column of the hits to add up in each bin, in place of counting the hits."""
+    where: Annotated[str, Field(min_length=1)] | None = None
+    """A condition on the columns of the hits that a hit must meet, such as `triggered > 0`."""
+    columns: Auto[Annotated[OneOrMore[str], Field(max_length=256)]] = None
+    """The hits' columns or expressions to take without bins; by default position, time, direction, tot and charge."""
+    position: Auto[Annotated[OneOrMore[str], Field(max_length=3)]] = None
+    """The columns of a hit's position; by default pos_x, pos_y and pos_z, or x, y and z."""
+    time: Auto[str] = None
+    """The column of a hit's time; by default time or t."""
+    direction: Auto[Annotated[list[str], Field(min_length=2, max_length=3)]] = None
+    """The columns of a vector that `training.augment` turns with the hits; by default dir_x, dir_y and dir_z."""
+    speed: Auto[PositiveFloat] = None
+    """The distance that a unit of time counts as between neighbours; by default, times spread as positions do."""
+    time_zero: Literal["median", "stored"] = "median"
+    """Whether the hits' times count from the median of their event, or stay as they are stored."""
+    most_hits: Annotated[PositiveInt, Field(le=MOST_HITS)] = 2048
+    """The most hits of an event that the network gets. A longer event is thinned evenly over its time."""
 
     shorthand = "array"
+
+    @property
+    def list_settings(self) -> list[str]:
+        """Those of its settings that are given, and are only for hits that stay a list."""
+        return [name for name in FOR_LISTS if name in self.keyed()]
 
     @model_validator(mode="after")
     def _binned(self) -> Self:
@@ -94,6 +128,9 @@ class EventInput(BaseConfig):
             raise config_error(
                 "only hits that are binned have one. For the weights of events, write task.weight.", "weight"
             )
+        if self.list_settings and (self.bins or self.channels):
+            other = "bins" if self.bins else "channels"
+            raise config_error(f"this is for hits that stay a list. Remove it, or `{other}`.", self.list_settings[0])
         size = math.prod(map(len, self.bins.values()))
         if size > MOST_BINS:
             raise config_error(f"these make {size:,} bins, and the limit is {MOST_BINS:,}. Give fewer.", "bins")
