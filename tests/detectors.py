@@ -7,6 +7,9 @@ import numpy as np
 import yaml
 from projects import Project
 
+from voxmill.events.dataset import open_rows
+from voxmill.pipeline.context import JobContext
+
 SHAPES = {"front": (6, 5), "cube": (5, 6, 5, 2)}
 SIZES = {"a": 37, "b": 90, "test": 21}
 HEADS = {
@@ -88,3 +91,8 @@ def create(folder):
 def read_table(path):
     rows = list(csv.DictReader(path.read_text("utf-8-sig").splitlines()))
     return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+
+def training_batches(project, positions=range(8)):
+    plan = project.plan()
+    return open_rows(JobContext.of(plan, next(job for job in plan.jobs if job.startswith("train")), 1), positions)

@@ -11,8 +11,6 @@ from projects import assert_same_training, rules_run
 from sklearn import metrics
 
 from voxmill.cli import main
-from voxmill.events.dataset import open_rows
-from voxmill.pipeline.context import JobContext
 
 OWN_MODEL = """
 import torch
@@ -92,8 +90,7 @@ def test_data_beyond_the_pool_are_shuffled_whole_and_resume_exactly(events, tmp_
     other.change(training={"iterations": 10}).train().change(training={"iterations": 30, "workers": 2}).train()
     assert_same_training(events.train(), other)
 
-    plan = events.plan()
-    rows = open_rows(JobContext.of(plan, next(job for job in plan.jobs if job.startswith("train")), 1), range(62))
+    rows = detectors.training_batches(events, range(62))
     epoch = [rows[iteration] for iteration in range(1, 22)]
     places = [(place.item, place.row) for batch in epoch for place in batch.places]
     assert rows.order.pooled < len(set(places)) == len(places) == 30 + 72 + 1200

@@ -36,3 +36,16 @@ def test_a_direction_has_a_finite_gradient_when_it_is_right_or_zero():
     errors.sum().backward()
     assert errors[1].item() == pytest.approx(0, abs=1e-7)
     assert output.grad.isfinite().all()
+
+
+def test_the_radius_of_a_direction_learns_the_68_percent_quantile_and_leaves_the_direction_alone():
+    angles = torch.linspace(0.1, 1.5, 1000) ** 2
+    target = torch.stack([angles.cos(), angles.sin()], dim=1)
+    channels = torch.linspace(-1, 2, 601)
+    losses = [direction_error(torch.tensor([1, 0, channel]).expand(1000, 3), target).mean() for channel in channels]
+    best = sigma_of(channels[torch.stack(losses).argmin()])
+    assert (angles <= best).float().mean().item() == pytest.approx(0.683, abs=0.005)
+
+    output = torch.tensor([[1.0, 0.3, 0.2]] * 1000, requires_grad=True)
+    gradients = [torch.autograd.grad(direction_error(output[:, :end], target).sum(), output)[0] for end in (2, 3)]
+    torch.testing.assert_close(gradients[0][:, :2], gradients[1][:, :2])

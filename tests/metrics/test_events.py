@@ -39,3 +39,25 @@ def test_the_angular_error_is_accurate_at_any_size(degrees):
     assert DirectionResult(turned, np.array([[1.0, 0, 0]])).scores()["angular_error"] == pytest.approx(
         degrees, rel=1e-9
     )
+
+
+@given(generators)
+def test_weighted_scores_of_classes_equal_scikit_learns(rng):
+    truth, chances, weights = np.arange(40) % 2, rng.integers(0, 6, 40) / 5, 10 ** rng.uniform(-3, 5, 40)
+    scores = ClassificationResult(np.c_[1 - chances, chances], truth, "ab").scores(weights)
+    assert scores["roc_auc"] == pytest.approx(metrics.roc_auc_score(truth, chances, sample_weight=weights))
+    assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(truth, chances > 0.5, sample_weight=weights))
+
+
+def test_an_event_of_weight_three_counts_as_three_events():
+    rng = np.random.default_rng(0)
+    weights = rng.integers(0, 4, 5000)
+    vectors = rng.normal(size=(2, 5000, 3))
+    vectors /= np.linalg.norm(vectors, axis=2, keepdims=True)
+    for arrays, result in [
+        ((*rng.normal(size=(2, 5000)), rng.uniform(1, 2, 5000)), lambda *parts: RegressionResult(*parts, "")),
+        ((*vectors, rng.uniform(30, 150, 5000)), DirectionResult),
+    ]:
+        repeated = result(*(np.repeat(array, weights, axis=0) for array in arrays))
+        assert result(*arrays).scores(weights) == pytest.approx(repeated.scores(), rel=4e-3, abs=1e-3)
+        assert result(*arrays).scores() != pytest.approx(repeated.scores(), rel=4e-3, abs=1e-3)

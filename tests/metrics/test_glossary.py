@@ -6,6 +6,7 @@ import pytest
 
 import voxmill.metrics
 import voxmill.tasks
+from voxmill.metrics import events
 from voxmill.metrics.classes import surface_distance
 from voxmill.metrics.events import ClassificationResult, DirectionResult, RegressionResult
 from voxmill.metrics.glossary import DEFINITIONS, define, grade
@@ -23,9 +24,10 @@ def all_scores():
     heads = [
         ClassificationResult(np.eye(2), np.arange(2), "ab"),
         RegressionResult(np.ones(2), np.ones(2), np.ones(2), "energy"),
-        DirectionResult(np.eye(3), np.eye(3)),
+        DirectionResult(np.eye(2), np.eye(2)),
     ]
-    return {name for measure in measures for name in measure.names} | {name for head in heads for name in head.scores()}
+    of_heads = {name.partition("/")[0] for name in events.all_scores(dict(zip("abc", heads)), np.ones(2))}
+    return {name for measure in measures for name in measure.names} | of_heads
 
 
 def test_each_score_has_a_definition_and_each_definition_a_score():

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from voxmill.events.balance import loss_weights
 from voxmill.events.context import EventContext
 from voxmill.events.plan import piece_bytes
 from voxmill.events.reader import Reader
@@ -30,12 +31,17 @@ def open_rows(context: EventContext, positions: range, readers: int = 1, split: 
     if size <= limit and readers > 1:
         reader.load()
     pooled = max(training.shuffle_mib * 2**20 * len(reader) // size, 1) if training.shuffle else 0
+    task = context.settings.task
+    truth = context.stored("truth", *datasets)
+    weights = loss_weights(
+        task, truth, context.stored("weight", *datasets), context.configuration.get("class_factors", {})
+    )
     return EventBatches(
         reader,
         [(dataset.name, item.name) for dataset in datasets for item in dataset.items],
         Normalisation(context.means, hit_layouts(context.run.readings)),
-        context.settings.task.targets(context.stored("truth", *datasets)),
-        (context.stored("weight", *datasets) / context.configuration["mean_weight"]).astype(np.float32),
+        task.targets(truth),
+        (weights / context.configuration["mean_weight"]).astype(np.float32),
         Order(reader.lengths, training.batch, training.seed, pooled),
         positions,
     )

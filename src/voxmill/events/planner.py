@@ -173,12 +173,14 @@ class EventPlanner:
         summed = readings.keys() - uncentred if settings.training.zero_centre else hit_layouts(readings).keys()
         notes = notes + [PADDED_LISTS.format(name) for name in uncentred]
         also_keyed = {"uncentred": uncentred} if uncentred else {}
+        # Events that are not shuffled are checked for how well they mix.
+        order = [] if settings.training.shuffle else [keys[0], settings.training.batch]
         run = EventRun(
             **run_factory.common_fields(
                 point, run_factory.key(stages.train, point, also_keyed, inputs, DERIVATION_VERSION, task.version, *keys)
             ),
             configuration=stages.configure.key(
-                sorted(dataset.targets_key(task) for dataset in training), task.keyed(), DERIVATION_VERSION
+                sorted(dataset.targets_key(task) for dataset in training), task.keyed(), DERIVATION_VERSION, *order
             ),
             sums={name: keys for name, keys in sums.items() if name in summed},
             datasets=datasets,

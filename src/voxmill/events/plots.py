@@ -55,7 +55,8 @@ CAPTIONS = {
     "the top left corner, the better that class is told from the rest.",
     RegressionResult: "Exact predictions lie on the grey diagonal. If the head predicts its uncertainty, that is "
     "honest where the calibration curve follows the diagonal too.",
-    DirectionResult: "The angle is that between the predicted and the true direction, so smaller is better.",
+    DirectionResult: "The angle is that between the predicted and the true direction, so smaller is better. If the "
+    "head predicts its uncertainty, that is honest where narrow and wide regions alike lie on the grey line.",
 }
 log = logging.getLogger(__name__)
 
@@ -153,6 +154,7 @@ def draw_outcomes(path: Path, outcomes: Mapping[str, HeadResult], energies: Ener
             else:
                 _angles(row[0], outcome)
                 _against(row[1], energies, outcome.angles, "angular error in degrees")
+                _cone_coverage(row[2], outcome)
             places = []
             for cell, axes in zip(row_cells, row):
                 axes.set_visible(axes.has_data())
@@ -239,7 +241,7 @@ def _correlation(axes: Axes, outcome: RegressionResult) -> None:
 
 def _calibration(axes: Axes, outcome: RegressionResult) -> None:
     """Draw how often the predicted intervals hold the truth, if the head predicts its uncertainty."""
-    if outcome.sigma is None:
+    if outcome.pulls is None:
         return
     sigmas = np.linspace(0, 3.5, 71)
     held = np.searchsorted(np.sort(outcome.pulls), sigmas, side="right") / len(outcome.truth)
@@ -249,6 +251,25 @@ def _calibration(axes: Axes, outcome: RegressionResult) -> None:
     axes.plot(ONE_SIGMA, covered, "o", label=f"68% intervals hold {covered:.1%}")
     axes.set(title="calibration", xlabel="share that an interval should hold", ylabel="share that it holds")
     axes.legend(frameon=False, loc="lower right")
+
+
+def _cone_coverage(axes: Axes, outcome: DirectionResult) -> None:
+    """Draw how often the predicted cones hold the truth, from the narrowest to the widest, if the head predicts any."""
+    if outcome.radius is None or outcome.pulls is None:
+        return
+    is_covered = outcome.pulls <= 1
+    bins = _equal_bins(outcome.radius.argsort())
+    middles = [np.median(outcome.radius[events]) for events in bins]
+    axes.axhline(ONE_SIGMA, color="grey", linewidth=0.8)
+    label = f"68% regions hold {is_covered.mean():.1%}"
+    axes.plot(middles, [is_covered[events].mean() for events in bins], "o-", label=label, clip_on=False)
+    axes.set(title="calibration", xlabel="predicted radius in degrees", ylabel="share that it holds", ylim=(0, 1))
+    axes.legend(frameon=False, loc="lower right")
+
+
+def _equal_bins(ordered: np.ndarray) -> list[np.ndarray]:
+    """Split the numbers of events into bins of equally many."""
+    return np.array_split(ordered, min(max(len(ordered) // LEAST_IN_A_BIN, 1), MOST_BINS))
 
 
 def _angles(axes: Axes, outcome: DirectionResult) -> None:
@@ -268,8 +289,7 @@ def _against(axes: Axes, energies: Energies | None, values: np.ndarray, label: s
     known = np.flatnonzero(np.isfinite(energies.values))
     if not known.size:
         return
-    ordered = known[np.argsort(energies.values[known])]
-    bins = np.array_split(ordered, min(max(len(known) // LEAST_IN_A_BIN, 1), MOST_BINS))
+    bins = _equal_bins(known[np.argsort(energies.values[known])])
     middles = np.array([np.median(energies.values[events]) for events in bins])
     if values.dtype == bool:
         axes.plot(middles, [values[events].mean() for events in bins], "o-", clip_on=False)

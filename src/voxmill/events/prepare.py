@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from voxmill.errors import UserError, error_prefix
+from voxmill.events.balance import check_balance, check_mixing, class_factors, loss_weights
 from voxmill.events.context import EventContext
 from voxmill.events.hdf5 import Images, check_finite
 from voxmill.events.reader import ROWS_AT_ONCE, EventItem, piece_length, warn_of_thinning
@@ -48,15 +49,21 @@ def targets(context: EventContext, result: Path) -> None:
 
 
 def configure(context: EventContext, result: Path) -> None:
-    """Derive the task's `auto` settings and the mean weight from the truths of the training events."""
+    """Derive the task's `auto` settings and the weights' scale from the training events, and check their balance."""
     task = context.run.settings.task
+    training = context.run.settings.training
     datasets = sorted(context.run.of_splits("train"), key=lambda dataset: dataset.key())
     truth = context.stored("truth", *datasets)
     derived = {f"task.{name}": setting for name, setting in task.derive(truth).items()}
-    mean_weight = float(context.stored("weight", *datasets).mean())
-    if not mean_weight:
+    weights = context.stored("weight", *datasets)
+    if not weights.any():
         raise UserError(f"{task.weight} is 0 in all training events. Name another column.", key="task.weight")
-    write_configuration(context, result, derived, list(task.balance(truth)), mean_weight=mean_weight)
+    factors = class_factors(task, truth, weights)
+    weights = loss_weights(task, truth, weights, factors)
+    findings = check_balance(task, truth, weights)
+    if not training.shuffle:
+        check_mixing(task, context.stored("truth", *context.run.of_splits("train")), training.batch)
+    write_configuration(context, result, derived, findings, mean_weight=float(weights.mean()), class_factors=factors)
 
 
 def sums(context: EventContext, result: Path) -> None:

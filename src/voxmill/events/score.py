@@ -28,10 +28,13 @@ log = logging.getLogger(__name__)
 def score_results(
     task: Events,
     datasets: list[PlannedEvents],
-    read_truth: Callable[[PlannedEvents], np.ndarray],
+    read_stored: Callable[[str, PlannedEvents], np.ndarray],
     output: ResultsFolder,
 ) -> ScoringOutcome:
-    """Score the predictions in `output` for those datasets, and write scores and figures there, without any weights."""
+    """Score the predictions in `output` for those datasets, and write scores and figures there.
+
+    `read_stored` gives a dataset's `truth` or `weight`. The figures and the ranking count all events alike.
+    """
     spreads = read_spreads(output)
     metrics = {}
     confusions = {}
@@ -39,13 +42,13 @@ def score_results(
     findings = Findings("event", {})
     for dataset in datasets:
         prediction = open_prediction(output, dataset)[...]
-        truth = read_truth(dataset)
+        truth = read_stored("truth", dataset)
         heads = task.outcomes(prediction, truth, spreads)
         worst = np.argsort(-heads[task.ranking.partition("/")[2]].faults, kind="stable")[:WORST_SHOWN]
         in_words = map(task.in_words, task.targets(truth[worst]), prediction[worst])
         rows = [[*_place(dataset, number), "; ".join(lines)] for number, lines in zip(worst.tolist(), in_words)]
         write_json(output.worst(dataset.name).with_suffix(".json"), rows)
-        metrics[dataset.name] = all_scores(heads)
+        metrics[dataset.name] = all_scores(heads, read_stored("weight", dataset) if task.weight else None)
         if metrics[dataset.name][task.ranking] is None:
             log.warning("the events of %s are of one class, so it has no %s", dataset.name, task.ranking)
         trivial_scores = all_scores({name: head.trivial() for name, head in heads.items()})

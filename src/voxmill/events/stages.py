@@ -4,7 +4,6 @@ Planning imports this module, so each stage imports the code that does its work 
 """
 
 import math
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -187,7 +186,7 @@ def score(context: "EventContext") -> list[Path]:
     from voxmill.report.verdict import check_learning
 
     datasets = [dataset for dataset in context.run.datasets.values() if dataset.split in ("validation", "test")]
-    outcome = score_results(context.settings.task, datasets, partial(context.stored, "truth"), context.folder)
+    outcome = score_results(context.settings.task, datasets, context.stored, context.folder)
     check_learning(context, outcome)
     context.folder.update_config(context.settings, "datasets", "task")
     return outcome.files

@@ -68,8 +68,9 @@ class EventTrainingSetup(TrainingSetup):
         for name, reading in self.context.run.readings.items():
             if self.model.binding.names.isdisjoint(reading.arrays(name)):
                 yield f"The model does not take the input {name}. Give its `forward` a parameter of that name."
-        if self.task.weight and "weight" not in loss.names:
-            yield "The loss does not take `weight`, so task.weight has no effect."
+        is_weighted = self.task.weight or self.context.configuration.get("class_factors")
+        if is_weighted and "weight" not in loss.names:
+            yield "The loss does not take `weight`, so task.weight and class_weights have no effect on training."
 
     def load_pretrained(self) -> str | None:
         """Return `None`, since no model for events has a pretrained part."""

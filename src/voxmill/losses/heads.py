@@ -3,6 +3,7 @@
 Each function gives an error for each event, and each head's term is the mean of the weight times that error.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ ROUNDED = 0.05
 # The uncertainty's gradient grows as it shrinks, and must not drown those of the heads.
 LEAST_SIGMA = 1e-3
 SIGMA_FACTOR = 0.2
+# The share of the events whose true direction should lie within the predicted radius.
+COVERED = math.erf(0.5**0.5)
 
 
 def class_error(output: Tensor, target: Tensor) -> Tensor:
@@ -40,8 +43,19 @@ def value_error(output: Tensor, target: Tensor) -> Tensor:
 
 
 def direction_error(output: Tensor, target: Tensor) -> Tensor:
-    """Return the chord between each event's two directions. Unlike the cosine's, its gradient lasts at small angles."""
-    return ((normalize(output, dim=1) - target).square().sum(dim=1) + ROUNDED**2).sqrt() - ROUNDED
+    """Return the chord between each event's two directions. Unlike the cosine's, its gradient lasts at small angles.
+
+    A further channel learns the 68% quantile of the angle, in radians, by the pinball loss on its logarithm. That
+    assumes no shape for the errors, whose tails are long, and does not move the direction.
+    """
+    axes = target.shape[1]
+    squared_chord = (normalize(output[:, :axes], dim=1) - target).square().sum(dim=1)
+    error = (squared_chord + ROUNDED**2).sqrt() - ROUNDED
+    if output.shape[1] == axes:
+        return error
+    angle = 2 * (squared_chord.detach().sqrt() / 2).clamp(LEAST_SIGMA / 2, 1).asin()
+    excess = (angle / sigma_of(output[:, axes])).log()
+    return error + SIGMA_FACTOR * (COVERED * excess).maximum((COVERED - 1) * excess)
 
 
 class Term(NamedTuple):

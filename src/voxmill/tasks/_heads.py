@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, field_validator, model_validator
 
 from voxmill.errors import UserError, format_value, suggest
 from voxmill.metrics.events import ClassificationResult, DirectionResult, HeadResult, RegressionResult
@@ -120,6 +120,14 @@ def _number(value: str) -> Any:
     return value
 
 
+def _one_error(given: Any, validate: Callable[[Any], Any]) -> Any:
+    """Validate class weights with one message, where pydantic would have one for each form."""
+    try:
+        return validate(given)
+    except ValidationError:
+        raise config_error("give `balanced`, or a number above 0 for some classes, as in {muon: 10}.") from None
+
+
 class Classes(Head):
     """A head that predicts which of several classes an event is of."""
 
@@ -131,6 +139,8 @@ class Classes(Head):
         dict[Name, OneOrMore[str]], Field(min_length=2, max_length=64), SchemaAlternative('{"type": "array"}')
     ]
     """Each class's values in `column`, or else its condition or `otherwise`. A list makes a class of each value."""
+    class_weights: Annotated[dict[Name, PositiveFloat] | Literal["balanced"] | None, WrapValidator(_one_error)] = None
+    """A factor on the weight of each class's events, or `balanced` for equal shares of the loss."""
 
     ranking = "roc_auc"
 
@@ -144,7 +154,10 @@ class Classes(Head):
         return given
 
     @model_validator(mode="after")
-    def _apart(self) -> Self:
+    def _classes_fit(self) -> Self:
+        for name in self.class_weights if isinstance(self.class_weights, dict) else ():
+            if name not in self.classes:
+                raise config_error(f'there is no class "{name}". {suggest(name, self.classes)}', "class_weights")
         owners: dict[float | str, str] = {}
         are_values = any(not isinstance(_number(value), str) for values in self.classes.values() for value in values)
         if not self.column and are_values:
@@ -269,6 +282,8 @@ class Direction(Head):
     """The kind of head that predicts a unit vector."""
     columns: Annotated[list[str], Field(min_length=2, max_length=3)]
     """The columns or the expressions that give the components of a vector, which may have any length."""
+    uncertainty: bool = False
+    """Whether to also predict the angle around each direction that holds the truth with a chance of 68%."""
 
     ranking = "angular_error"
 
@@ -284,8 +299,8 @@ class Direction(Head):
 
     @property
     def outputs(self) -> list[str]:
-        """The names of the vector's axes."""
-        return list("xyz"[: len(self.columns)])
+        """The names of the vector's axes, and that of the radius of its 68% region if one is predicted."""
+        return [*self._axes, "radius"] if self.uncertainty else self._axes
 
     def truth(self, columns: Columns, rows: Rows) -> np.ndarray:
         """Return the vectors at unit length, or raise a `UserError` if one is 0."""
@@ -304,24 +319,45 @@ class Direction(Head):
         return direction_error
 
     def activate(self, output: "Tensor") -> "Tensor":
-        """Scale the output to unit length."""
-        return output / output.norm(dim=1, keepdim=True).clamp(min=1e-12)
+        """Scale the vector to unit length, and turn any further channel into a radius in radians."""
+        import torch
+
+        from voxmill.losses.heads import sigma_of
+
+        vector = output[:, : self.truth_width]
+        unit = vector / vector.norm(dim=1, keepdim=True).clamp(min=1e-12)
+        return torch.cat([unit, sigma_of(output[:, self.truth_width :])], dim=1)
 
     def predicted(self, prediction: np.ndarray, spread: float) -> Columns:
-        """Return a column for each predicted component."""
-        return {f"predicted_{axis}": values for axis, values in zip(self.outputs, prediction.T)}
+        """Return a column for each predicted component, and for any radius in degrees."""
+        columns = {f"predicted_{axis}": values for axis, values in zip(self._axes, prediction.T)}
+        radius = self._radius(prediction, spread)
+        return columns if radius is None else columns | {"radius": radius}
 
     def shown(self, columns: Columns) -> Columns:
         """Return a column for each true component, as the table holds it."""
-        return {f"true_{axis}": columns[column] for axis, column in zip(self.outputs, self.columns)}
+        return {f"true_{axis}": columns[column] for axis, column in zip(self._axes, self.columns)}
 
     def outcome(self, prediction: np.ndarray, truth: np.ndarray, spread: float) -> HeadResult:
-        """Return the predicted directions paired with the true ones."""
-        return DirectionResult(prediction.astype(np.float64), truth)
+        """Return the predicted directions and radii paired with the true directions."""
+        directions = prediction[:, : self.truth_width].astype(np.float64)
+        return DirectionResult(directions, truth, self._radius(prediction, spread))
 
     def in_words(self, values: np.ndarray, is_target: bool) -> str:
-        """Return one event's vector as text."""
-        return f"({', '.join(f'{value:.2f}' for value in values)})"
+        """Return one event's vector as text, with its radius if it has one."""
+        vector = ", ".join(f"{value:.2f}" for value in values[: self.truth_width])
+        radius = None if is_target else self._radius(values[None], 1)
+        return f"({vector})" if radius is None else f"({vector}) ± {radius[0]:.2g}°"
+
+    @property
+    def _axes(self) -> list[str]:
+        return list("xyz"[: len(self.columns)])
+
+    def _radius(self, prediction: np.ndarray, spread: float) -> np.ndarray | None:
+        """Return the predicted radii in degrees, times `spread`."""
+        if not self.uncertainty:
+            return None
+        return np.minimum(spread * np.degrees(prediction[:, -1].astype(np.float64)), 180)
 
 
 class Regression(Head):

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
 from voxmill.errors import UserError, error_prefix, suggest
-from voxmill.metrics.events import ONE_SIGMA, HeadResult, RegressionResult
+from voxmill.metrics.events import ONE_SIGMA, ClassificationResult, HeadResult
 from voxmill.settings import (
     Auto,
     BaseConfig,
@@ -222,7 +222,7 @@ class Events(Task):
 
     def target_settings(self) -> list[Any]:
         """Return the settings that the stored truths depend on."""
-        unstored = ("factor", "uncertainty", "mean", "std")
+        unstored = ("factor", "uncertainty", "mean", "std", "class_weights")
         heads = [
             {name: value for name, value in head.keyed().items() if name not in unstored}
             for head in self.heads.values()
@@ -248,15 +248,6 @@ class Events(Task):
             with error_prefix(key=f"task.heads.{name}"):
                 derived |= {f"heads.{name}.{key}": value for key, value in head.derive(truth[:, targets]).items()}
         return derived
-
-    def balance(self, truth: np.ndarray) -> Iterator[str]:
-        """Yield a sentence for each head of classes, on their shares of the training events."""
-        for name, head, _, targets in self.placed():
-            if head.kind != "classes":
-                continue
-            counts = np.bincount(truth[:, targets.start].astype(int), minlength=len(head.outputs))
-            shares = (f"{class_name} {count / len(truth):.1%}" for class_name, count in zip(head.outputs, counts))
-            yield f"Of the training events, in {name}: {', '.join(shares)}."
 
     def targets(self, truth: np.ndarray) -> np.ndarray:
         """Return the truths of all heads as the loss takes them."""
@@ -292,10 +283,14 @@ class Events(Task):
 
     def spreads(self, prediction: np.ndarray, truth: np.ndarray) -> Spreads:
         """Return the factors that calibrate the uncertainties, from the predictions for validation events."""
+        if not self.calibrate:
+            return {}
+        outcomes = self.outcomes(prediction, truth, {})
+        pulls = {
+            name: outcome.pulls for name, outcome in outcomes.items() if not isinstance(outcome, ClassificationResult)
+        }
         return {
-            name: float(np.quantile(outcome.pulls, ONE_SIGMA)) or 1
-            for name, outcome in self.outcomes(prediction, truth, {}).items()
-            if self.calibrate and isinstance(outcome, RegressionResult) and outcome.sigma is not None
+            name: float(np.quantile(values, ONE_SIGMA)) or 1 for name, values in pulls.items() if values is not None
         }
 
     def copied_columns(self, present: list[str]) -> list[str]:
