@@ -88,6 +88,43 @@ def create(folder):
     return project
 
 
+HIT_COLUMNS = ("pos_x", "pos_y", "pos_z", "time", "dir_x", "dir_y", "dir_z", "tot", "origin")
+
+
+def draw_hits(rows, seed):
+    """Each event's hits, far from the origin of space and time. The second event has none."""
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(1, 30, rows) * (np.arange(rows) != 1)
+    origin = [500, -3e6, 100, 7e7, 0, 0, 0, 25, 0]
+    return [rng.normal(origin, [20, 30, 50, 300, 1, 1, 1, 5, 1], (length, 9)) for length in lengths]
+
+
+def write_hits(path, hits, columns, slots=None):
+    """As OrcaSong does: in one list, or padded to that many slots."""
+    lengths = np.array(list(map(len, hits)))
+    with h5py.File(path, "w") as file:
+        if slots:
+            padded = np.full((len(hits), slots, 10), [*[np.nan] * 9, 0])
+            padded[np.arange(slots) < lengths[:, None]] = np.c_[np.concatenate(hits), np.ones(lengths.sum())]
+            file["x"] = padded
+        else:
+            file.create_dataset("x", data=np.concatenate(hits), chunks=(min(64, lengths.sum()), 9))
+            file["x_indices"] = table(index=lengths.cumsum() - lengths, n_items=lengths)
+        names = [*HIT_COLUMNS, "is_valid"][: file["x"].shape[-1]]
+        file["x"].attrs.update({f"hit_info_{number}": name for number, name in enumerate(names)})
+        if columns:
+            file["y"] = table(**columns)
+
+
+def with_hits(project, slots=None):
+    """Give the project files of hits for the same events, and make those its one input."""
+    (project.folder / "hits").mkdir(exist_ok=True)
+    for seed, (stem, rows) in enumerate(SIZES.items()):
+        write_hits(project.folder / f"hits/{stem}.h5", draw_hits(rows, seed), truths(rows, seed), slots)
+    datasets = {"known": {"files": "hits/?.h5"}, "unseen": {"split": "test", "files": "hits/test.h5"}}
+    return project.change(datasets=None).change(datasets=datasets)
+
+
 def read_table(path):
     rows = list(csv.DictReader(path.read_text("utf-8-sig").splitlines()))
     return {name: np.array([row[name] for row in rows]) for name in rows[0]}

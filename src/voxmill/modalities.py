@@ -13,6 +13,7 @@ from voxmill.events import planner as event_planner
 from voxmill.events import stages as event_stages
 from voxmill.events.config import EventExperiment
 from voxmill.events.context import EventContext
+from voxmill.events.graph import EventGraph
 from voxmill.events.plan import EventRun
 from voxmill.images import planner as image_planner
 from voxmill.images import stages as image_stages
@@ -102,7 +103,7 @@ EVENTS = Modality(
     experiment=EventExperiment,
     run=EventRun,
     planner=event_planner.EventPlanner,
-    graph=event_planner.EventGraph,
+    graph=EventGraph,
     context=EventContext,
     stages=(*event_stages.STAGES, *report_stages.STAGES),
     describe_datasets=event_planner.describe_events,

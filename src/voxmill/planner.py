@@ -23,10 +23,11 @@ from voxmill.pipeline.jobs import Job, bundle_jobs, shard_jobs
 from voxmill.pipeline.model_files import find_model_file, read_without_tensors
 from voxmill.pipeline.plan import Modality, Plan, RunPlanner
 from voxmill.pipeline.planned_run import PlannedRun, RunFactory
-from voxmill.pipeline.presets import LOCAL, Execution, apply_gpu_preset, choose_environment, choose_preset
+from voxmill.pipeline.presets import ITERATIONS, LOCAL, Execution, apply_gpu_preset, choose_environment, choose_preset
 from voxmill.pipeline.stage import ResourceEstimate
 from voxmill.project import commit, conda_environment
 from voxmill.report import stages as report_stages
+from voxmill.settings import flatten
 
 UNLIKE_VALIDATION = (
     "The runs have different validation data, so each is ranked only among those with the same, and the model is the "
@@ -112,6 +113,7 @@ def _plan_runs(
     points = list(sweep.expand_sweep(experiment))
     if experiment.training.preset == "gpu":
         points = apply_gpu_preset(as_read, points, planner.gpu_defaults)
+    points = [_with_epochs_as_iterations(point, as_read, planner) for point in points]
     rungs, notes = halving.find_rungs(experiment, points)
     for name, ends in experiment.sweep.ranges.items():
         if not ends.log and 0 < WIDE_RANGE * ends.min < ends.max:
@@ -170,6 +172,17 @@ def _plan_runs(
     report = Job(report_stages.report.name, report_key, results, estimates=[estimate], after=after)
     jobs |= {job.id: job for job in (*promotions, report)}
     return {run.name: run for run in runs.values()}, ensembles, jobs, notes
+
+
+def _with_epochs_as_iterations(point: sweep.SweepPoint, as_read: Experiment, planner: RunPlanner) -> sweep.SweepPoint:
+    """Return a point with the iterations that its epochs stand for. A run's own config has both, and they agree."""
+    iterations = planner.iterations_for_epochs(point.settings)
+    if not iterations:
+        return point
+    given = as_read.training.iterations if "iterations" in as_read.training.model_fields_set else iterations
+    if flatten(point.changed).get(ITERATIONS, given) != iterations:
+        raise UserError(f"these are {iterations:,} iterations. Remove either them or {ITERATIONS}.", "training.epochs")
+    return point._replace(settings=with_values(point.settings, {ITERATIONS: iterations}))
 
 
 def _with_those_built_on(

@@ -119,3 +119,15 @@ def test_regions_may_share_a_file(events):
     rows = {name: [(item.start, item.stop) for item in dataset.items] for name, dataset in run.datasets.items()}
     assert rows == {"known": [(0, 36)], "unseen": [(45, 60)], "known_validation": [(36, 45)]}
     assert {name: reading.shape for name, reading in run.readings.items()} == {"cube": (2, 5, 6, 5), "front": (1, 6, 5)}
+
+
+def test_epochs_stand_for_iterations_and_raising_them_continues_the_run(events):
+    assert "training.epochs: these are 26 iterations. Remove either" in events.change(training={"epochs": 2}).refusal()
+    (run,) = events.change(training={"iterations": None}).plan().runs.values()
+    (longer,) = events.change(training={"epochs": 4}).plan().runs.values()
+    # There are 102 training events, and 8 in a batch.
+    assert (run.until, longer.until, longer.name) == (26, 51, run.name)
+    swept = events.change(sweep={"grid": {"training.batch_size": [4, 16]}}).plan()
+    assert [run.until for run in swept.runs.values()] == [102, 26]
+    on_gpu = events.change(sweep=None, training={"preset": "gpu", "batch_size": None}).plan()
+    assert [run.until for run in on_gpu.runs.values()] == [7]

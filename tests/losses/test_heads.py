@@ -1,7 +1,14 @@
 import pytest
 import torch
 
-from voxmill.losses.heads import HeadsLoss, Term, class_error, direction_error, sigma_of, value_error
+from voxmill.losses.heads import (
+    HeadsLoss,
+    Term,
+    class_error,
+    direction_error,
+    sigma_of,
+    value_error,
+)
 
 
 def test_weights_and_factors_scale_each_heads_term():

@@ -180,6 +180,12 @@ class TrainingConfig(BaseConfig):
         """Return the settings that go into a key. The `cpu` preset stands for the defaults, and so stays out."""
         return {name: value for name, value in super().keyed().items() if (name, value) != ("preset", "cpu")}
 
+    @classmethod
+    def _way_out(cls, key: str) -> str:
+        if key == "epochs":
+            return "Patches of images are drawn at random, and make up no epochs. Give `iterations`."
+        return super()._way_out(key)
+
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:

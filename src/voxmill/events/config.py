@@ -13,10 +13,12 @@ from voxmill.config.model import Depth, ModelConfig, ModelFamily, Width
 from voxmill.config.training import BatchSize, TrainingConfig
 from voxmill.events.readings import HitReading, Reading
 from voxmill.settings import (
+    Auto,
     BaseConfig,
     Name,
     NonNegativeInt,
     OneOrMore,
+    PositiveFloat,
     PositiveInt,
     SchemaAlternative,
     Share,
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 
 FilePatterns = OneOrMore[Annotated[str, Field(min_length=1)]]
 ALL_INPUTS = "*"
+Axis = Literal["x", "y", "z"]
+AXES = ("x", "y", "z")
 # The features of a hit as a multiple of `model.width`, and the edge convolutions that a branch has by default.
 HIT_WIDTH = 2
 HIT_DEPTH = 3
@@ -163,9 +167,54 @@ class EventModelConfig(ModelConfig):
         return {name: value for name, value in super().keyed().items() if name != "kind" or not self.is_built_in}
 
 
+class Augment(BaseConfig):
+    """The symmetries of the detector. In training, each event's hits and directions are moved by one at random."""
+
+    rotate: Annotated[
+        dict[Axis, PositiveFloat | Literal["any"]], SchemaAlternative('{"type": ["string", "array"]}')
+    ] = {}
+    """For each axis of rotation, the step in degrees or `any`, as in {z: 60}. An axis alone stands for any angle."""
+    mirror: OneOrMore[Axis] | None = None
+    """The axes that may be reversed."""
+    centre: Auto[Annotated[list[float], Field(min_length=2, max_length=3)]] = None
+    """The position that the axes and mirrors go through; by default the mean position of the training hits."""
+    unchanged: OneOrMore[str] | None = None
+    """The heads, inputs and columns of hits that these moves do not change, though they seem to."""
+
+    @field_validator("rotate", mode="before")
+    @classmethod
+    def _steps(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            given = dict.fromkeys(map(str, given if isinstance(given, list) else [given]), "any")
+        for axis, step in given.items():
+            if axis not in AXES:
+                raise config_error(f'"{axis}" is no axis. Give x, y or z, as in {{z: any}} or {{z: 90}}.')
+            if step != "any" and not _divides_a_turn(step):
+                raise config_error(f"{step} is no step of a full turn. Give `any`, or degrees that divide 360.", axis)
+        return given
+
+    @model_validator(mode="after")
+    def _moves_something(self) -> Self:
+        if not self.rotate and not self.mirror:
+            raise config_error("name the detector's symmetries, as in {rotate: {z: any}, mirror: x}.")
+        return self
+
+
+def _divides_a_turn(step: Any) -> bool:
+    try:
+        steps = 360 / float(step)
+        return steps > 1.5 and abs(steps - round(steps)) < 1e-3
+    except (TypeError, ValueError, ArithmeticError):
+        return False
+
+
 class EventTrainingConfig(TrainingConfig):
     """The settings of training on events."""
 
+    epochs: Annotated[Annotated[PositiveFloat, Field(le=10**6)] | None, Unkeyed] = None
+    """How often training goes through all training events, in place of `iterations`. Raising it continues a run."""
+    augment: Augment | None = None
+    """The rotations and mirrors that map the detector onto itself."""
     batch_size: BatchSize = 64
     """The number of events in one iteration, summed over all devices and all accumulated passes."""
     zero_centre: bool = True

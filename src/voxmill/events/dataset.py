@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from voxmill.events.augment import symmetries_of
 from voxmill.events.balance import loss_weights
 from voxmill.events.context import EventContext
 from voxmill.events.plan import piece_bytes
@@ -44,6 +45,7 @@ def open_rows(context: EventContext, positions: range, readers: int = 1, split: 
         (weights / context.configuration["mean_weight"]).astype(np.float32),
         Order(reader.lengths, training.batch, training.seed, pooled),
         positions,
+        symmetries_of(training.augment, task, context.run.readings, context.means) if training.augment else None,
     )
 
 

@@ -1,44 +1,28 @@
-"""Planning of a run on events: from a point of the sweep to a run, its jobs, and a description of its datasets.
+"""Planning of a run on events: from a point of the sweep to a run, and a description of its datasets."""
 
-Planning also checks that the datasets agree and share no events, and holds some back for validation.
-"""
-
-import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 from voxmill.config.model import FROM_LABELS
-from voxmill.errors import UserError, error_prefix, format_shape, suggest
+from voxmill.errors import UserError, format_shape, suggest
 from voxmill.events import stages
+from voxmill.events.augment import check_augment
 from voxmill.events.config import EventExperiment
 from voxmill.events.discovery import listed_for_validation
 from voxmill.events.headers import (
     InspectedEvents,
-    check_same_shape,
-    identical_inputs,
     inspect_events,
-    longest,
     padded_inputs,
 )
 from voxmill.events.plan import EventRun, PlannedEvents, of_splits, piece_bytes, sums_key
-from voxmill.events.reader import Cut, EventItem
 from voxmill.events.readings import HitReading, Reading, hit_layouts
 from voxmill.events.sizing import gpu_defaults
+from voxmill.events.splits import plan_event_datasets
 from voxmill.metrics.scorer import RESERVED_COLUMNS
-from voxmill.pipeline.context import centre, mean_file
-from voxmill.pipeline.hashing import HashCache
-from voxmill.pipeline.jobs import JobGraph
 from voxmill.pipeline.planned_run import (
-    HELD_BACK,
     HELD_BACK_SUFFIX,
     RunFactory,
-    check_training_data,
-    hold_back_validation,
 )
 from voxmill.pipeline.sweep import SweepPoint
 from voxmill.sampling.event_batches import LANES
@@ -49,96 +33,10 @@ DERIVATION_VERSION = 2
 LARGEST_BATCH = 2**30
 # The number of chunks that a batch should mix.
 WELL_MIXED = 32
-# Truths and predictions are held in memory, unlike the images.
-MOST_ROWS = 10**8
 PADDED_LISTS = (
     "{0} holds padded lists of hits, so it is not zero-centred. "
     "To learn from it as hits, give its `columns`, `position` and `where` in task.inputs.{0}."
 )
-
-
-class EventGraph(JobGraph):
-    """The jobs of a run on events. Each method or property adds some if they are new, and gives their ids."""
-
-    run: EventRun
-
-    def add_main_jobs(self) -> list[str]:
-        """Add the jobs from the data to the scores, and return those that draw the snapshots and that score."""
-        return [self.add_for_run(stages.snapshots, [self.trained], [self.trained]), self.scored]
-
-    def prepare(self, *datasets: PlannedEvents) -> list[str]:
-        """Add a job for each of those datasets that is generated. The others need none."""
-        toys = [dataset for dataset in datasets if dataset.toy]
-        return [self.add_shared(stages.prepare, Path(toy.items[0].name), [], dataset=toy.name) for toy in toys]
-
-    def targets(self, *splits: str) -> list[str]:
-        """Add a job that stores the truths of each dataset of those splits."""
-        jobs = []
-        for dataset in self.run.of_splits(*splits):
-            result = self.paths.targets(dataset.targets_key(self.run.settings.task))
-            jobs.append(self.add_shared(stages.targets, result, self.prepare(dataset), dataset=dataset.name))
-        return jobs
-
-    def mean_image(self) -> str:
-        """Add the jobs that make each input's mean image over the training events, and return the last."""
-        sums = []
-        for dataset in self.run.of_splits("train"):
-            needs = self.prepare(dataset)
-            for (number, item), name in itertools.product(enumerate(dataset.items), self.run.sums):
-                result = self.paths.sums(sums_key(item, name, self.run.readings[name]))
-                sums.append(self.add_shared(stages.sums, result, needs, dataset=dataset.name, role=name, item=number))
-        return self.add_shared(centre, mean_file(self.run, self.paths), sums)
-
-    @cached_property
-    def trained(self) -> str:
-        """The job that trains the run to its end."""
-        configuration = self.paths.configuration(self.run.configuration)
-        needs = [self.add_shared(stages.configure, configuration, self.targets("train"))]
-        # A fault in the test data's truths should show before training, too.
-        needs += self.targets("train", "validation", "test")
-        needs += self.prepare(*self.run.of_splits("train", "validation"))
-        if self.run.sums:
-            needs.append(self.mean_image())
-        self.add_for_run(stages.preview, needs, [self.run.key])
-        return self.add_training(stages.train, needs)
-
-    @cached_property
-    def predicted(self) -> dict[str, str]:
-        """By dataset, the job that predicts it."""
-        jobs = {}
-        for dataset in self.run.of_splits("validation", "test", "predict"):
-            needs = [self.trained, *self.prepare(dataset)]
-            jobs[dataset.name] = self.add_for_run(stages.predict, needs, [self.trained, dataset.key()], dataset.name)
-        return jobs
-
-    @cached_property
-    def tuned(self) -> str:
-        """The job that calibrates the uncertainties."""
-        task = self.run.settings.task
-        predicted = [self.predicted[dataset.name] for dataset in self.run.of_splits("validation")]
-        depends_on = [predicted, task.calibrate, task.ranking, task.ids]
-        return self.add_for_run(stages.tune, predicted + self.targets("validation"), depends_on)
-
-    @cached_property
-    def tabulated(self) -> dict[str, str]:
-        """By dataset, the job that writes its table."""
-        jobs = {}
-        for name, predicted in self.predicted.items():
-            dataset = self.run.datasets[name]
-            files = [item.name for item in dataset.items]
-            depends_on = [self.tuned, predicted, files, self.run.settings.prediction.keyed()]
-            needs = [self.tuned, predicted, *self.prepare(dataset)]
-            jobs[name] = self.add_for_run(stages.tabulate, needs, depends_on, name)
-        return jobs
-
-    @cached_property
-    def scored(self) -> str:
-        """The job that scores the run."""
-        datasets = self.run.of_splits("validation", "test", "predict")
-        tables = list(self.tabulated.values())
-        needs = tables + self.targets("validation", "test") + self.prepare(*datasets)
-        depends_on = [tables, [dataset.split for dataset in datasets], self.run.settings.task.against]
-        return self.add_for_run(stages.score, needs, depends_on)
 
 
 class EventPlanner:
@@ -161,6 +59,8 @@ class EventPlanner:
         _check_names(settings, readings)
         _check_network(settings, readings)
         _check_batch(settings, readings)
+        if settings.training.augment:
+            check_augment(settings.training.augment, task, readings)
 
         training, validation = (of_splits(datasets, settings, split) for split in ("train", "validation"))
         items = [item for dataset in training for item in dataset.items]
@@ -218,9 +118,19 @@ class EventPlanner:
 
     def gpu_defaults(self, settings: EventExperiment) -> dict[str, Any]:
         """Return the `gpu` preset's values for those settings and their data, by dotted key."""
-        datasets, readings, _ = self._plan_datasets(settings)
-        events = sum(dataset.rows for dataset in datasets.values() if dataset.split == "train")
-        return gpu_defaults(settings, readings, events)
+        _, readings, _ = self._plan_datasets(settings)
+        return gpu_defaults(settings, readings, self._count_training_events(settings))
+
+    def iterations_for_epochs(self, settings: EventExperiment) -> int | None:
+        """Return the fewest iterations that make up `training.epochs`, if those are given."""
+        training = settings.training
+        if not training.epochs:
+            return None
+        return math.ceil(max(round(training.epochs * self._count_training_events(settings)), 1) / training.batch)
+
+    def _count_training_events(self, settings: EventExperiment) -> int:
+        datasets, _, _ = self._plan_datasets(settings)
+        return sum(dataset.rows for dataset in datasets.values() if dataset.split == "train")
 
     def _plan_datasets(
         self, settings: EventExperiment
@@ -288,100 +198,6 @@ def _check_batch(settings: EventExperiment, readings: dict[str, Reading]) -> Non
         raise UserError(
             f"{batch_size} events of {values:,} values exceed {LARGEST_BATCH:,}. Give fewer.", key="training.batch_size"
         )
-
-
-def plan_event_datasets(
-    inspected: list[InspectedEvents], hashes: HashCache
-) -> tuple[dict[str, PlannedEvents], dict[str, Reading], list[str]]:
-    """Return the datasets by name, how each input is read, and notes on what the config left open."""
-    check_training_data(events.dataset.split for events in inspected)
-    first = next(events for events in inspected if events.dataset.split == "train")
-    for events in inspected:
-        with error_prefix(key=f"datasets.{events.dataset.name}"):
-            _check_like(events, first)
-            if twins := next(identical_inputs(events), None):
-                raise UserError(f"{' and '.join(twins)} are the same images. Give each its own files, or `array`.")
-    datasets = {events.dataset.name: events.dataset for events in inspected}
-    notes = [note for events in inspected if events.dataset.split != "train" for note in events.notes]
-    _check_apart(list(datasets.values()), hashes)
-    rows = sum(dataset.rows for dataset in datasets.values() if dataset.split != "predict")
-    if rows > MOST_ROWS:
-        raise UserError(
-            f"they have {rows:,} events with truths, and the limit is {MOST_ROWS:,}. Give fewer.", "datasets"
-        )
-    datasets, split_notes = hold_back_validation(datasets, partial(_hold_back, hashes))
-    of_training = [events.readings for events in inspected if events.dataset.split == "train"]
-    return (
-        datasets,
-        {name: longest(readings[name] for readings in of_training) for name in first.readings},
-        notes + split_notes,
-    )
-
-
-def _check_like(events: InspectedEvents, first: InspectedEvents) -> None:
-    """Refuse a dataset whose inputs differ in name or shape from those of the first training dataset."""
-    if events.readings.keys() != first.readings.keys():
-        raise UserError(
-            f"its inputs are {', '.join(events.readings)}, and those of {first.dataset.name} are "
-            f"{', '.join(first.readings)}. Give all datasets the same."
-        )
-    for name in events.readings:
-        check_same_shape(
-            *((inspected.dataset.items[0].files[name], inspected.readings[name]) for inspected in (first, events))
-        )
-
-
-def _check_apart(datasets: list[PlannedEvents], hashes: HashCache) -> None:
-    """Refuse rows that are used twice, except by two test datasets. A copy of a file counts as that file."""
-    users = defaultdict(list)
-    for dataset in datasets:
-        if dataset.split == "predict":
-            continue
-        for item in dataset.items:
-            for identity, file in {file.identity: file for file in item.files.values()}.items():
-                users[identity].append((dataset, item, file))
-    pairs = (pair for sharing in users.values() for pair in itertools.combinations(sharing, 2))
-    for (dataset, item, file), (other, other_item, twin) in pairs:
-        shared = range(max(item.start, other_item.start), min(item.stop, other_item.stop))
-        may_share = dataset is not other and dataset.split == other.split == "test"
-        if shared and not may_share and _any_passes_both(item, other_item, shared, hashes):
-            is_copy = file.path.resolve() != twin.path.resolve()
-            copy = f", as {file.path}, which is a copy of it" if is_copy else ""
-            where = "in it twice" if dataset is other else f"also in {dataset.name} (split: {dataset.split})"
-            way_out = "List it once." if dataset is other else "Take it out of one, or give each a `region` of its own."
-            if dataset is not other and (item.cut or other_item.cut):
-                way_out = "Give each a `where` that excludes the other's events, or a `region` of its own."
-            if dataset.toy:
-                way_out = "Give each toy a `seed` of its own."
-            rows = f"rows {shared.start} to {shared.stop} of {twin.path}"
-            raise UserError(f"{rows} are {where}{copy}. {way_out}", key=f"datasets.{other.name}")
-
-
-def _any_passes_both(item: EventItem, other: EventItem, rows: range, hashes: HashCache) -> bool:
-    """Tell whether an event in those rows passes the cuts of two items that share a file."""
-    cuts = [cut for cut in (item.cut, other.cut) if cut]
-    if not cuts:
-        return True
-    # A condition may end in a comment.
-    both = Cut(cuts[0].table, " and ".join(f"({cut.condition}\n)" for cut in cuts))
-    return replace(item, start=rows.start, stop=rows.stop, cut=both).counted(hashes).rows > 0
-
-
-def _hold_back(hashes: HashCache, dataset: PlannedEvents, name: str) -> tuple[PlannedEvents, PlannedEvents, str] | None:
-    """Split off the last rows of each file, since files are often of one class. They are the same with any cut."""
-    kept = []
-    held_back = []
-    for item in dataset.items:
-        border = item.stop - round(HELD_BACK * (item.stop - item.start))
-        kept.append(replace(item, stop=border).counted(hashes))
-        if border < item.stop:
-            held_back.append(replace(item, start=border).counted(hashes))
-    training = replace(dataset, items=[item for item in kept if item.rows])
-    validation = replace(dataset, name=name, split="validation", items=[item for item in held_back if item.rows])
-    if not training.items or not validation.items:
-        return None
-    count = f"{validation.rows:,} of {dataset.rows:,} events"
-    return training, validation, f"the last fifth of each file of {dataset.name} ({count})"
 
 
 def describe_events(run: EventRun) -> list[str]:

@@ -120,6 +120,9 @@ class ImagePlanner:
         datasets = self._plan_datasets(settings).pooled(point.fold.total)
         return self._run(settings, point, datasets)
 
+    def iterations_for_epochs(self, settings: ImageExperiment) -> None:
+        """Return nothing, since patches are drawn at random, and make up no epochs."""
+
     def builds_on(self, point: SweepPoint) -> SweepPoint | None:
         """Return the point of the first network, if this one has auto-context."""
         settings = point.settings

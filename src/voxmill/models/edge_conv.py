@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import embedding, pad, softplus
 
 # The most distances that are held at once in the search for neighbours.
 PAIRS_AT_ONCE = 2**22
@@ -35,9 +35,9 @@ class Graph(NamedTuple):
     """The number of each hit's event."""
     coordinates: Tensor
     neighbours: Tensor
-    """The numbers of each hit's neighbours, of shape (hits, k)."""
-    shares: Tensor
-    """Each neighbour's share in the mean over a hit's edges. It is 0 for a place that no neighbour fills."""
+    """The numbers of each hit's neighbours, as `nearest_neighbours` gives them."""
+    degrees: Tensor
+    """The number of each hit's neighbours, but at least 1, of shape (hits, 1)."""
     log_counts: Tensor
     """The logarithm of each event's number of hits, less a usual one, of shape (events, 1)."""
 
@@ -49,21 +49,19 @@ class Graph(NamedTuple):
 
 
 @torch.no_grad()
-def nearest_neighbours(coordinates: Tensor, lengths: Sequence[int], count: int) -> tuple[Tensor, Tensor]:
+def nearest_neighbours(coordinates: Tensor, lengths: Sequence[int], count: int) -> Tensor:
     """Find up to `count` nearest other hits of the same event, for the hits of events with those lengths.
 
     Hits that tie for the last place are all left out, since to pick among them would be to depend on their order.
 
     Returns:
-        The numbers of each hit's neighbours, and whether each is one, both of shape (hits, count).
+        The numbers of each hit's neighbours, of shape (hits, count). An empty place holds the number of all hits.
 
-    >>> neighbours, is_edge = nearest_neighbours(torch.tensor([[0.0], [1], [2], [7], [1]]), [4, 1], 1)
-    >>> neighbours.masked_fill(~is_edge, -1).flatten().tolist()
-    [1, -1, 1, 2, -1]
+    >>> nearest_neighbours(torch.tensor([[0.0], [1], [2], [7], [1]]), [4, 1], 1).flatten().tolist()
+    [1, 5, 1, 2, 5]
     """
     device = coordinates.device
-    neighbours = torch.zeros(len(coordinates), count, dtype=torch.long, device=device)
-    is_edge = torch.zeros(len(coordinates), count, dtype=torch.bool, device=device)
+    neighbours = torch.empty(len(coordinates), count, dtype=torch.long, device=device)
     spans = sorted((length, end - length) for length, end in zip(lengths, itertools.accumulate(lengths)) if length)
     for _, group in itertools.groupby(spans, lambda span: int(math.log(max(span[0], count), LENGTH_STEP))):
         alike = list(group)
@@ -81,11 +79,9 @@ def nearest_neighbours(coordinates: Tensor, lengths: Sequence[int], count: int) 
             distances.diagonal(first, dim1=1, dim2=2).fill_(math.inf)
             nearest, places = distances.topk(count + 1, largest=False)
             is_near = nearest[..., :-1] < nearest[..., -1:]
-            asking = is_hit[:, rows]
-            hits = numbers[:, rows][asking]
-            neighbours[hits] = (starts[..., None] + places[..., :-1] * is_near)[asking]
-            is_edge[hits] = is_near[asking]
-    return neighbours, is_edge
+            chosen = torch.where(is_near, starts[..., None] + places[..., :-1], len(coordinates))
+            neighbours[numbers[:, rows][is_hit[:, rows]]] = chosen[is_hit[:, rows]]
+    return neighbours
 
 
 class EdgeBlock(nn.Module):
@@ -120,10 +116,10 @@ class EdgeBlock(nn.Module):
     def _convolve(self, features: Tensor, graph: Graph) -> Tensor:
         """Return the mean over each hit's edges. The layer of an edge is linear, so each end's part is made once."""
         place = self.of_offset(OFFSET_GAIN * graph.coordinates)
-        sent = self.of_neighbour(features) + place
-        received = sent.index_select(0, graph.neighbours.flatten()).unflatten(0, graph.neighbours.shape)
-        edges = (received + (self.of_hit(features) - place)[:, None]).relu_()
-        return (graph.shares[:, None] @ edges).squeeze(1)
+        # The last row is for empty places, which the ReLU turns into 0.
+        sent = pad(self.of_neighbour(features) + place, (0, 0, 0, 1), value=-math.inf)
+        edges = embedding(graph.neighbours, sent).add_((self.of_hit(features) - place)[:, None]).relu_()
+        return edges.sum(dim=1) / graph.degrees
 
 
 class HitBranch(nn.Module):
@@ -142,11 +138,11 @@ class HitBranch(nn.Module):
     def forward(self, hits: Tensor, mask: Tensor, coordinates: Tensor, counts: Tensor) -> Tensor:
         """Return features of shape `(events, features)`, given the arrays of `HitArrays`."""
         coordinates = coordinates[mask]
-        neighbours, is_edge = nearest_neighbours(coordinates, mask.sum(dim=1).tolist(), self.neighbours)
-        shares = is_edge / is_edge.sum(dim=1, keepdim=True).clamp(min=1)
-        graph = Graph(mask.nonzero()[:, 0], coordinates, neighbours, shares, counts.log1p()[:, None] - USUAL_LOG_COUNT)
+        neighbours = nearest_neighbours(coordinates, mask.sum(dim=1).tolist(), self.neighbours)
+        degrees = (neighbours < len(neighbours)).sum(dim=1, keepdim=True).clamp(min=1).float()
+        graph = Graph(mask.nonzero()[:, 0], coordinates, neighbours, degrees, counts.log1p()[:, None] - USUAL_LOG_COUNT)
         features = self.embed(hits[mask])
         for block in self.blocks:
             features = block(features, graph)
-        pooled = graph.mean(self.widen(features), torch.ones_like(shares[:, :1]))
+        pooled = graph.mean(self.widen(features), torch.ones_like(degrees))
         return self.features(torch.cat([pooled, graph.log_counts], dim=1))

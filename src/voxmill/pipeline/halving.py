@@ -51,7 +51,10 @@ def find_rungs(experiment: Experiment, points: Sequence[SweepPoint]) -> tuple[li
     trainings = [point.settings.training for point in points]
     iterations, *others = {training.iterations for training in trainings}
     if others:
-        raise UserError("it sets how long each run trains. Take training.iterations out of the sweep.", "sweep.halving")
+        raise UserError(
+            "it needs runs of equally many iterations. Give one training.iterations for all, outside the sweep.",
+            "sweep.halving",
+        )
     if any(training.init_from and training.init_from.keep_count for training in trainings):
         raise UserError("its rungs count from 0. Remove training.init_from.keep_count.", key="sweep.halving")
     count = len({point_of(point.swept) for point in points})

@@ -44,6 +44,9 @@ class RunPlanner(Protocol):
     def gpu_defaults(self, settings: Any) -> dict[str, Any]:
         """Return the `gpu` preset's values for those settings and their data, by dotted key, with the iterations."""
 
+    def iterations_for_epochs(self, settings: Any) -> int | None:
+        """Return the iterations that `training.epochs` stand for, or `None` if those settings have none."""
+
 
 @dataclass(frozen=True)
 class Modality:

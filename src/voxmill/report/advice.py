@@ -68,12 +68,14 @@ def _on_training(plan: Plan, entry: RankedRun, is_good: bool) -> Iterator[NextSt
             is_remedy=True,
         )
     elif evidence := _why_train_longer(entry, losses, earlier, is_good):
-        is_cosine = entry.run.settings.training.schedule.kind == "cosine"
-        is_swept = "training.iterations" in entry.run.swept
-        effect = "That starts a new run." if is_cosine or is_swept else "The run goes on where it stopped."
+        training = entry.run.settings.training
+        epochs = getattr(training, "epochs", None)
+        name, wanted = ("epochs", f"{2 * epochs:g}") if epochs else ("iterations", max(2 * iterations, FEW_ITERATIONS))
+        is_swept = f"training.{name}" in entry.run.swept
+        starts_anew = training.schedule.kind == "cosine" or is_swept
+        effect = "That starts a new run." if starts_anew else "The run goes on where it stopped."
         place = "Under `sweep.grid`" if is_swept else "Under `training`"
-        wanted = max(2 * iterations, FEW_ITERATIONS)
-        line = f"training.iterations: [{wanted}]" if is_swept else f"iterations: {wanted}"
+        line = f"training.{name}: [{wanted}]" if is_swept else f"{name}: {wanted}"
         yield NextStep(f"Train for longer: {evidence}. {effect} {place}, write", line, is_remedy=True)
     elif not is_good and entry.state != "failed":
         yield NextStep(

@@ -16,6 +16,7 @@ from cachetools import LRUCache
 
 from voxmill.sampling.batch import Batch, EventLocation
 from voxmill.sampling.hit_lists import HitLayout, HitLists, padded_arrays
+from voxmill.sampling.symmetries import Symmetries
 
 LANES = 8
 Inputs = dict[str, np.ndarray | HitLists]
@@ -128,13 +129,26 @@ class EventBatches:
     weights: np.ndarray
     order: Order
     positions: range
+    symmetries: Symmetries | None = None
+    """The moves by which the events of an iteration are augmented."""
 
     def __getitem__(self, iteration: int) -> Batch:
-        return self.batch(self.order(iteration, self.positions))
+        numbers = self.order(iteration, self.positions)
+        inputs = self.events.take(numbers)
+        targets = self.targets[numbers]
+        if self.symmetries:
+            moves = self.symmetries.draw(self.order.seed, iteration, self.positions)
+            targets = self.symmetries.move_targets(targets, moves)
+            for name, events in inputs.items():
+                if isinstance(events, HitLists) and name in self.symmetries.inputs:
+                    inputs[name] = self.symmetries.move_hits(events, self.normalise.layouts[name], moves)
+        return self._assemble(numbers, inputs, targets)
 
     def batch(self, numbers: np.ndarray) -> Batch:
-        """Return the events with those numbers as a batch."""
+        """Return the events with those numbers as a batch, without augmentation."""
+        return self._assemble(numbers, self.events.take(numbers), self.targets[numbers])
+
+    def _assemble(self, numbers: np.ndarray, inputs: Inputs, targets: np.ndarray) -> Batch:
         located = ((self.items[item], int(row)) for item, row in zip(*self.events.locate(numbers)))
         places = [EventLocation(dataset, file, row) for (dataset, file), row in located]
-        truths = {"target": self.targets[numbers], "weight": self.weights[numbers]}
-        return Batch(self.normalise(self.events.take(numbers)) | truths, places)
+        return Batch(self.normalise(inputs) | {"target": targets, "weight": self.weights[numbers]}, places)
