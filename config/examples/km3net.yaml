@@ -1,4 +1,5 @@
-# Atmospheric muons against neutrinos in KM3NeT, from OrcaSong's lists of hits. With 83 events, it only shows the way.
+# Atmospheric muons against neutrinos in KM3NeT, and their directions, from OrcaSong's lists of hits.
+# With 83 events, it only shows the way.
 #   VOXMILL_DATA=... snakemake --cores 2 --configfile config/examples/km3net.yaml
 # config/README.md says where the data come from.
 
@@ -12,17 +13,20 @@ datasets:
 task:
   kind: events
   inputs:
-    zt:
-      bins:
-        pos_z: {range: [20, 200], count: 18}
-        time: {range: [-250, 1000], count: 25}
+    hits: {speed: 0.225} # that of light in water, in m/ns
+  weight: weight_w1
   heads:
-    particle: {kind: classes, column: particle_type, classes: {muon: 81, neutrino: [-16, -14, -12, 12, 14, 16]}}
+    particle:
+      kind: classes
+      classes: {neutrino: "abs(particle_type) in [12, 14, 16]", muon: otherwise}
+      class_weights: balanced # A neutrino weighs 30,000 times as much as a muon.
+    direction: {kind: direction, columns: [dir_x, dir_y, dir_z], uncertainty: true}
 
-model: {width: 8, features: 32, dropout: 0.2}
+model: {width: 8, features: 32}
 
 training:
   preset: cpu # as it was tuned and scored, also where there is a GPU
-  iterations: 150
+  epochs: 100
   batch_size: 16
+  augment: {rotate: z, mirror: x} # The few lines are not symmetric, but the light around them is.
   validate_every: 10

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import yaml
 from detectors import HIT_COLUMNS, SIZES, draw_hits, read_table, table, training_batches, with_hits, write_hits
 from projects import assert_same_training
 
@@ -15,6 +16,7 @@ import voxmill
 from voxmill.cli import main
 from voxmill.errors import UserError
 from voxmill.events.readings import HitReading
+from voxmill.project import ROOT
 
 OWN_MODELS = """
 import torch
@@ -188,3 +190,18 @@ def test_hits_with_unusual_columns_or_unmarked_padding_must_be_described(events)
     events.change(task={"inputs": {"x": {"columns": ["log(pt)"], "position": ["eta", "phi"]}}})
     assert "tells their hits from padding" in events.refusal()
     assert events.change(task={"inputs": {"x": {"where": "pt > 0"}}}).train().history
+
+
+def test_the_manuals_config_for_orca4_runs_on_a_list_file(events):
+    manual = (ROOT / "docs/how-to/coming-from.md").read_text()
+    config = yaml.safe_load(manual.partition("# orca4.yaml")[2].partition("```")[0])
+    for seed, stem in enumerate(["a", "b"]):
+        columns = detectors.truths(40, seed) | {"particle_type": np.tile([14, -14, 12, 13, 0], 8)}
+        columns |= {"is_cc": np.tile([2, 3], 20), "visible_energy": np.arange(40.0), "dir_z": np.ones(40)}
+        write_hits(events.folder / f"{stem}.h5", draw_hits(40, seed), columns)
+    (events.folder / "list.toml").write_text('[graph]\ntrain_files = ["a.h5"]\nvalidation_files = ["b.h5"]')
+    events.config.write_text(yaml.safe_dump(config, sort_keys=False))
+    events.change(name="tiny", model={"width": 2}, training={"epochs": 2, "preset": "cpu"}).run_stages(until="tabulate")
+    predictions = read_table(events.run / "predictions/simulated_validation.csv")
+    assert np.flatnonzero(predictions["ts_true"][:10] == "track").tolist() == [0, 3, 6, 8]
+    assert predictions["energy_true"][:3].astype(float).tolist() == [1, 1, 2]

@@ -84,3 +84,12 @@ def test_toy_events(tmp_path):
     assert area >= 0.95
     assert resolution < 0.1
     assert 0.6 <= coverage <= 0.76
+
+
+def test_toy_hits(tmp_path):
+    example = ["hits", "--configfile", ROOT / "config/examples/hits.yaml"]
+    names = "angular_error/direction", "coverage_68/direction"
+    (error,), (coverage,) = (scores(tmp_path, *example, score=name) for name in names)
+    # The CNN on the same events' images has 11.9.
+    assert error < 0.75 * 11.9
+    assert 0.62 <= coverage <= 0.74
