@@ -68,3 +68,8 @@ def test_moves_that_would_leave_a_part_of_the_event_behind_are_refused(events, a
 def test_what_the_moves_do_not_change_may_stay(events):
     task = {"inputs": {"x": {}, "zt": {"bins": {"pos_z": [0, 9]}}}, "heads": {"energy": {"column": "abs(dir_y)"}}}
     assert with_hits(events).change(training={"augment": {"mirror": "x", "unchanged": "zt"}}, task=task).plan()
+
+
+def test_a_centre_outside_the_detector_is_refused(events, capsys):
+    said = with_hits(events).change(training={"augment": {"rotate": "z", "centre": [0, 0, 0]}}).failure(capsys)
+    assert "training.augment.centre: the training hits lie around [" in said

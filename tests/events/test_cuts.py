@@ -76,7 +76,7 @@ def test_a_toy_generates_events_that_pass_its_cut(tmp_path):
 def test_classes_values_and_weights_may_be_expressions(events):
     heads = {
         "sort": {"kind": "classes", "classes": {"hard": "abs(type) == 13 and energy > 9", "rest": "otherwise"}},
-        "charge": {"kind": "classes", "column": "type < 0", "classes": {"plus": True, "minus": False}},
+        "charge": {"kind": "classes", "column": "type < 0", "classes": {"plus": True, "minus": "otherwise"}},
         "part": {"kind": "regression", "column": "energy * share"},
     }
     events.change(task={"heads": None}).change(task={"heads": heads, "weight": "1 + share"}).run_stages(until="score")

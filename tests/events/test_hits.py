@@ -15,8 +15,10 @@ from projects import assert_same_training
 import voxmill
 from voxmill.cli import main
 from voxmill.errors import UserError
+from voxmill.events.input_settings import choose_reading
 from voxmill.events.readings import HitReading
 from voxmill.project import ROOT
+from voxmill.tasks.events import EventInput
 
 OWN_MODELS = """
 import torch
@@ -29,6 +31,9 @@ class Masked(torch.nn.Module):
 class Unmasked(Masked):
     def forward(self, x):
         return self.layer(x).mean(1)
+class Maximum(Masked):
+    def forward(self, x):
+        return self.layer(x).amax(1)
 class UnmaskedFromZero(Unmasked):
     def __init__(self, columns, out_channels):
         super().__init__(columns, out_channels)
@@ -86,6 +91,14 @@ def test_augmented_hits_resume_exactly_with_other_workers(events, tmp_path_facto
     assert_same_training(events.train(), other)
 
 
+def test_hits_may_be_a_group_of_columns(tmp_path):
+    with h5py.File(tmp_path / "hits.h5", "w") as file:
+        file.create_group("x").update({"z": [1.0, 2, 3], "t": [7, 5, 9]})
+        file["x_indices"] = table(index=[0, 2], n_items=[2, 1])
+        hits = choose_reading("x", EventInput(), file).open(file).read(range(2))
+    assert (hits.values.tolist(), hits.lengths.tolist()) == ([[1, 2], [2, 0], [3, 0]], [2, 1])
+
+
 def test_a_long_event_is_thinned_alike_in_any_order_and_keeps_its_count():
     reading = HitReading("x", ("z", "time"), ("z",), "time", (), None, "median", 10, None)
     rng = np.random.default_rng(0)
@@ -110,6 +123,9 @@ def test_the_regions_of_directions_are_calibrated_and_scored(done):
     is_covered = np.abs(np.angle(ours / theirs, deg=True)) <= columns["heading_radius"].astype(float)
     assert scores["unseen"]["coverage_68/heading"] == is_covered.mean()
     assert scores["known_validation"]["coverage_68/heading"] == 17 / 25
+    for _, row, words in json.loads((done.run / "worst/unseen.json").read_text()):
+        assert f"± {float(columns['heading_radius'][row]):.3g}°" in words
+        assert f"to {float(columns['energy_high'][row]):.3g})" in words
 
 
 def test_new_files_and_python_give_what_the_run_did_in_any_order_and_form(done, tmp_path, capsys):
@@ -129,10 +145,15 @@ def test_new_files_and_python_give_what_the_run_did_in_any_order_and_form(done, 
 
 
 def test_hits_in_another_unit_get_a_warning(done, tmp_path, capsys):
-    write_hits(tmp_path / "new.h5", [event * [1, 1, 1, 1e-3, 1, 1, 1, 1, 1] for event in draw_hits(90, 7)], {})
+    write_hits(
+        tmp_path / "new.h5",
+        [event * [1, 1, 1, 0.1, 1, 1, 1, 1, 1] + 200 * np.eye(9)[2] for event in draw_hits(20, 7)],
+        {},
+    )
     main(["predict", str(done.run), str(tmp_path / "new.h5"), str(tmp_path / "out.csv")])
     said = capsys.readouterr().err
     assert "whose time is unlike that in training" in said
+    assert "whose pos_z is unlike" in said
     assert "pos_x" not in said
 
 
@@ -150,9 +171,10 @@ def test_hits_and_images_are_inputs_of_one_model(events, capsys):
 def test_an_own_model_gets_the_hits_by_name_and_must_ignore_the_padding(events, capsys):
     (events.folder / "nets.py").write_text(OWN_MODELS)
     with_hits(events).change(model=None).change(model={"kind": "nets.py:Masked"}).run_stages(until="tabulate")
-    said = events.change(model={"kind": "nets.py:Unmasked"}).failure(capsys)
-    assert "its output changes with the padding of x" in said
-    assert "the parameter x_mask" in said
+    for kind in ("Unmasked", "Maximum"):
+        said = events.change(model={"kind": f"nets.py:{kind}"}).failure(capsys)
+        assert "its output changes with the padding of x" in said
+        assert "the parameter x_mask" in said
     with pytest.raises(SystemExit):
         events.change(model={"kind": "nets.py:UnmaskedFromZero"}).run_stages(until="tabulate")
     assert "its output changes with the padding of x" in capsys.readouterr().err
@@ -171,6 +193,8 @@ def test_nan_in_a_hit_is_refused_and_the_way_out_works(events, capsys):
         ({"model": {"kind": "cnn"}}, "cnn takes images, and x is a list of hits"),
         ({"task": {"inputs": {"x": {"columns": ["tot"]}}}}, "task.inputs.x.position: this is missing"),
         ({"task": {"inputs": {"x": {"columns": ["pos_x", "tott"]}}}}, 'x has no column "tott"'),
+        ({"task": {"inputs": {"x": {"columns": ["pos_x", "time / 9"]}}}}, "Say what gives the hits' time"),
+        ({"task": {"inputs": {"x": {"columns": ["pos_x - 9", "pos_y"]}}}}, "Say what gives the hits' position"),
         ({"task": {"inputs": {"x": {"most_hits": 9, "bins": {"tot": [0, 1]}}}}}, "Remove it, or `bins`"),
         ({"task": {"heads": {"x_mask": {"kind": "regression", "column": "energy"}}}}, "an input has such a name"),
     ],

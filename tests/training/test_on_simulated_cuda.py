@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from detectors import with_hits
 from projects import write_h5
 from simulated_cuda import simulated_cuda
 from videos import dividing, imaged, write_frames, write_truth
@@ -94,6 +95,11 @@ def test_a_video_is_tracked_in_clips(project):
 
 def test_events(events):
     run_on_the_gpu(events.change(training=BRIEFLY | {"batch_size": 8, "score_every": 3}))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_hits(events, precision):
+    run_on_the_gpu(with_hits(events).change(training=BRIEFLY | {"batch_size": 8, "precision": precision}))
 
 
 def test_a_resnet_in_bf16_with_fused_adamw(project):

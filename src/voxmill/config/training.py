@@ -176,6 +176,10 @@ class TrainingConfig(BaseConfig):
         """The number of samples in one pass on one device."""
         return self.batch // self.devices // self.accumulate
 
+    def length_for(self, iterations: int) -> tuple[str, int]:
+        """Return the setting by which this config says how long to train, and its value for that many iterations."""
+        return "iterations", iterations
+
     def keyed(self) -> dict[str, Any]:
         """Return the settings that go into a key. The `cpu` preset stands for the defaults, and so stays out."""
         return {name: value for name, value in super().keyed().items() if (name, value) != ("preset", "cpu")}

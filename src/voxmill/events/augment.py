@@ -13,6 +13,7 @@ import numpy as np
 from voxmill.errors import UserError, suggest
 from voxmill.events.config import AXES, Augment
 from voxmill.events.readings import HitReading, Reading
+from voxmill.sampling.hit_lists import spread_of
 from voxmill.sampling.symmetries import Symmetries
 from voxmill.tasks._heads import Direction
 from voxmill.tasks.events import Events
@@ -32,13 +33,15 @@ def symmetries_of(
     """Return the moves of a config that `check_augment` has passed. `means` has the moments of the training hits."""
     moved = _moved_inputs(augment, readings)
     name, reading = max(moved.items(), key=lambda pair: len(pair[1].position))
+    moments = means[name][:, reading.layout.position]
+    mean_position, _ = moments
+    if augment.centre:
+        _check_centre(augment, mean_position, spread_of(moments))
+    steps = {axis: None if degrees == "any" else round(360 / degrees) for axis, degrees in augment.rotate.items()}
     return Symmetries(
-        turns={
-            AXES.index(axis): None if step == "any" else round(360 / step)
-            for axis, step in sorted(augment.rotate.items())
-        },
+        rotations={AXES.index(axis): steps[axis] for axis in sorted(steps)},
         mirrors=sorted({AXES.index(axis) for axis in augment.mirror or ()}),
-        centre=np.array(augment.centre) if augment.centre else means[name][0, reading.layout.position],
+        centre=np.array(augment.centre) if augment.centre else mean_position,
         inputs=list(moved),
         directions=[placed.targets for placed in task.placed() if placed.name in _moved_heads(augment, task)],
     )
@@ -62,11 +65,30 @@ def check_augment(augment: Augment, task: Events, readings: Mapping[str, Reading
             raise UserError(f"give a number for each of {', '.join(reading.position)}.", key=f"{KEY}.centre")
     for name, head in _moved_heads(augment, task).items():
         _check_vector(augment, head.columns, f"task.heads.{name}.columns")
-    for name, doubt in _left_behind(augment, task, readings):
+    for name, description in _unmoved_parts(augment, task, readings):
         if name not in unchanged:
             raise UserError(
-                f"{doubt}. Remove that, or the moves that change it. If none does, list {name} under `unchanged`.", KEY
+                f"{description}, and would stay as it is while the hits are rotated or mirrored. Remove one of the "
+                f"two. If it is the same for the moved event, list {name} under `unchanged`.",
+                key=KEY,
             )
+
+
+def _check_centre(augment: Augment, mean_position: np.ndarray, spread: np.ndarray) -> None:
+    """Refuse a centre that lies outside the hits, about which they would be moved to where no sensor is."""
+    assert augment.centre
+    axes = [number for number, axis in enumerate(AXES[: len(spread)]) if axis in _moving_axes(augment)]
+    if np.linalg.norm(np.array(augment.centre)[axes] - mean_position[axes]) > np.linalg.norm(spread[axes]):
+        around = ", ".join(f"{value:.6g}" for value in mean_position)
+        raise UserError(
+            f"the training hits lie around [{around}], so they would be moved out of the detector. Remove this.",
+            key=f"{KEY}.centre",
+        )
+
+
+def _moving_axes(augment: Augment) -> set[str]:
+    """Return the axes along which a rotation or a mirror changes a position."""
+    return {*(augment.mirror or ()), *(other for axis in augment.rotate for other in AXES if other != axis)}
 
 
 def _moved_inputs(augment: Augment, readings: Mapping[str, Reading]) -> dict[str, HitReading]:
@@ -79,20 +101,20 @@ def _moved_heads(augment: Augment, task: Events) -> dict[str, Direction]:
     return {name: head for name, head in heads.items() if name not in (augment.unchanged or ())}
 
 
-def _left_behind(augment: Augment, task: Events, readings: Mapping[str, Reading]) -> Iterator[tuple[str, str]]:
-    """Yield the name of each thing that is not moved but seems to change, and that doubt in words."""
-    moving = {*(augment.mirror or ()), *(other for axis in augment.rotate for other in AXES if other != axis)}
+def _unmoved_parts(augment: Augment, task: Events, readings: Mapping[str, Reading]) -> Iterator[tuple[str, str]]:
+    """Yield the name and a description of each input, column and head that is not moved, but seems to need it."""
+    moving = _moving_axes(augment)
     for name, reading in readings.items():
         if not isinstance(reading, HitReading):
-            yield name, f"the input {name} is an image, which is not moved with the hits"
+            yield name, f"the input {name} is an image"
     for name, reading in _moved_inputs(augment, readings).items():
         for column in reading.columns:
             if column not in (*reading.position, *reading.direction) and moving & _axes_named_in(column):
-                yield column, f"the column {column} of {name} is not moved, as its `position` and `direction` are"
+                yield column, f"the column {column} of {name} is not in its `position` or `direction`"
     for name, head in task.heads.items():
         for source in [] if isinstance(head, Direction) else head.sources:
             if moving & _axes_named_in(source):
-                yield name, f"the head {name} learns {source}, which is not moved with the hits, as a direction is"
+                yield name, f"the head {name} learns {source}, whose name suggests an axis"
 
 
 def _check_vector(augment: Augment, columns: Sequence[str], key: str) -> None:

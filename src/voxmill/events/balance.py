@@ -13,11 +13,13 @@ from voxmill.errors import UserError
 from voxmill.tasks._heads import Classes
 from voxmill.tasks.events import Events
 
-# A class is starved if weights cut its share of the loss by this factor, to below this part of an equal share.
+# A class is starved if both hold: its share of the loss is this many times smaller than its share of the events,
 STARVING_FACTOR = 10
+# and it is below this part of the share that each class would have if all were equal.
 STARVED_PART = 0.05
-# Classes are sorted if they alternate this many times less often than by chance, in stretches of this part of a batch.
+# Events count as sorted if both hold: a class starts and ends this many times less often than in a random order,
 SORTING_FACTOR = 10
+# and the stretches between are at least this part of a batch.
 SORTED_PART = 0.25
 # A warning comes if the weights leave the events the worth of less than this share of their number.
 FEW_EFFECTIVE = 0.01

@@ -224,6 +224,12 @@ class EventTrainingConfig(TrainingConfig):
     shuffle_mib: PositiveInt = 1024
     """The size of the shuffle buffer, in MiB; at most half of `memory_mib`."""
 
+    def length_for(self, iterations: int) -> tuple[str, int]:
+        """Return the setting by which this config says how long to train, and its value for that many iterations."""
+        if not self.epochs:
+            return super().length_for(iterations)
+        return "epochs", math.ceil(self.epochs * iterations / self.iterations)
+
     @model_validator(mode="after")
     def _pools_fit(self) -> Self:
         if self.shuffle and self.memory_mib < 2 * self.shuffle_mib:

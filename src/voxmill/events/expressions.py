@@ -45,6 +45,12 @@ FUNCTIONS: dict[str, np.ufunc] = {
 # These give whole numbers for whole numbers, so that ids keep all their digits.
 EXACT = (np.add, np.subtract, np.negative, np.positive, np.mod, np.floor_divide, np.abs, np.minimum, np.maximum)
 GRAMMAR = "Use columns, numbers, + - * / // % **, == != < <= > >=, `in [1, 2]`, and, or, not, and `A if B else C`."
+HABITS = {
+    r"&&|\|\|": "Write `and` and `or` for && and ||.",
+    r"!(?!=)": "Write `not` for !.",
+    r"(?<![=!<>])=(?!=)": "Write == to compare.",
+    r"\^": "Write ** for a power.",
+}
 # A name in backticks, unless it is within a text in quotes.
 QUOTED_NAME = re.compile(r"""('[^']*'|"[^"]*")|`([^`]+)`""")
 
@@ -171,7 +177,9 @@ def require_columns(text: str, available: Collection[str], table: str) -> None:
     if lacking:
         hint = suggest(lacking[0], available)
         listed = f"{hint} It has: {', '.join(available)}." if hint.startswith("Did") else hint
-        raise UserError(f'{table} has no column "{lacking[0]}". {listed}')
+        is_compared = re.search(rf"[=!]=\s*{re.escape(lacking[0])}\b", text)
+        as_text = f" For a text, write '{lacking[0]}' in quotes." if is_compared else ""
+        raise UserError(f'{table} has no column "{lacking[0]}". {listed}{as_text}')
 
 
 def compute(text: str, columns: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -208,15 +216,20 @@ def _parse(text: str) -> ast.expr:
     try:
         tree = ast.parse(f"({QUOTED_NAME.sub(placeholder, text)}\n)", mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise UserError(f"it is no expression. {GRAMMAR}") from None
-    _check_nodes(tree)
+        raise UserError(f"it is no expression. {_way_out(text)}") from None
+    _check_nodes(tree, text)
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):
             node.id = quoted.get(node.id, node.id)
     return tree
 
 
-def _check_nodes(tree: ast.expr) -> None:
+def _way_out(text: str) -> str:
+    """Return how to write a text that may follow the habits of another language."""
+    return next((advice for pattern, advice in HABITS.items() if re.search(pattern, text)), GRAMMAR)
+
+
+def _check_nodes(tree: ast.expr, text: str) -> None:
     lists = set[ast.expr]()
     for node in ast.walk(tree):
         if isinstance(node, ast.Compare):
@@ -227,7 +240,7 @@ def _check_nodes(tree: ast.expr) -> None:
         elif isinstance(node, ast.Constant) and isinstance(node.value, int | float | str):
             continue
         elif not isinstance(node, PLAIN_NODES) and node not in lists:
-            raise UserError(f"it has a part that expressions do not allow. {GRAMMAR}")
+            raise UserError(f"it has a part that expressions do not allow. {_way_out(text)}")
 
 
 def _check_comparison(comparison: ast.Compare) -> None:

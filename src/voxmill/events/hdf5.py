@@ -22,6 +22,7 @@ NAME_ATTRIBUTE = "hit_info_{}"
 ENTRIES_SHOWN = 12
 # OrcaSong marks the padding of lists of a fixed length with a 0 in this column.
 VALID = "is_valid"
+INDICES = "Save it with each event's first hit in the field `index`, and its number of hits in `n_items`."
 # How many events are read to tell padded lists of hits from images.
 EVENTS_LOOKED_AT = 256
 
@@ -121,26 +122,26 @@ class StoredHits:
     """
 
     def __init__(self, file: h5py.File, array: str) -> None:
-        stored = _array(file, array)
+        stored = find(file, array, "task.inputs, as `array`")
         self.table = Table(stored)
-        if stored.ndim <= 2 and f"{array}_indices" in file:
+        arrays = [stored[column] for column in self.table.columns] if isinstance(stored, h5py.Group) else [stored]
+        first = arrays[0]
+        if first.ndim <= 2 and f"{array}_indices" in file:
             self.indices: Table | None = Table(file[f"{array}_indices"])
-            self.indices.require(["index", "n_items"])
+            if not {"index", "n_items"} <= set(self.indices.columns):
+                raise UserError(f"{array}_indices has the columns {', '.join(self.indices.columns)}. {INDICES}")
             self.rows = self.indices.rows
-            slots = len(stored)
-        elif stored.ndim == (2 if stored.dtype.names else 3):
+            slots = len(first)
+        elif first.ndim == (2 if first.dtype.names else 3):
             self.indices = None
-            self.rows = len(stored)
-            slots = len(stored) * stored.shape[1]
+            self.rows = len(first)
+            slots = len(first) * first.shape[1]
         else:
-            raise UserError(
-                f"{array} ({format_shape(stored.shape)}) holds no lists of hits, which need {array}_indices. "
-                f"{_advice('If it holds images, remove the settings for hits from task.inputs.')}"
-            )
+            raise UserError(f"no table {array}_indices says which hits of {array} belong to which event. {INDICES}")
         self.marks_padding = not self.indices and VALID in self.table.columns
         self.usual_length = math.ceil(slots / max(self.rows, 1))
-        self.row_bytes = stored.nbytes // max(self.rows, 1)
-        self.chunk = math.ceil(min(stored.chunks[0] / max(len(stored), 1), 1) * self.rows) if stored.chunks else 1
+        self.row_bytes = sum(part.nbytes for part in arrays) // max(self.rows, 1)
+        self.chunk = math.ceil(min(first.chunks[0] / max(len(first), 1), 1) * self.rows) if first.chunks else 1
 
     def read(self, columns: Sequence[str], rows: Rows, where: str | None) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Return each hit's event, as its place in `rows`, and the hits' columns. Only hits that meet `where` count."""
@@ -248,6 +249,8 @@ def holds_hits(file: h5py.File, array: str) -> bool:
 
     OrcaSong gives its binned images such ranges too, of one row each.
     """
+    if isinstance(file.get(array), h5py.Group) and f"{array}_indices" in file:
+        return True
     stored = _array(file, array)
     if stored.dtype.names or NAME_ATTRIBUTE.format(0) in stored.attrs:
         return True

@@ -86,10 +86,13 @@ def inspect_events(name: str, section: EventDataset, task: Events, paths: Paths,
                 items[-1] = items[-1].counted(hashes)
     if not any(item.rows for item in items):
         raise UserError(f'no event meets "{section.where}". Loosen it.', key=f"datasets.{name}.where")
-    offered = [{column for column in wanted if _giver(headers, column)} for _, headers in inspected]
+    offered = [{column for column in wanted if _input_with(headers, column)} for _, headers in inspected]
     lacking = {column: item.name for item, present in zip(items, offered) for column in wanted if column not in present}
     partly = [column for column in lacking if any(column in present for present in offered)]
-    notes = [f"{lacking[column]} has no {column}, so the table of predictions leaves that out." for column in partly]
+    notes = []
+    for file in dict.fromkeys(lacking[column] for column in partly):
+        left_out = ", ".join(column for column in partly if lacking[column] == file)
+        notes.append(f"{file} has no {left_out}, so the table of predictions leaves that out.")
     columns = [column for column in dict.fromkeys(wanted) if column not in lacking]
     dataset = PlannedEvents(
         name, section.split, [item for item in items if item.rows], columns, section.toy, section.where
@@ -176,7 +179,7 @@ def _read_headers(files: dict[str, EventFile], task: Events) -> dict[str, EventH
     return headers
 
 
-def _giver(headers: dict[str, EventHeader], column: str) -> str | None:
+def _input_with(headers: dict[str, EventHeader], column: str) -> str | None:
     """Return the first input whose file's table has a column, or all that an expression needs."""
     return next((name for name, header in headers.items() if can_compute(column, header.columns or ())), None)
 
@@ -185,9 +188,9 @@ def _require(files: dict[str, EventFile], headers: dict[str, EventHeader], table
     """Refuse an item unless the table of one of its files gives each of those columns and expressions."""
     with_table = next((name for name, header in headers.items() if header.columns), next(iter(headers)))
     for column in columns:
-        giver = _giver(headers, column) or with_table
-        if column not in (headers[giver].columns or ()):
-            with files[giver].blamed(), files[giver].open() as opened:
+        name = _input_with(headers, column) or with_table
+        if column not in (headers[name].columns or ()):
+            with files[name].blamed(), files[name].open() as opened:
                 Table(find(opened, table, "task.table")).require([column])
 
 

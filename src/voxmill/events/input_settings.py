@@ -1,11 +1,12 @@
 """From an input's settings and what its file holds to how it is read. This fills in what the config leaves open."""
 
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 
 import h5py
 
-from voxmill.errors import UserError, error_prefix, format_shape
-from voxmill.events.expressions import require_columns
+from voxmill.errors import UserError, current_interface, error_prefix, format_shape
+from voxmill.events.expressions import columns_in, require_columns
 from voxmill.events.hdf5 import Images, StoredHits, holds_hits
 from voxmill.events.readings import Channels, HitReading, ImageReading, Reading
 from voxmill.tasks.events import EventInput
@@ -61,9 +62,10 @@ def hit_reading(name: str, settings: EventInput, array: str, stored: Sequence[st
         )
     signals = [] if settings.columns else [column for column in USUAL_SIGNALS if column in stored]
     columns = tuple(dict.fromkeys([*(settings.columns or ()), *position, *times, *direction, *signals]))
-    with error_prefix(key=f"task.inputs.{name}"):
+    with error_prefix(key=f"task.inputs.{name}") if current_interface().has_config else nullcontext():
         for column in columns:
             require_columns(column, stored, array)
+        _check_roles(settings, columns, stored)
         if settings.speed and not (times and position):
             raise UserError("`speed` needs the hits' position and time. Name them in `position` and `time`.")
     return HitReading(
@@ -78,6 +80,23 @@ def hit_reading(name: str, settings: EventInput, array: str, stored: Sequence[st
         where=settings.where,
         usual_length=max(min(usual_length, settings.most_hits), 1),
     )
+
+
+def _check_roles(settings: EventInput, columns: Sequence[str], stored: Sequence[str]) -> None:
+    """Refuse an expression that stands in for a column of the position or the time, unless that role is given."""
+    open_roles = {
+        "position": () if settings.position else USUAL_POSITIONS,
+        "time": () if settings.time else USUAL_TIMES,
+    }
+    given = [*(settings.position or ()), settings.time]
+    for role, namings in open_roles.items():
+        absent = {column for naming in namings for column in naming}.difference(columns)
+        for text in columns:
+            if text not in given and (replaced := absent.intersection(columns_in(text, stored))):
+                raise UserError(
+                    f'"{text}" is among the columns, and {min(replaced)} is not. Say what gives the hits\' {role}, '
+                    f"with `{role}`, which may have expressions too."
+                )
 
 
 def _first_present(namings: Sequence[Sequence[str]], offered: Collection[str]) -> tuple[str, ...]:

@@ -14,20 +14,26 @@ TOLERANCE = 2e-3
 
 
 def check_padding(model: BoundModel, tensors: Mapping[str, Tensor], hit_inputs: Collection[str]) -> None:
-    """Refuse a model whose output for a batch changes when the lists of one of those inputs get twice the slots."""
+    """Refuse a model whose output changes when the lists of one of those inputs get more padding."""
     for name in hit_inputs:
         arrays = HitArrays.of(name)
-        # A model may work in place.
-        usual = {array: tensor.clone() for array, tensor in tensors.items()}
-        padded = {array: tensor.clone() for array, tensor in tensors.items()}
-        for array in (arrays.features, arrays.mask, arrays.coordinates):
-            padded[array] = torch.cat([tensors[array], torch.zeros_like(tensors[array])], dim=1)
-        with evaluating(model.model), error_prefix(f"with more padding in {name}, as another batch will have"):
-            expected = model(usual)["output"]
-            output = model(padded)["output"]
-        if (output - expected).abs().max() > TOLERANCE * expected.abs().max():
-            raise UserError(
-                f"its output changes with the padding of {name}, and so with the other events of a batch. "
-                f"Give its `forward` the parameter {arrays.mask}, and leave out the slots where that is false.",
-                key="model",
-            )
+        lists = (arrays.features, arrays.mask, arrays.coordinates)
+        # More padding changes no maximum that has seen some. So events are also filled up with their first hit.
+        filled = {**tensors, **{array: tensors[array][:, :1].expand_as(tensors[array]) for array in lists}}
+        for batch in (tensors, filled):
+            padded = {array: torch.cat([batch[array], torch.zeros_like(batch[array])], dim=1) for array in lists}
+            with error_prefix(f"with more padding in {name}, as another batch will have"):
+                expected = _output(model, batch)
+                output = _output(model, {**batch, **padded})
+            if ((output - expected).abs() > TOLERANCE * expected.nan_to_num(0, 0, 0).abs().max()).any():
+                raise UserError(
+                    f"its output changes with the padding of {name}, and so with the other events of a batch. "
+                    f"Give its `forward` the parameter {arrays.mask}, and leave out the slots where that is false.",
+                    key="model",
+                )
+
+
+def _output(model: BoundModel, batch: Mapping[str, Tensor]) -> Tensor:
+    """Return a model's output for a copy of a batch, since it may work in place."""
+    with evaluating(model.model):
+        return model({name: tensor.clone() for name, tensor in batch.items()})["output"]

@@ -92,7 +92,7 @@ def preview(context: EventContext) -> list[Path]:
     for number, place in enumerate(batch.places):
         assert isinstance(place, EventLocation)
         arrays = {name: array[number] for name, array in batch.arrays.items()}
-        events.append(Event(place, arrays, context.settings.task.in_words(arrays["target"])))
+        events.append(Event(place, arrays, context.settings.task.in_words(arrays["target"], None, {})))
     draw_events(picture, events, context.run.readings)
     log.info("its first events are in %s", picture)
     return [picture]
@@ -103,7 +103,7 @@ def drawing(context: EventContext, picture: Path, snapshot: Path, title: str) ->
     group: Any = store.open_group(snapshot)
     arrays = {name: array[...] for name, array in group["volumes"].arrays()}
     place = EventLocation(*(group.attrs[name] for name in ("dataset", "item", "row")))
-    lines = context.settings.task.in_words(arrays["target"], arrays["prediction"])
+    lines = context.settings.task.in_words(arrays["target"], arrays["prediction"], {})
     draw_events(picture, [Event(place, arrays, lines)], context.run.readings, title)
 
 
@@ -111,12 +111,13 @@ def draw_events(path: Path, events: Sequence[Event], readings: Mapping[str, Read
     """Draw a row for each event: its inputs as the network gets them, summed over their channels, and its text."""
     rows = [list(_views(event, readings)) for event in events]
     widths = [1] * len(rows[0]) + [TEXT]
-    height = max(INCHES, 0.2 * len(events[0].lines) + 0.6)
+    texts = [_caption(event, readings) for event in events]
+    height = max(INCHES, 0.17 * texts[0].count("\n") + 0.5)
     title_height = 0.3 if title else 0
     figure = Figure(figsize=(INCHES * sum(widths), height * len(rows) + title_height))
-    spacing = _spacing(figure, left=0.35, top=0.25 + title_height, bottom=0.3, wspace=0.25, hspace=0.4)
+    spacing = _spacing(figure, left=0.5, top=0.25 + title_height, bottom=0.3, wspace=0.25, hspace=0.4)
     grid = figure.subplots(len(rows), len(widths), squeeze=False, width_ratios=widths, gridspec_kw=spacing)
-    for event, views, (*panels, words) in zip(events, rows, grid):
+    for text, views, (*panels, words) in zip(texts, rows, grid):
         for axes, (name, view) in zip(panels, views):
             if isinstance(view, Scatter):
                 axes.scatter(view.across, view.up, s=6, c=view.colours, linewidths=0)
@@ -126,8 +127,7 @@ def draw_events(path: Path, events: Sequence[Event], readings: Mapping[str, Read
                 axes.imshow(view, cmap="RdBu_r", norm=CenteredNorm(), origin="lower", aspect="auto")
             axes.set_title(name, fontsize=9, parse_math=False)
             axes.tick_params(labelsize=7)
-        lines = [f"row {event.place.row} of {Path(event.place.item).name}", "", *event.lines]
-        words.text(0, 0.5, "\n".join(lines), fontsize=9, va="center", parse_math=False, in_layout=False)
+        words.text(0, 0.5, text, fontsize=9, va="center", parse_math=False, in_layout=False)
         words.set_axis_off()
     figure.suptitle(title, fontsize=10)
     explanation = "One training event as the network gets it, beside its truth and what the network predicted for it."
@@ -163,6 +163,16 @@ def draw_outcomes(path: Path, outcomes: Mapping[str, HeadResult], energies: Ener
                     places.append(PanelPlace.of("", cell.bbox, figure))
             layout.rows.append(PanelRow(f"{name}: {CAPTIONS[type(outcome)]}", places))
         save_figure(path, figure, layout)
+
+
+def _caption(event: Event, readings: Mapping[str, Reading]) -> str:
+    """Return the text beside an event's views."""
+    lines = [f"row {event.place.row} of {Path(event.place.item).name}"]
+    for name, reading in readings.items():
+        if isinstance(reading, HitReading):
+            colours = "; later ones are yellow" if reading.time else ""
+            lines.append(f"{name}: {event.arrays[HitArrays.of(name).mask].sum():,} hits, standardised{colours}")
+    return "\n".join([*lines, "", *event.lines]).replace(", predicted", "\n    predicted")
 
 
 def _views(event: Event, readings: Mapping[str, Reading]) -> Iterator[tuple[str, np.ndarray | Scatter]]:

@@ -33,10 +33,13 @@ from voxmill.training.copies import AsyncHostCopy, to_device
 from voxmill.training.saved_model import SavedModel
 
 PIECE_BYTES = 2**29
-# A file gets a warning if its brightness, or the spread of a column of its hits, is off by more than this factor.
+# A file gets a warning if it is more than this many times brighter or darker than the training events.
 MOST_RATIO = 30
-# Fewer hits than this say too little about a column's spread.
-LEAST_HITS_COMPARED = 1000
+# So do hits with a column whose spread is off by this factor, or whose mean is off by this many standard deviations.
+MOST_SPREAD_RATIO = 5
+MOST_SHIFT = 3
+# Fewer events than this say too little about the spread of their hits.
+LEAST_EVENTS_COMPARED = 10
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +158,7 @@ class EventPredictor:
             mean = self.normalise.means.get(name, np.zeros(1))
             if isinstance(reading, HitReading):
                 warn_of_thinning(name, reading, item, tally.thinned[name])
-                _compare_spreads(file, reading, tally.moments[name], mean)
+                compare_hits(str(file), item.rows, reading, tally.moments[name], mean)
             elif reading.bins and not tally.brightness[name]:
                 raise UserError(f"no hit of {file} lies within the bins of {name}. Are its units those of training?")
             elif mean.any() and mean.min() >= 0:
@@ -166,14 +169,17 @@ class EventPredictor:
                     )
 
 
-def _compare_spreads(file: Path, reading: HitReading, moments: Sum, of_training: np.ndarray) -> None:
-    """Warn of each column of a file's hits that seems to have another unit or origin than it had in training."""
-    if moments.samples < LEAST_HITS_COMPARED:
+def compare_hits(source: str, events: int, reading: HitReading, moments: Sum, of_training: np.ndarray) -> None:
+    """Warn of each column of some events' hits that seems to have another unit or origin than it had in training."""
+    if events < LEAST_EVENTS_COMPARED or not moments.samples:
         return
-    shifts = np.abs(moments.mean[0] - of_training[0])
+    shifts, _ = np.abs(moments.mean - of_training)
     for column, spread, usual, shift in zip(reading.columns, spread_of(moments.mean), spread_of(of_training), shifts):
-        if usual and not (usual / MOST_RATIO < spread < usual * MOST_RATIO and shift < usual * MOST_RATIO):
-            log.warning("%s has hits whose %s is unlike that in training. Has it another unit or origin?", file, column)
+        is_alike = usual / MOST_SPREAD_RATIO < spread < usual * MOST_SPREAD_RATIO and shift < usual * MOST_SHIFT
+        if usual and not is_alike:
+            log.warning(
+                "%s has hits whose %s is unlike that in training. Has it another unit or origin?", source, column
+            )
 
 
 def predict_dataset(

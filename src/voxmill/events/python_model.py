@@ -1,5 +1,6 @@
 """Inference with a saved model on events that are held in Python."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,10 +8,11 @@ import numpy as np
 import torch
 
 from voxmill.errors import UserError, error_prefix, format_shape
-from voxmill.events.expressions import as_condition, compute, require_columns
+from voxmill.events.expressions import as_condition, can_compute, compute, require_columns
 from voxmill.events.hdf5 import VALID
-from voxmill.events.predict import EventPredictor
+from voxmill.events.predict import EventPredictor, compare_hits
 from voxmill.events.readings import HitReading
+from voxmill.sampling.centring import Sum
 from voxmill.sampling.event_batches import Inputs
 from voxmill.sampling.hit_lists import HitLists
 from voxmill.training.saved_model import SavedModel, name_arrays
@@ -41,8 +43,16 @@ class EventModel:
                     f"Give events×{format_shape(reading.shape)}, channels first."
                 )
         predictions = []
+        moments = defaultdict(list)
         for first in range(0, events, predictor.batch_size):
-            predictions.append(predictor.predict(self._batch(given, range(events)[first:][: predictor.batch_size])))
+            batch = self._batch(given, range(events)[first:][: predictor.batch_size])
+            predictions.append(predictor.predict(batch))
+            for name, hits in batch.items():
+                if isinstance(hits, HitLists):
+                    moments[name].append(hits.moments())
+        for name, reading in predictor.readings.items():
+            if isinstance(reading, HitReading):
+                compare_hits(name, events, reading, Sum.merge(moments[name]), predictor.normalise.means[name])
         return predictor.task.tabulated(np.concatenate(predictions), {}, predictor.spreads)
 
     def _by_input(self, data: Any) -> dict[str, Any]:
@@ -51,7 +61,7 @@ class EventModel:
         if not lists:
             return name_arrays(data, names)
         given = dict(data) if isinstance(data, Mapping) else {names[0]: data}
-        if given.keys() != set(names) or not all(isinstance(given[name], Sequence | np.ndarray) for name in lists):
+        if given.keys() != set(names) or not all(isinstance(given[name], list | tuple | np.ndarray) for name in lists):
             raise UserError(
                 f"The model takes {' and '.join(names)}. Give a list with the hits of each event, "
                 "or a dict with the events of each input."
@@ -93,17 +103,25 @@ def _named_columns(event: Any, names: Sequence[str], reading: HitReading) -> dic
 
 
 def _plain_columns(event: Any, reading: HitReading, row: int) -> dict[str, np.ndarray]:
-    values = np.array(np.asarray(event).tolist())
+    """Return the model's columns of an array that has just those, without the hits that fail the input's cut."""
+    wanted = f"Give a list with an array for each event, of hits×{len(reading.columns)}: {', '.join(reading.columns)}."
+    try:
+        values = np.array(np.asarray(event).tolist(), np.float64)
+    except (TypeError, ValueError):
+        raise UserError(f"event {row} is no array of numbers. {wanted}") from None
     if not values.size:
         values = np.zeros((0, len(reading.columns)))
     if values.shape[1:] != (len(reading.columns),):
-        raise UserError(
-            f"event {row} is {format_shape(values.shape)}. Give a list with an array for each event, "
-            f"of hits×{len(reading.columns)} with the columns {', '.join(reading.columns)}."
-        )
+        raise UserError(f"event {row} has the shape {list(values.shape)}. {wanted}")
+    columns = dict(zip(reading.columns, values.T))
+    if reading.where:
+        if not can_compute(reading.where, columns):
+            raise UserError(f'the model takes the hits where "{reading.where}". Give tables that have those columns.')
+        is_kept = as_condition(compute(reading.where, columns))
+        return {name: column[is_kept] for name, column in columns.items()}
     if len(values) and len(reading.columns) > 2 and (values[-1] == values[-1, 0]).all():
         raise UserError(
             f"event {row} ends in a hit whose columns are all {values[-1, 0]}, as padding does. "
             "Give each event's hits without padding, or as a table with named columns."
         )
-    return dict(zip(reading.columns, values.T))
+    return columns

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import h5py
 import numpy as np
 
-from voxmill.errors import UserError, format_shape
+from voxmill.errors import UserError, current_interface, format_shape
 from voxmill.events.hdf5 import VALID, Images, StoredHits
 from voxmill.sampling.hit_lists import HitArrays, HitLayout, HitLists
 from voxmill.tasks._heads import Rows
@@ -50,7 +50,7 @@ class ImageReading:
         return [name]
 
     def as_stored(self) -> dict[str, Any]:
-        """Return the reading as keys and `model.pt` hold it. Those of images without a cut on hits do not name one."""
+        """Return the reading as keys and `model.pt` hold it. An empty `where` stays out, like any default."""
         return {name: value for name, value in asdict(self).items() if name != "where" or value}
 
     def in_words(self) -> str:
@@ -117,22 +117,21 @@ class HitReading:
             if hits[column].dtype.kind not in "buif":
                 raise UserError(f"the hits' {column} holds no numbers. Leave it out of `columns`.")
             if not (is_finite := np.isfinite(hits[column])).all():
-                raise UserError(
-                    f"a hit of row {rows[events[is_finite.argmin()]]} has a NaN or infinite {column}. "
-                    f"Leave such hits out, with `where: isfinite({column})` in task.inputs."
-                )
+                row = rows[events[is_finite.argmin()]]
+                how = f", with `where: isfinite({column})` in task.inputs" if current_interface().has_config else ""
+                raise UserError(f"a hit of row {row} has a NaN or infinite {column}. Leave such hits out{how}.")
         values = np.stack([hits[column] for column in self.columns], axis=1, dtype=np.float64)
         lengths = np.bincount(events, minlength=len(rows))
-        time = self.layout.time
-        counts_from_median = time is not None and self.time_zero == "median"
-        if counts_from_median and self.time and hits[self.time].dtype.kind in "iu":
-            # Whole nanoseconds since 1970 have more digits than a float.
+        if not self.time:
+            return HitLists(values, lengths, lengths).thinned(self.most_hits, leading=0)
+        time = self.columns.index(self.time)
+        if self.time_zero == "stored":
+            return HitLists(values, lengths, lengths).thinned(self.most_hits, leading=time)
+        if hits[self.time].dtype.kind in "iu":
+            # Whole nanoseconds since 1970 have more digits than a float, so each event's first is subtracted exactly.
             times = hits[self.time].astype(np.int64)
             values[:, time] = times - times[(lengths.cumsum() - lengths)[events]]
-        lists = HitLists(values, lengths, lengths)
-        if counts_from_median:
-            lists = lists.from_median(time or 0)
-        return lists.thinned(self.most_hits, leading=time or 0)
+        return HitLists(values, lengths, lengths).from_median(time).thinned(self.most_hits, leading=time)
 
 
 Reading = ImageReading | HitReading

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,7 @@ def score_results(
         truth = read_stored("truth", dataset)
         heads = task.outcomes(prediction, truth, spreads)
         worst = np.argsort(-heads[task.ranking.partition("/")[2]].faults, kind="stable")[:WORST_SHOWN]
-        in_words = map(task.in_words, task.targets(truth[worst]), prediction[worst])
+        in_words = map(partial(task.in_words, spreads=spreads), task.targets(truth[worst]), prediction[worst])
         rows = [[*_place(dataset, number), "; ".join(lines)] for number, lines in zip(worst.tolist(), in_words)]
         write_json(output.worst(dataset.name).with_suffix(".json"), rows)
         metrics[dataset.name] = all_scores(heads, read_stored("weight", dataset) if task.weight else None)

@@ -59,7 +59,8 @@ def _check_like(events: InspectedEvents, first: InspectedEvents) -> None:
     if events.readings.keys() != first.readings.keys():
         raise UserError(
             f"its inputs are {', '.join(events.readings)}, and those of {first.dataset.name} are "
-            f"{', '.join(first.readings)}. Give all datasets the same."
+            f"{', '.join(first.readings)}. Give all datasets the same. Files without a name serve the inputs that "
+            "task.inputs names, so you may name a list file's there."
         )
     for name in events.readings:
         check_same_shape(

@@ -69,8 +69,7 @@ def _on_training(plan: Plan, entry: RankedRun, is_good: bool) -> Iterator[NextSt
         )
     elif evidence := _why_train_longer(entry, losses, earlier, is_good):
         training = entry.run.settings.training
-        epochs = getattr(training, "epochs", None)
-        name, wanted = ("epochs", f"{2 * epochs:g}") if epochs else ("iterations", max(2 * iterations, FEW_ITERATIONS))
+        name, wanted = training.length_for(max(2 * iterations, FEW_ITERATIONS))
         is_swept = f"training.{name}" in entry.run.swept
         starts_anew = training.schedule.kind == "cosine" or is_swept
         effect = "That starts a new run." if starts_anew else "The run goes on where it stopped."

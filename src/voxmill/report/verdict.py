@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from voxmill.config.training import TrainingConfig
 from voxmill.metrics.glossary import LEAST_GAP
 from voxmill.metrics.scorer import cost
 from voxmill.pipeline.context import JobContext
@@ -41,14 +42,14 @@ def check_learning(context: JobContext, outcome: ScoringOutcome) -> None:
         if gap > (0 if is_error else LEAST_GAP) and gain < least_gain * gap:
             failure = (
                 f"its validation {context.ranking} is {score:.3f}, and a result that ignores the data gets "
-                f"{trivial:.3f}. {_likely_cause(history)}"
+                f"{trivial:.3f}. {_likely_cause(history, context.settings.training)}"
             )
             log.error("it learnt nothing: %s", failure)
     if failure != context.folder.learnt_nothing:
         context.folder.update_record(learnt_nothing=failure)
 
 
-def _likely_cause(history: pd.DataFrame) -> str:
+def _likely_cause(history: pd.DataFrame, training: TrainingConfig) -> str:
     """Return why a run may have learnt nothing, as far as its loss curves tell."""
     span = max(len(history) // 10, 1)
     first = history["loss"].head(span).mean()
@@ -59,8 +60,9 @@ def _likely_cause(history: pd.DataFrame) -> str:
             "they are of one kind and labelled alike, or give more training data."
         )
     if len(history) < FEW_ITERATIONS:
+        length, _ = training.length_for(FEW_ITERATIONS)
         return (
-            f"The likely cause is that {len(history)} iterations are too few: raise training.iterations. If that does "
+            f"The likely cause is that {len(history)} iterations are too few: raise training.{length}. If that does "
             "not help, check that the labels belong to the data."
         )
     if last > 0.95 * first:

@@ -7,12 +7,18 @@ import numpy as np
 
 from voxmill.sampling.hit_lists import HitLayout, HitLists
 
+# This keeps the random numbers apart from those that shuffle the events, which have the same seed.
+STREAM = 2
+
 
 @dataclass(frozen=True)
 class Symmetries:
-    """The moves that map a detector onto itself, and what they act on. Axes are numbered 0, 1 and 2."""
+    """The rotations and mirrors that map a detector onto itself, and what they act on.
 
-    turns: Mapping[int, int | None]
+    A *move* is one combination of them, as an orthogonal matrix. Axes are numbered 0, 1 and 2.
+    """
+
+    rotations: Mapping[int, int | None]
     """For each axis of rotation, the number of equal steps in a full turn, or `None` if any angle will do."""
     mirrors: Sequence[int]
     """The axes that may be reversed."""
@@ -25,14 +31,16 @@ class Symmetries:
 
     def draw(self, seed: int, iteration: int, positions: range) -> np.ndarray:
         """Return a random move for each of those positions in an iteration's batch, as matrices of shape (n, 3, 3)."""
-        rng = np.random.default_rng([seed, iteration, 2])
+        rng = np.random.default_rng([seed, iteration, STREAM])
         # A position's numbers do not depend on how many positions follow it.
-        chances = iter(rng.random((positions.stop, len(self.turns) + len(self.mirrors)))[positions.start :].T)
+        uniform = rng.random((positions.stop, len(self.rotations) + len(self.mirrors)))[positions.start :]
+        for_rotations, for_mirrors = np.split(uniform.T, [len(self.rotations)])
         moves = np.tile(np.eye(3), (len(positions), 1, 1))
-        for (axis, steps), chance in zip(self.turns.items(), chances):
-            moves = _rotations(axis, 2 * np.pi * (np.floor(chance * steps) / steps if steps else chance)) @ moves
-        for axis, chance in zip(self.mirrors, chances):
-            moves[chance < 0.5, axis] *= -1
+        for (axis, steps), numbers in zip(self.rotations.items(), for_rotations):
+            share_of_a_turn = np.floor(numbers * steps) / steps if steps else numbers
+            moves = _rotations(axis, 2 * np.pi * share_of_a_turn) @ moves
+        for axis, numbers in zip(self.mirrors, for_mirrors):
+            moves[numbers < 0.5, axis] *= -1
         return moves
 
     def move_hits(self, hits: HitLists, layout: HitLayout, moves: np.ndarray) -> HitLists:

@@ -87,7 +87,7 @@ class Head(BaseConfig):
         """Return the predictions paired with the truths, for scoring."""
 
     @abstractmethod
-    def in_words(self, values: np.ndarray, is_target: bool) -> str:
+    def in_words(self, values: np.ndarray, is_target: bool, spread: float = 1) -> str:
         """Return one event's target or prediction as text."""
 
 
@@ -138,7 +138,7 @@ class Classes(Head):
     classes: Annotated[
         dict[Name, OneOrMore[str]], Field(min_length=2, max_length=64), SchemaAlternative('{"type": "array"}')
     ]
-    """Each class's values in `column`, or else its condition or `otherwise`. A list makes a class of each value."""
+    """Each class's values in `column`, or else its condition; or `otherwise`. A list makes a class of each value."""
     class_weights: Annotated[dict[Name, PositiveFloat] | Literal["balanced"] | None, WrapValidator(_one_error)] = None
     """A factor on the weight of each class's events, or `balanced` for equal shares of the loss."""
 
@@ -236,7 +236,7 @@ class Classes(Head):
         """Return the probabilities paired with the true classes."""
         return ClassificationResult(prediction, truth[:, 0].astype(int), self.outputs)
 
-    def in_words(self, values: np.ndarray, is_target: bool) -> str:
+    def in_words(self, values: np.ndarray, is_target: bool, spread: float = 1) -> str:
         """Return the name of one event's class, with its probability if it is predicted."""
         return self.outputs[int(values[0])] if is_target else f"{self.outputs[values.argmax()]} ({values.max():.0%})"
 
@@ -266,7 +266,7 @@ class Classes(Head):
                     is_member |= values == (entry if values.dtype.kind == "U" else _number(entry))
                 elif entry != OTHERWISE:
                     is_member |= columns[entry] == 1
-        takes_the_rest = np.array([not self.column and OTHERWISE in entries for entries in self.classes.values()])
+        takes_the_rest = np.array([OTHERWISE in entries for entries in self.classes.values()])
         return members | (takes_the_rest & ~members.any(axis=1, keepdims=True))
 
     def _numbers(self, columns: Columns) -> np.ndarray:
@@ -343,11 +343,11 @@ class Direction(Head):
         directions = prediction[:, : self.truth_width].astype(np.float64)
         return DirectionResult(directions, truth, self._radius(prediction, spread))
 
-    def in_words(self, values: np.ndarray, is_target: bool) -> str:
+    def in_words(self, values: np.ndarray, is_target: bool, spread: float = 1) -> str:
         """Return one event's vector as text, with its radius if it has one."""
         vector = ", ".join(f"{value:.2f}" for value in values[: self.truth_width])
-        radius = None if is_target else self._radius(values[None], 1)
-        return f"({vector})" if radius is None else f"({vector}) ± {radius[0]:.2g}°"
+        radius = None if is_target else self._radius(values[None], spread)
+        return f"({vector})" if radius is None else f"({vector}) ± {radius[0]:.3g}°"
 
     @property
     def _axes(self) -> list[str]:
@@ -437,9 +437,9 @@ class Regression(Head):
         values, sigma = self._restored(prediction, spread)
         return RegressionResult(values, truth[:, 0], sigma, self._label)
 
-    def in_words(self, values: np.ndarray, is_target: bool) -> str:
+    def in_words(self, values: np.ndarray, is_target: bool, spread: float = 1) -> str:
         """Return one event's value as text, with its interval if it has one."""
-        value, *ends = (f"{column[0]:.3g}" for column in self.predicted(values[None], 1).values())
+        value, *ends = (f"{column[0]:.3g}" for column in self.predicted(values[None], spread).values())
         return f"{value} ({' to '.join(ends)})" if ends else value
 
     @property

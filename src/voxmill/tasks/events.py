@@ -311,13 +311,13 @@ class Events(Task):
             table |= {f"{name}_{ending}": values for ending, values in head_columns.items()}
         return table
 
-    def in_words(self, target: np.ndarray, prediction: np.ndarray | None = None) -> list[str]:
-        """Return a line of text for each head, on one event's target and prediction."""
+    def in_words(self, target: np.ndarray, prediction: np.ndarray | None, spreads: Spreads) -> list[str]:
+        """Return a line of text for each head, on one event's target and any prediction."""
         lines = []
         for name, head, outputs, targets in self.placed():
             line = f"{name}: {head.in_words(target[targets], is_target=True)}"
             if prediction is not None:
-                line += f", predicted {head.in_words(prediction[outputs], is_target=False)}"
+                line += f", predicted {head.in_words(prediction[outputs], False, spreads.get(name, 1))}"
             lines.append(line)
         return lines
 
