@@ -21,11 +21,13 @@ pytestmark = pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glo
 def stored(archive, kind, tmp_path, monkeypatch):
     with zipfile.ZipFile(archive) as opened:
         opened.extractall(tmp_path)
+    if (archive.stem, kind) == ("0.1.0", "hits"):
+        pytest.skip("that release did not learn from lists of hits")
     monkeypatch.chdir(tmp_path / kind)
     return Project(tmp_path / kind)
 
 
-@pytest.mark.parametrize("kind", ["images", "events"])
+@pytest.mark.parametrize("kind", ["images", "events", "hits"])
 def test_a_run_is_reported_and_trains_on_from_its_stored_data(stored, archive, kind):
     scores, history = RunFolder(stored.run).scores(), stored.history
     redone = {"snapshots", "score", "report"}
@@ -58,15 +60,19 @@ def test_another_normalisation_is_a_new_run_beside_the_stored_one(stored):
 
 
 @pytest.mark.parametrize("kind", ["images"])
-def test_a_model_predicts_the_image_that_it_did(stored):
+def test_a_model_predicts_the_image_that_it_did(stored, archive):
+    # Since 0.2.0, a run stores its predictions as multiples of 1/256.
+    rounding = 0 if archive.stem == "0.1.0" else 1 / 512
     main(["predict", str(stored.run), "test.h5/raw", "again.zarr", "--device", "cpu"])
     then, now = (open_image(at / "prediction") for at in (stored.run / "predictions/unseen.zarr", Path("again.zarr")))
-    np.testing.assert_allclose(now.read(), then.read(), atol=1e-4)
+    np.testing.assert_allclose(now.read(), then.read(), atol=1e-4 + rounding)
 
 
-@pytest.mark.parametrize("kind", ["events"])
-def test_a_model_predicts_the_events_that_it_did(stored):
-    main(["predict", str(stored.run), "front/test.h5", "again.csv", "--array", "cube", "cube/test.h5"])
+@pytest.mark.parametrize(
+    ("kind", "inputs"), [("events", ["front/test.h5", "--array", "cube", "cube/test.h5"]), ("hits", ["hits/test.h5"])]
+)
+def test_a_model_predicts_the_events_that_it_did(stored, inputs):
+    main(["predict", str(stored.run), inputs[0], "again.csv", *inputs[1:]])
     then, now = map(read_table, (stored.run / "predictions/unseen.csv", Path("again.csv")))
     for column in ("particle_p_muon", "energy_high", "heading_predicted_x"):
         np.testing.assert_allclose(now[column].astype(float), then[column].astype(float), rtol=1e-3)

@@ -36,8 +36,8 @@ from voxmill.files import files_in
 from voxmill.pipeline.folders import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # MLflow's own
-RELEASED_STORE = Path(__file__).parents[1] / "stored/mlflow/0.1.0.zip"
-"""A sweep that release 0.1.0 trained and synced, with its parent's `model` registered as version 1 of "cells"."""
+RELEASED_STORES = sorted((Path(__file__).parents[1] / "stored/mlflow").glob("*.zip"))
+"""Sweeps that each release trained and synced, with the parent's `model` registered as version 1 of "cells"."""
 
 
 def image_of(project):
@@ -152,8 +152,9 @@ def test_a_model_for_events_names_its_inputs(events):
 
 
 @pytest.mark.parametrize("is_registered", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_a_store_of_the_last_release_opens_whole(tmp_path, monkeypatch, is_registered):
-    with zipfile.ZipFile(RELEASED_STORE) as archive:
+@pytest.mark.parametrize("store", RELEASED_STORES, ids=lambda path: path.stem)
+def test_the_store_of_a_release_opens_whole(tmp_path, monkeypatch, store, is_registered):
+    with zipfile.ZipFile(store) as archive:
         archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
     project = Project(tmp_path)
