@@ -31,6 +31,7 @@ def pin(name, folder):
     shutil.copytree(ROOT / "config", folder / "config", dirs_exist_ok=True)
     layers = [yaml.safe_load(file.read_text()) for file in with_what_it_builds_on(EXAMPLES[name])]
     config = reduce(deep_merge, [*layers, SHORT_RUN])
+    config["training"].pop("epochs", None)
     project = Project(folder)
     if earlier := config["training"].get("init_from"):
         pin(earlier, folder)
