@@ -51,13 +51,13 @@ def test_weighted_scores_of_classes_equal_scikit_learns(rng):
 
 def test_an_event_of_weight_three_counts_as_three_events():
     rng = np.random.default_rng(0)
-    weights = rng.integers(0, 4, 5000)
     vectors = rng.normal(size=(2, 5000, 3))
     vectors /= np.linalg.norm(vectors, axis=2, keepdims=True)
     for arrays, result in [
         ((*rng.normal(size=(2, 5000)), rng.uniform(1, 2, 5000)), lambda *parts: RegressionResult(*parts, "")),
         ((*vectors, rng.uniform(30, 150, 5000)), DirectionResult),
     ]:
+        weights = np.where(result(*arrays).pulls > 1, 3, rng.integers(0, 2, 5000))
         repeated = result(*(np.repeat(array, weights, axis=0) for array in arrays))
         assert result(*arrays).scores(weights) == pytest.approx(repeated.scores(), rel=4e-3, abs=1e-3)
         assert result(*arrays).scores() != pytest.approx(repeated.scores(), rel=4e-3, abs=1e-3)

@@ -90,7 +90,7 @@ def test_rungs_rise_and_narrow_down_to_the_finalists(points, iterations, factor,
         ({"variants": {"a": {"name": "other"}}}, "belongs to the experiment"),
         ({"variants": {"a": {"task.kind": "embeding"}}}, "sweep.variants.a: task.kind: "),
         ({"variants": {"a": {}, "b": {"model.width": 4}}}, "are the same run"),
-        ({"grid": {"training.iterations": [200, 400, 800]}, "halving": True}, "Take training.iterations out"),
+        ({"grid": {"training.iterations": [200, 400, 800]}, "halving": True}, "Give one training.iterations for all"),
         ({"ranges": RATES, "samples": 600, "seeds": 2}, "1,200 combinations"),
     ],
 )
