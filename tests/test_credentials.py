@@ -62,6 +62,7 @@ def test_a_failed_download_names_no_token(project, server):
         main(["check", str(said.config)])
 
 
+@pytest.mark.slow
 def test_the_workflow_passes_a_password_to_mlflow_and_nowhere_else(project, server):
     address, requests = server
     project.run_stages(until="score")

@@ -33,6 +33,7 @@ def test_mlflow_applies_the_best_run_as_the_workflow_did(project, tmp_path):
         model.predict({"image": raw})
 
 
+@pytest.mark.slow
 def test_mlflow_applies_a_model_to_events(events):
     events.run_stages()
     model, table = (

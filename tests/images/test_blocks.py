@@ -107,6 +107,7 @@ def stored(project):
     return {path.relative_to(project.results): zarr.open_array(path)[...] for path in arrays}
 
 
+@pytest.mark.slow
 def test_many_jobs_on_blocks_give_what_one_block_gives(tmp_path, small_blocks):
     task = {"kind": "distance", "classes": TWO_CLASSES, "decoder": {"kind": "components", "min_size": 3}}
     one = wide(tmp_path / "one", task)

@@ -167,6 +167,7 @@ def test_another_lineage_retrains_nothing(perfect, tmp_path):
     assert read_json(project.run / "decoder.json")["chosen"]["distance"] == 0
 
 
+@pytest.mark.slow
 def test_folders_of_colour_frames_with_palette_masks(video):
     for name, labels in {"bear": LABELS, "car.turn": LABELS[:9, :32], "dog": LABELS[::-1]}.items():
         for kind in ("images", "masks"):

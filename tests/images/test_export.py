@@ -49,6 +49,7 @@ def by_onnx(file, **arrays):
     return onnxruntime.InferenceSession(file).run(None, given)[0]
 
 
+@pytest.mark.slow
 def test_onnx_takes_any_size_and_agrees_with_python(trained, tmp_path, capsys):
     main(["export", str(trained.results / "tiny/model"), str(tmp_path / "cells.onnx")])
     assert "It holds no decoder" in capsys.readouterr().out
@@ -109,6 +110,7 @@ def test_the_package_passes_its_own_test_and_all_four_ways_agree(tmp_path, monke
     np.testing.assert_allclose(sample.members["prediction"].data[0], by_command, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_further_array_is_a_further_input(project):
     write_h5("prior.h5", prior=RAW / 100)
     project.change(datasets={name: {"arrays": {"prior": "prior.h5"}} for name in ("cells", "unseen")})

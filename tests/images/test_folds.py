@@ -229,6 +229,7 @@ def test_the_review_names_the_wrong_labels_first(cross_validated):
     assert "Labels to check" in (ensemble.parents[1] / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_ensemble_is_applied_like_any_model(cross_validated, in_empty_folder, tmp_path):
     ensemble, members = folders(cross_validated)
     model = ensemble.parents[1] / "model"

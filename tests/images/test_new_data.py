@@ -228,6 +228,7 @@ def test_images_whose_predictions_were_dropped_are_not_predicted_for_one_more(ap
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.slow
 def test_further_thresholds_are_made_of_kept_fragments(applying, small_blocks, zarr_format):
     prediction = {"keep": ["fragments"], "segment_block": [16, 24], "thresholds": [0.5], "zarr_format": zarr_format}
     applying.change(task=AGGLOMERATION, prediction=prediction).run_stages()
@@ -258,6 +259,7 @@ def test_further_thresholds_are_made_of_kept_fragments(applying, small_blocks, z
 
 
 @pytest.mark.parametrize("halving", [None, {"least": 1, "finalists": 2}])
+@pytest.mark.slow
 def test_only_the_best_run_of_a_sweep_predicts_new_data(project, halving):
     new = {"split": "predict", "raw": "test.h5", "voxel_size": [4, 4]}
     project.change(datasets={"new": new})

@@ -148,6 +148,7 @@ def test_a_run_without_its_checkpoints_is_never_trained_over(finished):
         finished.change(training={"iterations": 8}).plan()
 
 
+@pytest.mark.slow
 def test_a_change_to_another_array_of_the_same_hdf5_file_is_none(finished):
     with h5py.File("train.h5", "a") as file:
         file["notes"] = [1, 2, 3]

@@ -95,6 +95,7 @@ def test_the_worst_cases_are_the_images_whose_labels_are_wrong(project):
     assert re.search(r'<p class="row">(.*?): \d+% of the pixels wrong', page)[1] == "2"
 
 
+@pytest.mark.slow
 def test_runs_are_shown_only_while_there_is_room(project, monkeypatch):
     def shown():
         write_report(project.plan())

@@ -83,6 +83,7 @@ def test_a_scored_run_has_one_logged_model_that_predicts_as_the_workflow_did(fin
     assert not synced(finished).search_logged_models(["1"])
 
 
+@pytest.mark.slow
 def test_registered_versions_keep_their_weights(project):
     project.change(sweep={"grid": {"training.optimizer.lr": [0.01]}}).run_stages()
     client = synced(project)
@@ -238,6 +239,7 @@ def test_mlflow_serves_a_registered_model(finished):
         server.wait()
 
 
+@pytest.mark.slow
 def test_the_plugin_leaves_a_server_to_mlflow_and_stays_within_its_folder(tmp_path):
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 

@@ -83,6 +83,7 @@ def test_a_task_gives_what_it_gives_on_the_cpu(project, tmp_path_factory, kind, 
     assert losses(project) == pytest.approx(losses(on_cpu), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_video_is_tracked_in_clips(project):
     labels, parents = dividing()
     project.change(datasets=None, task=None)

@@ -58,6 +58,7 @@ def wait_until_gone(processes):
 
 
 @pytest.mark.parametrize(("devices", "kills"), [(1, 2), pytest.param(1, 8, marks=slow), pytest.param(2, 6, marks=slow)])
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_nothing(tmp_path, devices, kills):
     rng = random.Random(kills)
     settings = {"iterations": 125 * kills, "devices": devices, "checkpoint_every": 7, "keep_last": 2}

@@ -130,12 +130,14 @@ def test_changed_test_labels_are_only_scored_again(finished):
     assert float(finished.leaderboard[0]["unseen/voi"]) > float(before[0]["unseen/voi"])
 
 
+@pytest.mark.slow
 def test_deleted_targets_retrain_nothing(finished):
     shutil.rmtree(finished.results / "targets")
     assert NOTHING in finished.snakemake().stdout
     assert rules_run(finished.snakemake("targets", "report")) == Counter(compute_targets=2)
 
 
+@pytest.mark.slow
 def test_a_user_can_stop_after_a_stage(project):
     assert rules_run(project.snakemake("configure")) == Counter(prepare_array=2, measure_dataset=2, derive_settings=1)
     assert rules_run(project.snakemake("preview")) == Counter(compute_targets=2, draw_samples=1)
@@ -156,6 +158,7 @@ def test_a_diverged_run_is_reported_and_the_others_finish(finished):
     assert sorted(run.info.status for run in mlflow_runs(finished)[1]) == ["FAILED", "FAILED", "FINISHED"]
 
 
+@pytest.mark.slow
 def test_a_failed_job_still_leaves_a_report(finished):
     with h5py.File(finished.folder / "test-labels.h5", "a") as file:
         file["labels"][:] = 0
