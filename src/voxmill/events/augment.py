@@ -12,7 +12,7 @@ import numpy as np
 
 from voxmill.errors import UserError, suggest
 from voxmill.events.config import AXES, Augment
-from voxmill.events.readings import HitReading, Reading
+from voxmill.events.readings import HitReading, Reading, hit_readings
 from voxmill.sampling.hit_lists import spread_of
 from voxmill.sampling.symmetries import Symmetries
 from voxmill.tasks._heads import Direction
@@ -92,7 +92,7 @@ def _moving_axes(augment: Augment) -> set[str]:
 
 
 def _moved_inputs(augment: Augment, readings: Mapping[str, Reading]) -> dict[str, HitReading]:
-    lists = {name: reading for name, reading in readings.items() if isinstance(reading, HitReading)}
+    lists = hit_readings(readings)
     return {name: reading for name, reading in lists.items() if name not in (augment.unchanged or ())}
 
 
@@ -119,8 +119,7 @@ def _unmoved_parts(augment: Augment, task: Events, readings: Mapping[str, Readin
 
 def _check_vector(augment: Augment, columns: Sequence[str], key: str) -> None:
     """Refuse a vector that lacks an axis which the moves need, or whose components are not in the order x, y, z."""
-    leaves_the_plane = bool(augment.rotate.keys() - {"z"}) or "z" in (augment.mirror or ())
-    needed = AXES if leaves_the_plane else AXES[:2]
+    needed = AXES if "z" in _moving_axes(augment) else AXES[:2]
     named = [_axes_named_in(column) for column in columns]
     is_misplaced = any(len(axes) == 1 and axes != {axis} for axis, axes in zip(AXES, named))
     if len(columns) < len(needed) or is_misplaced:

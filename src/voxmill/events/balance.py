@@ -21,7 +21,7 @@ STARVED_PART = 0.05
 SORTING_FACTOR = 10
 # and the stretches between are at least this part of a batch.
 SORTED_PART = 0.25
-# A warning comes if the weights leave the events the worth of less than this share of their number.
+# A warning comes if the effective number of events, given their weights, is below this share of their number.
 FEW_EFFECTIVE = 0.01
 ClassFactors = Mapping[str, Sequence[float]]
 """For each head with class weights, the factor on the weight of each class."""

@@ -22,7 +22,7 @@ NAME_ATTRIBUTE = "hit_info_{}"
 ENTRIES_SHOWN = 12
 # OrcaSong marks the padding of lists of a fixed length with a 0 in this column.
 VALID = "is_valid"
-INDICES = "Save it with each event's first hit in the field `index`, and its number of hits in `n_items`."
+HOW_TO_SAVE_INDICES = "Save it with each event's first hit in the field `index`, and its number of hits in `n_items`."
 # How many events are read to tell padded lists of hits from images.
 EVENTS_LOOKED_AT = 256
 
@@ -129,7 +129,9 @@ class StoredHits:
         if first.ndim <= 2 and f"{array}_indices" in file:
             self.indices: Table | None = Table(file[f"{array}_indices"])
             if not {"index", "n_items"} <= set(self.indices.columns):
-                raise UserError(f"{array}_indices has the columns {', '.join(self.indices.columns)}. {INDICES}")
+                raise UserError(
+                    f"{array}_indices has the columns {', '.join(self.indices.columns)}. {HOW_TO_SAVE_INDICES}"
+                )
             self.rows = self.indices.rows
             slots = len(first)
         elif first.ndim == (2 if first.dtype.names else 3):
@@ -137,7 +139,9 @@ class StoredHits:
             self.rows = len(first)
             slots = len(first) * first.shape[1]
         else:
-            raise UserError(f"no table {array}_indices says which hits of {array} belong to which event. {INDICES}")
+            raise UserError(
+                f"no table {array}_indices says which hits of {array} belong to which event. {HOW_TO_SAVE_INDICES}"
+            )
         self.marks_padding = not self.indices and VALID in self.table.columns
         self.usual_length = math.ceil(slots / max(self.rows, 1))
         self.row_bytes = sum(part.nbytes for part in arrays) // max(self.rows, 1)

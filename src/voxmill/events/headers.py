@@ -103,7 +103,7 @@ def inspect_events(name: str, section: EventDataset, task: Events, paths: Paths,
 
 
 def longest(readings: Iterable[Reading]) -> Reading:
-    """Return that of several equal readings whose file has the longest lists of hits."""
+    """Return the reading whose events have the most hits. The readings of one input differ in nothing else."""
     return max(readings, key=lambda reading: reading.shape)
 
 

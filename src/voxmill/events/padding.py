@@ -18,7 +18,8 @@ def check_padding(model: BoundModel, tensors: Mapping[str, Tensor], hit_inputs: 
     for name in hit_inputs:
         arrays = HitArrays.of(name)
         lists = (arrays.features, arrays.mask, arrays.coordinates)
-        # More padding changes no maximum that has seen some. So events are also filled up with their first hit.
+        # A maximum over all slots changes only when an event gets its first padding. So a second batch has none: each
+        # slot of an event holds that event's first hit.
         filled = {**tensors, **{array: tensors[array][:, :1].expand_as(tensors[array]) for array in lists}}
         for batch in (tensors, filled):
             padded = {array: torch.cat([batch[array], torch.zeros_like(batch[array])], dim=1) for array in lists}

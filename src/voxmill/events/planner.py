@@ -10,20 +10,13 @@ from voxmill.events import stages
 from voxmill.events.augment import check_augment
 from voxmill.events.config import EventExperiment
 from voxmill.events.discovery import listed_for_validation
-from voxmill.events.headers import (
-    InspectedEvents,
-    inspect_events,
-    padded_inputs,
-)
+from voxmill.events.headers import InspectedEvents, inspect_events, padded_inputs
 from voxmill.events.plan import EventRun, PlannedEvents, of_splits, piece_bytes, sums_key
-from voxmill.events.readings import HitReading, Reading, hit_layouts
+from voxmill.events.readings import HitReading, Reading, hit_readings
 from voxmill.events.sizing import gpu_defaults
 from voxmill.events.splits import plan_event_datasets
 from voxmill.metrics.scorer import RESERVED_COLUMNS
-from voxmill.pipeline.planned_run import (
-    HELD_BACK_SUFFIX,
-    RunFactory,
-)
+from voxmill.pipeline.planned_run import HELD_BACK_SUFFIX, RunFactory
 from voxmill.pipeline.sweep import SweepPoint
 from voxmill.sampling.event_batches import LANES
 
@@ -70,7 +63,7 @@ class EventPlanner:
         if data not in self.padded:
             self.padded[data] = [] if training[0].toy else padded_inputs(items[0], readings)
         uncentred = self.padded[data] if settings.training.zero_centre else []
-        summed = readings.keys() - uncentred if settings.training.zero_centre else hit_layouts(readings).keys()
+        summed = readings.keys() - uncentred if settings.training.zero_centre else hit_readings(readings).keys()
         notes = notes + [PADDED_LISTS.format(name) for name in uncentred]
         also_keyed = {"uncentred": uncentred} if uncentred else {}
         # Events that are not shuffled are checked for how well they mix.
@@ -174,7 +167,7 @@ def _check_names(settings: EventExperiment, readings: dict[str, Reading]) -> Non
 def _check_network(settings: EventExperiment, readings: dict[str, Reading]) -> None:
     """Refuse a built-in network that does not suit the inputs."""
     model = settings.model
-    lists = {name: reading for name, reading in readings.items() if isinstance(reading, HitReading)}
+    lists = hit_readings(readings)
     if model.kind == "cnn" and lists:
         raise UserError(
             f"cnn takes images, and {min(lists)} is a list of hits. Remove this, or give that input `bins`.",

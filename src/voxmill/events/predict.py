@@ -17,7 +17,7 @@ from voxmill.events.context import open_prediction
 from voxmill.events.padding import check_padding
 from voxmill.events.plan import PlannedEvents
 from voxmill.events.reader import ROWS_AT_ONCE, EventItem, Reader, warn_of_thinning
-from voxmill.events.readings import HitReading, Reading, hit_layouts, stored_reading
+from voxmill.events.readings import HitReading, Reading, hit_layouts, hit_readings, stored_reading
 from voxmill.files import write_json
 from voxmill.io import store
 from voxmill.models.binding import BoundModel, evaluating
@@ -59,7 +59,7 @@ def build_event_model(
         arrays = [array for name, reading in readings.items() for array in reading.arrays(name)]
         return BoundModel(network.to(device), {str(place): name for place, name in enumerate(arrays)}, (), None)
     heads = {name: len(head.outputs) for name, head in task.heads.items()}
-    columns = {name: list(reading.columns) for name, reading in readings.items() if isinstance(reading, HitReading)}
+    columns = {name: list(reading.columns) for name, reading in hit_readings(readings).items()}
     shapes = {name: (len(columns[name]),) if name in columns else reading.shape for name, reading in readings.items()}
     offered: dict[str, Any] = {"shapes": shapes, "columns": columns, "out_channels": outputs, "heads": heads}
     sole_input = next(iter(shapes)) if len(shapes) == 1 else None

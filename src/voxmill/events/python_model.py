@@ -11,7 +11,7 @@ from voxmill.errors import UserError, error_prefix, format_shape
 from voxmill.events.expressions import as_condition, can_compute, compute, require_columns
 from voxmill.events.hdf5 import VALID
 from voxmill.events.predict import EventPredictor, compare_hits
-from voxmill.events.readings import HitReading
+from voxmill.events.readings import HitReading, hit_readings
 from voxmill.sampling.centring import Sum
 from voxmill.sampling.event_batches import Inputs
 from voxmill.sampling.hit_lists import HitLists
@@ -50,9 +50,8 @@ class EventModel:
             for name, hits in batch.items():
                 if isinstance(hits, HitLists):
                     moments[name].append(hits.moments())
-        for name, reading in predictor.readings.items():
-            if isinstance(reading, HitReading):
-                compare_hits(name, events, reading, Sum.merge(moments[name]), predictor.normalise.means[name])
+        for name, reading in hit_readings(predictor.readings).items():
+            compare_hits(name, events, reading, Sum.merge(moments[name]), predictor.normalise.means[name])
         return predictor.task.tabulated(np.concatenate(predictions), {}, predictor.spreads)
 
     def _by_input(self, data: Any) -> dict[str, Any]:

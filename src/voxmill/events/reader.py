@@ -90,7 +90,7 @@ class EventItem:
 
     @property
     def selection(self) -> list[Any]:
-        """What decides which events of its files it has, for keys."""
+        """The span of rows and any cut, which say in a key which of the files' events the item has."""
         return [self.start, self.stop, *([self.cut.table, self.cut.condition] if self.cut else [])]
 
     @cached_property
@@ -119,7 +119,7 @@ class EventItem:
         return replace(self, cut=replace(self.cut, passed=int(passed)))
 
     def pieces(self, length: int) -> list[Rows]:
-        """Return the item's rows in pieces that are split at multiples of that length, as chunks are. None is empty."""
+        """Return the item's rows in non-empty pieces that are split at multiples of that length, as chunks are."""
         bounds = [self.start, *range((self.start // length + 1) * length, self.stop, length), self.stop]
         if not self.cut:
             return list(map(range, bounds, bounds[1:]))

@@ -50,7 +50,7 @@ class ImageReading:
         return [name]
 
     def as_stored(self) -> dict[str, Any]:
-        """Return the reading as keys and `model.pt` hold it. An empty `where` stays out, like any default."""
+        """Return the reading as keys and `model.pt` hold it. `where` is left out unless given, so keys stay stable."""
         return {name: value for name, value in asdict(self).items() if name != "where" or value}
 
     def in_words(self) -> str:
@@ -142,9 +142,14 @@ def stored_reading(stored: Mapping[str, Any]) -> Reading:
     return HitReading(**stored) if "columns" in stored else ImageReading(**stored)
 
 
+def hit_readings(readings: Mapping[str, Reading]) -> dict[str, HitReading]:
+    """Return the readings of the inputs that stay lists of hits."""
+    return {name: reading for name, reading in readings.items() if isinstance(reading, HitReading)}
+
+
 def hit_layouts(readings: Mapping[str, Reading]) -> dict[str, HitLayout]:
     """Return the layout of each input that is a list of hits."""
-    return {name: reading.layout for name, reading in readings.items() if isinstance(reading, HitReading)}
+    return {name: reading.layout for name, reading in hit_readings(readings).items()}
 
 
 class BinnedHits:
@@ -155,9 +160,8 @@ class BinnedHits:
         self.stored = StoredHits(file, reading.array)
         self.columns = [*dict(reading.bins), *filter(None, [reading.weight])]
         self.stored.table.require([*self.columns, *filter(None, [reading.where])])
-        self.shape = reading.stored_shape
         self.rows = self.stored.rows
-        self.row_bytes = math.prod(self.shape) * 4 + self.stored.row_bytes
+        self.row_bytes = math.prod(reading.stored_shape) * 4 + self.stored.row_bytes
         self.chunk = self.stored.chunk
 
     def read(self, rows: Rows) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from voxmill.events.config import HIT_DEPTH, HIT_WIDTH, EventExperiment, EventModelConfig
-from voxmill.events.readings import HitReading, Reading
+from voxmill.events.readings import HitReading, Reading, hit_readings
 from voxmill.pipeline.presets import GPU_BUDGET_MIB
 
 GPU_WIDTH = 32
@@ -44,7 +44,7 @@ def gpu_defaults(settings: EventExperiment, readings: Mapping[str, Reading], eve
     activation_bytes = 4
     if model.is_built_in:
         # The 8 bits of bf16 cannot tell a hit's position from its neighbour's.
-        if not any(isinstance(reading, HitReading) for reading in readings.values()):
+        if not hit_readings(readings):
             defaults["training.precision"] = "auto"
             activation_bytes = 2
         wide = model.model_copy(update={"width": GPU_WIDTH})

@@ -42,7 +42,7 @@ def _count_rows(run: "EventRun", job: Job) -> int:
 
 
 def _values_per_event(run: "EventRun") -> int:
-    """Return the values of an event's images, with as many for its hits as take a network equally long."""
+    """Return the size of an event for estimates, in values of an image. Each hit counts as `VALUES_PER_HIT`."""
     return sum(
         VALUES_PER_HIT * reading.usual_length if isinstance(reading, HitReading) else math.prod(reading.shape)
         for reading in run.readings.values()

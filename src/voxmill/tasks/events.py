@@ -119,7 +119,7 @@ class EventInput(BaseConfig):
 
     @property
     def list_settings(self) -> list[str]:
-        """Those of its settings that are given, and are only for hits that stay a list."""
+        """The names of the settings that the config gives and that apply only to hits without bins."""
         return [name for name in FOR_LISTS if name in self.keyed()]
 
     @model_validator(mode="after")
